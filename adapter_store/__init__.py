@@ -1,0 +1,1 @@
+"""What exists and where: the catalog, tenants, placement, blobs and adapter formats."""

@@ -1,0 +1,97 @@
+"""The catalog's vocabulary. Records are stored as JSON, so a new field needs a default."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Feature(StrEnum):
+    """What an adapter may need of an engine, beyond LoRA on the decoder's linear layers."""
+
+    GAIN = "output gains (DoRA)"
+    BIAS = "biases"
+    EMBEDDING = "LoRA on the embedding"
+    HEAD = "LoRA on the head"
+    EXPERTS = "LoRA on experts"
+    REPLACEMENT = "replaced modules"
+    ROWS = "replaced or added token rows"
+    ACTIVATION = "activation tokens (aLoRA)"
+
+
+class Module(Record):
+    """A module of a base model that an adapter can change."""
+
+    kind: Literal["linear", "embedding", "head", "experts", "norm"]
+    # [out, in] for a linear layer or head, however the checkpoint stores it; [vocabulary, hidden]
+    # for an embedding; [experts, out, in]; [hidden] for a norm.
+    shape: tuple[int, ...]
+
+
+class TextFormat(Record):
+    """How text becomes a model's tokens, and where its answers end."""
+
+    tokenizer: str  # digest of the blob that holds its tokenizer.json
+    chat_template: str | None
+    special_tokens: dict[str, str]  # the template's variables, such as bos_token
+    stop_token_ids: tuple[int, ...]
+
+
+class Base(Record):
+    """A base model, pinned so that its adapters always meet the same weights."""
+
+    id: str
+    commit: str | None  # None for a folder
+    fingerprint: str  # of the weights and the configuration
+    architecture: str
+    context_length: int
+    vocab_size: int
+    modules: dict[str, Module]  # by transformers' module path
+    text: TextFormat
+
+
+class Content(Record):
+    """An adapter in canonical form: all that is needed to route to it and to fetch it."""
+
+    tenant: str
+    base: str
+    digest: str  # SHA-256 of the canonical file, which is also its blob's name
+    size_bytes: int
+    rank: int  # the largest among its modules
+    features: frozenset[Feature] = frozenset()
+    text: TextFormat | None = None  # None: the base's
+
+
+class Origin(Record):
+    """What a version was made from, kept so that a reader's mistake can be mended later."""
+
+    files: dict[str, str]  # path in the pushed folder -> blob digest
+    intake_version: int
+    uri: str | None = None
+
+
+class Version(Record):
+    name: str
+    number: int
+    content: Content
+    origin: Origin
+    warnings: tuple[str, ...] = ()
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.number}"
+
+
+class Push(Record):
+    """The state of the latest push to a name."""
+
+    name: str
+    state: Literal["running", "succeeded", "failed"]
+    version: int | None = None
+    error: str | None = None

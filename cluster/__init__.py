@@ -1,0 +1,1 @@
+"""What decides: configuration, the gateway, scheduling and start-up."""

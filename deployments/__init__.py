@@ -1,0 +1,1 @@
+"""What does the work: replicas, their engines, and intake."""

@@ -1,0 +1,98 @@
+"""What a replica asks of an engine. `tests/deployments/engines/test_conformance.py` holds it."""
+
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
+
+FinishReason = Literal["stop", "length"]
+Prepared = TypeVar("Prepared")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: Path  # a folder with the base's configuration and weights
+    device: str  # torch's name for it
+    dtype: str
+    slots: int
+    max_rank: int
+    context_length: int
+    threads: int
+    kv_cache_bytes: int | None = None  # None: the engine chooses
+    options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature applies first, then top-k, then top-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0  # signed, 64 bits. Noise depends on this and the position alone.
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+
+@dataclass(frozen=True)
+class Request:
+    """Already checked: its ids are in the vocabulary, and it fits the context."""
+
+    id: str
+    tenant: str
+    digest: str | None  # a loaded adapter, or None for the base model
+    prompt: tuple[int, ...]
+    max_tokens: int  # counts `generated` too
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()  # one of these is emitted, and ends the answer
+    generated: tuple[int, ...] = ()  # delivered by an earlier attempt, and not emitted again
+
+
+@dataclass(frozen=True)
+class Token:
+    """Log-probabilities are the model's own, before temperature, top-k and top-p."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first
+
+
+@dataclass(frozen=True)
+class Output:
+    tokens: tuple[Token, ...]  # all that is new since the last output; never empty
+    finish_reason: FinishReason | None = None  # set on the last output alone
+
+
+class Engine(Protocol[Prepared]):
+    """Call every method from one event loop. None of them blocks it.
+
+    The caller owns the slots: it loads at most `slots` adapters, loads an adapter before it
+    generates with it, and unloads one only when none of its streams is open.
+    """
+
+    async def prepare(self, digest: str, file: Path) -> Prepared:
+        """Turn a canonical file into what `load` takes, without holding up running requests.
+
+        The file has a folder to itself, which the engine may write in. Both outlive the result.
+        """
+
+    async def load(self, digest: str, prepared: Prepared) -> None:
+        """Put an adapter in a slot. A failure leaves the slot free and the engine well."""
+
+    async def unload(self, digest: str) -> None:
+        """Free an adapter's slot."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Stream an answer. Closing or cancelling the stream aborts the request.
+
+        An adapter that is not loaded is an error: the base model never answers in its place.
+        A slow reader gets fewer, longer outputs, and holds up nobody else.
+        """
+
+    def counters(self) -> dict[str, int]:
+        """Figures for operators to read."""
+
+    async def check_health(self) -> None:
+        """Raise if the engine can no longer serve."""
+
+    async def close(self) -> None:
+        """Fail open streams, and end every thread and process that the engine started."""

@@ -1,0 +1,104 @@
+"""Tiny seeded models and adapters, and PEFT's answers for them."""
+
+import string
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+VOCAB_SIZE = 320
+CONTEXT_LENGTH = 512
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n"
+    "{{ message.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def make_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=["<|end|>", "<|start|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    pairs = [a + b for a in "aeiou" for b in string.ascii_lowercase]
+    tokenizer.train_from_iterator(pairs, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def make_base(folder, seed=0, dtype=torch.bfloat16, **overrides):
+    """Save a two-layer Llama whose answers depend strongly on its weights and its context."""
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT_LENGTH,
+        "initializer_range": 0.15,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    LlamaForCausalLM(LlamaConfig(**settings | overrides)).to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_base(base, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(base, dtype=dtype).eval()
+
+
+def make_adapter(base, folder, seed, rank=8, **overrides):
+    """Have PEFT save an adapter with non-zero weights."""
+    settings = {"r": rank, "lora_alpha": 2 * rank, "target_modules": PROJECTIONS}
+    torch.manual_seed(seed)
+    model = get_peft_model(load_base(base), LoraConfig(**settings | overrides))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.3 / rank**0.5)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_peft(base, adapter=None, dtype=torch.float32):
+    model = load_base(base, dtype)
+    return PeftModel.from_pretrained(model, adapter).eval() if adapter else model
+
+
+@dataclass
+class Answer:
+    token_ids: list
+    logprobs: list
+
+
+@torch.inference_mode()
+def greedy(model, prompt, num_tokens):
+    """The oracle: whole forward passes, with no cache and no stop token."""
+    answer = Answer([], [])
+    for _ in range(num_tokens):
+        logits = model(torch.tensor([[*prompt, *answer.token_ids]])).logits[0, -1]
+        logprob, token_id = logits.float().log_softmax(-1).max(-1)
+        answer.token_ids.append(int(token_id))
+        answer.logprobs.append(float(logprob))
+    return answer
+
+
+def random_prompt(seed, length, vocab_size=VOCAB_SIZE):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, vocab_size, (length,), generator=generator).tolist()
