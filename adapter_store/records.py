@@ -88,6 +88,10 @@ class Version(Record):
         return f"{self.name}@{self.number}"
 
 
+class Alias(Record):
+    weights: dict[int, float]  # version number -> its share of the requests
+
+
 class Push(Record):
     """The state of the latest push to a name."""
 

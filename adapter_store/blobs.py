@@ -1,0 +1,95 @@
+"""Files named by their SHA-256, in a folder or an object store.
+
+bases/DIGEST             a base's tokenizer
+tenants/TENANT/DIGEST    canonical adapters, and the files that they were made from
+uploads/ID/DIGEST        a push's files, until intake has read them
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, ObjectStore, from_url
+
+from lorafleet.errors import CorruptDataError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+BASES = "bases"
+
+
+def tenant_area(tenant: str) -> str:
+    return f"tenants/{tenant}"
+
+
+def upload_area(upload_id: str) -> str:
+    return f"uploads/{upload_id}"
+
+
+class Blobs:
+    def __init__(self, location: str) -> None:
+        self._store: ObjectStore = (
+            from_url(location)
+            if "://" in location
+            else LocalStore(location, mkdir=True, automatic_cleanup=True)
+        )
+
+    async def put(self, area: str, file: Path) -> str:
+        """Store a file durably, and return its digest. Storing it again mends a damaged copy."""
+        digest = await asyncio.to_thread(_digest, file)
+        with _answering("store a file"):
+            await obstore.put_async(self._store, f"{area}/{digest}", file)
+            if isinstance(self._store, LocalStore) and self._store.prefix:
+                await asyncio.to_thread(_flush, self._store.prefix, f"{area}/{digest}")
+        return digest
+
+    async def fetch(self, area: str, digest: str, file: Path) -> None:
+        """Copy a blob to a file, and check it against its digest."""
+        with _answering("fetch a file"), file.open("wb") as output:
+            try:
+                response = await obstore.get_async(self._store, f"{area}/{digest}")
+            except FileNotFoundError:
+                raise CorruptDataError(f"Blob {digest[:12]} is missing from the store.") from None
+            async for chunk in response:
+                await asyncio.to_thread(output.write, chunk)
+        if await asyncio.to_thread(_digest, file) != digest:
+            raise CorruptDataError(
+                f"Blob {digest[:12]} is truncated or damaged: it does not match its digest."
+            )
+
+    async def delete(self, area: str, digests: Iterable[str]) -> None:
+        with _answering("delete a file"):
+            for digest in set(digests):
+                await obstore.delete_async(self._store, f"{area}/{digest}")
+
+
+@contextmanager
+def _answering(action: str) -> Iterator[None]:
+    """The store's own message names buckets and paths, so it goes to the log alone."""
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        logger.error("The blob store could not %s: %s", action, error)
+        cause = getattr(error, "strerror", None) or "the fleet's log has the cause"
+        raise UnavailableError(f"The blob store could not {action}: {cause}.") from error
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _flush(root: Path, name: str) -> None:
+    """The catalog is about to name this blob, so it must survive a power cut too."""
+    for path in (Path(name), *Path(name).parents):
+        descriptor = os.open(root / path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,52 @@
+"""The connection to Redis, and the record that says whose data it holds and in which format."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import redis
+import redis.asyncio
+
+from lorafleet.errors import ConfigurationError, UnavailableError
+
+FORMAT_VERSION = 1
+TIMEOUT_S = 10
+
+# redis-py types every reply as a union of its sync and async forms, which no caller can use.
+Database: TypeAlias = Any
+
+
+def key(*parts: str) -> str:
+    """Every part must be a checked name, which has no colon, so that keys cannot collide."""
+    return ":".join(("lorafleet", *parts))
+
+
+async def connect(url: str) -> Database:
+    """Open a fleet's data, marking an empty Redis as a new fleet's."""
+    connections = redis.asyncio.BlockingConnectionPool.from_url(
+        url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
+    )
+    database: Database = redis.asyncio.Redis.from_pool(connections)
+    with reachable():
+        async with database.pipeline() as pipe:
+            pipe.hsetnx(key("fleet"), "format_version", FORMAT_VERSION)
+            pipe.hsetnx(key("fleet"), "id", uuid.uuid4().hex)
+            pipe.hget(key("fleet"), "format_version")
+            *_, stored = await pipe.execute()
+    if int(stored) > FORMAT_VERSION:
+        await database.aclose()
+        raise ConfigurationError(
+            f"The catalog is in format {stored}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade lorafleet."
+        )
+    return database
+
+
+@contextmanager
+def reachable() -> Iterator[None]:
+    """Turn a lost connection into an error that a caller may see: one without Redis's address."""
+    try:
+        yield
+    except (redis.ConnectionError, redis.TimeoutError) as error:
+        raise UnavailableError("The fleet cannot reach Redis. Try again shortly.") from error

@@ -1,0 +1,91 @@
+"""Which replica holds which adapter in which tier.
+
+Each replica owns one hash, `placement:CLUSTER:REPLICA`, with a field for each digest and one for
+its status. The hash is a lease: it expires unless renewed, and its owner can always rebuild it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from adapter_store.database import Database, key
+from adapter_store.records import Record
+
+LEASE_S = 10
+
+
+class Tier(StrEnum):
+    """Nearest to the engine first."""
+
+    SLOT = "slot"
+    HOST = "host"
+    DISK = "disk"
+    STORE = "store"  # not held by the replica
+
+
+class Status(Record):
+    revision: int = 0  # changes when the replica's adapters do
+    requests: dict[str, int] = {}  # running or waiting, by the gateway that sent them
+    counters: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Report:
+    status: Status
+    tiers: dict[str, Tier]  # by digest
+
+
+class Lease:
+    """A replica's side. It writes only what has changed."""
+
+    def __init__(self, database: Database, cluster: str, replica: str) -> None:
+        self._database = database
+        self._key = key("placement", cluster, replica)
+        self._revision = 0
+        self._written: dict[str, Tier] | None = None  # None: not known
+
+    async def renew(
+        self, tiers: dict[str, Tier], requests: dict[str, int], counters: dict[str, int]
+    ) -> None:
+        written, self._written = self._written, None  # until Redis confirms the write
+        self._revision += tiers != written
+        status = Status(revision=self._revision, requests=requests, counters=counters)
+        async with self._database.pipeline() as pipe:
+            pipe.hget(self._key, "status")
+            if written is None:
+                pipe.delete(self._key)
+            elif gone := written.keys() - tiers.keys():
+                pipe.hdel(self._key, *gone)
+            changed = dict(tiers.items() - (written or {}).items())
+            pipe.hset(self._key, mapping={**changed, "status": status.model_dump_json()})
+            pipe.expire(self._key, LEASE_S)
+            previous, *_ = await pipe.execute()
+        if written is not None and previous is None:  # it had lapsed: the changes are not enough
+            await self.renew(tiers, requests, counters)
+        self._written = tiers
+
+    async def give_up(self) -> None:
+        await self._database.delete(self._key)
+
+
+async def read_reports(
+    database: Database, cluster: str, replicas: Iterable[str], known: Mapping[str, Report]
+) -> dict[str, Report]:
+    """A gateway's side. It reads a replica's adapters only if they differ from `known`."""
+    keys = {replica: key("placement", cluster, replica) for replica in replicas}
+    reports, changed = {}, []
+    async with database.pipeline(transaction=False) as pipe:
+        for name in keys.values():
+            pipe.hget(name, "status")
+        for replica, stored in zip(keys, await pipe.execute(), strict=True):
+            status = Status.model_validate_json(stored) if stored else None
+            if status and replica in known and status.revision == known[replica].status.revision:
+                reports[replica] = Report(status, known[replica].tiers)
+            elif status:
+                changed.append(replica)
+                pipe.hgetall(keys[replica])
+        for replica, fields in zip(changed, await pipe.execute(), strict=True):
+            if fields:
+                status = Status.model_validate_json(fields.pop("status"))
+                reports[replica] = Report(status, {d: Tier(tier) for d, tier in fields.items()})
+    return reports

@@ -1,0 +1,1 @@
+"""Which adapters a replica keeps in its slots, in memory and on disk."""
