@@ -1,0 +1,73 @@
+"""Which fleet to call and with what key: from the arguments, the environment or a local fleet."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass, field
+
+from lorafleet.errors import AuthenticationError, InvalidRequestError
+from lorafleet.local import key_file
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    is_loopback: bool
+    key: str = field(repr=False)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.key}"),) if self.key else ()
+
+    @property
+    def channel_options(self) -> list[tuple[str, int]]:
+        return [
+            ("grpc.enable_http_proxy", int(not self.is_loopback)),
+            # A long answer with log-probabilities outgrows the default of 4 MiB.
+            ("grpc.max_receive_message_length", -1),
+            # Notice a restarted fleet soon. By default the wait grows to two minutes, and a new
+            # client inherits it from the old ones.
+            ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
+
+
+def find_endpoint(address: str | None, api_key: str | None) -> Endpoint:
+    address = address or os.environ.get("LORAFLEET_ADDRESS") or DEFAULT_ADDRESS
+    parts = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", address)
+    if not parts or not 0 < int(parts[2]) < 65536:
+        raise InvalidRequestError(
+            f"The fleet's address must be the host:port of its gRPC service, such as "
+            f"{DEFAULT_ADDRESS}, not {address!r}."
+        )
+    is_loopback = _is_loopback(parts[1])
+    if api_key is None:
+        api_key = os.environ.get("LORAFLEET_API_KEY") or None
+    if api_key is None and is_loopback:  # a local fleet's key must never leave this machine
+        api_key = _local_key(int(parts[2]))
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise AuthenticationError(
+            "The API key may hold only printable ASCII characters. Check how it was copied."
+        )
+    return Endpoint(address, is_loopback, key)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _local_key(port: int) -> str | None:
+    try:
+        return key_file(port).read_text(errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise AuthenticationError(
+            f"Cannot read the local fleet's key ({error}). Set LORAFLEET_API_KEY instead."
+        ) from None

@@ -1,0 +1,162 @@
+"""Converts between the SDK's types and protobuf messages."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC
+
+from lorafleet import types
+from lorafleet.errors import InvalidRequestError
+from lorafleet.options import GenerationOptions, checked, is_integer
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+
+# Read with `get`: a value that is unspecified, or newer than this SDK, becomes None.
+_FINISH_REASONS: dict[int, types.FinishReason] = {
+    inference_pb2.FINISH_REASON_STOP: "stop",
+    inference_pb2.FINISH_REASON_LENGTH: "length",
+}
+_TIERS: dict[int, types.Tier] = {
+    inference_pb2.TIER_SLOT: "slot",
+    inference_pb2.TIER_HOST: "host",
+    inference_pb2.TIER_DISK: "disk",
+    inference_pb2.TIER_STORE: "store",
+}
+_PUSH_STATES: dict[int, types.PushState] = {
+    adapters_pb2.Push.STATE_RUNNING: "running",
+    adapters_pb2.Push.STATE_SUCCEEDED: "succeeded",
+    adapters_pb2.Push.STATE_FAILED: "failed",
+}
+
+
+@contextmanager
+def encoding(what: str) -> Iterator[None]:
+    """Refuses what protobuf cannot carry, such as a huge integer or a lone surrogate."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"Cannot send {what}: {error}") from None
+
+
+def model_name(name: str) -> str:
+    with encoding("the model's name"):
+        return inference_pb2.GenerateRequest(model=name).model
+
+
+def plain_prompt(prompt: str | Sequence[int]) -> inference_pb2.Prompt:
+    with encoding("the prompt"):
+        if isinstance(prompt, str):
+            return inference_pb2.Prompt(text=prompt)
+        is_list = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
+        if not is_list or not all(map(is_integer, prompt)):
+            raise InvalidRequestError("A prompt must be a string or a list of token ids.")
+        return inference_pb2.Prompt(tokens=inference_pb2.TokenIds(ids=prompt))
+
+
+def chat_prompt(messages: str | Sequence[types.Message]) -> inference_pb2.Prompt:
+    turns = (
+        [types.Message(role="user", content=messages)] if isinstance(messages, str) else messages
+    )
+    if not isinstance(messages, Sequence) or not all(map(_is_message, turns)):
+        raise InvalidRequestError(
+            'Messages must be a string or a list of {"role": string, "content": string}.'
+        )
+    with encoding("the messages"):
+        chat = inference_pb2.Chat(messages=[inference_pb2.Message(**each) for each in turns])
+    return inference_pb2.Prompt(chat=chat)
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and set(message) == {"role", "content"}
+        and all(isinstance(value, str) for value in message.values())
+    )
+
+
+def generate_request(
+    model: str, prompt: inference_pb2.Prompt, options: GenerationOptions
+) -> inference_pb2.GenerateRequest:
+    return inference_pb2.GenerateRequest(model=model, prompt=prompt, options=_options(options))
+
+
+def stream_request(
+    model: str, prompt: inference_pb2.Prompt, options: GenerationOptions
+) -> inference_pb2.StreamGenerateRequest:
+    return inference_pb2.StreamGenerateRequest(
+        model=model, prompt=prompt, options=_options(options)
+    )
+
+
+def _options(options: GenerationOptions) -> inference_pb2.GenerationOptions:
+    fields = checked(options)
+    fields.pop("timeout", None)  # travels as the call's deadline
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    with encoding("the options"):
+        return inference_pb2.GenerationOptions(**fields)
+
+
+def generation(reply: inference_pb2.Generation) -> types.Generation:
+    usage = types.Usage(reply.usage.prompt_tokens, reply.usage.output_tokens)
+    return types.Generation(
+        request_id=reply.request_id,
+        model=reply.model,
+        text=reply.text,
+        token_ids=list(reply.token_ids),
+        logprobs=[_logprob(each) for each in reply.logprobs],
+        finish_reason=_FINISH_REASONS.get(reply.finish_reason),
+        usage=usage if reply.HasField("usage") else None,
+        served=_served(reply.served) if reply.HasField("served") else None,
+    )
+
+
+def _logprob(reply: inference_pb2.TokenLogprob) -> types.TokenLogprob:
+    top = [_logprob(each) for each in reply.top]
+    return types.TokenLogprob(reply.token_id, reply.text, reply.logprob, top)
+
+
+def _served(reply: inference_pb2.Served) -> types.Served:
+    return types.Served(reply.pool, reply.replica, reply.digest, _TIERS.get(reply.tier))
+
+
+def version(reply: adapters_pb2.Version) -> types.Version:
+    return types.Version(
+        name=reply.name,
+        number=reply.number,
+        base=reply.base,
+        digest=reply.digest,
+        rank=reply.rank,
+        size_bytes=reply.size_bytes,
+        warnings=list(reply.warnings),
+        create_time=reply.create_time.ToDatetime(tzinfo=UTC),
+    )
+
+
+def adapter(reply: adapters_pb2.Adapter) -> types.Adapter:
+    versions = [version(each) for each in reply.versions]
+    return types.Adapter(reply.name, version(reply.current), versions)
+
+
+def push(reply: adapters_pb2.Push) -> types.Push:
+    return types.Push(reply.name, _PUSH_STATES.get(reply.state), reply.version, reply.error)
+
+
+def fleet_status(reply: fleet_pb2.FleetStatus) -> types.FleetStatus:
+    return types.FleetStatus([_pool(each) for each in reply.pools])
+
+
+def _pool(reply: fleet_pb2.PoolStatus) -> types.PoolStatus:
+    return types.PoolStatus(
+        name=reply.name,
+        base=reply.base,
+        hardware=reply.hardware,
+        engine=reply.engine,
+        slots=reply.slots,
+        replicas=[_replica(each) for each in reply.replicas],
+    )
+
+
+def _replica(reply: fleet_pb2.ReplicaStatus) -> types.ReplicaStatus:
+    held = [
+        types.HeldAdapter(each.digest, each.model, _TIERS.get(each.tier)) for each in reply.adapters
+    ]
+    return types.ReplicaStatus(reply.id, reply.requests, held, dict(reply.counters))

@@ -1,0 +1,188 @@
+"""The asyncio client. It mirrors `client`, where the verbs are documented."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
+
+import grpc
+
+from lorafleet import _wire
+from lorafleet._endpoint import find_endpoint
+from lorafleet._rpc_errors import cut_short, translated
+from lorafleet._upload import Upload
+from lorafleet.client import DEFAULT_TIMEOUT, Client
+from lorafleet.options import GenerationOptions
+from lorafleet.types import Adapter, FleetStatus, Generation, Message, OnProgress, Push, Version
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
+from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+
+if TYPE_CHECKING:  # these exist only as types
+    from lorafleet.v1.adapters_pb2_grpc import AdapterServiceAsyncStub
+    from lorafleet.v1.fleet_pb2_grpc import FleetServiceAsyncStub
+    from lorafleet.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+class _Stubs:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+        self.adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(channel))
+        self.fleet = cast("FleetServiceAsyncStub", FleetServiceStub(channel))
+        self.inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
+
+
+class AsyncClient:
+    """Like `Client`, for one event loop.
+
+    async with lorafleet.AsyncClient() as client:
+        async for part in client.model("support").stream_chat("Where is my parcel?"):
+            print(part.text, end="")
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._endpoint = find_endpoint(address, api_key)
+        self.address = self._endpoint.address
+        self.timeout = timeout
+
+    def model(self, name: str) -> "AsyncModel":
+        return AsyncModel(self, name)
+
+    async def adapters(self) -> AsyncIterator[Adapter]:
+        request = adapters_pb2.ListAdaptersRequest()
+        while True:
+            page = await self._call(self._stubs.adapters.ListAdapters, request)
+            for adapter in page.adapters:
+                yield _wire.adapter(adapter)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def status(self) -> FleetStatus:
+        request = fleet_pb2.GetFleetStatusRequest()
+        return _wire.fleet_status(await self._call(self._stubs.fleet.GetFleetStatus, request))
+
+    async def close(self) -> None:
+        await self._stubs.channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _stubs(self) -> _Stubs:
+        # A channel belongs to the loop it was made in, and a client may be made before any runs.
+        return _Stubs(grpc.aio.insecure_channel(self.address, self._endpoint.channel_options))
+
+    def _deadline(self, timeout: float | None) -> float | None:
+        return self.timeout if timeout is None else timeout
+
+    async def _call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]",
+        request: Request,
+        seconds: float | None = None,
+    ) -> Reply:
+        with translated(self.address):
+            return await method(
+                request, timeout=self._deadline(seconds), metadata=self._endpoint.metadata
+            )
+
+    async def _stream(
+        self, request: inference_pb2.StreamGenerateRequest, seconds: float | None
+    ) -> AsyncGenerator[Generation, None]:
+        finished = False
+        with translated(self.address):
+            call = self._stubs.inference.StreamGenerate(
+                request, timeout=self._deadline(seconds), metadata=self._endpoint.metadata
+            )
+            try:
+                async for part in call:
+                    finished = bool(part.finish_reason)
+                    yield _wire.generation(part)
+            finally:
+                call.cancel()
+        if not finished:
+            raise cut_short(self.address)
+
+    async def _push(self, upload: Upload) -> Version:
+        # The blocking client keeps file reads off the loop. It also reports an early refusal
+        # faithfully, where grpc.aio may report the write that failed because of it. If this task
+        # is cancelled, closing the client cancels the call.
+        with Client(self.address, self._endpoint.key, self.timeout) as client:
+            return await asyncio.to_thread(client._push, upload)
+
+
+class AsyncModel:
+    """Like `Model`, with verbs to await and streams for `async for`."""
+
+    def __init__(self, client: AsyncClient, name: str) -> None:
+        self._client = client
+        self.name = _wire.model_name(name)
+
+    async def complete(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
+    ) -> Generation:
+        return await self._generate(_wire.plain_prompt(prompt), options)
+
+    async def chat(
+        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
+    ) -> Generation:
+        return await self._generate(_wire.chat_prompt(messages), options)
+
+    def stream_complete(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
+    ) -> AsyncGenerator[Generation, None]:
+        return self._stream(_wire.plain_prompt(prompt), options)
+
+    def stream_chat(
+        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
+    ) -> AsyncGenerator[Generation, None]:
+        return self._stream(_wire.chat_prompt(messages), options)
+
+    async def push(
+        self,
+        source: str | os.PathLike[str],
+        base: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Version:
+        upload = await asyncio.to_thread(Upload, self.name, source, base, on_progress)
+        return await self._client._push(upload)
+
+    async def last_push(self) -> Push:
+        request = adapters_pb2.GetPushRequest(name=self.name)
+        return _wire.push(await self._client._call(self._client._stubs.adapters.GetPush, request))
+
+    async def get(self) -> Adapter:
+        request = adapters_pb2.GetAdapterRequest(name=self.name)
+        method = self._client._stubs.adapters.GetAdapter
+        return _wire.adapter(await self._client._call(method, request))
+
+    async def delete(self) -> None:
+        request = adapters_pb2.DeleteAdapterRequest(name=self.name)
+        await self._client._call(self._client._stubs.adapters.DeleteAdapter, request)
+
+    async def _generate(
+        self, prompt: inference_pb2.Prompt, options: GenerationOptions
+    ) -> Generation:
+        request = _wire.generate_request(self.name, prompt, options)
+        method = self._client._stubs.inference.Generate
+        return _wire.generation(await self._client._call(method, request, options.get("timeout")))
+
+    def _stream(
+        self, prompt: inference_pb2.Prompt, options: GenerationOptions
+    ) -> AsyncGenerator[Generation, None]:
+        request = _wire.stream_request(self.name, prompt, options)
+        return self._client._stream(request, options.get("timeout"))

@@ -1,0 +1,191 @@
+"""The blocking client. `async_client` mirrors it, verb for verb."""
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from typing import Self, TypeVar, Unpack
+
+import grpc
+
+from lorafleet import _wire
+from lorafleet._endpoint import find_endpoint
+from lorafleet._rpc_errors import cut_short, translated
+from lorafleet._upload import Upload
+from lorafleet.options import GenerationOptions
+from lorafleet.types import Adapter, FleetStatus, Generation, Message, OnProgress, Push, Version
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
+from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+
+DEFAULT_TIMEOUT = 600.0
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+class Client:
+    """A connection to a fleet, made on first use. Threads may share it.
+
+        with lorafleet.Client() as client:
+            support = client.model("support")
+            support.push("./my-adapter")
+            print(support.chat("Where is my parcel?").text)
+
+    `address` is the host:port of the gRPC service: by default LORAFLEET_ADDRESS, or else a local
+    fleet. `api_key` is by default LORAFLEET_API_KEY, or else that local fleet's own key.
+    `timeout` is in seconds for each call, and None waits for ever.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        endpoint = find_endpoint(address, api_key)
+        self.address = endpoint.address
+        self.timeout = timeout
+        self._metadata = endpoint.metadata
+        self._channel = grpc.insecure_channel(endpoint.address, endpoint.channel_options)
+        self._adapters = AdapterServiceStub(self._channel)
+        self._fleet = FleetServiceStub(self._channel)
+        self._inference = InferenceServiceStub(self._channel)
+
+    def model(self, name: str) -> "Model":
+        """An adapter (`support`), a version (`support@3`) or a base model's id. Makes no call."""
+        return Model(self, name)
+
+    def adapters(self) -> Iterator[Adapter]:
+        """Every adapter, in order of name and without its `versions`."""
+        request = adapters_pb2.ListAdaptersRequest()
+        while True:
+            page = self._call(self._adapters.ListAdapters, request)
+            yield from map(_wire.adapter, page.adapters)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def status(self) -> FleetStatus:
+        """Every pool's replicas and what they hold. Needs an admin key."""
+        request = fleet_pb2.GetFleetStatusRequest()
+        return _wire.fleet_status(self._call(self._fleet.GetFleetStatus, request))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _deadline(self, timeout: float | None) -> float | None:
+        return self.timeout if timeout is None else timeout
+
+    def _call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
+        request: Request,
+        timeout: float | None = None,
+    ) -> Reply:
+        with translated(self.address):
+            return method(request, timeout=self._deadline(timeout), metadata=self._metadata)
+
+    def _stream(
+        self, request: inference_pb2.StreamGenerateRequest, timeout: float | None
+    ) -> Generator[Generation, None, None]:
+        finished = False
+        with translated(self.address):
+            call = self._inference.StreamGenerate(
+                request, timeout=self._deadline(timeout), metadata=self._metadata
+            )
+            try:
+                for part in call:
+                    finished = bool(part.finish_reason)
+                    yield _wire.generation(part)
+            finally:
+                call.cancel()
+        if not finished:
+            raise cut_short(self.address)
+
+    def _push(self, upload: Upload) -> Version:
+        with translated(self.address):
+            call = self._adapters.PushAdapter.future(
+                upload.messages(), timeout=self.timeout, metadata=self._metadata
+            )
+            try:
+                return _wire.version(call.result())
+            except grpc.RpcError as failure:
+                raise upload.failure or failure from None
+            finally:
+                call.cancel()
+
+
+class Model:
+    """A handle on a name. The adapter need not exist yet: `push` makes it."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self._client = client
+        self.name = _wire.model_name(name)
+
+    def complete(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
+    ) -> Generation:
+        """Continues text or token ids as they stand."""
+        return self._generate(_wire.plain_prompt(prompt), options)
+
+    def chat(
+        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
+    ) -> Generation:
+        """Answers a conversation, or a string as the user's only message."""
+        return self._generate(_wire.chat_prompt(messages), options)
+
+    def stream_complete(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
+    ) -> Generator[Generation, None, None]:
+        """Like `complete`, in parts. Closing or dropping the iterator cancels the request."""
+        return self._stream(_wire.plain_prompt(prompt), options)
+
+    def stream_chat(
+        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
+    ) -> Generator[Generation, None, None]:
+        """Like `chat`, in parts. Closing or dropping the iterator cancels the request."""
+        return self._stream(_wire.chat_prompt(messages), options)
+
+    def push(
+        self,
+        source: str | os.PathLike[str],
+        base: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Version:
+        """Adds a version from a folder or `hf://owner/repo`, and returns once it can be called.
+
+        `on_progress(sent, total)` hears of uploaded bytes, on another thread.
+        """
+        return self._client._push(Upload(self.name, source, base, on_progress))
+
+    def last_push(self) -> Push:
+        """How the latest push went. A fully uploaded push goes on without its client."""
+        request = adapters_pb2.GetPushRequest(name=self.name)
+        return _wire.push(self._client._call(self._client._adapters.GetPush, request))
+
+    def get(self) -> Adapter:
+        """The adapter with all its versions."""
+        request = adapters_pb2.GetAdapterRequest(name=self.name)
+        return _wire.adapter(self._client._call(self._client._adapters.GetAdapter, request))
+
+    def delete(self) -> None:
+        """Deletes the adapter with all its versions."""
+        request = adapters_pb2.DeleteAdapterRequest(name=self.name)
+        self._client._call(self._client._adapters.DeleteAdapter, request)
+
+    def _generate(self, prompt: inference_pb2.Prompt, options: GenerationOptions) -> Generation:
+        request = _wire.generate_request(self.name, prompt, options)
+        method = self._client._inference.Generate
+        return _wire.generation(self._client._call(method, request, options.get("timeout")))
+
+    def _stream(
+        self, prompt: inference_pb2.Prompt, options: GenerationOptions
+    ) -> Generator[Generation, None, None]:
+        request = _wire.stream_request(self.name, prompt, options)
+        return self._client._stream(request, options.get("timeout"))

@@ -1,0 +1,118 @@
+"""What the SDK takes and returns. Fields are named as in the wire contract."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypedDict
+
+FinishReason = Literal["stop", "length"]
+PushState = Literal["running", "succeeded", "failed"]
+Tier = Literal["slot", "host", "disk", "store"]  # nearest to the engine first
+
+OnProgress = Callable[[int, int], object]  # bytes sent so far, bytes in all
+
+
+class Message(TypedDict):
+    role: str  # "system", "user" or "assistant"
+    content: str
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log-probability, before temperature, top-k and top-p."""
+
+    token_id: int
+    text: str
+    logprob: float
+    top: list["TokenLogprob"]  # the likeliest tokens at this position, likeliest first
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Served:
+    """Where and with what a request was served. A base model has no digest and no tier."""
+
+    pool: str
+    replica: str
+    digest: str
+    tier: Tier | None
+
+
+@dataclass(frozen=True)
+class Generation:
+    """An answer, or a part of a streamed one. Only the last part has a finish reason and usage."""
+
+    request_id: str
+    model: str  # what answered: `name@version`, or a base model's id
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob]
+    finish_reason: FinishReason | None
+    usage: Usage | None
+    served: Served | None
+
+
+@dataclass(frozen=True)
+class Version:
+    """An immutable version of an adapter."""
+
+    name: str
+    number: int
+    base: str
+    digest: str
+    rank: int
+    size_bytes: int
+    warnings: list[str]
+    create_time: datetime
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    current: Version  # what the bare name points at
+    versions: list[Version]  # oldest first; empty in a listing
+
+
+@dataclass(frozen=True)
+class Push:
+    name: str
+    state: PushState | None
+    version: int  # the version's number, if the push succeeded
+    error: str  # the cause, if it failed
+
+
+@dataclass(frozen=True)
+class HeldAdapter:
+    digest: str
+    model: str  # `name@version`, if the adapter is the caller's own
+    tier: Tier | None
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    id: str
+    requests: int  # running or waiting
+    adapters: list[HeldAdapter]
+    counters: dict[str, int]
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    """One base model on one kind of hardware with one engine."""
+
+    name: str
+    base: str
+    hardware: str
+    engine: str
+    slots: int
+    replicas: list[ReplicaStatus]
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    pools: list[PoolStatus]
