@@ -1,0 +1,57 @@
+"""`lorafleet chat`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import typer
+
+from lorafleet.cli.terminal import say
+from lorafleet.client import Client
+from lorafleet.types import Generation, Message
+
+
+def chat(
+    name: Annotated[str, typer.Argument(help="An adapter, NAME@VERSION or a base model's id.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="One question. Leave it out to hold a conversation.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer allowed.")] = None,
+) -> None:
+    """Talk to an adapter."""
+    messages = [] if system is None else [Message(role="system", content=system)]
+    with Client(timeout=None) as client:
+        model = client.model(name)
+        for question in _questions() if prompt is None else [prompt]:
+            messages.append(Message(role="user", content=question))
+            parts = model.stream_chat(messages, temperature=temperature, max_tokens=max_tokens)
+            messages.append(Message(role="assistant", content=_show(parts)))
+
+
+def _questions() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        say("Type a message. Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            question = input("> " if at_terminal else "")
+        except EOFError:
+            if at_terminal:
+                say(file=sys.stderr)
+            return
+        if question.strip():
+            yield question
+
+
+def _show(parts: Iterable[Generation]) -> str:
+    answer = ""
+    try:
+        for part in parts:
+            say(part.text, end="")
+            answer += part.text
+    finally:
+        if answer:  # so that an error midway starts on a line of its own
+            say()
+    return answer

@@ -1,0 +1,121 @@
+import asyncio
+
+import pytest
+
+import lorafleet
+from lorafleet.v1 import inference_pb2
+
+
+def test_zero_is_sent_and_none_is_not(scripted, client):
+    client.model("a@3").complete([1, 2], temperature=0, logprobs=0, seed=None, stop="END")
+    assert scripted.requests == [
+        inference_pb2.GenerateRequest(
+            model="a@3",
+            prompt={"tokens": {"ids": [1, 2]}},
+            options={"temperature": 0, "logprobs": 0, "stop": ["END"]},
+        )
+    ]
+
+
+def test_an_answer_arrives_as_plain_values(scripted, client):
+    token = {"token_id": 7, "text": "Hi", "logprob": -0.5}
+    scripted.parts = [
+        inference_pb2.Generation(
+            request_id="r",
+            model="a@1",
+            text="Hi",
+            token_ids=[7],
+            logprobs=[{**token, "top": [token]}],
+            finish_reason="FINISH_REASON_LENGTH",
+            usage={"prompt_tokens": 3, "output_tokens": 1},
+            served={"pool": "p", "replica": "x", "digest": "d", "tier": "TIER_DISK"},
+        )
+    ]
+    assert client.model("a").chat("Hello") == lorafleet.Generation(
+        request_id="r",
+        model="a@1",
+        text="Hi",
+        token_ids=[7],
+        logprobs=[lorafleet.TokenLogprob(**token, top=[lorafleet.TokenLogprob(**token, top=[])])],
+        finish_reason="length",
+        usage=lorafleet.Usage(prompt_tokens=3, output_tokens=1),
+        served=lorafleet.Served(pool="p", replica="x", digest="d", tier="disk"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"max_new_tokens": 5}, "Unknown option 'max_new_tokens'.*max_tokens"),
+        ({"max_tokens": 1.5}, "max_tokens must be an integer"),
+        ({"logprobs": True}, "logprobs must be an integer"),
+        ({"temperature": "0"}, "temperature must be a number"),
+        ({"stop": [1]}, "stop must be a string or"),
+        ({"ignore_eos": "no"}, "ignore_eos must be True or False"),
+        ({"timeout": "1s"}, "timeout must be a number"),
+        ({"max_tokens": 2**40}, "out of range"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_the_stream_is_read(client, options, complaint):
+    with pytest.raises(lorafleet.InvalidRequestError, match=complaint):
+        client.model("a").stream_chat("Hi", **options)
+
+
+@pytest.mark.parametrize(
+    ("verb", "prompt"),
+    [
+        ("complete", b"bytes"),
+        ("complete", ["two", "prompts"]),
+        ("complete", "\ud800"),
+        ("chat", None),
+        ("chat", {"role": "user", "content": "Hi"}),
+        ("chat", [{"role": "user", "text": "Hi"}]),
+    ],
+)
+def test_a_wrong_prompt_is_refused(client, verb, prompt):
+    with pytest.raises(lorafleet.InvalidRequestError):
+        getattr(client.model("a"), verb)(prompt)
+
+
+async def test_streams_give_every_part(client):
+    parts = list(client.model("a").stream_complete("Hi"))
+    assert [(each.text, each.finish_reason) for each in parts] == [("Ahoy", None), ("!", "stop")]
+    assert parts[0].usage is None
+    async with lorafleet.AsyncClient() as async_client:
+        assert [part async for part in async_client.model("a").stream_complete("Hi")] == parts
+
+
+async def test_a_stream_cut_short_is_an_error(scripted, client):
+    scripted.parts.pop()
+    with pytest.raises(lorafleet.UnavailableError, match="before the answer was complete"):
+        list(client.model("a").stream_chat("Hi"))
+    async with lorafleet.AsyncClient() as async_client:
+        with pytest.raises(lorafleet.UnavailableError, match="before the answer was complete"):
+            _ = [part async for part in async_client.model("a").stream_chat("Hi")]
+
+
+def test_leaving_a_stream_cancels_it(scripted, client):
+    scripted.hangs = True
+    for _ in client.model("a").stream_chat("Hi"):
+        assert not scripted.call_ended.is_set()
+        break
+    assert scripted.call_ended.wait(10)
+
+
+async def test_leaving_an_async_stream_cancels_it(scripted):
+    scripted.hangs = True
+    async with lorafleet.AsyncClient() as client:
+        async for _ in client.model("a").stream_chat("Hi"):
+            assert not scripted.call_ended.is_set()
+            break
+        assert await asyncio.to_thread(scripted.call_ended.wait, 10)
+
+
+def test_an_async_client_may_be_made_before_its_loop(scripted):
+    client = lorafleet.AsyncClient()
+
+    async def ask():
+        async with client:
+            return await client.model("a").complete("Hi")
+
+    assert asyncio.run(ask()).text == "!"
