@@ -1,0 +1,33 @@
+# scripts/setup.sh puts missing tools in .tools/bin. Some systems keep redis-server in /usr/sbin.
+export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+
+.PHONY: run test quick lint stubs
+
+# Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
+run:
+	@scripts/setup.sh runtime redis
+	@exec .venv/bin/python examples/demo.py $(ARGS)
+
+test: lint
+	@scripts/setup.sh redis grpcurl
+	.venv/bin/pytest
+
+quick:
+	@scripts/setup.sh development redis
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/pytest -m "not slow"
+
+lint:
+	@scripts/setup.sh extras buf
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	@if command -v buf >/dev/null; then set -x; buf lint proto; fi
+	scripts/stubs.sh --check
+
+# Regenerate sdk/lorafleet/v1 from proto/.
+stubs:
+	@scripts/setup.sh uv
+	scripts/stubs.sh

@@ -1,0 +1,101 @@
+#!/bin/sh
+# Sets up whichever of the named things are missing, and says so as it goes.
+#   runtime, development, extras   the locked environment in .venv, each larger than the last
+#   uv, buf, grpcurl               in .tools/, unless already on PATH
+#   redis                          from the system's package manager
+set -eu
+cd "$(dirname "$0")/.."
+tools=$PWD/.tools
+PATH=$PATH:$tools/bin
+
+say() { printf '==> %s\n' "$*" >&2; }
+fail() { say "$*"; exit 1; }
+has() { command -v "$1" >/dev/null; }
+link_tool() { mkdir -p "$tools/bin" && ln -sf "../$1" "$tools/bin/"; }
+
+as_root() {
+    if [ "$(id -u)" != 0 ]; then
+        has sudo || fail "There is no sudo here. Run this as root, then try again: $*"
+        set -- sudo "$@"
+    fi
+    say "$*"
+    "$@"
+}
+
+# Takes a package's name for each of: apt, dnf, pacman, apk, zypper, brew.
+system_install() {
+    if has apt-get; then
+        as_root sh -c "apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends $1"
+    elif has dnf; then as_root dnf install -y "$2"
+    elif has pacman; then as_root pacman -S --needed --noconfirm "$3"
+    elif has apk; then as_root apk add "$4"
+    elif has zypper; then as_root zypper --non-interactive install "$5"
+    elif has brew; then brew install "$6"
+    else fail "Found no package manager that this script knows. Install $1, then try again."
+    fi
+}
+
+setup_redis() {
+    has redis-server && return
+    say "Installing Redis from the system's package manager"
+    system_install redis-server redis redis redis redis redis
+}
+
+setup_uv() {
+    has uv && return
+    has python3 || fail "Install Python 3.11 or newer, then try again."
+    say "Installing uv from PyPI into .tools/"
+    if python3 -m pip --version >/dev/null 2>&1; then
+        python=python3
+    elif python3 -m venv --clear "$tools/pip" >/dev/null 2>&1; then
+        python=$tools/pip/bin/python
+    else
+        say "This Python has neither pip nor venv, so pip comes first"
+        system_install python3-pip python3-pip python-pip py3-pip python3-pip python
+        python=python3
+    fi
+    # --target leaves the system's packages alone, so a Python that guards them allows it.
+    PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --upgrade --target "$tools/uv" uv
+    link_tool uv/bin/uv
+}
+
+# --inexact keeps what a larger environment installed earlier.
+setup_environment() {
+    setup_uv
+    uv sync --locked --inexact "$@" --check >/dev/null 2>&1 && return
+    say "Installing the locked Python environment into .venv (several GB the first time)"
+    uv sync --locked --inexact "$@"
+}
+
+from_conda_forge() {
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || return
+    say "Installing $1 from conda-forge into .tools/"
+    rm -rf "${tools:?}/$1"
+    "$conda" create --yes --quiet --prefix "$tools/$1" --override-channels -c conda-forge "$1" &&
+        link_tool "$1/bin/$1"
+}
+
+buf_from_npm() {
+    has npm || return
+    say "Installing buf from npm into .tools/"
+    npm install --silent --prefix "$tools/npm" @bufbuild/buf && link_tool npm/node_modules/.bin/buf
+}
+
+do_without() {
+    say "$1 is missing. Put it on PATH (brew install $1), or install micromamba and try again."
+    [ "${CI:-}" != true ] || exit 1
+    say "Going on without the checks that need $1."
+}
+
+for thing in "$@"; do
+    case $thing in
+        runtime) setup_environment --no-dev ;;
+        development) setup_environment ;;
+        extras) setup_environment --all-extras ;;
+        uv) setup_uv ;;
+        redis) setup_redis ;;
+        buf) has buf || from_conda_forge buf || buf_from_npm || do_without buf ;;
+        grpcurl) has grpcurl || from_conda_forge grpcurl || do_without grpcurl ;;
+        *) fail "Cannot set up '$thing'." ;;
+    esac
+done
