@@ -1,0 +1,120 @@
+"""Finds a base model's files and fingerprints them, without loading torch or transformers."""
+
+import hashlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from lorafleet.errors import ConfigurationError, UnavailableError
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+DOWNLOADED = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    WEIGHTS_INDEX,
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def locate(
+    model: str, revision: str | None = None, token: str | None = None
+) -> tuple[Path, str | None]:
+    """The folder that holds a model, downloaded if need be, and its commit if it has one."""
+    if Path(model).expanduser().is_dir():
+        folder, commit = Path(model).expanduser().resolve(), None
+    else:
+        folder = _download(model, revision, token)
+        commit = folder.name
+    if missing := _missing_file(folder):
+        raise ConfigurationError(
+            f"The base model {model} has no {missing}. A base needs its configuration, its "
+            "tokenizer and safetensors weights: load it with transformers, call save_pretrained() "
+            "on the model and on its tokenizer, and serve that folder."
+        )
+    return folder, commit
+
+
+def fingerprint(folder: Path) -> str:
+    """Covers the weights and config.json, and nothing about where they are kept."""
+    files = [folder / name for name in ["config.json", *_weight_files(folder)]]
+    with ThreadPoolExecutor() as pool:
+        return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
+
+
+def _download(model: str, revision: str | None, token: str | None) -> Path:
+    def snapshot(cached_only: bool) -> Path:
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                token=token,
+                allow_patterns=DOWNLOADED,
+                ignore_patterns="*/*",
+                local_files_only=cached_only,
+            )
+        )
+
+    try:
+        if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
+            with suppress(LocalEntryNotFoundError):
+                if not _missing_file(folder := snapshot(cached_only=True)):
+                    return folder
+        return snapshot(cached_only=False)  # falls back to the cache when the hub is down
+    except GatedRepoError as error:
+        raise ConfigurationError(
+            f"The base model {model} is gated. Accept its terms on the hub, and set HF_TOKEN to a "
+            "token of that account."
+        ) from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise ConfigurationError(
+            f"The base model {model} is neither a folder nor a model on the hub. Check the "
+            "spelling; for a private model, set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise ConfigurationError(
+            f"The base model {model} has no revision {revision}. Name a branch, a tag or a commit."
+        ) from error
+    except Exception as error:  # the client's network errors share no class across its releases
+        raise UnavailableError(
+            f"The base model {model} is not fully cached and could not be downloaded. Check the "
+            f"connection to the hub, or serve a local folder. The hub's client said: {error}"
+        ) from error
+
+
+def _missing_file(folder: Path) -> str | None:
+    for name in ["config.json", *_weight_files(folder)]:
+        if not (folder / name).is_file():
+            return name
+    return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """The ones that transformers loads, so that a stray file changes nothing."""
+    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS]
+    return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+
+
+def _sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

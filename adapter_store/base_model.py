@@ -1,0 +1,100 @@
+"""Describes a base model as transformers sees it, without loading its weights."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+from adapter_store.base_files import fingerprint
+from adapter_store.records import Base, Module, TextFormat
+from lorafleet.errors import ConfigurationError
+
+
+def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, bytes]:
+    """The base's record, and the tokenizer.json that `Base.text.tokenizer` is the digest of."""
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        text_config = config.get_text_config()
+        context_length = text_config.max_position_embeddings
+        tokenizer_json = _tokenizer_json(tokenizer)
+    except (ValueError, OSError, AttributeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigurationError(
+            f"The base model {base_id} cannot be served. Choose a causal language model that "
+            f"transformers loads without custom code. The cause: {cause}"
+        ) from error
+
+    template = tokenizer.chat_template
+    stops = [_generation_stops(folder), text_config.eos_token_id, tokenizer.eos_token_id]
+    base = Base(
+        id=base_id,
+        commit=commit,
+        fingerprint=fingerprint(folder),
+        architecture=type(model).__name__,
+        context_length=context_length,
+        vocab_size=text_config.vocab_size,
+        modules=dict(_modules(model)),
+        text=TextFormat(
+            tokenizer=hashlib.sha256(tokenizer_json).hexdigest(),
+            chat_template=template.get("default") if isinstance(template, dict) else template,
+            special_tokens={
+                name: token
+                for name, token in tokenizer.special_tokens_map.items()
+                if isinstance(token, str)
+            },
+            stop_token_ids=_distinct_ids(stops),
+        ),
+    )
+    return base, tokenizer_json
+
+
+def _tokenizer_json(tokenizer: Any) -> bytes:
+    # Not the folder's file: transformers rebuilds parts of it, and trainers use the rebuilt one.
+    backend: Tokenizer = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    return backend.to_str().encode()
+
+
+def _generation_stops(folder: Path) -> Any:
+    path = folder / "generation_config.json"
+    return json.loads(path.read_bytes()).get("eos_token_id") if path.is_file() else None
+
+
+def _distinct_ids(stops: list[int | list[int] | None]) -> tuple[int, ...]:
+    lists = [[stop] if isinstance(stop, int) else stop or [] for stop in stops]
+    return tuple(sorted({token_id for ids in lists for token_id in ids}))
+
+
+def _modules(model: Any) -> Iterator[tuple[str, Module]]:
+    decoder = set(model.get_decoder().modules())  # leaves out vision and audio towers
+    for path, module in model.named_modules():
+        if module is model.get_output_embeddings():
+            yield path, Module(kind="head", shape=module.weight.shape)
+        elif module is model.get_input_embeddings():
+            yield path, Module(kind="embedding", shape=module.weight.shape)
+        elif module in decoder:
+            yield from _decoder_parts(path, module)
+
+
+def _decoder_parts(path: str, module: Any) -> Iterator[tuple[str, Module]]:
+    if isinstance(module, torch.nn.Linear):
+        yield path, Module(kind="linear", shape=(module.out_features, module.in_features))
+    elif isinstance(module, Conv1D):
+        yield path, Module(kind="linear", shape=(module.nf, module.nx))
+    elif "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
+        yield path, Module(kind="norm", shape=module.weight.shape)
+    elif path.endswith(".experts"):
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim == 3:
+                weight = parameter.mT if getattr(module, "is_transposed", False) else parameter
+                yield f"{path}.{name}", Module(kind="experts", shape=weight.shape)
