@@ -1,0 +1,24 @@
+"""Wording that the readers' refusals share."""
+
+from lorafleet.errors import AdapterRefusedError
+
+MAX_QUOTED_LENGTH = 160
+SAVE_WITH_PEFT = "Push the folder that PEFT's save_pretrained() writes."
+RETRAIN_OR_MERGE = (
+    "Train without it, or merge the adapter into its base and have that model served as a base."
+)
+
+
+def quoted(value: object) -> str:
+    """A tenant's value, made safe for a message: short, and with no control characters."""
+    text = repr(value)
+    if len(text) <= MAX_QUOTED_LENGTH:
+        return text
+    half = MAX_QUOTED_LENGTH // 2
+    return f"{text[:half]}...{text[-half:]}"
+
+
+def unsupported(feature: str, evidence: str, remedy: str = RETRAIN_OR_MERGE) -> AdapterRefusedError:
+    return AdapterRefusedError(
+        f"This adapter uses {feature} ({evidence}), which cannot be served exactly. {remedy}"
+    )

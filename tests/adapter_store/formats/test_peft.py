@@ -1,0 +1,138 @@
+"""Adapters that are served: the canonical form must hold PEFT's own weight updates."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from tests.models import VOCAB_SIZE, load_base, load_peft, make_adapter, make_tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+def peft_deltas(model):
+    deltas = {}
+    for name, layer in model.base_model.model.named_modules():
+        if isinstance(layer, LoraLayer):
+            delta = layer.get_delta_weight("default").detach().numpy()
+            deltas[name] = delta.T if layer.fan_in_fan_out else delta
+    return deltas
+
+
+def assert_updates_are(reading, deltas):
+    assert reading.adapter.updates.keys() == deltas.keys()
+    for path, update in reading.adapter.updates.items():
+        assert update.a.dtype == update.b.dtype == np.float32
+        assert np.abs(deltas[path]).max() > 1e-3
+        np.testing.assert_allclose(update.b @ update.a, deltas[path], atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"rank": 1, "lora_alpha": 0.7},
+        {"rank": 64, "target_modules": "all-linear"},
+        {"use_rslora": True},
+        {"use_rslora": True, "rank_pattern": {"q_proj": 2, r"^model\.layers\.1\.mlp\..*": 12}},
+        {"alpha_pattern": {"o_proj": 99, "layers.0.self_attn.v_proj": 3}},
+        {"target_modules": ["v_proj", "down_proj"], "layers_to_transform": [1]},
+        {"target_modules": r".*\.0\.mlp\.(up|gate)_proj"},
+        {"init_lora_weights": "gaussian", "lora_dropout": 0.1, "task_type": "CAUSAL_LM"},
+        {"init_lora_weights": "orthogonal"},
+        {"bias": "all"},  # this base has no biases to train
+        {"velora_config": {}},
+    ],
+    ids=str,
+)
+def test_updates_equal_pefts(reader, tmp_path, settings):
+    make_adapter(reader.base_folder, tmp_path, seed=2, **settings)
+    reading = reader.read(tmp_path)
+    assert_updates_are(reading, peft_deltas(load_peft(reader.base_folder, tmp_path)))
+    assert reading.warnings == ()
+    assert reading.files == ("adapter_config.json", "adapter_model.safetensors")
+    assert reading.adapter.features(reader.base) == frozenset()
+
+
+def test_the_first_matching_pattern_wins_with_a_warning(reader, saved):
+    saved.set(alpha_pattern={"q_proj": 3, "layers.0.self_attn.q_proj": 40})
+    reading = reader.read(saved.folder)
+    assert_updates_are(reading, peft_deltas(load_peft(reader.base_folder, saved.folder)))
+    assert "Several keys of alpha_pattern" in reading.warnings[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_tensors_are_widened_before_scaling(reader, saved, dtype):
+    saved.set(lora_alpha=11)
+    save_file({key: t.to(dtype) for key, t in load_file(saved.weights).items()}, saved.weights)
+    deltas = peft_deltas(load_peft(reader.base_folder, saved.folder))
+    assert_updates_are(reader.read(saved.folder), deltas)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r"^base_model\.model\.", ""),
+        ("^", "base_model.model."),
+        (r"^base_model\.model\.model\.", "base_model.model."),
+        ("^", "_orig_mod."),
+        ("^", "module."),
+        (r"^base_model\.model\.", "base_model.model._orig_mod."),
+        (r"(layers\.\d\.)", r"\1_fsdp_wrapped_module._checkpoint_wrapped_module."),
+        (r"\.weight$", ".support.weight"),
+    ],
+)
+def test_key_forms_read_as_the_standard_one(reader, saved, old, new):
+    deltas = peft_deltas(load_peft(reader.base_folder, saved.folder))
+    saved.change_tensors(lambda tensors: {re.sub(old, new, k): t for k, t in tensors.items()})
+    assert_updates_are(reader.read(saved.folder), deltas)
+
+
+def test_patterns_match_the_names_that_training_saw(reader, tmp_path):
+    config = LoraConfig(
+        target_modules=["q_proj"], alpha_pattern={r"^layers\.0\..*": 40}, init_lora_weights=False
+    )
+    backbone = get_peft_model(load_base(reader.base_folder).model, config)
+    backbone.save_pretrained(tmp_path)
+    deltas = {f"model.{name}": delta for name, delta in peft_deltas(backbone).items()}
+    assert_updates_are(reader.read(tmp_path), deltas)
+
+
+def test_gpt2s_transposed_layers(make_reader, tmp_path):
+    config = GPT2Config(vocab_size=VOCAB_SIZE, n_embd=32, n_layer=1, n_head=2, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(base := tmp_path / "gpt2")
+    make_tokenizer().save_pretrained(base)
+    settings = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}
+    adapter = make_adapter(base, tmp_path / "adapter", seed=3, **settings)
+    reading = make_reader("gpt2", base).read(adapter)
+    assert_updates_are(reading, peft_deltas(load_peft(base, adapter)))
+
+
+def test_an_untrained_adapter_is_a_warning(reader, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"])
+    get_peft_model(load_base(reader.base_folder), config).save_pretrained(tmp_path)
+    (warning,) = reader.read(tmp_path).warnings
+    assert "all zeros in 2 of 2 modules" in warning
+
+
+@pytest.mark.parametrize("name", [None, "unsloth/Tiny-unsloth-bnb-4bit", "C:\\models\\tiny\\"])
+def test_other_spellings_of_the_base_pass_quietly(reader, saved, name):
+    saved.set(base_model_name_or_path=name)
+    assert reader.read(saved.folder).warnings == ()
+
+
+def test_another_bases_name_is_a_warning(reader, saved):
+    saved.set(base_model_name_or_path="acme/tiny-Instruct")
+    (warning,) = reader.read(saved.folder).warnings
+    assert "'acme/tiny-Instruct' as its base, not acme/tiny" in warning
+
+
+def test_unknown_keys_warn_only_when_set(reader, saved):
+    saved.set(unset=None, off=False, empty={}, use_magic=True)
+    (warning,) = reader.read(saved.folder).warnings
+    assert warning.endswith("['use_magic'].")

@@ -1,0 +1,59 @@
+"""Finding the adapter among a trainer's files, and reading text as editors save it."""
+
+from pathlib import PurePosixPath
+
+import pytest
+
+from adapter_store.formats.peft_config import read_config
+from adapter_store.formats.upload import Upload
+from lorafleet.errors import AdapterRefusedError
+
+
+def upload_with_adapters_in(root, *folders):
+    for folder in folders:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        (root / folder / "adapter_model.bin").touch()
+        (root / folder / "adapter_model.safetensors").touch()
+        (root / folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    return Upload(root)
+
+
+@pytest.mark.parametrize(
+    ("folders", "chosen"),
+    [
+        ([".", "checkpoint-9", "ref"], "."),
+        (["support", "__MACOSX/support", ".ipynb_checkpoints"], "support"),
+        (["checkpoint-9", "checkpoint-100", "checkpoint-20"], "checkpoint-100"),
+        (["run/checkpoint-1", "run/checkpoint-2", "run/checkpoint-2/ref"], "run/checkpoint-2"),
+    ],
+)
+def test_which_adapter_is_taken(tmp_path, folders, chosen):
+    upload = upload_with_adapters_in(tmp_path, *folders)
+    assert upload.find_weights() == PurePosixPath(chosen, "adapter_model.safetensors")
+    said = [f"The adapter was taken from the subfolder '{chosen}'."]
+    assert upload.warnings == ([] if chosen == "." else said)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [["legal", "support"], ["checkpoint-5", "final"], ["a/checkpoint-1", "b/checkpoint-2"]],
+)
+def test_a_choice_between_adapters_is_left_to_the_tenant(tmp_path, folders):
+    with pytest.raises(AdapterRefusedError, match="2 adapters") as refused:
+        upload_with_adapters_in(tmp_path, *folders).find_weights()
+    assert str(folders) in str(refused.value)
+
+
+def test_an_unconverted_pissa_folder_is_known_by_its_name(tmp_path):
+    with pytest.raises(AdapterRefusedError, match="pissa_converted"):
+        read_config(upload_with_adapters_in(tmp_path, "pissa_init"), PurePosixPath("pissa_init"))
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+)
+def test_a_config_reads_the_same_in_any_encoding(tmp_path, encoding):
+    text = '{\r\n"peft_type": "LORA",\r\n"r": 4,\r\n"base_model_name_or_path": "modèle"\r\n}\r\n'
+    (tmp_path / "adapter_config.json").write_bytes(text.encode(encoding))
+    config = read_config(Upload(tmp_path), PurePosixPath())
+    assert (config.r, config.base_model_name_or_path) == (4, "modèle")
