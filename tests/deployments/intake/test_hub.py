@@ -1,0 +1,103 @@
+import pytest
+
+from deployments.intake import hub
+from deployments.intake.job import convert
+from lorafleet.errors import AdapterRefusedError, UnavailableError
+from tests.hub import commit_of, point_clients_at, serve_hub
+
+FILES = ["adapter_config.json", "adapter_model.safetensors"]
+
+
+@pytest.fixture
+def repo(tmp_path, save_adapter):
+    folder = save_adapter(tmp_path / "repo")
+    save_adapter(folder / "runs" / "legal", rank=5)
+    (folder / "optimizer.pt").write_bytes(b"\x80")
+    return folder
+
+
+@pytest.fixture
+def requests(repo, tmp_path, monkeypatch):
+    """Points this process and its workers at a hub, with an operator's token at hand."""
+    seen = []
+    repos = {"acme/support": repo, "acme/gated": repo}
+    with serve_hub(repos, gated=["acme/gated"], requests=seen) as endpoint:
+        point_clients_at(endpoint, monkeypatch)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_TOKEN", "hf_operator")
+        yield seen
+
+
+@pytest.mark.slow
+async def test_a_push_from_the_hub_is_anonymous_and_pinned(job, repo, requests, tmp_path):
+    result = await convert(job.model_copy(update={"uri": "hf://acme/support"}))
+    assert (result.rank, result.uri) == (2, f"hf://acme/support@{commit_of(repo)}")
+    assert sorted(path.name for path in job.folder.iterdir()) == list(result.files) == FILES
+    assert {token for _, token in requests} == {None}
+    assert not (tmp_path / "home" / "hub").exists()
+
+
+def test_a_subfolder_at_a_commit(job, repo, requests):
+    uri = f"hf://acme/support@{commit_of(repo)}/runs/legal"
+    assert hub.download(uri, job.folder) == uri
+    for name in FILES:
+        assert (job.folder / name).read_bytes() == (repo / "runs" / "legal" / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("uri", "cause"),
+    [
+        ("hf://acme/typo", "not on the hub"),
+        ("hf://acme/gated", "private or gated"),
+        ("hf://acme/support@v9", "no revision 'v9'"),
+        ("hf://acme/support/runs/typo", "no folder 'runs/typo'"),
+    ],
+)
+def test_what_the_hub_does_not_give(job, requests, uri, cause):
+    with pytest.raises(AdapterRefusedError, match=cause):
+        hub.download(uri, job.folder)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_FILES", 1), ("MAX_UPLOAD_BYTES", 100)])
+def test_limits_are_checked_before_downloading(job, requests, monkeypatch, limit, value):
+    monkeypatch.setattr(hub, limit, value)
+    with pytest.raises(AdapterRefusedError, match="the limits are"):
+        hub.download("hf://acme/support", job.folder)
+    assert not any("/resolve/" in path for path, _ in requests)
+
+
+@pytest.mark.slow
+async def test_an_unreachable_hub_is_worth_retrying(job, monkeypatch):
+    with serve_hub({}) as endpoint:
+        point_clients_at(endpoint, monkeypatch)
+    with pytest.raises(UnavailableError, match="could not be fetched"):
+        await convert(job.model_copy(update={"uri": "hf://acme/support"}))
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "",
+        "/srv/adapter",
+        "file:///srv/adapter",
+        "https://example.invalid/acme/support",
+        "s3://bucket/adapter",
+        "acme/support",
+        "hf://support",
+        "hf://../support",
+        "hf://acme/support/../other",
+        "hf://acme/support@..",
+        "hf://acme/support@a%2F..",
+        "hf://acme/support?x=1",
+        "hf://acme/support\n",
+    ],
+)
+def test_other_sources_are_refused(uri):
+    with pytest.raises(AdapterRefusedError, match=r"Use hf://owner/repo"):
+        hub.parse(uri)
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
+def test_a_revision_with_slashes(revision):
+    source = hub.parse(f"hf://acme/support@{revision}/final/")
+    assert source == hub.Source("acme/support", "refs/pr/3", "final")
