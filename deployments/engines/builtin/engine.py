@@ -1,0 +1,160 @@
+"""The built-in engine as a replica sees it: an asyncio front to a thread that runs steps."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from deployments.engines.builtin import adapters, support
+from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+from deployments.engines.builtin.kernels.cpu.packing import PackedAdapter
+from deployments.engines.builtin.model import Model
+from deployments.engines.builtin.runner import Result, Runner
+from deployments.engines.builtin.scheduler import Chunk
+from deployments.engines.builtin.sequence import Sequence
+from deployments.engines.builtin.stream import Stream
+from deployments.engines.contract import Engine, EngineSettings, Output, Request
+from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+
+class BuiltinEngine(Engine[PackedAdapter]):
+    def __init__(self, settings: EngineSettings) -> None:
+        """Blocks until the model is loaded and has run once."""
+        support.check_settings(settings)
+        # The kernels have threads of their own, which torch's would fight for the same cores.
+        torch.set_num_threads(1)
+        self._kernels = CpuKernels(settings.threads)
+        try:
+            self._model = Model(settings, self._kernels)
+            _warm_up(self._model)
+        except BaseException:
+            self._kernels.close()
+            raise
+        _return_freed_memory()
+
+        self._context_length = settings.context_length
+        self._adapters: dict[str, PackedAdapter] = {}
+        self._streams: dict[Sequence, Stream] = {}
+        self._event_loop: asyncio.AbstractEventLoop | None = None
+        self._failure: str | None = None
+        # Only the engine's thread changes the runner. Others post what they want done; None stops.
+        self._runner = Runner(self._model)
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="lorafleet-engine", daemon=True)
+        self._thread.start()
+
+    async def prepare(self, digest: str, file: Path) -> PackedAdapter:
+        def pack() -> PackedAdapter:
+            factors = adapters.read_factors(file, self._model.linear_shapes)
+            return self._kernels.pack_adapter(factors)
+
+        return await asyncio.to_thread(pack)
+
+    async def load(self, digest: str, prepared: PackedAdapter) -> None:
+        self._adapters[digest] = prepared
+
+    async def unload(self, digest: str) -> None:
+        self._adapters.pop(digest, None)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        self._event_loop = asyncio.get_running_loop()
+        await self.check_health()
+        sequence = self._new_sequence(request)
+        stream = self._streams[sequence] = Stream()
+        self._commands.put(partial(self._runner.scheduler.add, sequence))
+        try:
+            while True:
+                output = await stream.take()
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            del self._streams[sequence]
+            self._commands.put(partial(self._runner.scheduler.remove, sequence))
+
+    def counters(self) -> dict[str, int]:
+        return self._runner.counters() | {"loaded_adapters": len(self._adapters)}
+
+    async def check_health(self) -> None:
+        if self._failure:
+            raise UnavailableError(self._failure)
+
+    async def close(self) -> None:
+        self._failure = self._failure or "The engine has been closed."
+        self._fail_streams()
+        self._commands.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def _new_sequence(self, request: Request) -> Sequence:
+        if request.digest is not None and request.digest not in self._adapters:
+            raise LorafleetError(f"The adapter {request.digest} is not loaded.")
+        sequence = Sequence(request, self._adapters.get(request.digest or ""))
+        # Callers check these too, but one that slipped through would stop everybody's requests.
+        if not request.prompt or not all(0 <= i < self._model.vocab_size for i in sequence.tokens):
+            raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
+        if (
+            not len(sequence.tokens)
+            < len(request.prompt) + request.max_tokens
+            <= self._context_length
+        ):
+            raise InvalidRequestError("max_tokens must leave a token to make, and fit the context.")
+        return sequence
+
+    def _run(self) -> None:
+        try:
+            while self._obey_commands():
+                if results := self._runner.step():
+                    self._post(partial(self._deliver, results))
+                del results  # an idle engine must not keep its last adapters in memory
+        except BaseException as error:
+            logger.exception("The engine's loop crashed.")
+            self._failure = f"The engine crashed: {error!r}"
+            self._post(self._fail_streams)
+        finally:
+            self._kernels.close()
+
+    def _obey_commands(self) -> bool:
+        """Run what has been posted, and wait until there is work. False means stop."""
+        while not self._commands.empty() or not self._runner.scheduler.has_work:
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            del command
+        return True
+
+    def _post(self, callback: Callable[[], None]) -> None:
+        if self._event_loop:
+            with suppress(RuntimeError):  # the event loop has closed, so nobody is listening
+                self._event_loop.call_soon_threadsafe(callback)
+
+    def _deliver(self, results: list[Result]) -> None:
+        for result in results:
+            if stream := self._streams.get(result.sequence):
+                stream.put(result.outcome)
+
+    def _fail_streams(self) -> None:
+        for stream in self._streams.values():
+            stream.put(UnavailableError(self._failure))
+
+
+def _warm_up(model: Model) -> None:
+    sequence = Sequence(Request("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1))
+    sequence.pages.append(0)
+    model.forward([Chunk(sequence, 0, 1)])
+
+
+def _return_freed_memory() -> None:
+    """glibc would otherwise keep what loading and compiling have finished with."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

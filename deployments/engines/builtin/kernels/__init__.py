@@ -1,0 +1,1 @@
+"""The arithmetic that the engine does not leave to transformers."""

@@ -1,0 +1,78 @@
+"""What Numba's dialect of Python cannot say: raw pointers, atomics and calls by address."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+WORD_POINTER = I64.as_pointer()
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM code, into a function for kernels."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            value = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
+            return context.get_dummy_value() if result is types.void else value
+
+        def type_call(_context: Any, *_arguments: Any) -> Any:
+            return result(types.StarArgTuple.from_types(parameters)), generate
+
+        return intrinsic(type_call)
+
+    return wrap
+
+
+def call_external(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+@instruction(types.CPointer(types.float32), types.int64)
+def floats_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@instruction(types.CPointer(types.int64), types.int64)
+def integers_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, WORD_POINTER)
+
+
+@instruction(types.float32, types.int32)
+def float_from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.FloatType())
+
+
+@instruction(types.int32, types.float32)
+def bits_of_float(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, I32)
+
+
+@instruction(types.int64, types.int64)
+def atomic_load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, WORD_POINTER), "acquire", 8)
+
+
+@instruction(types.void, types.int64, types.int64)
+def atomic_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, builder.inttoptr(address, WORD_POINTER), "release", 8)
+
+
+@instruction(types.int64, types.int64)
+def atomic_decrement(builder: Any, address: Any) -> Any:
+    """Return the value from before."""
+    return builder.atomic_rmw("sub", builder.inttoptr(address, WORD_POINTER), I64(1), "acq_rel")
+
+
+@instruction(types.void, types.int64, types.int64, types.int64)
+def call_task(builder: Any, address: Any, arguments: Any, index: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [WORD_POINTER, I64])
+    function = builder.inttoptr(address, signature.as_pointer())
+    builder.call(function, [builder.inttoptr(arguments, WORD_POINTER), index])
+
+
+yield_core: Any = types.ExternalFunction("sched_yield", types.int32())

@@ -1,0 +1,125 @@
+"""The one inner loop, which linear layers, adapters and attention all use.
+
+It multiplies a few rows by one panel of columns, keeping the sums in vector registers. Every sum
+runs in the same order whatever the number of rows, so a row's result ignores its neighbours.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from deployments.engines.builtin.kernels.cpu.compiler import LANES, VECTOR_REGISTERS, native
+from deployments.engines.builtin.kernels.cpu.intrinsics import I32, I64, call_external, instruction
+
+FLOAT = 4  # bytes
+CACHE_LINE = 64
+PANEL = 2 * LANES  # columns
+TILE_ROWS = 8 if VECTOR_REGISTERS == 32 else 6  # two sums a row, and room for the operands
+PREFETCH_BYTES = 2048
+
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+VECTOR = FLOAT * LANES
+LoadRow = Callable[[Any, Any], list[Any]]
+
+
+def _pointer(builder: Any, address: Any, offset: int, kind: Any) -> Any:
+    return builder.inttoptr(builder.add(address, I64(offset)), kind.as_pointer())
+
+
+def _prefetch(builder: Any, address: Any, offset: int) -> None:
+    line = _pointer(builder, address, offset, ir.IntType(8))
+    read, keep, data = I32(0), I32(3), I32(1)
+    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+
+
+def _load_bfloat16(builder: Any, address: Any) -> list[Any]:
+    """Word i holds column i in its low half, and column LANES + i in its high half."""
+    _prefetch(builder, address, PREFETCH_BYTES)
+    words = builder.load(_pointer(builder, address, 0, WORDS), align=4)
+    low = builder.shl(words, WORDS([16] * LANES))
+    high = builder.and_(words, WORDS([-0x10000] * LANES))
+    return [builder.bitcast(low, FLOATS), builder.bitcast(high, FLOATS)]
+
+
+def _load_float32(num_vectors: int) -> LoadRow:
+    def load(builder: Any, address: Any) -> list[Any]:
+        for offset in range(0, num_vectors * VECTOR, CACHE_LINE):
+            _prefetch(builder, address, PREFETCH_BYTES + offset)
+        pointers = [_pointer(builder, address, i * VECTOR, FLOATS) for i in range(num_vectors)]
+        return [builder.load(pointer, align=4) for pointer in pointers]
+
+    return load
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, WORDS(None))
+
+
+def _emit_tile(builder: Any, load_row: LoadRow, num_vectors: int, rows: int, operands: Any) -> None:
+    x, x_stride, w, w_stride, depth, y, y_stride, accumulate = operands
+    x_rows = [
+        _pointer(builder, builder.add(x, builder.mul(x_stride, I64(row))), 0, ir.FloatType())
+        for row in range(rows)
+    ]
+    sums = [
+        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(num_vectors)]
+        for _ in range(rows)
+    ]
+    with cgutils.for_range(builder, depth) as loop:
+        weights = load_row(builder, builder.add(w, builder.mul(loop.index, w_stride)))
+        for x_row, row_sums in zip(x_rows, sums, strict=True):
+            value = _broadcast(builder, builder.load(builder.gep(x_row, [loop.index])))
+            for weight, total in zip(weights, row_sums, strict=True):
+                terms = value, weight, builder.load(total)
+                fused = call_external(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *terms)
+                builder.store(fused, total)
+
+    outputs = [
+        (total, _pointer(builder, builder.add(y, builder.mul(y_stride, I64(row))), at, FLOATS))
+        for row in range(rows)
+        for total, at in zip(sums[row], range(0, num_vectors * VECTOR, VECTOR), strict=True)
+    ]
+    with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
+        for total, output in outputs:
+            builder.store(builder.fadd(builder.load(total), builder.load(output, align=4)), total)
+    for total, output in outputs:
+        builder.store(builder.load(total), output, align=4)
+
+
+def _multiplier(load_row: LoadRow, num_vectors: int) -> Callable[..., None]:
+    @instruction(types.void, *[types.int64] * 9)
+    def tile(builder: Any, rows: Any, *operands: Any) -> None:
+        for case in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", rows, I64(case))):
+                _emit_tile(builder, load_row, num_vectors, case, operands)
+
+    @native
+    def multiply(
+        rows: int,
+        x: int,
+        x_stride: int,
+        w: int,
+        w_stride: int,
+        depth: int,
+        y: int,
+        y_stride: int,
+        accumulate: int,
+    ) -> None:
+        """y[rows, columns] (+)= x[rows, depth] @ w[depth, columns], by address and byte stride.
+
+        It always reads and writes its whole width, so callers pad what is narrower.
+        """
+        for row in range(0, rows, TILE_ROWS):
+            x_tile, y_tile = x + row * x_stride, y + row * y_stride
+            count = min(TILE_ROWS, rows - row)
+            tile(count, x_tile, x_stride, w, w_stride, depth, y_tile, y_stride, accumulate)
+
+    return multiply
+
+
+multiply_bfloat16 = _multiplier(_load_bfloat16, 2)  # PANEL columns
+multiply_float32 = _multiplier(_load_float32(2), 2)  # PANEL columns
+multiply_narrow = _multiplier(_load_float32(1), 1)  # LANES columns, of float32

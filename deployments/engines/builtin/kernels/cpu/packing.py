@@ -1,0 +1,72 @@
+"""Weights and adapters, laid out in the order that the inner loop reads them."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deployments.engines.builtin.kernels.cpu.compiler import LANES
+from deployments.engines.builtin.kernels.cpu.matmul import FLOAT, PANEL
+from deployments.engines.builtin.kernels.interface import Factors
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    panels: Tensor  # [panels, in, PANEL], of float32 or of interleaved bfloat16
+    num_outputs: int
+
+
+@dataclass(frozen=True)
+class PackedAdapter:
+    storage: Tensor  # for each module, A as [in, rank] and then B as [panels, rank, PANEL]
+    modules: Tensor  # [modules, 3]: rank (0 where it has no factors), A's address, B's address
+    max_rank: int
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
+    """Zeros that take no memory until written, and go straight back to the system when freed."""
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the system may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+def pack_weight(weight: Tensor) -> PackedWeight:
+    narrowed = weight.bfloat16()
+    if narrowed is weight or torch.equal(narrowed.float(), weight.float()):
+        source = _as_panels(narrowed).unflatten(2, (2, LANES)).transpose(2, 3)
+    else:
+        source = _as_panels(weight.float())
+    panels = allocate(source.numel(), source.dtype, huge_pages=True)
+    return PackedWeight(panels.view(source.shape).copy_(source).flatten(2), len(weight))
+
+
+def pack_adapter(factors: Sequence[Factors | None]) -> PackedAdapter:
+    parts = [(pair.a.T, _as_panels(pair.b)) if pair else () for pair in factors]
+    size = sum(round_up(part.numel(), LANES) for pair in parts for part in pair)
+    # A's rows are only as wide as its rank, so reading the last one runs up to a panel past it.
+    storage = allocate(size + PANEL, torch.float32, huge_pages=True)
+    destination, offset, modules = storage.numpy(), 0, []
+    for pair in parts:
+        addresses = []
+        for part in pair:
+            destination[offset : offset + part.numel()].reshape(part.shape)[...] = part.numpy()
+            addresses.append(storage.data_ptr() + FLOAT * offset)
+            offset += round_up(part.numel(), LANES)
+        modules.append([pair[0].shape[1], *addresses] if pair else [0, 0, 0])
+    return PackedAdapter(storage, torch.tensor(modules), max(rank for rank, _, _ in modules))
+
+
+def _as_panels(matrix: Tensor) -> Tensor:
+    """See [out, in] as [panels, in, PANEL], with zeros to fill the last panel."""
+    if padding := -len(matrix) % PANEL:
+        matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
+    return torch.unflatten(matrix, 0, (-1, PANEL)).transpose(1, 2)

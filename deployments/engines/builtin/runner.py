@@ -1,0 +1,72 @@
+"""One step of the engine: choose tokens, run the model, sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE
+from deployments.engines.builtin.model import Model
+from deployments.engines.builtin.pages import PageAllocator
+from deployments.engines.builtin.sampler import Logits, sample
+from deployments.engines.builtin.scheduler import Scheduler
+from deployments.engines.builtin.sequence import Sequence
+from deployments.engines.contract import Output
+from lorafleet.errors import LorafleetError
+
+# Enough to keep the kernels at full speed. More would lengthen the pause that a new prompt causes.
+STEP_TOKENS = 288
+
+
+@dataclass(frozen=True)
+class Result:
+    sequence: Sequence
+    outcome: Output | LorafleetError
+
+
+class Runner:
+    def __init__(self, model: Model) -> None:
+        self.scheduler = Scheduler(PageAllocator(model.num_pages, PAGE_SIZE), STEP_TOKENS)
+        self._model = model
+        self._num_steps = 0
+        self._num_output_tokens = 0
+        self._max_adapters_in_batch = 0
+
+    def step(self) -> list[Result]:
+        # Rows that share an adapter go side by side, so that its weights are read once.
+        chunks = sorted(self.scheduler.schedule(), key=lambda c: c.sequence.request.digest or "")
+        logits = self._model.forward(chunks).numpy()
+        sampled = [chunk.sequence for chunk in chunks if chunk.is_last]
+
+        digests = {chunk.sequence.request.digest for chunk in chunks} - {None}
+        self._max_adapters_in_batch = max(self._max_adapters_in_batch, len(digests))
+        self._num_steps += 1
+        return [
+            Result(sequence, self._advance(sequence, row))
+            for sequence, row in zip(sampled, logits, strict=True)
+        ]
+
+    def counters(self) -> dict[str, int]:
+        return {
+            "steps": self._num_steps,
+            "output_tokens": self._num_output_tokens,
+            "max_adapters_in_batch": self._max_adapters_in_batch,
+            "preemptions": self.scheduler.num_preemptions,
+            "running_requests": len(self.scheduler.running),
+            "waiting_requests": len(self.scheduler.waiting),
+            "kv_pages_used": self.scheduler.pages.num_used,
+            "kv_pages": self._model.num_pages,
+        }
+
+    def _advance(self, sequence: Sequence, logits: Logits) -> Output | LorafleetError:
+        position = len(sequence.tokens)
+        if not np.isfinite(logits).all():
+            self.scheduler.remove(sequence)
+            return LorafleetError(
+                f"The logits for position {position} are not finite. The weights of the "
+                f"{'adapter' if sequence.adapter else 'base model'} overflow or hold NaN."
+            )
+        token = sample(logits, sequence.request.sampling, position)
+        self._num_output_tokens += 1
+        if finish_reason := sequence.append(token.id):
+            self.scheduler.remove(sequence)
+        return Output((token,), finish_reason)
