@@ -127,7 +127,7 @@ def _require_lora(settings: dict[str, Any]) -> None:
             f"adapter_config.json has no peft_type, so it is not PEFT's. {SAVE_WITH_PEFT}"
         )
     if settings["peft_type"] != "LORA":
-        evidence = f"peft_type is {quoted(settings['peft_type'])}"
+        evidence = f"peft_type is {quoted(settings['peft_type'])}, not 'LORA'"
         raise unsupported("a method other than LoRA", evidence)
 
 
