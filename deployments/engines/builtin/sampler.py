@@ -27,7 +27,7 @@ def _draw(logits: Logits, sampling: Sampling, position: int) -> int:
     weights = _weights(logits, sampling.temperature)
     if sampling.top_k is not None or sampling.top_p < 1:
         weights *= logits >= _lowest_kept(logits, sampling)
-    noise = np.random.default_rng([sampling.seed % 2**64, position])
+    noise = np.random.default_rng(position << 64 | sampling.seed % 2**64)
     uniform = np.maximum(noise.random(len(logits), np.float32), FLOAT32.tiny)
     return int((weights / -np.log(uniform)).argmax())
 

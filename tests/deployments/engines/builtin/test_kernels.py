@@ -1,0 +1,125 @@
+"""The CPU's kernels against their plain torch versions."""
+
+import pytest
+import torch
+
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Factors, Span
+from deployments.engines.builtin.kernels.reference import ReferenceKernels
+
+pytestmark = pytest.mark.slow
+
+RANKS = [1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 128]
+# Each span's number of rows, and its adapter's index in RANKS.
+TRAFFIC = {
+    "one row": [(1, 5)],
+    "base": [(5, None), (90, None)],
+    "distinct": [(1, i) for i in range(len(RANKS))],
+    "identical": [(1, 6)] * 33,
+    "skewed": [(101, 0), (1, 0), (1, None), (1, 0), (30, 11), (2, None), (1, 4), (1, 9)],
+    "ragged": [(i + 1, i) for i in range(len(RANKS))],
+}
+
+
+@pytest.fixture(scope="module", params=[1, 3], ids="{} threads".format)
+def kernels(request):
+    from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+
+    kernels = CpuKernels(request.param)
+    yield kernels
+    kernels.close()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def assert_agrees(kernels, compute):
+    torch.testing.assert_close(compute(kernels), compute(ReferenceKernels()), atol=2e-5, rtol=1e-5)
+
+
+def random_matrix(rows, columns):
+    return torch.randn(rows, columns) / columns**0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (33, 7), (64, 128), (250, 101), (1536, 576)], ids=str)
+@pytest.mark.parametrize("traffic", TRAFFIC)
+def test_lora_linear(kernels, traffic, shape, dtype):
+    weight = random_matrix(*shape).to(dtype)
+    adapters = [
+        [None, Factors(random_matrix(rank, shape[1]), random_matrix(shape[0], rank))]
+        for rank in RANKS
+    ]
+    x = torch.randn(1, sum(rows for rows, _ in TRAFFIC[traffic]), shape[1])
+
+    def compute(kernels):
+        packed = dict(enumerate(map(kernels.pack_adapter, adapters)))
+        spans = [Span(0, rows, range(4), packed.get(i)) for rows, i in TRAFFIC[traffic]]
+        matrix = kernels.pack_weight(weight)
+        with kernels.step(spans) as plan:
+            adapted = [kernels.lora_linear(x, matrix, module, plan) for module in (0, 1)]
+            return [*adapted, kernels.linear(x, matrix)]
+
+    assert_agrees(kernels, compute)
+
+
+def test_weights_are_narrowed_only_when_that_loses_nothing(kernels):
+    weight = random_matrix(64, 64).bfloat16().float()
+    assert kernels.pack_weight(weight).panels.dtype == torch.bfloat16
+    weight[63, 63] *= 1 + 2**-20
+    assert torch.equal(kernels.linear(torch.eye(64), kernels.pack_weight(weight)), weight.T)
+
+
+def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
+    factors = [Factors(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
+    size = sum(pair.a.nbytes + pair.b.nbytes for pair in factors)
+    assert kernels.pack_adapter(factors).storage.nbytes < 1.01 * size
+
+
+@pytest.mark.parametrize("scale", [0.1, 1.0])
+@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 32), (5, 1, 10), (2, 2, 80)], ids=str)
+def test_attention(kernels, shape, scale):
+    num_heads, num_kv_heads, size = shape
+    pages = torch.randperm(18).view(3, 6).tolist()
+    steps = [(1, 70, 31), (1, 65, 1), (1, 1, 1), (8, 3, 7), (29, 1, 9)]  # rows, by sequence
+    inputs = [
+        [torch.randn(sum(lengths), n, size) for n in (num_heads, num_kv_heads, num_kv_heads)]
+        for lengths in steps
+    ]
+
+    def compute(kernels):
+        cache, outputs = kernels.new_cache(18, num_kv_heads, size), []
+        # An earlier owner of the pages may have left anything in them.
+        rubbish = torch.full((18 * PAGE_SIZE, num_kv_heads, size), torch.nan)
+        with kernels.step([Span(0, len(rubbish), range(18), None)]) as plan:
+            kernels.attend(rubbish, rubbish, rubbish, scale, cache, plan)
+        for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
+            spans = [
+                Span(sum(step[i] for step in steps[:done]), length, pages[i], None)
+                for i, length in enumerate(lengths)
+            ]
+            with kernels.step(spans) as plan:
+                outputs.append(kernels.attend(*tensors, scale, cache, plan))
+        return outputs
+
+    assert_agrees(kernels, compute)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [([-9e3, 9e3, 0], 1), ([-9e3, -8e3, -7e3], 2), ([0, torch.nan, 0], torch.nan)],
+)
+def test_attention_survives_large_scores_and_hides_no_nan(kernels, keys, expected):
+    key, value = torch.tensor(keys).view(3, 1, 1), torch.arange(3.0).view(3, 1, 1)
+    with kernels.step([Span(0, 3, [0], None)]) as plan:
+        output = kernels.attend(
+            torch.ones(3, 1, 1), key, value, 1, kernels.new_cache(1, 1, 1), plan
+        )
+    assert float(output[-1]) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40, 576), (1, 5, 3, 37)], ids=str)
+def test_rms_norm(kernels, shape):
+    x, weight = torch.randn(shape), torch.randn(shape[-1])
+    assert_agrees(kernels, lambda kernels: kernels.rms_norm(x, weight, 0.1))

@@ -1,0 +1,260 @@
+"""What every engine must do. These tests know the contract, and nothing of any one engine."""
+
+import asyncio
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+
+import pytest
+import pytest_asyncio
+import torch
+
+from deployments.engines.contract import Sampling
+from lorafleet.errors import LorafleetError
+from tests.deployments.engines.harness import (
+    TOLERANCE,
+    assert_matches_peft,
+    collect,
+    engine_settings,
+    ids,
+    load,
+    make_request,
+    read_updates,
+    write_canonical,
+)
+from tests.models import CONTEXT_LENGTH, load_peft, make_adapter, make_base, random_prompt
+
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+ADAPTERS = {
+    "rank-1": {"rank": 1},
+    "rank-8": {"rank": 8},
+    "rank-17": {"rank": 17},
+    "rank-64": {"rank": 64},
+    "query-value": {"rank": 4, "target_modules": ["q_proj", "v_proj"]},
+    "one-layer": {"rank": 8, "layers_to_transform": [1]},
+    "mixed-ranks": {"rank": 8, "rank_pattern": {"k_proj": 3, "down_proj": 33}},
+}
+PROMPT = random_prompt(seed=0, length=20)
+LONGEST_ANSWER = CONTEXT_LENGTH - len(PROMPT)
+RANDOM = Sampling(temperature=1.5, top_k=100, top_p=0.95, seed=7)
+
+
+def start_builtin(settings):
+    from deployments.engines.builtin.engine import BuiltinEngine
+
+    return BuiltinEngine(settings)
+
+
+@pytest.fixture(scope="module", params=[start_builtin], ids=["builtin"])
+def start_engine(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def folders(base, tmp_path_factory):
+    return {
+        digest: make_adapter(base, tmp_path_factory.mktemp(digest), seed, **options)
+        for seed, (digest, options) in enumerate(ADAPTERS.items())
+    }
+
+
+@pytest.fixture(scope="module")
+def oracles(base, folders):
+    return {digest: load_peft(base, folders.get(digest)) for digest in [None, *folders]}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def engine(start_engine, base, folders):
+    async with running(start_engine, base) as engine:
+        for digest, folder in folders.items():
+            await load(engine, digest, write_canonical(read_updates(folder), folder))
+        yield engine
+
+
+@asynccontextmanager
+async def running(start_engine, base):
+    engine = await asyncio.to_thread(start_engine, engine_settings(base))
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def assert_serves(engine, oracles, digest="rank-8"):
+    await engine.check_health()
+    request = make_request(digest, PROMPT, 8)
+    assert_matches_peft(await collect(engine.generate(request)), oracles[digest], request)
+
+
+async def test_a_mixed_batch_gives_pefts_answers(engine, oracles):
+    requests = [
+        make_request(digest, random_prompt(seed, length=1 + 9 * seed), 10 + seed)
+        for seed, digest in enumerate([*oracles, *oracles])
+    ]
+    answers = await asyncio.gather(*(collect(engine.generate(r)) for r in requests))
+    for request, tokens in zip(requests, answers, strict=True):
+        assert_matches_peft(tokens, oracles[request.digest], request)
+
+
+@pytest.mark.parametrize("mistake", ["base model", "wrong scale", "dropped module"])
+async def test_the_comparison_catches(mistake, engine, folders, oracles, tmp_path):
+    updates = read_updates(folders["rank-8"])
+    if mistake == "wrong scale":
+        updates = {module: replace(u, b=u.b * 1.01) for module, u in updates.items()}
+    elif mistake == "dropped module":
+        del updates["model.layers.1.self_attn.k_proj"]
+    await load(engine, mistake, write_canonical(updates, tmp_path))
+    request = make_request(None if mistake == "base model" else mistake, PROMPT, 8)
+    tokens = await collect(engine.generate(request))
+    await engine.unload(mistake)
+
+    with pytest.raises(AssertionError):
+        assert_matches_peft(tokens, oracles["rank-8"], request)
+
+
+async def test_log_probabilities_are_the_models_own(engine, oracles):
+    request = make_request("rank-8", PROMPT, 6, replace(RANDOM, logprobs=5))
+    tokens = await collect(engine.generate(request))
+
+    with torch.inference_mode():
+        logits = oracles["rank-8"](torch.tensor([PROMPT + ids(tokens)[:-1]])).logits[0]
+    for token, expected in zip(tokens, logits[len(PROMPT) - 1 :].log_softmax(-1), strict=True):
+        top = expected.topk(5)
+        assert token.logprob == pytest.approx(float(expected[token.id]), abs=TOLERANCE)
+        assert [i for i, _ in token.top] == top.indices.tolist()
+        assert [p for _, p in token.top] == pytest.approx(top.values.tolist(), abs=TOLERANCE)
+
+
+async def test_log_probabilities_are_left_out_unless_asked_for(engine):
+    [token] = await collect(engine.generate(make_request(None, PROMPT, 1, Sampling())))
+    assert (token.logprob, token.top) == (None, ())
+
+
+async def test_an_answer_can_fill_the_context(engine, oracles):
+    request = make_request("rank-17", random_prompt(seed=1, length=CONTEXT_LENGTH - 4), 4)
+    outputs = [output async for output in engine.generate(request)]
+
+    assert all(output.tokens for output in outputs)
+    assert [o.finish_reason for o in outputs] == [None] * (len(outputs) - 1) + ["length"]
+    assert_matches_peft([t for o in outputs for t in o.tokens], oracles["rank-17"], request)
+
+
+async def test_a_stop_token_is_emitted_and_ends_the_answer(engine):
+    whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 12))))
+    request = make_request("rank-8", PROMPT, 12, stop_token_ids=frozenset({whole[5]}))
+    outputs = [output async for output in engine.generate(request)]
+
+    assert [t.id for o in outputs for t in o.tokens] == whole[: whole.index(whole[5]) + 1]
+    assert outputs[-1].finish_reason == "stop"
+
+
+async def test_the_seed_alone_decides_a_random_answer(engine):
+    def answer(seed):
+        request = make_request("rank-8", PROMPT, 16, replace(RANDOM, seed=seed))
+        return collect(engine.generate(request))
+
+    alone = await answer(7)
+    other, negative, in_company = await asyncio.gather(answer(8), answer(-7), answer(7))
+    assert in_company == alone
+    assert len({tuple(ids(tokens)) for tokens in (alone, other, negative)}) == 3
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), RANDOM], ids=["greedy", "random"])
+async def test_a_resumed_request_gives_the_rest_of_the_same_answer(engine, sampling):
+    whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 24, sampling))))
+    resumed = make_request("rank-8", PROMPT, 24, sampling, generated=tuple(whole[:9]))
+    assert ids(await collect(engine.generate(resumed))) == whole[9:]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(temperature=1e-30, top_k=10**9, seed=-(2**63)),
+        Sampling(temperature=2, top_k=1, seed=2**63 - 1),
+        Sampling(temperature=2, top_p=1e-9),
+    ],
+)
+async def test_sampling_that_leaves_one_choice_is_greedy(engine, sampling):
+    expected = await collect(engine.generate(make_request(None, PROMPT, 8)))
+    tokens = await collect(engine.generate(make_request(None, PROMPT, 8, sampling)))
+    assert ids(tokens) == ids(expected)
+
+
+@pytest.mark.parametrize("how", ["close", "cancel"])
+async def test_an_abort_frees_the_adapter_and_disturbs_nobody(
+    how, engine, folders, oracles, tmp_path
+):
+    await load(engine, how, write_canonical(read_updates(folders["rank-1"]), tmp_path))
+    request = make_request("rank-64", PROMPT, 40)
+    neighbour = asyncio.create_task(collect(engine.generate(request)))
+
+    async with aclosing(engine.generate(make_request(how, PROMPT, LONGEST_ANSWER))) as stream:
+        await anext(stream)
+        if how == "cancel":
+            reader = asyncio.create_task(collect(stream))
+            asyncio.get_running_loop().call_soon(reader.cancel)
+            with pytest.raises(asyncio.CancelledError):
+                await reader
+    await engine.unload(how)
+
+    assert_matches_peft(await neighbour, oracles["rank-64"], request)
+    await assert_serves(engine, oracles)
+
+
+async def test_a_slow_reader_holds_up_nobody_and_misses_nothing(engine, oracles):
+    request = make_request("rank-8", PROMPT, 20)
+    slow = engine.generate(request)
+    first = await anext(slow)
+    await collect(engine.generate(make_request(None, PROMPT, 40)))
+
+    rest = [output async for output in slow]
+    assert len(rest) <= 1
+    tokens = [token for output in [first, *rest] for token in output.tokens]
+    assert_matches_peft(tokens, oracles["rank-8"], request)
+
+
+async def test_an_adapter_answers_only_while_it_is_loaded(engine, folders, oracles, tmp_path):
+    async def assert_refused():
+        with pytest.raises(LorafleetError, match="visitor"):
+            await anext(engine.generate(make_request("visitor", PROMPT, 4)))
+
+    file = write_canonical(read_updates(folders["rank-17"]), tmp_path)
+    prepared = await engine.prepare("visitor", file)
+    await assert_refused()
+    for _ in range(2):
+        await engine.load("visitor", prepared)
+        await assert_serves(engine, {"visitor": oracles["rank-17"]}, "visitor")
+        await engine.unload("visitor")
+        await assert_refused()
+
+
+@pytest.mark.parametrize("damage", ["truncated", "mismatched"])
+async def test_a_failed_load_leaves_the_engine_well(damage, engine, folders, oracles, tmp_path):
+    updates = read_updates(folders["rank-8"])
+    if damage == "mismatched":
+        updates = {module: replace(u, a=u.a[:, :-1]) for module, u in updates.items()}
+    file = write_canonical(updates, tmp_path)
+    if damage == "truncated":
+        file.write_bytes(file.read_bytes()[:-100])
+
+    with pytest.raises(LorafleetError):
+        await load(engine, damage, file)
+    with pytest.raises(LorafleetError):
+        await anext(engine.generate(make_request(damage, PROMPT, 4)))
+    await assert_serves(engine, oracles)
+
+
+async def test_closing_fails_open_streams(start_engine, base):
+    async with running(start_engine, base) as engine:
+        stream = engine.generate(make_request(None, PROMPT, LONGEST_ANSWER))
+        await anext(stream)
+
+    with pytest.raises(LorafleetError):
+        await collect(stream)
+    with pytest.raises(LorafleetError):
+        await engine.check_health()
