@@ -24,15 +24,18 @@ class Tier(StrEnum):
 
 
 class Status(Record):
-    revision: int = 0  # changes when the replica's adapters do
-    requests: dict[str, int] = {}  # running or waiting, by the gateway that sent them
-    counters: dict[str, int] = {}
+    revision: int  # changes when the replica's adapters do
+    requests: dict[str, int]  # running or waiting, by the gateway that sent them
+    counters: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Report:
     status: Status
     tiers: dict[str, Tier]  # by digest
+
+
+NO_REPORT = Report(Status(revision=0, requests={}, counters={}), tiers={})
 
 
 class Lease:

@@ -127,7 +127,7 @@ class HeldAdapter(google.protobuf.message.Message):
     TIER_FIELD_NUMBER: builtins.int
     digest: builtins.str
     model: builtins.str
-    """`name@version`, if the adapter is the caller's own."""
+    """`name@version`, if this is the current version of one of the caller's own adapters."""
     tier: lorafleet.v1.inference_pb2.Tier.ValueType
     """The nearest tier that holds it."""
     def __init__(

@@ -1,0 +1,38 @@
+"""Commands that need the server's packages. They import those only when run."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+def serve(
+    model: Annotated[
+        str | None,
+        Option(help="The base model's hub id or folder.", show_default="SmolLM2-135M-Instruct"),
+    ] = None,
+    engine: Annotated[str | None, Option(help="builtin or vllm.", show_default="builtin")] = None,
+    replicas: Annotated[int | None, Option(help="Copies of the model.", show_default="1")] = None,
+    slots: Annotated[
+        int | None,
+        Option(help="The most distinct adapters in one replica's batch.", show_default="32"),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="The arithmetic's precision.", show_default="float32 on a CPU")
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        Option(help="Where adapters are kept.", show_default="~/.local/share/lorafleet"),
+    ] = None,
+    grpc_port: Annotated[int | None, Option(show_default="50051")] = None,
+    http_port: Annotated[int | None, Option(show_default="8080")] = None,
+    config: Annotated[Path | None, Option(help="A YAML file. Flags override it.")] = None,
+) -> None:
+    """Run a fleet on this machine until Ctrl-C."""
+    from cluster.config import load
+    from cluster.local.fleet import run
+
+    pool_flags = {"engine": engine, "replicas": replicas, "slots": slots, "dtype": dtype}
+    fleet_flags = {"data_dir": data_dir, "grpc_port": grpc_port, "http_port": http_port}
+    run(load(config, model, pool_flags, fleet_flags), typer.echo)

@@ -1,0 +1,1 @@
+"""The front door: authenticate, resolve, tokenize, choose a replica, stream, detokenize."""

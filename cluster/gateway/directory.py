@@ -1,0 +1,115 @@
+"""From the name in a request to a base and a version."""
+
+import asyncio
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from adapter_store.blobs import BASES, Blobs
+from adapter_store.catalog import Catalog
+from adapter_store.names import Reference, quoted
+from adapter_store.records import Base, Content, TextFormat, Version
+from cluster.gateway.codec import Codec
+from cluster.gateway.memo import Memo
+from deployments.settings import BaseSource, Pool
+from lorafleet.errors import ConfigurationError, NotFoundError, UnavailableError
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a request's `model` stands for, fixed for the whole of that request."""
+
+    label: str
+    base: Base
+    content: Content | None  # None: the base itself
+    pools: tuple[Pool, ...]  # those that serve it exactly; never empty
+
+    @property
+    def text(self) -> TextFormat:
+        return (self.content and self.content.text) or self.base.text
+
+
+class Directory:
+    def __init__(self, sources: Sequence[BaseSource], catalog: Catalog, blobs: Blobs) -> None:
+        self.sources = {source.id: source for source in sources}
+        self._catalog = catalog
+        self._blobs = blobs
+        self._bases = Memo(self._look_up_base, size=len(sources), keep_s=math.inf)
+        self._versions = Memo(self._look_up_version, size=100_000, keep_s=1)
+        self._tokenizers = Memo(self._fetch_tokenizer, size=32, keep_s=math.inf)
+
+    async def resolve(self, tenant: str, name: str) -> Model:
+        if source := self.find_base(name):
+            return Model(source.id, await self.base(source.id), None, source.pools)
+        version = await self._versions.get((tenant, name))
+        pools = self._pools_for(version)
+        return Model(version.label, await self.base(version.content.base), version.content, pools)
+
+    def find_base(self, name: str) -> BaseSource | None:
+        """A base answers to its id, and to the hub id or folder that it was configured with."""
+        by_model = (source for source in self.sources.values() if source.model == name)
+        return self.sources.get(name) or next(by_model, None)
+
+    async def base(self, base_id: str) -> Base:
+        return await self._bases.get(base_id)
+
+    async def codec(self, text: TextFormat) -> Codec:
+        return Codec(await self._tokenizers.get(text.tokenizer), text)
+
+    def forget_names(self) -> None:
+        """After a write through this gateway. Other gateways catch up within a second."""
+        self._versions.clear()
+
+    async def not_found(self, tenant: str, name: str) -> NotFoundError:
+        reference = Reference.parse(name)
+        if reference and (
+            current := await self._catalog.resolve(tenant, Reference(reference.name))
+        ):
+            return NotFoundError(
+                f"The adapter {reference.name} has no version or alias {reference.selector}. "
+                f"Its current version is {current.label}."
+            )
+        push = reference and await self._catalog.last_push(tenant, reference.name)
+        if push and push.state == "failed":
+            return NotFoundError(f"There is no adapter {push.name}: its push failed. {push.error}")
+        if push and push.state == "running":
+            return NotFoundError(f"There is no adapter {push.name} yet: its push is still running.")
+        return NotFoundError(
+            f"There is no adapter {quoted(name)}. Push it first, or see `lorafleet adapters`. "
+            f"The base models are: {', '.join(self.sources)}."
+        )
+
+    def _pools_for(self, version: Version) -> tuple[Pool, ...]:
+        """The configuration may have changed since the push."""
+        source = self.sources.get(version.content.base)
+        if source is None:
+            raise ConfigurationError(
+                f"{version.label} was made for {version.content.base}, which this fleet is not "
+                "serving. Its operator can add that base."
+            )
+        reasons = [(pool, pool.capabilities.why_not(version.content)) for pool in source.pools]
+        if pools := tuple(pool for pool, reason in reasons if reason is None):
+            return pools
+        details = " ".join(f"Pool {pool.name}: {reason}." for pool, reason in reasons)
+        raise ConfigurationError(f"No pool can serve {version.label} any more. {details}")
+
+    async def _look_up_base(self, base_id: str) -> Base:
+        if base := await self._catalog.base(base_id):
+            return base
+        raise UnavailableError(f"The first replica of {base_id} is starting. Try again shortly.")
+
+    async def _look_up_version(self, key: tuple[str, str]) -> Version:
+        tenant, name = key
+        reference = Reference.parse(name)
+        if reference and (version := await self._catalog.resolve(tenant, reference)):
+            return version
+        raise await self.not_found(tenant, name)
+
+    async def _fetch_tokenizer(self, digest: str) -> Tokenizer:
+        with tempfile.NamedTemporaryFile() as file:
+            await self._blobs.fetch(BASES, digest, Path(file.name))
+            return await asyncio.to_thread(Tokenizer.from_file, file.name)

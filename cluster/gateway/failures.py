@@ -1,0 +1,35 @@
+"""What a caller is told when something fails: the cause, and nothing of the fleet's insides."""
+
+import logging
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+from ray.exceptions import RayActorError, RayTaskError
+from ray.serve.exceptions import RayServeException
+
+from adapter_store.database import reachable
+from lorafleet.errors import LorafleetError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def for_the_caller() -> Iterator[None]:
+    """Lets only a LorafleetError out."""
+    try:
+        with reachable():
+            try:
+                yield
+            except RayTaskError as error:
+                raise error.cause from None  # the wrapper's message is a traceback
+    except LorafleetError:
+        raise
+    except (RayActorError, RayServeException, grpc.RpcError) as error:
+        logger.warning("A call to a replica failed: %r", error)
+        raise UnavailableError("A replica was lost during the request. Try again.") from error
+    except Exception as error:
+        mark = uuid.uuid4().hex[:8]
+        logger.exception("Internal error %s", mark)
+        raise LorafleetError(f"Internal error. The fleet's log has it under {mark}.") from error

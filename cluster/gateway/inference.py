@@ -1,0 +1,98 @@
+"""A request's main path, the same for gRPC and HTTP."""
+
+import asyncio
+import secrets
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from cluster.gateway.answer import Answer
+from cluster.gateway.directory import Directory, Model
+from cluster.gateway.dispatcher import Dispatcher
+from cluster.gateway.request import Options, Prompt
+from cluster.gateway.wire import TIERS
+from deployments.engines.contract import Request, Sampling
+from lorafleet.errors import ContextLengthError, InvalidRequestError, UnavailableError
+from lorafleet.v1 import inference_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Generating:
+    prompt_ids: tuple[int, ...]
+    parts: AsyncGenerator[pb.Generation, None]  # closing it aborts the request
+
+    async def whole(self) -> pb.Generation:
+        whole, texts = pb.Generation(), []
+        async with aclosing(self.parts):
+            async for part in self.parts:
+                whole.MergeFrom(part)
+                texts.append(part.text)
+        whole.text = "".join(texts)
+        return whole
+
+
+class Inference:
+    def __init__(self, directory: Directory, dispatcher: Dispatcher) -> None:
+        self._directory = directory
+        self._dispatcher = dispatcher
+
+    async def start(self, tenant: str, name: str, prompt: Prompt, options: Options) -> Generating:
+        model = await self._directory.resolve(tenant, name)
+        codec = await self._directory.codec(model.text)
+        prompt_ids = await asyncio.to_thread(codec.encode, prompt)
+        request = _request(tenant, model, prompt_ids, options)
+        length = len(prompt_ids) + request.max_tokens
+        roomy = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
+        answer = Answer(request, codec, options.stop)
+        return Generating(request.prompt, self._parts(replace(model, pools=roomy), request, answer))
+
+    async def _parts(
+        self, model: Model, request: Request, answer: Answer
+    ) -> AsyncGenerator[pb.Generation, None]:
+        async with aclosing(self._dispatcher.generate(model, request)) as replies:
+            async for reply in replies:
+                part = answer.add(reply.output)
+                part.request_id, part.model = request.id, model.label
+                part.served.pool, part.served.replica = reply.pool, reply.replica
+                part.served.digest, part.served.tier = request.digest or "", TIERS[reply.tier]
+                if part.finish_reason:
+                    break
+                yield part
+            else:
+                raise UnavailableError("The replica ended the answer early. Try again.")
+        yield part  # only now, so that a caller's next request finds this one's load gone
+
+
+def _request(tenant: str, model: Model, prompt_ids: list[int], options: Options) -> Request:
+    if not prompt_ids:
+        raise InvalidRequestError("The prompt is empty. Send at least one token.")
+    if min(prompt_ids) < 0 or max(prompt_ids) >= model.base.vocab_size:
+        raise InvalidRequestError(
+            f"The prompt has a token id outside the vocabulary of {model.base.id}, which runs "
+            f"from 0 to {model.base.vocab_size - 1}."
+        )
+    context = max(pool.context_for(model.base) for pool in model.pools)
+    room = context - len(prompt_ids)
+    if room < (options.max_tokens or 1):
+        remedy = f", or set max_tokens to {room} or less" if room > 0 else ""
+        raise ContextLengthError(
+            f"The prompt's {len(prompt_ids)} tokens and the answer's {options.max_tokens or 1} "
+            f"exceed the context of {context} tokens. Shorten the prompt{remedy}."
+        )
+    top_k = options.top_k or 0
+    return Request(
+        id=uuid.uuid4().hex,
+        tenant=tenant,
+        digest=model.content.digest if model.content else None,
+        prompt=tuple(prompt_ids),
+        max_tokens=options.max_tokens or room,
+        sampling=Sampling(
+            temperature=options.temperature,
+            top_k=top_k if 0 < top_k < model.base.vocab_size else None,
+            top_p=options.top_p,
+            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            logprobs=options.logprobs,
+        ),
+        stop_token_ids=frozenset(() if options.ignore_eos else model.text.stop_token_ids),
+    )

@@ -1,0 +1,36 @@
+"""The gateway's own HTTP socket."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.applications import Starlette
+
+
+class EmbeddedServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # this process and its signals are Ray's
+
+
+@asynccontextmanager
+async def serving_http(host: str, port: int, app: Starlette, drain_s: int) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_level="warning",
+        timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
+        timeout_graceful_shutdown=drain_s,
+    )
+    server = EmbeddedServer(config)
+    # Bound here, so that a port in use fails the start rather than a task in the background.
+    with socket.create_server((host, port), backlog=config.backlog) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await running

@@ -1,0 +1,73 @@
+"""Receives a push's files, and leaves them in the blob store for intake."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from adapter_store.blobs import Blobs
+from adapter_store.names import quoted
+from deployments.intake.job import MAX_FILES, MAX_UPLOAD_BYTES
+from lorafleet.errors import AdapterRefusedError, InvalidRequestError
+from lorafleet.v1.adapters_pb2 import PushAdapterRequest, UploadedFile
+
+MAX_PATH_BYTES = 255
+
+
+def check_listing(files: Sequence[UploadedFile]) -> None:
+    """Intake lays these paths out on its own disk, so none may lead out of its folder."""
+    total = sum(file.size_bytes for file in files)
+    if len(files) > MAX_FILES or total > MAX_UPLOAD_BYTES:
+        raise AdapterRefusedError(
+            f"The push has {len(files):,} files and {total:,} bytes, and the limits are "
+            f"{MAX_FILES:,} and {MAX_UPLOAD_BYTES:,}. Push the adapter's own folder alone."
+        )
+    for file in files:
+        if (
+            {"", ".", ".."} & set(file.path.split("/"))
+            or not file.path.isprintable()
+            or len(file.path.encode()) > MAX_PATH_BYTES
+            or file.size_bytes < 0
+        ):
+            raise InvalidRequestError(
+                f"Cannot take the file {quoted(file.path)}. Give its size, and a path of up to "
+                f"{MAX_PATH_BYTES} bytes that is relative to the adapter's folder."
+            )
+    paths = {PurePosixPath(file.path) for file in files}
+    if len(paths) < len(files) or any(paths.intersection(path.parents) for path in paths):
+        raise InvalidRequestError("The push uses one path twice. List each file once.")
+
+
+async def receive(
+    files: Sequence[UploadedFile],
+    messages: AsyncIterator[PushAdapterRequest],
+    blobs: Blobs,
+    area: str,
+) -> dict[str, str]:
+    """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
+    with tempfile.TemporaryDirectory(prefix="lorafleet-upload-") as scratch:
+        copies = {file.path: Path(scratch, str(index)) for index, file in enumerate(files)}
+        for file in files:
+            await _receive_file(file, messages, copies[file.path])
+        async for message in messages:
+            if message.chunk:
+                raise InvalidRequestError("The upload has more bytes than its header lists.")
+        return {path: await blobs.put(area, copy) for path, copy in copies.items()}
+
+
+async def _receive_file(
+    file: UploadedFile, messages: AsyncIterator[PushAdapterRequest], copy: Path
+) -> None:
+    with copy.open("wb") as output:
+        while output.tell() < file.size_bytes:
+            message = await anext(messages, None)
+            if message is None:
+                raise AdapterRefusedError(
+                    f"The upload is truncated: it ended after {output.tell():,} of the "
+                    f"{file.size_bytes:,} bytes of {quoted(file.path)}. Push it again."
+                )
+            if output.tell() + len(message.chunk) > file.size_bytes:
+                raise InvalidRequestError(
+                    f"The upload has more bytes of {quoted(file.path)} than its header lists."
+                )
+            await asyncio.to_thread(output.write, message.chunk)

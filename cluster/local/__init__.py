@@ -1,0 +1,1 @@
+"""A whole fleet on this machine: its own Redis and Ray, on loopback."""

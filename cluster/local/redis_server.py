@@ -1,0 +1,77 @@
+"""A private Redis on a Unix socket."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from lorafleet.errors import ConfigurationError
+
+INSTALL_COMMANDS = {
+    "apt-get": "{sudo}apt-get update && {sudo}apt-get install -y redis-server",
+    "dnf": "{sudo}dnf install -y redis",
+    "pacman": "{sudo}pacman -S --noconfirm redis",
+    "apk": "{sudo}apk add redis",
+    "zypper": "{sudo}zypper install -y redis",
+    "brew": "brew install redis",
+}
+
+# Stops Redis when its standard input closes, which happens however this process ends.
+WATCHDOG = 'exec 3<&0; "$@" & server=$!; (read _ <&3; kill $server) & wait $server'
+
+
+def find_redis() -> str:
+    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return program
+    commands = (command for tool, command in INSTALL_COMMANDS.items() if shutil.which(tool))
+    command = next(commands, "conda install -c conda-forge redis-server")
+    raise ConfigurationError(
+        "lorafleet keeps its catalog in Redis, and redis-server is not installed. Install it:\n\n"
+        f"    {command.format(sudo='sudo ' if os.geteuid() else '')}\n"
+    )
+
+
+@contextmanager
+def running_redis(program: str, folder: Path, socket: Path) -> Iterator[str]:
+    """Gives its URL."""
+    folder.mkdir(exist_ok=True)
+    log = folder / "redis.log"
+    settings = {
+        "port": "0",
+        "unixsocket": socket,
+        "dir": folder,
+        "appendonly": "yes",
+        "appendfsync": "always",  # an acknowledged push is on disk
+        "save": "",
+    }
+    options = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            ["/bin/sh", "-c", WATCHDOG, "sh", program, *options],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must not stop it before the replicas
+        ) as server,
+    ):
+        while not _answers(socket):
+            if server.poll() is not None:
+                last_lines = "\n".join(log.read_text().splitlines()[-5:])
+                raise ConfigurationError(f"Redis did not start. {log} ends:\n{last_lines}")
+            time.sleep(0.02)
+        yield f"unix://{socket}"
+
+
+def _answers(socket: Path) -> bool:
+    client = redis.Redis(unix_socket_path=str(socket), retry=Retry(NoBackoff(), 0))
+    with client, suppress(redis.ConnectionError):
+        return bool(client.ping())
+    return False

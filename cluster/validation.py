@@ -1,0 +1,31 @@
+"""Pydantic's findings, as sentences for whoever sent the input."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from lorafleet.errors import InvalidRequestError
+
+MOST_SHOWN = 5
+
+
+def explain(error: ValidationError) -> str:
+    sentences = []
+    for problem in error.errors()[:MOST_SHOWN]:
+        place = ".".join(str(part)[:60] for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            message = "Not supported. Check its spelling, or leave it out"
+        if problem["type"] == "too_short" and problem["input"]:
+            continue  # an echo: the list is short only because its items were refused
+        sentences.append(f"{place}: {message}." if place else f"{message}.")
+    return " ".join(sentences)
+
+
+@contextmanager
+def checking_a_request() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise InvalidRequestError(explain(error)) from None

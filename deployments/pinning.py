@@ -1,0 +1,45 @@
+"""The first replica of a base pins it. Every later one must find the same weights."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from adapter_store.base_files import fingerprint, locate
+from adapter_store.blobs import BASES, Blobs
+from adapter_store.catalog import Catalog
+from adapter_store.records import Base
+from deployments.settings import BaseSource
+from lorafleet.errors import ConfigurationError
+
+
+def download(source: BaseSource, pinned: Base | None) -> tuple[Path, str | None]:
+    """The base's folder and commit."""
+    return locate(source.model, source.revision or (pinned.commit if pinned else None))
+
+
+async def open_base(source: BaseSource, catalog: Catalog, blobs: Blobs) -> tuple[Base, Path]:
+    pinned = await catalog.base(source.id)
+    folder, commit = await asyncio.to_thread(download, source, pinned)
+    if pinned:
+        found = await asyncio.to_thread(fingerprint, folder)
+    else:
+        base = await _describe(source.id, folder, commit, blobs)
+        pinned, found = await catalog.pin(base), base.fingerprint
+    if found != pinned.fingerprint:
+        raise ConfigurationError(
+            f"The weights of {source.model} are not those that the base {source.id} was pinned "
+            "to, so its adapters would answer wrongly. Restore the old weights, or serve the new "
+            "ones under another `id`."
+        )
+    return pinned, folder
+
+
+async def _describe(base_id: str, folder: Path, commit: str | None, blobs: Blobs) -> Base:
+    from adapter_store.base_model import describe  # loads torch
+
+    base, tokenizer = await asyncio.to_thread(describe, base_id, folder, commit)
+    # Gateways and intake take the tokenizer from the store, and so never need the model's files.
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        await asyncio.to_thread(file.write, tokenizer)
+        await blobs.put(BASES, Path(file.name))
+    return base

@@ -1,0 +1,121 @@
+"""A model replica: one engine, and the adapters that it keeps near."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+
+import redis
+
+from adapter_store import database
+from adapter_store.blobs import Blobs
+from adapter_store.catalog import Catalog
+from adapter_store.placement import Lease, Tier
+from adapter_store.records import Content
+from deployments import identity
+from deployments.engines.contract import EngineSettings, Output, Request
+from deployments.engines.factory import start_engine
+from deployments.pinning import open_base
+from deployments.residency.folder import claim_folder
+from deployments.residency.tiers import Residency
+from deployments.settings import BaseSource, Pool, Storage
+
+logger = logging.getLogger(__name__)
+
+COALESCE_S = 0.02  # a message costs far more than a token in it, so fast tokens travel together
+HEARTBEAT_S = 1.0
+REPORT_GAP_S = 0.05
+
+
+@dataclass(frozen=True)
+class Reply:
+    pool: str
+    replica: str  # may differ from the one asked for, if that has just gone
+    tier: Tier | None  # where the adapter was found
+    output: Output
+
+
+class Replica:
+    async def __init__(self, source: BaseSource, pool: Pool, storage: Storage) -> None:  # type: ignore[misc]
+        self._id = identity.replica_id()
+        self._pool = pool
+        self._requests: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+        self._cleanup = AsyncExitStack()
+
+        store = await database.connect(storage.redis_url)
+        blobs = Blobs(storage.blobs)
+        base, folder = await open_base(source, Catalog(store), blobs)
+        settings = EngineSettings(
+            model=folder,
+            device=pool.hardware,
+            dtype=pool.dtype,
+            slots=pool.slots,
+            max_rank=pool.max_rank,
+            context_length=pool.context_for(base),
+            threads=pool.cpus or 1,
+            kv_cache_bytes=pool.kv_cache,
+            options=pool.engine_options,
+        )
+        cache_folder = self._cleanup.enter_context(claim_folder(storage.cache_dir))
+        self._engine = await asyncio.to_thread(start_engine, pool.engine, settings)
+        self._cleanup.push_async_callback(self._engine.close)
+        self._residency = Residency(
+            self._engine,
+            blobs,
+            cache_folder,
+            slots=pool.slots,
+            host_bytes=pool.host_cache,
+            disk_bytes=pool.disk_cache,
+            on_change=self._changed.set,
+        )
+        lease = Lease(store, identity.cluster_id(), self._id)
+        self._cleanup.push_async_callback(lease.give_up)
+        self._cleanup.callback(asyncio.create_task(self._keep_reporting(lease)).cancel)
+
+    async def generate(
+        self, request: Request, content: Content | None, *, gateway: str, target: str
+    ) -> AsyncIterator[Reply]:
+        """`target` is read by the router that brings the call here."""
+        with self._counting(gateway):
+            async with (
+                self._residency.hold(content) if content else nullcontext() as tier,
+                aclosing(self._engine.generate(request)) as outputs,
+            ):
+                async for output in outputs:
+                    yield Reply(self._pool.name, self._id, tier, output)
+                    if not output.finish_reason:
+                        await asyncio.sleep(COALESCE_S)
+
+    async def check_health(self) -> None:
+        await self._engine.check_health()
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the last request has ended."""
+        await self._cleanup.aclose()
+
+    @contextmanager
+    def _counting(self, gateway: str) -> Iterator[None]:
+        self._requests += Counter([gateway])
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._requests -= Counter([gateway])  # drops a gateway that has reached zero
+            self._changed.set()
+
+    async def _keep_reporting(self, lease: Lease) -> None:
+        while True:
+            self._changed.clear()
+            counters = self._engine.counters() | self._residency.counters()
+            try:
+                await lease.renew(self._residency.tiers(), dict(self._requests), counters)
+            except redis.RedisError as error:
+                logger.warning("Could not report this replica's adapters: %s", error)
+                await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(REPORT_GAP_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._changed.wait()
