@@ -9,7 +9,7 @@ run:
 	@exec .venv/bin/python examples/demo.py $(ARGS)
 
 test: lint
-	@scripts/setup.sh redis grpcurl
+	@scripts/setup.sh redis grpcurl strace
 	.venv/bin/pytest
 
 quick:

@@ -2,7 +2,7 @@
 # Sets up whichever of the named things are missing, and says so as it goes.
 #   runtime, development, extras   the locked environment in .venv, each larger than the last
 #   uv, buf, grpcurl               in .tools/, unless already on PATH
-#   redis                          from the system's package manager
+#   redis, strace                  from the system's package manager
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
@@ -39,6 +39,10 @@ setup_redis() {
     has redis-server && return
     say "Installing Redis from the system's package manager"
     system_install redis-server redis redis redis redis redis
+}
+
+setup_strace() {
+    has strace || [ "$(uname)" != Linux ] || system_install strace strace strace strace strace strace
 }
 
 setup_uv() {
@@ -94,6 +98,7 @@ for thing in "$@"; do
         extras) setup_environment --all-extras ;;
         uv) setup_uv ;;
         redis) setup_redis ;;
+        strace) setup_strace ;;
         buf) has buf || from_conda_forge buf || buf_from_npm || do_without buf ;;
         grpcurl) has grpcurl || from_conda_forge grpcurl || do_without grpcurl ;;
         *) fail "Cannot set up '$thing'." ;;

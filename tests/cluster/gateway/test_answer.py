@@ -1,0 +1,90 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from adapter_store.records import TextFormat
+from cluster.gateway.answer import Answer
+from cluster.gateway.codec import Codec
+from cluster.gateway.request import Chat
+from deployments.engines.contract import Output, Request, Token
+from lorafleet.errors import InvalidRequestError
+from lorafleet.v1 import inference_pb2 as pb
+
+
+def codec_of(tokenizer, template=None):
+    text = TextFormat(tokenizer="", chat_template=template, special_tokens={}, stop_token_ids=())
+    return Codec(tokenizer, text)
+
+
+def byte_level():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: n for n, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return codec_of(tokenizer)
+
+
+def sentencepiece():
+    """Llama 2's kind: it strips a leading space, and falls back on bytes."""
+    pieces = ["▁", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    return codec_of(tokenizer)
+
+
+def stream(codec, prompt, token_ids, stop=(), size=1):
+    answer, parts = Answer(Request("r", "t", None, tuple(prompt), 99), codec, stop), []
+    for start in range(0, len(token_ids), size):
+        tokens = tuple(map(Token, token_ids[start : start + size]))
+        parts.append(
+            answer.add(Output(tokens, "length" if start + size >= len(token_ids) else None))
+        )
+        if parts[-1].finish_reason:
+            break
+    return parts
+
+
+TEXTS = st.text("ab é字👋", min_size=1, max_size=12)
+
+
+@pytest.mark.parametrize("codec", [byte_level(), sentencepiece()], ids=["bytes", "sentencepiece"])
+@settings(derandomize=True, deadline=None)
+@given(prompt=TEXTS, text=TEXTS, size=st.integers(1, 5))
+def test_parts_join_into_the_text_and_never_cut_a_character(codec, prompt, text, size):
+    parts = stream(codec, codec.encode(prompt), codec.encode(text), size=size)
+    assert "".join(part.text for part in parts) == text
+
+
+@settings(derandomize=True, deadline=None)
+@given(text=TEXTS, stop=st.text("ab👋", min_size=1, max_size=3), size=st.integers(1, 5))
+def test_nothing_of_a_stop_string_is_sent(text, stop, size):
+    codec = byte_level()
+    parts = stream(codec, [1], codec.encode(text), [stop], size)
+    before, found, _ = text.partition(stop)
+    assert "".join(part.text for part in parts) == before
+    assert parts[-1].finish_reason == (pb.FINISH_REASON_STOP if found else pb.FINISH_REASON_LENGTH)
+    assert parts[-1].usage.output_tokens == len(codec.encode(before + found))
+
+
+def test_an_answer_completes_the_prompts_last_character():
+    codec = byte_level()
+    token_ids = codec.encode("a👋b")
+    assert "".join(part.text for part in stream(codec, token_ids[:3], token_ids[3:])) == "👋b"
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [(None, "no chat template"), ("{{ raise_exception('Roles must alternate') }}", "alternate")],
+)
+def test_a_chat_that_cannot_be_rendered_is_the_callers_error(template, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        codec_of(byte_level().tokenizer, template).encode(Chat([{"role": "user", "content": ""}]))

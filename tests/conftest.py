@@ -1,0 +1,24 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from adapter_store import database
+from cluster.local.redis_server import find_redis, running_redis
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        running_redis(find_redis(), Path(folder), Path(folder, "redis.sock")) as url,
+    ):
+        yield url
+
+
+@pytest.fixture
+async def store(redis_url):
+    """An empty, real Redis."""
+    async with await database.connect(redis_url) as connection:
+        yield connection
+        await connection.flushall()

@@ -1,0 +1,152 @@
+"""Residency against a real blob store, and an engine that only checks the contract's rules."""
+
+import asyncio
+import random
+
+import pytest
+
+from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.records import Content
+from deployments.residency.folder import claim_folder
+from deployments.residency.tiers import Residency
+from lorafleet.errors import CorruptDataError
+
+SLOTS, SIZE = 2, 100
+
+
+class StrictEngine:
+    def __init__(self):
+        self.slots, self.in_use, self.violations = {}, [], []
+        self.may_load, self.loading = asyncio.Event(), asyncio.Event()
+        self.may_load.set()
+        self.failing = set()
+
+    def expect(self, condition, rule):
+        if not condition:
+            self.violations.append(rule)
+
+    async def prepare(self, digest, file):
+        return file
+
+    async def load(self, digest, file):
+        self.loading.set()
+        await self.may_load.wait()
+        await asyncio.sleep(0)
+        if digest in self.failing:
+            raise RuntimeError("cannot load")
+        self.expect(digest not in self.slots and len(self.slots) < SLOTS, "a free slot")
+        self.expect(file.exists(), "the file is there to load")
+        self.slots[digest] = file
+
+    async def unload(self, digest):
+        await asyncio.sleep(0)
+        self.expect(digest not in self.in_use, "no stream is open")
+        self.expect(self.slots.pop(digest).exists(), "the file outlives the slot")
+
+
+@pytest.fixture
+def engine():
+    engine = StrictEngine()
+    yield engine
+    assert engine.violations == []
+
+
+@pytest.fixture
+async def adapters(tmp_path):
+    blobs, file, contents = Blobs(str(tmp_path / "blobs")), tmp_path / "file", []
+    for index in range(8):
+        file.write_bytes(bytes([index]) * SIZE)
+        digest = await blobs.put(tenant_area("t"), file)
+        contents.append(Content(tenant="t", base="b", digest=digest, size_bytes=SIZE, rank=1))
+    return contents
+
+
+@pytest.fixture
+def residency(engine, adapters, tmp_path):
+    with claim_folder(tmp_path / "cache") as folder:
+        sizes = {"slots": SLOTS, "host_bytes": 3 * SIZE, "disk_bytes": 4 * SIZE}
+        yield Residency(engine, Blobs(str(tmp_path / "blobs")), folder, **sizes, on_change=list)
+
+
+async def use(residency, engine, content, turns=1):
+    async with residency.hold(content) as tier:
+        engine.in_use.append(content.digest)
+        try:
+            for _ in range(turns):
+                assert content.digest in engine.slots
+                await asyncio.sleep(0)
+        finally:
+            engine.in_use.remove(content.digest)
+        return tier
+
+
+async def test_adapters_sink_through_the_tiers(residency, engine, adapters, tmp_path):
+    for content in adapters[:5]:
+        await use(residency, engine, content)
+    tiers = residency.tiers()
+    assert [tiers.get(c.digest) for c in adapters[:5]] == [None, "disk", "host", "slot", "slot"]
+    assert {folder.name for folder in (tmp_path / "cache/0").iterdir()} == set(tiers)
+    found = [await use(residency, engine, content) for content in adapters[4::-1]]
+    assert found == ["slot", "slot", "host", "disk", "store"]
+
+
+async def test_one_load_however_many_ask(residency, engine, adapters):
+    await asyncio.gather(*(use(residency, engine, adapters[0]) for _ in range(100)))
+    counters = residency.counters()
+    assert [counters[f"{tier}_loads"] for tier in ("disk", "host", "slot")] == [1, 1, 1]
+
+
+async def test_cancelling_the_first_asker_does_not_fail_the_rest(residency, engine, adapters):
+    engine.may_load.clear()
+    first, second = (asyncio.create_task(use(residency, engine, adapters[0])) for _ in range(2))
+    await engine.loading.wait()
+    first.cancel()
+    engine.may_load.set()
+    assert await second == "store"
+    with pytest.raises(asyncio.CancelledError):
+        await first
+
+
+async def test_a_failed_load_frees_its_slot_and_is_tried_again(residency, engine, adapters):
+    engine.failing.add(adapters[0].digest)
+    with pytest.raises(RuntimeError):
+        await use(residency, engine, adapters[0])
+    assert residency.caches["slot"].ledger.used == 0
+    engine.failing.clear()
+    assert await use(residency, engine, adapters[0]) == "host"
+
+
+async def test_a_failed_fetch_costs_nobody_a_slot(residency, engine, adapters, tmp_path):
+    for content in adapters[:2]:
+        await use(residency, engine, content)
+    (tmp_path / "blobs/tenants/t" / adapters[2].digest).write_bytes(b"damaged")
+    with pytest.raises(CorruptDataError, match="Push the adapter again"):
+        await use(residency, engine, adapters[2])
+    assert residency.tiers() == {content.digest: "slot" for content in adapters[:2]}
+    assert len(list((tmp_path / "cache/0").iterdir())) == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_cancellation_at_any_moment_leaks_nothing(residency, engine, adapters, seed):
+    rng, tasks = random.Random(seed), []
+    for _ in range(400):
+        content = rng.choice(adapters)
+        tasks.append(asyncio.create_task(use(residency, engine, content, rng.randint(1, 20))))
+        for _ in range(rng.randint(0, 30)):
+            await asyncio.sleep(0)
+        if rng.random() < 0.5:
+            rng.choice(tasks[-8:]).cancel()
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [result for result in results if isinstance(result, Exception)] == []
+    for cache in residency.caches.values():
+        assert not cache.ledger.waiting
+        assert {d: claim.users for d, claim in cache.ledger.held.items()} == (
+            dict.fromkeys(cache.loaded, 0)
+        )
+
+
+def test_replicas_on_one_disk_get_separate_folders_and_clear_leftovers(tmp_path):
+    (tmp_path / "0/left-by-a-killed-replica").mkdir(parents=True)
+    with claim_folder(tmp_path) as first, claim_folder(tmp_path) as second:
+        assert first != second
+        assert list(first.iterdir()) == []

@@ -1,0 +1,124 @@
+"""`lorafleet serve`: starting, stopping, and what it does to the machine."""
+
+import ipaddress
+import os
+import re
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import lorafleet
+from tests import models
+from tests.fleet import LORAFLEET, Fleet, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def refusal(fleet, *flags):
+    with fleet.started(*flags):
+        assert fleet.process.wait(300) == 1
+        assert fleet.processes() == []
+    return fleet.log.read_text().rpartition("Error: ")[2]
+
+
+def test_it_listens_on_loopback_only(fleet):
+    listening = [
+        connection.laddr
+        for process in fleet.processes()
+        for connection in process.net_connections()
+        if not connection.raddr
+    ]
+    assert {fleet.grpc_port, fleet.http_port} < {address.port for address in listening}
+    assert [address for address in listening if not is_loopback(address.ip)] == []
+
+
+def test_the_key_is_its_owners_alone(fleet):
+    for file in (fleet.data_dir / "admin.key", *(fleet.folder / "share/lorafleet/keys").iterdir()):
+        assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert fleet.key not in fleet.log.read_text()
+
+
+def test_only_replicas_load_torch(fleet):
+    with_torch = [p for p in fleet.processes() if "libtorch" in str(p.memory_maps())]
+    assert len(with_torch) == 2
+
+
+def test_ray_is_not_imported_before_it_is_silenced():
+    code = "import sys, cluster.cli, cluster.local.fleet; sys.exit('ray' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(not (shutil.which("strace") or os.getenv("CI")), reason="needs strace")
+def test_it_contacts_nothing(base, adapter, tmp_path):
+    trace = tmp_path / "trace"
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-I", "never", "-s0", "-e", calls, "-o", trace]
+    fleet = Fleet(tmp_path, program=(*strace, LORAFLEET))
+    with fleet.serving("--model", base), fleet.client() as client:
+        client.model("a").push(adapter)
+        client.model("a").complete([5], max_tokens=2)
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
+    assert len(addresses) > 50
+    assert {address for address in addresses if not is_loopback(address)} == set()
+
+
+def test_a_fleets_life(adapter, tmp_path):
+    def answer(client):
+        return client.model("kept").complete([5, 6], max_tokens=8, temperature=0).token_ids
+
+    base, fleet = models.make_base(tmp_path / "tiny"), Fleet(tmp_path / "fleet")
+    with fleet.serving("--model", base), fleet.client() as client:
+        client.model("kept").push(adapter)
+        expected, first_key = answer(client), fleet.key
+        last = client.model("kept").complete([5] * 500, ignore_eos=True)
+        assert (last.usage.output_tokens, last.finish_reason) == (12, "length")
+        assert fleet.press_ctrl_c() == 0
+        assert fleet.processes() == []
+    assert "Traceback" not in fleet.log.read_text()
+
+    fleet.env["LORAFLEET_ADMIN_KEY"] = "lf-chosen"
+    with fleet.serving("--model", base), fleet.client() as client:
+        assert answer(client) == expected
+        with fleet.client(api_key=first_key) as old, pytest.raises(lorafleet.AuthenticationError):
+            answer(old)
+
+        (replica,) = [p for p in fleet.processes() if "libtorch" in str(p.memory_maps())]
+        (lost,) = fleet.replicas()
+        replica.kill()
+        wait_until(lambda: [r for r in fleet.replicas() if r.id != lost.id], 180)
+        assert answer(client) == expected
+
+        fleet.process.kill()
+        wait_until(lambda: all(p.status() == psutil.STATUS_ZOMBIE for p in fleet.processes()), 120)
+
+    models.make_base(base, seed=1)
+    assert "are not those that the base tiny was pinned to" in refusal(fleet, "--model", base)
+
+
+def test_without_redis_it_prints_the_command_that_installs_it(tmp_path):
+    (tmp_path / "apt-get").touch(mode=0o755)
+    message = refusal(Fleet(tmp_path, env={"PATH": str(tmp_path)}))
+    assert "apt-get install -y redis-server" in message
+
+
+def test_a_port_in_use(tmp_path):
+    fleet = Fleet(tmp_path)
+    with socket.create_server(("127.0.0.1", fleet.http_port)):
+        assert "choose another --http-port" in refusal(fleet)
+
+
+def test_a_data_folder_in_use(fleet, tmp_path):
+    assert "Another fleet is using" in refusal(Fleet(tmp_path), "--data-dir", fleet.data_dir)
+
+
+def test_a_folder_that_is_no_model(tmp_path):
+    assert "has no config.json" in refusal(Fleet(tmp_path), "--model", tmp_path)

@@ -1,0 +1,143 @@
+"""Runs `lorafleet serve` as a user would, and watches what it starts."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+import lorafleet
+
+LORAFLEET = Path(sys.executable).with_name("lorafleet")
+MARK = "LORAFLEET_TEST_FLEET"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.05)
+    return result
+
+
+class Fleet:
+    def __init__(self, folder, config=None, env=None, program=(LORAFLEET,)):
+        folder.mkdir(exist_ok=True)
+        self.folder = folder
+        self.data_dir = folder / "data"
+        self.log = folder / "serve.log"
+        self.grpc_port, self.http_port = free_ports(2)
+        self.address = f"127.0.0.1:{self.grpc_port}"
+        self.url = f"http://127.0.0.1:{self.http_port}"
+        self.program = program
+        self.flags = ["--data-dir", self.data_dir]
+        self.flags += ["--grpc-port", self.grpc_port, "--http-port", self.http_port]
+        if config:
+            (folder / "fleet.yaml").write_text(yaml.safe_dump(config))
+            self.flags += ["--config", folder / "fleet.yaml"]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LORAFLEET_")}
+        self.env = inherited | {
+            "XDG_DATA_HOME": str(folder / "share"),
+            "LORAFLEET_ADDRESS": self.address,
+            "SPT_NOENV": "1",  # or renaming a process wipes the mark from its environment
+            MARK: str(folder),
+            **(env or {}),
+        }
+
+    @contextmanager
+    def serving(self, *flags):
+        with self.started(*flags):
+            wait_until(lambda: "Ready." in self.log.read_text() or self.has_exited(), 400)
+            assert not self.has_exited(), self.log.read_text()
+            yield self
+
+    @contextmanager
+    def started(self, *flags):
+        command = [str(word) for word in (*self.program, "serve", *self.flags, *flags)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=self.env, cwd=self.folder, stdout=log, stderr=log, process_group=0
+            )
+        try:
+            yield self
+        finally:
+            try:
+                self.press_ctrl_c()
+            finally:
+                for process in self.processes():
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+                print(self.log.read_text())  # pytest shows it if the test failed
+
+    def has_exited(self):
+        return self.process.poll() is not None
+
+    def press_ctrl_c(self):
+        if not self.has_exited():
+            os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(90)
+
+    def processes(self):
+        """All that this fleet started, orphans included."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                # Redis overwrites its environment, but it works in the data folder.
+                if process.environ().get(MARK) == str(self.folder) or (
+                    Path(process.cwd()).is_relative_to(self.folder)
+                ):
+                    found.append(process)
+        return found
+
+    @property
+    def key(self):
+        return (
+            self.env.get("LORAFLEET_ADMIN_KEY") or (self.data_dir / "admin.key").read_text().strip()
+        )
+
+    @property
+    def redis_url(self):
+        (server,) = [p for p in self.processes() if p.name() == "redis-server"]
+        return "unix://" + next(c.laddr for c in server.net_connections("unix") if c.laddr)
+
+    def client(self, kind=lorafleet.Client, **options):
+        return kind(self.address, **{"api_key": self.key} | options)
+
+    def http(self, key=None):
+        key = self.key if key is None else key
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+
+    def cli(self, *arguments):
+        command = [str(word) for word in (self.program[-1], *arguments)]
+        return subprocess.run(
+            command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=120
+        )
+
+    def replicas(self):
+        with self.client() as client:
+            return [replica for pool in client.status().pools for replica in pool.replicas]
+
+    def total(self, counter):
+        return sum(replica.counters.get(counter, 0) for replica in self.replicas())
+
+    def wait_until_idle(self):
+        def idle():
+            return not any(r.requests or r.counters["running_requests"] for r in self.replicas())
+
+        wait_until(idle)
