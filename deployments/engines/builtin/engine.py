@@ -6,6 +6,7 @@ import gc
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,8 @@ class BuiltinEngine(Engine[PackedAdapter]):
         self._streams: dict[Sequence, Stream] = {}
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
+        # One thread, since each would keep a malloc arena as large as an adapter.
+        self._packer = ThreadPoolExecutor(1, thread_name_prefix="lorafleet-packer")
         # Only the engine's thread changes the runner. Others post what they want done; None stops.
         self._runner = Runner(self._model)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -58,7 +61,8 @@ class BuiltinEngine(Engine[PackedAdapter]):
             factors = adapters.read_factors(file, self._model.linear_shapes)
             return self._kernels.pack_adapter(factors)
 
-        return await asyncio.to_thread(pack)
+        await self.check_health()
+        return await asyncio.get_running_loop().run_in_executor(self._packer, pack)
 
     async def load(self, digest: str, prepared: PackedAdapter) -> None:
         self._adapters[digest] = prepared
@@ -94,6 +98,7 @@ class BuiltinEngine(Engine[PackedAdapter]):
         self._fail_streams()
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._packer.shutdown)
 
     def _new_sequence(self, request: Request) -> Sequence:
         if request.digest is not None and request.digest not in self._adapters:

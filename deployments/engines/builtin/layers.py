@@ -51,14 +51,13 @@ class RmsNorm(Layer):
 
 
 class Embedding(Layer):
-    """Keeps the checkpoint's type, and widens only the rows that are looked up."""
-
-    def __init__(self, original: nn.Embedding) -> None:
+    def __init__(self, weight: Any, kernels: AnyKernels) -> None:
         super().__init__()
-        self._rows = original.weight.clone()  # a view would keep the whole checkpoint mapped
+        self._weight = weight
+        self._kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._rows[x].float()
+        return self._kernels.embed(x, self._weight)
 
 
 def paged_attention(

@@ -32,7 +32,13 @@ class Model:
         self._context = layers.Context(kernels, caches)
 
         original = checkpoint.read_model(settings.model, layers.PAGED_ATTENTION)
-        self._head = kernels.pack_weight(original.get_output_embeddings().weight)
+        table, head = (
+            original.get_input_embeddings().weight,
+            original.get_output_embeddings().weight,
+        )
+        self._head = kernels.pack_weight(head)
+        packed_table = self._head if table is head else kernels.pack_weight(table)
+        original.set_input_embeddings(layers.Embedding(packed_table, kernels))
         self._decoder = original.base_model
         # [out, in] of each layer that adapters may change, by path, in order of module number.
         self.linear_shapes: dict[str, tuple[int, int]] = {}
@@ -73,8 +79,6 @@ class Model:
             number = len(self.linear_shapes)
             self.linear_shapes[path] = module.out_features, module.in_features
             return layers.LoraLinear(module, number, self._context)
-        if isinstance(module, nn.Embedding):
-            return layers.Embedding(module)
         if type(module).__name__.endswith("RMSNorm"):  # the supported families all define it alike
             return layers.RmsNorm(module, self._context.kernels)
         return None

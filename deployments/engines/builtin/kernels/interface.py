@@ -45,6 +45,9 @@ class Kernels(Protocol[Weight, Adapter, Plan, Cache]):
     def step(self, spans: Sequence[Span[Adapter]]) -> AbstractContextManager[Plan]:
         """Work out what the layers of one forward pass share. The plan is valid inside."""
 
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        """Return those rows of W, so that a tied embedding and head are stored once."""
+
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """Return x Wᵀ: [..., in] to [..., out]."""
 

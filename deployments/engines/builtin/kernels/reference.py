@@ -25,6 +25,9 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Plan, Tensor]):
     def step(self, spans: Plan) -> AbstractContextManager[Plan]:
         return nullcontext(spans)
 
+    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
+        return weight[ids]
+
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T
 

@@ -134,13 +134,14 @@ async def test_a_crash_fails_every_stream_and_the_health_check(start, base, monk
         await anext(engine.generate(make_request(None, PROMPT, 5)))
 
 
-async def test_closing_ends_the_engines_threads(start, base):
+async def test_closing_ends_the_engines_threads(start, base, file):
     def own_threads():
         return {thread for thread in threading.enumerate() if thread.name.startswith("lorafleet")}
 
     before = own_threads()
     engine = start(base, threads=3)
-    assert len(own_threads() - before) == 3
+    await load(engine, "a", file)
+    assert len(own_threads() - before) == 4
     await engine.close()
     assert own_threads() == before
 

@@ -64,6 +64,12 @@ def test_lora_linear(kernels, traffic, shape, dtype):
     assert_agrees(kernels, compute)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_embed(kernels, dtype):
+    weight, ids = random_matrix(75, 13).to(dtype), torch.randperm(75)[None]
+    assert_agrees(kernels, lambda kernels: kernels.embed(ids, kernels.pack_weight(weight)))
+
+
 def test_weights_are_narrowed_only_when_that_loses_nothing(kernels):
     weight = random_matrix(64, 64).bfloat16().float()
     assert kernels.pack_weight(weight).panels.dtype == torch.bfloat16

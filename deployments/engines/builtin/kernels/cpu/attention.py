@@ -12,6 +12,7 @@ from deployments.engines.builtin.kernels.cpu.intrinsics import (
     float_from_bits,
     floats_at,
     integers_at,
+    unpack,
 )
 from deployments.engines.builtin.kernels.cpu.matmul import FLOAT, PANEL, TILE_ROWS, multiply_float32
 from deployments.engines.builtin.kernels.cpu.packing import allocate
@@ -84,15 +85,22 @@ def _keys_at(cache: tuple[int, int, int], position: int) -> int:
 
 
 @native
+def _values_at(cache: tuple[int, int, int], position: int, size: int) -> int:
+    return _keys_at(cache, position) + FLOAT * size * PAGE_SIZE
+
+
+@native
 def _score(
     queries: int, rows: int, size: int, cache: Any, end: int, scores: int, stride: int
 ) -> None:
     for position in range(0, end, PANEL):
-        keys = _keys_at(cache, position) + FLOAT * (position % PAGE_SIZE)
-        output = scores + FLOAT * position
-        multiply_float32(
-            rows, queries, FLOAT * size, keys, FLOAT * PAGE_SIZE, size, output, stride, 0
-        )
+        keys, output = _keys_at(cache, position), scores + FLOAT * position
+        # Pages are scattered, so fetch the next by name. After the last keys come the first values.
+        following = position + PAGE_SIZE
+        ahead = _keys_at(cache, following) if following < end else _values_at(cache, 0, size)
+        offset = FLOAT * (position % PAGE_SIZE)
+        inputs = rows, queries, FLOAT * size, keys + offset, FLOAT * PAGE_SIZE, size
+        multiply_float32(*inputs, output, stride, 0, ahead + offset)
 
 
 @native
@@ -100,23 +108,23 @@ def _mix(
     scores: int, stride: int, rows: int, size: int, cache: Any, end: int, mixed: int, width: int
 ) -> None:
     for position in range(0, end, PAGE_SIZE):
-        values = _keys_at(cache, position) + FLOAT * size * PAGE_SIZE
+        values = _values_at(cache, position, size)
+        ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), size)
         # Past the end lie another sequence's old values, and zero times its NaN would be NaN.
-        x, depth = scores + FLOAT * position, min(PAGE_SIZE, end - position)
+        depth = min(PAGE_SIZE, end - position)
         for offset in range(0, FLOAT * size, FLOAT * PANEL):
-            w, output = values + offset, mixed + offset
-            multiply_float32(rows, x, stride, w, FLOAT * size, depth, output, width, position)
+            inputs = rows, scores + FLOAT * position, stride, values + offset, FLOAT * size, depth
+            multiply_float32(*inputs, mixed + offset, width, int(position > 0), ahead + offset)
 
 
 @task
 def _run_block(arguments: Any, index: int) -> None:
-    query, key, value, output = arguments[0], arguments[1], arguments[2], arguments[3]
-    num_heads, group, size = arguments[6], arguments[7], arguments[8]
-    scale, work = float_from_bits(arguments[9]), arguments[10]
-    block, head = integers_at(arguments[5] + 32 * (index // num_heads)), index % num_heads
-    first_row, count, start = block[0], block[1], block[2]
+    query, key, value, output, storage, blocks = unpack(arguments, 0, 6)
+    num_heads, group, size, scale_bits, work = unpack(arguments, 6, 5)
+    block, head = divmod(index, num_heads)
+    first_row, count, start, pages = unpack(integers_at(blocks), 4 * block, 4)
     head_stride, one = 2 * FLOAT * size * PAGE_SIZE, np.float32(1)
-    cache = arguments[4] + head * head_stride, num_heads * head_stride, block[3]
+    cache = storage + head * head_stride, num_heads * head_stride, pages
 
     if work & STORE:
         for token in range(count):
@@ -141,7 +149,9 @@ def _run_block(arguments: Any, index: int) -> None:
     _score(queries, rows, size, cache, end, scores, score_stride)
     for row in range(rows):
         visible = start + row // group + 1
-        totals[row] = exponentiate(scores + row * score_stride, visible, scale)
+        totals[row] = exponentiate(
+            scores + row * score_stride, visible, float_from_bits(scale_bits)
+        )
         for position in range(visible, end):
             floats_at(scores + row * score_stride)[position] = 0
     _mix(scores, score_stride, rows, size, cache, end, mixed, mixed_stride)

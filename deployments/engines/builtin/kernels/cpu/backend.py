@@ -38,8 +38,11 @@ class CpuKernels(Kernels[PackedWeight, PackedAdapter, Plan, Tensor]):
         with self._team.awake():
             yield Plan(linear.Segments(spans), attention.Blocks(spans))
 
+    def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
+        return packing.unpack_rows(weight, ids)
+
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        return linear.linear(self._team, x, weight)
+        return linear.linear(self._team, x, weight, 0, linear.Segments([]))
 
     def lora_linear(self, x: Tensor, weight: PackedWeight, module: int, plan: Plan) -> Tensor:
         return linear.linear(self._team, x, weight, module, plan.segments)

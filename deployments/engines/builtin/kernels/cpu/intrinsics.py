@@ -42,6 +42,20 @@ def integers_at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, WORD_POINTER)
 
 
+def _unpack(_context: Any, pointer: Any, first: Any, count: Any) -> Any:
+    """`unpack(pointer, first, count)` reads a tuple of integers. The count must be a constant."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = builder.gep(values[0], [values[1]])
+        words = [builder.load(builder.gep(start, [I64(i)])) for i in range(count.literal_value)]
+        return context.make_tuple(builder, signature.return_type, words)
+
+    return types.UniTuple(types.int64, count.literal_value)(pointer, first, count), generate
+
+
+unpack: Any = intrinsic(prefer_literal=True)(_unpack)
+
+
 @instruction(types.float32, types.int32)
 def float_from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, ir.FloatType())

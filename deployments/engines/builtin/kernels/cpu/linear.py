@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deployments.engines.builtin.kernels.cpu.compiler import LANES, task
-from deployments.engines.builtin.kernels.cpu.intrinsics import integers_at
+from deployments.engines.builtin.kernels.cpu.compiler import LANES, native, task
+from deployments.engines.builtin.kernels.cpu.intrinsics import integers_at, unpack
 from deployments.engines.builtin.kernels.cpu.matmul import (
     FLOAT,
+    LOOKAHEAD,
     PANEL,
+    TILE_ROWS,
     multiply_bfloat16,
     multiply_float32,
     multiply_narrow,
@@ -51,69 +53,80 @@ class Segments:
         self.low = torch.empty(end, self.low_stride // FLOAT)  # room for x Aᵀ
 
 
-def linear(
-    team: Team, x: Tensor, weight: PackedWeight, module: int = 0, segments: Segments | None = None
-) -> Tensor:
-    num_panels, depth, _ = weight.panels.shape
+def linear(team: Team, x: Tensor, weight: PackedWeight, module: int, segments: Segments) -> Tensor:
+    num_panels, depth = weight.num_panels, weight.num_inputs
     x = x.contiguous()
     rows = x.numel() // depth
-    y = x.new_empty((*x.shape[:-1], num_panels * PANEL))
-    operands = x.data_ptr(), depth, y.data_ptr(), num_panels
+    y = torch.empty(*x.shape[:-1], num_panels * PANEL)
 
     panels_per_task = min(-(-TASK_WORK // rows), -(-num_panels // team.size))
     num_groups = -(-num_panels // panels_per_task)
-    team.run(
-        _multiply_base,
-        num_groups * -(-rows // BLOCK_ROWS),
-        *operands,
-        weight.panels.data_ptr(),
-        weight.panels.element_size(),
-        rows,
-        num_groups,
-    )
-    if segments and segments.count:
-        low = segments.low.data_ptr(), segments.low_stride
-        team.run(_add_adapter, segments.count, *operands, segments.table.data_ptr(), module, *low)
+    shared = x.data_ptr(), depth, y.data_ptr(), num_panels, segments.table.data_ptr(), module
+    base = weight.panels.data_ptr(), weight.panels.itemsize, rows, num_groups, segments.count
+    team.run(_multiply_base, num_groups * -(-rows // BLOCK_ROWS), *shared, *base)
+    if segments.count:
+        team.run(
+            _add_adapter, segments.count, *shared, segments.low.data_ptr(), segments.low_stride
+        )
     if weight.num_outputs < num_panels * PANEL:
         return y[..., : weight.num_outputs].contiguous()
     return y
 
 
+@native
+def _segment(segments: int, index: int, module: int) -> tuple[int, int, int, int, int]:
+    """A segment's first row and number of rows, and its rank, A and B in this module."""
+    segment = integers_at(segments + 24 * index)
+    factors = integers_at(segment[2] + 24 * module)
+    return segment[0], segment[1], factors[0], factors[1], factors[2]
+
+
 @task
 def _multiply_base(arguments: Any, index: int) -> None:
-    x, depth, y, num_panels = arguments[0], arguments[1], arguments[2], arguments[3]
-    weight, element_size, rows, num_groups = arguments[4], arguments[5], arguments[6], arguments[7]
+    x, depth, y, num_panels, segments, module = unpack(arguments, 0, 6)
+    weight, element_size, rows, num_groups, num_segments = unpack(arguments, 6, 5)
     x_stride, w_stride, y_stride = FLOAT * depth, element_size * PANEL, FLOAT * PANEL * num_panels
+    first_row, group = index // num_groups * BLOCK_ROWS, index % num_groups
+    num_tiles = -(-min(BLOCK_ROWS, rows - first_row) // TILE_ROWS)
 
-    row, group = index // num_groups * BLOCK_ROWS, index % num_groups
-    x, y, rows = x + row * x_stride, y + row * y_stride, min(BLOCK_ROWS, rows - row)
     for panel in range(group * num_panels // num_groups, (group + 1) * num_panels // num_groups):
-        w, output = weight + panel * depth * w_stride, y + FLOAT * PANEL * panel
-        if element_size == FLOAT:
-            multiply_float32(rows, x, x_stride, w, w_stride, depth, output, y_stride, 0)
-        else:
-            multiply_bfloat16(rows, x, x_stride, w, w_stride, depth, output, y_stride, 0)
+        w = weight + panel * depth * w_stride
+        for tile in range(num_tiles):
+            # Only a panel's first tile reads memory. Adapters are all memory and little
+            # arithmetic, so the other tiles take turns to fetch them for the next job.
+            ahead = w + LOOKAHEAD
+            if tile and num_segments:
+                piece, segment = divmod(panel * (num_tiles - 1) + tile - 1, num_segments)
+                _, _, rank, a, b = _segment(segments, segment, module)
+                if a + piece * depth * w_stride < b + FLOAT * PANEL * rank * num_panels:
+                    ahead = a + piece * depth * w_stride
+            row = first_row + tile * TILE_ROWS
+            inputs = min(TILE_ROWS, rows - row), x + row * x_stride, x_stride, w, w_stride, depth
+            output = y + row * y_stride + FLOAT * PANEL * panel
+            if element_size == FLOAT:
+                multiply_float32(*inputs, output, y_stride, 0, ahead)
+            else:
+                multiply_bfloat16(*inputs, output, y_stride, 0, ahead)
 
 
 @task
 def _add_adapter(arguments: Any, index: int) -> None:
-    x, depth, y, num_panels = arguments[0], arguments[1], arguments[2], arguments[3]
-    segments, module, low, low_stride = arguments[4], arguments[5], arguments[6], arguments[7]
-    x_stride, y_stride = FLOAT * depth, FLOAT * PANEL * num_panels
-
-    segment = integers_at(segments + 24 * index)
-    row, rows, factors = segment[0], segment[1], integers_at(segment[2] + 24 * module)
-    rank, a, b = factors[0], factors[1], factors[2]
+    x, depth, y, num_panels, segments, module = unpack(arguments, 0, 6)
+    low, low_stride = unpack(arguments, 6, 2)
+    row, rows, rank, a, b = _segment(segments, index, module)
     if rank == 0:
         return
+    x_stride, y_stride = FLOAT * depth, FLOAT * PANEL * num_panels
     x, y, low = x + row * x_stride, y + row * y_stride, low + row * low_stride
-    a_stride, b_stride = FLOAT * rank, FLOAT * PANEL
+
     for column in range(0, rank, PANEL):
         w, output = a + FLOAT * column, low + FLOAT * column
+        operands = rows, x, x_stride, w, FLOAT * rank, depth, output, low_stride
         if rank - column > LANES:
-            multiply_float32(rows, x, x_stride, w, a_stride, depth, output, low_stride, 0)
+            multiply_float32(*operands, 0, w + LOOKAHEAD)
         else:
-            multiply_narrow(rows, x, x_stride, w, a_stride, depth, output, low_stride, 0)
+            multiply_narrow(*operands, 0, w + LOOKAHEAD)
     for panel in range(num_panels):
-        w, output = b + panel * rank * b_stride, y + FLOAT * PANEL * panel
-        multiply_float32(rows, low, low_stride, w, b_stride, rank, output, y_stride, 1)
+        w, output = b + FLOAT * PANEL * rank * panel, y + FLOAT * PANEL * panel
+        operands = rows, low, low_stride, w, FLOAT * PANEL, rank, output, y_stride
+        multiply_float32(*operands, 1, w + LOOKAHEAD)

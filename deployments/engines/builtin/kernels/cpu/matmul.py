@@ -5,6 +5,7 @@ runs in the same order whatever the number of rows, so a row's result ignores it
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
@@ -17,11 +18,10 @@ FLOAT = 4  # bytes
 CACHE_LINE = 64
 PANEL = 2 * LANES  # columns
 TILE_ROWS = 8 if VECTOR_REGISTERS == 32 else 6  # two sums a row, and room for the operands
-PREFETCH_BYTES = 2048
+LOOKAHEAD = 2048  # bytes: how far ahead to fetch in a stream that is read in order
 
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 VECTOR = FLOAT * LANES
-LoadRow = Callable[[Any, Any], list[Any]]
 
 
 def _pointer(builder: Any, address: Any, offset: int, kind: Any) -> Any:
@@ -36,21 +36,27 @@ def _prefetch(builder: Any, address: Any, offset: int) -> None:
 
 def _load_bfloat16(builder: Any, address: Any) -> list[Any]:
     """Word i holds column i in its low half, and column LANES + i in its high half."""
-    _prefetch(builder, address, PREFETCH_BYTES)
     words = builder.load(_pointer(builder, address, 0, WORDS), align=4)
     low = builder.shl(words, WORDS([16] * LANES))
     high = builder.and_(words, WORDS([-0x10000] * LANES))
     return [builder.bitcast(low, FLOATS), builder.bitcast(high, FLOATS)]
 
 
-def _load_float32(num_vectors: int) -> LoadRow:
-    def load(builder: Any, address: Any) -> list[Any]:
-        for offset in range(0, num_vectors * VECTOR, CACHE_LINE):
-            _prefetch(builder, address, PREFETCH_BYTES + offset)
-        pointers = [_pointer(builder, address, i * VECTOR, FLOATS) for i in range(num_vectors)]
-        return [builder.load(pointer, align=4) for pointer in pointers]
+def _load_float32(builder: Any, address: Any) -> list[Any]:
+    return [builder.load(_pointer(builder, address, at, FLOATS), align=4) for at in (0, VECTOR)]
 
-    return load
+
+def _load_narrow(builder: Any, address: Any) -> list[Any]:
+    return [builder.load(_pointer(builder, address, 0, FLOATS), align=4)]
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one row of the right-hand side is stored."""
+
+    load: Callable[[Any, Any], list[Any]]
+    num_bytes: int
+    num_vectors: int
 
 
 def _broadcast(builder: Any, value: Any) -> Any:
@@ -58,18 +64,21 @@ def _broadcast(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
-def _emit_tile(builder: Any, load_row: LoadRow, num_vectors: int, rows: int, operands: Any) -> None:
-    x, x_stride, w, w_stride, depth, y, y_stride, accumulate = operands
+def _emit_tile(builder: Any, form: Format, rows: int, operands: Any) -> None:
+    x, x_stride, w, w_stride, depth, y, y_stride, accumulate, ahead = operands
     x_rows = [
         _pointer(builder, builder.add(x, builder.mul(x_stride, I64(row))), 0, ir.FloatType())
         for row in range(rows)
     ]
     sums = [
-        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(num_vectors)]
+        [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(form.num_vectors)]
         for _ in range(rows)
     ]
     with cgutils.for_range(builder, depth) as loop:
-        weights = load_row(builder, builder.add(w, builder.mul(loop.index, w_stride)))
+        offset = builder.mul(loop.index, w_stride)
+        for line in range(0, form.num_bytes, CACHE_LINE):
+            _prefetch(builder, builder.add(ahead, offset), line)
+        weights = form.load(builder, builder.add(w, offset))
         for x_row, row_sums in zip(x_rows, sums, strict=True):
             value = _broadcast(builder, builder.load(builder.gep(x_row, [loop.index])))
             for weight, total in zip(weights, row_sums, strict=True):
@@ -80,7 +89,7 @@ def _emit_tile(builder: Any, load_row: LoadRow, num_vectors: int, rows: int, ope
     outputs = [
         (total, _pointer(builder, builder.add(y, builder.mul(y_stride, I64(row))), at, FLOATS))
         for row in range(rows)
-        for total, at in zip(sums[row], range(0, num_vectors * VECTOR, VECTOR), strict=True)
+        for total, at in zip(sums[row], range(0, form.num_vectors * VECTOR, VECTOR), strict=True)
     ]
     with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
         for total, output in outputs:
@@ -89,12 +98,12 @@ def _emit_tile(builder: Any, load_row: LoadRow, num_vectors: int, rows: int, ope
         builder.store(builder.load(total), output, align=4)
 
 
-def _multiplier(load_row: LoadRow, num_vectors: int) -> Callable[..., None]:
-    @instruction(types.void, *[types.int64] * 9)
+def _multiplier(form: Format) -> Callable[..., None]:
+    @instruction(types.void, *[types.int64] * 10)
     def tile(builder: Any, rows: Any, *operands: Any) -> None:
         for case in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", rows, I64(case))):
-                _emit_tile(builder, load_row, num_vectors, case, operands)
+                _emit_tile(builder, form, case, operands)
 
     @native
     def multiply(
@@ -107,19 +116,21 @@ def _multiplier(load_row: LoadRow, num_vectors: int) -> Callable[..., None]:
         y: int,
         y_stride: int,
         accumulate: int,
+        ahead: int,
     ) -> None:
         """y[rows, columns] (+)= x[rows, depth] @ w[depth, columns], by address and byte stride.
 
         It always reads and writes its whole width, so callers pad what is narrower.
+        Meanwhile it fetches into cache a block shaped like w, from any address `ahead`.
         """
         for row in range(0, rows, TILE_ROWS):
             x_tile, y_tile = x + row * x_stride, y + row * y_stride
             count = min(TILE_ROWS, rows - row)
-            tile(count, x_tile, x_stride, w, w_stride, depth, y_tile, y_stride, accumulate)
+            tile(count, x_tile, x_stride, w, w_stride, depth, y_tile, y_stride, accumulate, ahead)
 
     return multiply
 
 
-multiply_bfloat16 = _multiplier(_load_bfloat16, 2)  # PANEL columns
-multiply_float32 = _multiplier(_load_float32(2), 2)  # PANEL columns
-multiply_narrow = _multiplier(_load_float32(1), 1)  # LANES columns, of float32
+multiply_bfloat16 = _multiplier(Format(_load_bfloat16, VECTOR, 2))  # PANEL columns
+multiply_float32 = _multiplier(Format(_load_float32, 2 * VECTOR, 2))  # PANEL columns
+multiply_narrow = _multiplier(Format(_load_narrow, VECTOR, 1))  # LANES columns, of float32

@@ -16,6 +16,8 @@ from deployments.engines.builtin.kernels.interface import Factors
 @dataclass(frozen=True)
 class PackedWeight:
     panels: Tensor  # [panels, in, PANEL], of float32 or of interleaved bfloat16
+    num_panels: int
+    num_inputs: int
     num_outputs: int
 
 
@@ -46,7 +48,15 @@ def pack_weight(weight: Tensor) -> PackedWeight:
     else:
         source = _as_panels(weight.float())
     panels = allocate(source.numel(), source.dtype, huge_pages=True)
-    return PackedWeight(panels.view(source.shape).copy_(source).flatten(2), len(weight))
+    panels = panels.view(source.shape).copy_(source).flatten(2)
+    return PackedWeight(panels, len(panels), weight.shape[1], len(weight))
+
+
+def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
+    columns = ids % PANEL
+    if weight.panels.dtype == torch.bfloat16:
+        columns = columns % LANES * 2 + columns // LANES
+    return weight.panels[ids // PANEL, :, columns].float()
 
 
 def pack_adapter(factors: Sequence[Factors | None]) -> PackedAdapter:

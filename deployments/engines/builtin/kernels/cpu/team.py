@@ -4,6 +4,7 @@ A job waits only for tasks that have been claimed, so a thread that has lost its
 process holds up nobody. Numba's own pools wait for every thread at the end of each loop.
 """
 
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ class Team:
 
     def run(self, task: Any, num_tasks: int, *arguments: int) -> None:
         """Call `task(arguments, index)` for each index, and return when all have finished."""
-        self._board[ARGUMENTS // 8 : ARGUMENTS // 8 + len(arguments)] = arguments
+        struct.pack_into(f"{len(arguments)}q", self._board.data, ARGUMENTS, *arguments)
         _lead(self._address, task.address, num_tasks)
 
     def close(self) -> None:
