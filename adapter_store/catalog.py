@@ -42,7 +42,7 @@ class Catalog:
             version = await self._version(adapter, int(known)) if known else None
             last_number = int(await pipe.hget(last_numbers, name) or 0)
             pipe.multi()
-            if version is None:
+            if version is None or version.content.base != content.base:  # one model, two ids
                 version = Version(
                     name=name,
                     number=last_number + 1,

@@ -1,13 +1,20 @@
-"""Every use of Ray's alpha and private APIs. Read this file again whenever Ray's pin moves."""
+"""Calls to chosen replicas, through Serve's alpha and private APIs. Recheck when Ray's pin moves."""
 
 import asyncio
 import contextvars
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from adapter_store.records import Content
+from deployments.engines.contract import Request
+from deployments.replica import Reply
+
+ABORT_TIMEOUT_S = 30
 
 # Handle calls go over gRPC and stay on the gateway's own loop, at a third of the CPU a message.
 GATEWAY_ENVIRONMENT = {
@@ -42,34 +49,36 @@ class PoolHandle:
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._generate: Any = handle.options(method_name="generate", stream=True)
+        self._abort: Any = self._generate.options(method_name="abort", stream=False)
+        self._aborting: set[asyncio.Task[None]] = set()
 
     def replicas(self) -> list[str]:
         """Those that Serve holds to be running."""
         router = self._generate._init_router()._asyncio_router.request_router
         return [replica.unique_id for replica in router.curr_replicas] if router else []
 
-    async def generate(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        # Calls that share a context share Serve's request id, and its router then spins for ever.
-        response = contextvars.Context().run(self._generate.remote, *args, **kwargs)
+    async def generate(
+        self, request: Request, content: Content | None, gateway: str, target: str
+    ) -> AsyncGenerator[Reply, None]:
+        response = _call(self._generate, request, content, gateway=gateway, target=target)
+        finished = False
         try:
             async for reply in response:
+                target, finished = reply.replica, reply.output.finish_reason is not None
                 yield reply
         finally:
-            # Nothing else stops the replica. Serve's own cancel misses a call that has been sent
-            # but not yet awaited.
-            sent: asyncio.Future[Any] = response._replica_result_future
             response.cancel()
-            if sent.done() and not sent.cancelled() and not sent.exception():
-                sent.result().cancel()
+            if not finished:  # Serve loses a cancellation that comes while it is writing a reply
+                task = asyncio.create_task(self._send_abort(request.id, target))
+                self._aborting.add(task)
+                task.add_done_callback(self._aborting.discard)
+
+    async def _send_abort(self, request_id: str, target: str) -> None:
+        with suppress(Exception):  # a replica that cannot be reached has nothing to abort
+            async with asyncio.timeout(ABORT_TIMEOUT_S):
+                await _call(self._abort, request_id, target=target)
 
 
-def bind_replicas_to_loopback() -> None:
-    """Run in each worker of a local fleet. Serve has no setting for its replicas' own port."""
-    from grpc.aio._server import Server
-
-    bind = Server.add_insecure_port
-
-    def bind_to_loopback(self: Server, address: str) -> int:
-        return int(bind(self, address.replace("[::]:", "127.0.0.1:")))
-
-    Server.add_insecure_port = bind_to_loopback  # type: ignore[method-assign]
+def _call(method: Any, *args: Any, **kwargs: Any) -> Any:
+    # Calls that share a context share Serve's request id, and its router then spins for ever.
+    return contextvars.Context().run(method.remote, *args, **kwargs)

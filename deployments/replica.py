@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import redis
+from cachetools import TTLCache
 
 from adapter_store import database
 from adapter_store.blobs import Blobs
@@ -41,7 +43,9 @@ class Replica:
     async def __init__(self, source: BaseSource, pool: Pool, storage: Storage) -> None:  # type: ignore[misc]
         self._id = identity.replica_id()
         self._pool = pool
-        self._requests: Counter[str] = Counter()
+        self._requests: Counter[str] = Counter()  # by gateway
+        self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request
+        self._aborted = TTLCache[str, bool](maxsize=10_000, ttl=60)
         self._changed = asyncio.Event()
         self._cleanup = AsyncExitStack()
 
@@ -79,7 +83,7 @@ class Replica:
         self, request: Request, content: Content | None, *, gateway: str, target: str
     ) -> AsyncIterator[Reply]:
         """`target` is read by the router that brings the call here."""
-        with self._counting(gateway):
+        with self._tracking(request.id, gateway):
             async with (
                 self._residency.hold(content) if content else nullcontext() as tier,
                 aclosing(self._engine.generate(request)) as outputs,
@@ -89,6 +93,12 @@ class Replica:
                     if not output.finish_reason:
                         await asyncio.sleep(COALESCE_S)
 
+    async def abort(self, request_id: str, *, target: str) -> None:
+        if task := self._tasks.get(request_id):
+            task.cancel()
+        else:
+            self._aborted[request_id] = True  # it may have overtaken its request
+
     async def check_health(self) -> None:
         await self._engine.check_health()
 
@@ -97,12 +107,16 @@ class Replica:
         await self._cleanup.aclose()
 
     @contextmanager
-    def _counting(self, gateway: str) -> Iterator[None]:
+    def _tracking(self, request_id: str, gateway: str) -> Iterator[None]:
+        if request_id in self._aborted:
+            raise asyncio.CancelledError
+        self._tasks[request_id] = asyncio.current_task()
         self._requests += Counter([gateway])
         self._changed.set()
         try:
             yield
         finally:
+            del self._tasks[request_id]
             self._requests -= Counter([gateway])  # drops a gateway that has reached zero
             self._changed.set()
 

@@ -39,15 +39,15 @@ class Directory:
         self._catalog = catalog
         self._blobs = blobs
         self._bases = Memo(self._look_up_base, size=len(sources), keep_s=math.inf)
-        self._versions = Memo(self._look_up_version, size=100_000, keep_s=1)
+        self._names = Memo(self._look_up_name, size=100_000, keep_s=1)
         self._tokenizers = Memo(self._fetch_tokenizer, size=32, keep_s=math.inf)
 
     async def resolve(self, tenant: str, name: str) -> Model:
-        if source := self.find_base(name):
-            return Model(source.id, await self.base(source.id), None, source.pools)
-        version = await self._versions.get((tenant, name))
-        pools = self._pools_for(version)
-        return Model(version.label, await self.base(version.content.base), version.content, pools)
+        found = await self._names.get((tenant, name))
+        if isinstance(found, BaseSource):
+            return Model(found.id, await self.base(found.id), None, found.pools)
+        pools = self._pools_for(found)
+        return Model(found.label, await self.base(found.content.base), found.content, pools)
 
     def find_base(self, name: str) -> BaseSource | None:
         """A base answers to its id, and to the hub id or folder that it was configured with."""
@@ -62,7 +62,7 @@ class Directory:
 
     def forget_names(self) -> None:
         """After a write through this gateway. Other gateways catch up within a second."""
-        self._versions.clear()
+        self._names.clear()
 
     async def not_found(self, tenant: str, name: str) -> NotFoundError:
         reference = Reference.parse(name)
@@ -102,11 +102,14 @@ class Directory:
             return base
         raise UnavailableError(f"The first replica of {base_id} is starting. Try again shortly.")
 
-    async def _look_up_version(self, key: tuple[str, str]) -> Version:
+    async def _look_up_name(self, key: tuple[str, str]) -> Version | BaseSource:
+        """Adapters come first, so that a base added later never answers in one's place."""
         tenant, name = key
         reference = Reference.parse(name)
         if reference and (version := await self._catalog.resolve(tenant, reference)):
             return version
+        if source := self.find_base(name):
+            return source
         raise await self.not_found(tenant, name)
 
     async def _fetch_tokenizer(self, digest: str) -> Tokenizer:

@@ -41,7 +41,7 @@ class Dispatcher:
         candidates = [self._candidate(replica, request.digest) for replica in pool_of]
         target = choose(request.digest, candidates).replica
         replies = self.pools[pool_of[target].name].generate(
-            request, model.content, gateway=self._gateway, target=target
+            request, model.content, self._gateway, target
         )
         with self._counting(target, request.digest):
             async with aclosing(replies):

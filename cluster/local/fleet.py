@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
@@ -36,17 +36,14 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
     _require_free_port(config.http_port, "--http-port")
     config = _share_cores(config)
     folder = config.data_dir.expanduser().resolve()
-    _stop_on_signals()
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         stack.enter_context(data_dir.locked(folder))
         key, key_hint = _admin_key(folder, config.grpc_port)
-        # Under /tmp whatever TMPDIR says, since a socket's path may be only about 100 bytes long.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lf-", dir="/tmp")))
-        redis = running_redis(redis_program, folder / "redis", scratch / "redis.sock")
-        storage = Storage(stack.enter_context(redis), str(folder / "blobs"), folder / "cache")
-        _download_bases(config, storage)
+        _download_bases(config, redis_program, folder)
 
+        _stop_on_signals()
+        scratch, storage = stack.enter_context(_open_storage(redis_program, folder))
         say(f"Starting {_describe(config)}, with data in {folder}")
         silence_ray(scratch)
         from cluster.deploy import deploy  # imports Ray, so only now
@@ -72,7 +69,8 @@ def _stop_on_signals() -> None:
         raise KeyboardInterrupt
 
     for each in STOP_SIGNALS:
-        signal.signal(each, stop)
+        if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
+            signal.signal(each, stop)
 
 
 def _require_free_port(port: int, flag: str) -> None:
@@ -108,15 +106,30 @@ def _admin_key(folder: Path, grpc_port: int) -> tuple[str, str]:
     return key, str(key_file(grpc_port))
 
 
-def _download_bases(config: FleetConfig, storage: Storage) -> None:
+@contextmanager
+def _open_storage(redis_program: str, folder: Path) -> Iterator[tuple[Path, Storage]]:
+    """Gives a scratch folder too."""
+    # Under /tmp whatever TMPDIR says, since a socket's path may be only about 100 bytes long.
+    with (
+        tempfile.TemporaryDirectory(prefix="lf-", dir="/tmp") as scratch,
+        running_redis(redis_program, folder / "redis", Path(scratch, "redis.sock")) as url,
+    ):
+        yield Path(scratch), Storage(url, str(folder / "blobs"), folder / "cache")
+
+
+def _download_bases(config: FleetConfig, redis_program: str, folder: Path) -> None:
     """Replicas would do it, but here the user sees the progress."""
 
-    async def pinned(base_id: str) -> Base | None:
-        async with await database.connect(storage.redis_url) as store:
-            return await Catalog(store).base(base_id)
+    async def read_pins(redis_url: str) -> list[Base | None]:
+        async with await database.connect(redis_url) as store:
+            return [await Catalog(store).base(source.id) for source in config.bases]
 
-    for source in config.bases:
-        download(source, asyncio.run(pinned(source.id)))
+    with _open_storage(redis_program, folder) as (_, storage):
+        pins = asyncio.run(read_pins(storage.redis_url))
+    # A download's threads cannot be interrupted. Nothing else is running, so Ctrl-C may just kill.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for source, pinned in zip(config.bases, pins, strict=True):
+        download(source, pinned)
 
 
 def _describe(config: FleetConfig) -> str:

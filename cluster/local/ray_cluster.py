@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import site
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ QUIET = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call after shutdown starts another cluster
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
+    "no_grpc_proxy": "127.0.0.1,localhost",  # or Ray talks to itself through http_proxy
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # in workers, where they would garble the log
     "PYTHONWARNINGS": "ignore:This API is deprecated",  # Ray warning about its own calls
@@ -36,6 +38,7 @@ def silence_ray(scratch: Path) -> None:
     token.write_text(secrets.token_hex(32))
     for name, default in [("XDG_CACHE_HOME", ".cache"), ("XDG_DATA_HOME", ".local/share")]:
         os.environ[name] = os.environ.get(name) or str(Path.home() / default)
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(QUIET, HOME=str(home), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(token))
 
@@ -57,9 +60,7 @@ def running_ray(scratch: Path, num_cpus: int) -> Iterator[None]:
             num_cpus=num_cpus,
             object_store_memory=80 << 20,  # we pass nothing through it
             logging_level=logging.ERROR,
-            runtime_env={
-                "worker_process_setup_hook": "cluster.ray_internals.bind_replicas_to_loopback"
-            },
+            runtime_env={"worker_process_setup_hook": "cluster.local.loopback.bind_to_loopback"},
         )
         serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
         yield

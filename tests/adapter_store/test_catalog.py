@@ -15,8 +15,8 @@ def catalog(store):
     return Catalog(store)
 
 
-def add(catalog, name, digest, tenant="t"):
-    content = Content(tenant=tenant, base="b", digest=digest, size_bytes=1, rank=1)
+def add(catalog, name, digest, tenant="t", base="b"):
+    content = Content(tenant=tenant, base=base, digest=digest, size_bytes=1, rank=1)
     return catalog.add_version(name, content, Origin(files={}, intake_version=1))
 
 
@@ -26,6 +26,12 @@ async def test_simultaneous_pushes_get_a_number_for_each_digest(catalog):
     assert {version.number: version for version in versions} == dict(
         enumerate(await catalog.versions("t", "a"), start=1)
     )
+
+
+async def test_the_same_bytes_for_another_base_id_are_a_new_version(catalog):
+    await add(catalog, "a", "same")
+    version = await add(catalog, "a", "same", base="renamed")
+    assert (version.number, version.content.base) == (2, "renamed")
 
 
 async def test_names_belong_to_their_tenant(catalog):

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -41,12 +42,28 @@ def test_a_stop_string(client):
     )
 
 
+def send(fleet, stream):
+    body = json.dumps({"model": "support", "prompt": [5], "stream": stream, **ENDLESS})
+    connection = socket.create_connection(("127.0.0.1", fleet.http_port))
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nhost: fleet\r\nauthorization: Bearer {fleet.key}\r\n"
+        f"content-length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    return connection
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_dropped_http_connection(fleet, stream):
-    body = json.dumps({"model": "support", "prompt": [5], "stream": stream, **ENDLESS})
-    with socket.create_connection(("127.0.0.1", fleet.http_port)) as connection:
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nhost: fleet\r\nauthorization: Bearer {fleet.key}\r\n"
-            f"content-length: {len(body)}\r\n\r\n{body}".encode()
-        )
+    with send(fleet, stream):
         wait_until(lambda: fleet.total("running_requests"))
+
+
+def test_many_streams_dropped_at_every_stage(fleet):
+    def drop(index):
+        with send(fleet, stream=True) as connection:
+            for _ in range(index % 4):
+                connection.recv(4096)
+
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(drop, range(400)))
+    assert "Internal error" not in fleet.log.read_text()

@@ -62,12 +62,14 @@ def test_it_contacts_nothing(base, adapter, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-I", "never", "-s0", "-e", calls, "-o", trace]
-    fleet = Fleet(tmp_path, program=(*strace, LORAFLEET))
+    proxy = {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
+    fleet = Fleet(tmp_path, env=proxy, program=(*strace, LORAFLEET))
     with fleet.serving("--model", base), fleet.client() as client:
         client.model("a").push(adapter)
         client.model("a").complete([5], max_tokens=2)
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
     assert len(addresses) > 50
+    assert "htons(9)" not in trace.read_text()
     assert {address for address in addresses if not is_loopback(address)} == set()
 
 

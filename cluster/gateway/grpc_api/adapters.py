@@ -107,18 +107,21 @@ class AdapterService(AdapterServiceServicer):
 
     async def _choose_base(self, tenant: str, header: pb.PushHeader) -> BaseSource:
         sources = self._directory.sources
-        current = await self._catalog.resolve(tenant, Reference(header.name))
-        wanted = header.base or (current.content.base if current else None)
-        if wanted is None and len(sources) == 1:
-            (wanted,) = sources
-        if wanted is None:
-            raise InvalidRequestError(f"Name the adapter's base, one of: {', '.join(sources)}.")
-        if source := self._directory.find_base(wanted):
-            return source
-        raise NotFoundError(
-            f"This fleet does not serve {quoted(wanted)}. Name one of its base models: "
-            f"{', '.join(sources)}."
-        )
+        choices = f"Name one of this fleet's base models: {', '.join(sources)}."
+        if header.base:
+            if source := self._directory.find_base(header.base):
+                return source
+            raise NotFoundError(f"There is no base {quoted(header.base)}. {choices}")
+        if current := await self._catalog.resolve(tenant, Reference(header.name)):
+            if source := sources.get(current.content.base):
+                return source
+            raise InvalidRequestError(
+                f"{current.label} was made for {current.content.base}, which is no longer served, "
+                f"so this push needs a base (--base). {choices}"
+            )
+        if len(sources) > 1:
+            raise InvalidRequestError(f"This push needs a base (--base). {choices}")
+        return next(iter(sources.values()))
 
     async def _take_in(self, order: PushOrder) -> Version:
         version: Version = await self._intake.push.remote(order)

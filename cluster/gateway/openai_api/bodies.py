@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from cluster.gateway.request import Chat, Options, Prompt
+from lorafleet.errors import InvalidRequestError
 
 # Clients send these whether or not their user set them.
 HARMLESS_AT: dict[str, tuple[Any, ...]] = {
@@ -38,31 +39,31 @@ class Body(Options):
     def _normalise(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return cls._rename(
-            {
-                name: [value] if name == "stop" and isinstance(value, str) else value
-                for name, value in fields.items()
-                if value not in (None, *HARMLESS_AT.get(name, ())) and name not in ALWAYS_HARMLESS
-            }
-        )
+        return {
+            name: [value] if name == "stop" and isinstance(value, str) else value
+            for name, value in fields.items()
+            if value not in (None, *HARMLESS_AT.get(name, ()))
+            and name not in ALWAYS_HARMLESS
+            and not (name == "logprobs" and value is False)  # which is not the same as 0
+        }
 
-    @classmethod
-    def _rename(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields
+    def to_options(self) -> Options:
+        return self
 
 
 class CompletionBody(Body):
-    prompt: str | list[StrictInt]
+    prompt: str | list[int]
     max_tokens: int = Field(16, ge=1)
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _one_prompt(cls, prompt: Any) -> Any:
-        if not isinstance(prompt, list) or not any(isinstance(p, str | list) for p in prompt):
-            return prompt
-        if len(prompt) > 1:
-            raise ValueError("Send one prompt in each request")
-        return prompt[0]
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+            prompt = prompt[0]
+        are_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        if not (isinstance(prompt, str) or are_ids):
+            raise ValueError("Send one text, or one list of token ids")
+        return prompt
 
     def to_prompt(self) -> Prompt:
         return self.prompt
@@ -73,27 +74,35 @@ class TextPart(BaseModel):
     text: str
 
 
-class Message(BaseModel):
+class Message(BaseModel, extra="forbid"):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[TextPart]
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    def _normalise(cls, fields: Any) -> Any:
+        """Clients send a reply back as they got it, with its empty fields."""
+        if not isinstance(fields, dict):
+            return fields
+        if isinstance(text := fields.get("content"), str):
+            fields = fields | {"content": [{"type": "text", "text": text}]}
+        return {name: value for name, value in fields.items() if value not in (None, [])}
 
 
 class ChatBody(Body):
     messages: list[Message]
+    max_completion_tokens: int | None = Field(None, ge=1)
+    top_logprobs: int = Field(0, ge=0, le=20)  # here `logprobs` says only whether
 
-    @classmethod
-    def _rename(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if "max_completion_tokens" in fields:
-            fields["max_tokens"] = fields.pop("max_completion_tokens")
-        wanted, alternatives = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)
-        if alternatives and not wanted:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        return fields | {"logprobs": alternatives if wanted else None}
+    def to_options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true.")
+        return self.model_copy(
+            update={
+                "max_tokens": self.max_completion_tokens or self.max_tokens,
+                "logprobs": self.top_logprobs if self.logprobs else None,
+            }
+        )
 
     def to_prompt(self) -> Prompt:
         return Chat(

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
@@ -60,7 +60,8 @@ class OpenAiApi:
             tenant = await self._auth.tenant(request.headers.get("authorization"), "infer")
             with checking_a_request():
                 body = kind.model_validate_json(await _read_body(request))
-            generating = await self._inference.start(tenant, body.model, body.to_prompt(), body)
+            prompt, options = body.to_prompt(), body.to_options()
+            generating = await self._inference.start(tenant, body.model, prompt, options)
             return await _while_connected(request, _respond(body, generating))
 
     async def _models(self, request: Request) -> Response:
@@ -94,10 +95,13 @@ class OpenAiApi:
 
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise InvalidRequestError(f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it.")
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise InvalidRequestError(f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it.")
+    except ClientDisconnect:
+        raise InvalidRequestError("The connection closed before the body ended.") from None
     return bytes(body)
 
 

@@ -23,13 +23,26 @@ def test_parameters_that_change_nothing_are_accepted():
 )
 def test_parameters_that_would_change_the_answer_are_refused_by_name(fields):
     with pytest.raises(InvalidRequestError, match=next(iter(fields))):
-        chat(**fields)
+        chat(**fields).to_options()
 
 
 def test_other_spellings():
     parts = [{"type": "text", "text": "Hi"}]
     assert chat(messages=[{"role": "user", "content": parts}]).to_prompt() == chat().to_prompt()
-    assert chat(max_completion_tokens=5, stop="x") == chat(max_tokens=5, stop=["x"])
+    options = chat(max_completion_tokens=5, stop="x", logprobs=True).to_options()
+    assert (options.max_tokens, options.stop, options.logprobs) == (5, ["x"], 0)
+
+
+def test_a_message_may_carry_only_empty_extras():
+    reply = {"role": "assistant", "content": "", "refusal": None, "tool_calls": []}
+    assert chat(messages=[reply]).to_prompt().messages == [{"role": "assistant", "content": ""}]
+    with pytest.raises(InvalidRequestError, match="tool_calls"):
+        chat(messages=[reply | {"tool_calls": [{"id": "1"}]}])
+
+
+@pytest.mark.parametrize(("sent", "meant"), [(False, None), (0, 0), (3, 3)])
+def test_a_completions_logprobs(sent, meant):
+    assert CompletionBody(model="m", prompt="Hi", logprobs=sent).logprobs == meant
 
 
 @pytest.mark.parametrize(("sent", "meant"), [(["Hi"], "Hi"), ([[1, 2]], [1, 2]), ([1], [1])])
