@@ -1,4 +1,4 @@
-"""Calls to chosen replicas, through Serve's alpha and private APIs. Recheck when Ray's pin moves."""
+"""Calls to chosen replicas, through Serve's alpha and private APIs. Recheck with each new Ray."""
 
 import asyncio
 import contextvars
@@ -16,9 +16,8 @@ from deployments.replica import Reply
 
 ABORT_TIMEOUT_S = 30
 
-# Handle calls go over gRPC and stay on the gateway's own loop, at a third of the CPU a message.
+# Handle calls stay on the gateway's own loop, which saves two thread hops a message.
 GATEWAY_ENVIRONMENT = {
-    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
@@ -48,8 +47,9 @@ class PoolHandle:
     """The way to one pool's replicas."""
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        handle = handle.options(_by_reference=False)  # over gRPC, at a third of the CPU a message
         self._generate: Any = handle.options(method_name="generate", stream=True)
-        self._abort: Any = self._generate.options(method_name="abort", stream=False)
+        self._abort: Any = handle.options(method_name="abort")
         self._aborting: set[asyncio.Task[None]] = set()
 
     def replicas(self) -> list[str]:

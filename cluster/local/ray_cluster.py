@@ -17,6 +17,9 @@ QUIET = {
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call after shutdown starts another cluster
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
+    # At their defaults of 0.1 s, these two loops take a tenth of a core from the engines.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "no_grpc_proxy": "127.0.0.1,localhost",  # or Ray talks to itself through http_proxy
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # in workers, where they would garble the log
