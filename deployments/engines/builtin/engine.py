@@ -21,8 +21,8 @@ from deployments.engines.builtin.model import Model
 from deployments.engines.builtin.runner import Result, Runner
 from deployments.engines.builtin.scheduler import Chunk
 from deployments.engines.builtin.sequence import Sequence
-from deployments.engines.builtin.stream import Stream
 from deployments.engines.contract import Engine, EngineSettings, Output, Request
+from deployments.engines.stream import Stream
 from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
 
 logger = logging.getLogger(__name__)

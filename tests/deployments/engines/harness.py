@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,12 @@ from adapter_store.formats import canonical
 from deployments.engines.contract import EngineSettings, Request, Sampling
 from tests.models import CONTEXT_LENGTH, greedy
 
+# What the conformance suite runs on. `make conformance` sets these.
+TARGET = {
+    "device": os.environ.get("CONFORMANCE_DEVICE", "cpu"),
+    "dtype": os.environ.get("CONFORMANCE_DTYPE", "float32"),
+    "tensor_parallel": int(os.environ.get("CONFORMANCE_TP", "1")),
+}
 TOLERANCE = 1e-3
 HEADER = canonical.Header(tenant="tenant", base_fingerprint="fingerprint")
 GREEDY = Sampling(logprobs=0)

@@ -9,6 +9,7 @@ import pytest_asyncio
 import torch
 
 from deployments.engines.contract import Sampling
+from deployments.engines.kinds import ENGINES
 from lorafleet.errors import LorafleetError
 from tests.deployments.engines.harness import (
     TOLERANCE,
@@ -39,15 +40,9 @@ LONGEST_ANSWER = CONTEXT_LENGTH - len(PROMPT)
 RANDOM = Sampling(temperature=1.5, top_k=100, top_p=0.95, seed=7)
 
 
-def start_builtin(settings):
-    from deployments.engines.builtin.engine import BuiltinEngine
-
-    return BuiltinEngine(settings)
-
-
-@pytest.fixture(scope="module", params=[start_builtin], ids=["builtin"])
-def start_engine(request):
-    return request.param
+@pytest.fixture(scope="module", params=ENGINES)
+def start_engine(request, vllm_environment):
+    return ENGINES[request.param].start
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,90 @@
+"""From a canonical file to a folder that vLLM reads, refusing what vLLM would get wrong."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from adapter_store.formats import canonical
+from deployments.engines.contract import EngineSettings
+from lorafleet.errors import AdapterRefusedError, CorruptDataError
+
+# Gaudi multiplies every row by every slot's A and then by a mask of zeros, so one adapter that
+# overflows would put NaN in everybody's rows. Values this small leave bfloat16 ample room.
+LARGEST_ON_GAUDI = 2.0**16
+
+
+class Preparer:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._shapes = _linear_shapes(settings.model)
+        self._max_rank = settings.max_rank
+        self._largest = torch.finfo(getattr(torch, settings.dtype)).max
+        if settings.device == "hpu":
+            self._largest = LARGEST_ON_GAUDI
+
+    def prepare(self, digest: str, file: Path) -> Path:
+        try:
+            adapter = canonical.read(file)
+        except (OSError, SafetensorError, ValueError, KeyError, TypeError, StopIteration) as error:
+            raise CorruptDataError(f"{file.name} is not a canonical adapter: {error!r}") from error
+        if adapter.header.activation_tokens:
+            raise AdapterRefusedError("The vLLM engine does not apply activation tokens.")
+        if not adapter.updates:
+            raise AdapterRefusedError("The adapter changes no module.")
+        for module, update in adapter.updates.items():
+            self._check(module, update)
+
+        # Absolute, since vLLM takes a relative path that is missing for a repository to download.
+        folder = file.resolve().parent / f"vllm-{digest}"
+        folder.mkdir(exist_ok=True)
+        weights = folder / "adapter_model.safetensors"
+        weights.unlink(missing_ok=True)
+        weights.symlink_to(file.resolve())
+        # vLLM scales every module by lora_alpha / r, and the scale is already in B.
+        config = {
+            "r": adapter.rank,
+            "lora_alpha": adapter.rank,
+            "target_modules": [*adapter.updates],
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return folder
+
+    def _check(self, module: str, update: canonical.Update) -> None:
+        for part, tensor in vars(update).items():
+            if tensor is not None and part not in ("a", "b"):
+                raise AdapterRefusedError(f"The vLLM engine does not apply the {part} of {module}.")
+        if (shape := self._shapes.get(module)) is None:
+            raise AdapterRefusedError(
+                f"The vLLM engine adapts only the decoder's linear layers, and {module} is not one."
+            )
+        a, b = update.a, update.b
+        if a is None or b is None:
+            raise AdapterRefusedError(f"{module} has only one of its two factors.")
+        if a.ndim != 2 or not len(a) or a.shape[1] != shape[1] or b.shape != (shape[0], len(a)):
+            raise AdapterRefusedError(
+                f"The factors of {module} are {a.shape} and {b.shape}, which do not fit {shape}."
+            )
+        if len(a) > self._max_rank:
+            raise AdapterRefusedError(
+                f"{module} has rank {len(a)}, and this pool's max_rank is {self._max_rank}."
+            )
+        if not all(float(np.abs(factor).max()) <= self._largest for factor in (a, b)):
+            raise AdapterRefusedError(
+                f"{module} has values that are not finite, or above this pool's {self._largest:g}."
+            )
+
+
+def _linear_shapes(model_folder: Path) -> dict[str, tuple[int, int]]:
+    """As the trainer saw them: vLLM's own layers are fused and sharded."""
+    config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return {
+        path: (module.out_features, module.in_features)
+        for path, module in model.named_modules()
+        if module in decoder and isinstance(module, torch.nn.Linear)
+    }

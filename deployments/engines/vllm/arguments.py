@@ -1,0 +1,129 @@
+"""From a pool's settings to vLLM's arguments and environment."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from fnmatch import fnmatch
+from typing import Any
+
+from deployments.engines.contract import EngineSettings
+from lorafleet.errors import ConfigurationError
+
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accepts
+MAX_LOGPROBS = 20
+CPU_KV_CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory
+# vLLM's GPU kernels for LoRA are 16-bit, and vllm-gaudi turns every dtype into bfloat16.
+DTYPES = {
+    "cpu": ("float32", "bfloat16", "float16"),
+    "cuda": ("bfloat16", "float16"),
+    "hpu": ("bfloat16",),
+}
+FORBIDDEN_OPTIONS = {
+    "the base would not be the one that adapters were checked against": (
+        "model_weights hf_config_path hf_overrides model_class_overrides revision code_revision "
+        "trust_remote_code runner convert"
+    ),
+    "adapters would not be applied exactly": (
+        "lora_dtype lora_target_modules default_mm_loras enable_lora_embedding_modules"
+    ),
+    "tokens would not be sampled as requests ask": (
+        "override_generation_config logits_processors masked_token_ids watermark_config "
+        "speculative_config spec_* diffusion_config"
+    ),
+    "a replica is one engine on one node, which lives and dies as a whole": (
+        "pipeline_parallel_size data_parallel_* *_context_parallel_size nnodes node_rank master_* "
+        "device_ids enable_elastic_ep *fault_tolerance* _api_*"
+    ),
+    "vLLM would open sockets of its own": "kv_transfer_config kv_events_config ec_*_config",
+    "the fleet decides what waits and what runs": "scheduler_cls max_num_queued_*",
+}
+
+
+def check_settings(settings: EngineSettings) -> None:
+    if settings.device not in DTYPES:
+        raise ConfigurationError(
+            f"The vLLM engine does not run on {settings.device!r}. Use {' or '.join(DTYPES)}."
+        )
+    if settings.dtype not in DTYPES[settings.device]:
+        raise ConfigurationError(
+            f"vLLM cannot serve adapters in {settings.dtype} on {settings.device}. "
+            f"Set dtype to {' or '.join(DTYPES[settings.device])}."
+        )
+    if settings.max_rank > RANKS[-1]:
+        raise ConfigurationError(f"vLLM's largest rank is {RANKS[-1]}. Lower max_rank.")
+    if settings.device == "hpu" and settings.kv_cache_bytes:
+        raise ConfigurationError(
+            "vllm-gaudi ignores a KV cache size. Set the option gpu_memory_utilization instead."
+        )
+
+
+def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[str, Any]:
+    """`known` holds the names that the installed vLLM takes."""
+    ours = _own_arguments(settings)
+    for name, value in settings.options.items():
+        if name not in known:
+            guess = "".join(f" Did you mean {n}?" for n in get_close_matches(name, known, n=1))
+            raise ConfigurationError(f"vLLM has no option {name}.{guess}")
+        reason = "the engine sets it from the pool" if name in ours else _harm(name, value)
+        if reason:
+            raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
+    return {"disable_log_stats": True, "use_tqdm_on_load": False, **settings.options, **ours}
+
+
+def environment(settings: EngineSettings) -> dict[str, str]:
+    variables = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        # A replica is on one node. Without these, vLLM probes for the host's address and uses it.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOOPBACK_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "HCCL_SOCKET_IFNAME": "lo",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads, so it cannot fork
+    }
+    if settings.device == "cpu":
+        variables["OMP_NUM_THREADS"] = str(max(1, settings.threads // settings.tensor_parallel))
+        variables["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or each replica takes every core
+    if settings.device == "hpu":
+        # It puts several prompts in one row, and Gaudi's LoRA mask has one adapter for each row.
+        variables["VLLM_MERGED_PREFILL"] = "false"
+    return variables
+
+
+def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
+    kv_cache_bytes = settings.kv_cache_bytes  # on each device
+    if settings.device == "cpu" and kv_cache_bytes is None:
+        kv_cache_bytes = CPU_KV_CACHE_BYTES // settings.tensor_parallel
+    return {
+        "model": str(settings.model),
+        "dtype": settings.dtype,
+        "max_model_len": settings.context_length,
+        "kv_cache_memory_bytes": kv_cache_bytes,
+        "tensor_parallel_size": settings.tensor_parallel,
+        # Left to itself inside a placement group, vLLM would start Ray actors.
+        "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
+        "worker_cls": (
+            "deployments.engines.vllm.gaudi_worker.GaudiWorker"
+            if settings.device == "hpu"
+            else "auto"
+        ),
+        "worker_extension_cls": "deployments.engines.vllm.worker.CheckedLoads",
+        "enable_lora": True,
+        # The caller never holds more, so neither of vLLM's caches ever evicts.
+        "max_loras": settings.slots,
+        "max_cpu_loras": settings.slots,
+        "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_rank),
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # no defaults from the model's own file
+        "logprobs_mode": "raw_logprobs",
+        "max_logprobs": MAX_LOGPROBS,
+    }
+
+
+def _harm(name: str, value: Any) -> str | None:
+    if (name, value) == ("load_format", "dummy"):
+        return "the base would have random weights"
+    for reason, patterns in FORBIDDEN_OPTIONS.items():
+        if any(fnmatch(name, pattern) for pattern in patterns.split()):
+            return reason
+    return None

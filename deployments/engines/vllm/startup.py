@@ -1,0 +1,66 @@
+"""Starts vLLM, or says why it cannot. vLLM is imported late, once its environment is set."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+from deployments.engines.contract import EngineSettings
+from deployments.engines.vllm import arguments
+from deployments.engines.vllm.core import Core
+from deployments.engines.vllm.lifeline import Lifeline, kill
+from lorafleet.errors import ConfigurationError
+
+PLATFORM_REMEDIES = {
+    "cuda": "Check that this process can see an NVIDIA GPU, and that its driver is installed.",
+    "hpu": "Install vllm-gaudi and the vLLM that it is built for, on a machine with a Gaudi.",
+    "cpu": "vLLM's wheel does not run on a CPU. Use the built-in engine there.",
+}
+
+
+def start_core(settings: EngineSettings) -> Core:
+    arguments.check_settings(settings)
+    os.environ.update(arguments.environment(settings))
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    _check_platform(settings.device)
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    engine_arguments = arguments.engine_arguments(settings, known)
+    try:
+        config = AsyncEngineArgs(**engine_arguments).create_engine_config()
+    except Exception as error:
+        raise _failure(str(error)) from error
+
+    with tempfile.TemporaryDirectory(prefix="lorafleet-vllm-") as folder:
+        lifeline = config.additional_config = Lifeline(config.additional_config, Path(folder))
+        try:
+            llm = AsyncLLM.from_vllm_config(
+                config, disable_log_stats=engine_arguments["disable_log_stats"]
+            )
+        except Exception as error:
+            kill(lifeline.processes())
+            raise _failure(lifeline.cause_of_failure() or str(error)) from error
+        return Core(llm, lifeline.processes())
+
+
+def _check_platform(device: str) -> None:
+    try:
+        from vllm.platforms import current_platform
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(
+            f"vLLM is not installed ({error}). Install the extra: pip install 'lorafleet[vllm]'."
+        ) from error
+    if (found := current_platform.device_type) != device:
+        raise ConfigurationError(
+            f"This pool is for {device}, and vLLM found {found or 'no device that it can use'}. "
+            + PLATFORM_REMEDIES[device]
+        )
+
+
+def _failure(cause: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"vLLM could not start: {cause.strip()}\nCheck the pool's options, and that the weights, "
+        "slots x max_rank and one full context fit the device. The replica's log has more."
+    )

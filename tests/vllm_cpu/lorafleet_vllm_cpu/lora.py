@@ -1,0 +1,21 @@
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+
+
+class SlotBySlot(PunicaWrapperCPU):
+    """vLLM's own CPU version copies an adapter's weights once for each token."""
+
+    def update_metadata(self, *args, **kwargs):
+        super().update_metadata(*args, **kwargs)
+        slots = self.token_lora_indices
+        self._rows = {
+            slot: (slots == slot).nonzero().flatten()
+            for slot in slots.unique().tolist()
+            if slot >= 0
+        }
+
+    def add_lora_linear(self, y, x, lora_a_stacked, lora_b_stacked, scale, output_slices, **_):
+        outputs = y.view(-1, y.shape[-1]).split(list(output_slices), dim=1)
+        for slot, rows in self._rows.items():
+            inputs = x.view(-1, x.shape[-1])[rows]
+            for output, a, b in zip(outputs, lora_a_stacked, lora_b_stacked, strict=True):
+                output.index_add_(0, rows, inputs @ a[slot, 0].T @ b[slot, 0].T, alpha=scale)

@@ -1,0 +1,96 @@
+"""The bookkeeping that vLLM's CPU model runner does in C++, without speculative decoding.
+
+`requests` maps a place in the batch to a row of the runner's tables, and `starts` gives each
+request's first token in the flattened batch.
+"""
+
+import numpy as np
+import torch
+
+
+def _spans(requests, starts):
+    bounds = starts.tolist()
+    return [(request, *bounds[i : i + 2]) for i, request in enumerate(requests.tolist())]
+
+
+def new_attention_plans(**_):
+    return {}  # one step's layers share it
+
+
+def gather_block_table(table, out, requests, num_blocks, num_padded):
+    used = torch.arange(table.shape[1]) < num_blocks[requests][:, None]
+    out[: len(requests)] = table[requests] * used
+
+
+def compute_slot_mapping(table, slots, requests, starts, positions, block_size, enabled, padding):
+    slots.fill_(padding)
+    for request, start, end in _spans(requests, starts):
+        if enabled and request >= 0:
+            blocks = table[request, positions[start:end] // block_size].long()
+            slots[start:end] = blocks * block_size + positions[start:end] % block_size
+
+
+def prepare_prefill_inputs(input_ids, lookahead, requests, starts, tokens, prefill_len, computed):
+    for request, start, end in _spans(requests, starts):
+        remaining = tokens[request, int(computed[request]) : int(prefill_len[request])]
+        if len(remaining):
+            input_ids[start:end] = remaining[: end - start]
+            following = remaining[end - start :][: len(lookahead)]
+            lookahead[:, request] = 0
+            lookahead[: len(following), request] = following
+
+
+def prepare_positions(requests, starts, computed, positions, seq_lens):
+    seq_lens.zero_()
+    for index, (request, start, end) in enumerate(_spans(requests, starts)):
+        first = int(computed[request])
+        positions[start:end] = torch.arange(first, first + end - start)
+        seq_lens[index] = first + end - start
+
+
+def feed_back_sampled_tokens(input_ids, requests, last, starts, seq_lens, prefill_len, *_):
+    """Returns the rows whose logits are wanted."""
+    for index, (request, _start, end) in enumerate(_spans(requests, starts)):
+        if seq_lens[index] > prefill_len[request]:
+            input_ids[end - 1] = last.view(-1)[request]
+    return starts[1 : len(requests) + 1].long() - 1
+
+
+def record_step(
+    requests, computed, last, counts, sampled, num_sampled, num_rejected, starts, tokens, lengths
+):
+    for index, request in enumerate(requests.tolist()):
+        if request < 0:
+            continue
+        scheduled = 0 if starts is None else starts[index + 1] - starts[index]
+        computed[request] += scheduled - num_rejected[index]
+        if num_sampled[index]:
+            token = int(sampled[index, 0])
+            last.view(-1)[request] = tokens[request, lengths[request]] = token
+            lengths[request] += 1
+            if counts is not None:
+                counts[request, token] += 1
+
+
+def gumbel_sample(logits, requests, temperatures, seeds, positions, apply_temperature, *_):
+    """As on a GPU, the noise depends on the seed and the position alone."""
+    scores = logits.double().numpy().copy()
+    for row, request, position in zip(scores, requests.tolist(), positions.tolist(), strict=True):
+        if temperature := float(temperatures[request]):
+            if apply_temperature:
+                row /= temperature
+            noise = np.random.default_rng([int(seeds[request]) % 2**64, position])
+            row += noise.gumbel(size=len(row))
+    return torch.from_numpy(scores.argmax(-1))
+
+
+REPLACEMENTS = {
+    "cpu_attn_get_scheduler_metadata": new_attention_plans,
+    "gather_block_table_cpu": gather_block_table,
+    "compute_slot_mapping_cpu": compute_slot_mapping,
+    "prepare_prefill_inputs_cpu": prepare_prefill_inputs,
+    "prepare_pos_seq_lens_cpu": prepare_positions,
+    "combine_sampled_and_draft_tokens_cpu": feed_back_sampled_tokens,
+    "post_update_cpu": record_step,
+    "gumbel_sample_cpu": gumbel_sample,
+}

@@ -1,0 +1,47 @@
+import os
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+WORKER = "lorafleet_vllm_cpu.worker.TorchWorker"
+
+
+class TorchPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # needs no C++ compiler
+
+    @classmethod
+    def get_cpu_architecture(cls):
+        return CpuArchEnum.OTHER  # x86 would select a model runner that needs Triton
+
+    @classmethod
+    def import_kernels(cls):
+        """The wheel has none for a CPU."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = os.environ.get("LORAFLEET_VLLM_CPU_WORKER", WORKER)
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 16
+
+        # vLLM's CPU platform overrides these two. Keep them as they would be on a GPU.
+        backend = parallel.distributed_executor_backend
+        async_scheduling = vllm_config.scheduler_config.async_scheduling
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = backend
+        vllm_config.scheduler_config.async_scheduling = async_scheduling
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config):
+        """Any size suits this attention."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        return "lorafleet_vllm_cpu.attention.Backend"
+
+    @classmethod
+    def get_punica_wrapper(cls):
+        return "lorafleet_vllm_cpu.lora.SlotBySlot"

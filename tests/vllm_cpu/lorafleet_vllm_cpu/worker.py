@@ -1,0 +1,16 @@
+from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch, so it comes first
+
+# isort: split
+import torch
+from vllm import _cpu_ops
+
+from lorafleet_vllm_cpu.ops import REPLACEMENTS
+
+
+class TorchWorker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        for name, function in REPLACEMENTS.items():
+            assert hasattr(_cpu_ops, name), f"This vLLM has no {name}."
+            setattr(_cpu_ops, name, function)
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds memory to NUMA nodes
+        super().__init__(*args, **kwargs)
