@@ -1,7 +1,7 @@
 # scripts/setup.sh puts missing tools in .tools/bin. Some systems keep redis-server in /usr/sbin.
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: run test quick lint stubs
+.PHONY: run test quick conformance lint stubs
 
 # Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
 run:
@@ -9,7 +9,7 @@ run:
 	@exec .venv/bin/python examples/demo.py $(ARGS)
 
 test: lint
-	@scripts/setup.sh redis grpcurl strace
+	@scripts/setup.sh redis grpcurl strace weed
 	.venv/bin/pytest
 
 quick:
@@ -17,6 +17,13 @@ quick:
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/pytest -m "not slow"
+
+# Hold the engines to PEFT on this machine's devices: make conformance DEVICE=cuda DTYPE=bfloat16 TP=2
+# PYTHON names an environment to use in place of .venv, such as one with vllm-gaudi.
+conformance:
+	@$(if $(PYTHON),,scripts/setup.sh extras)
+	CONFORMANCE_DEVICE=$(or $(DEVICE),cpu) CONFORMANCE_DTYPE=$(or $(DTYPE),float32) CONFORMANCE_TP=$(or $(TP),1) \
+		$(or $(PYTHON),.venv/bin/python) -m pytest --timeout 3600 tests/deployments/engines/test_conformance.py
 
 lint:
 	@scripts/setup.sh extras buf

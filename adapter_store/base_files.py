@@ -82,8 +82,8 @@ def _download(model: str, revision: str | None, token: str | None) -> Path:
         return snapshot(cached_only=False)  # falls back to the cache when the hub is down
     except GatedRepoError as error:
         raise ConfigurationError(
-            f"The base model {model} is gated. Accept its terms on the hub, and set HF_TOKEN to a "
-            "token of that account."
+            f"The base model {model} is gated. Accept its terms on the hub, and put a token of "
+            "that account in HF_TOKEN, or in the variable that the base's `token_env` names."
         ) from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise ConfigurationError(

@@ -25,6 +25,7 @@ def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, byte
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         text_config = config.get_text_config()
         context_length = text_config.max_position_embeddings
+        num_heads = text_config.num_attention_heads
         tokenizer_json = _tokenizer_json(tokenizer)
     except (ValueError, OSError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
@@ -42,6 +43,9 @@ def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, byte
         architecture=type(model).__name__,
         context_length=context_length,
         vocab_size=text_config.vocab_size,
+        num_heads=num_heads,
+        num_kv_heads=getattr(text_config, "num_key_value_heads", None) or num_heads,
+        quantization=(getattr(config, "quantization_config", None) or {}).get("quant_method"),
         modules=dict(_modules(model)),
         text=TextFormat(
             tokenizer=hashlib.sha256(tokenizer_json).hexdigest(),

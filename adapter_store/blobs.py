@@ -9,15 +9,17 @@ import asyncio
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import obstore
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
 
-from lorafleet.errors import CorruptDataError, UnavailableError
+from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +35,16 @@ def upload_area(upload_id: str) -> str:
 
 
 class Blobs:
-    def __init__(self, location: str) -> None:
-        self._store: ObjectStore = (
-            from_url(location)
-            if "://" in location
-            else LocalStore(location, mkdir=True, automatic_cleanup=True)
-        )
+    def __init__(self, location: str, options: Mapping[str, str] | None = None) -> None:
+        """`location` is a folder, `s3://bucket/prefix` or `gs://bucket/prefix`."""
+        try:
+            self._store = _open(location, dict(options or {}))
+        except (BaseError, OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigurationError(
+                f"Cannot open the blob store {location}. Check `blob_store` and `blob_options`: "
+                f"{cause}"
+            ) from None
 
     async def put(self, area: str, file: Path) -> str:
         """Store a file durably, and return its digest. Storing it again mends a damaged copy."""
@@ -67,6 +73,23 @@ class Blobs:
         with _answering("delete a file"):
             for digest in set(digests):
                 await obstore.delete_async(self._store, f"{area}/{digest}")
+
+
+def _open(location: str, options: Any) -> ObjectStore:
+    if "://" not in location:
+        return LocalStore(location, mkdir=True, automatic_cleanup=True)
+    endpoint = options.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")
+    return from_url(
+        location,
+        config=options,
+        # The default limit is on a whole download, which a large adapter may outlast.
+        client_options={
+            "allow_http": endpoint.startswith("http://"),
+            "timeout": timedelta(minutes=10),
+        },
+        # Requests are waiting, so give up in seconds rather than minutes.
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=20)},
+    )
 
 
 @contextmanager

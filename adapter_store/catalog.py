@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from adapter_store.database import Database, key
-from adapter_store.names import DEFAULT_ALIAS, Reference
+from adapter_store.names import DEFAULT_ALIAS, FullName, Reference
 from adapter_store.records import Alias, Base, Content, Origin, Push, Version
 
 PUSH_KEPT_S = 24 * 3600
@@ -67,6 +67,9 @@ class Catalog:
             return await self._version(adapter, reference.selector)
         stored = await self._database.hget(adapter, f"alias:{reference.selector}")
         return await self._version(adapter, _number(stored)) if stored else None
+
+    async def find(self, name: FullName) -> Version | None:
+        return await self._version(_adapter_key(name.tenant, name.name), name.number)
 
     async def versions(self, tenant: str, name: str) -> list[Version]:
         fields = await self._database.hgetall(_adapter_key(tenant, name))

@@ -7,6 +7,7 @@ from lorafleet.errors import InvalidRequestError
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 DEFAULT_ALIAS = "default"
+DEFAULT_TENANT = "default"
 
 
 def quoted(text: str) -> str:
@@ -37,3 +38,22 @@ class Reference:
             return None
         name, selector = match[1], match[2] or DEFAULT_ALIAS
         return cls(name, int(selector) if selector.isdigit() else selector)
+
+
+@dataclass(frozen=True)
+class FullName:
+    """One version among all tenants': `acme/support@3`, or `support@3` for the tenant `default`."""
+
+    tenant: str
+    name: str
+    number: int
+
+    @classmethod
+    def parse(cls, text: str) -> "FullName":
+        match = re.fullmatch(rf"(?:({NAME})/)?({NAME})@([0-9]+)", text)
+        if not match:
+            raise ValueError(f"write {quoted(text)} as NAME@VERSION or TENANT/NAME@VERSION")
+        return cls(match[1] or DEFAULT_TENANT, match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"{self.tenant}/{self.name}@{self.number}"

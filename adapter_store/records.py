@@ -6,6 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from adapter_store.names import FullName
+
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -51,6 +53,9 @@ class Base(Record):
     architecture: str
     context_length: int
     vocab_size: int
+    num_heads: int = 1
+    num_kv_heads: int = 1
+    quantization: str | None = None  # the checkpoint's own method
     modules: dict[str, Module]  # by transformers' module path
     text: TextFormat
 
@@ -86,6 +91,10 @@ class Version(Record):
     @property
     def label(self) -> str:
         return f"{self.name}@{self.number}"
+
+    @property
+    def full_name(self) -> FullName:
+        return FullName(self.content.tenant, self.name, self.number)
 
 
 class Alias(Record):

@@ -8,9 +8,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from adapter_store.database import Database, key
+from adapter_store.names import DEFAULT_TENANT
 from adapter_store.records import Record
-
-DEFAULT_TENANT = "default"
 
 Scope = Literal["infer", "manage", "admin"]
 
@@ -41,6 +40,13 @@ def hash_key(api_key: str) -> str:
 class Tenants:
     def __init__(self, database: Database) -> None:
         self._database = database
+
+    async def names(self) -> list[str]:
+        return sorted(await self._database.hkeys(key("tenants")))
+
+    async def admin_key_hash(self) -> str | None:
+        key_hash: str | None = await self._database.hget(key("fleet"), "admin_key")
+        return key_hash
 
     async def add_key(self, key_hash: str, grant: Grant) -> None:
         async with self._database.pipeline() as pipe:

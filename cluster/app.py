@@ -1,13 +1,17 @@
 """The Ray Serve application: gateways in front of intake and each pool's replicas."""
 
+import hashlib
+from dataclasses import asdict
+from importlib import metadata
 from typing import Any
 
 from ray import serve
 from ray.serve import Application
 
-from cluster.config import FleetConfig
+from cluster.config import FleetConfig, Gateways
 from cluster.gateway.deployment import Gateway
-from cluster.ray_internals import GATEWAY_ENVIRONMENT, pinning_router
+from cluster.ray_internals import GATEWAY_ENVIRONMENT, HEAD_NODE, pinning_router, versioned
+from deployments.hardware import HARDWARE
 from deployments.intake.deployment import Intake
 from deployments.replica import Replica
 from deployments.settings import BaseSource, Pool, Storage
@@ -23,26 +27,60 @@ COMMON: dict[str, Any] = {
 }
 
 
-def build(config: FleetConfig, storage: Storage, host: str, admin_key_hash: str) -> Application:
+def build(config: FleetConfig, storage: Storage, admin_key_hash: str) -> Application:
     pools = {
         pool.name: _replicas(base, pool, storage) for base in config.bases for pool in base.pools
     }
     intake = serve.deployment(name="intake", ray_actor_options={"num_cpus": 0}, **COMMON)(Intake)
     gateway = serve.deployment(
         name="gateway",
+        num_replicas=config.gateway.replicas,
         max_replicas_per_node=1,  # each takes the same two ports
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": GATEWAY_ENVIRONMENT}},
+        ray_actor_options=_gateway_options(config.gateway),
         **COMMON,
     )(Gateway)
-    return gateway.bind(config, storage, host, admin_key_hash, intake.bind(storage), pools)
+    return gateway.bind(config, storage, admin_key_hash, intake.bind(storage), pools)
+
+
+def replica_options(pool: Pool) -> dict[str, Any]:
+    """One actor asks for all of a replica's devices, so they are on one node and go together."""
+    hardware = HARDWARE[pool.hardware]
+    devices = {hardware.resource: pool.tensor_parallel} if hardware.resource else {}
+    return {
+        "num_cpus": pool.num_cpus,
+        "num_gpus": devices.pop("GPU", 0),  # Ray takes this one resource under another name
+        "resources": devices,
+        "label_selector": pool.node_labels,
+        "runtime_env": {"env_vars": hardware.environment | pool.env},
+    }
+
+
+def _gateway_options(gateways: Gateways) -> dict[str, Any]:
+    on_the_head = gateways.replicas == 1 and not gateways.node_labels  # where clients can find it
+    return {
+        "num_cpus": 0,
+        "resources": HEAD_NODE if on_the_head else {},
+        "label_selector": gateways.node_labels,
+        "runtime_env": {"env_vars": GATEWAY_ENVIRONMENT},
+    }
 
 
 def _replicas(base: BaseSource, pool: Pool, storage: Storage) -> Application:
     deployment = serve.deployment(
         name=f"pool-{pool.name}",
         num_replicas=pool.replicas,
-        ray_actor_options={"num_cpus": pool.cpus or 1},
+        ray_actor_options=replica_options(pool),
         request_router_config=pinning_router(),
         **COMMON,
     )(Replica)
-    return deployment.bind(base, pool, storage)
+    token = base.read_token()
+    # A replica takes minutes to start, so deploying again restarts it only if it would differ.
+    identity = (
+        metadata.version("lorafleet"),
+        base.model_dump(exclude={"pools"}),
+        pool.model_dump(exclude={"replicas"}),
+        asdict(storage),
+        token,
+    )
+    version = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    return versioned(deployment, version).bind(base, pool, storage, token)

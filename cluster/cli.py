@@ -28,11 +28,22 @@ def serve(
     grpc_port: Annotated[int | None, Option(show_default="50051")] = None,
     http_port: Annotated[int | None, Option(show_default="8080")] = None,
     config: Annotated[Path | None, Option(help="A YAML file. Flags override it.")] = None,
+    ray_address: Annotated[
+        str | None, Option(help="Deploy on this running Ray cluster, and return.")
+    ] = None,
 ) -> None:
-    """Run a fleet on this machine until Ctrl-C."""
+    """Run a fleet on this machine until Ctrl-C, or deploy one on a Ray cluster."""
+    from cluster import remote
     from cluster.config import load
-    from cluster.local.fleet import run
+    from cluster.local import fleet
+    from deployments.hardware import local_hardware_for
 
     pool_flags = {"engine": engine, "replicas": replicas, "slots": slots, "dtype": dtype}
+    if engine and not config:
+        pool_flags["hardware"] = local_hardware_for(engine)
     fleet_flags = {"data_dir": data_dir, "grpc_port": grpc_port, "http_port": http_port}
-    run(load(config, model, pool_flags, fleet_flags), typer.echo)
+    settings = load(config, model, pool_flags, fleet_flags)
+    if ray_address:
+        remote.run(settings, ray_address, typer.echo)
+    else:
+        fleet.run(settings, typer.echo)

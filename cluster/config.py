@@ -1,14 +1,15 @@
 """The fleet's configuration: a YAML file, with the command line's flags laid over it."""
 
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from cluster.validation import explain
-from deployments.settings import BaseSource, Settings
+from deployments.settings import BaseSource, Pool, Settings
 from lorafleet.errors import ConfigurationError
 from lorafleet.local import default_data_dir
 
@@ -17,19 +18,35 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
+class Gateways(Settings):
+    replicas: PositiveInt = 1  # at most one on a node
+    node_labels: dict[str, str] = Field({})  # with none, a single gateway runs on the head node
+    host: str = "127.0.0.1"
+
+
 class FleetConfig(Settings):
     bases: tuple[BaseSource, ...] = Field(min_length=1)
+    retired_bases: tuple[str, ...] = ()
+    gateway: Gateways = Gateways()
     grpc_port: Port = 50051
     http_port: Port = 8080
     data_dir: Path = Field(default_factory=default_data_dir)
+    redis_url: str | None = Field(None, pattern="^(rediss?|unix)://", repr=False)
+    blob_store: str | None = Field(None, pattern="^(s3://.|gs://.|/)")
+    blob_options: dict[str, str] = Field({}, repr=False)
+    cache_dir: Path | None = None
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [pool for base in self.bases for pool in base.pools]
 
     @model_validator(mode="after")
     def _no_repeats(self) -> Self:
         if self.grpc_port == self.http_port:
             raise ValueError("grpc_port and http_port must differ")
         for kind, names in [
-            ("bases have the id", [base.id for base in self.bases]),
-            ("pools have the name", [pool.name for base in self.bases for pool in base.pools]),
+            ("bases have the id", [*(base.id for base in self.bases), *self.retired_bases]),
+            ("pools have the name", [pool.name for pool in self.pools]),
         ]:
             name, count = Counter(names).most_common(1)[0]
             if count > 1:
@@ -45,12 +62,12 @@ def load(
     if model and "bases" in settings:
         raise ConfigurationError(f"{file} already names the bases. Leave out --model.")
     settings.setdefault("bases", [{"model": model or DEFAULT_MODEL}])
+    for base in _mappings(settings["bases"]):
+        for pool in _mappings(base.setdefault("pools", [{}])):
+            pool.update(_given(pool_flags))
+    secrets = {"redis_url": os.environ.get("LORAFLEET_REDIS_URL") or None}
     try:
-        config = FleetConfig.model_validate(settings | _given(fleet_flags))
-        flagged = config.model_dump(exclude_unset=True)
-        for base in flagged["bases"]:
-            base["pools"] = [pool | _given(pool_flags) for pool in base.get("pools", [{}])]
-        return FleetConfig.model_validate(flagged)
+        return FleetConfig.model_validate(settings | _given(fleet_flags | secrets))
     except ValidationError as error:
         raise ConfigurationError(f"The configuration is not valid. {explain(error)}") from None
 
@@ -69,3 +86,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def _mappings(items: Any) -> list[dict[str, Any]]:
+    """Whatever else the file has there is left for validation to name."""
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

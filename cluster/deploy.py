@@ -1,7 +1,9 @@
 """Puts the application on the connected Ray cluster, and waits until it serves."""
 
+import logging
 import re
 import time
+from collections.abc import Callable
 
 from ray import serve
 from ray.serve.schema import ApplicationStatus
@@ -12,19 +14,28 @@ from deployments.settings import Storage
 from lorafleet.errors import ConfigurationError, LorafleetError
 
 # How one of our errors ends the traceback in a deployment's status.
-OUR_ERROR = re.compile(r"^lorafleet\.errors\.ConfigurationError: (.*)", re.MULTILINE | re.DOTALL)
+OUR_ERROR = re.compile(r".*^lorafleet\.errors\.ConfigurationError: (.*)", re.MULTILINE | re.DOTALL)
 
 
-def deploy(config: FleetConfig, storage: Storage, host: str, admin_key_hash: str) -> None:
-    app = build(config, storage, host, admin_key_hash)
-    target = serve.RunTarget(app, name=APP_NAME, route_prefix=None)
-    serve.run_many([target], wait_for_applications_running=False)
+def deploy(
+    config: FleetConfig, storage: Storage, admin_key_hash: str, say: Callable[[str], None]
+) -> None:
+    logging.disable(logging.INFO)  # Serve resets its own logger's level at each call
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+    app = serve.RunTarget(build(config, storage, admin_key_hash), APP_NAME, route_prefix=None)
+    serve.run_many([app], wait_for_applications_running=False)
+
+    said: set[str] = set()
     while (status := serve.status().applications[APP_NAME]).status != ApplicationStatus.RUNNING:
         messages = [deployment.message for deployment in status.deployments.values()]
         for message in messages:
             # Serve would try again, but a wrong configuration stays wrong.
-            if cause := OUR_ERROR.search(message):
+            if cause := OUR_ERROR.match(message):
                 raise ConfigurationError(cause[1].strip())
+            waiting = message.partition("Total resources available")[0]
+            if "to be scheduled" in waiting and waiting not in said:
+                said.add(waiting)
+                say(message)
         if status.status == ApplicationStatus.DEPLOY_FAILED:
             raise LorafleetError("\n".join(["The fleet did not start.", status.message, *messages]))
         time.sleep(0.2)

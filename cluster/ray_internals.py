@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
+from ray.serve import Deployment
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
@@ -15,6 +16,7 @@ from deployments.engines.contract import Request
 from deployments.replica import Reply
 
 ABORT_TIMEOUT_S = 30
+HEAD_NODE = {"node:__internal_head__": 0.001}  # a resource that only the head has
 
 # Handle calls stay on the gateway's own loop, which saves two thread hops a message.
 GATEWAY_ENVIRONMENT = {
@@ -41,6 +43,12 @@ class PinningRouter(RequestRouter):
 
 def pinning_router() -> RequestRouterConfig:
     return RequestRouterConfig(request_router_class=PinningRouter)  # type: ignore[arg-type]
+
+
+def versioned(deployment: Deployment, version: str) -> Deployment:
+    """Serve keeps a deployment's replicas for as long as its version stays the same."""
+    deployment._version = version
+    return deployment
 
 
 class PoolHandle:

@@ -12,14 +12,16 @@ from deployments.settings import BaseSource
 from lorafleet.errors import ConfigurationError
 
 
-def download(source: BaseSource, pinned: Base | None) -> tuple[Path, str | None]:
+def download(source: BaseSource, pinned: Base | None, token: str | None) -> tuple[Path, str | None]:
     """The base's folder and commit."""
-    return locate(source.model, source.revision or (pinned.commit if pinned else None))
+    return locate(source.model, source.revision or (pinned.commit if pinned else None), token)
 
 
-async def open_base(source: BaseSource, catalog: Catalog, blobs: Blobs) -> tuple[Base, Path]:
+async def open_base(
+    source: BaseSource, token: str | None, catalog: Catalog, blobs: Blobs
+) -> tuple[Base, Path]:
     pinned = await catalog.base(source.id)
-    folder, commit = await asyncio.to_thread(download, source, pinned)
+    folder, commit = await asyncio.to_thread(download, source, pinned, token)
     if pinned:
         found = await asyncio.to_thread(fingerprint, folder)
     else:

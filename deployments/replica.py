@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import redis
 from cachetools import TTLCache
 
 from adapter_store import database
-from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.placement import Lease, Tier
-from adapter_store.records import Content
-from deployments import identity
+from adapter_store.records import Base, Content
+from deployments import identity, tensor_parallel
 from deployments.engines.contract import EngineSettings, Output, Request
-from deployments.engines.factory import start_engine
+from deployments.engines.kinds import ENGINES
 from deployments.pinning import open_base
 from deployments.residency.folder import claim_folder
 from deployments.residency.tiers import Residency
@@ -33,48 +33,43 @@ REPORT_GAP_S = 0.05
 
 @dataclass(frozen=True)
 class Reply:
-    pool: str
     replica: str  # may differ from the one asked for, if that has just gone
     tier: Tier | None  # where the adapter was found
     output: Output
 
 
 class Replica:
-    async def __init__(self, source: BaseSource, pool: Pool, storage: Storage) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, source: BaseSource, pool: Pool, storage: Storage, hub_token: str | None
+    ) -> None:
         self._id = identity.replica_id()
-        self._pool = pool
         self._requests: Counter[str] = Counter()  # by gateway
         self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request
-        self._aborted = TTLCache[str, bool](maxsize=10_000, ttl=60)
+        self._aborted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
         self._changed = asyncio.Event()
         self._cleanup = AsyncExitStack()
 
         store = await database.connect(storage.redis_url)
-        blobs = Blobs(storage.blobs)
-        base, folder = await open_base(source, Catalog(store), blobs)
-        settings = EngineSettings(
-            model=folder,
-            device=pool.hardware,
-            dtype=pool.dtype,
-            slots=pool.slots,
-            max_rank=pool.max_rank,
-            context_length=pool.context_for(base),
-            threads=pool.cpus or 1,
-            kv_cache_bytes=pool.kv_cache,
-            options=pool.engine_options,
-        )
+        catalog, blobs = Catalog(store), storage.open_blobs()
+        base, folder = await open_base(source, hub_token, catalog, blobs)
+        tensor_parallel.check_size(pool, base)
         cache_folder = self._cleanup.enter_context(claim_folder(storage.cache_dir))
-        self._engine = await asyncio.to_thread(start_engine, pool.engine, settings)
+        settings = _engine_settings(pool, base, folder)
+        self._engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
         self._cleanup.push_async_callback(self._engine.close)
         self._residency = Residency(
             self._engine,
             blobs,
             cache_folder,
             slots=pool.slots,
-            host_bytes=pool.host_cache,
+            host_bytes=pool.host_bytes,
             disk_bytes=pool.disk_cache,
             on_change=self._changed.set,
         )
+        if (names := pool.capabilities.fixed_set) is not None:
+            # One that its tenant has deleted since is left out, rather than fail the whole pool.
+            fixed = [version.content for name in names if (version := await catalog.find(name))]
+            await self._cleanup.enter_async_context(self._residency.fixed_to(fixed))
         lease = Lease(store, identity.cluster_id(), self._id)
         self._cleanup.push_async_callback(lease.give_up)
         self._cleanup.callback(asyncio.create_task(self._keep_reporting(lease)).cancel)
@@ -89,7 +84,7 @@ class Replica:
                 aclosing(self._engine.generate(request)) as outputs,
             ):
                 async for output in outputs:
-                    yield Reply(self._pool.name, self._id, tier, output)
+                    yield Reply(self._id, tier, output)
                     if not output.finish_reason:
                         await asyncio.sleep(COALESCE_S)
 
@@ -133,3 +128,18 @@ class Replica:
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._changed.wait()
+
+
+def _engine_settings(pool: Pool, base: Base, folder: Path) -> EngineSettings:
+    return EngineSettings(
+        model=folder,
+        device=pool.hardware,
+        dtype=pool.dtype,
+        slots=pool.slots,
+        max_rank=pool.max_rank,
+        context_length=pool.context_for(base),
+        threads=pool.num_cpus,
+        tensor_parallel=pool.tensor_parallel,
+        kv_cache_bytes=pool.kv_cache and int(pool.kv_cache),
+        options=pool.engine_options,
+    )

@@ -1,72 +1,155 @@
 """What the deployments are told: their base, their pool, and where the fleet's data is."""
 
+import os
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, model_validator
 
+from adapter_store.blobs import Blobs
 from adapter_store.capabilities import Capabilities
-from adapter_store.names import NAME
+from adapter_store.names import NAME, FullName
 from adapter_store.records import Base
+from deployments.engines.kinds import ENGINES, quantization
+from deployments.hardware import HARDWARE
+from lorafleet.errors import ConfigurationError
 
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
 class Pool(Settings):
     """One base on one kind of hardware with one engine."""
 
-    name: str = Field("default", pattern=f"^{NAME}$")
-    hardware: Literal["cpu"] = "cpu"
-    engine: Literal["builtin"] = "builtin"
+    name: str = Field(pattern=f"^{NAME}$")
+    hardware: str
+    engine: str
+    dtype: str
+    slots: PositiveInt
+    max_rank: PositiveInt
     replicas: PositiveInt = 1
-    slots: PositiveInt = 32
-    max_rank: PositiveInt = 256
-    dtype: Literal["float32"] = "float32"
+    tensor_parallel: PositiveInt = 1
     context_length: PositiveInt | None = None  # None: the model's
-    cpus: PositiveInt | None = None  # for each replica. None: an even share of a local machine
+    cpus: PositiveInt | None = None  # for each replica
     kv_cache: Size | None = None  # None: the engine chooses
     host_cache: Size = ByteSize(2 << 30)
     disk_cache: Size = ByteSize(16 << 30)
+    adapters: tuple[str, ...] | None = None  # a fixed set. None: any, loaded on demand
+    node_labels: dict[str, str] = {}
+    env: dict[str, str] = {}
     engine_options: dict[str, Any] = {}
 
-    @property
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_hardwares_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        name = fields.get("hardware", "cpu")
+        _require("hardware", name, tuple(HARDWARE))
+        hardware = HARDWARE[name]
+        defaults = {"hardware": name, "engine": hardware.engines[0], "dtype": hardware.dtypes[0]}
+        return defaults | {"slots": hardware.slots, "max_rank": hardware.max_rank} | fields
+
+    @model_validator(mode="after")
+    def _check_against_the_engine(self) -> Self:
+        hardware = HARDWARE[self.hardware]
+        _require(f"engine on {self.hardware}", self.engine, hardware.engines)
+        engine = ENGINES[self.engine]
+        dtypes = [dtype for dtype in hardware.dtypes if dtype in engine.dtypes]
+        _require(f"dtype of {self.engine} on {self.hardware}", self.dtype, dtypes)
+        if self.max_rank > (engine.max_rank or self.max_rank):
+            raise ValueError(f"max_rank can be at most {engine.max_rank} with {self.engine}")
+        if self.tensor_parallel > 1 and not engine.has_tensor_parallelism:
+            raise ValueError(f"{self.engine} has no tensor parallelism; use the engine vllm")
+        if len(self.capabilities.fixed_set or ()) > self.slots:
+            raise ValueError(
+                f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
+            )
+        return self
+
+    @cached_property
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            features=frozenset(),
+            features=ENGINES[self.engine].features,
             max_rank=self.max_rank,
-            max_adapter_bytes=min(self.host_cache, self.disk_cache),
+            max_adapter_bytes=min(self.host_bytes or self.disk_cache, self.disk_cache),
+            fixed_set=None
+            if self.adapters is None
+            else frozenset(map(FullName.parse, self.adapters)),
         )
+
+    @property
+    def host_bytes(self) -> int | None:
+        return self.host_cache if ENGINES[self.engine].has_host_tier else None
+
+    @property
+    def num_cpus(self) -> int:
+        return self.cpus or HARDWARE[self.hardware].cpus * self.tensor_parallel
 
     def context_for(self, base: Base) -> int:
         return min(self.context_length or base.context_length, base.context_length)
+
+    def quantization_for(self, base: Base) -> str:
+        return quantization(self.engine_options, base.quantization)
 
 
 class BaseSource(Settings):
     """A base model, and the pools that run it."""
 
     model: str = Field(min_length=1)  # a hub id, or a folder
-    id: str = Field(min_length=1)  # what requests call it. Default: the hub id, or folder's name
+    id: str = Field(min_length=1)  # what requests call it
     revision: str | None = None  # None: the pinned commit, or at first the newest
-    pools: tuple[Pool, ...] = Field((Pool(),), min_length=1)
+    token_env: str | None = None  # the variable that holds a gated model's token
+    pools: tuple[Pool, ...] = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
-    def _name_after_the_model(cls, fields: Any) -> Any:
+    def _name_things_after_the_model(cls, fields: Any) -> Any:
         if not isinstance(fields, dict) or not isinstance(model := fields.get("model"), str):
             return fields
-        folder = Path(model).expanduser()
+        folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
         if model and folder.is_dir():
-            return {"id": folder.resolve().name} | fields | {"model": str(folder.resolve())}
-        return {"id": folder.name if folder.is_absolute() else model} | fields
+            model = str(folder := folder.resolve())
+        fields = {"id": folder.name if folder.is_absolute() else model, "pools": [{}]} | fields
+        if isinstance(pools := fields["pools"], list):
+            stem = "-".join(re.findall(r"[A-Za-z0-9.]+", str(fields["id"])))[-60:].lstrip("-.")
+            names = [stem, *(f"{stem}-{number + 1}" for number in range(1, len(pools)))]
+            fields["pools"] = [
+                {"name": name} | pool if isinstance(pool, dict) else pool
+                for name, pool in zip(names, pools, strict=False)
+            ]
+        return fields | {"model": model}
+
+    @property
+    def capabilities(self) -> dict[str, Capabilities]:
+        return {pool.name: pool.capabilities for pool in self.pools}
+
+    def read_token(self) -> str | None:
+        if self.token_env and not os.environ.get(self.token_env):
+            raise ConfigurationError(
+                f"The base {self.id} takes its hub token from {self.token_env}, which is not set."
+            )
+        return os.environ[self.token_env].strip() if self.token_env else None
 
 
 @dataclass(frozen=True)
 class Storage:
     redis_url: str = field(repr=False)  # may hold a password
-    blobs: str
+    blob_store: str
+    blob_options: dict[str, str] = field(repr=False)
     cache_dir: Path  # on each replica's own node
+
+    def open_blobs(self) -> Blobs:
+        return Blobs(self.blob_store, self.blob_options)
+
+
+def _require(setting: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"the {setting} must be {' or '.join(choices)}, not {value!r}")

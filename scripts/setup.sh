@@ -1,7 +1,7 @@
 #!/bin/sh
 # Sets up whichever of the named things are missing, and says so as it goes.
 #   runtime, development, extras   the locked environment in .venv, each larger than the last
-#   uv, buf, grpcurl               in .tools/, unless already on PATH
+#   uv, buf, grpcurl, weed         in .tools/, unless already on PATH
 #   redis, strace                  from the system's package manager
 set -eu
 cd "$(dirname "$0")/.."
@@ -71,11 +71,12 @@ setup_environment() {
     uv sync --locked --inexact "$@"
 }
 
+# Takes a program, and its package if that has another name.
 from_conda_forge() {
     conda=$(command -v micromamba || command -v mamba || command -v conda) || return
     say "Installing $1 from conda-forge into .tools/"
     rm -rf "${tools:?}/$1"
-    "$conda" create --yes --quiet --prefix "$tools/$1" --override-channels -c conda-forge "$1" &&
+    "$conda" create --yes --quiet --prefix "$tools/$1" --override-channels -c conda-forge "${2:-$1}" &&
         link_tool "$1/bin/$1"
 }
 
@@ -86,7 +87,7 @@ buf_from_npm() {
 }
 
 do_without() {
-    say "$1 is missing. Put it on PATH (brew install $1), or install micromamba and try again."
+    say "$1 is missing. Put it on PATH, or install micromamba and try again."
     [ "${CI:-}" != true ] || exit 1
     say "Going on without the checks that need $1."
 }
@@ -101,6 +102,7 @@ for thing in "$@"; do
         strace) setup_strace ;;
         buf) has buf || from_conda_forge buf || buf_from_npm || do_without buf ;;
         grpcurl) has grpcurl || from_conda_forge grpcurl || do_without grpcurl ;;
+        weed) has weed || from_conda_forge weed seaweedfs || do_without "weed (SeaweedFS)" ;;
         *) fail "Cannot set up '$thing'." ;;
     esac
 done

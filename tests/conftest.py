@@ -1,3 +1,5 @@
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -5,6 +7,7 @@ import pytest
 
 from adapter_store import database
 from cluster.local.redis_server import find_redis, running_redis
+from tests.s3 import running_s3
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +25,11 @@ async def store(redis_url):
     async with await database.connect(redis_url) as connection:
         yield connection
         await connection.flushall()
+
+
+@pytest.fixture(scope="session")
+def s3_options(tmp_path_factory):
+    if not (shutil.which("weed") or os.getenv("CI")):
+        pytest.skip("needs SeaweedFS")
+    with running_s3(tmp_path_factory.mktemp("s3")) as options:
+        yield options

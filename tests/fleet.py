@@ -1,5 +1,6 @@
 """Runs `lorafleet serve` as a user would, and watches what it starts."""
 
+import ipaddress
 import os
 import signal
 import socket
@@ -27,6 +28,10 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -48,7 +53,7 @@ class Fleet:
         self.flags = ["--data-dir", self.data_dir]
         self.flags += ["--grpc-port", self.grpc_port, "--http-port", self.http_port]
         if config:
-            (folder / "fleet.yaml").write_text(yaml.safe_dump(config))
+            self.configure(config)
             self.flags += ["--config", folder / "fleet.yaml"]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LORAFLEET_")}
         self.env = inherited | {
@@ -58,6 +63,9 @@ class Fleet:
             MARK: str(folder),
             **(env or {}),
         }
+
+    def configure(self, config):
+        (self.folder / "fleet.yaml").write_text(yaml.safe_dump(config))
 
     @contextmanager
     def serving(self, *flags):
@@ -104,6 +112,12 @@ class Fleet:
                     found.append(process)
         return found
 
+    def sockets(self):
+        return [c.laddr for p in self.processes() for c in p.net_connections() if not c.raddr]
+
+    def exposed_sockets(self):
+        return [address for address in self.sockets() if not is_loopback(address.ip)]
+
     @property
     def key(self):
         return (
@@ -126,7 +140,7 @@ class Fleet:
     def cli(self, *arguments):
         command = [str(word) for word in (self.program[-1], *arguments)]
         return subprocess.run(
-            command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=120
+            command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=400
         )
 
     def replicas(self):

@@ -7,7 +7,6 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from adapter_store import database
-from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.tenants import Tenants
 from cluster.config import FleetConfig
@@ -33,14 +32,13 @@ class Gateway:
         self,
         config: FleetConfig,
         storage: Storage,
-        host: str,
         admin_key_hash: str,
         intake: DeploymentHandle[Any],
         pools: dict[str, DeploymentHandle[Any]],
     ) -> None:
         self._running = AsyncExitStack()
         store = await database.connect(storage.redis_url)
-        catalog, tenants, blobs = Catalog(store), Tenants(store), Blobs(storage.blobs)
+        catalog, tenants, blobs = Catalog(store), Tenants(store), storage.open_blobs()
         await tenants.set_admin_key(admin_key_hash)
 
         auth = Authenticator(tenants)
@@ -52,7 +50,7 @@ class Gateway:
         self._running.callback(self._mirroring.cancel)
 
         grpc_server = serving_grpc(
-            f"{host}:{config.grpc_port}",
+            f"{config.gateway.host}:{config.grpc_port}",
             InferenceService(auth, inference),
             AdapterService(auth, directory, catalog, blobs, intake),
             FleetService(auth, directory, catalog, dispatcher),
@@ -60,7 +58,7 @@ class Gateway:
         )
         await self._running.enter_async_context(grpc_server)
         api = OpenAiApi(auth, directory, catalog, inference, dispatcher.has_replicas)
-        http_server = serving_http(host, config.http_port, api.app, DRAIN_S)
+        http_server = serving_http(config.gateway.host, config.http_port, api.app, DRAIN_S)
         await self._running.enter_async_context(http_server)
 
     async def check_health(self) -> None:

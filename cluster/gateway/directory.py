@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from adapter_store.blobs import BASES, Blobs
+from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.names import Reference, quoted
 from adapter_store.records import Base, Content, TextFormat, Version
@@ -91,11 +92,10 @@ class Directory:
                 f"{version.label} was made for {version.content.base}, which this fleet is not "
                 "serving. Its operator can add that base."
             )
-        reasons = [(pool, pool.capabilities.why_not(version.content)) for pool in source.pools]
-        if pools := tuple(pool for pool, reason in reasons if reason is None):
-            return pools
-        details = " ".join(f"Pool {pool.name}: {reason}." for pool, reason in reasons)
-        raise ConfigurationError(f"No pool can serve {version.label} any more. {details}")
+        content, name = version.content, version.full_name
+        if reasons := why_none(source.capabilities, content, name):
+            raise ConfigurationError(f"No pool can serve {version.label} any more. {reasons}")
+        return tuple(pool for pool in source.pools if not pool.capabilities.why_not(content, name))
 
     async def _look_up_base(self, base_id: str) -> Base:
         if base := await self._catalog.base(base_id):

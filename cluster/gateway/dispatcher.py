@@ -10,11 +10,14 @@ import redis
 
 from adapter_store.database import Database
 from adapter_store.placement import NO_REPORT, Report, Tier, read_reports
+from adapter_store.records import Content
 from cluster.gateway.directory import Model
 from cluster.ray_internals import PoolHandle
-from cluster.scheduling.routing import Candidate, choose
+from cluster.scheduling import routing
+from cluster.scheduling.routing import Candidate
 from deployments.engines.contract import Request
 from deployments.replica import Reply
+from deployments.settings import Pool
 from lorafleet.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -34,16 +37,27 @@ class Dispatcher:
         # This gateway's open requests, by replica and digest. They count before any report does.
         self._sent: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
 
-    async def generate(self, model: Model, request: Request) -> AsyncGenerator[Reply, None]:
-        pool_of = {r: pool for pool in model.pools for r in self.pools[pool.name].replicas()}
+    def choose(self, model: Model, request: Request) -> tuple[Pool, str]:
+        """A pool and one of its replicas."""
+        length = len(request.prompt) + request.max_tokens
+        pool_of = {
+            replica: pool
+            for pool in model.pools
+            if pool.context_for(model.base) >= length
+            for replica in self.pools[pool.name].replicas()
+        }
         if not pool_of:
             raise UnavailableError(f"No replica for {model.label} is running. Try again shortly.")
-        candidates = [self._candidate(replica, request.digest) for replica in pool_of]
-        target = choose(request.digest, candidates).replica
-        replies = self.pools[pool_of[target].name].generate(
-            request, model.content, self._gateway, target
-        )
-        with self._counting(target, request.digest):
+        candidates = [self._candidate(r, pool, request.digest) for r, pool in pool_of.items()]
+        replica = routing.choose(request.digest, candidates).replica
+        return pool_of[replica], replica
+
+    async def generate(
+        self, pool: Pool, replica: str, request: Request, content: Content | None
+    ) -> AsyncGenerator[Reply, None]:
+        """Start it straight after `choose`, so that the next choice counts this request."""
+        replies = self.pools[pool.name].generate(request, content, self._gateway, replica)
+        with self._counting(replica, request.digest):
             async with aclosing(replies):
                 async for reply in replies:
                     if request.digest and (report := self._reports.get(reply.replica)):
@@ -66,12 +80,13 @@ class Dispatcher:
                 await asyncio.sleep(1)
             await asyncio.sleep(MIRROR_PERIOD_S)
 
-    def _candidate(self, replica: str, digest: str | None) -> Candidate:
+    def _candidate(self, replica: str, pool: Pool, digest: str | None) -> Candidate:
         report = self._reports.get(replica, NO_REPORT)
         sent = self._sent.get(replica, Counter())
         others = sum(n for gateway, n in report.status.requests.items() if gateway != self._gateway)
         tier = Tier.SLOT if sent[digest] else report.tiers.get(digest or "", Tier.STORE)
-        return Candidate(replica, sent.total() + others, tier)
+        rank_class = pool.max_rank if pool.adapters is None else 0
+        return Candidate(replica, sent.total() + others, tier, rank_class)
 
     @contextmanager
     def _counting(self, replica: str, digest: str | None) -> Iterator[None]:

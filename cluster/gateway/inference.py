@@ -5,7 +5,7 @@ import secrets
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cluster.gateway.answer import Answer
 from cluster.gateway.directory import Directory, Model
@@ -42,20 +42,25 @@ class Inference:
         codec = await self._directory.codec(model.text)
         prompt_ids = await asyncio.to_thread(codec.encode, prompt)
         request = _request(tenant, model, prompt_ids, options)
-        length = len(prompt_ids) + request.max_tokens
-        roomy = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
         answer = Answer(request, codec, options.stop)
-        return Generating(request.prompt, self._parts(replace(model, pools=roomy), request, answer))
+        return Generating(request.prompt, self._parts(model, request, answer))
 
     async def _parts(
         self, model: Model, request: Request, answer: Answer
     ) -> AsyncGenerator[pb.Generation, None]:
-        async with aclosing(self._dispatcher.generate(model, request)) as replies:
+        pool, replica = self._dispatcher.choose(model, request)
+        served = pb.Served(
+            pool=pool.name,
+            digest=request.digest or "",
+            quantization=pool.quantization_for(model.base),
+        )
+        replies = self._dispatcher.generate(pool, replica, request, model.content)
+        async with aclosing(replies):
             async for reply in replies:
+                served.replica, served.tier = reply.replica, TIERS[reply.tier]
                 part = answer.add(reply.output)
                 part.request_id, part.model = request.id, model.label
-                part.served.pool, part.served.replica = reply.pool, reply.replica
-                part.served.digest, part.served.tier = request.digest or "", TIERS[reply.tier]
+                part.served.CopyFrom(served)
                 if part.finish_reason:
                     break
                 yield part

@@ -17,7 +17,8 @@ class EngineSettings:
     slots: int
     max_rank: int
     context_length: int
-    threads: int
+    threads: int  # CPU cores for the whole replica
+    tensor_parallel: int = 1
     kv_cache_bytes: int | None = None  # None: the engine chooses
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_store import database
-from adapter_store.blobs import BASES, Blobs, tenant_area, upload_area
-from adapter_store.capabilities import Capabilities
+from adapter_store.blobs import BASES, tenant_area, upload_area
+from adapter_store.capabilities import Capabilities, why_none
 from adapter_store.catalog import Catalog
 from adapter_store.records import Base, Content, Origin, Push, Version
 from deployments.intake.job import INTAKE_VERSION, TIME_LIMIT_S, Job, convert
@@ -31,7 +31,7 @@ class PushOrder:
 class Intake:
     async def __init__(self, storage: Storage) -> None:  # type: ignore[misc]
         self._catalog = Catalog(await database.connect(storage.redis_url))
-        self._blobs = Blobs(storage.blobs)
+        self._blobs = storage.open_blobs()
         self._turn = asyncio.Semaphore(JOBS_AT_ONCE)
 
     async def push(self, order: PushOrder) -> Version:
@@ -67,7 +67,11 @@ class Intake:
             rank=result.rank,
             features=result.features,
         )
-        _require_a_pool(content, order.pools)
+        if reasons := why_none(order.pools, content):
+            raise AdapterRefusedError(
+                f"No pool of {content.base} can serve this adapter, until the fleet's operator "
+                f"changes one. {reasons}"
+            )
 
         area = tenant_area(order.tenant)
         content = content.model_copy(update={"digest": await self._blobs.put(area, job.output)})
@@ -90,13 +94,3 @@ class Intake:
             (job.folder / path).parent.mkdir(parents=True, exist_ok=True)
             await self._blobs.fetch(upload_area(order.upload_id), digest, job.folder / path)
         return job
-
-
-def _require_a_pool(content: Content, pools: dict[str, Capabilities]) -> None:
-    reasons = {name: pool.why_not(content) for name, pool in pools.items()}
-    if all(reasons.values()):
-        details = " ".join(f"Pool {name}: {reason}." for name, reason in reasons.items())
-        raise AdapterRefusedError(
-            f"No pool of {content.base} can serve this adapter. {details} "
-            "The fleet's operator can change a pool's configuration."
-        )

@@ -2,8 +2,8 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from adapter_store.placement import Tier
 from adapter_store.records import Content
 from deployments.engines.contract import Engine
 from deployments.residency.cache import Cache
-from lorafleet.errors import CorruptDataError
+from lorafleet.errors import CorruptDataError, UnavailableError
 
 
 class Residency:
@@ -29,7 +29,7 @@ class Residency:
         folder: Path,
         *,
         slots: int,
-        host_bytes: int,
+        host_bytes: int | None,  # None: the engine prepares adapters on disk
         disk_bytes: int,
         on_change: Callable[[], None],
     ) -> None:
@@ -37,19 +37,33 @@ class Residency:
         self._blobs = blobs
         self._folder = folder
         self._slots = Cache[None](slots, engine.unload, on_change)
-        self._host = Cache[Any](host_bytes, self._slots.drop, on_change)
+        self._host = Cache[Any](host_bytes or disk_bytes, self._slots.drop, on_change)
         self._disk = Cache[Path](disk_bytes, self._remove, on_change)
         self.caches: dict[Tier, Cache[Any]] = {
             Tier.SLOT: self._slots,
             Tier.HOST: self._host,
             Tier.DISK: self._disk,
         }
+        if host_bytes is None:
+            del self.caches[Tier.HOST]
+        self._is_fixed = False
+
+    @asynccontextmanager
+    async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
+        """Load these adapters now and keep them, and then turn loading off."""
+        async with AsyncExitStack() as holds:
+            for content in contents:
+                await holds.enter_async_context(self.hold(content))
+            self._is_fixed = True
+            yield
 
     @asynccontextmanager
     async def hold(self, content: Content) -> AsyncIterator[Tier]:
         """Keep an adapter in a slot. Gives the tier in which it was found."""
         digest, size, engine = content.digest, content.size_bytes, self._engine
         found = next((t for t, cache in self.caches.items() if digest in cache.loaded), Tier.STORE)
+        if self._is_fixed and found is not Tier.SLOT:
+            raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
         async with (
             self._disk.hold(digest, size, lambda: self._fetch(content)) as file,
             self._host.hold(digest, size, lambda: engine.prepare(digest, file)) as prepared,

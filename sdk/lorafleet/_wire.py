@@ -115,7 +115,8 @@ def _logprob(reply: inference_pb2.TokenLogprob) -> types.TokenLogprob:
 
 
 def _served(reply: inference_pb2.Served) -> types.Served:
-    return types.Served(reply.pool, reply.replica, reply.digest, _TIERS.get(reply.tier))
+    tier = _TIERS.get(reply.tier)
+    return types.Served(reply.pool, reply.replica, reply.digest, tier, reply.quantization)
 
 
 def version(reply: adapters_pb2.Version) -> types.Version:
@@ -138,6 +139,22 @@ def adapter(reply: adapters_pb2.Adapter) -> types.Adapter:
 
 def push(reply: adapters_pb2.Push) -> types.Push:
     return types.Push(reply.name, _PUSH_STATES.get(reply.state), reply.version, reply.error)
+
+
+def base(reply: fleet_pb2.Base) -> types.Base:
+    return types.Base(reply.id, reply.commit, [_limits(each) for each in reply.pools])
+
+
+def _limits(reply: fleet_pb2.PoolLimits) -> types.PoolLimits:
+    return types.PoolLimits(
+        name=reply.name,
+        max_rank=reply.max_rank,
+        max_adapter_bytes=reply.max_adapter_bytes,
+        context_length=reply.context_length,
+        dtype=reply.dtype,
+        quantization=reply.quantization,
+        has_fixed_set=reply.has_fixed_set,
+    )
 
 
 def fleet_status(reply: fleet_pb2.FleetStatus) -> types.FleetStatus:

@@ -14,7 +14,16 @@ from lorafleet._rpc_errors import cut_short, translated
 from lorafleet._upload import Upload
 from lorafleet.client import DEFAULT_TIMEOUT, Client
 from lorafleet.options import GenerationOptions
-from lorafleet.types import Adapter, FleetStatus, Generation, Message, OnProgress, Push, Version
+from lorafleet.types import (
+    Adapter,
+    Base,
+    FleetStatus,
+    Generation,
+    Message,
+    OnProgress,
+    Push,
+    Version,
+)
 from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
@@ -67,6 +76,10 @@ class AsyncClient:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    async def bases(self) -> list[Base]:
+        reply = await self._call(self._stubs.fleet.ListBases, fleet_pb2.ListBasesRequest())
+        return [_wire.base(each) for each in reply.bases]
 
     async def status(self) -> FleetStatus:
         request = fleet_pb2.GetFleetStatusRequest()

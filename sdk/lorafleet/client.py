@@ -11,7 +11,16 @@ from lorafleet._endpoint import find_endpoint
 from lorafleet._rpc_errors import cut_short, translated
 from lorafleet._upload import Upload
 from lorafleet.options import GenerationOptions
-from lorafleet.types import Adapter, FleetStatus, Generation, Message, OnProgress, Push, Version
+from lorafleet.types import (
+    Adapter,
+    Base,
+    FleetStatus,
+    Generation,
+    Message,
+    OnProgress,
+    Push,
+    Version,
+)
 from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
@@ -64,6 +73,11 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    def bases(self) -> list[Base]:
+        """The base models that adapters can be pushed to, with their limits."""
+        reply = self._call(self._fleet.ListBases, fleet_pb2.ListBasesRequest())
+        return [_wire.base(each) for each in reply.bases]
 
     def status(self) -> FleetStatus:
         """Every pool's replicas and what they hold. Needs an admin key."""

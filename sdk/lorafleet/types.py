@@ -41,6 +41,7 @@ class Served:
     replica: str
     digest: str
     tier: Tier | None
+    quantization: str  # empty unless the pool is quantized, and its answers approximate
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,24 @@ class Push:
     state: PushState | None
     version: int  # the version's number, if the push succeeded
     error: str  # the cause, if it failed
+
+
+@dataclass(frozen=True)
+class PoolLimits:
+    name: str
+    max_rank: int
+    max_adapter_bytes: int
+    context_length: int  # prompt and answer together; 0 until the base's first replica starts
+    dtype: str
+    quantization: str
+    has_fixed_set: bool  # it serves only adapters that the operator has named
+
+
+@dataclass(frozen=True)
+class Base:
+    id: str
+    commit: str  # empty for a folder
+    pools: list[PoolLimits]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import pytest
 
 from cluster.config import DEFAULT_MODEL, load
 from lorafleet.errors import ConfigurationError
 
 FILE = "# café\ngrpc_port: 1\nbases:\n- model: a/b\n  pools:\n  - {slots: 2, host_cache: 1GiB}\n"
+
+
+def with_pool(settings):
+    return f"bases: [{{model: a/b, pools: [{{{settings}}}]}}]"
 
 
 def load_text(tmp_path, text, encoding="utf-8", model=None, **pool_flags):
@@ -41,6 +47,20 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (FILE.replace("slots: 2", "slots: 0"), "slots: Input should be greater than 0"),
         ("bases: [{model: a/b}, {model: a/b}]", "2 bases have the id 'a/b'"),
         ("bases: [{model: a/b, pools: [{name: x}, {name: x}]}]", "2 pools have the name 'x'"),
+        (with_pool("hardware: tpu"), "hardware must be cpu or cuda or hpu"),
+        (with_pool("hardware: [cpu]"), "hardware must be"),
+        (with_pool("hardware: hpu, dtype: float16"), "dtype of vllm on hpu must be bfloat16"),
+        (with_pool("hardware: cuda, engine: builtin"), "engine on cuda must be vllm"),
+        (with_pool("dtype: bfloat16"), "dtype of builtin on cpu must be float32"),
+        (with_pool("tensor_parallel: 2"), "builtin has no tensor parallelism"),
+        (with_pool("engine: vllm, max_rank: 513"), "at most 512"),
+        (with_pool("adapters: [support]"), "NAME@VERSION"),
+        (with_pool("adapters: [a@1, b@1], slots: 1"), "a slot for each"),
+        ("bases: [{model: a/b, pools: 3}]", "pools"),
+        ("bases: [{model: a/b, pools: }]", "pools"),
+        ("bases: a/b", "bases"),
+        ("blob_store: ftp://host", "blob_store"),
+        ("bases: [{model: a/b}]\nretired_bases: [a/b]", "2 bases have the id"),
         ("grpc_port: 2", "must differ"),
         ("bases: [", "not valid YAML"),
         ("- a", "must hold a mapping"),
@@ -54,3 +74,22 @@ def test_mistakes_are_named(tmp_path, text, cause):
 def test_a_model_flag_does_not_silently_lose_to_the_file(tmp_path):
     with pytest.raises(ConfigurationError, match="Leave out --model"):
         load_text(tmp_path, FILE, model="c/d")
+
+
+def test_each_hardware_brings_its_defaults(tmp_path):
+    text = "bases: [{model: a/b, pools: [{}, {hardware: cuda}, {hardware: hpu, slots: 2}]}]"
+    assert [(p.name, p.engine, p.dtype, p.slots) for p in load_text(tmp_path, text).pools] == [
+        ("a-b", "builtin", "float32", 32),
+        ("a-b-2", "vllm", "bfloat16", 32),
+        ("a-b-3", "vllm", "bfloat16", 2),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "devices"),
+    [("one-gpu", "cuda", 1), ("tensor-parallel", "cuda", 4), ("gaudi", "hpu", 1)],
+)
+def test_the_examples(name, hardware, devices):
+    file = Path(__file__).parents[2] / "examples/configs" / f"{name}.yaml"
+    pools = load(file, None, {}, {}).pools
+    assert {(pool.hardware, pool.tensor_parallel) for pool in pools} == {(hardware, devices)}

@@ -1,6 +1,5 @@
 """`lorafleet serve`: starting, stopping, and what it does to the machine."""
 
-import ipaddress
 import os
 import re
 import shutil
@@ -14,13 +13,9 @@ import pytest
 
 import lorafleet
 from tests import models
-from tests.fleet import LORAFLEET, Fleet, wait_until
+from tests.fleet import LORAFLEET, Fleet, is_loopback, wait_until
 
 pytestmark = pytest.mark.slow
-
-
-def is_loopback(address):
-    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
 def refusal(fleet, *flags):
@@ -31,14 +26,8 @@ def refusal(fleet, *flags):
 
 
 def test_it_listens_on_loopback_only(fleet):
-    listening = [
-        connection.laddr
-        for process in fleet.processes()
-        for connection in process.net_connections()
-        if not connection.raddr
-    ]
-    assert {fleet.grpc_port, fleet.http_port} < {address.port for address in listening}
-    assert [address for address in listening if not is_loopback(address.ip)] == []
+    assert {fleet.grpc_port, fleet.http_port} < {address.port for address in fleet.sockets()}
+    assert fleet.exposed_sockets() == []
 
 
 def test_the_key_is_its_owners_alone(fleet):
@@ -124,3 +113,15 @@ def test_a_data_folder_in_use(fleet, tmp_path):
 
 def test_a_folder_that_is_no_model(tmp_path):
     assert "has no config.json" in refusal(Fleet(tmp_path), "--model", tmp_path)
+
+
+def test_a_tensor_parallel_size_that_does_not_divide_the_heads(base, tmp_path):
+    pool = {"engine": "vllm", "tensor_parallel": 3}
+    fleet = Fleet(tmp_path, {"bases": [{"model": str(base), "pools": [pool]}]})
+    assert "Use one of: 1, 2, 4." in refusal(fleet)
+
+
+def test_more_devices_than_the_machine_has(base, tmp_path):
+    pool = {"hardware": "hpu", "replicas": 50, "tensor_parallel": 2}
+    fleet = Fleet(tmp_path, {"bases": [{"model": str(base), "pools": [pool]}]})
+    assert "need 100 of the device HPU" in refusal(fleet)

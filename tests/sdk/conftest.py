@@ -25,7 +25,7 @@ from lorafleet.v1 import (
 )
 
 
-class ScriptedFleet:
+class ScriptedFleet(fleet_pb2_grpc.FleetServiceServicer):
     def __init__(self):
         self.address = None
         self.parts = [

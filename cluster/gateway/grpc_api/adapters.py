@@ -54,9 +54,8 @@ class AdapterService(AdapterServiceServicer):
             upload_id = uuid.uuid4().hex
             area = upload_area(upload_id)
             files = await upload.receive(header.files, request_iterator, self._blobs, area)
-            pools = {pool.name: pool.capabilities for pool in source.pools}
             order = PushOrder(
-                tenant, header.name, base, pools, upload_id, files, header.uri or None
+                tenant, header.name, base, source.capabilities, upload_id, files, header.uri or None
             )
             return version_message(await asyncio.shield(self._take_in(order)))
 

@@ -51,7 +51,7 @@ class Replies:
             "object": kind,
             "created": self._created,
             "model": part.model,
-        }
+        } | ({"quantization": part.served.quantization} if part.served.quantization else {})
 
     def _chat_choice(self, part: pb.Generation) -> Json:
         message = ({"role": "assistant"} if self._is_first else {}) | {"content": part.text}

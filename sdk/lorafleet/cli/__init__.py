@@ -15,6 +15,7 @@ VERBS: dict[str, Callable[..., None]] = {
     "push": push.push,
     "chat": chat.chat,
     "adapters": catalog.adapters,
+    "bases": catalog.bases,
     "delete": catalog.delete,
     "status": status.status,
 }

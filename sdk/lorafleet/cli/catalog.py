@@ -1,4 +1,4 @@
-"""`lorafleet adapters` and `lorafleet delete`."""
+"""`lorafleet bases`, `lorafleet adapters` and `lorafleet delete`."""
 
 from typing import Annotated
 
@@ -7,6 +7,24 @@ from rich.filesize import decimal
 
 from lorafleet.cli.terminal import say, say_table
 from lorafleet.client import Client
+
+
+def bases() -> None:
+    """List the base models that you can push adapters to, with their limits."""
+    with Client() as client:
+        rows = [
+            (
+                base.id,
+                pool.name,
+                pool.quantization or pool.dtype,
+                pool.context_length or "-",
+                pool.max_rank,
+                "fixed set" if pool.has_fixed_set else f"up to {decimal(pool.max_adapter_bytes)}",
+            )
+            for base in client.bases()
+            for pool in base.pools
+        ]
+    say_table(["BASE", "POOL", "PRECISION", "CONTEXT", "MAX RANK", "ADAPTERS"], rows)
 
 
 def adapters() -> None:

@@ -14,6 +14,93 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class ListBasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListBasesRequest = ListBasesRequest
+
+@typing.final
+class ListBasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BASES_FIELD_NUMBER: builtins.int
+    @property
+    def bases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Base]: ...
+    def __init__(
+        self,
+        *,
+        bases: collections.abc.Iterable[global___Base] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bases", b"bases"]) -> None: ...
+
+global___ListBasesResponse = ListBasesResponse
+
+@typing.final
+class Base(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    POOLS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    commit: builtins.str
+    """The hub commit that it is pinned to. Empty for a folder, and until its first replica starts."""
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolLimits]:
+        """An adapter can be pushed if it fits one of these that has no fixed set."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        commit: builtins.str = ...,
+        pools: collections.abc.Iterable[global___PoolLimits] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "id", b"id", "pools", b"pools"]) -> None: ...
+
+global___Base = Base
+
+@typing.final
+class PoolLimits(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MAX_RANK_FIELD_NUMBER: builtins.int
+    MAX_ADAPTER_BYTES_FIELD_NUMBER: builtins.int
+    CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
+    HAS_FIXED_SET_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    max_rank: builtins.int
+    max_adapter_bytes: builtins.int
+    context_length: builtins.int
+    """Prompt and answer together. 0 until the base's first replica starts."""
+    dtype: builtins.str
+    quantization: builtins.str
+    """Empty if the pool is not quantized."""
+    has_fixed_set: builtins.bool
+    """Whether it serves only adapters that the operator has named."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        max_rank: builtins.int = ...,
+        max_adapter_bytes: builtins.int = ...,
+        context_length: builtins.int = ...,
+        dtype: builtins.str = ...,
+        quantization: builtins.str = ...,
+        has_fixed_set: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "dtype", b"dtype", "has_fixed_set", b"has_fixed_set", "max_adapter_bytes", b"max_adapter_bytes", "max_rank", b"max_rank", "name", b"name", "quantization", b"quantization"]) -> None: ...
+
+global___PoolLimits = PoolLimits
+
+@typing.final
 class GetFleetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -35,6 +35,11 @@ class FleetServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.ListBases = channel.unary_unary(
+                '/lorafleet.v1.FleetService/ListBases',
+                request_serializer=lorafleet_dot_v1_dot_fleet__pb2.ListBasesRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_fleet__pb2.ListBasesResponse.FromString,
+                _registered_method=True)
         self.GetFleetStatus = channel.unary_unary(
                 '/lorafleet.v1.FleetService/GetFleetStatus',
                 request_serializer=lorafleet_dot_v1_dot_fleet__pb2.GetFleetStatusRequest.SerializeToString,
@@ -46,6 +51,13 @@ class FleetServiceServicer(object):
     """Describes the fleet.
     """
 
+    def ListBases(self, request, context):
+        """Lists the base models that adapters can be pushed to, with their limits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetFleetStatus(self, request, context):
         """Shows every pool's replicas and what they hold. Needs an admin key.
         """
@@ -56,6 +68,11 @@ class FleetServiceServicer(object):
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListBases': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBases,
+                    request_deserializer=lorafleet_dot_v1_dot_fleet__pb2.ListBasesRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_fleet__pb2.ListBasesResponse.SerializeToString,
+            ),
             'GetFleetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetFleetStatus,
                     request_deserializer=lorafleet_dot_v1_dot_fleet__pb2.GetFleetStatusRequest.FromString,
@@ -72,6 +89,33 @@ def add_FleetServiceServicer_to_server(servicer, server):
 class FleetService(object):
     """Describes the fleet.
     """
+
+    @staticmethod
+    def ListBases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.FleetService/ListBases',
+            lorafleet_dot_v1_dot_fleet__pb2.ListBasesRequest.SerializeToString,
+            lorafleet_dot_v1_dot_fleet__pb2.ListBasesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def GetFleetStatus(request,

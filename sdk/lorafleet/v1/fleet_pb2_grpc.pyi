@@ -21,6 +21,12 @@ class FleetServiceStub:
     """Describes the fleet."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    ListBases: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.ListBasesRequest,
+        lorafleet.v1.fleet_pb2.ListBasesResponse,
+    ]
+    """Lists the base models that adapters can be pushed to, with their limits."""
+
     GetFleetStatus: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.GetFleetStatusRequest,
         lorafleet.v1.fleet_pb2.FleetStatus,
@@ -30,6 +36,12 @@ class FleetServiceStub:
 class FleetServiceAsyncStub:
     """Describes the fleet."""
 
+    ListBases: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.ListBasesRequest,
+        lorafleet.v1.fleet_pb2.ListBasesResponse,
+    ]
+    """Lists the base models that adapters can be pushed to, with their limits."""
+
     GetFleetStatus: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.GetFleetStatusRequest,
         lorafleet.v1.fleet_pb2.FleetStatus,
@@ -38,6 +50,14 @@ class FleetServiceAsyncStub:
 
 class FleetServiceServicer(metaclass=abc.ABCMeta):
     """Describes the fleet."""
+
+    @abc.abstractmethod
+    def ListBases(
+        self,
+        request: lorafleet.v1.fleet_pb2.ListBasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.fleet_pb2.ListBasesResponse, collections.abc.Awaitable[lorafleet.v1.fleet_pb2.ListBasesResponse]]:
+        """Lists the base models that adapters can be pushed to, with their limits."""
 
     @abc.abstractmethod
     def GetFleetStatus(

@@ -363,12 +363,15 @@ class Served(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     TIER_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
     pool: builtins.str
     replica: builtins.str
     digest: builtins.str
     """The digest of the version that answered. Empty for a base model."""
     tier: global___Tier.ValueType
     """Where the replica found the adapter. Unspecified for a base model."""
+    quantization: builtins.str
+    """How the pool is quantized, such as `fp8`. Its answers are then approximate. Empty if it is not."""
     def __init__(
         self,
         *,
@@ -376,7 +379,8 @@ class Served(google.protobuf.message.Message):
         replica: builtins.str = ...,
         digest: builtins.str = ...,
         tier: global___Tier.ValueType = ...,
+        quantization: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "replica", b"replica", "tier", b"tier"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "quantization", b"quantization", "replica", b"replica", "tier", b"tier"]) -> None: ...
 
 global___Served = Served

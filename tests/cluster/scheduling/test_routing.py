@@ -27,6 +27,12 @@ def test_choice(replicas, expected):
     assert choose("digest", fleet(*replicas)).replica == expected
 
 
+@pytest.mark.parametrize(("load", "expected"), [(3, "small"), (20, "large")])
+def test_the_smallest_rank_class_is_preferred_until_it_is_busy(load, expected):
+    candidates = [Candidate("large", 0, Tier.SLOT, 64), Candidate("small", load, Tier.STORE, 8)]
+    assert choose("digest", candidates).replica == expected
+
+
 def test_the_base_model_goes_to_the_least_loaded():
     assert choose(None, fleet((2, "store"), (1, "store"), (3, "store"))).replica == "r1"
 

@@ -9,7 +9,7 @@ from adapter_store.blobs import Blobs, tenant_area
 from adapter_store.records import Content
 from deployments.residency.folder import claim_folder
 from deployments.residency.tiers import Residency
-from lorafleet.errors import CorruptDataError
+from lorafleet.errors import CorruptDataError, UnavailableError
 
 SLOTS, SIZE = 2, 100
 
@@ -143,6 +143,14 @@ async def test_cancellation_at_any_moment_leaks_nothing(residency, engine, adapt
         assert {d: claim.users for d, claim in cache.ledger.held.items()} == (
             dict.fromkeys(cache.loaded, 0)
         )
+
+
+async def test_a_fixed_set_is_loaded_once_and_nothing_else_is(residency, engine, adapters):
+    async with residency.fixed_to(adapters[:1]):
+        assert await use(residency, engine, adapters[0]) == "slot"
+        with pytest.raises(UnavailableError, match="fixed set"):
+            await use(residency, engine, adapters[1])
+        assert list(engine.slots) == [adapters[0].digest]
 
 
 def test_replicas_on_one_disk_get_separate_folders_and_clear_leftovers(tmp_path):

@@ -1,0 +1,11 @@
+"""Ray, vLLM and the hub's client all report usage unless told not to."""
+
+NO_TELEMETRY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray reports the opt-out itself
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call starts a cluster with Ray's defaults
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` each worker syncs an environment
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+}

@@ -1,0 +1,60 @@
+"""The kinds of hardware that a pool can run on. Only this and the engines tell them apart."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Hardware:
+    resource: str | None  # Ray's name for one device
+    device_files: str | None  # under /dev, where such a device is present
+    environment: dict[str, str]
+    engines: tuple[str, ...]  # the first is the default
+    dtypes: tuple[str, ...]  # the first is the default
+    slots: int
+    max_rank: int
+    cpus: int  # for each tensor-parallel rank
+
+
+HARDWARE = {
+    "cpu": Hardware(
+        resource=None,
+        device_files=None,
+        # Ray hides no device from a replica that has asked for none.
+        environment={"CUDA_VISIBLE_DEVICES": "", "HABANA_VISIBLE_MODULES": ""},
+        engines=("builtin", "vllm"),  # vLLM needs a CPU build or a platform plugin
+        dtypes=("float32", "bfloat16"),
+        slots=32,
+        max_rank=256,
+        cpus=2,
+    ),
+    "cuda": Hardware(
+        resource="GPU",
+        device_files="nvidia[0-9]*",
+        environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},  # the order in which Ray numbers them
+        engines=("vllm",),
+        dtypes=("bfloat16", "float16"),  # vLLM's LoRA kernels take no others
+        slots=32,
+        max_rank=64,
+        cpus=4,
+    ),
+    "hpu": Hardware(
+        resource="HPU",
+        device_files="accel/accel[0-9]*",
+        environment={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},  # forked workers hang at exit
+        engines=("vllm",),
+        dtypes=("bfloat16",),  # vllm-gaudi turns any other into this
+        slots=8,  # every step multiplies by all slots at the full rank, used or not
+        max_rank=32,
+        cpus=4,
+    ),
+}
+
+
+def local_hardware_for(engine: str, dev: Path = Path("/dev")) -> str:
+    """This machine's accelerator if the engine runs on it, or else its CPU."""
+    for name, hardware in HARDWARE.items():
+        files = hardware.device_files
+        if engine in hardware.engines and files and any(dev.glob(files)):
+            return name
+    return "cpu"

@@ -1,0 +1,12 @@
+# An 8B model on this machine's 80 GB GPU:
+#   lorafleet serve --config examples/configs/one-gpu.yaml
+bases:
+  - model: Qwen/Qwen3-8B
+    pools:
+      - name: gpu
+        hardware: cuda
+        slots: 32
+        max_rank: 64
+        context_length: 16384
+        engine_options:
+          gpu_memory_utilization: 0.9

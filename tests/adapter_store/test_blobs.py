@@ -1,0 +1,58 @@
+import hashlib
+import random
+
+import obstore
+import pytest
+from obstore.store import LocalStore
+
+from adapter_store.blobs import Blobs
+from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
+from tests import s3
+
+DATA = random.Random(0).randbytes(12 << 20)  # several parts of a multipart upload
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def stores(request, tmp_path):
+    """Ours, and a way round it to the same objects."""
+    if request.param == "folder":
+        return Blobs(str(tmp_path / "root/prefix")), LocalStore(tmp_path / "root")
+    options = request.getfixturevalue("s3_options")
+    return Blobs(f"s3://{s3.BUCKET}/prefix", options), s3.bucket(options)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "file").write_bytes(DATA)
+    return tmp_path / "file"
+
+
+async def test_a_blobs_life(stores, file):
+    (blobs, raw), copy = stores, file.with_name("copy")
+    digest = await blobs.put("area", file)
+    assert digest == hashlib.sha256(DATA).hexdigest()
+
+    obstore.put(raw, f"prefix/area/{digest}", DATA[:-1])
+    with pytest.raises(CorruptDataError, match="damaged"):
+        await blobs.fetch("area", digest, copy)
+    await blobs.put("area", file)
+    await blobs.fetch("area", digest, copy)
+    assert copy.read_bytes() == DATA
+
+    await blobs.delete("area", [digest, digest])
+    with pytest.raises(CorruptDataError, match="missing"):
+        await blobs.fetch("area", digest, copy)
+
+
+@pytest.mark.slow
+async def test_wrong_credentials_are_not_taken_for_lost_data(s3_options, file):
+    blobs = Blobs(f"s3://{s3.BUCKET}", s3_options | {"secret_access_key": "wrong"})
+    for call in (blobs.put("area", file), blobs.fetch("area", "0" * 64, file.with_name("copy"))):
+        with pytest.raises(UnavailableError) as error:
+            await call
+        assert s3_options["endpoint"] not in str(error.value)
+
+
+def test_a_misspelt_option_is_named():
+    with pytest.raises(ConfigurationError, match="regoin"):
+        Blobs("s3://bucket", {"regoin": "us-east-1"})

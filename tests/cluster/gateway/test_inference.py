@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+import pytest
+
+from adapter_store.records import Base
+from cluster.gateway.directory import Model
+from cluster.gateway.inference import Inference
+from cluster.gateway.openai_api.bodies import CompletionBody
+from cluster.gateway.openai_api.replies import Replies
+from deployments.engines.contract import Output, Token
+from deployments.replica import Reply
+from deployments.settings import Pool
+from tests.cluster.gateway.test_answer import byte_level
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "options", "named"),
+    [
+        (None, {}, None),
+        ("awq", {}, "awq"),
+        (None, {"quantization": "fp8"}, "fp8"),
+        ("awq", {"kv_cache_dtype": "fp8"}, "awq, fp8 KV cache"),
+    ],
+)
+async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
+    """No quantized kernel runs on a CPU, so a replica's reply is scripted here."""
+    codec, pool = byte_level(), Pool(name="p", hardware="cuda", engine_options=options)
+    shape = {"context_length": 99, "vocab_size": 256, "modules": {}, "text": codec.text}
+    base = Base(
+        id="b", commit=None, fingerprint="", architecture="", quantization=checkpoint, **shape
+    )
+
+    async def resolve(*_):
+        return Model("b", base, None, (pool,))
+
+    async def codec_for(_):
+        return codec
+
+    async def generate(*_):
+        yield Reply("r", None, Output((Token(1),), "length"))
+
+    inference = Inference(
+        SimpleNamespace(resolve=resolve, codec=codec_for),
+        SimpleNamespace(choose=lambda *_: (pool, "r"), generate=generate),
+    )
+    body = CompletionBody(model="b", prompt="Hi")
+    answer = await (await inference.start("t", "b", "Hi", body)).whole()
+    assert answer.served.quantization == (named or "")
+    assert Replies(body, []).whole(answer).get("quantization") == named

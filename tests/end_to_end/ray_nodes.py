@@ -1,0 +1,70 @@
+"""Programs for test_cluster.py. Each is a process of its own, since Ray reads its settings once.
+
+`start SCRATCH` runs a cluster of several nodes until its input closes.
+`probe ADDRESS POOLS` places each pool's replicas as the fleet would, and says what they can see.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from cluster.local.ray_cluster import silence_ray
+
+NODES = {
+    "head": {"num_cpus": 0, "include_dashboard": False, "dashboard_host": "127.0.0.1"},
+    "gpu-1": {"num_cpus": 16, "num_gpus": 1},
+    "gpu-4": {"num_cpus": 16, "num_gpus": 4},
+    "gaudi": {"num_cpus": 16, "resources": {"HPU": 4}},
+}
+
+
+def start(scratch):
+    before = dict(os.environ)
+    silence_ray(Path(scratch))
+    clients_env = dict(os.environ.items() - before.items())
+    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
+        "cluster.local.loopback.bind_to_loopback"
+    )
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for name, options in NODES.items():
+        where = {"temp_dir": f"{scratch}/ray"} if name == "head" else {}
+        cluster.add_node(node_ip_address="127.0.0.1", labels={"name": name}, **where, **options)
+    print(json.dumps({"address": cluster.address, "env": clients_env}), flush=True)
+    sys.stdin.read()
+    cluster.shutdown()
+
+
+def probe(address, pools):
+    import ray
+    from ray import serve
+
+    from cluster.app import replica_options
+    from deployments.settings import Pool
+
+    class Probe:
+        def __call__(self):
+            return {
+                "node": ray.get_runtime_context().get_node_labels()["name"],
+                "cuda": os.environ.get("CUDA_VISIBLE_DEVICES"),
+                "hpu": os.environ.get("HABANA_VISIBLE_MODULES"),
+                "start_method": os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"),
+            }
+
+    def target(pool):
+        options = {"num_replicas": pool.replicas, "ray_actor_options": replica_options(pool)}
+        return serve.RunTarget(serve.deployment(**options)(Probe).bind(), pool.name, None)
+
+    ray.init(address, log_to_driver=False)
+    serve.start(proxy_location="Disabled")
+    targets = [target(Pool(**pool)) for pool in json.loads(pools)]
+    handles = zip(targets, serve.run_many(targets), strict=True)
+    print(json.dumps({t.name: handle.broadcast("__call__").results() for t, handle in handles}))
+    for each in targets:
+        serve.delete(each.name)
+
+
+if __name__ == "__main__":
+    {"start": start, "probe": probe}[sys.argv[1]](*sys.argv[2:])

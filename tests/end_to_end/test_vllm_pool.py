@@ -1,0 +1,99 @@
+"""The real vLLM over two ranks, behind the gateway and Ray Serve."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import lorafleet
+from tests import models
+from tests.end_to_end.test_many_adapters import NUM_TOKENS, Case, ask
+from tests.fleet import Fleet, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+SLOTS = 3
+RANKS = [1, 2, 4, 7, 8, 12, 16, 16]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return models.make_base(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def vllm_fleet(base, tmp_path_factory):
+    pool = {"engine": "vllm", "tensor_parallel": 2, "slots": SLOTS, "max_rank": 16}
+    pool |= {"disk_cache": "800kB", "env": {"LORAFLEET_VLLM_CPU": "1"}}
+    config = {"bases": [{"model": str(base), "pools": [pool]}]}
+    with Fleet(tmp_path_factory.mktemp("vllm"), config).serving() as fleet:
+        yield fleet
+        assert fleet.press_ctrl_c() == 0
+        assert fleet.processes() == []
+
+
+@pytest.fixture(scope="module")
+def cases(vllm_fleet, base, tmp_path_factory):
+    cases = []
+    with vllm_fleet.client() as client:
+        for seed, rank in enumerate([*RANKS, None, None]):
+            name, folder = "tiny", None
+            if rank:
+                name, folder = f"a{seed}", tmp_path_factory.mktemp("adapter")
+                client.model(name).push(models.make_adapter(base, folder, seed, rank))
+            prompt = models.random_prompt(seed, length=3 + 11 * seed)
+            expected = models.greedy(models.load_peft(base, folder), prompt, NUM_TOKENS)
+            cases.append(Case(name, prompt, expected))
+    return cases
+
+
+def assert_all_at_once_match_peft(fleet, cases):
+    async def ask_all():
+        async with fleet.client(lorafleet.AsyncClient) as client:
+            return await asyncio.gather(*(ask(client, case) for case in cases))
+
+    answers = asyncio.run(ask_all())
+    assert [c.model for c, a in zip(cases, answers, strict=True) if not c.is_met_by(a)] == []
+
+
+def titled(fleet, title):
+    found = []
+    for process in fleet.processes():
+        with suppress(psutil.Error):
+            if title in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def test_more_adapters_than_slots_give_pefts_answers(vllm_fleet, cases):
+    for _ in range(2):
+        assert_all_at_once_match_peft(vllm_fleet, cases)
+    vllm_fleet.wait_until_idle()
+    (replica,) = vllm_fleet.replicas()
+    assert len(titled(vllm_fleet, "Worker_TP")) == 2
+    assert replica.counters["slot_loads"] > len(RANKS) > SLOTS
+    assert replica.counters["disk_evictions"] > 0
+    assert {held.tier for held in replica.adapters} <= {"slot", "disk"}
+
+
+def test_it_listens_on_loopback_only(vllm_fleet):
+    assert vllm_fleet.exposed_sockets() == []
+
+
+def test_killing_one_rank_replaces_the_whole_replica(vllm_fleet, cases):
+    (lost,), (actor,) = vllm_fleet.replicas(), titled(vllm_fleet, "ServeReplica:lorafleet:pool")
+    family = [actor, *actor.children(recursive=True)]
+    ranks = titled(vllm_fleet, "Worker_TP")
+    assert set(ranks) < set(family)
+
+    with vllm_fleet.client() as client:
+        parts = client.model("a0").stream_complete([5], ignore_eos=True)
+        next(parts)
+        ranks[1].kill()
+        with pytest.raises(lorafleet.UnavailableError):
+            list(parts)
+
+    wait_until(lambda: [r for r in vllm_fleet.replicas() if r.id != lost.id], 400)
+    assert set(family) & set(vllm_fleet.processes()) == set()
+    assert_all_at_once_match_peft(vllm_fleet, cases)
