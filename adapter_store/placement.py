@@ -5,11 +5,13 @@ its status. The hash is a lease: it expires unless renewed, and its owner can al
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from pydantic import TypeAdapter
+
 from adapter_store.database import Database, key
-from adapter_store.records import Record
+from adapter_store.work import Limits, Work
 
 LEASE_S = 10
 
@@ -23,19 +25,23 @@ class Tier(StrEnum):
     STORE = "store"  # not held by the replica
 
 
-class Status(Record):
-    revision: int  # changes when the replica's adapters do
-    requests: dict[str, int]  # running or waiting, by the gateway that sent them
-    counters: dict[str, int]
+@dataclass(frozen=True, slots=True)
+class Status:
+    limits: Limits
+    work: dict[str, Work] = field(default_factory=dict)  # by the gateway that sent it
+    pace: dict[str, float] = field(default_factory=dict)  # those of `Pace` that it has measured
+    is_cordoned: bool = False
+    counters: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Report:
     status: Status
     tiers: dict[str, Tier]  # by digest
+    revision: int = 0  # changes when `tiers` does
 
 
-NO_REPORT = Report(Status(revision=0, requests={}, counters={}), tiers={})
+HEAD = TypeAdapter(tuple[int, Status])  # a revision, and the status
 
 
 class Lease:
@@ -47,12 +53,10 @@ class Lease:
         self._revision = 0
         self._written: dict[str, Tier] | None = None  # None: not known
 
-    async def renew(
-        self, tiers: dict[str, Tier], requests: dict[str, int], counters: dict[str, int]
-    ) -> None:
+    async def renew(self, tiers: dict[str, Tier], status: Status) -> None:
         written, self._written = self._written, None  # until Redis confirms the write
         self._revision += tiers != written
-        status = Status(revision=self._revision, requests=requests, counters=counters)
+        head = HEAD.dump_json((self._revision, status))
         async with self._database.pipeline() as pipe:
             pipe.hget(self._key, "status")
             if written is None:
@@ -60,11 +64,11 @@ class Lease:
             elif gone := written.keys() - tiers.keys():
                 pipe.hdel(self._key, *gone)
             changed = dict(tiers.items() - (written or {}).items())
-            pipe.hset(self._key, mapping={**changed, "status": status.model_dump_json()})
+            pipe.hset(self._key, mapping={**changed, "status": head})
             pipe.expire(self._key, LEASE_S)
             previous, *_ = await pipe.execute()
         if written is not None and previous is None:  # it had lapsed: the changes are not enough
-            await self.renew(tiers, requests, counters)
+            await self.renew(tiers, status)
         self._written = tiers
 
     async def give_up(self) -> None:
@@ -81,14 +85,17 @@ async def read_reports(
         for name in keys.values():
             pipe.hget(name, "status")
         for replica, stored in zip(keys, await pipe.execute(), strict=True):
-            status = Status.model_validate_json(stored) if stored else None
-            if status and replica in known and status.revision == known[replica].status.revision:
-                reports[replica] = Report(status, known[replica].tiers)
-            elif status:
+            if not stored:
+                continue
+            revision, status = HEAD.validate_json(stored)
+            if replica in known and revision == known[replica].revision:
+                reports[replica] = Report(status, known[replica].tiers, revision)
+            else:
                 changed.append(replica)
                 pipe.hgetall(keys[replica])
         for replica, fields in zip(changed, await pipe.execute(), strict=True):
             if fields:
-                status = Status.model_validate_json(fields.pop("status"))
-                reports[replica] = Report(status, {d: Tier(tier) for d, tier in fields.items()})
+                revision, status = HEAD.validate_json(fields.pop("status"))
+                tiers = {digest: Tier(tier) for digest, tier in fields.items()}
+                reports[replica] = Report(status, tiers, revision)
     return reports

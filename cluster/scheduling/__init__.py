@@ -1,1 +1,1 @@
-"""Decisions as plain functions of a snapshot, with no Ray and no Redis."""
+"""Deciding, apart from doing: no Ray, Redis or clock, so the simulator runs this very code."""

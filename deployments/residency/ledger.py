@@ -1,16 +1,20 @@
 """Decides who gets room in one tier, and who is evicted. It does no I/O."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
+PATIENCE = 16  # requests that may overtake a waiter before adapters are closed for it
 
-@dataclass
+
+@dataclass(slots=True)
 class Claim:
     size: int
     users: int = 0
+    since: int = 0  # how many requests had been admitted when it began to wait
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Admission:
     """Every request that was waiting for this adapter may go on, once `evicted` are gone."""
 
@@ -19,23 +23,29 @@ class Admission:
 
 
 class Ledger:
-    """Counts references, and evicts the least recently used adapter that has none.
+    """Counts references, and evicts the idle adapter that is worth least for its size.
 
-    Adapters wait in order of arrival. When the idle ones cannot make room for a waiter, the least
-    busy are closed to new requests until it is in. So a wait lasts no longer than the requests
-    that were already running, and traffic to the other adapters flows on.
+    Adapters wait in order of arrival, and age as requests for others overtake them. When the idle
+    ones cannot make room for an aged waiter, the least busy are closed to new requests until it is
+    in. So it waits only for requests that were already running, and other traffic flows on.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(
+        self, capacity: int, worth: Callable[[str], float], patience: float = PATIENCE
+    ) -> None:
         self.capacity = capacity
         self.used = 0
         self.held: OrderedDict[str, Claim] = OrderedDict()  # least recently used first
         self.waiting: dict[str, Claim] = {}  # oldest first
+        self._worth = worth
+        self._patience = patience
+        self._num_admitted = 0
+        self._closed: set[str] = set()
 
     def request(self, digest: str, size: int) -> None:
         if size > self.capacity:
             raise ValueError(f"{size} can never fit in {self.capacity}")
-        self.waiting.setdefault(digest, Claim(size)).users += 1
+        self.waiting.setdefault(digest, Claim(size, since=self._num_admitted)).users += 1
 
     def withdraw(self, digest: str) -> None:
         """A request gave up before it was admitted."""
@@ -64,25 +74,34 @@ class Ledger:
                 free = self.capacity - self.used - promised
                 victims, enough = self._victims(claim.size - free, closed)
                 if not enough or any(self.held[victim].users for victim in victims):
-                    closed.update(victims)
-                    promised += free
+                    if self._num_admitted - claim.since >= self._patience:
+                        closed.update(victims)
+                        promised += free
                     continue
                 for victim in victims:
                     self.forget(victim)
                 self.held[digest] = Claim(claim.size)
                 self.used += claim.size
-            self.held[digest].users += self.waiting.pop(digest).users
+            self.held[digest].users += claim.users
+            self._num_admitted += self.waiting.pop(digest).users
             admissions.append(Admission(digest, tuple(victims)))
+        self._closed = closed
         return admissions
 
     def _victims(self, room: int, closed: set[str]) -> tuple[list[str], bool]:
-        """The least busy adapters that would free this much room, and whether they suffice."""
+        """The cheapest adapters that would free this much room, and whether they suffice."""
         victims: list[str] = []
         if room > 0:
-            open_to_all = (digest for digest in self.held if digest not in closed)
-            for digest in sorted(open_to_all, key=lambda digest: self.held[digest].users):
+            for digest in sorted((d for d in self.held if d not in closed), key=self._loss):
                 victims.append(digest)
                 room -= self.held[digest].size
                 if room <= 0:
                     break
         return victims, room <= 0
+
+    def _loss(self, digest: str) -> tuple[bool, int, float]:
+        claim = self.held[digest]
+        if not claim.users:
+            return False, 0, self._worth(digest) / claim.size
+        # One that is closed stays so. If two took turns, neither would ever drain.
+        return digest not in self._closed, claim.users, self._worth(digest) / claim.size

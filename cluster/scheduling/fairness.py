@@ -1,0 +1,96 @@
+"""The queue for when every replica is full: the tenant who has had least goes next.
+
+This is the Virtual Token Counter of Sheng et al., "Fairness in Serving Large Language Models".
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TypeAlias
+
+from cluster.scheduling.job import Job
+
+OUTPUT_COST = 2  # an output token counts as this many of a prompt's
+
+Lane: TypeAlias = tuple[str | None, tuple[str, ...]]  # its jobs all fit the same replicas
+
+
+@dataclass(slots=True)
+class _Account:
+    service: float = 0.0  # tokens, divided by the tenant's weight
+    weight: float = 1.0
+    lanes: dict[Lane, dict[Job, None]] = field(default_factory=dict)  # in turn; each oldest first
+    running: set[Job] = field(default_factory=set)
+
+
+class FairQueue:
+    """A tenant has an account only under contention: room that nobody else wanted is free."""
+
+    def __init__(self) -> None:
+        self.max_lead = math.inf  # tokens
+        self._accounts: dict[str, _Account] = {}
+        self._waiting: dict[str, _Account] = {}
+        self._last_served = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def __iter__(self) -> Iterator[Job]:
+        for account in self._waiting.values():
+            for jobs in account.lanes.values():
+                yield from jobs
+
+    def push(self, job: Job) -> None:
+        account = self._accounts.setdefault(job.tenant, _Account())
+        account.weight = job.weight
+        if not account.lanes:  # time away earns no credit
+            least = min((a.service for a in self._waiting.values()), default=self._last_served)
+            account.service = max(account.service, least)
+            self._waiting[job.tenant] = account
+        account.lanes.setdefault((job.digest, job.pools), {})[job] = None
+
+    def first(self, fits: Callable[[Job], bool]) -> Job | None:
+        """The next job among those that fit. Looking past the others leaves no room idle."""
+        accounts = sorted(self._waiting.values(), key=attrgetter("service"))
+        for account in accounts:
+            # One who is passed over, for want of a slot, must not be owed without limit.
+            lead = self.max_lead / account.weight
+            account.service = min(account.service, accounts[0].service + lead)
+            for jobs in account.lanes.values():
+                if fits(job := next(iter(jobs))):
+                    return job
+        return None
+
+    def start(self, job: Job) -> None:
+        """Call it for every job that is dispatched, whether or not it was queued."""
+        if account := self._accounts.get(job.tenant):
+            was_queued = self._unqueue(account, job)
+            if was_queued:
+                self._last_served = account.service
+            if was_queued or account.lanes:
+                account.running.add(job)
+                account.service += job.prompt_tokens / account.weight
+
+    def advance(self, job: Job, num_tokens: int) -> None:
+        if (account := self._accounts.get(job.tenant)) and job in account.running:
+            account.service += OUTPUT_COST * num_tokens / account.weight
+
+    def remove(self, job: Job) -> None:
+        if account := self._accounts.get(job.tenant):
+            self._unqueue(account, job)
+            account.running.discard(job)
+            if not account.lanes and not account.running:
+                del self._accounts[job.tenant]
+
+    def _unqueue(self, account: _Account, job: Job) -> bool:
+        lane = (job.digest, job.pools)
+        if job not in account.lanes.get(lane, ()):
+            return False
+        jobs = account.lanes.pop(lane)
+        del jobs[job]
+        if jobs:
+            account.lanes[lane] = jobs  # now last in turn
+        elif not account.lanes:
+            del self._waiting[job.tenant]
+        return True

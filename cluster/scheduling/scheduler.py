@@ -1,0 +1,96 @@
+"""One gateway's decisions for one base: send a request now, or queue it until there is room."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from adapter_store.placement import Report
+from adapter_store.work import Work
+from cluster.scheduling import routing
+from cluster.scheduling.fairness import OUTPUT_COST, FairQueue
+from cluster.scheduling.job import Job
+from cluster.scheduling.prefixes import Prefixes
+from cluster.scheduling.view import PoolView, ReplicaView
+
+
+class Scheduler:
+    """After every call, no queued job fits any replica. So a new job that fits wrongs nobody."""
+
+    def __init__(
+        self, gateway: str, pools: Iterable[PoolView], send: Callable[[Job, ReplicaView], None]
+    ) -> None:
+        """`send` is told of each choice just before it is counted."""
+        self.pools = {pool.name: pool for pool in pools}
+        self._gateway = gateway
+        self._send = send
+        self._queue = FairQueue()
+        self._prefixes = Prefixes()
+        self._sent: dict[Job, ReplicaView] = {}
+
+    def submit(self, job: Job) -> None:
+        if not self._dispatch(job):
+            self._queue.push(job)
+
+    def advance(self, job: Job, num_tokens: int) -> None:
+        replica, is_first = self._sent[job], not job.output_tokens
+        replica.advance(job, num_tokens)
+        self._queue.advance(job, num_tokens)
+        if is_first:
+            self._fill([replica])
+
+    def finish(self, job: Job) -> None:
+        """It has ended in any way, sent or not."""
+        self._queue.remove(job)
+        if replica := self._sent.pop(job, None):
+            replica.remove(job)
+            self._fill([replica])
+
+    def observe(self, reports: Mapping[str, Mapping[str, Report]]) -> None:
+        """Reports by pool, and then by replica."""
+        for name, pool in self.pools.items():
+            pool.observe(self._gateway, reports[name])
+        replicas = [replica for pool in self.pools.values() for replica in pool.serving]
+        self._queue.max_lead = OUTPUT_COST * sum(replica.limits.kv_tokens for replica in replicas)
+        self._fill(replicas)
+
+    def quotes(self, job: Job) -> Iterable[routing.Quote]:
+        return routing.quotes(job, self._pools_of(job), self._prefixes.cached_tokens(job.prefixes))
+
+    def queued(self) -> dict[str, Work]:
+        """By the pool that should grow to take it: the smallest rank class that fits and can."""
+        work: dict[str, Work] = {}
+        for job in self._queue:
+            pool = min(self._pools_of(job), key=lambda pool: (not pool.can_grow, pool.rank_class))
+            work.setdefault(pool.name, Work()).add(job)
+        return work
+
+    def _dispatch(self, job: Job) -> bool:
+        cached = self._prefixes.cached_tokens(job.prefixes)
+        replica = routing.choose(job, self._pools_of(job), cached)
+        if replica:
+            self._send(job, replica)
+            self._sent[job] = replica
+            replica.add(job)
+            self._queue.start(job)
+            self._prefixes.note(job.prefixes, replica.id)
+        return replica is not None
+
+    def _fill(self, replicas: Sequence[ReplicaView]) -> None:
+        """Give out whatever room these replicas have gained."""
+        while self._queue and (job := self._next_for(replicas)) and self._dispatch(job):
+            pass
+
+    def _next_for(self, replicas: Sequence[ReplicaView]) -> Job | None:
+        open_pools = {replica.pool for replica in replicas if replica.takes_any}
+        joinable = {
+            (replica.pool, digest)
+            for replica in replicas
+            if replica.fullness < 1 and replica.pool not in open_pools
+            for digest in (None, *replica.adapters)
+        }
+        if not open_pools and not joinable:
+            return None
+        return self._queue.first(
+            lambda job: any(p in open_pools or (p, job.digest) in joinable for p in job.pools)
+        )
+
+    def _pools_of(self, job: Job) -> list[PoolView]:
+        return [self.pools[name] for name in job.pools]
