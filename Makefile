@@ -22,7 +22,7 @@ quick:
 # PYTHON names an environment to use in place of .venv, such as one with vllm-gaudi.
 conformance:
 	@$(if $(PYTHON),,scripts/setup.sh extras)
-	CONFORMANCE_DEVICE=$(or $(DEVICE),cpu) CONFORMANCE_DTYPE=$(or $(DTYPE),float32) CONFORMANCE_TP=$(or $(TP),1) \
+	CONFORMANCE_DEVICE=$(DEVICE) CONFORMANCE_DTYPE=$(DTYPE) CONFORMANCE_TP=$(TP) \
 		$(or $(PYTHON),.venv/bin/python) -m pytest --timeout 3600 tests/deployments/engines/test_conformance.py
 
 lint:

@@ -12,14 +12,14 @@ from adapter_store.formats import canonical
 from deployments.engines.contract import EngineSettings
 from lorafleet.errors import AdapterRefusedError, CorruptDataError
 
-# Gaudi multiplies every row by every slot's A and then by a mask of zeros, so one adapter that
-# overflows would put NaN in everybody's rows. Values this small leave bfloat16 ample room.
+# Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
+# NaN in everybody's rows just by being loaded. Values this small leave that product ample room.
 LARGEST_ON_GAUDI = 2.0**16
 
 
 class Preparer:
     def __init__(self, settings: EngineSettings) -> None:
-        self._shapes = _linear_shapes(settings.model)
+        self._shapes = linear_shapes(settings.model)
         self._max_rank = settings.max_rank
         self._largest = torch.finfo(getattr(torch, settings.dtype)).max
         if settings.device == "hpu":
@@ -77,7 +77,7 @@ class Preparer:
             )
 
 
-def _linear_shapes(model_folder: Path) -> dict[str, tuple[int, int]]:
+def linear_shapes(model_folder: Path) -> dict[str, tuple[int, int]]:
     """As the trainer saw them: vLLM's own layers are fused and sharded."""
     config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
     with torch.device("meta"):

@@ -15,6 +15,7 @@ from typing import Any
 from deployments.engines.contract import Engine, EngineSettings, Output, Request
 from deployments.engines.vllm.adapters import Preparer
 from deployments.engines.vllm.answers import Answers
+from deployments.engines.vllm.arguments import check_settings
 from deployments.engines.vllm.pacing import Pacer
 from deployments.engines.vllm.startup import start_core
 from lorafleet.errors import AdapterRefusedError, LorafleetError, UnavailableError
@@ -25,8 +26,9 @@ FIRST_ADAPTER_ID = 1_000_000  # vLLM warms up with dummy adapters, numbered from
 class VllmEngine(Engine[Path]):
     def __init__(self, settings: EngineSettings) -> None:
         """Blocks until vLLM can serve."""
+        check_settings(settings)
+        self._preparer = Preparer(settings)  # first, so that its failure leaves no process behind
         self._core = start_core(settings)
-        self._preparer = Preparer(settings)
         self._answers = Answers(self._core)
         self._pacer = Pacer(is_decoding=lambda: len(self._answers) > 0)
         self._slots = settings.slots
@@ -34,6 +36,12 @@ class VllmEngine(Engine[Path]):
         self._ids = itertools.count(FIRST_ADAPTER_ID)
         self._adapters: dict[str, Any] = {}  # vLLM's LoRARequest, by digest
         self._unloading: set[asyncio.Task[None]] = set()
+
+    @property
+    def kv_tokens(self) -> int:
+        """How many tokens the KV cache holds."""
+        # Not blocks x block size, which is wrong when a model's layers are of several kinds.
+        return int(self._core.llm.vllm_config.cache_config.kv_cache_size_tokens)
 
     async def prepare(self, digest: str, file: Path) -> Path:
         await self.check_health()

@@ -19,7 +19,6 @@ PLATFORM_REMEDIES = {
 
 
 def start_core(settings: EngineSettings) -> Core:
-    arguments.check_settings(settings)
     os.environ.update(arguments.environment(settings))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     _check_platform(settings.device)

@@ -1,10 +1,11 @@
 import os
+import statistics
 from unittest import mock
 
 import pytest
 
 from cluster.telemetry import NO_TELEMETRY
-from tests.deployments.engines.harness import TARGET
+from tests.deployments.engines.harness import LARGEST_RATIO, TARGET, error_ratios
 
 
 @pytest.fixture(scope="module")
@@ -13,3 +14,15 @@ def vllm_environment():
     plugin = {"LORAFLEET_VLLM_CPU": "1"} if TARGET["device"] == "cpu" else {}
     with mock.patch.dict(os.environ, NO_TELEMETRY | plugin):
         yield
+
+
+def pytest_terminal_summary(terminalreporter):
+    if error_ratios:
+        terminalreporter.section(f"error against float32 PEFT, over PEFT's in {TARGET['dtype']}")
+        if within := [ratio for ratio in error_ratios if ratio <= LARGEST_RATIO]:
+            terminalreporter.line(
+                f"{len(within)} answers are within {LARGEST_RATIO}: from {min(within):.2f} to "
+                f"{max(within):.2f}, median {statistics.median(within):.2f}."
+            )
+        above = ", ".join(f"{ratio:.1f}" for ratio in error_ratios if ratio > LARGEST_RATIO)
+        terminalreporter.line(f"Above it, as the three deliberate mistakes must be: {above}.")

@@ -1,5 +1,6 @@
 """Canonical files made from PEFT's, and an engine's answers compared with PEFT's."""
 
+import asyncio
 import itertools
 import json
 import os
@@ -7,21 +8,28 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from adapter_store.formats import canonical
 from deployments.engines.contract import EngineSettings, Request, Sampling
-from tests.models import CONTEXT_LENGTH, greedy
+from deployments.hardware import HARDWARE
+from tests.models import CONTEXT_LENGTH, greedy, load_peft
 
 # What the conformance suite runs on. `make conformance` sets these.
+_device = os.environ.get("CONFORMANCE_DEVICE") or "cpu"
 TARGET = {
-    "device": os.environ.get("CONFORMANCE_DEVICE", "cpu"),
-    "dtype": os.environ.get("CONFORMANCE_DTYPE", "float32"),
-    "tensor_parallel": int(os.environ.get("CONFORMANCE_TP", "1")),
+    "device": _device,
+    "dtype": os.environ.get("CONFORMANCE_DTYPE") or HARDWARE[_device].dtypes[0],
+    "tensor_parallel": int(os.environ.get("CONFORMANCE_TP") or 1),
 }
+IS_16_BIT = TARGET["dtype"] != "float32"
 TOLERANCE = 1e-3
+LARGEST_RATIO = 2  # in 16 bits, of the engine's error to PEFT's own
+error_ratios = []  # each one measured, for the run's summary
 HEADER = canonical.Header(tenant="tenant", base_fingerprint="fingerprint")
-GREEDY = Sampling(logprobs=0)
+# In 16 bits two errors are compared, and the alternatives steady them in a short answer.
+GREEDY = Sampling(logprobs=20 if IS_16_BIT else 0)
 _request_ids = itertools.count()
 
 
@@ -35,6 +43,29 @@ def engine_settings(base, **overrides):
         "threads": 2,
     }
     return EngineSettings(model=base, **settings | overrides)
+
+
+class SharedEngine:
+    """vLLM is slow to start and takes a whole device, so a module's tests share one engine.
+
+    A test that ends it goes last, or the next test pays for another.
+    """
+
+    def __init__(self, start, settings, adapters):
+        self._start, self._settings, self._adapters = start, settings, adapters
+        self._engine = None
+
+    async def get(self):
+        if not self._engine:
+            self._engine = await asyncio.to_thread(self._start, self._settings)
+            for digest, folder in self._adapters.items():
+                await load(self._engine, digest, write_canonical(read_updates(folder), folder))
+        return self._engine
+
+    async def close(self):
+        engine, self._engine = self._engine, None
+        if engine:
+            await engine.close()
 
 
 def read_updates(peft_folder):
@@ -77,3 +108,40 @@ def assert_matches_peft(tokens, model, request):
     expected = greedy(model, request.prompt, request.max_tokens)
     assert ids(tokens) == expected.token_ids
     assert [token.logprob for token in tokens] == pytest.approx(expected.logprobs, abs=TOLERANCE)
+
+
+@torch.inference_mode()
+def teacher_forced(model, tokens, request):
+    """The model's log-probabilities at each place in the answer, given the tokens before it."""
+    logits = model(torch.tensor([[*request.prompt, *ids(tokens)[:-1]]])).logits[0]
+    return logits[-len(tokens) :].float().log_softmax(-1)
+
+
+class Oracle:
+    """What exact means at the target's precision."""
+
+    def __init__(self, base, adapter=None):
+        self.model = load_peft(base, adapter)
+        if IS_16_BIT:
+            self._rounded = load_peft(base, adapter, getattr(torch, TARGET["dtype"]))
+
+    def assert_greedy(self, tokens, request):
+        if not IS_16_BIT:
+            assert_matches_peft(tokens, self.model, request)
+            return
+        # Rounding may swap two near-equal tokens, so follow the engine's own choice.
+        assert len(tokens) == request.max_tokens
+        assert all(token.logprob == token.top[0][1] for token in tokens)
+        self.assert_logprobs(tokens, request)
+
+    def assert_logprobs(self, tokens, request):
+        entries = [(n, *pair) for n, t in enumerate(tokens) for pair in [(t.id, t.logprob), *t.top]]
+        places, token_ids, logprobs = map(torch.tensor, zip(*entries, strict=True))
+        expected = teacher_forced(self.model, tokens, request)[places, token_ids]
+        if IS_16_BIT:
+            pefts = teacher_forced(self._rounded, tokens, request)[places, token_ids]
+            ratio = float((logprobs - expected).norm() / (pefts - expected).norm())
+            error_ratios.append(ratio)
+            assert ratio <= LARGEST_RATIO, f"The error is {ratio:.2f} times PEFT's own."
+        else:
+            assert logprobs.tolist() == pytest.approx(expected.tolist(), abs=TOLERANCE)

@@ -1,28 +1,32 @@
 """What every engine must do. These tests know the contract, and nothing of any one engine."""
 
 import asyncio
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
 import pytest_asyncio
-import torch
 
 from deployments.engines.contract import Sampling
 from deployments.engines.kinds import ENGINES
+from deployments.hardware import HARDWARE
 from lorafleet.errors import LorafleetError
 from tests.deployments.engines.harness import (
-    TOLERANCE,
-    assert_matches_peft,
+    GREEDY,
+    IS_16_BIT,
+    TARGET,
+    Oracle,
+    SharedEngine,
     collect,
     engine_settings,
     ids,
     load,
     make_request,
     read_updates,
+    teacher_forced,
     write_canonical,
 )
-from tests.models import CONTEXT_LENGTH, load_peft, make_adapter, make_base, random_prompt
+from tests.models import CONTEXT_LENGTH, make_adapter, make_base, random_prompt
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
@@ -36,18 +40,25 @@ ADAPTERS = {
     "mixed-ranks": {"rank": 8, "rank_pattern": {"k_proj": 3, "down_proj": 33}},
 }
 PROMPT = random_prompt(seed=0, length=20)
+SHORT_PROMPT = PROMPT[:8]  # too short for a prefix cache, so a repeat is rounded alike
 LONGEST_ANSWER = CONTEXT_LENGTH - len(PROMPT)
 RANDOM = Sampling(temperature=1.5, top_k=100, top_p=0.95, seed=7)
-
-
-@pytest.fixture(scope="module", params=ENGINES)
-def start_engine(request, vllm_environment):
-    return ENGINES[request.param].start
+WRONG_SCALE = 1.1 if IS_16_BIT else 1.01  # 16 bits round a weight by nearly 1% themselves
+SHARE_REPEATED = 0.75 if IS_16_BIT else 1  # rounding decides a near tie
+ENGINES_ON_TARGET = [
+    name
+    for name in HARDWARE[TARGET["device"]].engines
+    if TARGET["dtype"] in ENGINES[name].dtypes
+    and (TARGET["tensor_parallel"] == 1 or ENGINES[name].has_tensor_parallelism)
+]
+assert ENGINES_ON_TARGET, f"No engine runs on {TARGET}."
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    return make_base(tmp_path_factory.mktemp("base"))
+    heads = max(4, TARGET["tensor_parallel"])
+    folder = tmp_path_factory.mktemp("base")
+    return make_base(folder, num_attention_heads=heads, hidden_size=32 * heads)
 
 
 @pytest.fixture(scope="module")
@@ -60,30 +71,27 @@ def folders(base, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def oracles(base, folders):
-    return {digest: load_peft(base, folders.get(digest)) for digest in [None, *folders]}
+    return {digest: Oracle(base, folders.get(digest)) for digest in [None, *folders]}
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def engine(start_engine, base, folders):
-    async with running(start_engine, base) as engine:
-        for digest, folder in folders.items():
-            await load(engine, digest, write_canonical(read_updates(folder), folder))
-        yield engine
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES_ON_TARGET)
+async def shared(request, base, folders, vllm_environment):
+    # Two of torch's threads stall each other whenever the oracle takes a core.
+    settings = engine_settings(base, threads=1 if request.param == "vllm" else 2, **TARGET)
+    shared = SharedEngine(ENGINES[request.param].start, settings, folders)
+    yield shared
+    await shared.close()
 
 
-@asynccontextmanager
-async def running(start_engine, base):
-    engine = await asyncio.to_thread(start_engine, engine_settings(base))
-    try:
-        yield engine
-    finally:
-        await engine.close()
+@pytest_asyncio.fixture(loop_scope="module")
+async def engine(shared):
+    return await shared.get()
 
 
 async def assert_serves(engine, oracles, digest="rank-8"):
     await engine.check_health()
     request = make_request(digest, PROMPT, 8)
-    assert_matches_peft(await collect(engine.generate(request)), oracles[digest], request)
+    oracles[digest].assert_greedy(await collect(engine.generate(request)), request)
 
 
 async def test_a_mixed_batch_gives_pefts_answers(engine, oracles):
@@ -93,14 +101,14 @@ async def test_a_mixed_batch_gives_pefts_answers(engine, oracles):
     ]
     answers = await asyncio.gather(*(collect(engine.generate(r)) for r in requests))
     for request, tokens in zip(requests, answers, strict=True):
-        assert_matches_peft(tokens, oracles[request.digest], request)
+        oracles[request.digest].assert_greedy(tokens, request)
 
 
 @pytest.mark.parametrize("mistake", ["base model", "wrong scale", "dropped module"])
 async def test_the_comparison_catches(mistake, engine, folders, oracles, tmp_path):
     updates = read_updates(folders["rank-8"])
     if mistake == "wrong scale":
-        updates = {module: replace(u, b=u.b * 1.01) for module, u in updates.items()}
+        updates = {module: replace(u, b=u.b * WRONG_SCALE) for module, u in updates.items()}
     elif mistake == "dropped module":
         del updates["model.layers.1.self_attn.k_proj"]
     await load(engine, mistake, write_canonical(updates, tmp_path))
@@ -109,20 +117,20 @@ async def test_the_comparison_catches(mistake, engine, folders, oracles, tmp_pat
     await engine.unload(mistake)
 
     with pytest.raises(AssertionError):
-        assert_matches_peft(tokens, oracles["rank-8"], request)
+        oracles["rank-8"].assert_greedy(tokens, request)
 
 
 async def test_log_probabilities_are_the_models_own(engine, oracles):
-    request = make_request("rank-8", PROMPT, 6, replace(RANDOM, logprobs=5))
+    request = make_request("rank-8", PROMPT, 12, replace(RANDOM, logprobs=5))
     tokens = await collect(engine.generate(request))
 
-    with torch.inference_mode():
-        logits = oracles["rank-8"](torch.tensor([PROMPT + ids(tokens)[:-1]])).logits[0]
-    for token, expected in zip(tokens, logits[len(PROMPT) - 1 :].log_softmax(-1), strict=True):
-        top = expected.topk(5)
-        assert token.logprob == pytest.approx(float(expected[token.id]), abs=TOLERANCE)
-        assert [i for i, _ in token.top] == top.indices.tolist()
-        assert [p for _, p in token.top] == pytest.approx(top.values.tolist(), abs=TOLERANCE)
+    oracles["rank-8"].assert_logprobs(tokens, request)
+    expected = teacher_forced(oracles["rank-8"].model, tokens, request).topk(5).indices.tolist()
+    for token, likeliest in zip(tokens, expected, strict=True):
+        top_ids, top_logprobs = map(list, zip(*token.top, strict=True))
+        assert len(set(top_ids)) == 5
+        assert top_logprobs == sorted(top_logprobs, reverse=True)
+        assert likeliest[0] in top_ids if IS_16_BIT else top_ids == likeliest
 
 
 async def test_log_probabilities_are_left_out_unless_asked_for(engine):
@@ -136,34 +144,59 @@ async def test_an_answer_can_fill_the_context(engine, oracles):
 
     assert all(output.tokens for output in outputs)
     assert [o.finish_reason for o in outputs] == [None] * (len(outputs) - 1) + ["length"]
-    assert_matches_peft([t for o in outputs for t in o.tokens], oracles["rank-17"], request)
+    oracles["rank-17"].assert_greedy([t for o in outputs for t in o.tokens], request)
 
 
 async def test_a_stop_token_is_emitted_and_ends_the_answer(engine):
-    whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 12))))
-    request = make_request("rank-8", PROMPT, 12, stop_token_ids=frozenset({whole[5]}))
+    whole = ids(await collect(engine.generate(make_request("rank-8", SHORT_PROMPT, 12))))
+    request = make_request("rank-8", SHORT_PROMPT, 12, stop_token_ids=frozenset({whole[5]}))
     outputs = [output async for output in engine.generate(request)]
 
     assert [t.id for o in outputs for t in o.tokens] == whole[: whole.index(whole[5]) + 1]
     assert outputs[-1].finish_reason == "stop"
 
 
+async def share_repeated(engine, answer, sampling):
+    """Asks for each token again, given those before it, so one that differs changes no other."""
+    requests = [
+        make_request("rank-8", PROMPT, n + 1, sampling, generated=tuple(answer[:n]))
+        for n in range(len(answer))
+    ]
+    again = await asyncio.gather(*(collect(engine.generate(r)) for r in requests))
+    return sum(t.id == i for [t], i in zip(again, answer, strict=True)) / len(answer)
+
+
+async def assert_same_answer(engine, answer, expected, sampling):
+    if IS_16_BIT:  # rounding varies with the batch, and one changed token changes the rest
+        assert len(answer) == len(expected)
+        assert await share_repeated(engine, answer, sampling) >= SHARE_REPEATED
+    else:
+        assert answer == expected
+
+
 async def test_the_seed_alone_decides_a_random_answer(engine):
-    def answer(seed):
+    async def answer(seed):
         request = make_request("rank-8", PROMPT, 16, replace(RANDOM, seed=seed))
-        return collect(engine.generate(request))
+        return ids(await collect(engine.generate(request)))
 
     alone = await answer(7)
     other, negative, in_company = await asyncio.gather(answer(8), answer(-7), answer(7))
-    assert in_company == alone
-    assert len({tuple(ids(tokens)) for tokens in (alone, other, negative)}) == 3
+    await assert_same_answer(engine, in_company, alone, RANDOM)
+    assert len({tuple(tokens) for tokens in (alone, other, negative)}) == 3
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), RANDOM], ids=["greedy", "random"])
 async def test_a_resumed_request_gives_the_rest_of_the_same_answer(engine, sampling):
     whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 24, sampling))))
     resumed = make_request("rank-8", PROMPT, 24, sampling, generated=tuple(whole[:9]))
-    assert ids(await collect(engine.generate(resumed))) == whole[9:]
+    rest = ids(await collect(engine.generate(resumed)))
+    await assert_same_answer(engine, whole[:9] + rest, whole, sampling)
+
+
+async def test_noise_depends_on_the_seed_and_the_position(engine):
+    whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 32, RANDOM))))
+    assert await share_repeated(engine, whole, RANDOM) >= SHARE_REPEATED
+    assert await share_repeated(engine, whole, replace(RANDOM, seed=8)) < 0.5
 
 
 @pytest.mark.parametrize(
@@ -174,10 +207,9 @@ async def test_a_resumed_request_gives_the_rest_of_the_same_answer(engine, sampl
         Sampling(temperature=2, top_p=1e-9),
     ],
 )
-async def test_sampling_that_leaves_one_choice_is_greedy(engine, sampling):
-    expected = await collect(engine.generate(make_request(None, PROMPT, 8)))
-    tokens = await collect(engine.generate(make_request(None, PROMPT, 8, sampling)))
-    assert ids(tokens) == ids(expected)
+async def test_sampling_that_leaves_one_choice_is_greedy(engine, oracles, sampling):
+    request = make_request(None, PROMPT, 8, replace(sampling, logprobs=GREEDY.logprobs))
+    oracles[None].assert_greedy(await collect(engine.generate(request)), request)
 
 
 @pytest.mark.parametrize("how", ["close", "cancel"])
@@ -197,7 +229,7 @@ async def test_an_abort_frees_the_adapter_and_disturbs_nobody(
                 await reader
     await engine.unload(how)
 
-    assert_matches_peft(await neighbour, oracles["rank-64"], request)
+    oracles["rank-64"].assert_greedy(await neighbour, request)
     await assert_serves(engine, oracles)
 
 
@@ -210,7 +242,7 @@ async def test_a_slow_reader_holds_up_nobody_and_misses_nothing(engine, oracles)
     rest = [output async for output in slow]
     assert len(rest) <= 1
     tokens = [token for output in [first, *rest] for token in output.tokens]
-    assert_matches_peft(tokens, oracles["rank-8"], request)
+    oracles["rank-8"].assert_greedy(tokens, request)
 
 
 async def test_an_adapter_answers_only_while_it_is_loaded(engine, folders, oracles, tmp_path):
@@ -244,10 +276,10 @@ async def test_a_failed_load_leaves_the_engine_well(damage, engine, folders, ora
     await assert_serves(engine, oracles)
 
 
-async def test_closing_fails_open_streams(start_engine, base):
-    async with running(start_engine, base) as engine:
-        stream = engine.generate(make_request(None, PROMPT, LONGEST_ANSWER))
-        await anext(stream)
+async def test_closing_fails_open_streams(engine, shared):
+    stream = engine.generate(make_request(None, PROMPT, LONGEST_ANSWER))
+    await anext(stream)
+    await shared.close()
 
     with pytest.raises(LorafleetError):
         await collect(stream)

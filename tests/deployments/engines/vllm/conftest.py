@@ -1,0 +1,17 @@
+import pytest
+
+from tests.models import make_adapter, make_base
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def folders(base, tmp_path_factory):
+    names = ["bystander", "first", "second"]
+    return {
+        name: make_adapter(base, tmp_path_factory.mktemp(name), seed)
+        for seed, name in enumerate(names)
+    }

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from deployments.engines.vllm import arguments
+from lorafleet.errors import ConfigurationError
+from tests.deployments.engines.harness import engine_settings
+
+
+def settings(**changes):
+    return engine_settings(Path("/base"), **{"device": "cuda", "dtype": "bfloat16"} | changes)
+
+
+def arguments_for(**changes):
+    return arguments.engine_arguments(settings(**changes), known=changes.get("options", ()))
+
+
+def test_options_pass_through():
+    options = {"quantization": "fp8", "gpu_memory_utilization": 0.8, "disable_log_stats": False}
+    assert arguments_for(options=options).items() >= options.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_cpu_loras", 99),
+        ("max_model_len", 99),
+        ("trust_remote_code", True),
+        ("lora_target_modules", ["o_proj"]),
+        ("data_parallel_size", 2),
+        ("kv_events_config", {}),
+        ("load_format", "dummy"),
+    ],
+)
+def test_a_harmful_option_is_refused_by_name(name, value):
+    with pytest.raises(ConfigurationError, match=f"Remove the vLLM option {name}: "):
+        arguments_for(options={name: value})
+
+
+@pytest.mark.parametrize(("max_rank", "slot_rank"), [(1, 1), (2, 8), (64, 64), (257, 320)])
+def test_a_slot_has_the_next_rank_that_vllm_takes(max_rank, slot_rank):
+    assert arguments_for(max_rank=max_rank)["max_lora_rank"] == slot_rank
+
+
+def test_only_gaudi_gets_another_worker():
+    cuda, hpu = arguments_for(), arguments_for(device="hpu")
+    assert [name for name in cuda if cuda[name] != hpu[name]] == ["worker_cls"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({"device": "tpu"}, "Use cpu or cuda or hpu"),
+        ({"dtype": "float32"}, "Set dtype to bfloat16 or float16"),
+        ({"device": "hpu", "dtype": "float16"}, r"Set dtype to bfloat16\."),
+        ({"device": "hpu", "kv_cache_bytes": 2**30}, "gpu_memory_utilization"),
+        ({"max_rank": 513}, "Lower max_rank"),
+    ],
+)
+def test_settings_that_vllm_cannot_honour_are_refused(changes, remedy):
+    with pytest.raises(ConfigurationError, match=remedy):
+        arguments.check_settings(settings(**changes))

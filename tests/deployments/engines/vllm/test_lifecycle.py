@@ -1,0 +1,70 @@
+"""Starts that fail, and deaths."""
+
+import asyncio
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from deployments.engines.vllm.engine import VllmEngine
+from deployments.engines.vllm.lifeline import kill
+from lorafleet.errors import ConfigurationError, UnavailableError
+from tests.deployments.engines.harness import engine_settings
+from tests.deployments.engines.vllm.processes import alive, vllm_processes
+from tests.fleet import wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_environment")]
+
+OWNER = """
+import sys
+from pathlib import Path
+from deployments.engines.contract import EngineSettings
+from deployments.engines.vllm.engine import VllmEngine
+
+engine = VllmEngine(EngineSettings(Path(sys.argv[1]), "cpu", "float32", 1, 8, 64, 2, 2))
+print("Started.", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"options": {"max_num_seq": 4}}, r"no option max_num_seq\. Did you mean max_num_seqs\?"),
+        ({"options": {"max_loras": 4}}, "Remove the vLLM option max_loras"),
+        ({"options": {"gpu_memory_utilization": 7}}, "gpu_memory_utilization"),
+        ({"device": "cuda", "dtype": "bfloat16"}, "is for cuda, and vLLM found cpu"),
+        ({"kv_cache_bytes": 2**16}, "KV cache is needed"),  # only the core finds this out
+    ],
+    ids=["unknown option", "reserved option", "bad value", "no such device", "too little memory"],
+)
+def test_a_failed_start_says_why(base, changes, message):
+    with pytest.raises(ConfigurationError, match=message):
+        VllmEngine(engine_settings(base, **changes))
+    wait_until(lambda: not vllm_processes())
+
+
+async def test_an_idle_engine_that_dies_fails_its_health_check(base):
+    engine = await asyncio.to_thread(VllmEngine, engine_settings(base))
+    try:
+        await engine.check_health()
+        vllm_processes()["EngineCore"].kill()
+        await asyncio.wait_for(engine._core.until_down(), 60)
+        with pytest.raises(UnavailableError, match="has died"):
+            await engine.check_health()
+    finally:
+        await engine.close()
+
+
+def test_nothing_outlives_an_owner_that_is_killed(base):
+    command = [sys.executable, "-c", OWNER, base]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        assert b"Started.\n" in owner.stdout
+        family = psutil.Process(owner.pid).children(recursive=True)
+        try:
+            assert len(vllm_processes(owner.pid)) == 3
+            owner.kill()
+            wait_until(lambda: not alive(family))
+        finally:
+            kill(family)
