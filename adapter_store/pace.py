@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Literal
 
 from adapter_store.placement import Tier
@@ -35,7 +34,7 @@ class Pace:
         for measured in replicas:
             for name, seconds in measured.items():
                 samples.setdefault(name, []).append(seconds)
-        return cls(**{name: fmean(values) for name, values in samples.items()})
+        return cls(**{name: sum(values) / len(values) for name, values in samples.items()})
 
     def seconds_to_slot(self, size_bytes: int) -> dict[Tier, float]:
         units = effort(size_bytes)
@@ -59,4 +58,4 @@ class Stopwatch:
         self._sums[measure] = (kept * old_seconds + seconds, kept * old_units + units)
 
     def measured(self) -> dict[str, float]:
-        return {name: seconds / units for name, (seconds, units) in self._sums.items()}
+        return {name: seconds / units for name, (seconds, units) in self._sums.items() if units}

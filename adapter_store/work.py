@@ -38,8 +38,9 @@ class Work:
             total.requests += part.requests
             total.kv_tokens += part.kv_tokens
             total.prefill_tokens += part.prefill_tokens
-            for digest, count in part.adapters.items():
-                total.adapters[digest] = total.adapters.get(digest, 0) + count
+            shared = total.adapters.keys() & part.adapters.keys()
+            sums = {digest: total.adapters[digest] + part.adapters[digest] for digest in shared}
+            total.adapters |= part.adapters | sums
         return total
 
     def add(self, task: Task) -> None:
@@ -50,7 +51,7 @@ class Work:
 
     def advance(self, task: Task, num_tokens: int) -> None:
         """Count new tokens, both here and in the task."""
-        if not task.output_tokens:
+        if num_tokens and not task.output_tokens:
             self.prefill_tokens -= task.prompt_tokens
         task.output_tokens += num_tokens
         self.kv_tokens += num_tokens

@@ -21,7 +21,7 @@ class _Account:
     service: float = 0.0  # tokens, divided by the tenant's weight
     weight: float = 1.0
     lanes: dict[Lane, dict[Job, None]] = field(default_factory=dict)  # in turn; each oldest first
-    running: set[Job] = field(default_factory=set)
+    running: set[Job] = field(default_factory=set)  # begun under contention: they keep it open
 
 
 class FairQueue:
@@ -73,7 +73,7 @@ class FairQueue:
                 account.service += job.prompt_tokens / account.weight
 
     def advance(self, job: Job, num_tokens: int) -> None:
-        if (account := self._accounts.get(job.tenant)) and job in account.running:
+        if account := self._accounts.get(job.tenant):
             account.service += OUTPUT_COST * num_tokens / account.weight
 
     def remove(self, job: Job) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from itertools import pairwise
 from statistics import fmean
 
 from deployments.demand import Demand
@@ -31,6 +32,9 @@ class Scaler:
         while len(self._samples) > 3 and now - self._samples[1][0] >= window_s:
             self._samples.popleft()
 
+        if not target and demand.busy:  # a request is waiting, and nothing else will serve it
+            return 1
+
         busy = fmean(each.busy for _, each in self._samples)
         draining = demand.backlog_s / (DRAIN * self._startup_s)
         if len(self._samples) >= 3 and now - self._samples[0][0] >= window_s:
@@ -54,5 +58,5 @@ class Scaler:
         marks = [self._samples[index] for index in (0, len(self._samples) // 2, -1)]
         return min(
             (after.backlog_s - before.backlog_s) / max(end - start, 1e-9)
-            for (start, before), (end, after) in zip(marks, marks[1:], strict=False)
+            for (start, before), (end, after) in pairwise(marks)
         )

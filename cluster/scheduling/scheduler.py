@@ -46,7 +46,7 @@ class Scheduler:
     def observe(self, reports: Mapping[str, Mapping[str, Report]]) -> None:
         """Reports by pool, and then by replica."""
         for name, pool in self.pools.items():
-            pool.observe(self._gateway, reports[name])
+            pool.observe(self._gateway, reports.get(name, {}))
         replicas = [replica for pool in self.pools.values() for replica in pool.serving]
         self._queue.max_lead = OUTPUT_COST * sum(replica.limits.kv_tokens for replica in replicas)
         self._fill(replicas)

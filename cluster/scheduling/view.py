@@ -26,12 +26,15 @@ class ReplicaView:
         self._gateway = gateway
         self._own = Work()  # exact, so our share of a report is ignored
         self._waiting: set[Job] = set()  # sent while it was full, and not yet started
+        self.report = report
+        self.tiers = report.tiers.copy()
         self.observe(report)
 
     def observe(self, report: Report) -> None:
+        if report.tiers is not self.report.tiers:
+            self.tiers = report.tiers.copy()  # `advance` writes to it
         self.report = report
         self.limits = report.status.limits
-        self.tiers = report.tiers
         work = report.status.work
         self._others = Work.total([work[each] for each in work if each != self._gateway])
         self._add_up()
@@ -52,7 +55,7 @@ class ReplicaView:
         self._add_up()
 
     def advance(self, job: Job, num_tokens: int) -> None:
-        is_first = not job.output_tokens
+        is_first = num_tokens > 0 and not job.output_tokens
         self._own.advance(job, num_tokens)
         if is_first:
             self._waiting.discard(job)
@@ -69,11 +72,10 @@ class ReplicaView:
         """Once for each change, rather than for each replica in each decision."""
         own, others, limits = self._own, self._others, self.limits
         self.adapters = own.adapters.keys() | others.adapters.keys()  # running or waiting
+        self.requests = own.requests + others.requests
+        self.kv_tokens = own.kv_tokens + others.kv_tokens
         self.prefill_tokens = own.prefill_tokens + others.prefill_tokens
-        self.fullness = max(
-            (own.requests + others.requests) / limits.requests,
-            (own.kv_tokens + others.kv_tokens) / limits.kv_tokens,
-        )
+        self.fullness = max(self.requests / limits.requests, self.kv_tokens / limits.kv_tokens)
         self.takes_any = len(self._waiting) < DEPTH or (
             self.fullness < 1 and len(self.adapters) < limits.slots
         )

@@ -1,8 +1,8 @@
 """Decides who gets room in one tier, and who is evicted. It does no I/O."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 PATIENCE = 16  # requests that may overtake a waiter before adapters are closed for it
 
@@ -35,11 +35,12 @@ class Ledger:
     ) -> None:
         self.capacity = capacity
         self.used = 0
-        self.held: OrderedDict[str, Claim] = OrderedDict()  # least recently used first
+        self.held: dict[str, Claim] = {}
         self.waiting: dict[str, Claim] = {}  # oldest first
         self._worth = worth
         self._patience = patience
         self._num_admitted = 0
+        self._idle: dict[str, Claim] = {}  # least recently used first, which settles ties
         self._closed: set[str] = set()
 
     def request(self, digest: str, size: int) -> None:
@@ -55,11 +56,14 @@ class Ledger:
 
     def release(self, digest: str) -> None:
         """An admitted request has ended."""
-        self.held[digest].users -= 1
-        self.held.move_to_end(digest)
+        claim = self.held[digest]
+        claim.users -= 1
+        if not claim.users:
+            self._idle[digest] = claim
 
     def forget(self, digest: str) -> None:
         self.used -= self.held.pop(digest).size
+        self._idle.pop(digest, None)
 
     def admit(self) -> list[Admission]:
         """Let in all who can go now. Call it after any other change."""
@@ -72,10 +76,11 @@ class Ledger:
             victims: list[str] = []
             if digest not in self.held:
                 free = self.capacity - self.used - promised
-                victims, enough = self._victims(claim.size - free, closed)
-                if not enough or any(self.held[victim].users for victim in victims):
+                victims, lacking = self._pick(self._idle, claim.size - free, closed, self._loss)
+                if lacking > 0:
                     if self._num_admitted - claim.since >= self._patience:
                         closed.update(victims)
+                        closed.update(self._pick(self.held, lacking, closed, self._disruption)[0])
                         promised += free
                     continue
                 for victim in victims:
@@ -83,25 +88,28 @@ class Ledger:
                 self.held[digest] = Claim(claim.size)
                 self.used += claim.size
             self.held[digest].users += claim.users
+            self._idle.pop(digest, None)
             self._num_admitted += self.waiting.pop(digest).users
             admissions.append(Admission(digest, tuple(victims)))
         self._closed = closed
         return admissions
 
-    def _victims(self, room: int, closed: set[str]) -> tuple[list[str], bool]:
-        """The cheapest adapters that would free this much room, and whether they suffice."""
-        victims: list[str] = []
-        if room > 0:
-            for digest in sorted((d for d in self.held if d not in closed), key=self._loss):
+    def _pick(
+        self, among: dict[str, Claim], room: int, closed: set[str], cost: Callable[[str], Any]
+    ) -> tuple[list[str], int]:
+        """The cheapest adapters that would free this much room, and what would still be lacking."""
+        victims = []
+        for digest in sorted(among, key=cost) if room > 0 else ():
+            if digest not in closed:
                 victims.append(digest)
-                room -= self.held[digest].size
+                room -= among[digest].size
                 if room <= 0:
                     break
-        return victims, room <= 0
+        return victims, room
 
-    def _loss(self, digest: str) -> tuple[bool, int, float]:
-        claim = self.held[digest]
-        if not claim.users:
-            return False, 0, self._worth(digest) / claim.size
+    def _loss(self, digest: str) -> float:
+        return self._worth(digest) / self.held[digest].size
+
+    def _disruption(self, digest: str) -> tuple[bool, int, float]:
         # One that is closed stays so. If two took turns, neither would ever drain.
-        return digest not in self._closed, claim.users, self._worth(digest) / claim.size
+        return digest not in self._closed, self.held[digest].users, self._loss(digest)

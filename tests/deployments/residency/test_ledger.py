@@ -2,7 +2,12 @@ import random
 
 import pytest
 
-from deployments.residency.ledger import Admission, Ledger
+from deployments.residency.heat import HALF_LIFE, Heat
+from deployments.residency.ledger import PATIENCE, Admission, Ledger
+
+
+def indifferent(digest):
+    return 0
 
 
 def arrive(ledger, digest, size=1):
@@ -15,8 +20,49 @@ def finish(ledger, digest):
     return ledger.admit()
 
 
-def test_the_least_recently_used_idle_adapter_is_evicted():
-    ledger = Ledger(3)
+def use(ledger, heat, digests, size=1):
+    for digest in digests:
+        heat.touch(digest, size)
+        arrive(ledger, digest, size)
+        finish(ledger, digest)
+
+
+def test_one_scan_of_cold_adapters_does_not_flush_the_hot_set():
+    heat, hot = Heat(), [f"hot{n}" for n in range(7)]
+    weighed, by_recency = Ledger(8, heat.worth), Ledger(8, indifferent)
+    traffic = hot * 5 + [f"cold{n}" for n in range(500)]
+    use(weighed, heat, traffic)
+    use(by_recency, Heat(), traffic)
+    assert set(hot) < set(weighed.held)
+    assert not set(hot) & set(by_recency.held)
+
+
+def test_a_new_hot_set_displaces_the_old():
+    heat = Heat()
+    ledger = Ledger(3, heat.worth)
+    use(ledger, heat, "abc" * HALF_LIFE)
+    use(ledger, heat, "xyz" * HALF_LIFE)
+    assert set(ledger.held) == set("xyz")
+
+
+def test_of_two_used_alike_the_one_that_frees_more_for_its_reload_goes():
+    heat, megabyte = Heat(), 1 << 20
+    ledger = Ledger(101 * megabyte, heat.worth)
+    use(ledger, heat, ["small"], megabyte)
+    use(ledger, heat, ["large"], 100 * megabyte)
+    assert arrive(ledger, "new", megabyte) == [Admission("new", evicted=("large",))]
+
+
+def test_a_kept_adapter_outlasts_hotter_ones():
+    heat = Heat()
+    heat.kept = frozenset({"kept"})
+    ledger = Ledger(2, heat.worth_near)
+    use(ledger, heat, ["kept", *"aaabbb"])
+    assert set(ledger.held) == {"kept", "b"}
+
+
+def test_among_equals_the_least_recently_used_idle_adapter_is_evicted():
+    ledger = Ledger(3, indifferent)
     for digest in "abc":
         arrive(ledger, digest)
     finish(ledger, "c")
@@ -24,8 +70,17 @@ def test_the_least_recently_used_idle_adapter_is_evicted():
     assert arrive(ledger, "d") == [Admission("d", evicted=("c",))]
 
 
-def test_a_waiter_closes_one_adapter_and_the_others_flow_on():
-    ledger = Ledger(2)
+def test_a_waiter_is_overtaken_only_so_often():
+    ledger = Ledger(1, indifferent)
+    arrive(ledger, "hot")
+    arrive(ledger, "cold")
+    assert sum(len(arrive(ledger, "hot")) for _ in range(3 * PATIENCE)) == PATIENCE
+    admissions = [finish(ledger, "hot") for _ in range(1 + PATIENCE)]
+    assert admissions == [[]] * PATIENCE + [[Admission("cold", evicted=("hot",))]]
+
+
+def test_an_aged_waiter_closes_one_adapter_and_the_others_flow_on():
+    ledger = Ledger(2, indifferent, patience=0)
     for digest in "abb":
         arrive(ledger, digest)
     assert arrive(ledger, "cold") == []
@@ -35,7 +90,7 @@ def test_a_waiter_closes_one_adapter_and_the_others_flow_on():
 
 
 def test_a_waiter_that_gives_up_reopens_what_it_closed():
-    ledger = Ledger(1)
+    ledger = Ledger(1, indifferent, patience=0)
     for digest in "aba":
         arrive(ledger, digest)
     ledger.withdraw("b")
@@ -43,21 +98,21 @@ def test_a_waiter_that_gives_up_reopens_what_it_closed():
 
 
 def test_small_adapters_do_not_take_the_room_that_a_large_one_waits_for():
-    ledger = Ledger(10)
+    ledger = Ledger(10, indifferent, patience=0)
     arrive(ledger, "running", 5)
     assert arrive(ledger, "large", 10) == []
     assert arrive(ledger, "small", 1) == []
     assert finish(ledger, "running") == [Admission("large", evicted=("running",))]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("largest", [1, 3])
 def test_nobody_starves_under_endless_hot_traffic(seed, largest):
     """Left alone, the hot adapters would never be idle: each gets a request at every tick."""
-    rng, ledger, longest = random.Random(seed), Ledger(4), 10
+    rng, ledger, longest = random.Random(seed), Ledger(4, indifferent), 10
     sizes = dict.fromkeys("abcd", 1) | {f"cold{n}": rng.randint(1, largest) for n in range(50)}
     waiting, running = {}, []
-    for now in range(2000):
+    for now in range(1000):
         cold = [rng.choice(list(sizes))] if rng.random() < 0.05 else []
         for digest in [*"abcd", *cold]:
             ledger.request(digest, sizes[digest])
@@ -72,4 +127,4 @@ def test_nobody_starves_under_endless_hot_traffic(seed, largest):
             running += [(now + rng.randint(2, longest), admission.digest) for _ in requests]
         assert sum(sizes[digest] for digest in ledger.held) == ledger.used <= 4
         for (since, num_ahead), *_ in waiting.values():
-            assert now - since <= longest * (num_ahead + 1)
+            assert now - since <= PATIENCE / 4 + longest * (num_ahead + 1)

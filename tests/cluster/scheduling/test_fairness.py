@@ -1,0 +1,130 @@
+import random
+from collections import Counter
+
+import pytest
+
+from adapter_store.work import Limits, Work
+from cluster.scheduling.fairness import OUTPUT_COST
+from cluster.scheduling.view import DEPTH
+from tests.cluster.scheduling.gateway import Gateway, job, report
+
+LONGEST_PROMPT, LONGEST_OUTPUT, PLACES = 40, 8, 6
+
+
+class Contest:
+    """One replica that gives each running request a token a step, behind some gateways."""
+
+    def __init__(self, num_gateways=1, slots=PLACES):
+        self.limits = Limits(slots, PLACES, 100_000)
+        self.gateways = {
+            f"g{n}": Gateway({"r": report(limits=self.limits)}, f"g{n}")
+            for n in range(num_gateways)
+        }
+        self.rng = random.Random(0)
+        self.at_replica = {}  # jobs, oldest first, with their gateways and lengths
+        self.service = Counter()
+
+    def flood(self, tenant, count, weight=1, num_adapters=1, longest_prompt=LONGEST_PROMPT):
+        for gateway in self.gateways.values():
+            for _ in range(count):
+                digest = f"{tenant}{self.rng.randrange(num_adapters)}"
+                prompt_tokens = self.rng.randint(1, longest_prompt)
+                gateway.submit(job(digest, prompt_tokens, tenant, weight=weight))
+
+    def step(self):
+        """Gives the number of requests that ran."""
+        work = {name: Work() for name in self.gateways}
+        for name, gateway in self.gateways.items():
+            for each in gateway.sent:
+                self.at_replica[each] = (name, self.rng.randint(1, LONGEST_OUTPUT))
+                self.service[each.tenant] += each.prompt_tokens
+            gateway.sent.clear()
+        for each, (name, _) in self.at_replica.items():
+            work[name].add(each)
+        running = list(self.at_replica.items())[:PLACES]
+        for each, (name, length) in running:
+            self.gateways[name].advance(each, 1)
+            self.service[each.tenant] += OUTPUT_COST
+            if each.output_tokens == length:
+                self.gateways[name].finish(each)
+                del self.at_replica[each]
+        for gateway in self.gateways.values():
+            gateway.observe({"pool": {"r": report(limits=self.limits, work=work)}})
+        return len(running)
+
+    def run(self, num_steps):
+        self.step()  # what was sent before the contest began does not count
+        self.service.clear()
+        for _ in range(num_steps):
+            self.step()
+        return self.service
+
+
+def test_service_in_tokens_is_in_proportion_to_weights():
+    contest = Contest()
+    contest.flood("heavy", 900, weight=3)
+    contest.flood("light", 900, longest_prompt=4)
+    service = contest.run(400)
+    assert service["heavy"] / service["light"] == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize("slots", [3, PLACES, 64])
+def test_500_adapters_buy_no_more_than_one(slots):
+    contest = Contest(slots=slots)
+    contest.flood("many", 1000, num_adapters=500)
+    contest.flood("one", 500)
+    service = contest.run(200)
+    assert 0.5 < service["many"] / service["one"] < 1.05
+
+
+def test_idle_capacity_is_never_withheld():
+    contest = Contest()
+    contest.flood("slight", 300, weight=0.001)
+    contest.flood("mighty", 10, weight=1000)
+    assert {contest.step() for _ in range(150)} == {PLACES}
+
+
+def test_a_job_that_fits_goes_past_one_that_needs_a_slot():
+    gateway = Gateway({"r": report(limits=Limits(1, 100, 100_000))})
+    gateway.run(job("running", tenant="rich"))
+    for number in range(DEPTH + 1):
+        gateway.submit(job(f"cold{number}", tenant="poor"))
+    assert gateway.queued()["pool"].requests == 1
+    assert gateway.run(job("running", tenant="rich")) == "r"
+
+
+def test_a_quiet_tenant_goes_ahead_of_a_flood():
+    contest = Contest()
+    contest.flood("flood", 500, num_adapters=50)
+    contest.run(20)
+    contest.flood("quiet", 1)
+    assert contest.run(2 * LONGEST_OUTPUT)["quiet"]
+
+
+def test_time_away_earns_no_credit():
+    contest = Contest()
+    contest.flood("early", 900)
+    contest.run(300)
+    contest.flood("late", 300)
+    service = contest.run(200)
+    assert service["late"] / service["early"] == pytest.approx(1, rel=0.1)
+
+
+@pytest.mark.parametrize("num_gateways", [1, 2, 4])
+def test_the_gap_between_backlogged_tenants_is_bounded(num_gateways):
+    """Over any interval it is at most 2 G (P + 2 O N) tokens, for each unit of the lesser weight.
+
+    G is the number of gateways, P the longest prompt, O the longest output, and N the most
+    requests that one gateway has in flight.
+    """
+    in_flight = PLACES + DEPTH
+    bound = 2 * num_gateways * (LONGEST_PROMPT + OUTPUT_COST * LONGEST_OUTPUT * in_flight)
+    contest = Contest(num_gateways)
+    contest.flood("single", 1200 // num_gateways)
+    contest.flood("double", 1200 // num_gateways, weight=2)
+    service, gaps = contest.run(0), []
+    for _ in range(900):
+        contest.step()
+        gaps.append(service["single"] - service["double"] / 2)
+    assert max(gaps) - min(gaps) <= bound
+    assert service.total() / 4 > 3 * bound  # the gap that equal shares would have opened
