@@ -1,0 +1,148 @@
+"""A modelled replica. A request takes disk, memory, a slot and a place, as on a real one."""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from adapter_store.pace import Measure, Stopwatch, effort
+from adapter_store.placement import Report, Status, Tier
+from adapter_store.work import Limits, Work
+from cluster.simulation.cache import Cache
+from cluster.simulation.call import Call
+from cluster.simulation.clock import Clock
+from cluster.simulation.engine import Engine
+from cluster.simulation.hardware import Hardware, Move
+from deployments.residency.heat import Heat
+from deployments.residency.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of a fleet's replicas share."""
+
+    clock: Clock
+    hardware: Hardware
+    emit: Callable[[Call, int], None]  # told of a request's new tokens
+    loads: Counter[Tier]  # by the tier that was loaded into
+    is_plain: bool  # replicas evict by recency alone, and waiters do not age
+
+
+class Replica:
+    def __init__(self, surroundings: Surroundings, limits: Limits) -> None:
+        self.work: defaultdict[str, Work] = defaultdict(Work)  # by gateway
+        self._around, self._clock, self._limits = surroundings, surroundings.clock, limits
+        hardware = surroundings.hardware
+        self._engine = Engine(self._clock, hardware, limits.kv_tokens, self._emit)
+        self._heat, self._stopwatch = Heat(), Stopwatch()
+        self._slots = Cache(
+            self._ledger(limits.slots),
+            partial(self._move, "load", hardware.load, Tier.SLOT),
+            partial(self._place, Tier.HOST),
+            self._take_place,
+            counts_bytes=False,
+        )
+        self._host = Cache(
+            self._ledger(hardware.host_bytes),
+            partial(self._move, "prepare", hardware.prepare, Tier.HOST),
+            self._evict_from_host,
+            self._slots.enter,
+        )
+        self._disk = Cache(
+            self._ledger(hardware.disk_bytes),
+            partial(self._move, "fetch", hardware.fetch, Tier.DISK),
+            self._evict_from_disk,
+            self._host.enter,
+        )
+        self._num_running = 0
+        self._unplaced: deque[Call] = deque()
+        self._unanswered: Counter[str] = Counter()  # requests without a token, by gateway
+        self._is_cordoned = False
+        self._tiers: dict[str, Tier] = {}
+        self._reported_tiers: dict[str, Tier] | None = None  # None: they have changed
+        self._report: Report | None = None
+
+    def receive(self, call: Call) -> None:
+        self.work[call.gateway].add(call.task)
+        self._unanswered[call.gateway] += 1
+        self._report = None
+        if call.digest:
+            self._heat.touch(call.digest, call.size_bytes)
+            self._disk.enter(call)
+        else:
+            self._take_place(call)
+
+    def cordon(self) -> None:
+        self._is_cordoned, self._report = True, None
+
+    def report(self) -> Report:
+        """The same object for as long as nothing changes."""
+        if self._reported_tiers is None:
+            self._reported_tiers, self._report = self._tiers.copy(), None
+        if self._report is None:
+            work = {
+                gateway: Work(w.requests, w.kv_tokens, w.prefill_tokens, w.adapters.copy())
+                for gateway, w in self.work.items()
+            }
+            pace, counters = self._stopwatch.measured(), dict(self._unanswered)
+            status = Status(self._limits, work, pace, self._is_cordoned, counters)
+            self._report = Report(status, self._reported_tiers)
+        return self._report
+
+    def _ledger(self, capacity: float) -> Ledger:
+        if self._around.is_plain:
+            return Ledger(int(capacity), lambda _: 0, patience=math.inf)
+        return Ledger(int(capacity), self._heat.worth)
+
+    def _move(
+        self, measure: Measure, move: Move, tier: Tier, call: Call, then: Callable[[], None]
+    ) -> None:
+        def arrive() -> None:
+            assert call.digest
+            self._stopwatch.record(measure, self._clock.now - start, effort(call.size_bytes))
+            self._around.loads[tier] += 1
+            self._place(tier, call.digest)
+            then()
+
+        start = self._clock.now
+        wait = self._engine.stall if move.stalls else self._clock.after
+        wait(move.seconds(call.size_bytes), arrive)
+
+    def _place(self, tier: Tier, digest: str) -> None:
+        self._tiers[digest], self._reported_tiers = tier, None
+
+    def _evict_from_host(self, digest: str) -> None:
+        self._slots.drop(digest)
+        self._place(Tier.DISK, digest)
+
+    def _evict_from_disk(self, digest: str) -> None:
+        self._host.drop(digest)
+        del self._tiers[digest]
+        self._reported_tiers = None
+
+    def _take_place(self, call: Call) -> None:
+        if self._num_running < self._limits.requests:
+            self._num_running += 1
+            call.started = self._clock.now
+            self._engine.add(call)
+        else:
+            self._unplaced.append(call)
+
+    def _emit(self, call: Call, num_tokens: int) -> None:
+        work, seconds = self.work[call.gateway], self._clock.now - call.started
+        if not call.task.output_tokens:
+            self._stopwatch.record("prefill", seconds, call.prompt_tokens)
+            self._unanswered[call.gateway] -= 1
+        work.advance(call.task, num_tokens)
+        if call.task.output_tokens == call.request.output_tokens:
+            self._stopwatch.record("hold", seconds)
+            work.remove(call.task)
+            self._num_running -= 1
+            if self._unplaced:
+                self._take_place(self._unplaced.popleft())
+            if call.digest:
+                for cache in (self._slots, self._host, self._disk):
+                    cache.leave(call.digest)
+        self._report = None
+        self._around.emit(call, num_tokens)
