@@ -15,10 +15,10 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:80] + "…")
 
 
-def check_name(name: str) -> str:
+def check_name(name: str, whose: str = "an adapter's") -> str:
     if not re.fullmatch(NAME, name):
         raise InvalidRequestError(
-            f"{quoted(name)} cannot be an adapter's name. Use up to 64 letters, digits, dots, "
+            f"{quoted(name)} cannot be {whose} name. Use up to 64 letters, digits, dots, "
             "hyphens and underscores, starting with a letter or a digit."
         )
     return name

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
 from adapter_store.names import FullName
 
@@ -70,6 +70,14 @@ class Content(Record):
     rank: int  # the largest among its modules
     features: frozenset[Feature] = frozenset()
     text: TextFormat | None = None  # None: the base's
+
+    @field_serializer("features")
+    def _in_one_order(self, features: frozenset[Feature]) -> list[Feature]:
+        return sorted(features)
+
+    def for_replicas(self) -> "Content":
+        """They have no use for its template, which may be long."""
+        return self.model_copy(update={"text": None})
 
 
 class Origin(Record):

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ Scope = Literal["infer", "manage", "admin"]
 
 class Tenant(Record):
     name: str
+    weight: float = 1.0  # its share of a full fleet, against other tenants'
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 
@@ -43,6 +45,24 @@ class Tenants:
 
     async def names(self) -> list[str]:
         return sorted(await self._database.hkeys(key("tenants")))
+
+    async def get(self, name: str) -> Tenant | None:
+        stored = await self._database.hget(key("tenants"), name)
+        return Tenant.model_validate_json(stored) if stored else None
+
+    async def update(self, name: str, changes: Mapping[str, Any]) -> Tenant | None:
+        async def change(pipe: Any) -> Tenant | None:
+            if not (stored := await pipe.hget(key("tenants"), name)):
+                return None
+            tenant = Tenant.model_validate_json(stored).model_copy(update=changes)
+            pipe.multi()
+            pipe.hset(key("tenants"), name, tenant.model_dump_json())
+            return tenant
+
+        changed: Tenant | None = await self._database.transaction(
+            change, key("tenants"), value_from_callable=True
+        )
+        return changed
 
     async def admin_key_hash(self) -> str | None:
         key_hash: str | None = await self._database.hget(key("fleet"), "admin_key")

@@ -8,13 +8,14 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
+from cluster.autoscaling import size_options
 from cluster.config import FleetConfig, Gateways
 from cluster.gateway.deployment import Gateway
 from cluster.ray_internals import GATEWAY_ENVIRONMENT, HEAD_NODE, pinning_router, versioned
 from deployments.hardware import HARDWARE
 from deployments.intake.deployment import Intake
 from deployments.replica import Replica
-from deployments.settings import BaseSource, Pool, Storage
+from deployments.settings import BaseSource, Pool, Scaled, Storage
 
 APP_NAME = "lorafleet"
 
@@ -22,21 +23,24 @@ COMMON: dict[str, Any] = {
     "max_ongoing_requests": 10_000,  # requests wait in our own queues, where adapters are known
     "health_check_period_s": 2,
     "graceful_shutdown_timeout_s": 120,  # long enough for a stream to finish
-    "graceful_shutdown_wait_loop_s": 0.2,
+    "graceful_shutdown_wait_loop_s": 1,  # for calls that were on their way when it began to stop
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
 }
 
 
-def build(config: FleetConfig, storage: Storage, admin_key_hash: str) -> Application:
+def build(
+    config: FleetConfig, storage: Storage, admin_key_hash: str, is_local: bool
+) -> Application:
     pools = {
         pool.name: _replicas(base, pool, storage) for base in config.bases for pool in base.pools
     }
     intake = serve.deployment(name="intake", ray_actor_options={"num_cpus": 0}, **COMMON)(Intake)
     gateway = serve.deployment(
         name="gateway",
-        num_replicas=config.gateway.replicas,
-        max_replicas_per_node=1,  # each takes the same two ports
+        # On a cluster, one for each node, so that a load balancer gives each the same share.
+        max_replicas_per_node=config.gateway.max_replicas if is_local else 1,
         ray_actor_options=_gateway_options(config.gateway),
+        **size_options(config.gateway),
         **COMMON,
     )(Gateway)
     return gateway.bind(config, storage, admin_key_hash, intake.bind(storage), pools)
@@ -56,7 +60,7 @@ def replica_options(pool: Pool) -> dict[str, Any]:
 
 
 def _gateway_options(gateways: Gateways) -> dict[str, Any]:
-    on_the_head = gateways.replicas == 1 and not gateways.node_labels  # where clients can find it
+    on_the_head = gateways.max_replicas == 1 and not gateways.node_labels  # for clients to find
     return {
         "num_cpus": 0,
         "resources": HEAD_NODE if on_the_head else {},
@@ -68,9 +72,9 @@ def _gateway_options(gateways: Gateways) -> dict[str, Any]:
 def _replicas(base: BaseSource, pool: Pool, storage: Storage) -> Application:
     deployment = serve.deployment(
         name=f"pool-{pool.name}",
-        num_replicas=pool.replicas,
         ray_actor_options=replica_options(pool),
         request_router_config=pinning_router(),
+        **size_options(pool),
         **COMMON,
     )(Replica)
     token = base.read_token()
@@ -78,7 +82,7 @@ def _replicas(base: BaseSource, pool: Pool, storage: Storage) -> Application:
     identity = (
         metadata.version("lorafleet"),
         base.model_dump(exclude={"pools"}),
-        pool.model_dump(exclude={"replicas"}),
+        pool.model_dump(exclude=set(Scaled.model_fields)),
         asdict(storage),
         token,
     )

@@ -16,7 +16,7 @@ def serve(
     replicas: Annotated[int | None, Option(help="Copies of the model.", show_default="1")] = None,
     slots: Annotated[
         int | None,
-        Option(help="The most distinct adapters in one replica's batch.", show_default="32"),
+        Option(help="The most distinct adapters in one replica's batch.", show_default="by memory"),
     ] = None,
     dtype: Annotated[
         str | None, Option(help="The arithmetic's precision.", show_default="float32 on a CPU")

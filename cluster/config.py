@@ -9,7 +9,7 @@ import yaml
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from cluster.validation import explain
-from deployments.settings import BaseSource, Pool, Settings
+from deployments.settings import BaseSource, Pool, Scaled, Seconds, Settings
 from lorafleet.errors import ConfigurationError
 from lorafleet.local import default_data_dir
 
@@ -18,8 +18,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
-class Gateways(Settings):
-    replicas: PositiveInt = 1  # at most one on a node
+class Gateways(Scaled):
+    min_replicas: PositiveInt  # somebody must hear the request that wakes a pool
+    startup_s: Seconds = 30
     node_labels: dict[str, str] = Field({})  # with none, a single gateway runs on the head node
     host: str = "127.0.0.1"
 
@@ -27,7 +28,7 @@ class Gateways(Settings):
 class FleetConfig(Settings):
     bases: tuple[BaseSource, ...] = Field(min_length=1)
     retired_bases: tuple[str, ...] = ()
-    gateway: Gateways = Gateways()
+    gateway: Gateways = Gateways.model_validate({})
     grpc_port: Port = 50051
     http_port: Port = 8080
     data_dir: Path = Field(default_factory=default_data_dir)

@@ -18,12 +18,17 @@ OUR_ERROR = re.compile(r".*^lorafleet\.errors\.ConfigurationError: (.*)", re.MUL
 
 
 def deploy(
-    config: FleetConfig, storage: Storage, admin_key_hash: str, say: Callable[[str], None]
+    config: FleetConfig,
+    storage: Storage,
+    admin_key_hash: str,
+    say: Callable[[str], None],
+    is_local: bool = False,
 ) -> None:
     logging.disable(logging.INFO)  # Serve resets its own logger's level at each call
     serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
-    app = serve.RunTarget(build(config, storage, admin_key_hash), APP_NAME, route_prefix=None)
-    serve.run_many([app], wait_for_applications_running=False)
+    app = build(config, storage, admin_key_hash, is_local)
+    target = serve.RunTarget(app, APP_NAME, route_prefix=None)
+    serve.run_many([target], wait_for_applications_running=False)
 
     said: set[str] = set()
     while (status := serve.status().applications[APP_NAME]).status != ApplicationStatus.RUNNING:

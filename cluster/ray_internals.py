@@ -15,7 +15,7 @@ from adapter_store.records import Content
 from deployments.engines.contract import Request
 from deployments.replica import Reply
 
-ABORT_TIMEOUT_S = 30
+TELL_TIMEOUT_S = 30
 HEAD_NODE = {"node:__internal_head__": 0.001}  # a resource that only the head has
 
 # Handle calls stay on the gateway's own loop, which saves two thread hops a message.
@@ -55,10 +55,10 @@ class PoolHandle:
     """The way to one pool's replicas."""
 
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        handle = handle.options(_by_reference=False)  # over gRPC, at a third of the CPU a message
-        self._generate: Any = handle.options(method_name="generate", stream=True)
-        self._abort: Any = handle.options(method_name="abort")
-        self._aborting: set[asyncio.Task[None]] = set()
+        # Over gRPC, at a third of the CPU a message.
+        self._handle: Any = handle.options(_by_reference=False)
+        self._generate: Any = self._handle.options(method_name="generate", stream=True)
+        self._telling: set[asyncio.Task[None]] = set()
 
     def replicas(self) -> list[str]:
         """Those that Serve holds to be running."""
@@ -76,15 +76,29 @@ class PoolHandle:
                 yield reply
         finally:
             response.cancel()
-            if not finished:  # Serve loses a cancellation that comes while it is writing a reply
-                task = asyncio.create_task(self._send_abort(request.id, target))
-                self._aborting.add(task)
-                task.add_done_callback(self._aborting.discard)
+            # Serve loses a cancellation that comes while it is writing a reply.
+            if not finished and target in self.replicas():
+                self.tell("abort", target, request.id)
 
-    async def _send_abort(self, request_id: str, target: str) -> None:
-        with suppress(Exception):  # a replica that cannot be reached has nothing to abort
-            async with asyncio.timeout(ABORT_TIMEOUT_S):
-                await _call(self._abort, request_id, target=target)
+    async def call(self, method: str, target: str, *args: Any) -> Any:
+        """If the pool has no replica, Serve holds the call and starts one."""
+        response = _call(self._handle.options(method_name=method), *args, target=target)
+        try:
+            return await response
+        finally:
+            response.cancel()
+
+    def tell(self, method: str, target: str, *args: Any) -> None:
+        """Like `call`, for a message that may be lost."""
+
+        async def try_to_call() -> None:
+            with suppress(Exception):
+                async with asyncio.timeout(TELL_TIMEOUT_S):
+                    await self.call(method, target, *args)
+
+        task = asyncio.create_task(try_to_call())
+        self._telling.add(task)
+        task.add_done_callback(self._telling.discard)
 
 
 def _call(method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,9 @@ class Hardware:
     environment: dict[str, str]
     engines: tuple[str, ...]  # the first is the default
     dtypes: tuple[str, ...]  # the first is the default
-    slots: int
     max_rank: int
+    max_requests: int
+    startup_s: float
     cpus: int  # for each tensor-parallel rank
 
 
@@ -24,8 +25,9 @@ HARDWARE = {
         environment={"CUDA_VISIBLE_DEVICES": "", "HABANA_VISIBLE_MODULES": ""},
         engines=("builtin", "vllm"),  # vLLM needs a CPU build or a platform plugin
         dtypes=("float32", "bfloat16"),
-        slots=32,
         max_rank=256,
+        max_requests=64,
+        startup_s=30,
         cpus=2,
     ),
     "cuda": Hardware(
@@ -34,8 +36,9 @@ HARDWARE = {
         environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},  # the order in which Ray numbers them
         engines=("vllm",),
         dtypes=("bfloat16", "float16"),  # vLLM's LoRA kernels take no others
-        slots=32,
         max_rank=64,
+        max_requests=256,
+        startup_s=180,
         cpus=4,
     ),
     "hpu": Hardware(
@@ -44,8 +47,9 @@ HARDWARE = {
         environment={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"},  # forked workers hang at exit
         engines=("vllm",),
         dtypes=("bfloat16",),  # vllm-gaudi turns any other into this
-        slots=8,  # every step multiplies by all slots at the full rank, used or not
         max_rank=32,
+        max_requests=128,
+        startup_s=300,  # it compiles a graph for each batch shape
         cpus=4,
     ),
 }

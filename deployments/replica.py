@@ -1,34 +1,37 @@
-"""A model replica: one engine, and the adapters that it keeps near."""
+"""A model replica: one engine, and the adapters that it keeps near.
+
+Gateways call it through Serve, whose router reads each call's `target`.
+"""
 
 import asyncio
-import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import redis
 from cachetools import TTLCache
 
 from adapter_store import database
 from adapter_store.catalog import Catalog
-from adapter_store.placement import Lease, Tier
+from adapter_store.pace import Pace
+from adapter_store.placement import Lease, Report, Status, Tier
 from adapter_store.records import Base, Content
+from adapter_store.warmth import Warmth
+from adapter_store.work import Task, Work
 from deployments import identity, tensor_parallel
+from deployments.coalescing import coalesced
 from deployments.engines.contract import EngineSettings, Output, Request
 from deployments.engines.kinds import ENGINES
 from deployments.pinning import open_base
+from deployments.reporter import Reporter
 from deployments.residency.folder import claim_folder
 from deployments.residency.tiers import Residency
+from deployments.residency.warming import Warming
 from deployments.settings import BaseSource, Pool, Storage
-
-logger = logging.getLogger(__name__)
-
-COALESCE_S = 0.02  # a message costs far more than a token in it, so fast tokens travel together
-HEARTBEAT_S = 1.0
-REPORT_GAP_S = 0.05
+from deployments.workload import Workload
+from lorafleet.errors import NotFoundError
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,9 @@ class Replica:
         self, source: BaseSource, pool: Pool, storage: Storage, hub_token: str | None
     ) -> None:
         self._id = identity.replica_id()
-        self._requests: Counter[str] = Counter()  # by gateway
+        self._is_cordoned = False
         self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request
         self._aborted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
-        self._changed = asyncio.Event()
         self._cleanup = AsyncExitStack()
 
         store = await database.connect(storage.redis_url)
@@ -57,42 +59,79 @@ class Replica:
         settings = _engine_settings(pool, base, folder)
         self._engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
         self._cleanup.push_async_callback(self._engine.close)
+        self._places = asyncio.Semaphore(self._engine.limits.requests)
+
+        lease = Lease(store, identity.cluster_id(), self._id)
+        self._reporter = Reporter(lease, self._describe)
+        self._workload = Workload(self._reporter.changed.set)
         self._residency = Residency(
             self._engine,
             blobs,
             cache_folder,
-            slots=pool.slots,
             host_bytes=pool.host_bytes,
             disk_bytes=pool.disk_cache,
-            on_change=self._changed.set,
+            on_change=self._reporter.changed.set,
         )
+        self._warming = Warming(self._residency, Warmth(store), pool)
         if (names := pool.capabilities.fixed_set) is not None:
             # One that its tenant has deleted since is left out, rather than fail the whole pool.
             fixed = [version.content for name in names if (version := await catalog.find(name))]
             await self._cleanup.enter_async_context(self._residency.fixed_to(fixed))
-        lease = Lease(store, identity.cluster_id(), self._id)
+        await self._warming.fetch_hottest(base.id)
+
+        await self._reporter.report()
         self._cleanup.push_async_callback(lease.give_up)
-        self._cleanup.callback(asyncio.create_task(self._keep_reporting(lease)).cancel)
+        self._cleanup.push_async_callback(self._warming.share_uses)
+        self._run_until_the_end(self._reporter.keep_reporting())
+        self._run_until_the_end(self._warming.keep_warm())
+        self._run_until_the_end(self._warming.keep_sharing_uses())
 
     async def generate(
         self, request: Request, content: Content | None, *, gateway: str, target: str
     ) -> AsyncIterator[Reply]:
-        """`target` is read by the router that brings the call here."""
-        with self._tracking(request.id, gateway):
+        if content:
+            self._warming.uses[content] += 1
+        task = Task(request.digest, len(request.prompt))
+        with self._abortable(request.id), self._workload.counting(gateway, task) as advance:
             async with (
                 self._residency.hold(content) if content else nullcontext() as tier,
-                aclosing(self._engine.generate(request)) as outputs,
+                self._places,
+                aclosing(self._timed_outputs(request)) as outputs,
             ):
-                async for output in outputs:
+                async for output in coalesced(outputs, self._tasks.__len__):
+                    advance(len(output.tokens))
                     yield Reply(self._id, tier, output)
-                    if not output.finish_reason:
-                        await asyncio.sleep(COALESCE_S)
 
     async def abort(self, request_id: str, *, target: str) -> None:
         if task := self._tasks.get(request_id):
             task.cancel()
         else:
             self._aborted[request_id] = True  # it may have overtaken its request
+
+    async def warm(self, content: Content, *, target: str) -> str:
+        """Returns this replica's id."""
+        await self._residency.warm(content)
+        await self._reporter.report()
+        return self._id
+
+    async def keep(self, contents: Sequence[Content], *, target: str) -> None:
+        if target == self._id:
+            self._warming.keep(contents)
+
+    async def cordon(self, is_cordoned: bool, *, target: str) -> None:
+        if target != self._id:
+            raise NotFoundError(f"The replica {target} has gone.")
+        self._is_cordoned = is_cordoned
+        await self._reporter.report()
+
+    async def note_queue(self, gateway: str, work: Work, *, target: str) -> None:
+        """Serve hears only from replicas, so one of them speaks for each gateway's queue."""
+        self._workload.note_queue(gateway, work)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        pace = Pace(**self._residency.stopwatch.measured())
+        demand = self._workload.demand(self._engine.limits, pace)
+        return asdict(demand) | {"cordoned": float(self._is_cordoned)}
 
     async def check_health(self) -> None:
         await self._engine.check_health()
@@ -101,33 +140,41 @@ class Replica:
         """Serve awaits this once the last request has ended."""
         await self._cleanup.aclose()
 
+    async def _timed_outputs(self, request: Request) -> AsyncGenerator[Output, None]:
+        stopwatch, start, is_first = self._residency.stopwatch, time.monotonic(), True
+        try:
+            async with aclosing(self._engine.generate(request)) as outputs:
+                async for output in outputs:
+                    if is_first:
+                        stopwatch.record("prefill", time.monotonic() - start, len(request.prompt))
+                        is_first = False
+                    yield output
+        finally:
+            if not is_first:
+                stopwatch.record("hold", time.monotonic() - start)
+
     @contextmanager
-    def _tracking(self, request_id: str, gateway: str) -> Iterator[None]:
+    def _abortable(self, request_id: str) -> Iterator[None]:
         if request_id in self._aborted:
             raise asyncio.CancelledError
         self._tasks[request_id] = asyncio.current_task()
-        self._requests += Counter([gateway])
-        self._changed.set()
         try:
             yield
         finally:
             del self._tasks[request_id]
-            self._requests -= Counter([gateway])  # drops a gateway that has reached zero
-            self._changed.set()
 
-    async def _keep_reporting(self, lease: Lease) -> None:
-        while True:
-            self._changed.clear()
-            counters = self._engine.counters() | self._residency.counters()
-            try:
-                await lease.renew(self._residency.tiers(), dict(self._requests), counters)
-            except redis.RedisError as error:
-                logger.warning("Could not report this replica's adapters: %s", error)
-                await asyncio.sleep(HEARTBEAT_S)
-            await asyncio.sleep(REPORT_GAP_S)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
-                    await self._changed.wait()
+    def _describe(self) -> Report:
+        status = Status(
+            limits=self._engine.limits,
+            work=self._workload.by_gateway,
+            pace=self._residency.stopwatch.measured(),
+            is_cordoned=self._is_cordoned,
+            counters=self._engine.counters() | self._residency.counters(),
+        )
+        return Report(status, self._residency.tiers())
+
+    def _run_until_the_end(self, work: Coroutine[Any, Any, None]) -> None:
+        self._cleanup.callback(asyncio.create_task(work).cancel)
 
 
 def _engine_settings(pool: Pool, base: Base, folder: Path) -> EngineSettings:
@@ -139,6 +186,7 @@ def _engine_settings(pool: Pool, base: Base, folder: Path) -> EngineSettings:
         max_rank=pool.max_rank,
         context_length=pool.context_for(base),
         threads=pool.num_cpus,
+        max_requests=pool.max_requests,
         tensor_parallel=pool.tensor_parallel,
         kv_cache_bytes=pool.kv_cache and int(pool.kv_cache),
         options=pool.engine_options,

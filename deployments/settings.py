@@ -8,7 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from adapter_store.blobs import Blobs
 from adapter_store.capabilities import Capabilities
@@ -19,22 +27,52 @@ from deployments.hardware import HARDWARE
 from lorafleet.errors import ConfigurationError
 
 Size = Annotated[ByteSize, Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
-class Pool(Settings):
+class Scaled(Settings):
+    """A deployment's size. With neither bound it never changes."""
+
+    replicas: PositiveInt = 1  # at the start
+    min_replicas: NonNegativeInt
+    max_replicas: PositiveInt
+    startup_s: Seconds  # about how long a new replica takes
+    scale_down_after_s: Seconds | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_bounds(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        least = fields.get("min_replicas")
+        start = fields.get("replicas", least if isinstance(least, int) and least > 0 else 1)
+        bound = start if isinstance(start, int) and start > 0 else 1  # a mistake is named once
+        return {"replicas": start, "min_replicas": bound, "max_replicas": bound} | fields
+
+    @model_validator(mode="after")
+    def _check_the_bounds(self) -> Self:
+        if not self.min_replicas <= self.replicas <= self.max_replicas:
+            raise ValueError(
+                f"replicas is {self.replicas}, and must lie between min_replicas "
+                f"({self.min_replicas}) and max_replicas ({self.max_replicas})"
+            )
+        return self
+
+
+class Pool(Scaled):
     """One base on one kind of hardware with one engine."""
 
     name: str = Field(pattern=f"^{NAME}$")
     hardware: str
     engine: str
     dtype: str
-    slots: PositiveInt
+    slots: PositiveInt | None = None  # None: the engine chooses
     max_rank: PositiveInt
-    replicas: PositiveInt = 1
+    max_requests: PositiveInt  # in one replica's engine at once
     tensor_parallel: PositiveInt = 1
     context_length: PositiveInt | None = None  # None: the model's
     cpus: PositiveInt | None = None  # for each replica
@@ -54,8 +92,17 @@ class Pool(Settings):
         name = fields.get("hardware", "cpu")
         _require("hardware", name, tuple(HARDWARE))
         hardware = HARDWARE[name]
-        defaults = {"hardware": name, "engine": hardware.engines[0], "dtype": hardware.dtypes[0]}
-        return defaults | {"slots": hardware.slots, "max_rank": hardware.max_rank} | fields
+        defaults = {
+            "hardware": name,
+            "engine": hardware.engines[0],
+            "dtype": hardware.dtypes[0],
+            "max_rank": hardware.max_rank,
+            "max_requests": hardware.max_requests,
+            "startup_s": hardware.startup_s,
+        }
+        if isinstance(fixed_set := fields.get("adapters"), list | tuple):
+            defaults["slots"] = max(len(fixed_set), 1)
+        return defaults | fields
 
     @model_validator(mode="after")
     def _check_against_the_engine(self) -> Self:
@@ -68,7 +115,7 @@ class Pool(Settings):
             raise ValueError(f"max_rank can be at most {engine.max_rank} with {self.engine}")
         if self.tensor_parallel > 1 and not engine.has_tensor_parallelism:
             raise ValueError(f"{self.engine} has no tensor parallelism; use the engine vllm")
-        if len(self.capabilities.fixed_set or ()) > self.slots:
+        if len(self.capabilities.fixed_set or ()) > (self.slots or 0):
             raise ValueError(
                 f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
             )
@@ -84,6 +131,11 @@ class Pool(Settings):
             if self.adapters is None
             else frozenset(map(FullName.parse, self.adapters)),
         )
+
+    @property
+    def rank_class(self) -> int:
+        """The smaller is preferred. A fixed set holds its adapters already, so it comes first."""
+        return self.max_rank if self.adapters is None else 0
 
     @property
     def host_bytes(self) -> int | None:

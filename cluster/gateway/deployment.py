@@ -1,6 +1,7 @@
 """The gateway as a Serve deployment: puts its parts together, and opens its two sockets."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -9,15 +10,19 @@ from ray.serve.handle import DeploymentHandle
 from adapter_store import database
 from adapter_store.catalog import Catalog
 from adapter_store.tenants import Tenants
+from adapter_store.warmth import Warmth
 from cluster.config import FleetConfig
 from cluster.gateway.auth import Authenticator
+from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
 from cluster.gateway.dispatcher import Dispatcher
 from cluster.gateway.grpc_api.adapters import AdapterService
 from cluster.gateway.grpc_api.fleet import FleetService
 from cluster.gateway.grpc_api.inference import InferenceService
 from cluster.gateway.grpc_api.server import serving_grpc
+from cluster.gateway.grpc_api.tenants import TenantService
 from cluster.gateway.inference import Inference
+from cluster.gateway.mirror import Mirror
 from cluster.gateway.openai_api.routes import OpenAiApi
 from cluster.gateway.openai_api.server import serving_http
 from cluster.ray_internals import PoolHandle
@@ -42,28 +47,42 @@ class Gateway:
         await tenants.set_admin_key(admin_key_hash)
 
         auth = Authenticator(tenants)
-        directory = Directory(config.bases, catalog, blobs)
+        directory = Directory(config.bases, catalog, tenants, blobs)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
-        dispatcher = Dispatcher(handles, store, identity.cluster_id(), identity.replica_id())
+        dispatcher = Dispatcher(config.bases, handles, identity.replica_id())
+        mirror = Mirror(handles, store, identity.cluster_id(), dispatcher.observe)
+        controls = Controls(directory, Warmth(store), mirror, dispatcher.views, handles)
         inference = Inference(directory, dispatcher)
-        self._mirroring = asyncio.create_task(dispatcher.keep_mirroring())
-        self._running.callback(self._mirroring.cancel)
+        loops = (mirror.keep_refreshing, dispatcher.keep_telling_of_queues, controls.keep_keeping)
+        self._loops = [asyncio.create_task(loop()) for loop in loops]
+        for task in self._loops:
+            self._running.callback(task.cancel)
 
+        host, is_shared = config.gateway.host, config.gateway.max_replicas > 1
         grpc_server = serving_grpc(
-            f"{config.gateway.host}:{config.grpc_port}",
+            f"{host}:{config.grpc_port}",
             InferenceService(auth, inference),
-            AdapterService(auth, directory, catalog, blobs, intake),
-            FleetService(auth, directory, catalog, dispatcher),
+            AdapterService(auth, directory, catalog, blobs, intake, controls),
+            FleetService(auth, directory, catalog, mirror, dispatcher.views, controls),
+            TenantService(auth, tenants),
+            is_shared,
             DRAIN_S,
         )
         await self._running.enter_async_context(grpc_server)
-        api = OpenAiApi(auth, directory, catalog, inference, dispatcher.has_replicas)
-        http_server = serving_http(config.gateway.host, config.http_port, api.app, DRAIN_S)
+        api = OpenAiApi(auth, directory, catalog, inference, dispatcher.is_ready)
+        http_server = serving_http((host, config.http_port), api.app, is_shared, DRAIN_S)
         await self._running.enter_async_context(http_server)
+        self._clocks = (time.thread_time(), time.monotonic())
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """A gateway is full when its one event loop is."""
+        (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
+        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed)}
 
     async def check_health(self) -> None:
-        if self._mirroring.done():
-            self._mirroring.result()
+        for task in self._loops:
+            if task.done():
+                task.result()
 
     async def __del__(self) -> None:
         """Serve awaits this, which lets open streams finish."""

@@ -14,6 +14,7 @@ from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.names import Reference, quoted
 from adapter_store.records import Base, Content, TextFormat, Version
+from adapter_store.tenants import Tenants
 from cluster.gateway.codec import Codec
 from cluster.gateway.memo import Memo
 from deployments.settings import BaseSource, Pool
@@ -35,12 +36,15 @@ class Model:
 
 
 class Directory:
-    def __init__(self, sources: Sequence[BaseSource], catalog: Catalog, blobs: Blobs) -> None:
+    def __init__(
+        self, sources: Sequence[BaseSource], catalog: Catalog, tenants: Tenants, blobs: Blobs
+    ) -> None:
         self.sources = {source.id: source for source in sources}
         self._catalog = catalog
         self._blobs = blobs
         self._bases = Memo(self._look_up_base, size=len(sources), keep_s=math.inf)
         self._names = Memo(self._look_up_name, size=100_000, keep_s=1)
+        self._tenants = Memo(tenants.get, size=100_000, keep_s=1)
         self._tokenizers = Memo(self._fetch_tokenizer, size=32, keep_s=math.inf)
 
     async def resolve(self, tenant: str, name: str) -> Model:
@@ -60,6 +64,10 @@ class Directory:
 
     async def codec(self, text: TextFormat) -> Codec:
         return Codec(await self._tokenizers.get(text.tokenizer), text)
+
+    async def weight(self, tenant: str) -> float:
+        record = await self._tenants.get(tenant)
+        return record.weight if record else 1.0
 
     def forget_names(self) -> None:
         """After a write through this gateway. Other gateways catch up within a second."""

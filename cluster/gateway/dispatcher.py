@@ -1,99 +1,142 @@
-"""Chooses a replica from a local mirror of the placement, and streams from it."""
+"""Carries out the scheduler's decisions: waits for a request's turn, and streams its replies."""
 
 import asyncio
-import logging
-from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field
 
-import redis
-
-from adapter_store.database import Database
-from adapter_store.placement import NO_REPORT, Report, Tier, read_reports
-from adapter_store.records import Content
+from adapter_store.placement import Report
 from cluster.gateway.directory import Model
+from cluster.gateway.wire import offer_messages
 from cluster.ray_internals import PoolHandle
-from cluster.scheduling import routing
-from cluster.scheduling.routing import Candidate
+from cluster.scheduling.job import Job
+from cluster.scheduling.prefixes import hash_prefixes
+from cluster.scheduling.scheduler import Scheduler
+from cluster.scheduling.view import PoolView, ReplicaView
 from deployments.engines.contract import Request
 from deployments.replica import Reply
-from deployments.settings import Pool
+from deployments.settings import BaseSource, Pool
+from deployments.workload import QUEUE_NOTE_S
 from lorafleet.errors import UnavailableError
+from lorafleet.v1.inference_pb2 import Route
 
-logger = logging.getLogger(__name__)
+PATIENCE = 4  # start-ups for which a request waits while its pools have no replica
 
-MIRROR_PERIOD_S = 0.1
+
+@dataclass(frozen=True)
+class Dispatch:
+    pool: Pool
+    replies: AsyncIterator[Reply]
+    route: Route | None
+
+
+@dataclass
+class _Ticket:
+    scheduler: Scheduler
+    route: Route | None
+    replica: asyncio.Future[ReplicaView] = field(default_factory=asyncio.Future)
+    since: float = field(default_factory=time.monotonic)
 
 
 class Dispatcher:
     def __init__(
-        self, pools: Mapping[str, PoolHandle], database: Database, cluster: str, gateway: str
+        self, sources: Iterable[BaseSource], handles: Mapping[str, PoolHandle], gateway: str
     ) -> None:
-        self.pools = pools
-        self._database = database
-        self._cluster = cluster
+        self.views: dict[str, PoolView] = {}
+        self._handles = handles
         self._gateway = gateway
-        self._reports: dict[str, Report] = {}
-        # This gateway's open requests, by replica and digest. They count before any report does.
-        self._sent: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
+        self._pools: dict[str, Pool] = {}
+        self._schedulers: dict[str, Scheduler] = {}  # by base, since only its pools are shared
+        self._tickets: dict[Job, _Ticket] = {}
+        self._is_queueing = asyncio.Event()
+        for source in sources:
+            views = [PoolView(pool.name, pool.rank_class) for pool in source.pools]
+            self._schedulers[source.id] = Scheduler(gateway, views, self._send)
+            self._pools |= {pool.name: pool for pool in source.pools}
+            self.views |= {view.name: view for view in views}
 
-    def choose(self, model: Model, request: Request) -> tuple[Pool, str]:
-        """A pool and one of its replicas."""
-        length = len(request.prompt) + request.max_tokens
-        pool_of = {
-            replica: pool
-            for pool in model.pools
-            if pool.context_for(model.base) >= length
-            for replica in self.pools[pool.name].replicas()
-        }
-        if not pool_of:
-            raise UnavailableError(f"No replica for {model.label} is running. Try again shortly.")
-        candidates = [self._candidate(r, pool, request.digest) for r, pool in pool_of.items()]
-        replica = routing.choose(request.digest, candidates).replica
-        return pool_of[replica], replica
-
-    async def generate(
-        self, pool: Pool, replica: str, request: Request, content: Content | None
-    ) -> AsyncGenerator[Reply, None]:
-        """Start it straight after `choose`, so that the next choice counts this request."""
-        replies = self.pools[pool.name].generate(request, content, self._gateway, replica)
-        with self._counting(replica, request.digest):
-            async with aclosing(replies):
-                async for reply in replies:
-                    if request.digest and (report := self._reports.get(reply.replica)):
-                        report.tiers[request.digest] = Tier.SLOT  # ahead of its next report
-                    yield reply
-
-    def has_replicas(self) -> bool:
-        return any(pool.replicas() for pool in self.pools.values())
-
-    async def read_placement(self, known: Mapping[str, Report] | None = None) -> dict[str, Report]:
-        replicas = [replica for pool in self.pools.values() for replica in pool.replicas()]
-        return await read_reports(self._database, self._cluster, replicas, known or {})
-
-    async def keep_mirroring(self) -> None:
-        while True:
-            try:
-                self._reports = await self.read_placement(self._reports)
-            except redis.RedisError as error:
-                logger.warning("Routing by old placement, as Redis failed: %s", error)
-                await asyncio.sleep(1)
-            await asyncio.sleep(MIRROR_PERIOD_S)
-
-    def _candidate(self, replica: str, pool: Pool, digest: str | None) -> Candidate:
-        report = self._reports.get(replica, NO_REPORT)
-        sent = self._sent.get(replica, Counter())
-        others = sum(n for gateway, n in report.status.requests.items() if gateway != self._gateway)
-        tier = Tier.SLOT if sent[digest] else report.tiers.get(digest or "", Tier.STORE)
-        rank_class = pool.max_rank if pool.adapters is None else 0
-        return Candidate(replica, sent.total() + others, tier, rank_class)
-
-    @contextmanager
-    def _counting(self, replica: str, digest: str | None) -> Iterator[None]:
-        self._sent[replica][digest] += 1
+    @asynccontextmanager
+    async def dispatch(
+        self, model: Model, request: Request, weight: float, explain: bool
+    ) -> AsyncIterator[Dispatch]:
+        job, scheduler = _job(model, request, weight), self._schedulers[model.base.id]
+        route = Route(gateway=self._gateway) if explain else None
+        ticket = self._tickets[job] = _Ticket(scheduler, route)
         try:
-            yield
+            scheduler.submit(job)
+            if not ticket.replica.done():
+                await self._wait_in_the_queue(job, ticket, model.label)
+            replica = ticket.replica.result()
+            async with aclosing(self._replies(job, replica, request, model)) as replies:
+                yield Dispatch(self._pools[replica.pool], replies, route)
         finally:
-            self._sent[replica] -= Counter([digest])
-            if not self._sent[replica]:
-                del self._sent[replica]
+            del self._tickets[job]
+            scheduler.finish(job)
+
+    def observe(self, reports: Mapping[str, Mapping[str, Report]]) -> None:
+        for name, view in self.views.items():
+            view.can_grow = len(reports[name]) < self._pools[name].max_replicas
+        for scheduler in self._schedulers.values():
+            scheduler.observe(reports)
+
+    def is_ready(self) -> bool:
+        """Whether a request would be served, if need be by waking a pool."""
+        return any(
+            self.views[name].serving or not pool.min_replicas for name, pool in self._pools.items()
+        )
+
+    async def keep_telling_of_queues(self) -> None:
+        """Autoscaling counts them, and the telling wakes a pool that has no replica."""
+        while await self._is_queueing.wait():
+            self._is_queueing.clear()
+            for scheduler in self._schedulers.values():
+                for pool, work in scheduler.queued().items():
+                    self._is_queueing.set()
+                    listener = min(self.views[pool].replicas, default="")
+                    self._handles[pool].tell("note_queue", listener, self._gateway, work)
+            await asyncio.sleep(QUEUE_NOTE_S)
+
+    def _send(self, job: Job, replica: ReplicaView) -> None:
+        ticket = self._tickets[job]
+        ticket.replica.set_result(replica)
+        if ticket.route is not None:
+            ticket.route.queued_seconds = time.monotonic() - ticket.since
+            ticket.route.offers.extend(offer_messages(job, ticket.scheduler.quotes(job), replica))
+
+    async def _wait_in_the_queue(self, job: Job, ticket: _Ticket, label: str) -> None:
+        self._is_queueing.set()
+        patience_s = PATIENCE * max(self._pools[name].startup_s for name in job.pools)
+        last_seen = time.monotonic()
+        while not ticket.replica.done():
+            if any(self.views[name].serving for name in job.pools):
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > patience_s:
+                raise UnavailableError(
+                    f"No replica for {label} has taken requests for {patience_s:.0f} s. Try again "
+                    "later, or ask the operator to look at `lorafleet status`."
+                )
+            await asyncio.wait([ticket.replica], timeout=patience_s / 16)
+
+    async def _replies(
+        self, job: Job, replica: ReplicaView, request: Request, model: Model
+    ) -> AsyncGenerator[Reply, None]:
+        content = model.content and model.content.for_replicas()
+        replies = self._handles[replica.pool].generate(request, content, self._gateway, replica.id)
+        async with aclosing(replies):
+            async for reply in replies:
+                self._schedulers[model.base.id].advance(job, len(reply.output.tokens))
+                yield reply
+
+
+def _job(model: Model, request: Request, weight: float) -> Job:
+    length = len(request.prompt) + request.max_tokens
+    return Job(
+        digest=request.digest,
+        prompt_tokens=len(request.prompt),
+        tenant=request.tenant,
+        pools=tuple(pool.name for pool in model.pools if pool.context_for(model.base) >= length),
+        size_bytes=model.content.size_bytes if model.content else 0,
+        weight=weight,
+        prefixes=hash_prefixes(request.tenant, request.digest, request.prompt),
+    )

@@ -4,12 +4,12 @@ import asyncio
 import secrets
 import uuid
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
 
 from cluster.gateway.answer import Answer
 from cluster.gateway.directory import Directory, Model
-from cluster.gateway.dispatcher import Dispatcher
+from cluster.gateway.dispatcher import Dispatch, Dispatcher
 from cluster.gateway.request import Options, Prompt
 from cluster.gateway.wire import TIERS
 from deployments.engines.contract import Request, Sampling
@@ -43,30 +43,36 @@ class Inference:
         prompt_ids = await asyncio.to_thread(codec.encode, prompt)
         request = _request(tenant, model, prompt_ids, options)
         answer = Answer(request, codec, options.stop)
-        return Generating(request.prompt, self._parts(model, request, answer))
+        weight = await self._directory.weight(tenant)
+        dispatching = self._dispatcher.dispatch(model, request, weight, options.explain)
+        return Generating(request.prompt, _parts(dispatching, model, request, answer))
 
-    async def _parts(
-        self, model: Model, request: Request, answer: Answer
-    ) -> AsyncGenerator[pb.Generation, None]:
-        pool, replica = self._dispatcher.choose(model, request)
+
+async def _parts(
+    dispatching: AbstractAsyncContextManager[Dispatch],
+    model: Model,
+    request: Request,
+    answer: Answer,
+) -> AsyncGenerator[pb.Generation, None]:
+    async with dispatching as dispatch:
         served = pb.Served(
-            pool=pool.name,
+            pool=dispatch.pool.name,
             digest=request.digest or "",
-            quantization=pool.quantization_for(model.base),
+            quantization=dispatch.pool.quantization_for(model.base),
+            route=dispatch.route,
         )
-        replies = self._dispatcher.generate(pool, replica, request, model.content)
-        async with aclosing(replies):
-            async for reply in replies:
-                served.replica, served.tier = reply.replica, TIERS[reply.tier]
-                part = answer.add(reply.output)
-                part.request_id, part.model = request.id, model.label
-                part.served.CopyFrom(served)
-                if part.finish_reason:
-                    break
-                yield part
-            else:
-                raise UnavailableError("The replica ended the answer early. Try again.")
-        yield part  # only now, so that a caller's next request finds this one's load gone
+        async for reply in dispatch.replies:
+            served.replica, served.tier = reply.replica, TIERS[reply.tier]
+            part = answer.add(reply.output)
+            part.request_id, part.model = request.id, model.label
+            part.served.CopyFrom(served)
+            served.ClearField("route")  # only the first part has it
+            if part.finish_reason:
+                break
+            yield part
+        else:
+            raise UnavailableError("The replica ended the answer early. Try again.")
+    yield part  # only now, so that a caller's next request finds this one's load gone
 
 
 def _request(tenant: str, model: Model, prompt_ids: list[int], options: Options) -> Request:

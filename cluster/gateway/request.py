@@ -27,3 +27,4 @@ class Options(BaseModel):
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
     logprobs: int | None = Field(None, ge=0, le=20)
     ignore_eos: bool = False
+    explain: bool = False

@@ -1,9 +1,15 @@
-"""The catalog's records, as the contract's messages."""
+"""Our own records, as the contract's messages."""
+
+from collections.abc import Iterable
 
 from adapter_store.placement import Tier
 from adapter_store.records import Push, Version
+from cluster.scheduling.job import Job
+from cluster.scheduling.routing import TERMS, Quote
+from cluster.scheduling.view import ReplicaView
 from lorafleet.v1 import adapters_pb2, inference_pb2
 
+OFFERS_SHOWN = 5
 TIERS = {
     None: inference_pb2.TIER_UNSPECIFIED,
     Tier.SLOT: inference_pb2.TIER_SLOT,
@@ -39,3 +45,19 @@ def push_message(push: Push) -> adapters_pb2.Push:
         version=push.version or 0,
         error=push.error or "",
     )
+
+
+def offer_messages(
+    job: Job, quotes: Iterable[Quote], chosen: ReplicaView
+) -> list[inference_pb2.Offer]:
+    ordered = sorted(quotes, key=lambda quote: (quote[1] is not chosen, quote[0]))
+    return [
+        inference_pb2.Offer(
+            pool=replica.pool,
+            replica=replica.id,
+            cost=cost,
+            terms=dict(zip(TERMS, terms, strict=True)),
+            is_full=not replica.takes(job.digest),
+        )
+        for cost, replica, terms in ordered[:OFFERS_SHOWN]
+    ]

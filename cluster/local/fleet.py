@@ -40,11 +40,11 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
         home = silence_ray(scratch)
         from cluster.deploy import deploy  # imports Ray, so only now
 
-        num_cpus = sum(pool.replicas * pool.num_cpus for pool in config.pools)
+        num_cpus = sum(pool.max_replicas * pool.num_cpus for pool in config.pools)
         resources = stack.enter_context(running_ray(scratch, home, num_cpus))
         _stop_on_signals()  # Ray has put in a handler of its own
         machine.require_devices(config, resources)
-        deploy(config, storage, hash_key(key), say)
+        deploy(config, storage, hash_key(key), say, is_local=True)
         say(
             f"Ready. Ctrl-C stops the fleet.\n"
             f"  gRPC  {config.gateway.host}:{config.grpc_port}\n"

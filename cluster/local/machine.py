@@ -35,11 +35,8 @@ def locked(data_dir: Path) -> Iterator[None]:
 
 
 def require_free_ports(config: FleetConfig) -> None:
-    labelled = config.gateway.node_labels or any(pool.node_labels for pool in config.pools)
-    if config.gateway.replicas > 1 or labelled:
-        raise ConfigurationError(
-            "Several gateways, and `node_labels`, need a cluster of nodes. Use --ray-address."
-        )
+    if config.gateway.node_labels or any(pool.node_labels for pool in config.pools):
+        raise ConfigurationError("`node_labels` needs a cluster of nodes. Use --ray-address.")
     for port, flag in [(config.grpc_port, "--grpc-port"), (config.http_port, "--http-port")]:
         try:
             socket.create_server((config.gateway.host, port)).close()
@@ -54,7 +51,7 @@ def share_cores(config: FleetConfig) -> FleetConfig:
     """An engine's threads wait for each other, so replicas that share a core all crawl."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = min(cores or 1, psutil.cpu_count(logical=False) or cores or 1)
-    share = max(1, cores // sum(pool.replicas for pool in config.pools))
+    share = max(1, cores // sum(pool.max_replicas for pool in config.pools))
     bases = []
     for base in config.bases:
         pools = tuple(pool.model_copy(update={"cpus": pool.cpus or share}) for pool in base.pools)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
+from adapter_store.work import Limits
+
 FinishReason = Literal["stop", "length"]
 Prepared = TypeVar("Prepared")
 
@@ -14,10 +16,11 @@ class EngineSettings:
     model: Path  # a folder with the base's configuration and weights
     device: str  # torch's name for it
     dtype: str
-    slots: int
+    slots: int | None  # None: as many as the engine can afford
     max_rank: int
     context_length: int
     threads: int  # CPU cores for the whole replica
+    max_requests: int = 256
     tensor_parallel: int = 1
     kv_cache_bytes: int | None = None  # None: the engine chooses
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
@@ -66,9 +69,11 @@ class Output:
 class Engine(Protocol[Prepared]):
     """Call every method from one event loop. None of them blocks it.
 
-    The caller owns the slots: it loads at most `slots` adapters, loads an adapter before it
-    generates with it, and unloads one only when none of its streams is open.
+    The caller owns the slots: it loads at most `limits.slots` adapters, loads an adapter before
+    it generates with it, and unloads one only when none of its streams is open.
     """
+
+    limits: Limits
 
     async def prepare(self, digest: str, file: Path) -> Prepared:
         """Turn a canonical file into what `load` takes, without holding up running requests.

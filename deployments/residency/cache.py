@@ -16,11 +16,11 @@ T = TypeVar("T")
 class Cache(Generic[T]):
     def __init__(
         self,
-        capacity: int,
+        ledger: Ledger,
         evict: Callable[[str], Awaitable[None]],
         on_change: Callable[[], None],
     ) -> None:
-        self.ledger = Ledger(capacity)
+        self.ledger = ledger
         self.loaded: dict[str, T] = {}
         self.num_loads = 0
         self.num_evictions = 0

@@ -2,17 +2,23 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.pace import Measure, Stopwatch, effort
 from adapter_store.placement import Tier
 from adapter_store.records import Content
 from deployments.engines.contract import Engine
 from deployments.residency.cache import Cache
+from deployments.residency.heat import Heat
+from deployments.residency.ledger import Ledger
 from lorafleet.errors import CorruptDataError, UnavailableError
+
+T = TypeVar("T")
 
 
 class Residency:
@@ -28,7 +34,6 @@ class Residency:
         blobs: Blobs,
         folder: Path,
         *,
-        slots: int,
         host_bytes: int | None,  # None: the engine prepares adapters on disk
         disk_bytes: int,
         on_change: Callable[[], None],
@@ -36,9 +41,13 @@ class Residency:
         self._engine = engine
         self._blobs = blobs
         self._folder = folder
+        self.heat = Heat()
+        self.stopwatch = Stopwatch()
+        slots = Ledger(engine.limits.slots, self.heat.worth)
+        host = Ledger(host_bytes or disk_bytes, self.heat.worth_near)
         self._slots = Cache[None](slots, engine.unload, on_change)
-        self._host = Cache[Any](host_bytes or disk_bytes, self._slots.drop, on_change)
-        self._disk = Cache[Path](disk_bytes, self._remove, on_change)
+        self._host = Cache[Any](host, self._slots.drop, on_change)
+        self._disk = Cache[Path](Ledger(disk_bytes, self.heat.worth_near), self._remove, on_change)
         self.caches: dict[Tier, Cache[Any]] = {
             Tier.SLOT: self._slots,
             Tier.HOST: self._host,
@@ -60,16 +69,24 @@ class Residency:
     @asynccontextmanager
     async def hold(self, content: Content) -> AsyncIterator[Tier]:
         """Keep an adapter in a slot. Gives the tier in which it was found."""
-        digest, size, engine = content.digest, content.size_bytes, self._engine
+        digest = content.digest
         found = next((t for t, cache in self.caches.items() if digest in cache.loaded), Tier.STORE)
-        if self._is_fixed and found is not Tier.SLOT:
-            raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
-        async with (
-            self._disk.hold(digest, size, lambda: self._fetch(content)) as file,
-            self._host.hold(digest, size, lambda: engine.prepare(digest, file)) as prepared,
-            self._slots.hold(digest, 1, lambda: engine.load(digest, prepared)),
-        ):
-            yield found
+        async with self._hold_near(content) as prepared:
+            load = self._timed("load", content, lambda: self._engine.load(digest, prepared))
+            async with self._slots.hold(digest, 1, load):
+                yield found
+
+    async def warm(self, content: Content) -> None:
+        """Bring an adapter as near as it can come without taking a slot."""
+        async with self._hold_near(content):
+            pass
+
+    def is_warm(self, digest: str) -> bool:
+        return digest in self._host.loaded
+
+    @property
+    def num_slots(self) -> int:
+        return self._slots.ledger.capacity
 
     def tiers(self) -> dict[str, Tier]:
         """The nearest tier of each adapter."""
@@ -81,6 +98,29 @@ class Residency:
             counters[f"{tier}_loads"] = cache.num_loads
             counters[f"{tier}_evictions"] = cache.num_evictions
         return counters
+
+    @asynccontextmanager
+    async def _hold_near(self, content: Content) -> AsyncIterator[Any]:
+        digest, size = content.digest, content.size_bytes
+        if self._is_fixed and digest not in self._slots.loaded:
+            raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
+        self.heat.touch(digest, size)
+        fetch = self._timed("fetch", content, lambda: self._fetch(content))
+        async with self._disk.hold(digest, size, fetch) as file:
+            prepare = self._timed("prepare", content, lambda: self._engine.prepare(digest, file))
+            async with self._host.hold(digest, size, prepare) as prepared:
+                yield prepared
+
+    def _timed(
+        self, measure: Measure, content: Content, move: Callable[[], Awaitable[T]]
+    ) -> Callable[[], Awaitable[T]]:
+        async def timed_move() -> T:
+            start = time.monotonic()
+            moved = await move()
+            self.stopwatch.record(measure, time.monotonic() - start, effort(content.size_bytes))
+            return moved
+
+        return timed_move
 
     async def _fetch(self, content: Content) -> Path:
         file = self._folder / content.digest / "adapter.safetensors"

@@ -5,7 +5,6 @@ bases:
     pools:
       - name: gpu
         hardware: cuda
-        slots: 32
         max_rank: 64
         context_length: 16384
         engine_options:

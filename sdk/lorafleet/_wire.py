@@ -1,13 +1,16 @@
 """Converts between the SDK's types and protobuf messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC
+from typing import TypeVar
 
 from lorafleet import types
 from lorafleet.errors import InvalidRequestError
 from lorafleet.options import GenerationOptions, checked, is_integer
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
+
+Request = TypeVar("Request")
 
 # Read with `get`: a value that is unspecified, or newer than this SDK, becomes None.
 _FINISH_REASONS: dict[int, types.FinishReason] = {
@@ -34,6 +37,12 @@ def encoding(what: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(f"Cannot send {what}: {error}") from None
+
+
+def request(kind: Callable[..., Request], **fields: object) -> Request:
+    """A field that is None is left unset."""
+    with encoding("the request"):
+        return kind(**fields)
 
 
 def model_name(name: str) -> str:
@@ -116,7 +125,15 @@ def _logprob(reply: inference_pb2.TokenLogprob) -> types.TokenLogprob:
 
 def _served(reply: inference_pb2.Served) -> types.Served:
     tier = _TIERS.get(reply.tier)
-    return types.Served(reply.pool, reply.replica, reply.digest, tier, reply.quantization)
+    route = _route(reply.route) if reply.HasField("route") else None
+    return types.Served(reply.pool, reply.replica, reply.digest, tier, reply.quantization, route)
+
+
+def _route(reply: inference_pb2.Route) -> types.Route:
+    offers = [
+        types.Offer(o.pool, o.replica, o.cost, dict(o.terms), o.is_full) for o in reply.offers
+    ]
+    return types.Route(reply.gateway, reply.queued_seconds, offers)
 
 
 def version(reply: adapters_pb2.Version) -> types.Version:
@@ -158,7 +175,8 @@ def _limits(reply: fleet_pb2.PoolLimits) -> types.PoolLimits:
 
 
 def fleet_status(reply: fleet_pb2.FleetStatus) -> types.FleetStatus:
-    return types.FleetStatus([_pool(each) for each in reply.pools])
+    kept = [types.KeptAdapter(k.tenant, k.model, k.copies, k.warm_copies) for k in reply.kept]
+    return types.FleetStatus([_pool(each) for each in reply.pools], kept)
 
 
 def _pool(reply: fleet_pb2.PoolStatus) -> types.PoolStatus:
@@ -167,13 +185,25 @@ def _pool(reply: fleet_pb2.PoolStatus) -> types.PoolStatus:
         base=reply.base,
         hardware=reply.hardware,
         engine=reply.engine,
-        slots=reply.slots,
+        min_replicas=reply.min_replicas,
+        max_replicas=reply.max_replicas,
         replicas=[_replica(each) for each in reply.replicas],
     )
 
 
 def _replica(reply: fleet_pb2.ReplicaStatus) -> types.ReplicaStatus:
-    held = [
-        types.HeldAdapter(each.digest, each.model, _TIERS.get(each.tier)) for each in reply.adapters
-    ]
-    return types.ReplicaStatus(reply.id, reply.requests, held, dict(reply.counters))
+    return types.ReplicaStatus(
+        id=reply.id,
+        requests=reply.requests,
+        adapters=[
+            types.HeldAdapter(each.digest, each.model, _TIERS.get(each.tier), each.requests)
+            for each in reply.adapters
+        ],
+        counters=dict(reply.counters),
+        slots=reply.slots,
+        is_cordoned=reply.is_cordoned,
+    )
+
+
+def tenant(reply: tenants_pb2.Tenant) -> types.Tenant:
+    return types.Tenant(reply.name, reply.weight)

@@ -22,17 +22,20 @@ from lorafleet.types import (
     Message,
     OnProgress,
     Push,
+    Tenant,
     Version,
 )
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
 
 if TYPE_CHECKING:  # these exist only as types
     from lorafleet.v1.adapters_pb2_grpc import AdapterServiceAsyncStub
     from lorafleet.v1.fleet_pb2_grpc import FleetServiceAsyncStub
     from lorafleet.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+    from lorafleet.v1.tenants_pb2_grpc import TenantServiceAsyncStub
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -44,6 +47,7 @@ class _Stubs:
         self.adapters = cast("AdapterServiceAsyncStub", AdapterServiceStub(channel))
         self.fleet = cast("FleetServiceAsyncStub", FleetServiceStub(channel))
         self.inference = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
+        self.tenants = cast("TenantServiceAsyncStub", TenantServiceStub(channel))
 
 
 class AsyncClient:
@@ -84,6 +88,20 @@ class AsyncClient:
     async def status(self) -> FleetStatus:
         request = fleet_pb2.GetFleetStatusRequest()
         return _wire.fleet_status(await self._call(self._stubs.fleet.GetFleetStatus, request))
+
+    async def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> None:
+        request = _wire.request(
+            fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant
+        )
+        await self._call(self._stubs.fleet.KeepWarm, request)
+
+    async def cordon(self, replica: str, *, undo: bool = False) -> None:
+        request = _wire.request(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
+        await self._call(self._stubs.fleet.CordonReplica, request)
+
+    async def update_tenant(self, name: str, *, weight: float | None = None) -> Tenant:
+        request = _wire.request(tenants_pb2.UpdateTenantRequest, name=name, weight=weight)
+        return _wire.tenant(await self._call(self._stubs.tenants.UpdateTenant, request))
 
     async def close(self) -> None:
         await self._stubs.channel.close()
@@ -182,6 +200,11 @@ class AsyncModel:
         request = adapters_pb2.GetAdapterRequest(name=self.name)
         method = self._client._stubs.adapters.GetAdapter
         return _wire.adapter(await self._client._call(method, request))
+
+    async def warm(self, copies: int = 1) -> list[str]:
+        request = _wire.request(adapters_pb2.WarmAdapterRequest, model=self.name, copies=copies)
+        reply = await self._client._call(self._client._stubs.adapters.WarmAdapter, request)
+        return list(reply.replicas)
 
     async def delete(self) -> None:
         request = adapters_pb2.DeleteAdapterRequest(name=self.name)

@@ -19,12 +19,14 @@ from lorafleet.types import (
     Message,
     OnProgress,
     Push,
+    Tenant,
     Version,
 )
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -59,6 +61,7 @@ class Client:
         self._adapters = AdapterServiceStub(self._channel)
         self._fleet = FleetServiceStub(self._channel)
         self._inference = InferenceServiceStub(self._channel)
+        self._tenants = TenantServiceStub(self._channel)
 
     def model(self, name: str) -> "Model":
         """An adapter (`support`), a version (`support@3`) or a base model's id. Makes no call."""
@@ -83,6 +86,23 @@ class Client:
         """Every pool's replicas and what they hold. Needs an admin key."""
         request = fleet_pb2.GetFleetStatusRequest()
         return _wire.fleet_status(self._call(self._fleet.GetFleetStatus, request))
+
+    def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> None:
+        """Keeps an adapter warm as replicas come and go. 0 copies stops. Needs an admin key."""
+        request = _wire.request(
+            fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant
+        )
+        self._call(self._fleet.KeepWarm, request)
+
+    def cordon(self, replica: str, *, undo: bool = False) -> None:
+        """Stops new requests going to a replica. Needs an admin key."""
+        request = _wire.request(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
+        self._call(self._fleet.CordonReplica, request)
+
+    def update_tenant(self, name: str, *, weight: float | None = None) -> Tenant:
+        """Changes what is given. Needs an admin key."""
+        request = _wire.request(tenants_pb2.UpdateTenantRequest, name=name, weight=weight)
+        return _wire.tenant(self._call(self._tenants.UpdateTenant, request))
 
     def close(self) -> None:
         self._channel.close()
@@ -187,6 +207,11 @@ class Model:
         """The adapter with all its versions."""
         request = adapters_pb2.GetAdapterRequest(name=self.name)
         return _wire.adapter(self._client._call(self._client._adapters.GetAdapter, request))
+
+    def warm(self, copies: int = 1) -> list[str]:
+        """Brings the adapter to up to this many replicas now, and returns their ids."""
+        request = _wire.request(adapters_pb2.WarmAdapterRequest, model=self.name, copies=copies)
+        return list(self._client._call(self._client._adapters.WarmAdapter, request).replicas)
 
     def delete(self) -> None:
         """Deletes the adapter with all its versions."""

@@ -18,6 +18,7 @@ class GenerationOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None  # the answer ends before the first of these
     logprobs: int | None  # report log-probabilities, with this many alternatives for each token
     ignore_eos: bool | None
+    explain: bool | None  # say in `served.route` why the request went where it did
     timeout: float | None  # seconds for the whole answer; default: the client's
 
 
@@ -42,6 +43,7 @@ _EXPECTED: dict[str, tuple[Callable[[object], bool], str]] = {
     "stop": (_is_strings, "a string or a list of strings"),
     "logprobs": (is_integer, "an integer (how many alternatives to report, 0 for none)"),
     "ignore_eos": (lambda value: isinstance(value, bool), "True or False"),
+    "explain": (lambda value: isinstance(value, bool), "True or False"),
     "timeout": (_is_number, "a number of seconds"),
 }
 

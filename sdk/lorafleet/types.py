@@ -34,6 +34,26 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """What a request would cost on one replica, in seconds of delay to itself and to others."""
+
+    pool: str
+    replica: str
+    cost: float
+    terms: dict[str, float]  # the parts of the cost, for people to read
+    is_full: bool  # it could not be chosen
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a gateway chose a replica."""
+
+    gateway: str
+    queued_seconds: float
+    offers: list[Offer]  # the chosen replica's, and then the cheapest few of the others
+
+
+@dataclass(frozen=True)
 class Served:
     """Where and with what a request was served. A base model has no digest and no tier."""
 
@@ -42,6 +62,7 @@ class Served:
     digest: str
     tier: Tier | None
     quantization: str  # empty unless the pool is quantized, and its answers approximate
+    route: Route | None  # only with `explain`, and in a stream only in the first part
 
 
 @dataclass(frozen=True)
@@ -110,6 +131,7 @@ class HeldAdapter:
     digest: str
     model: str  # `name@version`, if the adapter is the caller's own
     tier: Tier | None
+    requests: int  # running or waiting
 
 
 @dataclass(frozen=True)
@@ -118,6 +140,8 @@ class ReplicaStatus:
     requests: int  # running or waiting
     adapters: list[HeldAdapter]
     counters: dict[str, int]
+    slots: int
+    is_cordoned: bool
 
 
 @dataclass(frozen=True)
@@ -128,10 +152,26 @@ class PoolStatus:
     base: str
     hardware: str
     engine: str
-    slots: int
+    min_replicas: int
+    max_replicas: int
     replicas: list[ReplicaStatus]
+
+
+@dataclass(frozen=True)
+class KeptAdapter:
+    tenant: str
+    model: str
+    copies: int  # how many are wanted
+    warm_copies: int
 
 
 @dataclass(frozen=True)
 class FleetStatus:
     pools: list[PoolStatus]
+    kept: list[KeptAdapter]
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    weight: float  # its share of a full fleet, against other tenants'

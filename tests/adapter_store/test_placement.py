@@ -1,4 +1,8 @@
-from adapter_store.placement import Lease, Tier, read_reports
+from adapter_store.placement import Lease, Status, Tier, read_reports
+from adapter_store.work import Limits, Work
+
+IDLE = Status(Limits(slots=2, requests=8, kv_tokens=99))
+BUSY = Status(IDLE.limits, {"gateway": Work(1, 9, 9, {"c": 1})}, {"hold": 0.5}, is_cordoned=True)
 
 
 async def tiers_seen(store, known=None, cluster="c"):
@@ -8,10 +12,11 @@ async def tiers_seen(store, known=None, cluster="c"):
 
 async def test_a_mirror_follows_the_replica(store):
     lease = Lease(store, "c", "r")
-    await lease.renew({"a": Tier.SLOT, "b": Tier.SLOT}, {}, {})
+    await lease.renew({"a": Tier.SLOT, "b": Tier.SLOT}, IDLE)
     known = await read_reports(store, "c", ["r"], {})
-    await lease.renew({"b": Tier.DISK, "c": Tier.SLOT}, {"gateway": 1}, {})
+    await lease.renew({"b": Tier.DISK, "c": Tier.SLOT}, BUSY)
     assert await tiers_seen(store, known) == {"r": {"b": "disk", "c": "slot"}}
+    assert (await read_reports(store, "c", ["r"], known))["r"].status == BUSY
     assert await tiers_seen(store, cluster="another") == {}
     await lease.give_up()
     assert await tiers_seen(store, known) == {}
@@ -19,8 +24,8 @@ async def test_a_mirror_follows_the_replica(store):
 
 async def test_a_lapsed_lease_is_rebuilt_whole(store):
     lease = Lease(store, "c", "r")
-    await lease.renew({"a": Tier.HOST}, {}, {})
+    await lease.renew({"a": Tier.HOST}, IDLE)
     assert await store.ttl("lorafleet:placement:c:r") > 0
     await store.flushall()
-    await lease.renew({"a": Tier.HOST, "b": Tier.SLOT}, {}, {})
+    await lease.renew({"a": Tier.HOST, "b": Tier.SLOT}, IDLE)
     assert await tiers_seen(store) == {"r": {"a": "host", "b": "slot"}}

@@ -79,8 +79,8 @@ def test_a_model_flag_does_not_silently_lose_to_the_file(tmp_path):
 def test_each_hardware_brings_its_defaults(tmp_path):
     text = "bases: [{model: a/b, pools: [{}, {hardware: cuda}, {hardware: hpu, slots: 2}]}]"
     assert [(p.name, p.engine, p.dtype, p.slots) for p in load_text(tmp_path, text).pools] == [
-        ("a-b", "builtin", "float32", 32),
-        ("a-b-2", "vllm", "bfloat16", 32),
+        ("a-b", "builtin", "float32", None),
+        ("a-b-2", "vllm", "bfloat16", None),
         ("a-b-3", "vllm", "bfloat16", 2),
     ]
 

@@ -15,6 +15,7 @@ from adapter_store.names import NAME, Reference, check_name, quoted
 from adapter_store.records import Version
 from cluster.gateway import upload
 from cluster.gateway.auth import Authenticator
+from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
 from cluster.gateway.grpc_api.calls import Context, call
 from cluster.gateway.wire import push_message, version_message
@@ -36,12 +37,14 @@ class AdapterService(AdapterServiceServicer):
         catalog: Catalog,
         blobs: Blobs,
         intake: DeploymentHandle[Any],
+        controls: Controls,
     ) -> None:
         self._auth = auth
         self._directory = directory
         self._catalog = catalog
         self._blobs = blobs
         self._intake = intake
+        self._controls = controls
 
     async def PushAdapter(
         self, request_iterator: AsyncIterator[pb.PushAdapterRequest], context: Context
@@ -95,7 +98,18 @@ class AdapterService(AdapterServiceServicer):
             if not await self._catalog.delete(tenant, check_name(request.name)):
                 raise await self._directory.not_found(tenant, request.name)
             self._directory.forget_names()
+            await self._controls.warmth.forget(tenant, request.name)
             return Empty()
+
+    async def WarmAdapter(
+        self, request: pb.WarmAdapterRequest, context: Context
+    ) -> pb.WarmAdapterResponse:
+        async with call(self._auth, context, "manage") as tenant:
+            copies = request.copies if request.HasField("copies") else 1
+            if copies < 1:
+                raise InvalidRequestError("Ask for at least one copy.")
+            replicas = await self._controls.warm(tenant, request.model, copies)
+            return pb.WarmAdapterResponse(replicas=replicas)
 
     def _check_header(self, header: pb.PushHeader) -> None:
         if bool(header.files) == bool(header.uri):

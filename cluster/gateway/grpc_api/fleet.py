@@ -1,26 +1,45 @@
 """lorafleet.v1.FleetService."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from google.protobuf.empty_pb2 import Empty
+
 from adapter_store.catalog import Catalog
-from adapter_store.placement import NO_REPORT, Report
+from adapter_store.names import check_name
+from adapter_store.placement import Report
 from adapter_store.records import Base
+from adapter_store.warmth import Kept
+from adapter_store.work import Work
 from cluster.gateway.auth import Authenticator
+from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
-from cluster.gateway.dispatcher import Dispatcher
 from cluster.gateway.grpc_api.calls import Context, call
+from cluster.gateway.mirror import Mirror
 from cluster.gateway.wire import TIERS
+from cluster.scheduling.view import PoolView
 from deployments.settings import Pool
+from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import fleet_pb2 as pb
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceServicer
 
 
 class FleetService(FleetServiceServicer):
     def __init__(
-        self, auth: Authenticator, directory: Directory, catalog: Catalog, dispatcher: Dispatcher
+        self,
+        auth: Authenticator,
+        directory: Directory,
+        catalog: Catalog,
+        mirror: Mirror,
+        views: Mapping[str, PoolView],
+        controls: Controls,
     ) -> None:
         self._auth = auth
         self._directory = directory
         self._catalog = catalog
-        self._dispatcher = dispatcher
+        self._mirror = mirror
+        self._views = views
+        self._controls = controls
 
     async def ListBases(
         self, request: pb.ListBasesRequest, context: Context
@@ -39,24 +58,30 @@ class FleetService(FleetServiceServicer):
         async with call(self._auth, context, "admin") as tenant:
             versions = await self._catalog.current_versions(tenant)
             labels = {version.content.digest: version.label for version in versions}
-            reports = await self._dispatcher.read_placement()
-            return pb.FleetStatus(
-                pools=[
-                    pb.PoolStatus(
-                        name=pool.name,
-                        base=source.id,
-                        hardware=pool.hardware,
-                        engine=pool.engine,
-                        slots=pool.slots,
-                        replicas=[
-                            _replica(replica, reports.get(replica, NO_REPORT), labels)
-                            for replica in sorted(self._dispatcher.pools[pool.name].replicas())
-                        ],
-                    )
-                    for source in self._directory.sources.values()
-                    for pool in source.pools
-                ]
-            )
+            await self._mirror.refresh()
+            pools = [
+                _pool(source.id, pool, self._views[pool.name], labels)
+                for source in self._directory.sources.values()
+                for pool in source.pools
+            ]
+            kept = [
+                pb.KeptAdapter(**asdict(each), warm_copies=await self._controls.num_warm(each))
+                for each in await self._controls.warmth.kept()
+            ]
+            return pb.FleetStatus(pools=pools, kept=kept)
+
+    async def KeepWarm(self, request: pb.KeepWarmRequest, context: Context) -> Empty:
+        async with call(self._auth, context, "admin") as own_tenant:
+            if request.copies < 0:
+                raise InvalidRequestError("Ask for some copies, or for 0 to stop keeping it.")
+            tenant = check_name(request.tenant or own_tenant, "a tenant's")
+            await self._controls.keep(Kept(tenant, request.model, request.copies))
+            return Empty()
+
+    async def CordonReplica(self, request: pb.CordonReplicaRequest, context: Context) -> Empty:
+        async with call(self._auth, context, "admin"):
+            await self._controls.cordon(request.replica, is_cordoned=not request.undo)
+            return Empty()
 
 
 def _limits(pool: Pool, base: Base | None) -> pb.PoolLimits:
@@ -71,14 +96,34 @@ def _limits(pool: Pool, base: Base | None) -> pb.PoolLimits:
     )
 
 
+def _pool(base: str, pool: Pool, view: PoolView, labels: dict[str, str]) -> pb.PoolStatus:
+    return pb.PoolStatus(
+        name=pool.name,
+        base=base,
+        hardware=pool.hardware,
+        engine=pool.engine,
+        min_replicas=pool.min_replicas,
+        max_replicas=pool.max_replicas,
+        replicas=[_replica(each.id, each.report, labels) for each in view.replicas.values()],
+    )
+
+
 def _replica(replica: str, report: Report, labels: dict[str, str]) -> pb.ReplicaStatus:
+    work = Work.total(report.status.work.values())
     adapters = [
-        pb.HeldAdapter(digest=digest, model=labels.get(digest, ""), tier=TIERS[tier])
+        pb.HeldAdapter(
+            digest=digest,
+            model=labels.get(digest, ""),
+            tier=TIERS[tier],
+            requests=work.adapters.get(digest, 0),
+        )
         for digest, tier in report.tiers.items()
     ]
     return pb.ReplicaStatus(
         id=replica,
-        requests=sum(report.status.requests.values()),
+        slots=report.status.limits.slots,
+        is_cordoned=report.status.is_cordoned,
+        requests=work.requests,
         adapters=sorted(adapters, key=lambda adapter: (adapter.tier, adapter.model)),
         counters=report.status.counters,
     )

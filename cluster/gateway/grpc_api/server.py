@@ -10,10 +10,12 @@ from grpc_reflection.v1alpha import reflection
 from cluster.gateway.grpc_api.adapters import AdapterService
 from cluster.gateway.grpc_api.fleet import FleetService
 from cluster.gateway.grpc_api.inference import InferenceService
+from cluster.gateway.grpc_api.tenants import TenantService
 from cluster.gateway.request import MAX_BODY_BYTES
-from lorafleet.v1 import adapters_pb2_grpc, fleet_pb2_grpc, inference_pb2_grpc
+from lorafleet.v1 import adapters_pb2_grpc, fleet_pb2_grpc, inference_pb2_grpc, tenants_pb2_grpc
 
-SERVICES = [f"lorafleet.v1.{name}Service" for name in ("Inference", "Adapter", "Fleet")]
+CONNECTION_AGE_S = 60
+SERVICES = [f"lorafleet.v1.{name}Service" for name in ("Inference", "Adapter", "Fleet", "Tenant")]
 
 
 @asynccontextmanager
@@ -22,14 +24,20 @@ async def serving_grpc(
     inference: InferenceService,
     adapters: AdapterService,
     fleet: FleetService,
+    tenants: TenantService,
+    is_shared: bool,
     drain_s: float,
 ) -> AsyncIterator[None]:
-    # With port reuse on, a second fleet would silently take half of the first one's connections.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+    # Only where gateways share the port, or a second fleet could silently take its connections.
+    options = [("grpc.so_reuseport", int(is_shared))]
+    options += [("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+    if is_shared:  # clients reconnect now and then, so a new gateway gets some. Streams go on.
+        options += [("grpc.max_connection_age_ms", CONNECTION_AGE_S * 1000)]
     server = grpc.aio.server(options=options)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(inference, server)
     adapters_pb2_grpc.add_AdapterServiceServicer_to_server(adapters, server)
     fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, server)
+    tenants_pb2_grpc.add_TenantServiceServicer_to_server(tenants, server)
 
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+
 from cluster.gateway.openai_api.bodies import Body, ChatBody
 from lorafleet.errors import LorafleetError
 from lorafleet.v1 import inference_pb2 as pb
@@ -36,6 +38,12 @@ class Replies:
             choice["token_ids"] = list(part.token_ids)
             if self._is_first:
                 (reply if self._is_chat else choice)["prompt_token_ids"] = self._prompt_ids
+        if part.served.HasField("route"):
+            reply["route"] = MessageToDict(
+                part.served.route,
+                preserving_proto_field_name=True,
+                always_print_fields_with_no_presence=True,
+            )
         self._is_first = False
         return reply
 

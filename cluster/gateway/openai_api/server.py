@@ -16,7 +16,9 @@ class EmbeddedServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(host: str, port: int, app: Starlette, drain_s: int) -> AsyncIterator[None]:
+async def serving_http(
+    address: tuple[str, int], app: Starlette, is_shared: bool, drain_s: int
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -26,7 +28,7 @@ async def serving_http(host: str, port: int, app: Starlette, drain_s: int) -> As
     )
     server = EmbeddedServer(config)
     # Bound here, so that a port in use fails the start rather than a task in the background.
-    with socket.create_server((host, port), backlog=config.backlog) as listener:
+    with socket.create_server(address, backlog=config.backlog, reuse_port=is_shared) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         running = asyncio.create_task(server.serve([listener]))
         try:

@@ -14,9 +14,11 @@ from queue import SimpleQueue
 
 import torch
 
+from adapter_store.work import Limits
 from deployments.engines.builtin import adapters, support
 from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 from deployments.engines.builtin.kernels.cpu.packing import PackedAdapter
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from deployments.engines.builtin.model import Model
 from deployments.engines.builtin.runner import Result, Runner
 from deployments.engines.builtin.scheduler import Chunk
@@ -43,6 +45,11 @@ class BuiltinEngine(Engine[PackedAdapter]):
             raise
         _return_freed_memory()
 
+        self.limits = Limits(
+            slots=settings.slots or settings.max_requests,  # an unused slot costs nothing
+            requests=settings.max_requests,
+            kv_tokens=self._model.num_pages * PAGE_SIZE,
+        )
         self._context_length = settings.context_length
         self._adapters: dict[str, PackedAdapter] = {}
         self._streams: dict[Sequence, Stream] = {}

@@ -69,6 +69,10 @@ def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[s
     return {"disable_log_stats": True, "use_tqdm_on_load": False, **settings.options, **ours}
 
 
+def slot_rank(settings: EngineSettings) -> int:
+    return next(rank for rank in RANKS if rank >= settings.max_rank)
+
+
 def environment(settings: EngineSettings) -> dict[str, str]:
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -112,7 +116,7 @@ def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
         # The caller never holds more, so neither of vLLM's caches ever evicts.
         "max_loras": settings.slots,
         "max_cpu_loras": settings.slots,
-        "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_rank),
+        "max_lora_rank": slot_rank(settings),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # no defaults from the model's own file
         "logprobs_mode": "raw_logprobs",

@@ -12,6 +12,7 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
+from adapter_store.work import Limits
 from deployments.engines.contract import Engine, EngineSettings, Output, Request
 from deployments.engines.vllm.adapters import Preparer
 from deployments.engines.vllm.answers import Answers
@@ -29,19 +30,19 @@ class VllmEngine(Engine[Path]):
         check_settings(settings)
         self._preparer = Preparer(settings)  # first, so that its failure leaves no process behind
         self._core = start_core(settings)
+        config = self._core.llm.vllm_config
+        self.limits = Limits(
+            slots=config.lora_config.max_loras,
+            requests=min(settings.max_requests, config.scheduler_config.max_num_seqs),
+            # Not blocks x block size, which is wrong when a model's layers are of several kinds.
+            kv_tokens=int(config.cache_config.kv_cache_size_tokens),
+        )
         self._answers = Answers(self._core)
         self._pacer = Pacer(is_decoding=lambda: len(self._answers) > 0)
-        self._slots = settings.slots
         # vLLM finds weights by this number alone, so a reused one could serve another tenant's.
         self._ids = itertools.count(FIRST_ADAPTER_ID)
         self._adapters: dict[str, Any] = {}  # vLLM's LoRARequest, by digest
         self._unloading: set[asyncio.Task[None]] = set()
-
-    @property
-    def kv_tokens(self) -> int:
-        """How many tokens the KV cache holds."""
-        # Not blocks x block size, which is wrong when a model's layers are of several kinds.
-        return int(self._core.llm.vllm_config.cache_config.kv_cache_size_tokens)
 
     async def prepare(self, digest: str, file: Path) -> Path:
         await self.check_health()
@@ -53,8 +54,8 @@ class VllmEngine(Engine[Path]):
                 await asyncio.wait(self._unloading)
             if digest in self._adapters:
                 return
-            if len(self._adapters) >= self._slots:
-                raise LorafleetError(f"All {self._slots} slots are taken. Unload an adapter first.")
+            if len(self._adapters) >= self.limits.slots:
+                raise LorafleetError("Every slot is taken. Unload an adapter first.")
             self._adapters[digest] = await self._add(digest, prepared)
 
     async def unload(self, digest: str) -> None:

@@ -9,6 +9,7 @@ from deployments.engines.contract import EngineSettings
 from deployments.engines.vllm import arguments
 from deployments.engines.vllm.core import Core
 from deployments.engines.vllm.lifeline import Lifeline, kill
+from deployments.engines.vllm.sizing import affordable_slots
 from lorafleet.errors import ConfigurationError
 
 PLATFORM_REMEDIES = {
@@ -25,6 +26,7 @@ def start_core(settings: EngineSettings) -> Core:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known)
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import catalog, chat, push, status
+from lorafleet.cli import catalog, chat, controls, push, status
 from lorafleet.cli.terminal import say
 from lorafleet.errors import LorafleetError
 
@@ -18,18 +18,25 @@ VERBS: dict[str, Callable[..., None]] = {
     "bases": catalog.bases,
     "delete": catalog.delete,
     "status": status.status,
+    "warm": controls.warm,
+    "keep-warm": controls.keep_warm,
+    "cordon": controls.cordon,
 }
+GROUPS = {"tenants": controls.tenants}
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
-    if not arguments or arguments[0] not in VERBS:  # a tenant's verbs never wait on the server's
+    # A client's verbs never wait on the server's imports.
+    if not arguments or arguments[0] not in (*VERBS, *GROUPS):
         for entry in metadata.entry_points(group="lorafleet.commands"):
             app.command(entry.name)(entry.load())
     for name, verb in VERBS.items():
         app.command(name)(verb)
+    for name, group in GROUPS.items():
+        app.add_typer(group, name=name)
     try:
         app(arguments, prog_name="lorafleet")
     except (LorafleetError, OSError) as error:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli.terminal import say
+from lorafleet.cli.terminal import say, say_table
 from lorafleet.client import Client
-from lorafleet.types import Generation, Message
+from lorafleet.types import Generation, Message, Route
 
 
 def chat(
@@ -19,6 +19,9 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer allowed.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show why each request went where it did.")
+    ] = False,
 ) -> None:
     """Talk to an adapter."""
     messages = [] if system is None else [Message(role="system", content=system)]
@@ -26,7 +29,9 @@ def chat(
         model = client.model(name)
         for question in _questions() if prompt is None else [prompt]:
             messages.append(Message(role="user", content=question))
-            parts = model.stream_chat(messages, temperature=temperature, max_tokens=max_tokens)
+            parts = model.stream_chat(
+                messages, temperature=temperature, max_tokens=max_tokens, explain=explain
+            )
             messages.append(Message(role="assistant", content=_show(parts)))
 
 
@@ -49,9 +54,29 @@ def _show(parts: Iterable[Generation]) -> str:
     answer = ""
     try:
         for part in parts:
+            if part.served and part.served.route:
+                _show_route(part.served.route)
             say(part.text, end="")
             answer += part.text
     finally:
         if answer:  # so that an error midway starts on a line of its own
             say()
     return answer
+
+
+def _show_route(route: Route) -> None:
+    say(
+        f"Gateway {route.gateway} chose the first of these after {route.queued_seconds:.2f} s. "
+        "Costs are in seconds.",
+        file=sys.stderr,
+    )
+    terms = sorted({name for offer in route.offers for name, cost in offer.terms.items() if cost})
+    rows = [
+        (
+            offer.replica + " (full)" * offer.is_full,
+            offer.pool,
+            *(f"{cost:.3f}" for cost in (offer.cost, *(offer.terms[name] for name in terms))),
+        )
+        for offer in route.offers
+    ]
+    say_table(["REPLICA", "POOL", "COST", *map(str.upper, terms)], rows, file=sys.stderr)

@@ -2,7 +2,7 @@
 
 from lorafleet.cli.terminal import say, say_table
 from lorafleet.client import Client
-from lorafleet.types import ReplicaStatus, Tier
+from lorafleet.types import PoolStatus, ReplicaStatus, Tier
 
 NAMES_SHOWN = 4  # a disk cache may hold thousands
 
@@ -12,21 +12,36 @@ def status() -> None:
     with Client() as client:
         fleet = client.status()
     for pool in fleet.pools:
-        say(
-            f"Pool {pool.name}: {pool.base} on {pool.hardware}, {pool.engine} engine, "
-            f"{pool.slots} slots a replica"
+        _show_pool(pool)
+    if fleet.kept:
+        say("Kept warm:")
+        rows = [(k.tenant, k.model, f"{k.warm_copies} of {k.copies}") for k in fleet.kept]
+        say_table(["TENANT", "ADAPTER", "COPIES"], rows)
+
+
+def _show_pool(pool: PoolStatus) -> None:
+    scales = pool.min_replicas < pool.max_replicas
+    size = f", scaling from {pool.min_replicas} to {pool.max_replicas} replicas" if scales else ""
+    say(f"Pool {pool.name}: {pool.base} on {pool.hardware}, {pool.engine} engine{size}")
+    rows = [
+        (
+            replica.id + " (cordoned)" * replica.is_cordoned,
+            replica.requests,
+            replica.slots,
+            *(_held(replica, tier) for tier in ("slot", "host", "disk")),
         )
-        rows = [
-            (each.id, each.requests, _held(each, "slot"), _held(each, "host"), _held(each, "disk"))
-            for each in pool.replicas
-        ]
-        if rows:
-            say_table(["REPLICA", "REQUESTS", "IN SLOTS", "IN MEMORY", "ON DISK"], rows)
-        else:
-            say("No replica is running.")
+        for replica in pool.replicas
+    ]
+    if rows:
+        say_table(["REPLICA", "REQUESTS", "SLOTS", "IN SLOTS", "IN MEMORY", "ON DISK"], rows)
+    else:
+        say("No replica is running." + " A request starts one." * (not pool.min_replicas))
 
 
 def _held(replica: ReplicaStatus, tier: Tier) -> str:
-    names = sorted(held.model or held.digest[:12] for held in replica.adapters if held.tier == tier)
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more or "-"
+    """The busiest first."""
+    held = sorted(
+        (-h.requests, h.model or h.digest[:12]) for h in replica.adapters if h.tier == tier
+    )
+    more = f" and {len(held) - NAMES_SHOWN} more" if len(held) > NAMES_SHOWN else ""
+    return ", ".join(name for _, name in held[:NAMES_SHOWN]) + more or "-"

@@ -18,10 +18,13 @@ def say(text: str = "", end: str = "\n", file: TextIO | None = None) -> None:
     print(harmless(text), end=end, file=file, flush=True)
 
 
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def say_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None
+) -> None:
     """One line for each row, never wrapped or cut, so that names can be copied and searched."""
     lines = [[" ".join(harmless(str(cell)).split()) for cell in row] for row in (headings, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, strict=True)
-        say("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells).rstrip())
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in cells)
+        say("  ".join(padded).rstrip(), file=file)

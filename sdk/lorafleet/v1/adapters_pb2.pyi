@@ -223,6 +223,46 @@ class DeleteAdapterRequest(google.protobuf.message.Message):
 global___DeleteAdapterRequest = DeleteAdapterRequest
 
 @typing.final
+class WarmAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """An adapter (`support`), or one of its versions (`support@3`)."""
+    copies: builtins.int
+    """On how many replicas, if there are that many. Default: 1."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        copies: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_copies", b"_copies", "copies", b"copies"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_copies", b"_copies", "copies", b"copies", "model", b"model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_copies", b"_copies"]) -> typing.Literal["copies"] | None: ...
+
+global___WarmAdapterRequest = WarmAdapterRequest
+
+@typing.final
+class WarmAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: builtins.int
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that now have it."""
+
+    def __init__(
+        self,
+        *,
+        replicas: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replicas", b"replicas"]) -> None: ...
+
+global___WarmAdapterResponse = WarmAdapterResponse
+
+@typing.final
 class Adapter(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -61,6 +61,11 @@ class AdapterServiceStub(object):
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAdapterRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.WarmAdapter = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/WarmAdapter',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterServiceServicer(object):
@@ -103,6 +108,13 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WarmAdapter(self, request, context):
+        """Brings an adapter to replicas ahead of its requests. It may be evicted again, like any other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -130,6 +142,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.DeleteAdapter,
                     request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAdapterRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'WarmAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmAdapter,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,6 +285,33 @@ class AdapterService(object):
             '/lorafleet.v1.AdapterService/DeleteAdapter',
             lorafleet_dot_v1_dot_adapters__pb2.DeleteAdapterRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/WarmAdapter',
+            lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.WarmAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -54,6 +54,12 @@ class AdapterServiceStub:
     ]
     """Deletes an adapter with all its versions."""
 
+    WarmAdapter: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.WarmAdapterRequest,
+        lorafleet.v1.adapters_pb2.WarmAdapterResponse,
+    ]
+    """Brings an adapter to replicas ahead of its requests. It may be evicted again, like any other."""
+
 class AdapterServiceAsyncStub:
     """Manages the calling tenant's adapters."""
 
@@ -88,6 +94,12 @@ class AdapterServiceAsyncStub:
         google.protobuf.empty_pb2.Empty,
     ]
     """Deletes an adapter with all its versions."""
+
+    WarmAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.WarmAdapterRequest,
+        lorafleet.v1.adapters_pb2.WarmAdapterResponse,
+    ]
+    """Brings an adapter to replicas ahead of its requests. It may be evicted again, like any other."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
     """Manages the calling tenant's adapters."""
@@ -133,5 +145,13 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
         """Deletes an adapter with all its versions."""
+
+    @abc.abstractmethod
+    def WarmAdapter(
+        self,
+        request: lorafleet.v1.adapters_pb2.WarmAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.adapters_pb2.WarmAdapterResponse, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.WarmAdapterResponse]]:
+        """Brings an adapter to replicas ahead of its requests. It may be evicted again, like any other."""
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

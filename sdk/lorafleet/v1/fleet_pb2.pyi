@@ -115,16 +115,45 @@ class FleetStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POOLS_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     @property
     def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolStatus]: ...
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptAdapter]: ...
     def __init__(
         self,
         *,
         pools: collections.abc.Iterable[global___PoolStatus] | None = ...,
+        kept: collections.abc.Iterable[global___KeptAdapter] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["pools", b"pools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kept", b"kept", "pools", b"pools"]) -> None: ...
 
 global___FleetStatus = FleetStatus
+
+@typing.final
+class KeptAdapter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    WARM_COPIES_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    model: builtins.str
+    copies: builtins.int
+    """How many are wanted, and how many there are."""
+    warm_copies: builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        model: builtins.str = ...,
+        copies: builtins.int = ...,
+        warm_copies: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copies", b"copies", "model", b"model", "tenant", b"tenant", "warm_copies", b"warm_copies"]) -> None: ...
+
+global___KeptAdapter = KeptAdapter
 
 @typing.final
 class PoolStatus(google.protobuf.message.Message):
@@ -136,14 +165,15 @@ class PoolStatus(google.protobuf.message.Message):
     BASE_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
-    SLOTS_FIELD_NUMBER: builtins.int
+    MIN_REPLICAS_FIELD_NUMBER: builtins.int
+    MAX_REPLICAS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     name: builtins.str
     base: builtins.str
     hardware: builtins.str
     engine: builtins.str
-    slots: builtins.int
-    """The most distinct adapters in one replica's running batch."""
+    min_replicas: builtins.int
+    max_replicas: builtins.int
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
     def __init__(
@@ -153,10 +183,11 @@ class PoolStatus(google.protobuf.message.Message):
         base: builtins.str = ...,
         hardware: builtins.str = ...,
         engine: builtins.str = ...,
-        slots: builtins.int = ...,
+        min_replicas: builtins.int = ...,
+        max_replicas: builtins.int = ...,
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "engine", b"engine", "hardware", b"hardware", "name", b"name", "replicas", b"replicas", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "engine", b"engine", "hardware", b"hardware", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "name", b"name", "replicas", b"replicas"]) -> None: ...
 
 global___PoolStatus = PoolStatus
 
@@ -184,9 +215,14 @@ class ReplicaStatus(google.protobuf.message.Message):
     REQUESTS_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     COUNTERS_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    IS_CORDONED_FIELD_NUMBER: builtins.int
     id: builtins.str
     requests: builtins.int
     """Requests running or waiting."""
+    slots: builtins.int
+    """The most distinct adapters in its running batch."""
+    is_cordoned: builtins.bool
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HeldAdapter]: ...
     @property
@@ -200,8 +236,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         requests: builtins.int = ...,
         adapters: collections.abc.Iterable[global___HeldAdapter] | None = ...,
         counters: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        slots: builtins.int = ...,
+        is_cordoned: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "counters", b"counters", "id", b"id", "requests", b"requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "counters", b"counters", "id", b"id", "is_cordoned", b"is_cordoned", "requests", b"requests", "slots", b"slots"]) -> None: ...
 
 global___ReplicaStatus = ReplicaStatus
 
@@ -212,18 +250,65 @@ class HeldAdapter(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     TIER_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
     digest: builtins.str
     model: builtins.str
     """`name@version`, if this is the current version of one of the caller's own adapters."""
     tier: lorafleet.v1.inference_pb2.Tier.ValueType
     """The nearest tier that holds it."""
+    requests: builtins.int
+    """Running or waiting."""
     def __init__(
         self,
         *,
         digest: builtins.str = ...,
         model: builtins.str = ...,
         tier: lorafleet.v1.inference_pb2.Tier.ValueType = ...,
+        requests: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "model", b"model", "tier", b"tier"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "model", b"model", "requests", b"requests", "tier", b"tier"]) -> None: ...
 
 global___HeldAdapter = HeldAdapter
+
+@typing.final
+class KeepWarmRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """A version (`support@3`), or a name (`support`), which follows its pushes."""
+    copies: builtins.int
+    """0 stops keeping it."""
+    tenant: builtins.str
+    """Whose adapter it is. Default: the caller's."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        copies: builtins.int = ...,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copies", b"copies", "model", b"model", "tenant", b"tenant"]) -> None: ...
+
+global___KeepWarmRequest = KeepWarmRequest
+
+@typing.final
+class CordonReplicaRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: builtins.int
+    UNDO_FIELD_NUMBER: builtins.int
+    replica: builtins.str
+    undo: builtins.bool
+    """Let it take requests again."""
+    def __init__(
+        self,
+        *,
+        replica: builtins.str = ...,
+        undo: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replica", b"replica", "undo", b"undo"]) -> None: ...
+
+global___CordonReplicaRequest = CordonReplicaRequest

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from lorafleet.v1 import fleet_pb2 as lorafleet_dot_v1_dot_fleet__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -26,7 +27,7 @@ if _version_not_supported:
 
 
 class FleetServiceStub(object):
-    """Describes the fleet.
+    """Describes the fleet, and lets its operator steer it.
     """
 
     def __init__(self, channel):
@@ -45,10 +46,20 @@ class FleetServiceStub(object):
                 request_serializer=lorafleet_dot_v1_dot_fleet__pb2.GetFleetStatusRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_fleet__pb2.FleetStatus.FromString,
                 _registered_method=True)
+        self.KeepWarm = channel.unary_unary(
+                '/lorafleet.v1.FleetService/KeepWarm',
+                request_serializer=lorafleet_dot_v1_dot_fleet__pb2.KeepWarmRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CordonReplica = channel.unary_unary(
+                '/lorafleet.v1.FleetService/CordonReplica',
+                request_serializer=lorafleet_dot_v1_dot_fleet__pb2.CordonReplicaRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class FleetServiceServicer(object):
-    """Describes the fleet.
+    """Describes the fleet, and lets its operator steer it.
     """
 
     def ListBases(self, request, context):
@@ -60,6 +71,20 @@ class FleetServiceServicer(object):
 
     def GetFleetStatus(self, request, context):
         """Shows every pool's replicas and what they hold. Needs an admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def KeepWarm(self, request, context):
+        """Keeps copies of an adapter warm as replicas come and go. Needs an admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CordonReplica(self, request, context):
+        """Stops new requests going to a replica. Those that it has go on. Needs an admin key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -78,6 +103,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     request_deserializer=lorafleet_dot_v1_dot_fleet__pb2.GetFleetStatusRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_fleet__pb2.FleetStatus.SerializeToString,
             ),
+            'KeepWarm': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepWarm,
+                    request_deserializer=lorafleet_dot_v1_dot_fleet__pb2.KeepWarmRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'CordonReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.CordonReplica,
+                    request_deserializer=lorafleet_dot_v1_dot_fleet__pb2.CordonReplicaRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'lorafleet.v1.FleetService', rpc_method_handlers)
@@ -87,7 +122,7 @@ def add_FleetServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class FleetService(object):
-    """Describes the fleet.
+    """Describes the fleet, and lets its operator steer it.
     """
 
     @staticmethod
@@ -134,6 +169,60 @@ class FleetService(object):
             '/lorafleet.v1.FleetService/GetFleetStatus',
             lorafleet_dot_v1_dot_fleet__pb2.GetFleetStatusRequest.SerializeToString,
             lorafleet_dot_v1_dot_fleet__pb2.FleetStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepWarm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.FleetService/KeepWarm',
+            lorafleet_dot_v1_dot_fleet__pb2.KeepWarmRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CordonReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.FleetService/CordonReplica',
+            lorafleet_dot_v1_dot_fleet__pb2.CordonReplicaRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 import abc
 import collections.abc
+import google.protobuf.empty_pb2
 import grpc
 import grpc.aio
 import lorafleet.v1.fleet_pb2
@@ -18,7 +19,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class FleetServiceStub:
-    """Describes the fleet."""
+    """Describes the fleet, and lets its operator steer it."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     ListBases: grpc.UnaryUnaryMultiCallable[
@@ -33,8 +34,20 @@ class FleetServiceStub:
     ]
     """Shows every pool's replicas and what they hold. Needs an admin key."""
 
+    KeepWarm: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.KeepWarmRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+
+    CordonReplica: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.CordonReplicaRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
+
 class FleetServiceAsyncStub:
-    """Describes the fleet."""
+    """Describes the fleet, and lets its operator steer it."""
 
     ListBases: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.ListBasesRequest,
@@ -48,8 +61,20 @@ class FleetServiceAsyncStub:
     ]
     """Shows every pool's replicas and what they hold. Needs an admin key."""
 
+    KeepWarm: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.KeepWarmRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+
+    CordonReplica: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.fleet_pb2.CordonReplicaRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
+
 class FleetServiceServicer(metaclass=abc.ABCMeta):
-    """Describes the fleet."""
+    """Describes the fleet, and lets its operator steer it."""
 
     @abc.abstractmethod
     def ListBases(
@@ -66,5 +91,21 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.fleet_pb2.FleetStatus, collections.abc.Awaitable[lorafleet.v1.fleet_pb2.FleetStatus]]:
         """Shows every pool's replicas and what they hold. Needs an admin key."""
+
+    @abc.abstractmethod
+    def KeepWarm(
+        self,
+        request: lorafleet.v1.fleet_pb2.KeepWarmRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+
+    @abc.abstractmethod
+    def CordonReplica(
+        self,
+        request: lorafleet.v1.fleet_pb2.CordonReplicaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clorafleet/v1/inference.proto\x12\x0clorafleet.v1\"x\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.lorafleet.v1.Prompt\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.lorafleet.v1.GenerationOptions\"~\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.lorafleet.v1.Prompt\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.lorafleet.v1.GenerationOptions\"n\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.lorafleet.v1.ChatH\x00\x12(\n\x06tokens\x18\x03 \x01(\x0b\x32\x16.lorafleet.v1.TokenIdsH\x00\x42\x06\n\x04kind\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.lorafleet.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x83\x02\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xfb\x01\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12,\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1a.lorafleet.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.lorafleet.v1.FinishReason\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.lorafleet.v1.Usage\x12$\n\x06served\x18\x08 \x01(\x0b\x32\x14.lorafleet.v1.Served\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.lorafleet.v1.TokenLogprob\"5\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\routput_tokens\x18\x02 \x01(\x05\"o\n\x06Served\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12 \n\x04tier\x18\x04 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x14\n\x0cquantization\x18\x05 \x01(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*Y\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_SLOT\x10\x01\x12\r\n\tTIER_HOST\x10\x02\x12\r\n\tTIER_DISK\x10\x03\x12\x0e\n\nTIER_STORE\x10\x04\x32\xaa\x01\n\x10InferenceService\x12\x43\n\x08Generate\x12\x1d.lorafleet.v1.GenerateRequest\x1a\x18.lorafleet.v1.Generation\x12Q\n\x0eStreamGenerate\x12#.lorafleet.v1.StreamGenerateRequest\x1a\x18.lorafleet.v1.Generation0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clorafleet/v1/inference.proto\x12\x0clorafleet.v1\"x\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.lorafleet.v1.Prompt\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.lorafleet.v1.GenerationOptions\"~\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x06prompt\x18\x02 \x01(\x0b\x32\x14.lorafleet.v1.Prompt\x12\x30\n\x07options\x18\x03 \x01(\x0b\x32\x1f.lorafleet.v1.GenerationOptions\"n\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.lorafleet.v1.ChatH\x00\x12(\n\x06tokens\x18\x03 \x01(\x0b\x32\x16.lorafleet.v1.TokenIdsH\x00\x42\x06\n\x04kind\"/\n\x04\x43hat\x12\'\n\x08messages\x18\x01 \x03(\x0b\x32\x15.lorafleet.v1.Message\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x94\x02\n\x11GenerationOptions\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x0f\n\x07\x65xplain\x18\t \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xfb\x01\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12,\n\x08logprobs\x18\x05 \x03(\x0b\x32\x1a.lorafleet.v1.TokenLogprob\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.lorafleet.v1.FinishReason\x12\"\n\x05usage\x18\x07 \x01(\x0b\x32\x13.lorafleet.v1.Usage\x12$\n\x06served\x18\x08 \x01(\x0b\x32\x14.lorafleet.v1.Served\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.lorafleet.v1.TokenLogprob\"5\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x15\n\routput_tokens\x18\x02 \x01(\x05\"\x93\x01\n\x06Served\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12 \n\x04tier\x18\x04 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x14\n\x0cquantization\x18\x05 \x01(\t\x12\"\n\x05route\x18\x06 \x01(\x0b\x32\x13.lorafleet.v1.Route\"U\n\x05Route\x12\x0f\n\x07gateway\x18\x01 \x01(\t\x12\x16\n\x0equeued_seconds\x18\x02 \x01(\x01\x12#\n\x06offers\x18\x03 \x03(\x0b\x32\x13.lorafleet.v1.Offer\"\xa2\x01\n\x05Offer\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x0c\n\x04\x63ost\x18\x03 \x01(\x01\x12-\n\x05terms\x18\x04 \x03(\x0b\x32\x1e.lorafleet.v1.Offer.TermsEntry\x12\x0f\n\x07is_full\x18\x05 \x01(\x08\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*Y\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_SLOT\x10\x01\x12\r\n\tTIER_HOST\x10\x02\x12\r\n\tTIER_DISK\x10\x03\x12\x0e\n\nTIER_STORE\x10\x04\x32\xaa\x01\n\x10InferenceService\x12\x43\n\x08Generate\x12\x1d.lorafleet.v1.GenerateRequest\x1a\x18.lorafleet.v1.Generation\x12Q\n\x0eStreamGenerate\x12#.lorafleet.v1.StreamGenerateRequest\x1a\x18.lorafleet.v1.Generation0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorafleet.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1314
-  _globals['_FINISHREASON']._serialized_end=1409
-  _globals['_TIER']._serialized_start=1411
-  _globals['_TIER']._serialized_end=1500
+  _globals['_OFFER_TERMSENTRY']._loaded_options = None
+  _globals['_OFFER_TERMSENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=1620
+  _globals['_FINISHREASON']._serialized_end=1715
+  _globals['_TIER']._serialized_start=1717
+  _globals['_TIER']._serialized_end=1806
   _globals['_GENERATEREQUEST']._serialized_start=46
   _globals['_GENERATEREQUEST']._serialized_end=166
   _globals['_STREAMGENERATEREQUEST']._serialized_start=168
@@ -48,15 +50,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIDS']._serialized_start=499
   _globals['_TOKENIDS']._serialized_end=522
   _globals['_GENERATIONOPTIONS']._serialized_start=525
-  _globals['_GENERATIONOPTIONS']._serialized_end=784
-  _globals['_GENERATION']._serialized_start=787
-  _globals['_GENERATION']._serialized_end=1038
-  _globals['_TOKENLOGPROB']._serialized_start=1040
-  _globals['_TOKENLOGPROB']._serialized_end=1144
-  _globals['_USAGE']._serialized_start=1146
-  _globals['_USAGE']._serialized_end=1199
-  _globals['_SERVED']._serialized_start=1201
-  _globals['_SERVED']._serialized_end=1312
-  _globals['_INFERENCESERVICE']._serialized_start=1503
-  _globals['_INFERENCESERVICE']._serialized_end=1673
+  _globals['_GENERATIONOPTIONS']._serialized_end=801
+  _globals['_GENERATION']._serialized_start=804
+  _globals['_GENERATION']._serialized_end=1055
+  _globals['_TOKENLOGPROB']._serialized_start=1057
+  _globals['_TOKENLOGPROB']._serialized_end=1161
+  _globals['_USAGE']._serialized_start=1163
+  _globals['_USAGE']._serialized_end=1216
+  _globals['_SERVED']._serialized_start=1219
+  _globals['_SERVED']._serialized_end=1366
+  _globals['_ROUTE']._serialized_start=1368
+  _globals['_ROUTE']._serialized_end=1453
+  _globals['_OFFER']._serialized_start=1456
+  _globals['_OFFER']._serialized_end=1618
+  _globals['_OFFER_TERMSENTRY']._serialized_start=1574
+  _globals['_OFFER_TERMSENTRY']._serialized_end=1618
+  _globals['_INFERENCESERVICE']._serialized_start=1809
+  _globals['_INFERENCESERVICE']._serialized_end=1979
 # @@protoc_insertion_point(module_scope)

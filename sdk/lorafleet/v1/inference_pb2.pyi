@@ -213,6 +213,7 @@ class GenerationOptions(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     IGNORE_EOS_FIELD_NUMBER: builtins.int
+    EXPLAIN_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Default: as many as the context has room for."""
     temperature: builtins.float
@@ -227,6 +228,8 @@ class GenerationOptions(google.protobuf.message.Message):
     """Report each token's log-probability, with this many of the likeliest alternatives (0 to 20)."""
     ignore_eos: builtins.bool
     """Go on past the end-of-text token."""
+    explain: builtins.bool
+    """Say in `served.route` why the request went where it did."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The answer ends before the first of these strings."""
@@ -242,9 +245,10 @@ class GenerationOptions(google.protobuf.message.Message):
         stop: collections.abc.Iterable[builtins.str] | None = ...,
         logprobs: builtins.int | None = ...,
         ignore_eos: builtins.bool = ...,
+        explain: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "explain", b"explain", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -364,6 +368,7 @@ class Served(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     TIER_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
+    ROUTE_FIELD_NUMBER: builtins.int
     pool: builtins.str
     replica: builtins.str
     digest: builtins.str
@@ -372,6 +377,10 @@ class Served(google.protobuf.message.Message):
     """Where the replica found the adapter. Unspecified for a base model."""
     quantization: builtins.str
     """How the pool is quantized, such as `fp8`. Its answers are then approximate. Empty if it is not."""
+    @property
+    def route(self) -> global___Route:
+        """Only with the option `explain`, and in a stream only in the first part."""
+
     def __init__(
         self,
         *,
@@ -380,7 +389,85 @@ class Served(google.protobuf.message.Message):
         digest: builtins.str = ...,
         tier: global___Tier.ValueType = ...,
         quantization: builtins.str = ...,
+        route: global___Route | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "quantization", b"quantization", "replica", b"replica", "tier", b"tier"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["route", b"route"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "quantization", b"quantization", "replica", b"replica", "route", b"route", "tier", b"tier"]) -> None: ...
 
 global___Served = Served
+
+@typing.final
+class Route(google.protobuf.message.Message):
+    """How a gateway chose a replica."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GATEWAY_FIELD_NUMBER: builtins.int
+    QUEUED_SECONDS_FIELD_NUMBER: builtins.int
+    OFFERS_FIELD_NUMBER: builtins.int
+    gateway: builtins.str
+    queued_seconds: builtins.float
+    """How long the request waited in the gateway, because every replica was full or none ran."""
+    @property
+    def offers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Offer]:
+        """The chosen replica's, and then the cheapest few of the others."""
+
+    def __init__(
+        self,
+        *,
+        gateway: builtins.str = ...,
+        queued_seconds: builtins.float = ...,
+        offers: collections.abc.Iterable[global___Offer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gateway", b"gateway", "offers", b"offers", "queued_seconds", b"queued_seconds"]) -> None: ...
+
+global___Route = Route
+
+@typing.final
+class Offer(google.protobuf.message.Message):
+    """What a request would cost on one replica, in seconds of delay to itself and to others."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TermsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    POOL_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    COST_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
+    IS_FULL_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    replica: builtins.str
+    cost: builtins.float
+    is_full: builtins.bool
+    """It could not be chosen, at any cost."""
+    @property
+    def terms(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The parts of the cost. For people to read: the set may change."""
+
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        replica: builtins.str = ...,
+        cost: builtins.float = ...,
+        terms: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        is_full: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cost", b"cost", "is_full", b"is_full", "pool", b"pool", "replica", b"replica", "terms", b"terms"]) -> None: ...
+
+global___Offer = Offer

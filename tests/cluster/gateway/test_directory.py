@@ -3,6 +3,7 @@ import pytest
 from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.records import Base, Content, Origin, TextFormat
+from adapter_store.tenants import Tenants
 from cluster.gateway.directory import Directory
 from deployments.settings import BaseSource
 from lorafleet.errors import ConfigurationError
@@ -22,7 +23,7 @@ def directory_of(store, tmp_path):
         content = Content(tenant="t", base="old", digest="d", size_bytes=1, rank=16)
         await catalog.add_version("twin", content, Origin(files={}, intake_version=1))
         sources = [BaseSource.model_validate(source) for source in sources]
-        return Directory(sources, catalog, Blobs(str(tmp_path)))
+        return Directory(sources, catalog, Tenants(store), Blobs(str(tmp_path)))
 
     return directory_of
 

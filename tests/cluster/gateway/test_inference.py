@@ -1,9 +1,11 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from adapter_store.records import Base
 from cluster.gateway.directory import Model
+from cluster.gateway.dispatcher import Dispatch
 from cluster.gateway.inference import Inference
 from cluster.gateway.openai_api.bodies import CompletionBody
 from cluster.gateway.openai_api.replies import Replies
@@ -39,9 +41,12 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
     async def generate(*_):
         yield Reply("r", None, Output((Token(1),), "length"))
 
+    async def weight(_):
+        return 1
+
     inference = Inference(
-        SimpleNamespace(resolve=resolve, codec=codec_for),
-        SimpleNamespace(choose=lambda *_: (pool, "r"), generate=generate),
+        SimpleNamespace(resolve=resolve, codec=codec_for, weight=weight),
+        SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None))),
     )
     body = CompletionBody(model="b", prompt="Hi")
     answer = await (await inference.start("t", "b", "Hi", body)).whole()

@@ -7,6 +7,7 @@ import pytest
 
 from adapter_store.blobs import Blobs, tenant_area
 from adapter_store.records import Content
+from adapter_store.work import Limits
 from deployments.residency.folder import claim_folder
 from deployments.residency.tiers import Residency
 from lorafleet.errors import CorruptDataError, UnavailableError
@@ -15,6 +16,8 @@ SLOTS, SIZE = 2, 100
 
 
 class StrictEngine:
+    limits = Limits(SLOTS, requests=99, kv_tokens=99)
+
     def __init__(self):
         self.slots, self.in_use, self.violations = {}, [], []
         self.may_load, self.loading = asyncio.Event(), asyncio.Event()
@@ -64,7 +67,7 @@ async def adapters(tmp_path):
 @pytest.fixture
 def residency(engine, adapters, tmp_path):
     with claim_folder(tmp_path / "cache") as folder:
-        sizes = {"slots": SLOTS, "host_bytes": 3 * SIZE, "disk_bytes": 4 * SIZE}
+        sizes = {"host_bytes": 3 * SIZE, "disk_bytes": 4 * SIZE}
         yield Residency(engine, Blobs(str(tmp_path / "blobs")), folder, **sizes, on_change=list)
 
 

@@ -165,7 +165,7 @@ async def test_full_slots_evict_nobody(engine, bystanders, files, oracles):
         for name in names:
             await load(engine, name, files[name])
             shutil.rmtree(files[name].parent)  # so vLLM would die if it read them again
-        with pytest.raises(LorafleetError, match=f"All {SLOTS} slots"):
+        with pytest.raises(LorafleetError, match="Every slot is taken"):
             await load(engine, "extra", files["bystander"])
         with pytest.raises(LorafleetError, match="extra is not loaded"):
             await anext(engine.generate(make_request("extra", PROMPT, 4)))
@@ -262,7 +262,7 @@ async def test_options_reach_vllm(engine):
 
 async def test_kv_tokens_is_what_the_cache_holds(engine):
     token_bytes = 2 * 2 * 32 * 4  # layers x (key, value) x a rank's one KV head x float32
-    assert engine.kv_tokens == KV_CACHE_BYTES // token_bytes
+    assert engine.limits.kv_tokens == KV_CACHE_BYTES // token_bytes
 
 
 async def test_a_dead_rank_fails_everything(engine, shared, files):

@@ -1,0 +1,58 @@
+"""The scaler as a Ray Serve policy. It runs in Serve's controller, so it must never block."""
+
+import warnings
+from typing import Any
+
+from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
+
+from cluster.scheduling.scaling import Scaler
+from deployments.demand import Demand
+from deployments.settings import Scaled
+
+SAMPLE_PERIOD_S = 1.0
+CALM_STARTUPS = 5  # by default a replica idles for this many start-ups before it goes
+
+
+class Policy:
+    def __init__(self, startup_s: float, scale_down_after_s: float) -> None:
+        self._scaler = Scaler(startup_s, scale_down_after_s)
+        self._next_decision = 0.0
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        now, target = context.current_time or 0.0, context.target_num_replicas
+        # With no replica there is nothing to go by. Serve itself wakes a pool that is called.
+        if now < self._next_decision or not context.current_num_replicas:
+            return target, {}
+        self._next_decision = now + SAMPLE_PERIOD_S
+
+        def total(metric: str) -> float:
+            by_replica = (context.raw_metrics or {}).get(metric, {})
+            return sum(series[-1].value for series in by_replica.values() if series)
+
+        demand = Demand(total("busy"), total("backlog_s"))
+        cordoned = round(total("cordoned"))  # Serve counts them, but they take nothing
+        running = context.current_num_replicas - cordoned
+        return cordoned + self._scaler.decide(now, demand, running, target - cordoned), {}
+
+
+def size_options(size: Scaled) -> dict[str, Any]:
+    """For `serve.deployment`."""
+    if size.min_replicas == size.max_replicas:
+        return {"num_replicas": size.replicas}
+    delays = {
+        "startup_s": size.startup_s,
+        "scale_down_after_s": size.scale_down_after_s or CALM_STARTUPS * size.startup_s,
+    }
+    # Serve means to replace metrics_interval_s, with variables that are the whole cluster's.
+    with warnings.catch_warnings(action="ignore"):
+        config = AutoscalingConfig(
+            min_replicas=size.min_replicas,
+            initial_replicas=size.replicas,
+            max_replicas=size.max_replicas,
+            policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs=delays),
+            metrics_interval_s=SAMPLE_PERIOD_S,
+            look_back_period_s=5 * SAMPLE_PERIOD_S,  # Serve samples five times in this
+            upscale_delay_s=0,  # the scaler has delays of its own
+            downscale_delay_s=0,
+        )
+    return {"autoscaling_config": config}

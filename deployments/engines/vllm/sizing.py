@@ -1,0 +1,33 @@
+"""How many slots a device can afford, for a pool that does not say."""
+
+import torch
+
+from deployments.engines.contract import EngineSettings
+from deployments.engines.vllm.adapters import linear_shapes
+from deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES, slot_rank
+
+SHARE = 0.4  # of what the weights leave. The KV cache gets the rest
+MOST = 128  # start-up and each step take a little longer for every slot
+GAUDI_RANKS = 256  # each of its steps multiplies by all slots at the full rank, used or not
+
+
+def affordable_slots(settings: EngineSettings) -> int:
+    if settings.device == "hpu":
+        slots = GAUDI_RANKS // slot_rank(settings)
+    else:
+        # Not divided among the ranks, since each keeps one factor of every layer whole.
+        width = sum(map(sum, linear_shapes(settings.model).values()))
+        slot_bytes = width * slot_rank(settings) * getattr(torch, settings.dtype).itemsize
+        slots = int(_spare_bytes(settings) // slot_bytes)
+    return max(1, min(slots, MOST, settings.max_requests))
+
+
+def _spare_bytes(settings: EngineSettings) -> float:
+    """On each device."""
+    if settings.device == "cpu":
+        return CPU_KV_CACHE_BYTES
+    weights = sum(file.stat().st_size for file in settings.model.glob("*.safetensors"))
+    total = torch.cuda.get_device_properties(0).total_memory
+    usable = total * float(settings.options.get("gpu_memory_utilization", 0.9))
+    free: float = usable - weights / settings.tensor_parallel
+    return min(SHARE * free, free - (settings.kv_cache_bytes or 0))

@@ -1,0 +1,249 @@
+"""Two gateways, in front of a pool of two replicas and a pool that scales."""
+
+import asyncio
+import itertools
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+
+import lorafleet
+from adapter_store import database
+from adapter_store.tenants import Grant, Tenants, hash_key
+from tests import models
+from tests.fleet import Fleet, wait_until
+
+pytestmark = pytest.mark.slow
+
+SLOTS, PLACES, LENGTH = 2, 8, 200  # LENGTH: tokens, and so steps, in each of a flood's requests
+HOT = [f"hot-{number}" for number in range(2 * SLOTS)]
+PROMPT = [5, 6, 7]
+
+
+@pytest.fixture(scope="module")
+def fleet(base, tmp_path_factory):
+    steady = {"name": "steady", "replicas": 2, "slots": SLOTS, "max_requests": PLACES}
+    elastic = {"name": "elastic", "min_replicas": 0, "max_replicas": 2, "max_requests": 2}
+    elastic |= {"scale_down_after_s": 3}
+    bases = [{"model": str(base), "id": p["name"], "pools": [p]} for p in (steady, elastic)]
+    config = {"bases": bases, "gateway": {"replicas": 2}}
+    with Fleet(tmp_path_factory.mktemp("scheduling"), config).serving() as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def push(fleet, base, tmp_path_factory):
+    seeds = itertools.count()
+
+    def push(name, to="steady", key=None):
+        folder = models.make_adapter(base, tmp_path_factory.mktemp("adapter"), next(seeds))
+        with fleet.client(api_key=key or fleet.key) as client:
+            return client.model(name).push(folder, base=to)
+
+    for name in HOT:
+        push(name)
+    return push
+
+
+@pytest.fixture(scope="module")
+def other_key(fleet, push):
+    async def add_tenant():
+        async with await database.connect(fleet.redis_url) as store:
+            grant = Grant(tenant="other", scopes={"infer", "manage"})
+            await Tenants(store).add_key(hash_key("lf-other"), grant)
+
+    asyncio.run(add_tenant())
+    push("theirs", key="lf-other")
+    return "lf-other"
+
+
+def replicas(fleet, pool="steady"):
+    with fleet.client() as client:
+        return next(each.replicas for each in client.status().pools if each.name == pool)
+
+
+def holders(fleet, version, pool="steady"):
+    return {r.id for r in replicas(fleet, pool) if version.digest in [a.digest for a in r.adapters]}
+
+
+def connections(fleet, key=None):
+    """Each call has a connection of its own, so the two gateways share the calls."""
+    return httpx.AsyncClient(
+        base_url=fleet.url,
+        headers={"authorization": f"Bearer {key or fleet.key}"},
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        timeout=300,
+        trust_env=False,
+    )
+
+
+async def complete(http, model, length=1):
+    body = {"model": model, "prompt": PROMPT, "max_tokens": length, "temperature": 0}
+    reply = await http.post("/v1/completions", json=body | {"ignore_eos": True, "explain": True})
+    assert reply.status_code == 200, reply.text
+    assert reply.json()["usage"]["completion_tokens"] == length
+    return reply.json()["route"]
+
+
+@asynccontextmanager
+async def flood(fleet, names, num_clients, key=None, length=LENGTH):
+    """Clients that each ask again as soon as they are answered. Gives the answers' routes."""
+
+    async def keep_asking(name):
+        for _ in range(1000):
+            routes.append(await complete(http, name, length))
+
+    routes = []
+    async with connections(fleet, key) as http, asyncio.TaskGroup() as group:
+        names = itertools.islice(itertools.cycle(names), num_clients)
+        clients = [group.create_task(keep_asking(name)) for name in names]
+        yield routes
+        for client in clients:
+            client.cancel()
+
+
+async def until(condition, seconds=200):
+    return await asyncio.to_thread(wait_until, condition, seconds)
+
+
+async def test_100_calls_to_a_cold_adapter_load_it_at_most_once_on_each_replica(fleet, push):
+    version = push("cold")
+    before = {replica.id: replica.counters for replica in replicas(fleet)}
+    async with connections(fleet) as http:
+        routes = await asyncio.gather(*(complete(http, "cold", 8) for _ in range(100)))
+    fleet.wait_until_idle()
+
+    assert len({route["gateway"] for route in routes}) == 2
+    assert holders(fleet, version) == {route["offers"][0]["replica"] for route in routes}
+    for replica in replicas(fleet):
+        for counter in ("disk_loads", "host_loads", "slot_loads"):
+            loads = replica.counters[counter] - before[replica.id][counter]
+            assert loads == (replica.id in holders(fleet, version))
+
+
+async def test_a_cold_adapter_and_a_quiet_tenant_get_through_a_flood(fleet, push, other_key):
+    """In order of arrival, each would wait for 12 rounds of the flood's requests."""
+
+    async def steps_to_serve(name, key):
+        before = {
+            each.id: each.counters["steps"] for each in await asyncio.to_thread(replicas, fleet)
+        }
+        async with connections(fleet, key) as http:
+            replica = (await complete(http, name))["offers"][0]["replica"]
+        after = {
+            each.id: each.counters["steps"] for each in await asyncio.to_thread(replicas, fleet)
+        }
+        return after[replica] - before[replica]
+
+    push("forgotten")
+    async with flood(fleet, HOT, num_clients=12 * 2 * PLACES) as routes:
+        await until(lambda: len(routes) > 4 * PLACES)
+        steps = [await steps_to_serve("forgotten", None), await steps_to_serve("theirs", other_key)]
+    fleet.wait_until_idle()
+    print("steps", steps)
+    assert max(steps) <= 6 * LENGTH
+    assert max(route["queued_seconds"] for route in routes) > 0
+
+
+async def test_tenants_share_a_full_fleet_by_weight(fleet, client, other_key):
+    assert client.update_tenant("other", weight=3) == lorafleet.Tenant("other", 3)
+    async with (
+        flood(fleet, HOT[:1], 8 * PLACES, length=50) as ours,
+        flood(fleet, ["theirs"], 8 * PLACES, other_key, length=50) as theirs,
+    ):
+        await until(lambda: len(ours) + len(theirs) > 100)
+        start = Counter(ours=len(ours), theirs=len(theirs))
+        await until(lambda: len(ours) + len(theirs) > 400)
+        served = Counter(ours=len(ours), theirs=len(theirs)) - start
+    fleet.wait_until_idle()
+    print(served)
+    assert 2 < served["theirs"] / served["ours"] < 4.5
+
+
+def test_a_request_can_ask_why_it_went_where_it_did(fleet, client, push):
+    push("curious")
+    first, again = (
+        client.model("curious").complete(PROMPT, max_tokens=1, explain=True) for _ in "12"
+    )
+    chosen, other = again.served.route.offers
+    assert chosen.replica == again.served.replica == first.served.replica
+    assert chosen.terms["load"] == 0 < other.terms["load"]
+    assert chosen.cost == pytest.approx(sum(chosen.terms.values()))
+    assert client.model("curious").complete(PROMPT, max_tokens=1).served.route is None
+    shown = fleet.cli("chat", "curious", "Hi", "--max-tokens", 1, "--explain")
+    assert chosen.replica in shown.stderr.splitlines()[2]
+
+
+def test_warming_takes_no_slot(fleet, client, push):
+    version = push("soon")
+    (replica,) = client.model("soon").warm()
+    served = client.model("soon").complete(PROMPT, max_tokens=1).served
+    assert (served.replica, served.tier) == (replica, "host")
+    assert "No other replica" in fleet.cli("warm", "soon", "--copies", 3).stdout
+    assert len(holders(fleet, version)) == 2
+
+
+def test_kept_copies_follow_a_name_until_it_is_deleted(fleet, client, push):
+    push("vip")
+    assert fleet.cli("keep-warm", "vip", "--copies", 2).returncode == 0
+    version = push("vip")
+    wait_until(lambda: len(holders(fleet, version)) == 2)
+    wait_until(lambda: client.status().kept == [lorafleet.KeptAdapter("default", "vip", 2, 2)])
+    assert "2 of 2" in fleet.cli("status").stdout
+    client.model("vip").delete()
+    assert client.status().kept == []
+
+
+def test_a_cordoned_replica_finishes_its_requests_and_gets_no_more(fleet, client, push):
+    parts = client.model(HOT[0]).stream_complete(PROMPT, max_tokens=2000, ignore_eos=True)
+    home = next(parts).served.replica
+    client.cordon(home)
+    assert f"{home} (cordoned)" in fleet.cli("status").stdout
+    assert client.model(HOT[0]).complete(PROMPT, max_tokens=1).served.replica != home
+    assert list(parts)[-1].usage.output_tokens == 2000
+    client.cordon(home, undo=True)
+    assert home in client.model(HOT[0]).warm(copies=2)
+
+
+def test_controls_refuse_with_the_cause(fleet, client, other_key):
+    for control, error, cause in [
+        (lambda: client.cordon("nobody"), lorafleet.NotFoundError, "no replica 'nobody'"),
+        (lambda: client.model("nothing").warm(), lorafleet.NotFoundError, "no adapter"),
+        (lambda: client.model("theirs").warm(), lorafleet.NotFoundError, "no adapter"),
+        (lambda: client.model("steady").warm(), lorafleet.InvalidRequestError, "base model"),
+        (lambda: client.model(HOT[0]).warm(0), lorafleet.InvalidRequestError, "at least one"),
+        (lambda: client.keep_warm(HOT[0], 0), lorafleet.NotFoundError, "not kept"),
+        (lambda: client.keep_warm(HOT[0], 1, "a:b"), lorafleet.InvalidRequestError, "tenant's"),
+        (lambda: client.update_tenant("nobody", weight=2), lorafleet.NotFoundError, "no tenant"),
+        (lambda: client.update_tenant("other", weight=0), lorafleet.InvalidRequestError, "0.01"),
+    ]:
+        with pytest.raises(error, match=cause):
+            control()
+    with fleet.client(api_key=other_key) as other:
+        for control in (other.cordon, other.keep_warm, other.update_tenant):
+            with pytest.raises(lorafleet.PermissionDeniedError):
+                control("other")
+
+
+async def test_a_pool_grows_sleeps_and_wakes_with_no_failed_request(fleet, client, push):
+    version = push("popular", to="elastic")
+
+    def size():
+        return len(replicas(fleet, "elastic"))
+
+    async with flood(fleet, ["popular"], num_clients=1) as trickle:
+        await until(lambda: trickle)
+        assert size() == 1
+        async with flood(fleet, ["popular"], num_clients=16) as routes:
+            await until(lambda: len({route["offers"][0]["replica"] for route in routes}) == 2)
+            assert size() == 2
+        await until(lambda: size() == 1)  # with the trickle still running
+        num_answered = len(trickle)
+        await until(lambda: len(trickle) > num_answered + 1)
+    await until(lambda: size() == 0)
+    assert "A request starts one" in fleet.cli("status").stdout
+
+    served = client.model("popular").complete(PROMPT, max_tokens=1).served
+    assert served.tier == "host"  # the new replica had fetched the pool's hottest adapter
+    assert holders(fleet, version, "elastic") == {served.replica}
