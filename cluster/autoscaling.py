@@ -1,6 +1,7 @@
 """The scaler as a Ray Serve policy. It runs in Serve's controller, so it must never block."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
@@ -15,24 +16,30 @@ CALM_STARTUPS = 5  # by default a replica idles for this many start-ups before i
 
 class Policy:
     def __init__(self, startup_s: float, scale_down_after_s: float) -> None:
-        self._scaler = Scaler(startup_s, scale_down_after_s)
+        self._new_scaler = partial(Scaler, startup_s, scale_down_after_s)
+        self._scaler = self._new_scaler()
         self._next_decision = 0.0
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now, target = context.current_time or 0.0, context.target_num_replicas
-        # With no replica there is nothing to go by. Serve itself wakes a pool that is called.
-        if now < self._next_decision or not context.current_num_replicas:
-            return target, {}
-        self._next_decision = now + SAMPLE_PERIOD_S
+        if not context.current_num_replicas:  # Serve itself wakes a pool that is called
+            self._scaler = self._new_scaler()  # or the calm before its sleep would still count
+        elif now >= self._next_decision:
+            self._next_decision = now + SAMPLE_PERIOD_S
+            target = self._decide(now, context)
+        return target, {}
 
-        def total(metric: str) -> float:
+    def _decide(self, now: float, context: AutoscalingContext) -> int:
+        def latest(metric: str) -> list[float]:
             by_replica = (context.raw_metrics or {}).get(metric, {})
-            return sum(series[-1].value for series in by_replica.values() if series)
+            return [series[-1].value for series in by_replica.values() if series]
 
-        demand = Demand(total("busy"), total("backlog_s"))
-        cordoned = round(total("cordoned"))  # Serve counts them, but they take nothing
-        running = context.current_num_replicas - cordoned
-        return cordoned + self._scaler.decide(now, demand, running, target - cordoned), {}
+        running, target = context.current_num_replicas, context.target_num_replicas
+        demand = Demand(sum(latest("busy")), sum(latest("backlog_s")))
+        cordoned = round(sum(latest("cordoned")))  # Serve counts them, but they take nothing
+        wanted = cordoned + self._scaler.decide(now, demand, running - cordoned, target - cordoned)
+        is_anyone_silent = len(latest("busy")) < running
+        return max(wanted, target) if is_anyone_silent else wanted
 
 
 def size_options(size: Scaled) -> dict[str, Any]:

@@ -56,6 +56,11 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (with_pool("engine: vllm, max_rank: 513"), "at most 512"),
         (with_pool("adapters: [support]"), "NAME@VERSION"),
         (with_pool("adapters: [a@1, b@1], slots: 1"), "a slot for each"),
+        (with_pool("replicas: 3, max_replicas: 2"), "must lie between min_replicas"),
+        (with_pool("min_replicas: 3, max_replicas: 2"), "must lie between min_replicas"),
+        (with_pool("replicas: 0"), "replicas: Input should be greater than 0"),
+        (with_pool("startup_s: .nan"), "startup_s"),
+        ("gateway: {min_replicas: 0}", "gateway.min_replicas"),
         ("bases: [{model: a/b, pools: 3}]", "pools"),
         ("bases: [{model: a/b, pools: }]", "pools"),
         ("bases: a/b", "bases"),
@@ -93,3 +98,17 @@ def test_the_examples(name, hardware, devices):
     file = Path(__file__).parents[2] / "examples/configs" / f"{name}.yaml"
     pools = load(file, None, {}, {}).pools
     assert {(pool.hardware, pool.tensor_parallel) for pool in pools} == {(hardware, devices)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ("replicas: 3", (3, 3, 3)),
+        ("max_replicas: 4", (1, 1, 4)),
+        ("min_replicas: 0", (0, 1, 1)),
+        ("min_replicas: 2, max_replicas: 4", (2, 2, 4)),
+    ],
+)
+def test_bounds_that_are_left_out_follow_the_others(tmp_path, settings, size):
+    (pool,) = load_text(tmp_path, with_pool(settings)).pools
+    assert (pool.min_replicas, pool.replicas, pool.max_replicas) == size

@@ -125,23 +125,20 @@ async def test_100_calls_to_a_cold_adapter_load_it_at_most_once_on_each_replica(
 async def test_a_cold_adapter_and_a_quiet_tenant_get_through_a_flood(fleet, push, other_key):
     """In order of arrival, each would wait for 12 rounds of the flood's requests."""
 
+    def steps_so_far():
+        return {replica.id: replica.counters["steps"] for replica in replicas(fleet)}
+
     async def steps_to_serve(name, key):
-        before = {
-            each.id: each.counters["steps"] for each in await asyncio.to_thread(replicas, fleet)
-        }
         async with connections(fleet, key) as http:
+            before = await asyncio.to_thread(steps_so_far)
             replica = (await complete(http, name))["offers"][0]["replica"]
-        after = {
-            each.id: each.counters["steps"] for each in await asyncio.to_thread(replicas, fleet)
-        }
-        return after[replica] - before[replica]
+            return (await asyncio.to_thread(steps_so_far))[replica] - before[replica]
 
     push("forgotten")
     async with flood(fleet, HOT, num_clients=12 * 2 * PLACES) as routes:
         await until(lambda: len(routes) > 4 * PLACES)
         steps = [await steps_to_serve("forgotten", None), await steps_to_serve("theirs", other_key)]
     fleet.wait_until_idle()
-    print("steps", steps)
     assert max(steps) <= 6 * LENGTH
     assert max(route["queued_seconds"] for route in routes) > 0
 
@@ -154,10 +151,9 @@ async def test_tenants_share_a_full_fleet_by_weight(fleet, client, other_key):
     ):
         await until(lambda: len(ours) + len(theirs) > 100)
         start = Counter(ours=len(ours), theirs=len(theirs))
-        await until(lambda: len(ours) + len(theirs) > 400)
+        await until(lambda: len(ours) + len(theirs) > 700)
         served = Counter(ours=len(ours), theirs=len(theirs)) - start
     fleet.wait_until_idle()
-    print(served)
     assert 2 < served["theirs"] / served["ours"] < 4.5
 
 

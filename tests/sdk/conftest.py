@@ -25,7 +25,7 @@ from lorafleet.v1 import (
 )
 
 
-class ScriptedFleet(fleet_pb2_grpc.FleetServiceServicer):
+class ScriptedFleet(fleet_pb2_grpc.FleetServiceServicer, adapters_pb2_grpc.AdapterServiceServicer):
     def __init__(self):
         self.address = None
         self.parts = [

@@ -1,0 +1,31 @@
+"""A GPU's memory is declared here, since the tests have none."""
+
+from types import SimpleNamespace
+
+import pytest
+from transformers import LlamaConfig
+
+from deployments.engines.vllm.sizing import affordable_slots
+from tests.deployments.engines.harness import engine_settings
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots"),
+    [
+        ({"max_rank": 64}, 66),  # 40% of 56 GB, at 335 MB each
+        ({"max_rank": 33}, 66),
+        ({"max_rank": 8}, 128),
+        ({"max_rank": 8, "max_requests": 20}, 20),
+        ({"max_rank": 64, "kv_cache_bytes": 50 * 10**9}, 17),
+        ({"max_rank": 64, "options": {"gpu_memory_utilization": 0.1}}, 1),
+        ({"max_rank": 32, "device": "hpu"}, 8),
+    ],
+)
+def test_slots_for_an_8b_model_on_80_gb(tmp_path, monkeypatch, settings, slots):
+    LlamaConfig(intermediate_size=14336, num_key_value_heads=8).save_pretrained(tmp_path)
+    with (tmp_path / "model.safetensors").open("wb") as weights:
+        weights.truncate(16 * 10**9)  # sparse
+    device = SimpleNamespace(total_memory=80 * 10**9)
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: device)
+    pool = {"device": "cuda", "dtype": "bfloat16", "slots": None} | settings
+    assert affordable_slots(engine_settings(tmp_path, **pool)) == slots
