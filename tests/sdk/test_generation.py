@@ -39,7 +39,7 @@ def test_an_answer_arrives_as_plain_values(scripted, client):
         logprobs=[lorafleet.TokenLogprob(**token, top=[lorafleet.TokenLogprob(**token, top=[])])],
         finish_reason="length",
         usage=lorafleet.Usage(prompt_tokens=3, output_tokens=1),
-        served=lorafleet.Served(pool="p", replica="x", digest="d", tier="disk", quantization=""),
+        served=lorafleet.Served("p", "x", digest="d", tier="disk", quantization="", route=None),
     )
 
 
