@@ -4,12 +4,14 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from adapter_store.tenants import new_key
+
+LORAFLEET = (str(Path(sys.executable).with_name("lorafleet")),)
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,13 @@ class Fleet:
 
 
 @contextmanager
-def serving(data_dir: Path, flags: list[str]) -> Iterator[Fleet]:
+def serving(
+    data_dir: Path, flags: list[str], program: Sequence[str] = LORAFLEET
+) -> Iterator[Fleet]:
     host, key = "127.0.0.1", new_key()
     with socket.create_server((host, 0)) as first, socket.create_server((host, 0)) as second:
         grpc_port, http_port = (str(each.getsockname()[1]) for each in (first, second))
-    command = [str(Path(sys.executable).with_name("lorafleet")), "serve", *flags]
+    command = [*program, "serve", *flags]
     command += ["--data-dir", str(data_dir), "--grpc-port", grpc_port, "--http-port", http_port]
     env = os.environ | {"LORAFLEET_ADMIN_KEY": key}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:

@@ -12,6 +12,7 @@ import psutil
 
 from cluster.telemetry import NO_TELEMETRY
 
+WORKER_SETUP = "cluster.local.loopback.bind_to_loopback"
 LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by dialling 8.8.8.8
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
@@ -63,7 +64,7 @@ def running_ray(scratch: Path, users_home: Path, num_cpus: int) -> Iterator[dict
             logging_level=logging.ERROR,
             runtime_env={
                 "env_vars": {"HOME": str(users_home)},  # for workers' caches and credentials
-                "worker_process_setup_hook": "cluster.local.loopback.bind_to_loopback",
+                "worker_process_setup_hook": WORKER_SETUP,
             },
         )
         yield ray.cluster_resources()
