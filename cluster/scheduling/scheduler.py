@@ -48,7 +48,8 @@ class Scheduler:
         for name, pool in self.pools.items():
             pool.observe(self._gateway, reports.get(name, {}))
         replicas = [replica for pool in self.pools.values() for replica in pool.serving]
-        self._queue.max_lead = OUTPUT_COST * sum(replica.limits.kv_tokens for replica in replicas)
+        kv_tokens = sum(replica.limits.kv_tokens for replica in replicas)
+        self._queue.max_lead = float(OUTPUT_COST * kv_tokens)
         self._fill(replicas)
 
     def quotes(self, job: Job) -> Iterable[routing.Quote]:

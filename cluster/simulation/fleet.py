@@ -73,7 +73,7 @@ class Fleet:
             raise ValueError("There are no requests to measure.")
         self._results = results = Results(self._target, len(requests) - unmeasured)
         self._start, self._is_closed_loop = self.clock.now, clients is not None
-        self._unsent = ((each, number >= unmeasured) for number, each in enumerate(requests))
+        self._unsent = iter([(each, n >= unmeasured) for n, each in enumerate(requests)])
         self._num_unfinished, self._is_measuring = len(requests), False
         for _ in range(clients or 1):
             self._call_next()

@@ -1,0 +1,209 @@
+"""Other systems' routing, written from their sources' descriptions. None of them was run.
+
+Each sees what our scheduler sees, its own dispatches included, which is kinder than the scraped
+metrics that some of them have.
+"""
+
+import bisect
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from adapter_store.placement import Tier
+from cluster.scheduling.job import Job
+from cluster.scheduling.routing import by_lot
+from cluster.scheduling.view import ReplicaView, stable_hash
+from cluster.simulation.policy import Gateway, LeastLoaded, Policy
+
+HOST_ENTRIES = 128  # about as many adapters as a replica's memory holds
+
+
+class Ray(LeastLoaded):
+    """Ray Serve's multiplexing: the holders, then those with the fewest models, then anyone.
+
+    Its cache is as large as the slots. With `has_host`, which Ray lacks, memory counts too.
+    """
+
+    def __init__(self, gateway: Gateway, has_host: bool, max_ongoing: float) -> None:
+        super().__init__(gateway)
+        self._held = (Tier.SLOT, Tier.HOST) if has_host else (Tier.SLOT,)
+        self._max_ongoing = max_ongoing
+
+    def submit(self, job: Job, attempt: int = 0, deadline: float | None = None) -> None:
+        clock, replicas = self.gateway.clock, self.candidates(job)
+        deadline = deadline or clock.now + self.rng.uniform(1, 2)
+        digest = job.digest or ""
+        holders = [r for r in replicas if digest in r.adapters or r.tiers.get(digest) in self._held]
+        if holders and not attempt:
+            replicas = holders
+        elif clock.now < deadline:
+            size = HOST_ENTRIES if Tier.HOST in self._held else replicas[0].limits.slots
+            counts = [min(len(replica.tiers), size) for replica in replicas]
+            fewest = min(counts)
+            replicas = [r for r, count in zip(replicas, counts, strict=True) if count == fewest]
+        best = min(self.rng.sample(replicas, min(2, len(replicas))), key=lambda r: r.requests)
+        if best.requests < self._max_ongoing * best.limits.slots:
+            self.send(job, best)
+        else:
+            backoff_s = min(0.025 * 2 ** min(attempt, 5), 0.5)
+            clock.after(backoff_s, lambda: self.submit(job, attempt + 1, deadline))
+
+
+class LlmD(LeastLoaded):
+    """llm-d's weighted scorers: adapter, queue length and KV use.
+
+    The released adapter scorer knows only what is in flight. The residency scorer is a proposal.
+    """
+
+    def __init__(self, gateway: Gateway, knows_tiers: bool, queue: float, kv: float) -> None:
+        super().__init__(gateway)
+        self._adapter_score = self._residency if knows_tiers else self._released
+        self._queue_weight, self._kv_weight = queue, kv  # the adapter's is 1
+        self._unanswered: Counter[str] = Counter()  # by replica
+
+    def score(self, job: Job, replicas: list[ReplicaView]) -> list[float]:
+        queues = []
+        for replica in replicas:
+            reported = replica.report.status.counters
+            others = sum(reported.values()) - reported.get(self.gateway.name, 0)
+            queues.append(others + self._unanswered.get(replica.id, 0))
+        longest, spread = max(queues), max(queues) - min(queues) or 1
+        return [
+            self._adapter_score(job.digest or "", replica)
+            + self._queue_weight * (longest - queue) / spread
+            + self._kv_weight * (1 - replica.kv_tokens / replica.limits.kv_tokens)
+            for replica, queue in zip(replicas, queues, strict=True)
+        ]
+
+    def send(self, job: Job, replica: ReplicaView) -> None:
+        super().send(job, replica)
+        self._unanswered[replica.id] += 1
+
+    def advance(self, job: Job, num_tokens: int) -> None:
+        self._unanswered[self.sent[job].id] -= not job.output_tokens
+        super().advance(job, num_tokens)
+
+    @staticmethod
+    def _released(digest: str, replica: ReplicaView) -> float:
+        if digest in replica.adapters and replica.tiers.get(digest) is Tier.SLOT:
+            return 1.0
+        if len(replica.adapters) < replica.limits.slots:
+            return 0.8
+        return 0.6 if digest in replica.adapters else 0.0
+
+    @staticmethod
+    def _residency(digest: str, replica: ReplicaView) -> float:
+        tier = replica.tiers.get(digest)
+        if tier is Tier.SLOT or digest in replica.adapters:
+            return 1.0
+        if tier is Tier.HOST:
+            return 0.7
+        if len(replica.tiers) < replica.limits.slots:
+            return 0.6
+        return 0.3 if len(replica.adapters) < replica.limits.slots else 0.0
+
+
+@dataclass
+class Copies:
+    """Dynamo's controller, which all gateways share: copies in proportion to recent arrivals."""
+
+    budget: float  # copies in all, for each slot of the fleet
+    window_s: float
+    shares: dict[str, float] = field(default_factory=dict)
+    _arrivals: dict[str, float] = field(default_factory=dict)
+    _updated: float = 0.0
+
+    def count(self, digest: str, now: float) -> None:
+        self._arrivals[digest] = self._arrivals.get(digest, 0) + 1
+        if now - self._updated >= 3:
+            total, kept = (
+                sum(self._arrivals.values()),
+                math.exp((self._updated - now) / self.window_s),
+            )
+            self.shares = {each: count / total for each, count in self._arrivals.items()}
+            self._arrivals = {each: count * kept for each, count in self._arrivals.items()}
+            self._updated = now
+
+
+class Dynamo(LeastLoaded):
+    """Among an adapter's assigned replicas, the least prefill and decode work.
+
+    Kinder than the original: every adapter keeps a home, and a full budget takes no copy away.
+    """
+
+    def __init__(self, gateway: Gateway, copies: Copies, prefill: float) -> None:
+        super().__init__(gateway)
+        self._copies, self._prefill_weight = copies, prefill
+        self._order: dict[str, list[ReplicaView]] = {}  # the benchmark's replicas never change
+
+    def candidates(self, job: Job) -> list[ReplicaView]:
+        digest = job.digest or ""
+        if digest not in self._order:
+            self._order[digest] = by_lot(digest, super().candidates(job))
+        order = self._order[digest]
+        self._copies.count(digest, self.gateway.clock.now)
+        budget = self._copies.budget * len(order) * order[0].limits.slots
+        return order[: math.ceil(self._copies.shares.get(digest, 0) * budget) or 1]
+
+    def score(self, job: Job, replicas: list[ReplicaView]) -> list[float]:
+        return [-self._prefill_weight * r.prefill_tokens - r.kv_tokens for r in replicas]
+
+
+class BoundedLoads(LeastLoaded):
+    """Consistent hashing: the first replica round the ring that is not too far above the mean."""
+
+    def __init__(self, gateway: Gateway, factor: float) -> None:
+        super().__init__(gateway)
+        self._factor = factor
+        self._ring: list[tuple[int, int]] = []
+
+    def candidates(self, job: Job) -> list[ReplicaView]:
+        replicas = super().candidates(job)
+        self._ring = self._ring or sorted(
+            (stable_hash(f"{replica.id} {point}"), number)
+            for number, replica in enumerate(replicas)
+            for point in range(256)
+        )
+        bound = self._factor * (sum(replica.requests for replica in replicas) + 1) / len(replicas)
+        point = bisect.bisect(self._ring, (stable_hash(job.digest or ""), 0))
+        while (replica := replicas[self._ring[point % len(self._ring)][1]]).requests >= bound:
+            point += 1
+        return [replica]
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A router for any setting, the values to try for each of its knobs, and where to start."""
+
+    router: Callable[..., Callable[[Gateway], LeastLoaded]]
+    grid: Sequence[Sequence[float]] = ()
+    start: tuple[float, ...] = ()
+
+    def policy(self, setting: Sequence[float]) -> Policy:
+        return Policy(self.router(*setting), has_plain_replicas=True)
+
+
+def _with(
+    router: Callable[..., LeastLoaded], *fixed: bool
+) -> Callable[..., Callable[[Gateway], LeastLoaded]]:
+    return lambda *setting: lambda gateway: router(gateway, *fixed, *setting)
+
+
+def _dynamo(budget: float, window_s: float, prefill: float) -> Callable[[Gateway], LeastLoaded]:
+    return functools.partial(Dynamo, copies=Copies(budget, window_s), prefill=prefill)
+
+
+ONGOING = [(0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6.5, 8, 12, 16, 1e9)]  # for each slot
+WEIGHTS = [(0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2), (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)]
+COPIES = [(1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2), (1, 3, 10, 30, 90), (0, 1, 4, 16, 64)]
+PEERS = {
+    "llm-d residency": Peer(_with(LlmD, True), WEIGHTS, (0.4, 1.6)),
+    "llm-d released": Peer(_with(LlmD, False), WEIGHTS, (0.2, 0.8)),
+    "Dynamo": Peer(_dynamo, COPIES, (1 / 4, 10, 4)),
+    "Ray": Peer(_with(Ray, False), ONGOING, (2.5,)),
+    "Ray with host": Peer(_with(Ray, True), ONGOING, (3,)),
+    "Bounded loads": Peer(_with(BoundedLoads), [(1, 1.05, 1.1, 1.25, 1.5, 2, 3)], (1.25,)),
+    "Least loaded": Peer(_with(LeastLoaded)),
+}
