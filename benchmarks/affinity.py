@@ -64,9 +64,10 @@ def send(fleet: Fleet, requests: Sequence[Request], clients: int) -> tuple[float
             await model.complete(prompt, max_tokens=each.output_tokens, ignore_eos=True, top_k=1)
 
     async def totals(client: lorafleet.AsyncClient) -> dict[str, int]:
-        while any(r.requests for r in (replicas := (await client.status()).pools[0].replicas)):
-            await asyncio.sleep(0.1)  # until their last reports are in
-        return {name: sum(r.counters[name] for r in replicas) for name in replicas[0].counters}
+        while True:
+            replicas = (await client.status()).pools[0].replicas
+            if not any(replica.requests for replica in replicas):  # their last reports are in
+                return {n: sum(r.counters[n] for r in replicas) for n in replicas[0].counters}
 
     async def measure() -> tuple[float, dict[str, int]]:
         async with lorafleet.AsyncClient(fleet.address, fleet.key) as client:

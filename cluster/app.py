@@ -1,12 +1,15 @@
 """The Ray Serve application: gateways in front of intake and each pool's replicas."""
 
 import hashlib
+import uuid
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
 from ray import serve
 from ray.serve import Application
+from ray.serve.schema import DeploymentStatusOverview
 
 from cluster.autoscaling import size_options
 from cluster.config import FleetConfig, Gateways
@@ -18,29 +21,38 @@ from deployments.replica import Replica
 from deployments.settings import BaseSource, Pool, Scaled, Storage
 
 APP_NAME = "lorafleet"
+CLEAN_UP_S = 20
 
 COMMON: dict[str, Any] = {
     "max_ongoing_requests": 10_000,  # requests wait in our own queues, where adapters are known
     "health_check_period_s": 2,
-    "graceful_shutdown_timeout_s": 120,  # long enough for a stream to finish
     "graceful_shutdown_wait_loop_s": 1,  # for calls that were on their way when it began to stop
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
 }
 
 
 def build(
-    config: FleetConfig, storage: Storage, admin_key_hash: str, is_local: bool
+    config: FleetConfig,
+    storage: Storage,
+    admin_key_hash: str,
+    deployed: Mapping[str, DeploymentStatusOverview],
+    is_local: bool,
 ) -> Application:
+    """`deployed` is what the cluster runs now, by the deployment's name."""
     pools = {
-        pool.name: _replicas(base, pool, storage) for base in config.bases for pool in base.pools
+        pool.name: _replicas(base, pool, storage, deployed.get(f"pool-{pool.name}"))
+        for base in config.bases
+        for pool in base.pools
     }
-    intake = serve.deployment(name="intake", ray_actor_options={"num_cpus": 0}, **COMMON)(Intake)
+    intake = serve.deployment(
+        name="intake", ray_actor_options={"num_cpus": 0}, graceful_shutdown_timeout_s=120, **COMMON
+    )(Intake)
     gateway = serve.deployment(
         name="gateway",
         # On a cluster, one for each node, so that a load balancer gives each the same share.
         max_replicas_per_node=config.gateway.max_replicas if is_local else 1,
         ray_actor_options=_gateway_options(config.gateway),
-        **size_options(config.gateway),
+        **_lifetime_options(config.gateway, deployed.get("gateway")),
         **COMMON,
     )(Gateway)
     return gateway.bind(config, storage, admin_key_hash, intake.bind(storage), pools)
@@ -69,12 +81,21 @@ def _gateway_options(gateways: Gateways) -> dict[str, Any]:
     }
 
 
-def _replicas(base: BaseSource, pool: Pool, storage: Storage) -> Application:
+def _lifetime_options(size: Scaled, deployed: DeploymentStatusOverview | None) -> dict[str, Any]:
+    is_running = bool(deployed and "RUNNING" in deployed.replica_states)
+    return size_options(size, is_running) | {
+        "graceful_shutdown_timeout_s": size.drain_s + CLEAN_UP_S
+    }
+
+
+def _replicas(
+    base: BaseSource, pool: Pool, storage: Storage, deployed: DeploymentStatusOverview | None
+) -> Application:
     deployment = serve.deployment(
         name=f"pool-{pool.name}",
         ray_actor_options=replica_options(pool),
         request_router_config=pinning_router(),
-        **size_options(pool),
+        **_lifetime_options(pool, deployed),
         **COMMON,
     )(Replica)
     token = base.read_token()
@@ -85,6 +106,8 @@ def _replicas(base: BaseSource, pool: Pool, storage: Storage) -> Application:
         pool.model_dump(exclude=set(Scaled.model_fields)),
         asdict(storage),
         token,
+        # Serve tries a version that has failed no more, even if the cause has been mended.
+        uuid.uuid4() if deployed and deployed.status == "DEPLOY_FAILED" else None,
     )
     version = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     return versioned(deployment, version).bind(base, pool, storage, token)

@@ -37,13 +37,15 @@ class Policy:
         running, target = context.current_num_replicas, context.target_num_replicas
         demand = Demand(sum(latest("busy")), sum(latest("backlog_s")))
         cordoned = round(sum(latest("cordoned")))  # Serve counts them, but they take nothing
-        wanted = cordoned + self._scaler.decide(now, demand, running - cordoned, target - cordoned)
-        is_anyone_silent = len(latest("busy")) < running
-        return max(wanted, target) if is_anyone_silent else wanted
+        needed = self._scaler.decide(now, demand, running - cordoned, target - cordoned)
+        wanted = cordoned + max(needed, context.capacity_adjusted_min_replicas)
+        # Serve chooses which replica stops, and would spare a cordoned one.
+        may_shrink = not cordoned and len(latest("busy")) >= running
+        return wanted if may_shrink else max(wanted, target)
 
 
-def size_options(size: Scaled) -> dict[str, Any]:
-    """For `serve.deployment`."""
+def size_options(size: Scaled, is_running: bool) -> dict[str, Any]:
+    """For `serve.deployment`. One that scales and is running keeps the size that it has."""
     if size.min_replicas == size.max_replicas:
         return {"num_replicas": size.replicas}
     delays = {
@@ -54,7 +56,7 @@ def size_options(size: Scaled) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"):
         config = AutoscalingConfig(
             min_replicas=size.min_replicas,
-            initial_replicas=size.replicas,
+            initial_replicas=None if is_running else size.replicas,
             max_replicas=size.max_replicas,
             policy=AutoscalingPolicy(policy_function=Policy, policy_kwargs=delays),
             metrics_interval_s=SAMPLE_PERIOD_S,

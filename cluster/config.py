@@ -5,11 +5,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from cluster.validation import explain
-from deployments.settings import BaseSource, Pool, Scaled, Seconds, Settings
+from cluster.yaml_file import read_mapping
+from deployments.setting_types import Seconds, Text
+from deployments.settings import BaseSource, Pool, Scaled, Settings
 from lorafleet.errors import ConfigurationError
 from lorafleet.local import default_data_dir
 
@@ -21,20 +22,20 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 class Gateways(Scaled):
     min_replicas: PositiveInt  # somebody must hear the request that wakes a pool
     startup_s: Seconds = 30
-    node_labels: dict[str, str] = Field({})  # with none, a single gateway runs on the head node
+    node_labels: dict[str, Text] = Field({})  # with none, a single gateway runs on the head node
     host: str = "127.0.0.1"
 
 
 class FleetConfig(Settings):
     bases: tuple[BaseSource, ...] = Field(min_length=1)
-    retired_bases: tuple[str, ...] = ()
+    retired_bases: tuple[Text, ...] = ()
     gateway: Gateways = Gateways.model_validate({})
     grpc_port: Port = 50051
     http_port: Port = 8080
     data_dir: Path = Field(default_factory=default_data_dir)
     redis_url: str | None = Field(None, pattern="^(rediss?|unix)://", repr=False)
     blob_store: str | None = Field(None, pattern="^(s3://.|gs://.|/)")
-    blob_options: dict[str, str] = Field({}, repr=False)
+    blob_options: dict[str, Text] = Field({}, repr=False)
     cache_dir: Path | None = None
 
     @property
@@ -45,8 +46,10 @@ class FleetConfig(Settings):
     def _no_repeats(self) -> Self:
         if self.grpc_port == self.http_port:
             raise ValueError("grpc_port and http_port must differ")
+        if both := {base.id for base in self.bases} & set(self.retired_bases):
+            raise ValueError(f"{min(both)!r} is in both bases and retired_bases; keep it in one")
         for kind, names in [
-            ("bases have the id", [*(base.id for base in self.bases), *self.retired_bases]),
+            ("bases have the id", [base.id for base in self.bases]),
             ("pools have the name", [pool.name for pool in self.pools]),
         ]:
             name, count = Counter(names).most_common(1)[0]
@@ -59,7 +62,7 @@ def load(
     file: Path | None, model: str | None, pool_flags: dict[str, Any], fleet_flags: dict[str, Any]
 ) -> FleetConfig:
     """Flags that were not given are None. A pool's flags apply to every pool."""
-    settings = _read(file) if file else {}
+    settings = read_mapping(file, "bases: [{model: ...}]") if file else {}
     if model and "bases" in settings:
         raise ConfigurationError(f"{file} already names the bases. Leave out --model.")
     settings.setdefault("bases", [{"model": model or DEFAULT_MODEL}])
@@ -71,18 +74,6 @@ def load(
         return FleetConfig.model_validate(settings | _given(fleet_flags | secrets))
     except ValidationError as error:
         raise ConfigurationError(f"The configuration is not valid. {explain(error)}") from None
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(file.read_bytes())  # as bytes, so that YAML finds the encoding
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise ConfigurationError(f"{file} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict | None):
-        raise ConfigurationError(f"{file} must hold a mapping, such as `bases: [{{model: ...}}]`.")
-    return settings or {}
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from lorafleet.errors import ConfigurationError, LorafleetError
 
 # How one of our errors ends the traceback in a deployment's status.
 OUR_ERROR = re.compile(r".*^lorafleet\.errors\.ConfigurationError: (.*)", re.MULTILINE | re.DOTALL)
+STILL_DEPLOYED = " The pool may be down until you mend this and deploy again."
 
 
 def deploy(
@@ -26,17 +27,19 @@ def deploy(
 ) -> None:
     logging.disable(logging.INFO)  # Serve resets its own logger's level at each call
     serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
-    app = build(config, storage, admin_key_hash, is_local)
+    before = serve.status().applications.get(APP_NAME)
+    deployed = before.deployments if before else {}
+    app = build(config, storage, admin_key_hash, deployed, is_local)
     target = serve.RunTarget(app, APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_applications_running=False)
 
     said: set[str] = set()
     while (status := serve.status().applications[APP_NAME]).status != ApplicationStatus.RUNNING:
         messages = [deployment.message for deployment in status.deployments.values()]
-        for message in messages:
+        for message in set(messages) - {deployment.message for deployment in deployed.values()}:
             # Serve would try again, but a wrong configuration stays wrong.
             if cause := OUR_ERROR.match(message):
-                raise ConfigurationError(cause[1].strip())
+                raise ConfigurationError(cause[1].strip() + STILL_DEPLOYED * (not is_local))
             waiting = message.partition("Total resources available")[0]
             if "to be scheduled" in waiting and waiting not in said:
                 said.add(waiting)

@@ -8,6 +8,7 @@ from adapter_store.database import Database
 from adapter_store.records import Version
 from adapter_store.tenants import Tenants
 from cluster.config import FleetConfig
+from deployments import tensor_parallel
 from deployments.settings import BaseSource, Pool
 from lorafleet.errors import ConfigurationError
 
@@ -16,7 +17,10 @@ async def check(config: FleetConfig, store: Database, say: Callable[[str], None]
     """Lists the adapters that will not be served. Returns the bases that those are missing."""
     catalog = Catalog(store)
     for source in config.bases:
+        base = await catalog.base(source.id)
         for pool in source.pools:
+            if base:  # else its first replica checks
+                tensor_parallel.check_size(pool, base)
             await _check_fixed_set(source, pool, catalog)
 
     sources = {source.id: source for source in config.bases}

@@ -26,6 +26,8 @@ def run(config: FleetConfig, ray_address: str, say: Callable[[str], None]) -> No
     if ray_address == "local":  # Ray would start a cluster, with none of our precautions
         raise ConfigurationError("For a fleet on this machine, leave out --ray-address.")
     cache_dir = config.cache_dir or DEFAULT_CACHE_DIR
+    if not cache_dir.is_absolute():
+        raise ConfigurationError("`cache_dir` is on each node, so give it as an absolute path.")
     storage = Storage(config.redis_url, config.blob_store, config.blob_options, cache_dir)
     key, key_hint = admin_key.choose(config.data_dir.expanduser(), config.grpc_port)
     asyncio.run(_check(config, storage, hash_key(key), say))

@@ -17,6 +17,8 @@ def explain(error: ValidationError) -> str:
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             message = "Not supported. Check its spelling, or leave it out"
+        if problem["type"] == "tuple_type":
+            message = "Input should be a list"
         if problem["type"] == "too_short" and problem["input"]:
             continue  # an echo: the list is short only because its items were refused
         sentences.append(f"{place}: {message}." if place else f"{message}.")

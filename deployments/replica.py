@@ -4,11 +4,11 @@ Gateways call it through Serve, whose router reads each call's `target`.
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cachetools import TTLCache
@@ -17,12 +17,12 @@ from adapter_store import database
 from adapter_store.catalog import Catalog
 from adapter_store.pace import Pace
 from adapter_store.placement import Lease, Report, Status, Tier
-from adapter_store.records import Base, Content
+from adapter_store.records import Content
 from adapter_store.warmth import Warmth
 from adapter_store.work import Task, Work
 from deployments import identity, tensor_parallel
 from deployments.coalescing import coalesced
-from deployments.engines.contract import EngineSettings, Output, Request
+from deployments.engines.contract import Output, Request
 from deployments.engines.kinds import ENGINES
 from deployments.pinning import open_base
 from deployments.reporter import Reporter
@@ -56,7 +56,7 @@ class Replica:
         base, folder = await open_base(source, hub_token, catalog, blobs)
         tensor_parallel.check_size(pool, base)
         cache_folder = self._cleanup.enter_context(claim_folder(storage.cache_dir))
-        settings = _engine_settings(pool, base, folder)
+        settings = pool.engine_settings(folder, pool.context_for(base))
         self._engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
         self._cleanup.push_async_callback(self._engine.close)
         self._places = asyncio.Semaphore(self._engine.limits.requests)
@@ -130,7 +130,10 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         pace = Pace(**self._residency.stopwatch.measured())
-        demand = self._workload.demand(self._engine.limits, pace)
+        limits = self._engine.limits
+        if self._residency.is_fixed:  # nobody ever waits for one of its slots
+            limits = replace(limits, slots=sys.maxsize)
+        demand = self._workload.demand(limits, pace)
         return asdict(demand) | {"cordoned": float(self._is_cordoned)}
 
     async def check_health(self) -> None:
@@ -175,19 +178,3 @@ class Replica:
 
     def _run_until_the_end(self, work: Coroutine[Any, Any, None]) -> None:
         self._cleanup.callback(asyncio.create_task(work).cancel)
-
-
-def _engine_settings(pool: Pool, base: Base, folder: Path) -> EngineSettings:
-    return EngineSettings(
-        model=folder,
-        device=pool.hardware,
-        dtype=pool.dtype,
-        slots=pool.slots,
-        max_rank=pool.max_rank,
-        context_length=pool.context_for(base),
-        threads=pool.num_cpus,
-        max_requests=pool.max_requests,
-        tensor_parallel=pool.tensor_parallel,
-        kv_cache_bytes=pool.kv_cache and int(pool.kv_cache),
-        options=pool.engine_options,
-    )

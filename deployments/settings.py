@@ -6,12 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
+from pydantic import BaseModel, ConfigDict, (
     ByteSize,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -22,12 +20,11 @@ from adapter_store.blobs import Blobs
 from adapter_store.capabilities import Capabilities
 from adapter_store.names import NAME, FullName
 from adapter_store.records import Base
+from deployments.engines.contract import EngineSettings
 from deployments.engines.kinds import ENGINES, quantization
 from deployments.hardware import HARDWARE
+from deployments.setting_types import Seconds, Size, Text
 from lorafleet.errors import ConfigurationError
-
-Size = Annotated[ByteSize, Field(gt=0)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Settings(BaseModel):
@@ -42,16 +39,16 @@ class Scaled(Settings):
     max_replicas: PositiveInt
     startup_s: Seconds  # about how long a new replica takes
     scale_down_after_s: Seconds | None = None
+    drain_s: PositiveInt = 600  # for a stopping replica's requests to end
 
     @model_validator(mode="before")
     @classmethod
     def _fill_in_the_bounds(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        least = fields.get("min_replicas")
-        start = fields.get("replicas", least if isinstance(least, int) and least > 0 else 1)
-        bound = start if isinstance(start, int) and start > 0 else 1  # a mistake is named once
-        return {"replicas": start, "min_replicas": bound, "max_replicas": bound} | fields
+        given = str(fields.get("replicas", fields.get("min_replicas")))
+        start = max(int(given), 1) if given.isdecimal() else 1  # a mistake is named once
+        return dict.fromkeys(("replicas", "min_replicas", "max_replicas"), start) | fields
 
     @model_validator(mode="after")
     def _check_the_bounds(self) -> Self:
@@ -66,7 +63,7 @@ class Scaled(Settings):
 class Pool(Scaled):
     """One base on one kind of hardware with one engine."""
 
-    name: str = Field(pattern=f"^{NAME}$")
+    name: Text = Field(pattern=f"^{NAME}$")
     hardware: str
     engine: str
     dtype: str
@@ -80,8 +77,8 @@ class Pool(Scaled):
     host_cache: Size = ByteSize(2 << 30)
     disk_cache: Size = ByteSize(16 << 30)
     adapters: tuple[str, ...] | None = None  # a fixed set. None: any, loaded on demand
-    node_labels: dict[str, str] = {}
-    env: dict[str, str] = {}
+    node_labels: dict[str, Text] = {}
+    env: dict[str, Text] = {}
     engine_options: dict[str, Any] = {}
 
     @model_validator(mode="before")
@@ -115,6 +112,10 @@ class Pool(Scaled):
             raise ValueError(f"max_rank can be at most {engine.max_rank} with {self.engine}")
         if self.tensor_parallel > 1 and not engine.has_tensor_parallelism:
             raise ValueError(f"{self.engine} has no tensor parallelism; use the engine vllm")
+        try:  # now, since Serve stops a pool's old replicas before it starts new ones
+            engine.check(self.engine_settings(Path(), context_length=1))
+        except ConfigurationError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
         if len(self.capabilities.fixed_set or ()) > (self.slots or 0):
             raise ValueError(
                 f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
@@ -145,6 +146,21 @@ class Pool(Scaled):
     def num_cpus(self) -> int:
         return self.cpus or HARDWARE[self.hardware].cpus * self.tensor_parallel
 
+    def engine_settings(self, model: Path, context_length: int) -> EngineSettings:
+        return EngineSettings(
+            model=model,
+            device=self.hardware,
+            dtype=self.dtype,
+            slots=self.slots,
+            max_rank=self.max_rank,
+            context_length=context_length,
+            threads=self.num_cpus,
+            max_requests=self.max_requests,
+            tensor_parallel=self.tensor_parallel,
+            kv_cache_bytes=self.kv_cache and int(self.kv_cache),
+            options=self.engine_options,
+        )
+
     def context_for(self, base: Base) -> int:
         return min(self.context_length or base.context_length, base.context_length)
 
@@ -156,8 +172,8 @@ class BaseSource(Settings):
     """A base model, and the pools that run it."""
 
     model: str = Field(min_length=1)  # a hub id, or a folder
-    id: str = Field(min_length=1)  # what requests call it
-    revision: str | None = None  # None: the pinned commit, or at first the newest
+    id: Text = Field(min_length=1)  # what requests call it
+    revision: Text | None = None  # None: the pinned commit, or at first the newest
     token_env: str | None = None  # the variable that holds a gated model's token
     pools: tuple[Pool, ...] = Field(min_length=1)
 

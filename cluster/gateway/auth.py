@@ -10,7 +10,7 @@ class Authenticator:
         self._tenants = tenants
         self._grants = Memo(self._look_up, size=100_000, keep_s=1)
 
-    async def tenant(self, authorization: str | None, scope: Scope) -> str:
+    async def grant(self, authorization: str | None, scope: Scope) -> Grant:
         scheme, _, api_key = (authorization or "").strip().partition(" ")
         if scheme.lower() != "bearer" or not api_key.strip():
             raise AuthenticationError(
@@ -20,7 +20,7 @@ class Authenticator:
         grant = await self._grants.get(hash_key(api_key.strip()))
         if scope not in grant.scopes:
             raise PermissionDeniedError(f"This call needs a key with the scope `{scope}`.")
-        return grant.tenant
+        return grant
 
     async def _look_up(self, key_hash: str) -> Grant:
         if grant := await self._tenants.grant(key_hash):

@@ -29,8 +29,6 @@ from cluster.ray_internals import PoolHandle
 from deployments import identity
 from deployments.settings import Storage
 
-DRAIN_S = 100
-
 
 class Gateway:
     async def __init__(  # type: ignore[misc]
@@ -59,6 +57,7 @@ class Gateway:
             self._running.callback(task.cancel)
 
         host, is_shared = config.gateway.host, config.gateway.max_replicas > 1
+        drain_s = config.gateway.drain_s
         grpc_server = serving_grpc(
             f"{host}:{config.grpc_port}",
             InferenceService(auth, inference),
@@ -66,11 +65,11 @@ class Gateway:
             FleetService(auth, directory, catalog, mirror, dispatcher.views, controls),
             TenantService(auth, tenants),
             is_shared,
-            DRAIN_S,
+            drain_s,
         )
         await self._running.enter_async_context(grpc_server)
         api = OpenAiApi(auth, directory, catalog, inference, dispatcher.is_ready)
-        http_server = serving_http((host, config.http_port), api.app, is_shared, DRAIN_S)
+        http_server = serving_http((host, config.http_port), api.app, is_shared, drain_s)
         await self._running.enter_async_context(http_server)
         self._clocks = (time.thread_time(), time.monotonic())
 

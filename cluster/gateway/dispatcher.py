@@ -4,11 +4,12 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from adapter_store.placement import Report
+from adapter_store.work import Work
 from cluster.gateway.directory import Model
-from cluster.gateway.wire import offer_messages
+from cluster.gateway.wire import route_message
 from cluster.ray_internals import PoolHandle
 from cluster.scheduling.job import Job
 from cluster.scheduling.prefixes import hash_prefixes
@@ -49,7 +50,8 @@ class Dispatcher:
         self._pools: dict[str, Pool] = {}
         self._schedulers: dict[str, Scheduler] = {}  # by base, since only its pools are shared
         self._tickets: dict[Job, _Ticket] = {}
-        self._is_queueing = asyncio.Event()
+        self._to_wake: set[str] = set()
+        self._has_news = asyncio.Event()
         for source in sources:
             views = [PoolView(pool.name, pool.rank_class) for pool in source.pools]
             self._schedulers[source.id] = Scheduler(gateway, views, self._send)
@@ -65,6 +67,7 @@ class Dispatcher:
         ticket = self._tickets[job] = _Ticket(scheduler, route)
         try:
             scheduler.submit(job)
+            self._wake_the_best_pool(model)
             if not ticket.replica.done():
                 await self._wait_in_the_queue(job, ticket, model.label)
             replica = ticket.replica.result()
@@ -88,24 +91,36 @@ class Dispatcher:
 
     async def keep_telling_of_queues(self) -> None:
         """Autoscaling counts them, and the telling wakes a pool that has no replica."""
-        while await self._is_queueing.wait():
-            self._is_queueing.clear()
+        while await self._has_news.wait():
+            queues = {pool: Work() for pool in self._to_wake}
+            self._to_wake.clear()
             for scheduler in self._schedulers.values():
-                for pool, work in scheduler.queued().items():
-                    self._is_queueing.set()
-                    listener = min(self.views[pool].replicas, default="")
-                    self._handles[pool].tell("note_queue", listener, self._gateway, work)
+                queues |= scheduler.queued()
+            for pool, work in queues.items():
+                listener = min(self.views[pool].replicas, default="")
+                self._handles[pool].tell("note_queue", listener, self._gateway, work)
+            if not queues:
+                self._has_news.clear()
             await asyncio.sleep(QUEUE_NOTE_S)
+
+    def _wake_the_best_pool(self, model: Model) -> None:
+        """Even if a larger rank class has taken the request, or that would grow in its place."""
+        best = min(
+            model.pools, key=lambda pool: (pool.rank_class, not self.views[pool.name].serving)
+        )
+        if model.content and not best.min_replicas and not self.views[best.name].replicas:
+            self._to_wake.add(best.name)
+            self._has_news.set()
 
     def _send(self, job: Job, replica: ReplicaView) -> None:
         ticket = self._tickets[job]
         ticket.replica.set_result(replica)
         if ticket.route is not None:
             ticket.route.queued_seconds = time.monotonic() - ticket.since
-            ticket.route.offers.extend(offer_messages(job, ticket.scheduler.quotes(job), replica))
+            ticket.route.MergeFrom(route_message(job, ticket.scheduler.quotes(job), replica))
 
     async def _wait_in_the_queue(self, job: Job, ticket: _Ticket, label: str) -> None:
-        self._is_queueing.set()
+        self._has_news.set()
         patience_s = PATIENCE * max(self._pools[name].startup_s for name in job.pools)
         last_seen = time.monotonic()
         while not ticket.replica.done():
@@ -121,6 +136,8 @@ class Dispatcher:
     async def _replies(
         self, job: Job, replica: ReplicaView, request: Request, model: Model
     ) -> AsyncGenerator[Reply, None]:
+        room = self._pools[replica.pool].context_for(model.base) - len(request.prompt)
+        request = replace(request, max_tokens=min(request.max_tokens, room))
         content = model.content and model.content.for_replicas()
         replies = self._handles[replica.pool].generate(request, content, self._gateway, replica.id)
         async with aclosing(replies):
@@ -130,12 +147,11 @@ class Dispatcher:
 
 
 def _job(model: Model, request: Request, weight: float) -> Job:
-    length = len(request.prompt) + request.max_tokens
     return Job(
         digest=request.digest,
         prompt_tokens=len(request.prompt),
         tenant=request.tenant,
-        pools=tuple(pool.name for pool in model.pools if pool.context_for(model.base) >= length),
+        pools=tuple(pool.name for pool in model.pools),
         size_bytes=model.content.size_bytes if model.content else 0,
         weight=weight,
         prefixes=hash_prefixes(request.tenant, request.digest, request.prompt),

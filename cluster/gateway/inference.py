@@ -5,8 +5,9 @@ import secrets
 import uuid
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from adapter_store.tenants import Grant
 from cluster.gateway.answer import Answer
 from cluster.gateway.directory import Directory, Model
 from cluster.gateway.dispatcher import Dispatch, Dispatcher
@@ -15,6 +16,8 @@ from cluster.gateway.wire import TIERS
 from deployments.engines.contract import Request, Sampling
 from lorafleet.errors import ContextLengthError, InvalidRequestError, UnavailableError
 from lorafleet.v1 import inference_pb2 as pb
+
+AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,21 @@ class Inference:
         self._directory = directory
         self._dispatcher = dispatcher
 
-    async def start(self, tenant: str, name: str, prompt: Prompt, options: Options) -> Generating:
-        model = await self._directory.resolve(tenant, name)
+    async def start(self, grant: Grant, name: str, prompt: Prompt, options: Options) -> Generating:
+        model = await self._directory.resolve(grant.tenant, name)
         codec = await self._directory.codec(model.text)
         prompt_ids = await asyncio.to_thread(codec.encode, prompt)
-        request = _request(tenant, model, prompt_ids, options)
+        request = _request(grant.tenant, model, prompt_ids, options)
         answer = Answer(request, codec, options.stop)
-        weight = await self._directory.weight(tenant)
+        weight = await self._directory.weight(grant.tenant)
+        model = _in_pools_with_room(model, request, options)
         dispatching = self._dispatcher.dispatch(model, request, weight, options.explain)
-        return Generating(request.prompt, _parts(dispatching, model, request, answer))
+        return Generating(request.prompt, _parts(dispatching, grant, model, request, answer))
 
 
 async def _parts(
     dispatching: AbstractAsyncContextManager[Dispatch],
+    grant: Grant,
     model: Model,
     request: Request,
     answer: Answer,
@@ -61,6 +66,8 @@ async def _parts(
             quantization=dispatch.pool.quantization_for(model.base),
             route=dispatch.route,
         )
+        if dispatch.route and "admin" not in grant.scopes:
+            served.route.ClearField("offers")  # they show the size of other tenants' requests
         async for reply in dispatch.replies:
             served.replica, served.tier = reply.replica, TIERS[reply.tier]
             part = answer.add(reply.output)
@@ -73,6 +80,13 @@ async def _parts(
         else:
             raise UnavailableError("The replica ended the answer early. Try again.")
     yield part  # only now, so that a caller's next request finds this one's load gone
+
+
+def _in_pools_with_room(model: Model, request: Request, options: Options) -> Model:
+    length = len(request.prompt) + (options.max_tokens or min(request.max_tokens, AMPLE_TOKENS))
+    return replace(
+        model, pools=tuple(p for p in model.pools if p.context_for(model.base) >= length)
+    )
 
 
 def _request(tenant: str, model: Model, prompt_ids: list[int], options: Options) -> Request:

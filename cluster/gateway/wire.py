@@ -47,11 +47,8 @@ def push_message(push: Push) -> adapters_pb2.Push:
     )
 
 
-def offer_messages(
-    job: Job, quotes: Iterable[Quote], chosen: ReplicaView
-) -> list[inference_pb2.Offer]:
-    ordered = sorted(quotes, key=lambda quote: (quote[1] is not chosen, quote[0]))
-    return [
+def route_message(job: Job, quotes: Iterable[Quote], chosen: ReplicaView) -> inference_pb2.Route:
+    offers = [
         inference_pb2.Offer(
             pool=replica.pool,
             replica=replica.id,
@@ -59,5 +56,13 @@ def offer_messages(
             terms=dict(zip(TERMS, terms, strict=True)),
             is_full=not replica.takes(job.digest),
         )
-        for cost, replica, terms in ordered[:OFFERS_SHOWN]
+        for cost, replica, terms in quotes
     ]
+    best, *others = sorted(offers, key=lambda offer: (offer.replica != chosen.id, offer.cost))
+    rival = next((offer for offer in others if not offer.is_full), best)
+    lead, term = max((rival.terms[name] - best.terms[name], name) for name in TERMS)
+    return inference_pb2.Route(
+        replica=chosen.id,
+        deciding_term=term if lead > 0 else "",
+        offers=[best, *others][:OFFERS_SHOWN],
+    )

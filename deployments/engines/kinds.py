@@ -1,16 +1,20 @@
 """What is known of each engine without importing it, so that only replicas load torch."""
 
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from adapter_store.records import Feature
+from deployments.engines.builtin import support
 from deployments.engines.contract import Engine, EngineSettings
+from deployments.engines.vllm import arguments
 
 
 @dataclass(frozen=True)
 class EngineKind:
     implementation: str
+    check: Callable[[EngineSettings], None]  # refuses what it can, before anything starts
     features: frozenset[Feature]
     dtypes: tuple[str, ...]
     max_rank: int | None
@@ -26,6 +30,7 @@ class EngineKind:
 ENGINES = {
     "builtin": EngineKind(
         "deployments.engines.builtin.engine:BuiltinEngine",
+        check=support.check_settings,
         features=frozenset(),
         dtypes=("float32",),
         max_rank=None,
@@ -34,6 +39,7 @@ ENGINES = {
     ),
     "vllm": EngineKind(
         "deployments.engines.vllm.engine:VllmEngine",
+        check=arguments.check_settings,
         features=frozenset(),
         dtypes=("float32", "bfloat16", "float16"),
         max_rank=512,

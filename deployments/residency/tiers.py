@@ -55,7 +55,7 @@ class Residency:
         }
         if host_bytes is None:
             del self.caches[Tier.HOST]
-        self._is_fixed = False
+        self.is_fixed = False
 
     @asynccontextmanager
     async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
@@ -63,7 +63,7 @@ class Residency:
         async with AsyncExitStack() as holds:
             for content in contents:
                 await holds.enter_async_context(self.hold(content))
-            self._is_fixed = True
+            self.is_fixed = True
             yield
 
     @asynccontextmanager
@@ -102,7 +102,7 @@ class Residency:
     @asynccontextmanager
     async def _hold_near(self, content: Content) -> AsyncIterator[Any]:
         digest, size = content.digest, content.size_bytes
-        if self._is_fixed and digest not in self._slots.loaded:
+        if self.is_fixed and digest not in self._slots.loaded:
             raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
         self.heat.touch(digest, size)
         fetch = self._timed("fetch", content, lambda: self._fetch(content))

@@ -133,7 +133,9 @@ def _route(reply: inference_pb2.Route) -> types.Route:
     offers = [
         types.Offer(o.pool, o.replica, o.cost, dict(o.terms), o.is_full) for o in reply.offers
     ]
-    return types.Route(reply.gateway, reply.queued_seconds, offers)
+    return types.Route(
+        reply.gateway, reply.queued_seconds, reply.replica, reply.deciding_term, offers
+    )
 
 
 def version(reply: adapters_pb2.Version) -> types.Version:

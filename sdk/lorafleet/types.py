@@ -50,7 +50,9 @@ class Route:
 
     gateway: str
     queued_seconds: float
-    offers: list[Offer]  # the chosen replica's, and then the cheapest few of the others
+    replica: str
+    deciding_term: str  # empty if there was a tie, or no other could take the request
+    offers: list[Offer]  # for an admin key: the chosen one, and then the cheapest few others
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from types import SimpleNamespace
 
-from cluster.autoscaling import Policy
+from cluster.autoscaling import Policy, size_options
+from deployments.settings import Pool
 
 
 def decide(policy, seconds, replicas, running=None, target=None):
@@ -11,6 +12,7 @@ def decide(policy, seconds, replicas, running=None, target=None):
     running = len(replicas) if running is None else running
     context = SimpleNamespace(
         current_num_replicas=running,
+        capacity_adjusted_min_replicas=0,
         target_num_replicas=running if target is None else target,
         raw_metrics={
             name: {n: [SimpleNamespace(value=m.get(name, 0))] for n, m in enumerate(replicas)}
@@ -37,3 +39,10 @@ def test_silence_is_not_taken_for_idleness():
 def test_a_cordoned_replica_gets_a_stand_in():
     assert decide(Policy(6, 30), range(9), [{"busy": 0.5}]) == 1
     assert decide(Policy(6, 30), range(9), [{"busy": 0.5, "cordoned": 1}]) == 2
+    assert decide(Policy(6, 30), range(99), [{"busy": 0, "cordoned": 1}, {"busy": 0}]) == 2
+
+
+def test_deploying_again_does_not_reset_a_pools_size():
+    pool = Pool(name="p", replicas=2, max_replicas=8)
+    configs = [size_options(pool, is_running)["autoscaling_config"] for is_running in (False, True)]
+    assert [config.initial_replicas for config in configs] == [2, None]

@@ -65,7 +65,14 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("bases: [{model: a/b, pools: }]", "pools"),
         ("bases: a/b", "bases"),
         ("blob_store: ftp://host", "blob_store"),
-        ("bases: [{model: a/b}]\nretired_bases: [a/b]", "2 bases have the id"),
+        ("bases: [{model: a/b}]\nretired_bases: [a/b]", "in both bases and retired_bases"),
+        (with_pool("name: a, name: b"), "`name` is given twice"),
+        (with_pool("disk_cache: '1,500MB'"), "write a size as 1500MB"),
+        (with_pool("hardware: cuda, engine_options: {trust_remote_code: true}"), "Remove the vLLM"),
+        (with_pool("hardware: hpu, kv_cache: 1GB"), "ignores a KV cache size"),
+        (with_pool("engine_options: {a: 1}"), "It takes none"),
+        ("bases: [{model: a/b, id: 3.10}]", "id: put it in quotes"),
+        ("", "must hold a mapping"),
         ("grpc_port: 2", "must differ"),
         ("bases: [", "not valid YAML"),
         ("- a", "must hold a mapping"),
@@ -112,3 +119,12 @@ def test_the_examples(name, hardware, devices):
 def test_bounds_that_are_left_out_follow_the_others(tmp_path, settings, size):
     (pool,) = load_text(tmp_path, with_pool(settings)).pools
     assert (pool.min_replicas, pool.replicas, pool.max_replicas) == size
+
+
+def test_values_are_read_as_they_were_meant(tmp_path):
+    text = "blob_options: {allow_http: true}\nbases: [{model: a/b, id: 2024-13-01, revision: 0123"
+    config = load_text(tmp_path, text + ", pools: [{replicas: '2', disk_cache: 2Gi}]}]")
+    (base,), (pool,) = config.bases, config.pools
+    assert (base.id, base.revision) == ("2024-13-01", "0123")
+    assert config.blob_options == {"allow_http": "true"}
+    assert (pool.max_replicas, pool.disk_cache) == (2, 2 << 30)

@@ -24,8 +24,8 @@ PROMPT = [5, 6, 7]
 @pytest.fixture(scope="module")
 def fleet(base, tmp_path_factory):
     steady = {"name": "steady", "replicas": 2, "slots": SLOTS, "max_requests": PLACES}
-    elastic = {"name": "elastic", "min_replicas": 0, "max_replicas": 2, "max_requests": 2}
-    elastic |= {"scale_down_after_s": 3}
+    elastic = {"name": "elastic", "min_replicas": 0, "max_replicas": 2, "max_requests": 4}
+    elastic |= {"scale_down_after_s": 5}
     bases = [{"model": str(base), "id": p["name"], "pools": [p]} for p in (steady, elastic)]
     config = {"bases": bases, "gateway": {"replicas": 2}}
     with Fleet(tmp_path_factory.mktemp("scheduling"), config).serving() as fleet:
@@ -103,6 +103,22 @@ async def flood(fleet, names, num_clients, key=None, length=LENGTH):
             client.cancel()
 
 
+@asynccontextmanager
+async def endless_streams(fleet, name, count):
+    """Gives the number of tokens that have come from each replica."""
+
+    async def read(model):
+        async for part in model.stream_complete(PROMPT, ignore_eos=True):
+            tokens[part.served.replica] += len(part.token_ids)
+
+    tokens = Counter()
+    async with fleet.client(lorafleet.AsyncClient) as client, asyncio.TaskGroup() as group:
+        readers = [group.create_task(read(client.model(name))) for _ in range(count)]
+        yield tokens
+        for reader in readers:
+            reader.cancel()
+
+
 async def until(condition, seconds=200):
     return await asyncio.to_thread(wait_until, condition, seconds)
 
@@ -115,7 +131,7 @@ async def test_100_calls_to_a_cold_adapter_load_it_at_most_once_on_each_replica(
     fleet.wait_until_idle()
 
     assert len({route["gateway"] for route in routes}) == 2
-    assert holders(fleet, version) == {route["offers"][0]["replica"] for route in routes}
+    assert holders(fleet, version) == {route["replica"] for route in routes}
     for replica in replicas(fleet):
         for counter in ("disk_loads", "host_loads", "slot_loads"):
             loads = replica.counters[counter] - before[replica.id][counter]
@@ -131,7 +147,7 @@ async def test_a_cold_adapter_and_a_quiet_tenant_get_through_a_flood(fleet, push
     async def steps_to_serve(name, key):
         async with connections(fleet, key) as http:
             before = await asyncio.to_thread(steps_so_far)
-            replica = (await complete(http, name))["offers"][0]["replica"]
+            replica = (await complete(http, name))["replica"]
             return (await asyncio.to_thread(steps_so_far))[replica] - before[replica]
 
     push("forgotten")
@@ -157,18 +173,22 @@ async def test_tenants_share_a_full_fleet_by_weight(fleet, client, other_key):
     assert 2 < served["theirs"] / served["ours"] < 4.5
 
 
-def test_a_request_can_ask_why_it_went_where_it_did(fleet, client, push):
+def test_a_request_can_ask_why_it_went_where_it_did(fleet, client, push, other_key):
     push("curious")
     first, again = (
         client.model("curious").complete(PROMPT, max_tokens=1, explain=True) for _ in "12"
     )
     chosen, other = again.served.route.offers
     assert chosen.replica == again.served.replica == first.served.replica
+    assert again.served.route.deciding_term == "load"
     assert chosen.terms["load"] == 0 < other.terms["load"]
     assert chosen.cost == pytest.approx(sum(chosen.terms.values()))
     assert client.model("curious").complete(PROMPT, max_tokens=1).served.route is None
     shown = fleet.cli("chat", "curious", "Hi", "--max-tokens", 1, "--explain")
     assert chosen.replica in shown.stderr.splitlines()[2]
+    with fleet.client(api_key=other_key) as tenant:
+        served = tenant.model("theirs").complete(PROMPT, max_tokens=1, explain=True).served
+    assert (served.route.replica, served.route.offers) == (served.replica, [])
 
 
 def test_warming_takes_no_slot(fleet, client, push):
@@ -231,12 +251,15 @@ async def test_a_pool_grows_sleeps_and_wakes_with_no_failed_request(fleet, clien
     async with flood(fleet, ["popular"], num_clients=1) as trickle:
         await until(lambda: trickle)
         assert size() == 1
-        async with flood(fleet, ["popular"], num_clients=16) as routes:
-            await until(lambda: len({route["offers"][0]["replica"] for route in routes}) == 2)
+        async with flood(fleet, ["popular"], num_clients=24) as routes:
+            await until(lambda: len({route["replica"] for route in routes}) == 2)
             assert size() == 2
-        await until(lambda: size() == 1)  # with the trickle still running
-        num_answered = len(trickle)
-        await until(lambda: len(trickle) > num_answered + 1)
+    await until(lambda: not any(replica.requests for replica in replicas(fleet, "elastic")))
+    async with endless_streams(fleet, "elastic", count=2) as tokens:
+        await until(lambda: len(tokens) == 2)  # one on each replica
+        await until(lambda: size() == 1)
+        at_the_shrink = tokens.copy()
+        await until(lambda: all(tokens[each] > at_the_shrink[each] + 1500 for each in tokens))
     await until(lambda: size() == 0)
     assert "A request starts one" in fleet.cli("status").stdout
 

@@ -8,7 +8,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from adapter_store.tenants import Scope
+from adapter_store.tenants import Grant, Scope
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.failures import for_the_caller
 from lorafleet.errors import LorafleetError
@@ -21,10 +21,16 @@ MAX_MESSAGE_BYTES = 1500  # a status travels in metadata, which clients drop bey
 @asynccontextmanager
 async def call(auth: Authenticator, context: Context, scope: Scope) -> AsyncIterator[str]:
     """Gives the caller's tenant."""
+    async with granted(auth, context, scope) as grant:
+        yield grant.tenant
+
+
+@asynccontextmanager
+async def granted(auth: Authenticator, context: Context, scope: Scope) -> AsyncIterator[Grant]:
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     try:
         with for_the_caller():
-            yield await auth.tenant(metadata.get("authorization"), scope)
+            yield await auth.grant(metadata.get("authorization"), scope)
     except LorafleetError as error:
         status = status_pb2.Status(
             code=grpc.StatusCode[error.grpc_code].value[0],

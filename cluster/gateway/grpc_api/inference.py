@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
+from adapter_store.tenants import Grant
 from cluster.gateway.auth import Authenticator
-from cluster.gateway.grpc_api.calls import Context, call
+from cluster.gateway.grpc_api.calls import Context, granted
 from cluster.gateway.inference import Generating, Inference
 from cluster.gateway.request import Chat, Options, Prompt
 from cluster.validation import checking_a_request
@@ -19,26 +20,26 @@ class InferenceService(InferenceServiceServicer):
         self._inference = inference
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.Generation:
-        async with call(self._auth, context, "infer") as tenant:
-            generating = await self._start(tenant, request)
+        async with granted(self._auth, context, "infer") as grant:
+            generating = await self._start(grant, request)
             return await generating.whole()
 
     async def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: Context
     ) -> AsyncIterator[pb.Generation]:
-        async with call(self._auth, context, "infer") as tenant:
-            generating = await self._start(tenant, request)
+        async with granted(self._auth, context, "infer") as grant:
+            generating = await self._start(grant, request)
             async with aclosing(generating.parts) as parts:
                 async for part in parts:
                     yield part
 
     async def _start(
-        self, tenant: str, request: pb.GenerateRequest | pb.StreamGenerateRequest
+        self, grant: Grant, request: pb.GenerateRequest | pb.StreamGenerateRequest
     ) -> Generating:
         given = {field.name: value for field, value in request.options.ListFields()}
         with checking_a_request():
             options = Options.model_validate(given | {"stop": list(request.options.stop)})
-        return await self._inference.start(tenant, request.model, _prompt(request.prompt), options)
+        return await self._inference.start(grant, request.model, _prompt(request.prompt), options)
 
 
 def _prompt(prompt: pb.Prompt) -> Prompt:

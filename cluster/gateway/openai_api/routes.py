@@ -57,17 +57,17 @@ class OpenAiApi:
 
     async def _generate(self, request: Request, kind: type[CompletionBody | ChatBody]) -> Response:
         with for_the_caller():
-            tenant = await self._auth.tenant(request.headers.get("authorization"), "infer")
+            grant = await self._auth.grant(request.headers.get("authorization"), "infer")
             with checking_a_request():
                 body = kind.model_validate_json(await _read_body(request))
             prompt, options = body.to_prompt(), body.to_options()
-            generating = await self._inference.start(tenant, body.model, prompt, options)
+            generating = await self._inference.start(grant, body.model, prompt, options)
             return await _while_connected(request, _respond(body, generating))
 
     async def _models(self, request: Request) -> Response:
         with for_the_caller():
-            tenant = await self._auth.tenant(request.headers.get("authorization"), "infer")
-            versions = await self._catalog.current_versions(tenant)
+            grant = await self._auth.grant(request.headers.get("authorization"), "infer")
+            versions = await self._catalog.current_versions(grant.tenant)
         bases = [
             {"id": base_id, "object": "model", "created": 0, "owned_by": "lorafleet"}
             for base_id in self._directory.sources
@@ -77,7 +77,7 @@ class OpenAiApi:
                 "id": version.name,
                 "object": "model",
                 "created": int(version.created.timestamp()),
-                "owned_by": tenant,
+                "owned_by": grant.tenant,
                 "parent": version.content.base,
             }
             for version in versions

@@ -54,19 +54,20 @@ def check_settings(settings: EngineSettings) -> None:
         raise ConfigurationError(
             "vllm-gaudi ignores a KV cache size. Set the option gpu_memory_utilization instead."
         )
+    for name, value in settings.options.items():
+        is_ours = name in _own_arguments(settings)
+        if reason := "the engine sets it from the pool" if is_ours else _harm(name, value):
+            raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
 
 
 def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[str, Any]:
     """`known` holds the names that the installed vLLM takes."""
-    ours = _own_arguments(settings)
-    for name, value in settings.options.items():
+    for name in settings.options:
         if name not in known:
             guess = "".join(f" Did you mean {n}?" for n in get_close_matches(name, known, n=1))
             raise ConfigurationError(f"vLLM has no option {name}.{guess}")
-        reason = "the engine sets it from the pool" if name in ours else _harm(name, value)
-        if reason:
-            raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
-    return {"disable_log_stats": True, "use_tqdm_on_load": False, **settings.options, **ours}
+    quiet = {"disable_log_stats": True, "use_tqdm_on_load": False}
+    return {**quiet, **settings.options, **_own_arguments(settings)}
 
 
 def slot_rank(settings: EngineSettings) -> int:
@@ -102,6 +103,7 @@ def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
         "model": str(settings.model),
         "dtype": settings.dtype,
         "max_model_len": settings.context_length,
+        "max_num_seqs": settings.max_requests,
         "kv_cache_memory_bytes": kv_cache_bytes,
         "tensor_parallel_size": settings.tensor_parallel,
         # Left to itself inside a placement group, vLLM would start Ray actors.

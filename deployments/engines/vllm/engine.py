@@ -33,7 +33,7 @@ class VllmEngine(Engine[Path]):
         config = self._core.llm.vllm_config
         self.limits = Limits(
             slots=config.lora_config.max_loras,
-            requests=min(settings.max_requests, config.scheduler_config.max_num_seqs),
+            requests=settings.max_requests,
             # Not blocks x block size, which is wrong when a model's layers are of several kinds.
             kv_tokens=int(config.cache_config.kv_cache_size_tokens),
         )

@@ -5,8 +5,10 @@ import torch
 from deployments.engines.contract import EngineSettings
 from deployments.engines.vllm.adapters import linear_shapes
 from deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES, slot_rank
+from lorafleet.errors import ConfigurationError
 
 SHARE = 0.4  # of what the weights leave. The KV cache gets the rest
+FEWEST = 2
 MOST = 128  # start-up and each step take a little longer for every slot
 GAUDI_RANKS = 256  # each of its steps multiplies by all slots at the full rank, used or not
 
@@ -19,6 +21,11 @@ def affordable_slots(settings: EngineSettings) -> int:
         width = sum(map(sum, linear_shapes(settings.model).values()))
         slot_bytes = width * slot_rank(settings) * getattr(torch, settings.dtype).itemsize
         slots = int(_spare_bytes(settings) // slot_bytes)
+        if slots < FEWEST:
+            raise ConfigurationError(
+                f"Beside the weights' files, there is room for {max(slots, 0)} slots. Lower "
+                "max_rank, raise tensor_parallel, or set `slots` yourself."
+            )
     return max(1, min(slots, MOST, settings.max_requests))
 
 

@@ -24,13 +24,16 @@ def start_core(settings: EngineSettings) -> Core:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     _check_platform(settings.device)
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known)
     try:
-        config = AsyncEngineArgs(**engine_arguments).create_engine_config()
+        # Only as a server does it size its steps by the device.
+        as_a_server = UsageContext.OPENAI_API_SERVER
+        config = AsyncEngineArgs(**engine_arguments).create_engine_config(as_a_server)
     except Exception as error:
         raise _failure(str(error)) from error
 

@@ -65,11 +65,13 @@ def _show(parts: Iterable[Generation]) -> str:
 
 
 def _show_route(route: Route) -> None:
+    why = f", for its lower {route.deciding_term} cost" if route.deciding_term else ""
     say(
-        f"Gateway {route.gateway} chose the first of these after {route.queued_seconds:.2f} s. "
-        "Costs are in seconds.",
+        f"After {route.queued_seconds:.2f} s, gateway {route.gateway} chose {route.replica}{why}.",
         file=sys.stderr,
     )
+    if not route.offers:
+        return
     terms = sorted({name for offer in route.offers for name, cost in offer.terms.items() if cost})
     rows = [
         (
@@ -79,4 +81,4 @@ def _show_route(route: Route) -> None:
         )
         for offer in route.offers
     ]
-    say_table(["REPLICA", "POOL", "COST", *map(str.upper, terms)], rows, file=sys.stderr)
+    say_table(["REPLICA", "POOL", "COST (S)", *map(str.upper, terms)], rows, file=sys.stderr)

@@ -404,22 +404,33 @@ class Route(google.protobuf.message.Message):
 
     GATEWAY_FIELD_NUMBER: builtins.int
     QUEUED_SECONDS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    DECIDING_TERM_FIELD_NUMBER: builtins.int
     OFFERS_FIELD_NUMBER: builtins.int
     gateway: builtins.str
     queued_seconds: builtins.float
     """How long the request waited in the gateway, because every replica was full or none ran."""
+    replica: builtins.str
+    deciding_term: builtins.str
+    """The part of the cost in which it beat the next best by most, such as `load`. Empty if there
+    was a tie, or no other could take the request.
+    """
     @property
     def offers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Offer]:
-        """The chosen replica's, and then the cheapest few of the others."""
+        """The chosen replica's, and then the cheapest few of the others. Only for an admin key, since
+        they show the size of other tenants' requests.
+        """
 
     def __init__(
         self,
         *,
         gateway: builtins.str = ...,
         queued_seconds: builtins.float = ...,
+        replica: builtins.str = ...,
+        deciding_term: builtins.str = ...,
         offers: collections.abc.Iterable[global___Offer] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gateway", b"gateway", "offers", b"offers", "queued_seconds", b"queued_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deciding_term", b"deciding_term", "gateway", b"gateway", "offers", b"offers", "queued_seconds", b"queued_seconds", "replica", b"replica"]) -> None: ...
 
 global___Route = Route
 

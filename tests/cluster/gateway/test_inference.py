@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from adapter_store.records import Base
+from adapter_store.tenants import ADMIN
 from cluster.gateway.directory import Model
 from cluster.gateway.dispatcher import Dispatch
 from cluster.gateway.inference import Inference
@@ -49,6 +50,6 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
         SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None))),
     )
     body = CompletionBody(model="b", prompt="Hi")
-    answer = await (await inference.start("t", "b", "Hi", body)).whole()
+    answer = await (await inference.start(ADMIN, "b", "Hi", body)).whole()
     assert answer.served.quantization == (named or "")
     assert Replies(body, []).whole(answer).get("quantization") == named

@@ -34,7 +34,7 @@ def test_options_pass_through():
 )
 def test_a_harmful_option_is_refused_by_name(name, value):
     with pytest.raises(ConfigurationError, match=f"Remove the vLLM option {name}: "):
-        arguments_for(options={name: value})
+        arguments.check_settings(settings(options={name: value}))
 
 
 @pytest.mark.parametrize(("max_rank", "slot_rank"), [(1, 1), (2, 8), (64, 64), (257, 320)])

@@ -37,7 +37,7 @@ from tests.models import CONTEXT_LENGTH, VOCAB_SIZE, load_peft, random_prompt
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 SLOTS = 3  # the bystander has one
-OPTIONS = {"block_size": 32, "max_num_seqs": 7}
+OPTIONS = {"block_size": 32, "max_num_batched_tokens": 1000}
 KV_CACHE_BYTES = 2**21  # on each rank; so small that blocks are reused
 PROMPT = random_prompt(seed=0, length=56)  # a block and most of another
 LONGEST_ANSWER = CONTEXT_LENGTH - len(PROMPT)
@@ -257,7 +257,9 @@ async def test_bad_requests_fail_alone(engine, bystanders):
 async def test_options_reach_vllm(engine):
     request = make_request(None, random_prompt(seed=2, length=56), 1)
     assert [await num_cached(engine, request) for _ in range(2)] == [0, OPTIONS["block_size"]]
-    assert engine._core.llm.vllm_config.scheduler_config.max_num_seqs == OPTIONS["max_num_seqs"]
+    scheduler = engine._core.llm.vllm_config.scheduler_config
+    assert scheduler.max_num_batched_tokens == OPTIONS["max_num_batched_tokens"]
+    assert scheduler.max_num_seqs == engine.limits.requests
 
 
 async def test_kv_tokens_is_what_the_cache_holds(engine):

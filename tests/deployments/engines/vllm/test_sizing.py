@@ -1,11 +1,13 @@
 """A GPU's memory is declared here, since the tests have none."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from transformers import LlamaConfig
 
 from deployments.engines.vllm.sizing import affordable_slots
+from lorafleet.errors import ConfigurationError
 from tests.deployments.engines.harness import engine_settings
 
 
@@ -17,7 +19,7 @@ from tests.deployments.engines.harness import engine_settings
         ({"max_rank": 8}, 128),
         ({"max_rank": 8, "max_requests": 20}, 20),
         ({"max_rank": 64, "kv_cache_bytes": 50 * 10**9}, 17),
-        ({"max_rank": 64, "options": {"gpu_memory_utilization": 0.1}}, 1),
+        ({"max_rank": 64, "options": {"gpu_memory_utilization": 0.1}}, None),
         ({"max_rank": 32, "device": "hpu"}, 8),
     ],
 )
@@ -28,4 +30,5 @@ def test_slots_for_an_8b_model_on_80_gb(tmp_path, monkeypatch, settings, slots):
     device = SimpleNamespace(total_memory=80 * 10**9)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: device)
     pool = {"device": "cuda", "dtype": "bfloat16", "slots": None} | settings
-    assert affordable_slots(engine_settings(tmp_path, **pool)) == slots
+    with nullcontext() if slots else pytest.raises(ConfigurationError, match="set `slots`"):
+        assert affordable_slots(engine_settings(tmp_path, **pool)) == slots
