@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from adapter_store.placement import Tier
-
 Measure = Literal["hold", "prefill", "fetch", "prepare", "load"]
 
 MEMORY = 200  # about this many of the latest samples count
@@ -35,15 +33,6 @@ class Pace:
             for name, seconds in measured.items():
                 samples.setdefault(name, []).append(seconds)
         return cls(**{name: sum(values) / len(values) for name, values in samples.items()})
-
-    def seconds_to_slot(self, size_bytes: int) -> dict[Tier, float]:
-        units = effort(size_bytes)
-        return {
-            Tier.SLOT: 0.0,
-            Tier.HOST: units * self.load,
-            Tier.DISK: units * (self.load + self.prepare),
-            Tier.STORE: units * (self.load + self.prepare + self.fetch),
-        }
 
 
 class Stopwatch:

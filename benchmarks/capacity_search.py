@@ -1,4 +1,4 @@
-"""The highest rate at which a simulated fleet meets the latency target, and a peer's best setting."""
+"""The highest rate at which a simulated fleet meets its target, and a peer's best setting."""
 
 import itertools
 import math

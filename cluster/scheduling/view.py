@@ -6,12 +6,17 @@ from dataclasses import dataclass, field
 
 from adapter_store.pace import Pace
 from adapter_store.placement import Report, Tier
-from adapter_store.work import Work
+from adapter_store.work import Limits, Work
 from cluster.scheduling.job import Job
 
-# A gateway keeps this many requests waiting on a full replica, and the rest in its fair queue.
-# Those few are fetched while they wait, and start without a round trip when room comes.
-DEPTH = 3
+
+def depth(limits: Limits) -> int:
+    """How many requests a gateway keeps waiting on a full replica. The rest go in its fair queue.
+
+    Those few are fetched while they wait, and start without a round trip when room comes. With
+    fewer, a moment's crowd sends adapters to replicas that do not hold them.
+    """
+    return max(3, min(limits.slots, limits.requests) // 2)
 
 
 def stable_hash(text: str) -> int:
@@ -35,6 +40,7 @@ class ReplicaView:
             self.tiers = report.tiers.copy()  # `advance` writes to it
         self.report = report
         self.limits = report.status.limits
+        self._depth = depth(self.limits)
         work = report.status.work
         self._others = Work.total([work[each] for each in work if each != self._gateway])
         self._add_up()
@@ -76,7 +82,7 @@ class ReplicaView:
         self.kv_tokens = own.kv_tokens + others.kv_tokens
         self.prefill_tokens = own.prefill_tokens + others.prefill_tokens
         self.fullness = max(self.requests / limits.requests, self.kv_tokens / limits.kv_tokens)
-        self.takes_any = len(self._waiting) < DEPTH or (
+        self.takes_any = len(self._waiting) < self._depth or (
             self.fullness < 1 and len(self.adapters) < limits.slots
         )
 

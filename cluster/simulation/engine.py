@@ -95,7 +95,7 @@ class Engine:
         self._clock.at(start + seconds * count, partial(self._end, run, completed))
 
     def _end(self, run: tuple[float, float, int], completed: list[Call]) -> None:
-        if run is not self._run:  # it was cut short
+        if run != self._run:  # it was cut short
             return
         self._run = (0.0, 0.0, 0)
         self._num_steps += run[2]

@@ -5,7 +5,7 @@ import pytest
 
 from adapter_store.work import Limits, Work
 from cluster.scheduling.fairness import OUTPUT_COST
-from cluster.scheduling.view import DEPTH
+from cluster.scheduling.view import depth
 from tests.cluster.scheduling.gateway import Gateway, job, report
 
 LONGEST_PROMPT, LONGEST_OUTPUT, PLACES = 40, 8, 6
@@ -85,9 +85,10 @@ def test_idle_capacity_is_never_withheld():
 
 
 def test_a_job_that_fits_goes_past_one_that_needs_a_slot():
-    gateway = Gateway({"r": report(limits=Limits(1, 100, 100_000))})
+    limits = Limits(1, 100, 100_000)
+    gateway = Gateway({"r": report(limits=limits)})
     gateway.run(job("running", tenant="rich"))
-    for number in range(DEPTH + 1):
+    for number in range(depth(limits) + 1):
         gateway.submit(job(f"cold{number}", tenant="poor"))
     assert gateway.queued()["pool"].requests == 1
     assert gateway.run(job("running", tenant="rich")) == "r"
@@ -117,9 +118,9 @@ def test_the_gap_between_backlogged_tenants_is_bounded(num_gateways):
     G is the number of gateways, P the longest prompt, O the longest output, and N the most
     requests that one gateway has in flight.
     """
-    in_flight = PLACES + DEPTH
-    bound = 2 * num_gateways * (LONGEST_PROMPT + OUTPUT_COST * LONGEST_OUTPUT * in_flight)
     contest = Contest(num_gateways)
+    in_flight = PLACES + depth(contest.limits)
+    bound = 2 * num_gateways * (LONGEST_PROMPT + OUTPUT_COST * LONGEST_OUTPUT * in_flight)
     contest.flood("single", 1200 // num_gateways)
     contest.flood("double", 1200 // num_gateways, weight=2)
     service, gaps = contest.run(0), []

@@ -5,7 +5,7 @@ import pytest
 from adapter_store.work import Limits, Work
 from cluster.scheduling.prefixes import hash_prefixes
 from cluster.scheduling.routing import TERMS
-from cluster.scheduling.view import DEPTH, PoolView
+from cluster.scheduling.view import PoolView, depth
 from tests.cluster.scheduling.gateway import LIMITS, Gateway, job, report
 
 
@@ -27,7 +27,7 @@ def busy(tiers=None, adapters="", requests=0, prefill_tokens=0, kv_tokens=0):
         pytest.param(busy({"a": "slot"}, "a", 9), busy({"a": "slot"}, "a", 2), id="less loaded"),
         pytest.param(busy({"a": "slot"}, "a", 60), report(), id="a crowded holder spills"),
         pytest.param(busy({"a": "slot"}, "a", kv_tokens=95_000), report(), id="KV pressure"),
-        pytest.param(busy({"a": "slot"}, "a", prefill_tokens=20_000), report(), id="prefill"),
+        pytest.param(busy({"a": "slot"}, "a", prefill_tokens=50_000), report(), id="prefill"),
         pytest.param(busy({"a": "host"}, "bcdefghijk"), report({"a": "disk"}), id="a slot wait"),
         pytest.param(report({"a": "slot"}), busy({"a": "slot"}, "a"), id="a slot is shared"),
     ],
@@ -120,9 +120,10 @@ def test_a_fixed_set_is_preferred():
     assert gateway.serve(job(pools=("small", "fixed"))) == "fixed"
 
 
-def test_a_busy_class_spills_into_a_larger():
-    gateway = classes(small=busy({"a": "slot"}, "a", 63), large=report())
-    assert gateway.serve(job(pools=("small", "large"))) == "large"
+@pytest.mark.parametrize(("num_busy", "expected"), [(7, "small"), (14, "large")])
+def test_a_class_spills_into_a_larger_when_its_slots_are_waited_for(num_busy, expected):
+    gateway = classes(small=busy({"a": "host"}, "bcdefghijklmno"[:num_busy]), large=report())
+    assert gateway.serve(job(pools=("small", "large"))) == expected
 
 
 def test_a_cordoned_replica_gets_nothing_until_it_is_opened():
@@ -132,7 +133,7 @@ def test_a_cordoned_replica_gets_nothing_until_it_is_opened():
     assert Counter(map(gateway.run, jobs[:50])) == {"r1": 50}
     for each in jobs[50:]:
         gateway.submit(each)
-    assert Counter(gateway.sent.values()) == {"r1": LIMITS.requests + DEPTH}
+    assert Counter(gateway.sent.values()) == {"r1": LIMITS.requests + depth(LIMITS)}
     gateway.observe({"pool": {"r0": report(), "r1": report()}})
     assert len(gateway.sent) == 100
 
