@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, (
+from pydantic import (
+    BaseModel,
     ByteSize,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
