@@ -21,8 +21,9 @@ HARDWARE = {
     "cpu": Hardware(
         resource=None,
         device_files=None,
-        # Ray hides no device from a replica that has asked for none.
-        environment={"CUDA_VISIBLE_DEVICES": "", "HABANA_VISIBLE_MODULES": ""},
+        # Ray hides no device from a replica that has asked for none. vLLM takes an empty list
+        # for a GPU that has yet to be assigned.
+        environment={"CUDA_VISIBLE_DEVICES": "-1", "HABANA_VISIBLE_MODULES": ""},
         engines=("builtin", "vllm"),  # vLLM needs a CPU build or a platform plugin
         dtypes=("float32", "bfloat16"),
         max_rank=256,

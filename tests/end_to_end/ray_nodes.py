@@ -22,6 +22,7 @@ NODES = {
 def start(scratch):
     before = dict(os.environ)
     silence_ray(Path(scratch))
+    os.environ["RAY_TMPDIR"] = scratch
     clients_env = dict(os.environ.items() - before.items())
     os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
         "cluster.local.loopback.bind_to_loopback"
@@ -30,8 +31,7 @@ def start(scratch):
 
     cluster = Cluster()
     for name, options in NODES.items():
-        where = {"temp_dir": f"{scratch}/ray"} if name == "head" else {}
-        cluster.add_node(node_ip_address="127.0.0.1", labels={"name": name}, **where, **options)
+        cluster.add_node(node_ip_address="127.0.0.1", labels={"name": name}, **options)
     print(json.dumps({"address": cluster.address, "env": clients_env}), flush=True)
     sys.stdin.read()
     cluster.shutdown()

@@ -75,7 +75,7 @@ def test_each_variant_is_placed_on_its_hardware_and_sees_only_its_own_devices(cl
     command = [*NODES, "probe", cluster.ray_address, json.dumps(pools)]
     seen = json.loads(subprocess.check_output(command, env=cluster.env).splitlines()[-1])
 
-    assert [(r["node"], r["cuda"], r["hpu"]) for r in seen["cpu"]] == [("gpu-4", "", "")]
+    assert [(r["node"], r["cuda"], r["hpu"]) for r in seen["cpu"]] == [("gpu-4", "-1", "")]
     assert [(r["node"], r["cuda"]) for r in seen["single"]] == [("gpu-1", "0")]
     for variant, node in [("cuda", "gpu-4"), ("hpu", "gaudi")]:
         assert [replica["node"] for replica in seen[variant]] == [node, node]

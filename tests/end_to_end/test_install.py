@@ -29,7 +29,7 @@ def install(tmp_path):
 
     def install(requirement):
         venv, locked = tmp_path / "venv", tmp_path / "locked.txt"
-        uv("export", "--frozen", "--no-hashes", "--no-emit-project", "--output-file", locked)
+        uv("export", "--frozen", "--no-hashes", "--no-dev", "--no-emit-project", "-o", locked)
         uv("venv", "--python", sys.executable, venv)
         flags = ["--python", venv, "--constraints", locked, "--no-compile-bytecode"]
         uv("pip", "install", *flags, requirement)

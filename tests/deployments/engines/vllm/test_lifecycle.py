@@ -22,7 +22,8 @@ from pathlib import Path
 from deployments.engines.contract import EngineSettings
 from deployments.engines.vllm.engine import VllmEngine
 
-engine = VllmEngine(EngineSettings(Path(sys.argv[1]), "cpu", "float32", 1, 8, 64, 2, 2))
+settings = EngineSettings(Path(sys.argv[1]), "cpu", "float32", 1, 8, 64, 2, tensor_parallel=2)
+engine = VllmEngine(settings)
 print("Started.", flush=True)
 sys.stdin.read()
 """
