@@ -21,6 +21,7 @@ def demand(work: Work, limits: Limits, pace: Pace) -> Demand:
         work.requests / limits.requests,
         work.kv_tokens / limits.kv_tokens,
         len(work.adapters) / limits.slots,
-        work.prefill_tokens * pace.prefill / pace.hold,
     )
-    return Demand(min(loads, 1), max(loads - 1, 0) * pace.hold)
+    # The measured prefill pace includes waits behind other prompts, so it would square a backlog.
+    prefilling = work.prefill_tokens * pace.prefill / pace.hold
+    return Demand(min(max(loads, prefilling), 1), max(loads - 1, 0) * pace.hold)

@@ -27,13 +27,15 @@ class Scaler:
 
     def decide(self, now: float, demand: Demand, running: int, target: int) -> int:
         """`target` is the last decision, within its bounds. Call this about once a second."""
+        if not running and demand.busy:  # one must come, and only it can tell how many more
+            self._samples.clear()
+            self._calm_since = now
+            return max(target, 1)
+
         window_s = WINDOW * self._startup_s
         self._samples.append((now, demand))
         while len(self._samples) > 3 and now - self._samples[1][0] >= window_s:
             self._samples.popleft()
-
-        if not target and demand.busy:  # a request is waiting, and nothing else will serve it
-            return 1
 
         busy = fmean(each.busy for _, each in self._samples)
         draining = demand.backlog_s / (DRAIN * self._startup_s)

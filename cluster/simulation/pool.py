@@ -19,7 +19,7 @@ class Pool:
     slots: int
     max_rank: int = 64
     bounds: tuple[int, int] | None = None  # the fewest and most replicas, if it scales
-    scale_down_after_s: float = 300
+    scale_down_after_s: float | None = None  # None: five start-ups, as in a real fleet
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class RunningPool:
         self._serving: list[str] = []
         self._ready_at: deque[float] = deque()  # of those that are starting
         self._draining: dict[str, float] = {}  # and when every gateway will have heard so
-        self._scaler = Scaler(hardware.startup_s, pool.scale_down_after_s)
+        self._scaler = Scaler(hardware.startup_s, pool.scale_down_after_s or 5 * hardware.startup_s)
         for _ in range(pool.replicas):
             self._add()
 
@@ -65,7 +65,9 @@ class RunningPool:
             if now > heard_at and not work[name].requests:
                 del self._draining[name], self.replicas[name]
 
-        parts = (demand(each, self.limits, pace) for each in (*work.values(), Work.total(queued)))
+        first, *others = list(work.values()) or [Work()]
+        first = Work.total([first, *queued])  # gateways tell one replica of their queues
+        parts = (demand(each, self.limits, pace) for each in (first, *others))
         running, starting = len(self._serving), len(self._ready_at)
         wanted = self._scaler.decide(now, sum(parts, Demand()), running, running + starting)
         change = min(max(wanted, self.pool.bounds[0]), self.pool.bounds[1]) - running - starting

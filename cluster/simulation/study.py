@@ -14,7 +14,7 @@ from lorafleet.errors import ConfigurationError
 
 MOST_REPLICAS = 256
 MOST_REQUESTS = 1_000_000
-MOST_WARM_UP = 20_000  # requests
+MOST_WARM_UP = 20_000  # requests; otherwise ten for each adapter
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,22 @@ class Study:
         self.target, self._hardware, self._rank = target, hardware, max(workload.ranks)
         self._seconds = phase_s * len(rates)
         stream = workload.requests(seed=0)
-        num_warm = min(max(counts), MOST_WARM_UP)
-        self._warm_up = at_rate(list(itertools.islice(stream, num_warm)), max(rates))
+        self._warm_up = list(itertools.islice(stream, min(10 * workload.adapters, MOST_WARM_UP)))
         self.requests = [
             request
             for phase, (rate, count) in enumerate(zip(rates, counts, strict=True))
             for request in at_rate(list(itertools.islice(stream, count)), rate, phase * phase_s)
         ]
+        # More replicas than there are requests at once cannot help.
+        longest = max(request.output_tokens for request in self.requests)
+        at_once = max(rates) * (target.first_token_s + target.per_token_s * longest)
+        self._most_replicas = min(math.ceil(at_once) + 1, MOST_REPLICAS)
 
     def fixed(self, slots: int, replicas: int, give_up_at: float = math.inf) -> Trial:
         """With caches that earlier traffic has warmed."""
         fleet = Fleet(self._hardware, [Pool(replicas, slots, self._rank)], target=self.target)
-        # An overloaded pool would not be warmed any better for a long queue.
-        clients = replicas * min(slots, self._hardware.requests)
+        # A light load, since a queue would scatter the adapters.
+        clients = math.ceil(replicas * min(slots, self._hardware.requests) / 2)
         fleet.run(self._warm_up, clients=clients)
         return Trial(slots, [Size(0, replicas, 0)], fleet.run(self.requests, give_up_at=give_up_at))
 
@@ -63,9 +66,9 @@ class Study:
         late = 1 - self.target.share
         too_few, enough = 0, 1
         while not (best := self.fixed(slots, enough, late)).results.meets_target:
-            if enough == MOST_REPLICAS:
+            if enough == self._most_replicas:
                 return self.fixed(slots, enough)
-            too_few, enough = enough, 2 * enough
+            too_few, enough = enough, min(2 * enough, self._most_replicas)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
             if (trial := self.fixed(slots, middle, late)).results.meets_target:

@@ -12,7 +12,9 @@ from lorafleet.errors import ConfigurationError
 PROMPT_NAMES = {"contexttokens", "prompttokens", "inputtokens", "requesttokens"}
 OUTPUT_NAMES = {"generatedtokens", "outputtokens", "completiontokens", "responsetokens"}
 HEADER_WITHIN = 20  # lines
-WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]00?)?")  # 1.000 and 1,000 could each mean two things
+# Not 1.000 or 1,000, which could each mean two things.
+NUMBER = re.compile(r"\d{1,9}([.,]00?)?|\d([.,]\d+)?[eE]\+?0?\d")
+TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 
 
 def read_lengths(file: Path) -> list[tuple[int, int]]:
@@ -45,15 +47,17 @@ def _pairs(file: Path, lines: list[str]) -> Iterator[tuple[int, int]]:
         place = f"{file}, line {start + rows.line_num}"
         if any(cell.strip() for cell in row[len(header) :]):
             raise ConfigurationError(f"{place} has more cells than the header. Remove the extra.")
+        if TOTAL.fullmatch(row[0].strip()):
+            raise ConfigurationError(f"{place} sums up other lines. Remove it.")
         counts = []
         for column in columns:
             cell = row[column].strip() if column < len(row) else ""
-            if not (found := WHOLE_NUMBER.fullmatch(cell)):
+            if not NUMBER.fullmatch(cell):
                 raise ConfigurationError(
                     f"{place}: {header[column].strip()} is {cell[:40]!r}. "
                     "Write a whole number of tokens in digits alone, or remove the line."
                 )
-            counts.append(int(found[1]))
+            counts.append(round(float(cell.replace(",", "."))))
         yield counts[0], counts[1]
 
 

@@ -59,9 +59,13 @@ def test_a_pool_scales_to_zero_and_wakes_at_the_first_request():
     [
         (Work(), Demand()),
         (Work(5, 100), Demand(0.5)),
+        (Work(1, 500, 500), Demand(1)),
         (Work(1, 750), Demand(0.75)),
         (Work(8, 100, 0, dict.fromkeys("abcdefgh", 1)), Demand(1, 2)),
     ],
 )
 def test_demand_is_by_whatever_is_scarcest(work, expected):
-    assert demand(work, Limits(slots=4, requests=10, kv_tokens=1000), Pace(hold=2)) == expected
+    assert (
+        demand(work, Limits(slots=4, requests=10, kv_tokens=1000), Pace(hold=2, prefill=0.1))
+        == expected
+    )

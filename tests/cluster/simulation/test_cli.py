@@ -30,9 +30,9 @@ def test_it_finds_the_fewest_replicas_for_each_number_of_slots():
 
 
 def test_it_shows_a_pool_waking_and_going_back_to_zero(tmp_path):
-    (tmp_path / "quick.yaml").write_text("startup_s: 5\nreport_s: 1")
+    (tmp_path / "quick.yaml").write_text("startup_s: 30\nreport_s: 1")
     *sizes, _ = rows(
-        f"--rate 0.1,0,0,0 --minutes 2 --replicas 0 --autoscale --hardware {tmp_path}/quick.yaml"
+        f"--rate 0.1,0,0 --minutes 2 --replicas 0 --autoscale --hardware {tmp_path}/quick.yaml"
     )
     assert [size[2:] for size in sizes] == [["0", "0"], ["0", "1"], ["1", "0"], ["0", "0"]]
 
@@ -62,7 +62,7 @@ def test_a_bad_flag_is_named(flag):
     [
         b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16,374,44\n2023-11-16,1396,9",
         b"\xef\xbb\xbfPrompt tokens;Output tokens\r\n374;44,0\r\n;\r\n1396; 9\r\n5;0\r\n",
-        'A title\n\noutput_tokens\tinput_tokens\n"44"\t374\n9\t1396.0\n'.encode("utf-16"),
+        'A title\n\noutput_tokens\tinput_tokens\n"44"\t374\n9\t1.396E+03\n'.encode("utf-16"),
     ],
 )
 def test_a_trace_is_read_however_it_was_saved(tmp_path, data):
@@ -79,6 +79,7 @@ def test_a_trace_is_read_however_it_was_saved(tmp_path, data):
         (read_lengths, "prompt_tokens;output_tokens\n1.396;9", "line 2: prompt_tokens is '1.396'"),
         (read_lengths, "prompt_tokens,output_tokens\n1,396,9", "line 2 has more cells"),
         (read_lengths, "prompt_tokens,output_tokens\n1,2\n3", "line 3: output_tokens is ''"),
+        (read_lengths, "at,prompt_tokens,output_tokens\n0,1,2\nTotal,1,2", "line 3 sums up"),
         (read_hardware, None, "Cannot read"),
         (read_hardware, "a: [", "not valid YAML"),
         (read_hardware, "- 1", "must hold a mapping"),
