@@ -31,6 +31,7 @@ WORKLOADS = {
 }
 FEWER = ("zipf", "shift, bursts", "uniform")
 CELLS = [(16, name) for name in WORKLOADS] + [(n, name) for n in (8, 32, 64) for name in FEWER]
+AT_EVERY_SIZE = ("llm-d residency", "Dynamo", "Ray with host")  # the rest run at 16 slots
 # Replicas, by their largest rank. Each has the adapter memory of 16 slots of rank 64.
 SPLITS = [{16: 6, 64: 10}, {32: 9, 64: 7}, {16: 4, 32: 5, 64: 7}, {16: 5, 32: 4, 64: 7}]
 
@@ -103,6 +104,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("results", type=Path, help="delete it after a change to the code")
     parser.add_argument("--seeds", type=int, default=2, help="how many held-out seeds")
+    parser.add_argument("--all", action="store_true", help="run every peer at every size")
     arguments = parser.parse_args()
     seeds = [TUNING_SEED + 1 + number for number in range(arguments.seeds)]
     benchmark = Benchmark(arguments.trace, arguments.results, seeds)
@@ -112,8 +114,10 @@ def main() -> None:
     say_row(*["---"] * (len(PEERS) + 4))
     for slots, workload in CELLS:
         ours = fmean(benchmark.ours(slots, workload))
-        peers = [fmean(benchmark.peer(name, slots, workload)) for name in PEERS]
-        say_row(slots, workload, *map(round, (ours, *peers)), f"{ours / max(peers):.2f}")
+        names = PEERS if arguments.all or slots == 16 else AT_EVERY_SIZE
+        peers = {name: fmean(benchmark.peer(name, slots, workload)) for name in names}
+        cells = [round(peers[name]) if name in peers else "" for name in PEERS]
+        say_row(slots, workload, round(ours), *cells, f"{ours / max(peers.values()):.2f}")
 
     print()
     say_row("Workload", "Replicas by largest rank", "Capacity", "Gain on one pool")

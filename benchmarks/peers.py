@@ -9,7 +9,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from adapter_store.placement import Tier
 from cluster.scheduling.job import Job
@@ -105,47 +105,63 @@ class LlmD(LeastLoaded):
         return 0.3 if len(replica.adapters) < replica.limits.slots else 0.0
 
 
-@dataclass
-class Copies:
-    """Dynamo's controller, which all gateways share: copies in proportion to recent arrivals."""
+class Placement:
+    """Dynamo's controller, which all gateways share: copies in proportion to recent arrivals.
 
-    budget: float  # copies in all, for each slot of the fleet
-    window_s: float
-    shares: dict[str, float] = field(default_factory=dict)
-    _arrivals: dict[str, float] = field(default_factory=dict)
-    _updated: float = 0.0
+    Each goes to the first replica by rendezvous hash that is not full. Kinder than the original,
+    every adapter keeps a home, and a spent budget takes no copy away.
+    """
 
-    def count(self, digest: str, now: float) -> None:
+    def __init__(self, budget: float, window_s: float) -> None:
+        self._budget, self._window_s = budget, window_s  # the budget is copies for each slot
+        self._orders: dict[str, list[str]] = {}  # the home first. Replicas never change here
+        self._homes: Counter[str] = Counter()
+        self._copies: dict[str, list[str]] = {}  # of those that have more than one
+        self._arrivals: dict[str, float] = {}
+        self._updated = 0.0
+
+    def assigned(self, digest: str, replicas: list[ReplicaView], now: float) -> list[str]:
+        if digest not in self._orders:
+            order = [replica.id for replica in by_lot(digest, replicas)]
+            full = len(self._orders) // len(order) + 1
+            order.sort(key=lambda replica: self._homes[replica] >= full)
+            self._homes[order[0]] += 1
+            self._orders[digest] = order
         self._arrivals[digest] = self._arrivals.get(digest, 0) + 1
         if now - self._updated >= 3:
-            total, kept = (
-                sum(self._arrivals.values()),
-                math.exp((self._updated - now) / self.window_s),
-            )
-            self.shares = {each: count / total for each, count in self._arrivals.items()}
+            self._place(len(replicas), replicas[0].limits.slots)
+            kept = math.exp((self._updated - now) / self._window_s)
             self._arrivals = {each: count * kept for each, count in self._arrivals.items()}
             self._updated = now
+        return self._copies.get(digest) or self._orders[digest][:1]
+
+    def _place(self, num_replicas: int, slots: int) -> None:
+        scale = self._budget * num_replicas * slots / sum(self._arrivals.values())
+        wanted = {
+            digest: min(math.ceil(count * scale), num_replicas)
+            for digest, count in self._arrivals.items()
+            if count * scale > 1
+        }
+        full = math.ceil(sum(wanted.values()) / num_replicas)
+        placed: Counter[str] = Counter()
+        self._copies = {}
+        for digest in sorted(wanted, key=lambda digest: -self._arrivals[digest]):
+            order = sorted(self._orders[digest], key=lambda replica: placed[replica] >= full)
+            self._copies[digest] = order[: wanted[digest]]
+            placed.update(self._copies[digest])
 
 
 class Dynamo(LeastLoaded):
-    """Among an adapter's assigned replicas, the least prefill and decode work.
+    """Among an adapter's assigned replicas, the least prefill and decode work."""
 
-    Kinder than the original: every adapter keeps a home, and a full budget takes no copy away.
-    """
-
-    def __init__(self, gateway: Gateway, copies: Copies, prefill: float) -> None:
+    def __init__(self, gateway: Gateway, placement: Placement, prefill: float) -> None:
         super().__init__(gateway)
-        self._copies, self._prefill_weight = copies, prefill
-        self._order: dict[str, list[ReplicaView]] = {}  # the benchmark's replicas never change
+        self._placement, self._prefill_weight = placement, prefill
 
     def candidates(self, job: Job) -> list[ReplicaView]:
-        digest = job.digest or ""
-        if digest not in self._order:
-            self._order[digest] = by_lot(digest, super().candidates(job))
-        order = self._order[digest]
-        self._copies.count(digest, self.gateway.clock.now)
-        budget = self._copies.budget * len(order) * order[0].limits.slots
-        return order[: math.ceil(self._copies.shares.get(digest, 0) * budget) or 1]
+        [pool] = self.gateway.pools
+        assigned = self._placement.assigned(job.digest or "", pool.serving, self.gateway.clock.now)
+        return [pool.replicas[name] for name in assigned]
 
     def score(self, job: Job, replicas: list[ReplicaView]) -> list[float]:
         return [-self._prefill_weight * r.prefill_tokens - r.kv_tokens for r in replicas]
@@ -192,12 +208,12 @@ def _with(
 
 
 def _dynamo(budget: float, window_s: float, prefill: float) -> Callable[[Gateway], LeastLoaded]:
-    return functools.partial(Dynamo, copies=Copies(budget, window_s), prefill=prefill)
+    return functools.partial(Dynamo, placement=Placement(budget, window_s), prefill=prefill)
 
 
 ONGOING = [(0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6.5, 8, 12, 16, 1e9)]  # for each slot
 WEIGHTS = [(0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2), (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)]
-COPIES = [(1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2), (1, 3, 10, 30, 90), (0, 1, 4, 16, 64)]
+COPIES = [(1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4), (1, 3, 10, 30, 90), (0, 1, 4, 16, 64)]
 PEERS = {
     "llm-d residency": Peer(_with(LlmD, True), WEIGHTS, (0.4, 0.8)),
     "llm-d released": Peer(_with(LlmD, False), WEIGHTS, (0.1, 0.2)),
