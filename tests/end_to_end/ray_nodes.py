@@ -14,7 +14,7 @@ from cluster.local.ray_cluster import silence_ray
 NODES = {
     "head": {"num_cpus": 0, "include_dashboard": False, "dashboard_host": "127.0.0.1"},
     "gpu-1": {"num_cpus": 16, "num_gpus": 1},
-    "gpu-4": {"num_cpus": 16, "num_gpus": 4},
+    "gpu-4": {"num_cpus": 18, "num_gpus": 4},
     "gaudi": {"num_cpus": 16, "resources": {"HPU": 4}},
 }
 

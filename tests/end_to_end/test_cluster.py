@@ -73,7 +73,9 @@ def test_each_variant_is_placed_on_its_hardware_and_sees_only_its_own_devices(cl
         {"name": "hpu", "hardware": "hpu", "replicas": 2, "tensor_parallel": 2},
     ]
     command = [*NODES, "probe", cluster.ray_address, json.dumps(pools)]
-    seen = json.loads(subprocess.check_output(command, env=cluster.env).splitlines()[-1])
+    seen = json.loads(
+        subprocess.check_output(command, env=cluster.env, timeout=200).splitlines()[-1]
+    )
 
     assert [(r["node"], r["cuda"], r["hpu"]) for r in seen["cpu"]] == [("gpu-4", "-1", "")]
     assert [(r["node"], r["cuda"]) for r in seen["single"]] == [("gpu-1", "0")]
