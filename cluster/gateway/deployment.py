@@ -29,6 +29,8 @@ from cluster.ray_internals import PoolHandle
 from deployments import identity
 from deployments.settings import Storage
 
+FULL_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
+
 
 class Gateway:
     async def __init__(  # type: ignore[misc]
@@ -74,9 +76,8 @@ class Gateway:
         self._clocks = (time.thread_time(), time.monotonic())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """A gateway is full when its one event loop is."""
         (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
-        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed)}
+        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / FULL_SHARE}
 
     async def check_health(self) -> None:
         for task in self._loops:
