@@ -113,7 +113,8 @@ def main() -> None:
                 ratio = statistics.median(our_rates) / statistics.median(peft_rates)
                 print(
                     f"| {label} | {summary(our_rates)} | {summary(peft_rates)} | {ratio:.1f} "
-                    f"| {num_same} of {arguments.runs * len(names)} |"
+                    f"| {num_same} of {arguments.runs * len(names)} |",
+                    flush=True,
                 )
 
 
