@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.capacity_search import TUNING_SEED, Setting, Trial, tune
+from benchmarks.capacity_search import TUNING_SEED, Setting, Trial, retune, tune
 from benchmarks.peers import PEERS
 from cluster.simulation.policy import OURS, Policy
 from cluster.simulation.pool import Pool
@@ -55,6 +55,9 @@ class Benchmark:
         trial = partial(self._trial, workload, pools, TUNING_SEED)
         setting, rate = self._once(f"{key}, tuned", lambda: tune(peer, start, ratio * guess, trial))
         self._last[name] = tuple(setting), rate / guess or ratio
+        again = partial(retune, peer, tuple(setting), rate or guess, trial)
+        setting, rate = self._once(f"{key}, retuned", again)
+        key = f"{key} {list(setting)}"
         return self._measure(key, workload, pools, lambda: peer.policy(setting), rate or guess)
 
     def rank_classes(self, workload: str) -> tuple[dict[int, int], list[float]]:

@@ -71,6 +71,17 @@ class Trial:
         return low[0] * math.pow(high[0] / low[0], part)
 
 
+def retune(
+    peer: Peer, setting: Setting, rate: float, trial: Callable[[Policy, float], Trial]
+) -> tuple[Setting, float]:
+    """Search again from each of the peer's other starts that does better than `setting`."""
+    for start in peer.restarts:
+        if start != setting and trial(peer.policy(start), rate).late(rate) < LATE:
+            found = tune(peer, start, rate * STEP, trial)
+            setting, rate = max((setting, rate), found, key=lambda pair: pair[1])
+    return setting, rate
+
+
 def tune(
     peer: Peer, setting: Setting, rate: float, trial: Callable[[Policy, float], Trial]
 ) -> tuple[Setting, float]:

@@ -196,6 +196,7 @@ class Peer:
     router: Callable[..., Callable[[Gateway], LeastLoaded]]
     grid: Sequence[Sequence[float]] = ()
     start: tuple[float, ...] = ()
+    restarts: Sequence[tuple[float, ...]] = ()  # in case the search is stuck on a plateau
 
     def policy(self, setting: Sequence[float]) -> Policy:
         return Policy(self.router(*setting), has_plain_replicas=True)
@@ -215,11 +216,11 @@ ONGOING = [(0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6.5, 8, 12, 16, 1e9)]  # for ea
 WEIGHTS = [(0, 0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2), (0, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)]
 COPIES = [(1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4), (1, 3, 10, 30, 90), (0, 1, 4, 16, 64)]
 PEERS = {
-    "llm-d residency": Peer(_with(LlmD, True), WEIGHTS, (0.4, 0.8)),
+    "llm-d residency": Peer(_with(LlmD, True), WEIGHTS, (0.4, 0.8), [(0.4, 1.6)]),
     "llm-d released": Peer(_with(LlmD, False), WEIGHTS, (0.1, 0.2)),
-    "Dynamo": Peer(_dynamo, COPIES, (1 / 2, 30, 4)),
+    "Dynamo": Peer(_dynamo, COPIES, (1 / 2, 30, 4), [(1 / 8, 30, 16)]),
     "Ray": Peer(_with(Ray, False), ONGOING, (2,)),
-    "Ray with host": Peer(_with(Ray, True), ONGOING, (3,)),
+    "Ray with host": Peer(_with(Ray, True), ONGOING, (3,), [(2.5,)]),
     "Bounded loads": Peer(_with(BoundedLoads), [(1, 1.05, 1.1, 1.25, 1.5, 2, 3)], (1.25,)),
     "Least loaded": Peer(_with(LeastLoaded)),
 }
