@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PATIENCE = 16  # requests that may overtake a waiter before adapters are closed for it
+WIDEN_EVERY = 64  # and then before one more is, since a long request may be holding the first
 
 
 @dataclass(slots=True)
@@ -78,7 +79,8 @@ class Ledger:
                 free = self.capacity - self.used - promised
                 victims, lacking = self._pick(self._idle, claim.size - free, closed, self._loss)
                 if lacking > 0:
-                    if self._num_admitted - claim.since >= self._patience:
+                    if (overdue := self._num_admitted - claim.since - self._patience) >= 0:
+                        lacking += claim.size * int(overdue // WIDEN_EVERY)
                         closed.update(victims)
                         closed.update(self._pick(self.held, lacking, closed, self._disruption)[0])
                         promised += free

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from deployments.residency.heat import HALF_LIFE, Heat
-from deployments.residency.ledger import PATIENCE, Admission, Ledger
+from deployments.residency.ledger import PATIENCE, WIDEN_EVERY, Admission, Ledger
 
 
 def indifferent(digest):
@@ -87,6 +87,17 @@ def test_an_aged_waiter_closes_one_adapter_and_the_others_flow_on():
     assert arrive(ledger, "a") == []
     assert arrive(ledger, "b") == [Admission("b")]
     assert finish(ledger, "a") == [Admission("cold", evicted=("a",))]
+
+
+def test_a_waiter_does_not_sit_out_one_endless_request():
+    ledger = Ledger(2, indifferent)
+    for digest in ("endless", "hot", "hot", "cold"):
+        arrive(ledger, digest)
+    for _ in range(PATIENCE + WIDEN_EVERY):
+        assert arrive(ledger, "hot") == [Admission("hot")]
+        finish(ledger, "hot")
+    assert arrive(ledger, "hot") == finish(ledger, "hot") == []
+    assert finish(ledger, "hot")[0] == Admission("cold", evicted=("hot",))
 
 
 def test_a_waiter_that_gives_up_reopens_what_it_closed():
