@@ -32,13 +32,14 @@ from deployments.engines.builtin.runner import STEP_TOKENS
 
 REPLICAS, SLOTS, CACHED, CLIENTS = 2, 4, 10, 16
 CACHE_BYTES = CACHED * 20_000_000
-NUM_WARM_UP, NUM_MEASURED = 48, 160
+NUM_WARM_UP, NUM_MEASURED = 48, 320
 POLICIES = {
     "Ours": (OURS, LORAFLEET),
     "Least loaded": (LEAST_LOADED, (sys.executable, "-m", "benchmarks.least_loaded")),
 }
 # Requests, and the tokens in each one's prompt and answer. None is like the measured traffic.
 PROBES = [(REPLICAS, 1, 40), (8 * REPLICAS, 1, 30), (2 * REPLICAS, STEP_TOKENS, 1)]
+PROBE_ROUNDS = 4  # one takes a second, in which a shared machine's speed can vary by a third
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,12 @@ def measure_hardware(fleet: Fleet) -> Hardware:
         size_bytes = client.model(NAMES[0]).get().current.size_bytes
 
     amounts, seconds = [], []
-    for count, prompt, output in PROBES:
+    for count, prompt, output in PROBES * PROBE_ROUNDS:
         names = itertools.islice(itertools.cycle(NAMES[:SLOTS]), count)
         elapsed, moved = send(fleet, [Request(name, prompt, output) for name in names], count)
         amounts.append([moved["steps"], count * (prompt + output - 1), count * (output - 1)])
         seconds.append(REPLICAS * elapsed)
-    fixed_s, token_s, decode_s = np.linalg.solve(amounts, seconds).clip(min=0).tolist()
+    fixed_s, token_s, decode_s = np.linalg.lstsq(amounts, seconds)[0].clip(min=0).tolist()
     # Fetching and packing have no core to themselves here, so they take the engine's time.
     half = Move(fixed_s=statistics.median(moves) / 2, stalls=True)
     return Hardware(

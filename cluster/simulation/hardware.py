@@ -6,10 +6,10 @@ The defaults are assumed, not measured: an 8B model in 16 bits on one 80 GB GPU.
 from pathlib import Path
 from typing import Annotated, Self
 
-import yaml
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from cluster.validation import explain
+from cluster.yaml_file import read_mapping
 from deployments.settings import Settings
 from lorafleet.errors import ConfigurationError
 
@@ -86,14 +86,6 @@ class Hardware(Settings):
 def read_hardware(file: Path) -> Hardware:
     """From YAML or JSON."""
     try:
-        settings = yaml.safe_load(file.read_bytes())  # as bytes, so that YAML finds the encoding
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise ConfigurationError(f"{file} is not valid YAML or JSON: {error}") from None
-    if not settings or not isinstance(settings, dict):
-        raise ConfigurationError(f"{file} must hold a mapping, such as `requests: 256`.")
-    try:
-        return Hardware.model_validate(settings)
+        return Hardware.model_validate(read_mapping(file, "requests: 256"))
     except ValidationError as error:
         raise ConfigurationError(f"{file} is not a hardware model. {explain(error)}") from None
