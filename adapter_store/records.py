@@ -65,11 +65,13 @@ class Content(Record):
 
     tenant: str
     base: str
-    digest: str  # SHA-256 of the canonical file, which is also its blob's name
+    digest: str  # SHA-256 of the canonical file, which is also its blob's name; derived, for a mix
     size_bytes: int
     rank: int  # the largest among its modules
     features: frozenset[Feature] = frozenset()
     text: TextFormat | None = None  # None: the base's
+    vocab_size: int | None = None  # with its added tokens. None: the base's
+    mix: tuple[tuple[str, float], ...] = ()  # digests and scales, if it is not stored but built
 
     @field_serializer("features")
     def _in_one_order(self, features: frozenset[Feature]) -> list[Feature]:
@@ -86,6 +88,7 @@ class Origin(Record):
     files: dict[str, str]  # path in the pushed folder -> blob digest
     intake_version: int
     uri: str | None = None
+    recipe: str | None = None  # of a merge, for people to read
 
 
 class Version(Record):

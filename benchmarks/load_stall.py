@@ -59,7 +59,7 @@ def write_adapter(model: Path, file: Path) -> None:
         for module, (outputs, inputs) in linear_shapes(model).items()
     }
     header = canonical.Header(tenant="default", base_fingerprint="")
-    canonical.write(canonical.Adapter(header, updates), file)
+    canonical.write(header, updates.items(), file)
 
 
 async def measure(engine: VllmEngine, folders: dict[str, Path]) -> Burst:

@@ -5,17 +5,18 @@ into B. The header names the tenant, the base and the text format, so the file's
 digest of everything that decides an answer.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
 
+from adapter_store.formats.safetensors_io import Safetensors, write_safetensors
 from adapter_store.records import Base, Feature, Record, TextFormat
-from lorafleet.errors import ConfigurationError
+from lorafleet.errors import ConfigurationError, CorruptDataError
 
 FORMAT_VERSION = 1
 
@@ -24,14 +25,19 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Update:
-    """What an adapter changes in one module. Each module has its own rank."""
+    """What an adapter changes in one module. Each module has its own rank.
+
+    `replacement` and `rows` apply first, and give the W of the equation. An embedding gives
+    gain * W[t] + B A[:, t], before the model scales it. Added tokens have rows in both the
+    embedding and the head, whose factors and vectors then cover them. A tied pair is two modules.
+    """
 
     a: Floats | None = None  # [rank, in]; [rank, vocabulary] on an embedding; experts lead
     b: Floats | None = None  # [out, rank]
-    gain: Floats | None = None  # [out]
+    gain: Floats | None = None  # [out]; [hidden] on an embedding
     bias_delta: Floats | None = None  # [out]
-    replacement: Floats | None = None  # stands in for W: a norm, an embedding or a head
-    row_ids: NDArray[np.int64] | None = None  # [n]; ids past the vocabulary are added tokens
+    replacement: Floats | None = None  # stands in for the module's weight, in its shape
+    row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
     rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
 
 
@@ -66,47 +72,70 @@ class Header(Record):
     activation_tokens: tuple[int, ...] = ()  # it applies from their last occurrence onward
 
 
-@dataclass(frozen=True)
-class Adapter:
-    header: Header
-    updates: dict[str, Update] = field(repr=False)  # by the base's module path
+class Adapter(Mapping[str, Update]):
+    """A canonical file's updates, by the base's module path. Each is read when asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by module, and then by part
+        try:
+            self._file = Safetensors(path)
+            self.header = _header(self._file.metadata["lorafleet"])
+            for name, shape in self._file.shapes.items():
+                part, suffix = next(item for item in SUFFIXES.items() if name.endswith(item[1]))
+                self.shapes.setdefault(name.removesuffix(suffix), {})[part] = shape
+        except (OSError, SafetensorError, ValueError, KeyError, StopIteration) as error:
+            raise CorruptDataError(f"{path.name} is not a canonical adapter: {error!r}") from error
+
+    def __getitem__(self, module: str) -> Update:
+        return Update(**{part: self.read(module, part) for part in self.shapes[module]})
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __contains__(self, module: object) -> bool:
+        return module in self.shapes
+
+    def read(self, module: str, part: str) -> Any:
+        return self._file.read(module + SUFFIXES[part])
 
     @property
     def rank(self) -> int:
-        return max((u.a.shape[-2] for u in self.updates.values() if u.a is not None), default=0)
+        return max((parts["a"][-2] for parts in self.shapes.values() if "a" in parts), default=0)
 
     def features(self, base: Base) -> frozenset[Feature]:
         found = {Feature.ACTIVATION} if self.header.activation_tokens else set()
-        for module, update in self.updates.items():
+        for module, parts in self.shapes.items():
             kind = base.modules[module].kind
-            if update.a is not None and kind in FEATURE_OF_FACTORS:
+            if "a" in parts and kind in FEATURE_OF_FACTORS:
                 found.add(FEATURE_OF_FACTORS[kind])
-            found.update(f for p, f in FEATURE_OF_PART.items() if getattr(update, p) is not None)
+            found.update(feature for part, feature in FEATURE_OF_PART.items() if part in parts)
         return frozenset(found)
 
+    def vocab_size(self, base: Base) -> int:
+        """With its added tokens."""
+        with_rows = (module for module, parts in self.shapes.items() if "row_ids" in parts)
+        return max([base.vocab_size, *(int(self.read(m, "row_ids").max()) + 1 for m in with_rows)])
 
-def write(adapter: Adapter, path: Path) -> None:
-    """Equal adapters give equal bytes."""
-    tensors = {
-        module + suffix: np.ascontiguousarray(tensor)
-        for module, update in adapter.updates.items()
+
+def write(header: Header, updates: Iterable[tuple[str, Update]], path: Path) -> None:
+    """Equal adapters give equal bytes. It holds one update in memory at a time."""
+    tensors = (
+        (module + suffix, tensor)
+        for module, update in updates
         for part, suffix in SUFFIXES.items()
         if (tensor := getattr(update, part)) is not None
-    }
-    # One entry only: safetensors writes several in an order that changes from run to run.
-    save_file(tensors, path, {"lorafleet": adapter.header.model_dump_json()})
+    )
+    write_safetensors(tensors, {"lorafleet": header.model_dump_json()}, path)
 
 
-def read(path: Path) -> Adapter:
-    parts: dict[str, dict[str, Any]] = {}
-    with safe_open(path, framework="numpy") as file:
-        header = Header.model_validate_json(file.metadata()["lorafleet"])
-        if header.format_version > FORMAT_VERSION:
-            raise ConfigurationError(
-                f"This adapter is stored in format {header.format_version}, and this release "
-                f"reads up to {FORMAT_VERSION}. Upgrade lorafleet."
-            )
-        for name in file.keys():  # noqa: SIM118 (not a mapping)
-            part, suffix = next(item for item in SUFFIXES.items() if name.endswith(item[1]))
-            parts.setdefault(name.removesuffix(suffix), {})[part] = file.get_tensor(name)
-    return Adapter(header, {module: Update(**tensors) for module, tensors in parts.items()})
+def _header(stored: str) -> Header:
+    header = Header.model_validate_json(stored)
+    if header.format_version > FORMAT_VERSION:
+        raise ConfigurationError(
+            f"This adapter is stored in format {header.format_version}, and this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade lorafleet."
+        )
+    return header

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from adapter_store.base_weights import BaseWeights
 from adapter_store.formats import peft
-from adapter_store.formats.canonical import Adapter, Header, Update
+from adapter_store.formats.canonical import Adapter, Header, Update, write
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted
 from adapter_store.formats.sniff import Container, sniff
 from adapter_store.formats.text_files import require_base_text
@@ -23,15 +24,27 @@ REMEDIES = {
 
 
 @dataclass(frozen=True)
+class Target:
+    """Whom an adapter is read for, and against what."""
+
+    tenant: str
+    base: Base
+    tokenizer: Path  # the base's tokenizer.json
+    weights: BaseWeights
+
+
+@dataclass(frozen=True)
 class Reading:
     adapter: Adapter
+    format: str
+    tokenizer: bytes | None  # its own tokenizer.json, which `adapter.header.text` has the digest of
     warnings: tuple[str, ...]
     files: tuple[str, ...]  # those that were read, relative to the folder
 
 
-def read_adapter(folder: Path, tenant: str, base: Base, base_tokenizer: Path) -> Reading:
-    """Raises AdapterRefusedError unless everything in the adapter can be applied exactly."""
-    upload = Upload(folder)
+def read_adapter(folder: Path, target: Target, output: Path) -> Reading:
+    """Writes the canonical file. Raises AdapterRefusedError unless all can be applied exactly."""
+    upload, base = Upload(folder), target.base
     weights = upload.find_weights()
     container = sniff(upload.use(weights))
     if container not in READERS:
@@ -40,12 +53,13 @@ def read_adapter(folder: Path, tenant: str, base: Base, base_tokenizer: Path) ->
             f"{REMEDIES.get(container, SAVE_WITH_PEFT)}"
         )
     updates = READERS[container](upload, weights, base)
-    require_base_text(upload, weights.parent, base.text, base_tokenizer)
+    require_base_text(upload, weights.parent, base.text, target.tokenizer)
 
     if zeros := [path for path, u in updates.items() if u.b is not None and not u.b.any()]:
         upload.warnings.append(
             f"lora_B is all zeros in {len(zeros)} of {len(updates)} modules, such as {zeros[0]}, "
             "so the adapter changes nothing there. Was it saved before training?"
         )
-    adapter = Adapter(Header(tenant=tenant, base_fingerprint=base.fingerprint), updates)
-    return Reading(adapter, tuple(upload.warnings), tuple(sorted(map(str, upload.used))))
+    write(Header(tenant=target.tenant, base_fingerprint=base.fingerprint), updates.items(), output)
+    files = tuple(sorted(map(str, upload.used)))
+    return Reading(Adapter(output), "PEFT", None, tuple(upload.warnings), files)

@@ -4,8 +4,8 @@ import resource
 import signal
 import sys
 
-from adapter_store.formats import canonical
-from adapter_store.formats.reader import read_adapter
+from adapter_store.base_weights import BaseWeights
+from adapter_store.formats.reader import Target, read_adapter
 from deployments.intake.job import Job, Reply, Result
 from lorafleet.errors import AdapterRefusedError, UnavailableError
 
@@ -16,8 +16,8 @@ def run(job: Job) -> Result:
         from deployments.intake import hub  # its client is slow to import, and uploads skip it
 
         uri = hub.download(job.uri, job.folder)
-    reading = read_adapter(job.folder, job.tenant, job.base, job.base_tokenizer)
-    canonical.write(reading.adapter, job.output)
+    target = Target(job.tenant, job.base, job.base_tokenizer, BaseWeights(job.base, None))
+    reading = read_adapter(job.folder, target, job.output)
     return Result(
         rank=reading.adapter.rank,
         features=reading.adapter.features(job.base),

@@ -5,24 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 
 from adapter_store.formats import canonical
 from deployments.engines.builtin.kernels.interface import Factors
-from lorafleet.errors import AdapterRefusedError, CorruptDataError
+from lorafleet.errors import AdapterRefusedError
 
 
 def read_factors(file: Path, shapes: Mapping[str, tuple[int, int]]) -> list[Factors | None]:
     """Return an entry for each of the base's linear layers, in the order of `shapes`."""
-    try:
-        adapter = canonical.read(file)
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, StopIteration) as error:
-        raise CorruptDataError(f"{file.name} is not a canonical adapter: {error!r}") from error
+    adapter = canonical.Adapter(file)
     if adapter.header.activation_tokens:
         raise AdapterRefusedError("The built-in engine does not apply activation tokens.")
     factors = {
-        module: _checked(module, update, shapes.get(module))
-        for module, update in adapter.updates.items()
+        module: _checked(module, update, shapes.get(module)) for module, update in adapter.items()
     }
     return [factors.get(module) for module in shapes]
 

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from adapter_store.formats import canonical
 from deployments.engines.contract import EngineSettings
-from lorafleet.errors import AdapterRefusedError, CorruptDataError
+from lorafleet.errors import AdapterRefusedError
 
 # Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
 # NaN in everybody's rows just by being loaded. Values this small leave that product ample room.
@@ -26,15 +25,12 @@ class Preparer:
             self._largest = LARGEST_ON_GAUDI
 
     def prepare(self, digest: str, file: Path) -> Path:
-        try:
-            adapter = canonical.read(file)
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError, StopIteration) as error:
-            raise CorruptDataError(f"{file.name} is not a canonical adapter: {error!r}") from error
+        adapter = canonical.Adapter(file)
         if adapter.header.activation_tokens:
             raise AdapterRefusedError("The vLLM engine does not apply activation tokens.")
-        if not adapter.updates:
+        if not adapter:
             raise AdapterRefusedError("The adapter changes no module.")
-        for module, update in adapter.updates.items():
+        for module, update in adapter.items():
             self._check(module, update)
 
         # Absolute, since vLLM takes a relative path that is missing for a repository to download.
@@ -47,7 +43,7 @@ class Preparer:
         config = {
             "r": adapter.rank,
             "lora_alpha": adapter.rank,
-            "target_modules": [*adapter.updates],
+            "target_modules": [*adapter],
         }
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return folder

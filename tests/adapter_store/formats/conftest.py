@@ -1,12 +1,14 @@
 import json
 import shutil
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from adapter_store.formats.reader import read_adapter
+from adapter_store.base_weights import BaseWeights
+from adapter_store.formats.reader import Target, read_adapter
 from adapter_store.records import Base
 from lorafleet.errors import AdapterRefusedError
 
@@ -20,7 +22,8 @@ class Reader:
     tokenizer: Path
 
     def read(self, folder):
-        return read_adapter(folder, "acme", self.base, self.tokenizer)
+        target = Target("acme", self.base, self.tokenizer, BaseWeights(self.base, self.base_folder))
+        return read_adapter(folder, target, self.tokenizer.with_name(uuid.uuid4().hex))
 
     def refusal(self, folder):
         with pytest.raises(AdapterRefusedError) as refused:

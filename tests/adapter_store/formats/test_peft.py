@@ -25,8 +25,8 @@ def peft_deltas(model):
 
 
 def assert_updates_are(reading, deltas):
-    assert reading.adapter.updates.keys() == deltas.keys()
-    for path, update in reading.adapter.updates.items():
+    assert reading.adapter.keys() == deltas.keys()
+    for path, update in reading.adapter.items():
         assert update.a.dtype == update.b.dtype == np.float32
         assert np.abs(deltas[path]).max() > 1e-3
         np.testing.assert_allclose(update.b @ update.a, deltas[path], atol=2e-6)

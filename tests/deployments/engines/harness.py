@@ -83,7 +83,7 @@ def read_updates(peft_folder):
 
 def write_canonical(updates, parent, header=HEADER):
     file = Path(tempfile.mkdtemp(dir=parent)) / "adapter_model.safetensors"
-    canonical.write(canonical.Adapter(header, updates), file)
+    canonical.write(header, updates.items(), file)
     return file
 
 

@@ -25,9 +25,9 @@ async def test_an_upload_becomes_a_canonical_file(job, save_adapter):
         files=("checkpoint-7/adapter_config.json", "checkpoint-7/adapter_model.safetensors"),
         uri=None,
     )
-    adapter = canonical.read(job.output)
+    adapter = canonical.Adapter(job.output)
     assert adapter.header == canonical.Header(tenant="acme", base_fingerprint=job.base.fingerprint)
-    (update,) = adapter.updates.values()
+    (update,) = adapter.values()
     np.testing.assert_array_equal(update.b @ update.a, np.full((6, 4), 6))
 
 

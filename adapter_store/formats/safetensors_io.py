@@ -1,0 +1,68 @@
+"""Safetensors files, a tensor at a time.
+
+The library maps a whole file to read it, and holds a whole file's tensors to write it.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+NAMES = {np.dtype(storage): name for name, storage in STORAGE.items() if name != "BF16"}
+COPY_BYTES = 16 << 20
+
+
+class Safetensors:
+    def __init__(self, path: Path) -> None:
+        # Opening proves that the header is sound and that its offsets tile the file.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            self.metadata: dict[str, str] = checked.metadata() or {}
+            self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._data_start = file.tell()
+            self.shapes = {key: tuple(self._entries[key]["shape"]) for key in checked.keys()}  # noqa: SIM118
+        self._path = path
+
+    def dtype(self, key: str) -> str:
+        return str(self._entries[key]["dtype"])
+
+    def read(self, key: str) -> NDArray[Any]:
+        """A tensor whose type is in STORAGE. NumPy has no bfloat16, so that comes as float32."""
+        start, end = self._entries[key]["data_offsets"]
+        storage = np.dtype(STORAGE[self.dtype(key)])
+        count = (end - start) // storage.itemsize
+        values = np.fromfile(self._path, storage, count, offset=self._data_start + start)
+        if self.dtype(key) == "BF16":  # the upper half of a float32
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.reshape(self.shapes[key])
+
+
+def write_safetensors(
+    tensors: Iterable[tuple[str, NDArray[Any]]], metadata: Mapping[str, str], path: Path
+) -> None:
+    """The bytes do not depend on the order in which the tensors come."""
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        spooled = []
+        for name, tensor in tensors:
+            entry = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape}
+            spooled.append((-tensor.itemsize, name, entry, spool.tell(), tensor.nbytes))
+            spool.write(np.ascontiguousarray(tensor).reshape(-1).data)
+        spooled.sort(key=lambda each: each[:2])  # the widest first, so that all are aligned
+
+        entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+        end = 0
+        for _, name, entry, _, size in spooled:
+            entries[name] = entry | {"data_offsets": (end, end := end + size)}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        with path.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for *_, start, size in spooled:
+                spool.seek(start)
+                for done in range(0, size, COPY_BYTES):
+                    file.write(spool.read(min(COPY_BYTES, size - done)))
