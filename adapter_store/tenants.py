@@ -18,6 +18,8 @@ Scope = Literal["infer", "manage", "admin"]
 class Tenant(Record):
     name: str
     weight: float = 1.0  # its share of a full fleet, against other tenants'
+    sources: tuple[str, ...] = ()  # the buckets' prefixes under which it may push from
+    max_mixes: int = 64  # live at once
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
 

@@ -55,6 +55,14 @@ class NotFoundError(LorafleetError):
     http_status = 404
 
 
+class QuotaExceededError(LorafleetError):
+    """The tenant has reached one of its limits. The message says which, and when to try again."""
+
+    reason = "QUOTA_EXCEEDED"
+    grpc_code = "RESOURCE_EXHAUSTED"
+    http_status = 429
+
+
 class ConfigurationError(LorafleetError):
     """The fleet is not set up to do this. Its operator can change that."""
 

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import lorafleet.v1.inference_pb2
 import sys
 import typing
 
@@ -52,12 +53,17 @@ class PushHeader(google.protobuf.message.Message):
     BASE_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     URI_FIELD_NUMBER: builtins.int
+    HUB_TOKEN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, dots, hyphens and underscores, starting with a letter or digit."""
     base: builtins.str
     """The base model's id. Default: the base of the adapter's earlier versions, or the only base."""
     uri: builtins.str
-    """Where the fleet is to fetch the adapter: `hf://owner/repo[@revision][/subfolder]`."""
+    """Where the fleet is to fetch the adapter: `hf://owner/repo[@revision][/path]`, or
+    `s3://bucket/path` or `gs://bucket/path` under one of the tenant's `sources`.
+    """
+    hub_token: builtins.str
+    """The caller's own token for a private `hf://` repository. It is used once, and not kept."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UploadedFile]:
         """The files to be uploaded. Give these or `uri`."""
@@ -69,8 +75,9 @@ class PushHeader(google.protobuf.message.Message):
         base: builtins.str = ...,
         files: collections.abc.Iterable[global___UploadedFile] | None = ...,
         uri: builtins.str = ...,
+        hub_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "files", b"files", "name", b"name", "uri", b"uri"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "files", b"files", "hub_token", b"hub_token", "name", b"name", "uri", b"uri"]) -> None: ...
 
 global___PushHeader = PushHeader
 
@@ -92,6 +99,163 @@ class UploadedFile(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["path", b"path", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___UploadedFile = UploadedFile
+
+@typing.final
+class MergeAdaptersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Method:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _MethodEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[MergeAdaptersRequest._Method.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        METHOD_UNSPECIFIED: MergeAdaptersRequest._Method.ValueType  # 0
+        """The same as METHOD_SUM."""
+        METHOD_SUM: MergeAdaptersRequest._Method.ValueType  # 1
+        """Exact, at the sum of the ranks."""
+        METHOD_SVD: MergeAdaptersRequest._Method.ValueType  # 2
+        """The nearest adapter of `rank` to the sum."""
+        METHOD_TIES: MergeAdaptersRequest._Method.ValueType  # 3
+        """Keeps each update's largest entries, averages those that agree in sign, and cuts to `rank`."""
+        METHOD_DARE: MergeAdaptersRequest._Method.ValueType  # 4
+        """Keeps entries at random, rescales and sums them, and cuts to `rank`."""
+
+    class Method(_Method, metaclass=_MethodEnumTypeWrapper): ...
+    METHOD_UNSPECIFIED: MergeAdaptersRequest.Method.ValueType  # 0
+    """The same as METHOD_SUM."""
+    METHOD_SUM: MergeAdaptersRequest.Method.ValueType  # 1
+    """Exact, at the sum of the ranks."""
+    METHOD_SVD: MergeAdaptersRequest.Method.ValueType  # 2
+    """The nearest adapter of `rank` to the sum."""
+    METHOD_TIES: MergeAdaptersRequest.Method.ValueType  # 3
+    """Keeps each update's largest entries, averages those that agree in sign, and cuts to `rank`."""
+    METHOD_DARE: MergeAdaptersRequest.Method.ValueType  # 4
+    """Keeps entries at random, rescales and sums them, and cuts to `rank`."""
+
+    NAME_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    DENSITY_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The adapter that gets the new version."""
+    method: global___MergeAdaptersRequest.Method.ValueType
+    rank: builtins.int
+    """Not for a sum. Default: the largest of the adapters' ranks."""
+    density: builtins.float
+    """For TIES and DARE: the share of entries to keep. Default: 0.5."""
+    seed: builtins.int
+    """For DARE. Default: 0."""
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[lorafleet.v1.inference_pb2.ScaledAdapter]:
+        """The first one's chat template and stop tokens are kept."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        adapters: collections.abc.Iterable[lorafleet.v1.inference_pb2.ScaledAdapter] | None = ...,
+        method: global___MergeAdaptersRequest.Method.ValueType = ...,
+        rank: builtins.int | None = ...,
+        density: builtins.float | None = ...,
+        seed: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "density", b"density", "rank", b"rank", "seed", b"seed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "adapters", b"adapters", "density", b"density", "method", b"method", "name", b"name", "rank", b"rank", "seed", b"seed"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_density", b"_density"]) -> typing.Literal["density"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+
+global___MergeAdaptersRequest = MergeAdaptersRequest
+
+@typing.final
+class MergeAdaptersResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    RELATIVE_ERROR_FIELD_NUMBER: builtins.int
+    relative_error: builtins.float
+    """The distance of its weight updates from the exact sum's, over their size (Frobenius norms)."""
+    @property
+    def version(self) -> global___Version: ...
+    def __init__(
+        self,
+        *,
+        version: global___Version | None = ...,
+        relative_error: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["relative_error", b"relative_error", "version", b"version"]) -> None: ...
+
+global___MergeAdaptersResponse = MergeAdaptersResponse
+
+@typing.final
+class PullAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Format:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _FormatEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[PullAdapterRequest._Format.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        FORMAT_UNSPECIFIED: PullAdapterRequest._Format.ValueType  # 0
+        """The same as FORMAT_PEFT."""
+        FORMAT_PEFT: PullAdapterRequest._Format.ValueType  # 1
+        FORMAT_GGUF: PullAdapterRequest._Format.ValueType  # 2
+        FORMAT_LITERT: PullAdapterRequest._Format.ValueType  # 3
+        FORMAT_ORIGINAL: PullAdapterRequest._Format.ValueType  # 4
+        """The pushed files that the version was made from."""
+
+    class Format(_Format, metaclass=_FormatEnumTypeWrapper): ...
+    FORMAT_UNSPECIFIED: PullAdapterRequest.Format.ValueType  # 0
+    """The same as FORMAT_PEFT."""
+    FORMAT_PEFT: PullAdapterRequest.Format.ValueType  # 1
+    FORMAT_GGUF: PullAdapterRequest.Format.ValueType  # 2
+    FORMAT_LITERT: PullAdapterRequest.Format.ValueType  # 3
+    FORMAT_ORIGINAL: PullAdapterRequest.Format.ValueType  # 4
+    """The pushed files that the version was made from."""
+
+    MODEL_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """An adapter (`support`), or one of its versions (`support@3`)."""
+    format: global___PullAdapterRequest.Format.ValueType
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        format: global___PullAdapterRequest.Format.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["format", b"format", "model", b"model"]) -> None: ...
+
+global___PullAdapterRequest = PullAdapterRequest
+
+@typing.final
+class PullAdapterResponse(google.protobuf.message.Message):
+    """The next bytes of a file. Files come one after another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    CHUNK_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Relative, with forward slashes."""
+    chunk: builtins.bytes
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        chunk: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "path", b"path"]) -> None: ...
+
+global___PullAdapterResponse = PullAdapterResponse
 
 @typing.final
 class GetPushRequest(google.protobuf.message.Message):

@@ -41,6 +41,16 @@ class AdapterServiceStub(object):
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.PushAdapterRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.Version.FromString,
                 _registered_method=True)
+        self.MergeAdapters = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/MergeAdapters',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersResponse.FromString,
+                _registered_method=True)
+        self.PullAdapter = channel.unary_stream(
+                '/lorafleet.v1.AdapterService/PullAdapter',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.PullAdapterRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PullAdapterResponse.FromString,
+                _registered_method=True)
         self.GetPush = channel.unary_unary(
                 '/lorafleet.v1.AdapterService/GetPush',
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.GetPushRequest.SerializeToString,
@@ -76,6 +86,20 @@ class AdapterServiceServicer(object):
         """Adds a version and moves the adapter's name to it. Returns once it can be called, or fails
         with the reason for refusing it. When the upload is complete, the push goes on without the
         client, and GetPush tells how it ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MergeAdapters(self, request, context):
+        """Stores a merge of adapters as a new version, and moves the name to it. It counts as a push.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullAdapter(self, request, context):
+        """Returns a version as files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,6 +146,16 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.PushAdapter,
                     request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PushAdapterRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_adapters__pb2.Version.SerializeToString,
+            ),
+            'MergeAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeAdapters,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersResponse.SerializeToString,
+            ),
+            'PullAdapter': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullAdapter,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PullAdapterRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.PullAdapterResponse.SerializeToString,
             ),
             'GetPush': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPush,
@@ -177,6 +211,60 @@ class AdapterService(object):
             '/lorafleet.v1.AdapterService/PushAdapter',
             lorafleet_dot_v1_dot_adapters__pb2.PushAdapterRequest.SerializeToString,
             lorafleet_dot_v1_dot_adapters__pb2.Version.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/MergeAdapters',
+            lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.MergeAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/PullAdapter',
+            lorafleet_dot_v1_dot_adapters__pb2.PullAdapterRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.PullAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,6 +31,18 @@ class AdapterServiceStub:
     client, and GetPush tells how it ended.
     """
 
+    MergeAdapters: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.MergeAdaptersRequest,
+        lorafleet.v1.adapters_pb2.MergeAdaptersResponse,
+    ]
+    """Stores a merge of adapters as a new version, and moves the name to it. It counts as a push."""
+
+    PullAdapter: grpc.UnaryStreamMultiCallable[
+        lorafleet.v1.adapters_pb2.PullAdapterRequest,
+        lorafleet.v1.adapters_pb2.PullAdapterResponse,
+    ]
+    """Returns a version as files."""
+
     GetPush: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.GetPushRequest,
         lorafleet.v1.adapters_pb2.Push,
@@ -71,6 +83,18 @@ class AdapterServiceAsyncStub:
     with the reason for refusing it. When the upload is complete, the push goes on without the
     client, and GetPush tells how it ended.
     """
+
+    MergeAdapters: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.MergeAdaptersRequest,
+        lorafleet.v1.adapters_pb2.MergeAdaptersResponse,
+    ]
+    """Stores a merge of adapters as a new version, and moves the name to it. It counts as a push."""
+
+    PullAdapter: grpc.aio.UnaryStreamMultiCallable[
+        lorafleet.v1.adapters_pb2.PullAdapterRequest,
+        lorafleet.v1.adapters_pb2.PullAdapterResponse,
+    ]
+    """Returns a version as files."""
 
     GetPush: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.GetPushRequest,
@@ -114,6 +138,22 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         with the reason for refusing it. When the upload is complete, the push goes on without the
         client, and GetPush tells how it ended.
         """
+
+    @abc.abstractmethod
+    def MergeAdapters(
+        self,
+        request: lorafleet.v1.adapters_pb2.MergeAdaptersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.adapters_pb2.MergeAdaptersResponse, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.MergeAdaptersResponse]]:
+        """Stores a merge of adapters as a new version, and moves the name to it. It counts as a push."""
+
+    @abc.abstractmethod
+    def PullAdapter(
+        self,
+        request: lorafleet.v1.adapters_pb2.PullAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[lorafleet.v1.adapters_pb2.PullAdapterResponse], collections.abc.AsyncIterator[lorafleet.v1.adapters_pb2.PullAdapterResponse]]:
+        """Returns a version as files."""
 
     @abc.abstractmethod
     def GetPush(

@@ -79,21 +79,27 @@ class GenerateRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """An adapter (`support`), one of its versions (`support@3`), or a base model's id."""
     @property
     def prompt(self) -> global___Prompt: ...
     @property
     def options(self) -> global___GenerationOptions: ...
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScaledAdapter]:
+        """Adapters to add to the model. An adapter in `model` has scale 1, unless it is listed here."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         prompt: global___Prompt | None = ...,
         options: global___GenerationOptions | None = ...,
+        adapters: collections.abc.Iterable[global___ScaledAdapter] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
 
@@ -104,23 +110,53 @@ class StreamGenerateRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """An adapter (`support`), one of its versions (`support@3`), or a base model's id."""
     @property
     def prompt(self) -> global___Prompt: ...
     @property
     def options(self) -> global___GenerationOptions: ...
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScaledAdapter]:
+        """Adapters to add to the model. An adapter in `model` has scale 1, unless it is listed here."""
+
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         prompt: global___Prompt | None = ...,
         options: global___GenerationOptions | None = ...,
+        adapters: collections.abc.Iterable[global___ScaledAdapter] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
 
 global___StreamGenerateRequest = StreamGenerateRequest
+
+@typing.final
+class ScaledAdapter(google.protobuf.message.Message):
+    """One term of a weighted sum of adapters."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """An adapter (`support`), or one of its versions (`support@3`)."""
+    scale: builtins.float
+    """From -100 to 100. Default: 1."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        scale: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_scale", b"_scale", "scale", b"scale"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_scale", b"_scale", "name", b"name", "scale", b"scale"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_scale", b"_scale"]) -> typing.Literal["scale"] | None: ...
+
+global___ScaledAdapter = ScaledAdapter
 
 @typing.final
 class Prompt(google.protobuf.message.Message):
@@ -280,7 +316,7 @@ class Generation(google.protobuf.message.Message):
     SERVED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     model: builtins.str
-    """What answered: `name@version`, or a base model's id."""
+    """What answered: `name@version`, a base model's id, or a mix such as `a@1*0.7+b@2*0.3`."""
     text: builtins.str
     finish_reason: global___FinishReason.ValueType
     @property

@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorafleet/v1/tenants.proto\x12\x0clorafleet.v1\"C\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06weight\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\t\n\x07_weight\"&\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x32X\n\rTenantService\x12G\n\x0cUpdateTenant\x12!.lorafleet.v1.UpdateTenantRequest\x1a\x14.lorafleet.v1.Tenantb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorafleet/v1/tenants.proto\x12\x0clorafleet.v1\"\x91\x01\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06weight\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12&\n\x07sources\x18\x03 \x01(\x0b\x32\x15.lorafleet.v1.Sources\x12\x16\n\tmax_mixes\x18\x04 \x01(\x05H\x01\x88\x01\x01\x42\t\n\x07_weightB\x0c\n\n_max_mixes\"\x1b\n\x07Sources\x12\x10\n\x08prefixes\x18\x01 \x03(\t\"J\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0f\n\x07sources\x18\x03 \x03(\t\x12\x11\n\tmax_mixes\x18\x04 \x01(\x05\x32X\n\rTenantService\x12G\n\x0cUpdateTenant\x12!.lorafleet.v1.UpdateTenantRequest\x1a\x14.lorafleet.v1.Tenantb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorafleet.v1.tenants_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_UPDATETENANTREQUEST']._serialized_start=44
-  _globals['_UPDATETENANTREQUEST']._serialized_end=111
-  _globals['_TENANT']._serialized_start=113
-  _globals['_TENANT']._serialized_end=151
-  _globals['_TENANTSERVICE']._serialized_start=153
-  _globals['_TENANTSERVICE']._serialized_end=241
+  _globals['_UPDATETENANTREQUEST']._serialized_start=45
+  _globals['_UPDATETENANTREQUEST']._serialized_end=190
+  _globals['_SOURCES']._serialized_start=192
+  _globals['_SOURCES']._serialized_end=219
+  _globals['_TENANT']._serialized_start=221
+  _globals['_TENANT']._serialized_end=295
+  _globals['_TENANTSERVICE']._serialized_start=297
+  _globals['_TENANTSERVICE']._serialized_end=385
 # @@protoc_insertion_point(module_scope)

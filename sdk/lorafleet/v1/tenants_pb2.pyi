@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -16,20 +18,48 @@ class UpdateTenantRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    MAX_MIXES_FIELD_NUMBER: builtins.int
     name: builtins.str
     weight: builtins.float
     """From 0.01 to 100."""
+    max_mixes: builtins.int
+    @property
+    def sources(self) -> global___Sources:
+        """These replace all that it had."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         weight: builtins.float | None = ...,
+        sources: global___Sources | None = ...,
+        max_mixes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_weight", b"_weight", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_weight", b"_weight", "name", b"name", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_mixes", b"_max_mixes", "_weight", b"_weight", "max_mixes", b"max_mixes", "sources", b"sources", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_mixes", b"_max_mixes", "_weight", b"_weight", "max_mixes", b"max_mixes", "name", b"name", "sources", b"sources", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_mixes", b"_max_mixes"]) -> typing.Literal["max_mixes"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
 global___UpdateTenantRequest = UpdateTenantRequest
+
+@typing.final
+class Sources(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PREFIXES_FIELD_NUMBER: builtins.int
+    @property
+    def prefixes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        prefixes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prefixes", b"prefixes"]) -> None: ...
+
+global___Sources = Sources
 
 @typing.final
 class Tenant(google.protobuf.message.Message):
@@ -37,15 +67,25 @@ class Tenant(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    MAX_MIXES_FIELD_NUMBER: builtins.int
     name: builtins.str
     weight: builtins.float
     """While the fleet is full, tenants get tokens in proportion to their weights. Default: 1."""
+    max_mixes: builtins.int
+    """How many different mixes it may use within a minute. Default: 64."""
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The `s3://bucket/prefix` and `gs://bucket/prefix` under which it may push from. Default: none."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         weight: builtins.float = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        max_mixes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_mixes", b"max_mixes", "name", b"name", "sources", b"sources", "weight", b"weight"]) -> None: ...
 
 global___Tenant = Tenant
