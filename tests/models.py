@@ -6,16 +6,42 @@ from dataclasses import dataclass
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import (
-    AutoModelForCausalLM,
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 VOCAB_SIZE = 320
 CONTEXT_LENGTH = 512
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT_LENGTH,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+}
+# What a family needs beside SHAPE. GPT-2 and Gemma tie the head to the embedding.
+FAMILY_SHAPES = {
+    "gemma": {"head_dim": 32, "pad_token_id": None},
+    "gpt2": {"n_inner": 192, "num_key_value_heads": 4},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "phi3": {"pad_token_id": None},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
+}
+_EXPERT_TARGETS = {
+    "target_modules": PROJECTIONS[:4],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+# `make_adapter`'s settings for all of a family's projections, where those are not Llama's.
+FAMILY_TARGETS = {
+    "gpt2": {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True},
+    "mixtral": _EXPERT_TARGETS,
+    "phi3": {"target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]},
+    "qwen3_moe": _EXPERT_TARGETS,
+}
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message.role }}\n"
     "{{ message.content }}{{ eos_token }}\n{% endfor %}"
@@ -42,20 +68,26 @@ def make_tokenizer():
 
 def make_base(folder, seed=0, dtype=torch.bfloat16, **overrides):
     """Save a two-layer Llama whose answers depend strongly on its weights and its context."""
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 128,
-        "intermediate_size": 192,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT_LENGTH,
-        "initializer_range": 0.15,
-        "bos_token_id": None,
-        "eos_token_id": 0,
-    }
+    return _save_base(_new_model("llama", seed, overrides), folder, dtype)
+
+
+def make_family_base(folder, family, seed=0, dtype=torch.bfloat16, **overrides):
+    """As `make_base`, for any of transformers' model types, and with random norms and biases."""
+    model = _new_model(family, seed, overrides)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # they start as zeros and ones, which hide mistakes
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return _save_base(model, folder, dtype)
+
+
+def _new_model(family, seed, overrides):
+    config = AutoConfig.for_model(family, **SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
     torch.manual_seed(seed)
-    LlamaForCausalLM(LlamaConfig(**settings | overrides)).to(dtype).save_pretrained(folder)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def _save_base(model, folder, dtype):
+    model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
