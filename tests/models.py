@@ -26,7 +26,7 @@ SHAPE = {
 # What a family needs beside SHAPE. GPT-2 and Gemma tie the head to the embedding.
 FAMILY_SHAPES = {
     "gemma": {"head_dim": 32, "pad_token_id": None},
-    "gpt2": {"n_inner": 192, "num_key_value_heads": 4},
+    "gpt2": {"n_inner": 192},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phi3": {"pad_token_id": None},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
@@ -81,7 +81,10 @@ def make_family_base(folder, family, seed=0, dtype=torch.bfloat16, **overrides):
 
 
 def _new_model(family, seed, overrides):
-    config = AutoConfig.for_model(family, **SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
+    settings = SHAPE | FAMILY_SHAPES.get(family, {}) | overrides
+    if family == "gpt2":
+        del settings["num_key_value_heads"]  # it would keep one, and not obey it
+    config = AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config)
 

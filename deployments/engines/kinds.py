@@ -31,7 +31,7 @@ ENGINES = {
     "builtin": EngineKind(
         "deployments.engines.builtin.engine:BuiltinEngine",
         check=support.check_settings,
-        features=frozenset(),
+        features=frozenset(Feature),
         dtypes=("float32",),
         max_rank=None,
         has_host_tier=True,

@@ -1,42 +1,34 @@
-"""From a canonical file to the factors that the kernels pack, refusing what they don't apply."""
+"""From a canonical file to the form that the layers apply."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from adapter_store.formats import canonical
-from deployments.engines.builtin.kernels.interface import Factors
+from deployments.engines import fit
+from deployments.engines.builtin.batch import Adapter
+from deployments.engines.builtin.kernels.interface import Terms
+from deployments.engines.builtin.layers.layer import Parts
+from deployments.engines.builtin.model import Model
 from lorafleet.errors import AdapterRefusedError
 
 
-def read_factors(file: Path, shapes: Mapping[str, tuple[int, int]]) -> list[Factors | None]:
-    """Return an entry for each of the base's linear layers, in the order of `shapes`."""
-    adapter = canonical.Adapter(file)
-    if adapter.header.activation_tokens:
-        raise AdapterRefusedError("The built-in engine does not apply activation tokens.")
-    factors = {
-        module: _checked(module, update, shapes.get(module)) for module, update in adapter.items()
-    }
-    return [factors.get(module) for module in shapes]
+def read_adapter(file: Path, model: Model) -> Adapter:
+    stored, parts = canonical.Adapter(file), Parts()
+    activation_tokens = stored.header.activation_tokens
+    modules = {path: site.module for path, site in model.sites.items()}
+    for path, update in fit.fitting_updates(stored, modules):
+        is_scaled = update.a is not None or update.gain is not None
+        if activation_tokens and is_scaled and modules[path].kind == "embedding":
+            raise AdapterRefusedError(f"Activation tokens cannot switch the LoRA on {path}.")
+        model.sites[path].take(update, parts)
 
-
-def _checked(module: str, update: canonical.Update, shape: tuple[int, int] | None) -> Factors:
-    for part, tensor in vars(update).items():
-        if tensor is not None and part not in ("a", "b"):
-            raise AdapterRefusedError(f"The built-in engine does not apply the {part} of {module}.")
-    if shape is None:
-        raise AdapterRefusedError(
-            f"The built-in engine adapts only the decoder's linear layers, and {module} is not one."
-        )
-    a, b = update.a, update.b
-    if a is None or b is None:
-        raise AdapterRefusedError(f"{module} has only one of its two factors.")
-    if a.ndim != 2 or not len(a) or a.shape[1] != shape[1] or b.shape != (shape[0], len(a)):
-        raise AdapterRefusedError(
-            f"The factors of {module} are {a.shape} and {b.shape}, which do not fit {shape}."
-        )
-    if a.dtype != np.float32 or b.dtype != np.float32:
-        raise AdapterRefusedError(f"The factors of {module} are not float32.")
-    return Factors(torch.from_numpy(a), torch.from_numpy(b))
+    terms = [parts.terms.get(number, Terms()) for number in range(model.context.num_modules)]
+    adapter = Adapter(
+        terms=model.context.kernels.pack_adapter(terms),
+        own=parts.own,
+        vocab_size=model.vocab_size + fit.count_added_tokens(stored, modules),
+    )
+    if not activation_tokens:
+        return adapter
+    dormant = replace(adapter, terms=None)
+    return replace(adapter, activation_tokens=activation_tokens, dormant=dormant)

@@ -15,9 +15,10 @@ from queue import SimpleQueue
 import torch
 
 from adapter_store.work import Limits
-from deployments.engines.builtin import adapters, support
+from deployments.engines.builtin import support
+from deployments.engines.builtin.adapters import read_adapter
+from deployments.engines.builtin.batch import Adapter
 from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
-from deployments.engines.builtin.kernels.cpu.packing import PackedAdapter
 from deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from deployments.engines.builtin.model import Model
 from deployments.engines.builtin.runner import Result, Runner
@@ -30,7 +31,7 @@ from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableErr
 logger = logging.getLogger(__name__)
 
 
-class BuiltinEngine(Engine[PackedAdapter]):
+class BuiltinEngine(Engine[Adapter]):
     def __init__(self, settings: EngineSettings) -> None:
         """Blocks until the model is loaded and has run once."""
         support.check_settings(settings)
@@ -51,7 +52,7 @@ class BuiltinEngine(Engine[PackedAdapter]):
             kv_tokens=self._model.num_pages * PAGE_SIZE,
         )
         self._context_length = settings.context_length
-        self._adapters: dict[str, PackedAdapter] = {}
+        self._adapters: dict[str, Adapter] = {}
         self._streams: dict[Sequence, Stream] = {}
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
@@ -63,15 +64,12 @@ class BuiltinEngine(Engine[PackedAdapter]):
         self._thread = threading.Thread(target=self._run, name="lorafleet-engine", daemon=True)
         self._thread.start()
 
-    async def prepare(self, digest: str, file: Path) -> PackedAdapter:
-        def pack() -> PackedAdapter:
-            factors = adapters.read_factors(file, self._model.linear_shapes)
-            return self._kernels.pack_adapter(factors)
-
+    async def prepare(self, digest: str, file: Path) -> Adapter:
         await self.check_health()
-        return await asyncio.get_running_loop().run_in_executor(self._packer, pack)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._packer, read_adapter, file, self._model)
 
-    async def load(self, digest: str, prepared: PackedAdapter) -> None:
+    async def load(self, digest: str, prepared: Adapter) -> None:
         self._adapters[digest] = prepared
 
     async def unload(self, digest: str) -> None:
@@ -111,8 +109,9 @@ class BuiltinEngine(Engine[PackedAdapter]):
         if request.digest is not None and request.digest not in self._adapters:
             raise LorafleetError(f"The adapter {request.digest} is not loaded.")
         sequence = Sequence(request, self._adapters.get(request.digest or ""))
+        vocab_size = (sequence.adapter or self._model).vocab_size
         # Callers check these too, but one that slipped through would stop everybody's requests.
-        if not request.prompt or not all(0 <= i < self._model.vocab_size for i in sequence.tokens):
+        if not request.prompt or not all(0 <= i < vocab_size for i in sequence.tokens):
             raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
         if (
             not len(sequence.tokens)

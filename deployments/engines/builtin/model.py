@@ -1,12 +1,15 @@
 """A transformers model with its heavy layers swapped for our kernels, and its KV cache."""
 
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from deployments.engines.builtin import checkpoint, layers, support
-from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span
+from deployments.engines.builtin import checkpoint, support
+from deployments.engines.builtin.batch import Adapter, Batch
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels, Span
+from deployments.engines.builtin.layers.attention import PAGED_ATTENTION
+from deployments.engines.builtin.layers.layer import Context, Site
+from deployments.engines.builtin.layers.swap import swap_layers
+from deployments.engines.builtin.layers.vocabulary import Head
 from deployments.engines.builtin.scheduler import Chunk
 from deployments.engines.contract import EngineSettings
 from lorafleet.errors import ConfigurationError
@@ -15,12 +18,13 @@ DEFAULT_CACHE_BYTES = 2**30
 
 
 class Model:
-    def __init__(self, settings: EngineSettings, kernels: layers.AnyKernels) -> None:
+    def __init__(self, settings: EngineSettings, kernels: AnyKernels) -> None:
         config = checkpoint.read_config(settings.model)
         support.check_architecture(config, settings.context_length)
         self.vocab_size: int = config.vocab_size
 
-        num_layers, num_heads = config.num_hidden_layers, config.num_key_value_heads
+        num_layers = config.num_hidden_layers
+        num_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         head_size = getattr(config, "head_dim", None) or (
             config.hidden_size // config.num_attention_heads
         )
@@ -29,59 +33,41 @@ class Model:
         caches = [
             kernels.new_cache(self.num_pages, num_heads, head_size) for _ in range(num_layers)
         ]
-        self._context = layers.Context(kernels, caches)
+        self.context = Context(kernels, caches)
 
-        original = checkpoint.read_model(settings.model, layers.PAGED_ATTENTION)
-        table, head = (
-            original.get_input_embeddings().weight,
-            original.get_output_embeddings().weight,
-        )
-        self._head = kernels.pack_weight(head)
-        packed_table = self._head if table is head else kernels.pack_weight(table)
-        original.set_input_embeddings(layers.Embedding(packed_table, kernels))
-        self._decoder = original.base_model
-        # [out, in] of each layer that adapters may change, by path, in order of module number.
-        self.linear_shapes: dict[str, tuple[int, int]] = {}
-        for path, module in list(self._decoder.named_modules(prefix=original.base_model_prefix)):
-            if replacement := self._stand_in(path, module):
-                original.set_submodule(path, replacement)
+        model = checkpoint.read_model(settings.model, PAGED_ATTENTION)
+        swap_layers(model, self.context)
+        self.sites = {path: site for path, site in model.named_modules() if isinstance(site, Site)}
+        self._decoder = model.base_model
+        self._head: Head = model.get_output_embeddings()
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        """Run one step. Return a row of logits for each chunk that is its sequence's last."""
+    def forward(self, chunks: list[Chunk]) -> list[Tensor]:
+        """Run one step. Return the logits of each chunk that is its sequence's last."""
         token_ids: list[int] = []
         positions: list[int] = []
+        adapters: list[Adapter | None] = []
         spans, last_rows = [], []
         for chunk in chunks:
             sequence = chunk.sequence
             token_ids += sequence.tokens[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
-            spans.append(
-                Span(chunk.start, chunk.end - chunk.start, sequence.pages, sequence.adapter)
-            )
+            adapters += map(sequence.adapter_at, range(chunk.start, chunk.end))
+            spans.append(Span(chunk.start, chunk.end - chunk.start, sequence.pages))
             if chunk.is_last:
                 last_rows.append(len(token_ids) - 1)
 
-        kernels = self._context.kernels
-        with kernels.step(spans) as self._context.plan:
+        context = self.context
+        context.batch = batch = Batch(context.kernels, adapters)
+        with context.kernels.step(spans) as context.plan:
             hidden = self._decoder(
                 input_ids=torch.tensor([token_ids]),
                 position_ids=torch.tensor([positions]),
                 use_cache=False,
-                context=self._context,
+                context=context,
             ).last_hidden_state
-            if not last_rows:
-                return torch.empty(0, self.vocab_size)
-            return kernels.linear(hidden[0, last_rows], self._head)
-
-    def _stand_in(self, path: str, module: Any) -> nn.Module | None:
-        if isinstance(module, nn.Linear):
-            number = len(self.linear_shapes)
-            self.linear_shapes[path] = module.out_features, module.in_features
-            return layers.LoraLinear(module, number, self._context)
-        if type(module).__name__.endswith("RMSNorm"):  # the supported families all define it alike
-            return layers.RmsNorm(module, self._context.kernels)
-        return None
+            del context.batch  # an idle engine must not keep its last adapters in memory
+            return self._head.logits(hidden[0, last_rows], batch.select(last_rows))
 
 
 def _count_pages(settings: EngineSettings, page_bytes: int) -> int:

@@ -1,21 +1,30 @@
 """A request's progress through the engine."""
 
+from math import inf
+
+from deployments.engines.builtin.batch import Adapter
 from deployments.engines.contract import FinishReason, Request
 
 
 class Sequence:
     """Once submitted, it belongs to the engine's thread."""
 
-    def __init__(self, request: Request, adapter: object | None = None) -> None:
+    def __init__(self, request: Request, adapter: Adapter | None = None) -> None:
         self.request = request
         self.adapter = adapter  # held here, so that unloading never frees what a step is reading
         self.tokens = [*request.prompt, *request.generated]
         self.num_cached = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
+        self._active_from = _activation(request, adapter.activation_tokens if adapter else ())
 
     @property
     def num_pending(self) -> int:
         return len(self.tokens) - self.num_cached
+
+    def adapter_at(self, position: int) -> Adapter | None:
+        if self.adapter and position < self._active_from:
+            return self.adapter.dormant
+        return self.adapter
 
     def append(self, token_id: int) -> FinishReason | None:
         self.tokens.append(token_id)
@@ -24,3 +33,11 @@ class Sequence:
         if len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens:
             return "length"
         return None
+
+
+def _activation(request: Request, tokens: tuple[int, ...]) -> float:
+    """Where the tokens last occur in the prompt. What is generated never moves that place."""
+    if not tokens:
+        return 0
+    starts = reversed(range(len(request.prompt)))
+    return next((at for at in starts if request.prompt[at : at + len(tokens)] == tokens), inf)

@@ -100,6 +100,10 @@ async def collect(stream):
     return [token async for output in stream for token in output.tokens]
 
 
+async def answer_all(engine, requests):
+    return await asyncio.gather(*(collect(engine.generate(request)) for request in requests))
+
+
 def ids(tokens):
     return [token.id for token in tokens]
 

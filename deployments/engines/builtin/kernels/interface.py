@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -11,39 +11,46 @@ PAGE_SIZE = 32  # tokens
 
 Weight = TypeVar("Weight")
 Adapter = TypeVar("Adapter")
+Segments = TypeVar("Segments")
 Plan = TypeVar("Plan")
 Cache = TypeVar("Cache")
 
 
-class Factors(NamedTuple):
-    a: Tensor  # [rank, in]
-    b: Tensor  # [out, rank], with the scale folded in
+class Terms(NamedTuple):
+    """An adapter's share of  y = gain * (W x) + B A x + bias.  A and B come together."""
+
+    a: Tensor | None = None  # [rank, in]
+    b: Tensor | None = None  # [out, rank], with the scale folded in
+    gain: Tensor | None = None  # [out]
+    bias: Tensor | None = None  # [out]
 
 
 @dataclass(frozen=True)
-class Span(Generic[Adapter]):
+class Span:
     """Consecutive tokens of one sequence. A step's rows are its spans, end to end."""
 
     start: int  # the first token's position; all before it are in the cache
     length: int
     pages: Sequence[int]  # enough for start + length tokens
-    adapter: Adapter | None
 
 
-class Kernels(Protocol[Weight, Adapter, Plan, Cache]):
-    """`pack_adapter` may be called from any thread, the rest from one thread at a time."""
+class Kernels(Protocol[Weight, Adapter, Segments, Plan, Cache]):
+    """Any thread may pack. The rest are called from one thread at a time."""
 
     def pack_weight(self, weight: Tensor) -> Weight:
-        """Copy an [out, in] matrix, losing nothing."""
+        """Copy an [out, in] matrix, losing nothing. The result is hashable."""
 
-    def pack_adapter(self, factors: Sequence[Factors | None]) -> Adapter:
+    def pack_adapter(self, terms: Sequence[Terms]) -> Adapter:
         """Copy an adapter, given by module number. Each module keeps its own rank."""
 
     def new_cache(self, num_pages: int, num_heads: int, head_size: int) -> Cache:
         """Make room for one layer's keys and values."""
 
-    def step(self, spans: Sequence[Span[Adapter]]) -> AbstractContextManager[Plan]:
-        """Work out what the layers of one forward pass share. The plan is valid inside."""
+    def step(self, spans: Sequence[Span]) -> AbstractContextManager[Plan]:
+        """Begin a forward pass, and work out what its attention layers share."""
+
+    def segment(self, adapters: Sequence[Adapter | None]) -> Segments:
+        """Work out what linear layers share, from each row's adapter, which the caller keeps."""
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         """Return those rows of W, so that a tied embedding and head are stored once."""
@@ -51,8 +58,8 @@ class Kernels(Protocol[Weight, Adapter, Plan, Cache]):
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """Return x Wᵀ: [..., in] to [..., out]."""
 
-    def lora_linear(self, x: Tensor, weight: Weight, module: int, plan: Plan) -> Tensor:
-        """Return x Wᵀ + x Aᵀ Bᵀ, where each row has its own span's factors, or none."""
+    def lora_linear(self, x: Tensor, weight: Weight, module: int, segments: Segments) -> Tensor:
+        """As `linear`, and each row has its own adapter's terms for that module, or none."""
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, cache: Cache, plan: Plan
@@ -64,3 +71,6 @@ class Kernels(Protocol[Weight, Adapter, Plan, Cache]):
 
     def close(self) -> None:
         """End any threads."""
+
+
+AnyKernels = Kernels[Any, Any, Any, Any, Any]

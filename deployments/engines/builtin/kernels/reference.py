@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 
 import torch
 from torch import Tensor
 
-from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Factors, Kernels, Span
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Kernels, Span, Terms
 
-Adapter = Sequence[Factors | None]
-Plan = Sequence[Span[Adapter]]
+Adapter = Sequence[Terms]
+Segments = Sequence[Adapter | None]
+Plan = Sequence[Span]
 
 
-class ReferenceKernels(Kernels[Tensor, Adapter, Plan, Tensor]):
+class ReferenceKernels(Kernels[Tensor, Adapter, Segments, Plan, Tensor]):
     def pack_weight(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def pack_adapter(self, factors: Adapter) -> Adapter:
-        return [pair and Factors(pair.a.clone(), pair.b.clone()) for pair in factors]
+    def pack_adapter(self, terms: Adapter) -> Adapter:
+        return deepcopy(terms)
 
     def new_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
         return torch.empty(2, num_pages * PAGE_SIZE, num_heads, head_size)
@@ -25,17 +27,25 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Plan, Tensor]):
     def step(self, spans: Plan) -> AbstractContextManager[Plan]:
         return nullcontext(spans)
 
+    def segment(self, adapters: Segments) -> Segments:
+        return adapters
+
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
         return weight[ids]
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T
 
-    def lora_linear(self, x: Tensor, weight: Tensor, module: int, plan: Plan) -> Tensor:
+    def lora_linear(self, x: Tensor, weight: Tensor, module: int, segments: Segments) -> Tensor:
         y = x @ weight.T
-        for span, rows in _rows_by_span(plan):
-            if span.adapter and (pair := span.adapter[module]):
-                y[..., rows, :] += x[..., rows, :] @ pair.a.T @ pair.b.T
+        for row, adapter in enumerate(segments):
+            a, b, gain, bias = adapter[module] if adapter else Terms()
+            if gain is not None:
+                y[..., row, :] *= gain
+            if a is not None and b is not None:
+                y[..., row, :] += x[..., row, :] @ a.T @ b.T
+            if bias is not None:
+                y[..., row, :] += bias
         return y
 
     def attend(
@@ -61,7 +71,7 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Plan, Tensor]):
         """There are no threads to end."""
 
 
-def _rows_by_span(plan: Plan) -> list[tuple[Span[Adapter], slice]]:
+def _rows_by_span(plan: Plan) -> list[tuple[Span, slice]]:
     found, first = [], 0
     for span in plan:
         found.append((span, slice(first, first + span.length)))

@@ -13,6 +13,7 @@ from deployments.engines.contract import Sampling
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
 from tests.deployments.engines.harness import (
     HEADER,
+    answer_all,
     assert_matches_peft,
     collect,
     ids,
@@ -39,10 +40,6 @@ def adapter(base, tmp_path_factory):
 @pytest.fixture(scope="module")
 def file(adapter):
     return write_canonical(read_updates(adapter), adapter)
-
-
-async def answer_all(engine, requests):
-    return await asyncio.gather(*(collect(engine.generate(request)) for request in requests))
 
 
 async def test_adapters_share_forward_passes(start, base, file):
@@ -163,28 +160,13 @@ async def test_a_request_that_would_stop_the_loop_is_refused(start, base, fields
     assert len(ids(await collect(engine.generate(request)))) == 2
 
 
-@pytest.mark.parametrize(
-    ("module", "update", "named"),
-    [
-        (QUERY, Update(A, B, gain=A[0]), "gain"),
-        (QUERY, Update(A, B, bias_delta=A[0]), "bias_delta"),
-        ("model.norm", Update(replacement=A[0]), "replacement"),
-        ("model.embed_tokens", Update(row_ids=np.arange(2), rows=A), "row_ids"),
-        ("model.embed_tokens", Update(np.ones((2, VOCAB_SIZE), np.float32), B), "embed_tokens"),
-        ("lm_head", Update(A, np.ones((VOCAB_SIZE, 2), np.float32)), "lm_head"),
-        (QUERY, Update(A), "one of its two"),
-        (QUERY, Update(A, B[:, :1]), "do not fit"),
-        (QUERY, Update(A.astype(np.float64), B), "float32"),
-    ],
-)
-async def test_prepare_refuses_what_it_would_not_apply(
-    start, base, tmp_path, module, update, named
-):
-    with pytest.raises(AdapterRefusedError, match=named):
-        await start(base).prepare("a", write_canonical({module: update}, tmp_path))
+async def test_prepare_refuses_a_file_that_does_not_fit(start, base, tmp_path):
+    with pytest.raises(AdapterRefusedError, match="do not fit"):
+        await start(base).prepare("a", write_canonical({QUERY: Update(gain=A[0, 1:])}, tmp_path))
 
 
-async def test_prepare_refuses_activation_tokens(start, base, tmp_path):
+async def test_prepare_refuses_to_activate_lora_on_the_embedding(start, base, tmp_path):
     header = HEADER.model_copy(update={"activation_tokens": (5, 6)})
-    with pytest.raises(AdapterRefusedError, match="activation tokens"):
-        await start(base).prepare("a", write_canonical({QUERY: Update(A, B)}, tmp_path, header))
+    updates = {"model.embed_tokens": Update(np.ones((2, VOCAB_SIZE), np.float32), B)}
+    with pytest.raises(AdapterRefusedError, match="Activation tokens"):
+        await start(base).prepare("a", write_canonical(updates, tmp_path, header))

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Factors, Span
+from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span, Terms
 from deployments.engines.builtin.kernels.reference import ReferenceKernels
 
 pytestmark = pytest.mark.slow
 
 RANKS = [1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 128]
-# Each span's number of rows, and its adapter's index in RANKS.
+# Each run's number of rows, and its adapter's index in RANKS.
 TRAFFIC = {
     "one row": [(1, 5)],
     "base": [(5, None), (90, None)],
@@ -42,23 +42,28 @@ def random_matrix(rows, columns):
     return torch.randn(rows, columns) / columns**0.5
 
 
+def random_terms(rank, outputs, inputs):
+    """For three modules: at most one vector, plain LoRA, and everything."""
+    factors = random_matrix(rank, inputs), random_matrix(outputs, rank)
+    gain, bias = torch.randn(2, outputs)
+    first = [Terms(), Terms(gain=gain), Terms(bias=bias)][rank % 3]
+    return [first, Terms(*factors), Terms(*factors, gain, bias)]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (33, 7), (64, 128), (250, 101), (1536, 576)], ids=str)
 @pytest.mark.parametrize("traffic", TRAFFIC)
 def test_lora_linear(kernels, traffic, shape, dtype):
     weight = random_matrix(*shape).to(dtype)
-    adapters = [
-        [None, Factors(random_matrix(rank, shape[1]), random_matrix(shape[0], rank))]
-        for rank in RANKS
-    ]
-    x = torch.randn(1, sum(rows for rows, _ in TRAFFIC[traffic]), shape[1])
+    adapters = [random_terms(rank, *shape) for rank in RANKS]
+    owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
+    x = torch.randn(1, len(owners), shape[1])
 
     def compute(kernels):
-        packed = dict(enumerate(map(kernels.pack_adapter, adapters)))
-        spans = [Span(0, rows, range(4), packed.get(i)) for rows, i in TRAFFIC[traffic]]
-        matrix = kernels.pack_weight(weight)
-        with kernels.step(spans) as plan:
-            adapted = [kernels.lora_linear(x, matrix, module, plan) for module in (0, 1)]
+        packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
+        matrix, segments = kernels.pack_weight(weight), kernels.segment([*map(packed.get, owners)])
+        with kernels.step([Span(0, len(owners), range(5))]):
+            adapted = [kernels.lora_linear(x, matrix, module, segments) for module in range(3)]
             return [*adapted, kernels.linear(x, matrix)]
 
     assert_agrees(kernels, compute)
@@ -78,7 +83,7 @@ def test_weights_are_narrowed_only_when_that_loses_nothing(kernels):
 
 
 def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
-    factors = [Factors(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
+    factors = [Terms(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
     size = sum(pair.a.nbytes + pair.b.nbytes for pair in factors)
     assert kernels.pack_adapter(factors).storage.nbytes < 1.01 * size
 
@@ -98,11 +103,11 @@ def test_attention(kernels, shape, scale):
         cache, outputs = kernels.new_cache(18, num_kv_heads, size), []
         # An earlier owner of the pages may have left anything in them.
         rubbish = torch.full((18 * PAGE_SIZE, num_kv_heads, size), torch.nan)
-        with kernels.step([Span(0, len(rubbish), range(18), None)]) as plan:
+        with kernels.step([Span(0, len(rubbish), range(18))]) as plan:
             kernels.attend(rubbish, rubbish, rubbish, scale, cache, plan)
         for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
             spans = [
-                Span(sum(step[i] for step in steps[:done]), length, pages[i], None)
+                Span(sum(step[i] for step in steps[:done]), length, pages[i])
                 for i, length in enumerate(lengths)
             ]
             with kernels.step(spans) as plan:
@@ -118,7 +123,7 @@ def test_attention(kernels, shape, scale):
 )
 def test_attention_survives_large_scores_and_hides_no_nan(kernels, keys, expected):
     key, value = torch.tensor(keys).view(3, 1, 1), torch.arange(3.0).view(3, 1, 1)
-    with kernels.step([Span(0, 3, [0], None)]) as plan:
+    with kernels.step([Span(0, 3, [0])]) as plan:
         output = kernels.attend(
             torch.ones(3, 1, 1), key, value, 1, kernels.new_cache(1, 1, 1), plan
         )

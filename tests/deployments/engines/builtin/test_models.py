@@ -1,6 +1,5 @@
 """Which base models the engine runs, held to PEFT, and which it refuses."""
 
-import asyncio
 import json
 from pathlib import Path
 
@@ -8,30 +7,36 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
+from adapter_store.base_model import describe
 from lorafleet.errors import ConfigurationError
+from tests.deployments.engines.builtin.tuning import tune
 from tests.deployments.engines.harness import (
+    answer_all,
     assert_matches_peft,
-    collect,
     load,
     make_request,
     read_updates,
     write_canonical,
 )
-from tests.models import CONTEXT_LENGTH, VOCAB_SIZE, load_peft, make_adapter, random_prompt
+from tests.models import (
+    CONTEXT_LENGTH,
+    FAMILY_TARGETS,
+    VOCAB_SIZE,
+    load_peft,
+    make_adapter,
+    make_family_base,
+    random_prompt,
+)
 
 pytestmark = pytest.mark.slow
 
-SHAPE = {
+AWKWARD_SHAPE = {
     "vocab_size": VOCAB_SIZE + 3,
     "hidden_size": 60,
     "intermediate_size": 101,
-    "num_hidden_layers": 2,
     "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": CONTEXT_LENGTH,
-    "initializer_range": 0.15,
 }
 
 
@@ -39,14 +44,14 @@ def rope(kind, **extra):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **extra}}
 
 
+def longrope(switch):
+    factors = {"short_factor": [1.5] * 5, "long_factor": [4.0] * 5}
+    lengths = {"original_max_position_embeddings": switch, "max_position_embeddings": 4 * switch}
+    return {"hidden_size": 60, "num_attention_heads": 6} | lengths | rope("longrope", **factors)
+
+
 def make_model(folder, family, dtype=torch.bfloat16, **overrides):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | overrides))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # biases and norms start as zeros and ones, which hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.to(dtype).save_pretrained(folder)
-    return folder
+    return make_family_base(folder, family, dtype=dtype, **AWKWARD_SHAPE | overrides)
 
 
 def edit_config(folder, **changes):
@@ -54,16 +59,13 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-async def assert_batch_matches_peft(engine, base, adapters, length=40):
-    for digest, folder in adapters.items():
-        await load(engine, digest, write_canonical(read_updates(folder), folder))
+async def assert_batch_matches(engine, oracles, length=40):
     requests = [
         make_request(digest, random_prompt(seed, length + seed), 6)
-        for seed, digest in enumerate([None, *adapters])
+        for seed, digest in enumerate(oracles)
     ]
-    answers = await asyncio.gather(*(collect(engine.generate(r)) for r in requests))
-    for request, tokens in zip(requests, answers, strict=True):
-        assert_matches_peft(tokens, load_peft(base, adapters.get(request.digest)), request)
+    for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
+        assert_matches_peft(tokens, oracles[request.digest], request)
 
 
 @pytest.mark.parametrize(
@@ -85,36 +87,52 @@ async def assert_batch_matches_peft(engine, base, adapters, length=40):
         ("mistral", {"sliding_window": CONTEXT_LENGTH}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 24}),
+        ("gemma", {}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("mixtral", {"intermediate_size": 100}),  # transformers needs a multiple of 4
+        ("phi3", {"partial_rotary_factor": 0.6}),
+        ("phi3", longrope(CONTEXT_LENGTH)),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     ],
 )
 async def test_gives_pefts_answers(start, tmp_path, family, options):
     base = make_model(tmp_path / "base", family, **options)
-    adapter = make_adapter(base, tmp_path / "adapter", seed=0, rank=5)
-    await assert_batch_matches_peft(start(base, threads=1), base, {"adapter": adapter})
+    engine, adapter = start(base, threads=1), tune(base, **FAMILY_TARGETS.get(family, {}))
+    await adapter.load(engine, "adapter", tmp_path)
+    await assert_batch_matches(engine, {None: load_peft(base), "adapter": adapter.model})
+
+    # Whatever a push may be allowed to change, the engine has a place for.
+    for path, module in describe("base", base, None)[0].modules.items():
+        site = engine._model.sites[path].module
+        assert (site.kind, site.shape) == (module.kind, module.shape)
 
 
 async def test_smollm2_gives_pefts_answers(start, tmp_path):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     patterns = ["config.json", "model.safetensors"]
     base = Path(snapshot_download(model, allow_patterns=patterns))
-    adapters = {
-        f"rank-{rank}": make_adapter(base, tmp_path / str(rank), rank, rank, lora_alpha=rank / 4)
-        for rank in (3, 16)
-    }
-    await assert_batch_matches_peft(start(base), base, adapters, length=30)
+    engine, oracles = start(base), {None: load_peft(base)}
+    for rank in (3, 16):
+        folder = make_adapter(base, tmp_path / str(rank), rank, rank, lora_alpha=rank / 4)
+        await load(engine, folder.name, write_canonical(read_updates(folder), folder))
+        oracles[folder.name] = load_peft(base, folder)
+    await assert_batch_matches(engine, oracles, length=30)
 
 
 async def test_weights_are_not_rounded_to_the_type_that_the_configuration_names(start, tmp_path):
     base = make_model(tmp_path, "llama", torch.float32)
     edit_config(base, dtype="bfloat16")
-    await assert_batch_matches_peft(start(base), base, {})
+    await assert_batch_matches(start(base), {None: load_peft(base)})
 
 
 @pytest.mark.parametrize(
     ("family", "options", "named"),
     [
-        ("gpt2", {}, "gpt2"),
-        ("mixtral", {}, "experts"),
+        ("qwen2_moe", {}, "qwen2_moe"),
+        ("gpt2", {"n_positions": CONTEXT_LENGTH - 1}, "learned positions"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("gemma", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("phi3", longrope(CONTEXT_LENGTH - 1) | {"num_key_value_heads": 2}, "'longrope' rope"),
         ("gemma2", {}, "soft caps"),
         ("mistral", {"sliding_window": CONTEXT_LENGTH - 1}, "sliding window"),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 64}, "sliding window"),

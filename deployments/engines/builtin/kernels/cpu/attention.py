@@ -36,7 +36,7 @@ def new_cache(num_pages: int, num_heads: int, head_size: int) -> Tensor:
 class Blocks:
     """A step's spans, cut into blocks of a few tokens."""
 
-    def __init__(self, spans: Sequence[Span[Any]]) -> None:
+    def __init__(self, spans: Sequence[Span]) -> None:
         self._pages = torch.tensor([page for span in spans for page in span.pages])
         blocks, row, pages = [], 0, self._pages.data_ptr()
         for span in spans:

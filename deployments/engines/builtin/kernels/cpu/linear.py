@@ -1,13 +1,14 @@
 """Linear layers: the base's product for all rows, then each adapter's for its own rows."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deployments.engines.builtin.kernels.cpu.compiler import LANES, native, task
-from deployments.engines.builtin.kernels.cpu.intrinsics import integers_at, unpack
+from deployments.engines.builtin.kernels.cpu.intrinsics import floats_at, integers_at, unpack
 from deployments.engines.builtin.kernels.cpu.matmul import (
     FLOAT,
     LOOKAHEAD,
@@ -17,9 +18,13 @@ from deployments.engines.builtin.kernels.cpu.matmul import (
     multiply_float32,
     multiply_narrow,
 )
-from deployments.engines.builtin.kernels.cpu.packing import PackedAdapter, PackedWeight, round_up
+from deployments.engines.builtin.kernels.cpu.packing import (
+    MODULE_WORDS,
+    PackedAdapter,
+    PackedWeight,
+    round_up,
+)
 from deployments.engines.builtin.kernels.cpu.team import Team
-from deployments.engines.builtin.kernels.interface import Span
 
 BLOCK_ROWS = 72  # these inputs and a panel fit a core's own cache
 SEGMENT_ROWS = 24
@@ -27,26 +32,17 @@ TASK_WORK = 32  # panels times rows: enough to be worth claiming
 
 
 class Segments:
-    """A step's runs of rows that share an adapter, cut short enough to spread over threads."""
+    """Runs of rows that share an adapter, cut short enough to spread over threads."""
 
-    def __init__(self, spans: Sequence[Span[PackedAdapter]]) -> None:
-        runs: list[list[int]] = []  # first row, end row, address of the adapter's module table
-        end = 0
-        for span in spans:
-            first, end = end, end + span.length
-            if span.adapter is None:
-                continue
-            modules = span.adapter.modules.data_ptr()
-            if runs and runs[-1][1:] == [first, modules]:
-                runs[-1][1] = end
-            else:
-                runs.append([first, end, modules])
-        segments = [
-            (row, min(SEGMENT_ROWS, last - row), modules)
-            for first, last, modules in runs
-            for row in range(first, last, SEGMENT_ROWS)
-        ]
-        max_rank = max((span.adapter.max_rank for span in spans if span.adapter), default=0)
+    def __init__(self, adapters: Sequence[PackedAdapter | None]) -> None:
+        segments = []  # first row, number of rows, address of the adapter's module table
+        end = max_rank = 0
+        for adapter, run in groupby(adapters):
+            first, end = end, end + len(list(run))
+            if adapter:
+                max_rank = max(max_rank, adapter.max_rank)
+                for row in range(first, end, SEGMENT_ROWS):
+                    segments.append((row, min(SEGMENT_ROWS, end - row), adapter.modules.data_ptr()))
         self.count = len(segments)
         self.table = torch.tensor(segments, dtype=torch.int64)
         self.low_stride = FLOAT * round_up(max_rank, PANEL)
@@ -74,11 +70,11 @@ def linear(team: Team, x: Tensor, weight: PackedWeight, module: int, segments: S
 
 
 @native
-def _segment(segments: int, index: int, module: int) -> tuple[int, int, int, int, int]:
-    """A segment's first row and number of rows, and its rank, A and B in this module."""
+def _segment(segments: int, index: int, module: int) -> tuple[int, int, Any]:
+    """A segment's first row and number of rows, and its adapter's words for this module."""
     segment = integers_at(segments + 24 * index)
-    factors = integers_at(segment[2] + 24 * module)
-    return segment[0], segment[1], factors[0], factors[1], factors[2]
+    words = unpack(integers_at(segment[2]), MODULE_WORDS * module, MODULE_WORDS)
+    return segment[0], segment[1], words
 
 
 @task
@@ -97,7 +93,7 @@ def _multiply_base(arguments: Any, index: int) -> None:
             ahead = w + LOOKAHEAD
             if tile and num_segments:
                 piece, segment = divmod(panel * (num_tiles - 1) + tile - 1, num_segments)
-                _, _, rank, a, b = _segment(segments, segment, module)
+                _, _, (rank, a, b, _, _) = _segment(segments, segment, module)
                 if a + piece * depth * w_stride < b + FLOAT * PANEL * rank * num_panels:
                     ahead = a + piece * depth * w_stride
             row = first_row + tile * TILE_ROWS
@@ -109,15 +105,30 @@ def _multiply_base(arguments: Any, index: int) -> None:
                 multiply_bfloat16(*inputs, output, y_stride, 0, ahead)
 
 
+@native
+def _scale_and_shift(y: int, rows: int, width: int, gain: int, bias: int) -> None:
+    gains, biases = floats_at(gain), floats_at(bias)
+    for row in range(rows):
+        values = floats_at(y + FLOAT * width * row)
+        if gain:
+            for i in range(width):
+                values[i] *= gains[i]
+        if bias:
+            for i in range(width):
+                values[i] += biases[i]
+
+
 @task
 def _add_adapter(arguments: Any, index: int) -> None:
     x, depth, y, num_panels, segments, module = unpack(arguments, 0, 6)
     low, low_stride = unpack(arguments, 6, 2)
-    row, rows, rank, a, b = _segment(segments, index, module)
-    if rank == 0:
-        return
+    row, rows, (rank, a, b, gain, bias) = _segment(segments, index, module)
     x_stride, y_stride = FLOAT * depth, FLOAT * PANEL * num_panels
     x, y, low = x + row * x_stride, y + row * y_stride, low + row * low_stride
+    if gain or bias:
+        _scale_and_shift(y, rows, PANEL * num_panels, gain, bias)
+    if rank == 0:
+        return
 
     for column in range(0, rank, PANEL):
         w, output = a + FLOAT * column, low + FLOAT * column

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from deployments.engines.builtin.kernels.cpu.compiler import LANES
 from deployments.engines.builtin.kernels.cpu.matmul import FLOAT, PANEL
-from deployments.engines.builtin.kernels.interface import Factors
+from deployments.engines.builtin.kernels.interface import Terms
+
+MODULE_WORDS = 5  # a module's rank, and the addresses of its A, B, gain and bias; 0 for none
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedWeight:
     panels: Tensor  # [panels, in, PANEL], of float32 or of interleaved bfloat16
     num_panels: int
@@ -21,10 +23,11 @@ class PackedWeight:
     num_outputs: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedAdapter:
-    storage: Tensor  # for each module, A as [in, rank] and then B as [panels, rank, PANEL]
-    modules: Tensor  # [modules, 3]: rank (0 where it has no factors), A's address, B's address
+    # For each module: A as [in, rank], B as [panels, rank, PANEL], and vectors in whole panels.
+    storage: Tensor
+    modules: Tensor  # [modules, MODULE_WORDS]
     max_rank: int
 
 
@@ -59,20 +62,30 @@ def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
     return weight.panels[ids // PANEL, :, columns].float()
 
 
-def pack_adapter(factors: Sequence[Factors | None]) -> PackedAdapter:
-    parts = [(pair.a.T, _as_panels(pair.b)) if pair else () for pair in factors]
-    size = sum(round_up(part.numel(), LANES) for pair in parts for part in pair)
+def pack_adapter(terms: Sequence[Terms]) -> PackedAdapter:
+    layouts = [_laid_out(module) for module in terms]
+    sizes = [part.numel() for parts in layouts for part in parts if part is not None]
+    size = sum(round_up(count, LANES) for count in sizes)
     # A's rows are only as wide as its rank, so reading the last one runs up to a panel past it.
     storage = allocate(size + PANEL, torch.float32, huge_pages=True)
     destination, offset, modules = storage.numpy(), 0, []
-    for pair in parts:
-        addresses = []
-        for part in pair:
-            destination[offset : offset + part.numel()].reshape(part.shape)[...] = part.numpy()
-            addresses.append(storage.data_ptr() + FLOAT * offset)
-            offset += round_up(part.numel(), LANES)
-        modules.append([pair[0].shape[1], *addresses] if pair else [0, 0, 0])
-    return PackedAdapter(storage, torch.tensor(modules), max(rank for rank, _, _ in modules))
+    for module, parts in zip(terms, layouts, strict=True):
+        words = [0 if module.a is None else len(module.a)]
+        for part in parts:
+            words.append(0 if part is None else storage.data_ptr() + FLOAT * offset)
+            if part is not None:
+                destination[offset : offset + part.numel()].reshape(part.shape)[...] = part.numpy()
+                offset += round_up(part.numel(), LANES)
+        modules.append(words)
+    return PackedAdapter(storage, torch.tensor(modules), max(rank for rank, *_ in modules))
+
+
+def _laid_out(terms: Terms) -> list[Tensor | None]:
+    a, *by_output = terms
+    panels = [
+        None if part is None else _as_panels(part.reshape(len(part), -1)) for part in by_output
+    ]
+    return [None if a is None else a.T, *panels]
 
 
 def _as_panels(matrix: Tensor) -> Tensor:

@@ -1,0 +1,54 @@
+"""What the stand-ins share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter_store.formats.canonical import Floats, Update
+from adapter_store.records import Module
+from deployments.engines.builtin.batch import Batch
+from deployments.engines.builtin.kernels.interface import AnyKernels, Terms
+
+
+class Context:
+    """One model's state. transformers hands a linear layer nothing but its input."""
+
+    # Of the step under way.
+    batch: Batch
+    plan: Any
+
+    def __init__(self, kernels: AnyKernels, caches: list[Any]) -> None:
+        self.kernels = kernels
+        self.caches = caches  # by layer
+        self.num_modules = 0
+
+    def new_number(self) -> int:
+        self.num_modules += 1
+        return self.num_modules - 1
+
+
+@dataclass
+class Parts:
+    """An adapter while its updates are being taken in. Both are by module number."""
+
+    terms: dict[int, Terms] = field(default_factory=dict)
+    own: dict[int, Any] = field(default_factory=dict)
+
+
+class Site(nn.Module):
+    """A module that adapters may change."""
+
+    module: Module
+
+    def __call__(self, x: Tensor) -> Any:
+        return self.forward(x)  # skips the search for hooks, hundreds of times a step
+
+    def take(self, update: Update, parts: Parts) -> None:
+        """Add an update that fits `module` to an adapter's parts. Any thread may call this."""
+        raise NotImplementedError
+
+
+def as_tensor(values: Floats | None) -> Tensor | None:
+    return None if values is None else torch.from_numpy(values)

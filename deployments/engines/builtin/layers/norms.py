@@ -1,0 +1,60 @@
+"""Norms. Their inputs are [1, rows, ..., width]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapter_store.formats.canonical import Update
+from adapter_store.records import Module
+from deployments.engines.builtin.layers.layer import Context, Parts, Site
+
+
+class Norm(Site):
+    def __init__(self, original: Any, context: Context) -> None:
+        super().__init__()
+        self.module = Module(kind="norm", shape=original.weight.shape)
+        self._epsilon = original.eps if hasattr(original, "eps") else original.variance_epsilon
+        self._offset = _weight_offset(original)
+        self._weight = original.weight.float() + self._offset
+        bias = getattr(original, "bias", None)
+        self._bias = None if bias is None else bias.float().clone()
+        kernels = context.kernels
+        self._normalise = _layer_norm if isinstance(original, nn.LayerNorm) else kernels.rms_norm
+        self._number = context.new_number()
+        self._context = context
+
+    def take(self, update: Update, parts: Parts) -> None:
+        weight, bias = self._weight, self._bias
+        if update.replacement is not None:
+            weight = torch.from_numpy(update.replacement) + self._offset
+        if update.bias_delta is not None:
+            bias = torch.from_numpy(update.bias_delta) + (0 if bias is None else bias)
+        parts.own[self._number] = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self._compute(x, self._weight, self._bias)
+        for rows, own in self._context.batch.owners:
+            if self._number in own:
+                y[:, rows] = self._compute(x[:, rows], *own[self._number])
+        return y
+
+    def _compute(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        y = self._normalise(x, weight, self._epsilon)
+        return y if bias is None else y.add_(bias)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm) or type(module).__name__.endswith("RMSNorm")
+
+
+def _layer_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return nn.functional.layer_norm(x, weight.shape, weight, eps=epsilon)
+
+
+def _weight_offset(norm: Any) -> int:
+    """1 for a norm that scales by 1 + weight, as Gemma's does. Only its code says so, so ask it."""
+    if isinstance(norm, nn.LayerNorm):
+        return 0
+    zeros = torch.zeros_like(norm.weight)
+    return int(torch.func.functional_call(norm, {"weight": zeros}, zeros + 1).any())

@@ -1,0 +1,46 @@
+"""Puts the stand-ins into a transformers model."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from deployments.engines.builtin.layers.experts import Experts, Router
+from deployments.engines.builtin.layers.layer import Context
+from deployments.engines.builtin.layers.linear import Linear
+from deployments.engines.builtin.layers.norms import Norm, is_norm
+from deployments.engines.builtin.layers.vocabulary import Embedding, Head
+
+
+def swap_layers(model: Any, context: Context) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    packed_head = context.kernels.pack_weight(head.weight)
+    is_tied = embedding.weight is head.weight
+    packed_table = packed_head if is_tied else context.kernels.pack_weight(embedding.weight)
+    model.set_input_embeddings(Embedding(embedding, packed_table, context))
+    model.set_output_embeddings(Head(head, packed_head, context))
+    _swap_children(model, context)
+
+
+def _swap_children(parent: nn.Module, context: Context) -> None:
+    for name, child in list(parent.named_children()):
+        if stand_in := _stand_in(name, child, context):
+            setattr(parent, name, stand_in)
+        else:
+            _swap_children(child, context)
+
+
+def _stand_in(name: str, module: Any, context: Context) -> nn.Module | None:
+    if isinstance(module, nn.Linear):
+        return Linear(module.weight, module.bias, context)
+    if isinstance(module, Conv1D):
+        return Linear(module.weight.T, module.bias, context)
+    if isinstance(module, nn.Embedding):  # of positions
+        return module.float()
+    if is_norm(module):
+        return Norm(module, context)
+    if type(module).__name__.endswith("TopKRouter"):
+        return Router(module, context)
+    if name == "experts":
+        return Experts(module, context)
+    return None
