@@ -1,29 +1,15 @@
 """A tenant's files, with a note of which were read and of what the tenant should be told."""
 
 import json
-import re
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted
-from lorafleet.adapter_files import is_hidden
+from lorafleet.adapter_files import STEP, find_weights, is_description, is_hidden
 from lorafleet.errors import AdapterRefusedError
 
 MAX_TEXT_BYTES = 64 * 2**20  # the largest tokenizers are about half of this
 LFS_POINTER = b"version https://git-lfs"
-# In order of preference. Only these are opened: a trainer's other files are pickles.
-WEIGHTS = (
-    "adapter_model.safetensors",
-    "adapter_model-*.safetensors",
-    "adapter_model.bin",
-    "adapter_model.pt",
-    "adapters.safetensors",
-    "adapters.npz",
-    "*.gguf",
-    "*.tflite",
-)
-ARCHIVES = ("*.zip", "*.tar", "*.tar.*", "*.tgz")
 
 
 class Upload:
@@ -80,34 +66,19 @@ class Upload:
         return value
 
     def find_weights(self) -> PurePosixPath:
-        """The root's weights, or else those of the one subfolder or of the last checkpoint."""
-        found = self._best_of_each_folder(WEIGHTS) or self._best_of_each_folder(ARCHIVES)
-        # An adapter's subfolders hold its checkpoints, or the reference adapter of a DPO run.
-        folders = [folder for folder in found if found.keys().isdisjoint(folder.parents)]
-        if not folders:
-            raise AdapterRefusedError(
-                "No adapter was found: there is no adapter_model.safetensors. A merged model or "
-                f"an archive is not an adapter. {SAVE_WITH_PEFT}"
-            )
-        folder = folders[0] if len(folders) == 1 else _last_checkpoint(folders)
-        if folder.parts:
-            self.warnings.append(f"The adapter was taken from the subfolder {quoted(str(folder))}.")
-        return found[folder]
-
-    def _best_of_each_folder(self, patterns: tuple[str, ...]) -> dict[PurePosixPath, PurePosixPath]:
-        best: dict[PurePosixPath, PurePosixPath] = {}
-        for pattern in patterns:
-            for file in self.files:
-                if fnmatchcase(file.name, pattern):
-                    best.setdefault(file.parent, file)
-        return best
-
-
-def _last_checkpoint(folders: list[PurePosixPath]) -> PurePosixPath:
-    of_one_run = len({folder.parent for folder in folders}) == 1
-    if of_one_run and all(re.fullmatch(r"checkpoint-[0-9]+", folder.name) for folder in folders):
-        return max(folders, key=lambda folder: int(folder.name.removeprefix("checkpoint-")))
-    raise AdapterRefusedError(
-        f"There are {len(folders)} adapters, in {quoted(sorted(map(str, folders)))}. "
-        "Push the subfolder of the one you mean."
-    )
+        """By the names that trainers give them. A file pushed by itself may have any name."""
+        weights = find_weights(self.files)
+        if weights is None:
+            others = [file for file in self.files if not is_description(file)]
+            if len(others) != 1:
+                raise AdapterRefusedError(
+                    "No adapter was found: there is no adapter_model.safetensors, nor the weights "
+                    f"of another known format. A merged model is not an adapter. {SAVE_WITH_PEFT}"
+                )
+            [weights] = others
+        if weights.parent.parts:
+            folder = quoted(str(weights.parent))
+            self.warnings.append(f"The adapter was taken from the subfolder {folder}.")
+        if STEP.search(weights.name):
+            self.warnings.append(f"The adapter was taken from the snapshot {quoted(weights.name)}.")
+        return weights

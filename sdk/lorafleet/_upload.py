@@ -1,16 +1,18 @@
 """Turns the source of a push into the messages that carry it."""
 
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from lorafleet._wire import encoding
-from lorafleet.adapter_files import is_hidden, wanted
+from lorafleet.adapter_files import PISSA_UNCONVERTED, is_hidden, wanted, with_companions
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import OnProgress
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader, UploadedFile
 
 CHUNK_BYTES = 1 << 20
+SCHEMES = ("hf", "s3", "gs")
 
 
 class Upload:
@@ -22,8 +24,9 @@ class Upload:
         source: str | os.PathLike[str],
         base: str | None,
         on_progress: OnProgress | None,
+        hub_token: str | None = None,
     ) -> None:
-        uri = source if isinstance(source, str) and source.startswith("hf://") else ""
+        uri = _uri(source)
         self._files = {} if uri else _choose_files(Path(source).expanduser())
         self._on_progress = on_progress or (lambda sent, total: None)
         with encoding("the push"):
@@ -31,7 +34,9 @@ class Upload:
                 UploadedFile(path=path, size_bytes=file.stat().st_size)
                 for path, file in self._files.items()
             ]
-            self._header = PushHeader(name=name, base=base or "", files=listed, uri=uri)
+            self._header = PushHeader(
+                name=name, base=base or "", files=listed, uri=uri, hub_token=hub_token or ""
+            )
         # gRPC cancels a call whose messages raise, but hides the cause. It is kept here.
         self.failure: Exception | None = None
 
@@ -49,21 +54,40 @@ class Upload:
             raise
 
 
+def _uri(source: str | os.PathLike[str]) -> str:
+    """Empty for a local path."""
+    match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", source) if isinstance(source, str) else None
+    if match and match[1] not in SCHEMES:
+        raise InvalidRequestError(
+            f"The fleet does not fetch from {match[0]} addresses. Download the adapter and push "
+            "its path, or name it as hf://owner/repo, s3://bucket/prefix or gs://bucket/prefix."
+        )
+    return match.string if match else ""
+
+
 def _choose_files(source: Path) -> dict[str, Path]:
     if source.is_file():
-        return {source.name: source}
-    if not source.is_dir():
+        folder = source.parent
+        beside = (PurePosixPath(file.name) for file in folder.iterdir() if file.is_file())
+        chosen = sorted(map(str, with_companions(PurePosixPath(source.name), beside)))
+    elif source.is_dir():
+        folder = source
+        chosen = wanted(file.relative_to(source).as_posix() for file in _walk(source))
+    else:
         raise InvalidRequestError(
             f"There is no folder or file at {source}. For an adapter on the Hugging Face Hub, "
             "write hf://owner/repo."
         )
-    chosen = wanted(file.relative_to(source).as_posix() for file in _walk(source))
     if not chosen:
         raise InvalidRequestError(
             f"{source} holds no adapter. Expected adapter_config.json and "
-            "adapter_model.safetensors, as PEFT's save_pretrained writes them."
+            "adapter_model.safetensors, as PEFT's save_pretrained writes them. If the weights "
+            "have another name, push that file."
         )
-    return {path: source / path for path in chosen}
+    # The fleet can tell these from plain adapters only by their folder's name.
+    name = folder.resolve().name
+    prefix = f"{name}/" if name in PISSA_UNCONVERTED else ""
+    return {prefix + path: folder / path for path in chosen}
 
 
 def _walk(folder: Path) -> Iterator[Path]:

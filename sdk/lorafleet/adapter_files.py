@@ -1,45 +1,120 @@
-"""Which files of a trainer's output folder can matter to serving its adapter."""
+"""Finds the adapter among a trainer's files, and the files that matter to serving it.
 
+It goes by names alone, so that nothing else need be uploaded, downloaded or unpacked.
+"""
+
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from lorafleet.errors import AdapterRefusedError
+
+CONFIG = "adapter_config.json"
+SHARDS = "adapter_model-*-of-*"
+INDEXES = ("adapter_model.*.index.json", "model.safetensors.index.json")
+# In order of preference. torchtune's own file comes before the PEFT copy that it writes beside
+# it, because that copy has rows out of order for Qwen2 and for DoRA.
 WEIGHTS = (
-    "adapter_model*",
-    # Other formats' adapters go along so that the fleet can say which format it was given.
-    "*.gguf",
-    "*.tflite",
+    "adapter_model.pt",
+    "adapter_[0-9]*.pt",
+    "adapter_model.safetensors",
+    SHARDS,
+    "adapter_model.bin",
     "adapters.safetensors",
+    "[0-9]*_adapters.safetensors",
     "adapters.npz",
+    "[0-9]*_adapters.npz",
 )
-DESCRIPTIONS = (
-    "adapter_config.json",
-    "*.safetensors.index.json",
+# These have no fixed name and may be whole models, so they count only where there is no other.
+CONVERTED = ("*.gguf", "*.tflite")
+ARCHIVES = ("*.zip", "*.tar", "*.tar.*", "*.tgz")
+TEXT_FILES = (
     "tokenizer*.json",
     "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.*",
     "generation_config.json",
 )
+# LLaMA-Factory's copies of a PiSSA adapter. Only the folder's name tells which is converted.
+PISSA_CONVERTED = "pissa_converted"
+PISSA_UNCONVERTED = ("pissa_init", "pissa_backup")
+BY_PRODUCTS = ("ref", *PISSA_UNCONVERTED)  # `ref` is the frozen reference of DPO or GRPO
+STEP = re.compile(
+    r"(?:(?<=\bcheckpoint-)|(?<=\bepoch_))[0-9]{1,18}(?=/)"
+    r"|(?<=\badapter_)[0-9]{1,18}(?=\.pt$)|\b[0-9]{1,18}(?=_adapters\.)"
+)
 
 
 def wanted(paths: Iterable[str]) -> list[str]:
-    """Chooses among relative POSIX paths, and returns the chosen ones sorted."""
-    files = [
+    """Chooses among relative POSIX paths, and returns the chosen ones sorted: none, if no adapter.
+
+    Raises AdapterRefusedError if there are several adapters and none is plainly the one meant.
+    """
+    files = [file for file in map(PurePosixPath, paths) if not any(map(is_hidden, file.parts))]
+    weights = find_weights(files)
+    return sorted(map(str, with_companions(weights, files))) if weights else []
+
+
+def find_weights(files: list[PurePosixPath]) -> PurePosixPath | None:
+    """The outermost adapter, or the last checkpoint of a run. Raises as `wanted` does."""
+    found = _best(files, WEIGHTS) or _best(files, CONVERTED) or _best(files, ARCHIVES)
+    found = [file for file in found if file.parent.name not in BY_PRODUCTS] or found
+    converted = {file.parent.parent for file in found if file.parent.name == PISSA_CONVERTED}
+    found = [
         file
-        for file in map(PurePosixPath, paths)
-        if _matches(file, WEIGHTS + DESCRIPTIONS) and not any(map(is_hidden, file.parts))
+        for file in found
+        if file.parent.name == PISSA_CONVERTED or converted.isdisjoint(file.parents)
     ]
-    at_root = [file for file in files if len(file.parts) == 1]
     # Beside finished weights, subfolders hold earlier checkpoints of the same run.
-    if any(_matches(file, WEIGHTS) for file in at_root):
-        files = at_root
-    return sorted(map(str, files))
+    folders = {file.parent for file in found}
+    found = [file for file in found if folders.isdisjoint(file.parent.parents)]
+
+    if len({STEP.sub("", str(file)) for file in found}) > 1:
+        by_folder = len({file.parent for file in found}) == len(found)
+        names = sorted(str(file.parent if by_folder else file) for file in found)
+        raise AdapterRefusedError(
+            f"There are {len(names)} adapters, in {names!r:.300}. "
+            f"Push the {'subfolder' if by_folder else 'file'} of the one you mean."
+        )
+    return max(found, key=lambda file: list(map(int, STEP.findall(str(file)))), default=None)
+
+
+def with_companions(weights: PurePosixPath, files: Iterable[PurePosixPath]) -> set[PurePosixPath]:
+    """A weights file, and whichever of the files are read along with it."""
+    if _matches(weights, CONVERTED + ARCHIVES):
+        return {weights}
+    beside = (CONFIG, SHARDS, *INDEXES) if _matches(weights, (SHARDS,)) else (CONFIG,)
+    return {weights} | {
+        file
+        for file in files
+        if (file.parent == weights.parent and _matches(file, beside))
+        or (file.parent in weights.parents and _matches(file, TEXT_FILES))
+    }
+
+
+def is_description(file: PurePosixPath) -> bool:
+    return _matches(file, (CONFIG, *INDEXES, *TEXT_FILES))
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
+
+
+def _best(files: list[PurePosixPath], patterns: tuple[str, ...]) -> list[PurePosixPath]:
+    """In each folder, what matches the first pattern that anything does. Of shards, the first."""
+    best: dict[PurePosixPath, list[PurePosixPath]] = {}
+    for pattern in reversed(patterns):
+        matching: dict[PurePosixPath, list[PurePosixPath]] = {}
+        for file in files:
+            if fnmatchcase(file.name, pattern):
+                matching.setdefault(file.parent, []).append(file)
+        for folder, found in matching.items():
+            best[folder] = [min(found)] if pattern == SHARDS else found
+    return [file for found in best.values() for file in found]
 
 
 def _matches(file: PurePosixPath, patterns: tuple[str, ...]) -> bool:

@@ -1,6 +1,8 @@
 import pytest
 
+from lorafleet._upload import Upload
 from lorafleet.adapter_files import wanted
+from lorafleet.errors import AdapterRefusedError, InvalidRequestError
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
@@ -26,6 +28,86 @@ def test_hidden_files_never_count(path):
     assert wanted([path]) == []
 
 
-@pytest.mark.parametrize("path", ["lora.gguf", "a.tflite", "adapters.npz", "adapters.safetensors"])
-def test_other_formats_go_along_to_be_named(path):
-    assert wanted([path]) == [path]
+@pytest.mark.parametrize(
+    ("folders", "chosen"),
+    [
+        (["checkpoint-9", "checkpoint-100", "checkpoint-20"], "checkpoint-100"),
+        (["run/epoch_9", "run/epoch_10"], "run/epoch_10"),
+        (["checkpoint-2/ref", "checkpoint-2/train", "checkpoint-1/train"], "checkpoint-2/train"),
+        (["ref"], "ref"),
+        (["pissa_init", "checkpoint-1"], "checkpoint-1"),
+        ([".", "checkpoint-1", "pissa_backup", "pissa_converted"], "pissa_converted"),
+    ],
+)
+def test_only_the_folder_that_will_be_used_goes(folders, chosen):
+    names = [*ADAPTER, "optimizer.pt", "tokenizer.json"]
+    paths = [f"{folder}/{name}" for folder in folders for name in names]
+    in_folders = [path for path in wanted(paths) if "/" in path]
+    assert in_folders == [f"{chosen}/{name}" for name in [*ADAPTER, "tokenizer.json"]]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "others"),
+    [
+        ("adapters.safetensors", ["0000100_adapters.safetensors"]),
+        ("0001000_adapters.safetensors", ["0000900_adapters.safetensors"]),
+        ("adapters.npz", []),
+        ("adapter_model.pt", ["adapter_model.safetensors", "model.safetensors.index.json"]),
+        ("adapter_10.pt", ["adapter_9.pt", "hf_model_0001_0.pt"]),
+        ("adapter_model.safetensors", ["adapter_model.bin", "model.Q4.gguf", "copy.zip"]),
+    ],
+)
+def test_one_weights_file_goes_with_its_config(chosen, others):
+    files = {chosen, "adapter_config.json"}
+    assert set(wanted([*others, *files])) == files
+
+
+@pytest.mark.parametrize("path", ["lora.gguf", "a.tflite", "a.zip", "a.tar.gz"])
+def test_a_self_contained_file_goes_alone(path):
+    assert wanted([path, "adapter_config.json", "tokenizer.json"]) == [path]
+
+
+@pytest.mark.parametrize("index", ["model", "adapter_model"])
+def test_shards_go_with_their_index_and_every_tokenizer_file(index):
+    shards = [f"adapter_model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    text = ["vocab.json", "merges.txt", "tokenizer_config.json", "chat_template.jinja"]
+    files = sorted([*shards, *text, "adapter_config.json", f"{index}.safetensors.index.json"])
+    assert wanted([*files, "rng_state.pth"]) == files
+
+
+def test_a_choice_between_files_is_left_to_the_tenant():
+    with pytest.raises(AdapterRefusedError, match=r"\['a.gguf', 'b.gguf'\]. Push the file"):
+        wanted(["b.gguf", "a.gguf"])
+
+
+def header_of(source, hub_token=None):
+    return next(Upload("a", source, None, None, hub_token).messages()).header
+
+
+@pytest.mark.parametrize(
+    ("name", "companions"),
+    [("best.bin", ["adapter_config.json", "vocab.json"]), ("a.gguf", []), ("a.tar.gz", [])],
+)
+def test_a_single_file_takes_what_it_needs(folder, name, companions):
+    (folder / name).write_text("weights")
+    (folder / "vocab.json").write_text("{}")
+    assert {file.path for file in header_of(folder / name).files} == {name, *companions}
+
+
+@pytest.mark.parametrize("source", [".", "adapter_model.safetensors"])
+def test_an_unconverted_pissa_folder_keeps_its_name(folder, source):
+    files = header_of(folder.rename(folder.with_name("pissa_init")) / source).files
+    assert [file.path for file in files] == [f"pissa_init/{name}" for name in ADAPTER]
+
+
+@pytest.mark.parametrize("uri", ["hf://owner/repo@v1/sub", "s3://bucket/run", "gs://bucket/run"])
+def test_a_remote_source_is_left_to_the_fleet(uri):
+    header = header_of(uri, "secret")
+    assert (header.uri, header.hub_token, list(header.files)) == (uri, "secret", [])
+
+
+@pytest.mark.parametrize("scheme", ["https://", "file://", "git+ssh://"])
+def test_other_addresses_are_refused(scheme):
+    with pytest.raises(InvalidRequestError, match="hf://owner/repo") as refused:
+        header_of(f"{scheme}example.invalid/adapter")
+    assert scheme in str(refused.value)

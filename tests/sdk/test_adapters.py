@@ -33,9 +33,9 @@ def test_links_to_files_are_followed_and_links_to_folders_are_not(scripted, clie
     assert scripted.chunks == [b"weights"]
 
 
-def test_a_single_file_goes_alone(scripted, client, folder):
+def test_a_single_file_goes_with_its_config(scripted, client, folder):
     client.model("a").push(str(folder / WEIGHTS))
-    assert [file.path for file in scripted.requests[0].files] == [WEIGHTS]
+    assert [file.path for file in scripted.requests[0].files] == ["adapter_config.json", WEIGHTS]
 
 
 def test_a_hub_id_is_left_to_the_fleet(scripted, client):

@@ -44,6 +44,23 @@ def test_a_choice_between_adapters_is_left_to_the_tenant(tmp_path, folders):
     assert str(folders) in str(refused.value)
 
 
+def test_a_file_by_itself_may_have_any_name(tmp_path):
+    for name in ["best", "adapter_config.json", "tokenizer.json", ".DS_Store"]:
+        (tmp_path / name).touch()
+    assert Upload(tmp_path).find_weights() == PurePosixPath("best")
+    (tmp_path / "optimizer.pt").touch()
+    with pytest.raises(AdapterRefusedError, match="No adapter was found"):
+        Upload(tmp_path).find_weights()
+
+
+def test_taking_a_snapshot_is_said(tmp_path):
+    for step in (900, 1000):
+        (tmp_path / f"{step:07}_adapters.safetensors").touch()
+    upload = Upload(tmp_path)
+    assert upload.find_weights().name == "0001000_adapters.safetensors"
+    assert "0001000_adapters.safetensors" in upload.warnings[0]
+
+
 def test_an_unconverted_pissa_folder_is_known_by_its_name(tmp_path):
     with pytest.raises(AdapterRefusedError, match="pissa_converted"):
         read_config(upload_with_adapters_in(tmp_path, "pissa_init"), PurePosixPath("pissa_init"))
