@@ -6,7 +6,6 @@ from typing import Literal
 from adapter_store.base_weights import BaseWeights
 from adapter_store.formats.canonical import Adapter
 from adapter_store.records import Base
-from lorafleet.errors import InvalidRequestError
 
 Format = Literal["peft", "gguf", "litert"]
 
@@ -19,5 +18,24 @@ def export(
     tokenizer: Path,
     folder: Path,
 ) -> None:
-    """Fills the folder, or raises InvalidRequestError if the format cannot hold the adapter."""
-    raise InvalidRequestError(f"There is no writer for {format}.")
+    """Fills the folder, or raises InvalidRequestError if the format cannot hold the adapter.
+
+    `tokenizer` is the tokenizer.json that the adapter uses. Neither that error nor
+    WeightsNeededError leaves a file behind. Each writer's library is imported only when needed.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    match format:
+        case "peft":
+            from adapter_store.formats.export import peft, text
+
+            peft.write(adapter, base, weights, folder)
+            if adapter.header.text:
+                text.write(adapter.header.text, tokenizer, folder)
+        case "gguf":
+            from adapter_store.formats.export import llama_cpp
+
+            llama_cpp.write(adapter, base, folder / "adapter.gguf")
+        case "litert":
+            from adapter_store.formats.export import litert
+
+            litert.write(adapter, base, folder / "adapter.tflite")

@@ -1,0 +1,21 @@
+"""Refuses what GGUF and LiteRT cannot hold, rather than write a file that answers differently."""
+
+from collections.abc import Set
+
+from adapter_store.formats.canonical import Adapter
+from adapter_store.records import Base, Feature
+from lorafleet.errors import InvalidRequestError
+
+
+def require_within(format: str, features: Set[Feature], adapter: Adapter, base: Base) -> None:
+    if others := adapter.features(base) - features:
+        raise cannot_hold(format, ", ".join(sorted(others)))
+    if adapter.header.text:
+        raise cannot_hold(format, "its own tokenizer, chat template or stop tokens")
+
+
+def cannot_hold(format: str, what: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"This adapter has {what}, which {format} cannot hold. Pull it as PEFT; merge that into "
+        "the base and convert the whole model if you need this format."
+    )

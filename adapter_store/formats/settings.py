@@ -1,0 +1,52 @@
+"""The settings that give the scale of a GGUF, MLX or torchtune adapter."""
+
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from adapter_store.formats.draft import Draft
+from adapter_store.formats.messages import SAME_CONFIG, quoted
+from adapter_store.formats.upload import Upload
+from adapter_store.records import Record
+from lorafleet.adapter_files import CONFIG
+from lorafleet.errors import AdapterRefusedError
+
+Settings = TypeVar("Settings", bound=Record)
+
+
+def read_beside(
+    kind: type[Settings], upload: Upload, weights: PurePosixPath, remedy: str
+) -> Settings:
+    file = weights.with_name(CONFIG)
+    if file not in upload.files:
+        raise AdapterRefusedError(
+            f"{quoted(str(weights))} does not hold its scale, and there is no {CONFIG}. {remedy}"
+        )
+    return validated(kind, upload.read_json(file), file, remedy)
+
+
+def validated(
+    kind: type[Settings], values: dict[str, Any], file: PurePosixPath, remedy: str
+) -> Settings:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        wrong = f"holds {quoted(problem['input'])}. {problem['msg']}"
+        raise AdapterRefusedError(
+            f"In {quoted(str(file))}, {key} "
+            f"{'is missing' if problem['type'] == 'missing' else wrong}. {remedy}"
+        ) from error
+
+
+def require_rank(drafts: Iterable[Draft], rank: int | None) -> None:
+    """A config that gives another rank than the tensors have is another run's."""
+    for a in (draft.a for draft in drafts):
+        if rank and a and len(a.shape) > 1 and a.shape[-2] != rank:
+            raise AdapterRefusedError(
+                f"The tensor {quoted(a.key)} has rank {a.shape[-2]}, but {CONFIG} gives "
+                f"{quoted(rank)}, so its scale is in doubt. {SAME_CONFIG}"
+            )
