@@ -43,8 +43,11 @@ def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, byte
         architecture=type(model).__name__,
         context_length=context_length,
         vocab_size=text_config.vocab_size,
+        num_tokens=min(len(tokenizer), text_config.vocab_size),
         num_heads=num_heads,
         num_kv_heads=getattr(text_config, "num_key_value_heads", None) or num_heads,
+        model_type=text_config.model_type,
+        is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         quantization=(getattr(config, "quantization_config", None) or {}).get("quant_method"),
         modules=dict(_modules(model)),
         text=TextFormat(
@@ -83,22 +86,34 @@ def _modules(model: Any) -> Iterator[tuple[str, Module]]:
     decoder = set(model.get_decoder().modules())  # leaves out vision and audio towers
     for path, module in model.named_modules():
         if module is model.get_output_embeddings():
-            yield path, Module(kind="head", shape=module.weight.shape)
+            yield path, _module("head", module)
         elif module is model.get_input_embeddings():
-            yield path, Module(kind="embedding", shape=module.weight.shape)
+            yield path, _module("embedding", module)
         elif module in decoder:
             yield from _decoder_parts(path, module)
 
 
 def _decoder_parts(path: str, module: Any) -> Iterator[tuple[str, Module]]:
-    if isinstance(module, torch.nn.Linear):
-        yield path, Module(kind="linear", shape=(module.out_features, module.in_features))
-    elif isinstance(module, Conv1D):
-        yield path, Module(kind="linear", shape=(module.nf, module.nx))
-    elif "Norm" in type(module).__name__ and getattr(module, "weight", None) is not None:
-        yield path, Module(kind="norm", shape=module.weight.shape)
-    elif path.endswith(".experts"):
+    if path.endswith(".experts"):
+        is_transposed = getattr(module, "is_transposed", False)
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.ndim == 3:
-                weight = parameter.mT if getattr(module, "is_transposed", False) else parameter
-                yield f"{path}.{name}", Module(kind="experts", shape=weight.shape)
+                shape = (parameter.mT if is_transposed else parameter).shape
+                stack = Module(kind="experts", shape=shape, is_transposed=is_transposed)
+                yield f"{path}.{name}", stack
+    elif isinstance(module, torch.nn.Linear | Conv1D):
+        yield path, _module("linear", module)
+    elif isinstance(getattr(module, "weight", None), torch.Tensor):
+        name = type(module).__name__
+        kind = "norm" if "Norm" in name else "experts" if name.endswith("Router") else "other"
+        yield path, _module(kind, module)
+
+
+def _module(kind: Any, module: Any) -> Module:
+    is_transposed = isinstance(module, Conv1D)
+    return Module(
+        kind=kind,
+        shape=(module.weight.T if is_transposed else module.weight).shape,
+        has_bias=isinstance(getattr(module, "bias", None), torch.Tensor),
+        is_transposed=is_transposed,
+    )

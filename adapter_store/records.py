@@ -29,10 +29,17 @@ class Feature(StrEnum):
 class Module(Record):
     """A module of a base model that an adapter can change."""
 
-    kind: Literal["linear", "embedding", "head", "experts", "norm"]
+    kind: Literal["linear", "embedding", "head", "experts", "norm", "other"]  # other: only compared
     # [out, in] for a linear layer or head, however the checkpoint stores it; [vocabulary, hidden]
-    # for an embedding; [experts, out, in]; [hidden] for a norm.
+    # for an embedding; [experts, out, in], or [experts, in] for their router; [hidden] for a norm.
     shape: tuple[int, ...]
+    has_bias: bool = False
+    is_transposed: bool = False  # the checkpoint has its last two axes the other way round
+
+    @property
+    def is_stack(self) -> bool:
+        """Of experts' matrices."""
+        return self.kind == "experts" and len(self.shape) == 3
 
 
 class TextFormat(Record):
@@ -53,8 +60,11 @@ class Base(Record):
     architecture: str
     context_length: int
     vocab_size: int
+    num_tokens: int | None = None  # the tokenizer's. The vocabulary may be padded beyond them
     num_heads: int = 1
     num_kv_heads: int = 1
+    model_type: str = ""  # of the text decoder, as in config.json
+    is_tied: bool = False  # the head shares the embedding's weight
     quantization: str | None = None  # the checkpoint's own method
     modules: dict[str, Module]  # by transformers' module path
     text: TextFormat

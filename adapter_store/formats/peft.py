@@ -1,77 +1,76 @@
-"""Reads PEFT's safetensors folders."""
+"""Reads what PEFT saves, and what other trainers save in its layout."""
 
-import re
+from dataclasses import replace
 from pathlib import PurePosixPath
 
-import numpy as np
-
-from adapter_store.formats.canonical import Update
-from adapter_store.formats.messages import quoted, unsupported
-from adapter_store.formats.peft_config import Scaling, read_config, scalings
-from adapter_store.formats.peft_keys import Pair, pair_factors
-from adapter_store.formats.tensor_file import TensorFile
+from adapter_store.formats import peft_vocabulary
+from adapter_store.formats.draft import Draft, Saved
+from adapter_store.formats.folding.sites import Site, Sites
+from adapter_store.formats.messages import quoted
+from adapter_store.formats.peft_config import Config, read_config
+from adapter_store.formats.peft_experts import name_parameters, unpack_experts
+from adapter_store.formats.peft_keys import Found, sort_tensors
+from adapter_store.formats.peft_scales import Scaling, scalings
+from adapter_store.formats.peft_variants import as_plain_lora
+from adapter_store.formats.tensor_file import open_tensors
 from adapter_store.formats.upload import Upload
 from adapter_store.records import Base
-from lorafleet.errors import AdapterRefusedError
 
-QUANTISATION_SUFFIX = re.compile(r"(-(unsloth|bnb|[48]bit|int[48]|fp8|gptq|awq))+$")
+TORCHTUNE_KEYS = {"r", "lora_alpha", "target_modules", "peft_type", "base_model_name_or_path"}
 
 
-def read_updates(upload: Upload, weights: PurePosixPath, base: Base) -> dict[str, Update]:
-    if weights.match("adapter_model-*"):
-        remedy = "Save it as one adapter_model.safetensors."
-        raise unsupported("sharded weights", quoted(str(weights)), remedy)
+def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
     config = read_config(upload, weights.parent)
-    tensors = TensorFile(upload.use(weights))
-    pairs = pair_factors(tensors.keys, base)
-    scaling = scalings(config, (pair.saved_path for pair in pairs.values()), upload)
-    for path, pair in pairs.items():
-        _check_shapes(tensors, pair, scaling[pair.saved_path].rank, base, path)
+    modules = sort_tensors(open_tensors(upload, weights), upload.warnings)
+    modules = name_parameters(modules, config, base)
+    scaling = scalings(config, [found.name for found in modules.values()], upload.warnings)
+    sites = Sites(base)
+    drafts = {
+        path: _draft(found, sites.find(path), scaling[found.name], config, base)
+        for path, found in modules.items()
+    }
+    drafts = peft_vocabulary.complete(drafts, modules, config, base)
+    _note_unscaled_embedding(drafts, config, base, upload.warnings)
+    _note_torchtune_faults(drafts, config, base, upload.warnings)
+    activation_tokens = config.alora_invocation_tokens or ()
+    return Saved("PEFT", drafts, config.base_model_name_or_path, activation_tokens)
 
-    trained_on = config.base_model_name_or_path
-    if trained_on and _model_name(trained_on) not in (_model_name(base.id), base.commit):
-        upload.warnings.append(
-            f"The adapter names {quoted(trained_on)} as its base, not {base.id}. Its shapes fit, "
-            "but it answers as trained only if the two have the same weights."
+
+def _draft(found: Found, site: Site | None, scaling: Scaling, config: Config, base: Base) -> Draft:
+    """Folding refuses what fits no module of the base, so that passes through unchanged."""
+    draft = replace(found.draft(), scale=scaling.scale)
+    if site is None:
+        return draft
+    if draft.weight and site.module.is_transposed:
+        draft.weight = draft.weight.transposed()
+    if site.module.is_stack:
+        draft = unpack_experts(draft, site, config, base.model_type)
+    return as_plain_lora(draft, found, site.module, scaling.rank, config)
+
+
+def _note_torchtune_faults(
+    drafts: dict[str, Draft], config: Config, base: Base, warnings: list[str]
+) -> None:
+    """Its export reorders the rows of B for q and k, whatever the model, but never a magnitude."""
+    if not config.saved_keys <= TORCHTUNE_KEYS:
+        return
+    for path, draft in drafts.items():
+        if path.endswith(("q_proj", "k_proj")) and (draft.magnitude or base.model_type == "qwen2"):
+            warnings.append(
+                f"This looks like torchtune's PEFT export, which may misorder the rows of "
+                f"{quoted(path)} for DoRA and for Qwen2. It is served as PEFT would serve it. If "
+                "it answers worse than in training, push torchtune's own adapter_model.pt."
+            )
+            return
+
+
+def _note_unscaled_embedding(
+    drafts: dict[str, Draft], config: Config, base: Base, warnings: list[str]
+) -> None:
+    """PEFT began to scale an embedding's update in 0.18, which also began to note its version."""
+    is_changed = any(d.a or d.rows for path, d in drafts.items() if path.endswith("embed_tokens"))
+    if is_changed and base.model_type.startswith("gemma3") and not config.peft_version:
+        warnings.append(
+            "Before 0.18, PEFT left Gemma 3's embedding scale off its changes to the embedding, "
+            "and this adapter names no peft_version. It is served as PEFT serves it now."
         )
-    return {path: _fold(tensors, pair, scaling[pair.saved_path]) for path, pair in pairs.items()}
-
-
-def _check_shapes(tensors: TensorFile, pair: Pair, rank: int, base: Base, path: str) -> None:
-    outputs, inputs = base.modules[path].shape
-    for key, expected, width_axis in [(pair.a, (rank, inputs), 1), (pair.b, (outputs, rank), 0)]:
-        shape = tensors.shape(key)
-        found = f"The tensor {quoted(key)} has the shape {quoted(list(shape))}"
-        if len(shape) != 2 or 0 in shape:
-            raise AdapterRefusedError(
-                f"{found}, as in a ZeRO-3 or FSDP save that was not gathered. Gather the weights "
-                "and save again."
-            )
-        if shape[width_axis] != expected[width_axis]:
-            raise AdapterRefusedError(
-                f"{found}, but {base.id} needs {list(expected)}. Push the adapter to the base it "
-                "was trained on."
-            )
-        if shape != expected:
-            raise AdapterRefusedError(
-                f"{found}, but adapter_config.json gives it rank {rank}, so its scale is in doubt. "
-                "Push the config that was saved with these weights."
-            )
-
-
-def _fold(tensors: TensorFile, pair: Pair, scaling: Scaling) -> Update:
-    b = tensors.read(pair.b)
-    with np.errstate(over="ignore", invalid="ignore"):
-        b *= np.float32(scaling.scale)
-    if not np.isfinite(b).all():
-        raise AdapterRefusedError(
-            f"The tensor {quoted(pair.b)} overflows float32 at the scale {scaling.scale:g}. "
-            "Check lora_alpha in adapter_config.json."
-        )
-    return Update(a=tensors.read(pair.a), b=b)
-
-
-def _model_name(id_or_path: str) -> str:
-    """What stays the same among a model's mirrors, local copies and quantised forms."""
-    name = id_or_path.replace("\\", "/").rstrip("/").rpartition("/")[2]
-    return QUANTISATION_SUFFIX.sub("", name[-200:].lower())

@@ -1,114 +1,124 @@
-"""Accounts for every tensor name in a PEFT file: a factor of a known module, or a refusal."""
+"""Accounts for every tensor name in a PEFT file: a part of a module, ignored, or a refusal."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from adapter_store.formats.draft import Draft, Stored
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted, unsupported
-from adapter_store.records import Base
+from adapter_store.module_names import TORCH_WRAPPERS
 from lorafleet.errors import AdapterRefusedError
 
-# A raw state_dict() keeps the adapter's name before "weight".
-FACTOR = re.compile(r"(?P<path>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
-TRAINING_ONLY = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
-# The first match names the feature.
-FEATURE_OF_KEY = {
-    r"(^|\.)(score|classifier|v_head|qa_outputs)\.": "a classifier head",
-    r"\.lora_magnitude_vector": "DoRA",
-    r"\.lora_embedding_[AB]": "LoRA on the embedding",
-    r"\.trainable_tokens_delta": "trainable tokens",
-    r"\.lora_[ab]$": "the MLX format",
-    r"\.lora_[ab]\.weight$": "torchtune's own format",
-    r"\.bias$": "trained biases",
-    r"(^|\.)(lm_head|embed_out)\.lora_": "LoRA on the head",
+MAX_KEY_LENGTH = 1000
+
+NAME = r"(\.(?!weight$|bias$)(?P<name>[^.]+))?"  # a raw state_dict() keeps the adapter's name
+PART_OF_ENDING = {
+    re.compile(rf"\.lora_A{NAME}\.weight$"): "a",
+    re.compile(rf"\.lora_B{NAME}\.weight$"): "b",
+    re.compile(rf"\.lora_B{NAME}\.bias$"): "b_bias",
+    re.compile(rf"\.lora_embedding_A{NAME}$"): "a",
+    re.compile(rf"\.lora_embedding_B{NAME}$"): "b",
+    re.compile(rf"\.lora_magnitude_vector{NAME}(\.weight)?$"): "magnitude",
+    re.compile(rf"\.lora_diag{NAME}$"): "diagonal",
+    re.compile(rf"\.token_adapter\.trainable_tokens_delta{NAME}$"): "rows",
 }
-REMEDY_OF_FEATURE = {
-    "a classifier head": "Only text generation is served: train with task_type='CAUSAL_LM'.",
-    "the MLX format": SAVE_WITH_PEFT,
-    "torchtune's own format": "Push torchtune's PEFT export instead.",
-}
+# A whole parameter: of the copy that modules_to_save trains, of the module beneath, or unmarked.
+PARAMETER = re.compile(r"\.(?P<part>weight|bias)$|(?<=\.gate_up_proj)$|(?<=\.down_proj)$")
+TRAINED = re.compile(rf"\.modules_to_save{NAME}(?=\.)")
+BENEATH = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
+
+WITHOUT_EFFECT = re.compile(
+    r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
+    r"|\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$"  # constants, in older releases
+)
+TOWER = re.compile(
+    r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|embed_(vision|audio)"
+    r"|(multi_modal|mm)_projector|connector)\."
+)
+CLASSIFIER = re.compile(r"(^|\.)(score|classifier|v_head|qa_outputs)\.")
 
 
-@dataclass(frozen=True)
-class Pair:
-    saved_path: str  # as PEFT knew the module, which is what its patterns were matched against
-    a: str
-    b: str
+@dataclass
+class Found:
+    """One module's tensors."""
+
+    name: str  # as PEFT knew the module, which is what its patterns were matched against
+    parts: dict[str, Stored] = field(default_factory=dict)
+
+    def draft(self) -> Draft:
+        get = self.parts.get
+        return Draft(
+            a=get("a"),
+            b=get("b"),
+            magnitude=get("magnitude"),
+            b_bias=get("b_bias"),
+            rows=get("rows"),
+            weight=get("trained weight") or get("weight") or get("frozen weight"),
+            bias=get("trained bias") or get("bias") or get("frozen bias"),
+        )
 
 
-def pair_factors(keys: list[str], base: Base) -> dict[str, Pair]:
-    """The keys of each adapted module's two factors, by the base's module path."""
-    _refuse_features(keys)
-    roots = sorted({path.partition(".")[0] for path in base.modules})
-    sides: dict[str, dict[str, str]] = {}
-    saved_paths = {}
-    for key in keys:
-        if TRAINING_ONLY.search(key):
-            continue
-        if not (factor := FACTOR.fullmatch(key)):
-            raise _not_a_factor(key, base, roots)
-        saved_path = _saved_path(factor["path"])
-        path = _base_path(saved_path, base, roots)
-        if path is None:
-            raise AdapterRefusedError(
-                f"The tensor {quoted(key)} adapts a module that {base.id} does not have. "
-                "Push the adapter to the base it was trained on."
-            )
-        if (kind := base.modules[path].kind) != "linear":
-            raise unsupported(f"LoRA on the {kind}", f"the tensor {quoted(key)}")
-        if (other := sides.setdefault(path, {}).setdefault(factor["side"], key)) != key:
-            raise AdapterRefusedError(
-                f"The tensors {quoted(other)} and {quoted(key)} adapt the same module, so the "
-                f"file holds several adapters. {SAVE_WITH_PEFT}"
-            )
-        saved_paths[path] = saved_path
-    if not sides:
+def sort_tensors(tensors: dict[str, Stored], warnings: list[str]) -> dict[str, Found]:
+    """By the module's path, without PEFT's prefix or torch's wrappers."""
+    modules: dict[str, Found] = {}
+    key_of_adapter: dict[str, str] = {}
+    for key in _of_the_decoder(list(tensors), warnings):
+        name, part, adapter = _parse(key)
+        found = modules.setdefault(TORCH_WRAPPERS.sub("", name), Found(name))
+        if (other := found.parts.setdefault(part, tensors[key]).key) != key:
+            raise _several_adapters(other, key)
+        if part == "a":
+            found.name = name
+        if adapter:
+            key_of_adapter[adapter] = key
+    if len(key_of_adapter) > 1:
+        raise _several_adapters(*list(key_of_adapter.values())[:2])
+    return modules
+
+
+def _of_the_decoder(keys: list[str], warnings: list[str]) -> list[str]:
+    if key := next(filter(CLASSIFIER.search, keys), None):
+        remedy = "Only text generation is served: train with task_type='CAUSAL_LM'."
+        raise unsupported("a classifier head", f"the tensor {quoted(key)}", remedy)
+    kept = [key for key in keys if not (TOWER.search(key) or WITHOUT_EFFECT.search(key))]
+    if towers := list(filter(TOWER.search, keys)):
+        if not kept:
+            remedy = "Only text is served: target the language model's layers too."
+            raise unsupported("only an image or audio tower", quoted(towers[0]), remedy)
+        warnings.append(
+            f"{len(towers)} tensors of an image or audio tower were left out, such as "
+            f"{quoted(towers[0])}. Only text is served, and they have no effect on it."
+        )
+    if not kept:
         raise AdapterRefusedError(
             "The weights file holds no LoRA tensors. PEFT writes such a file when the model is "
             "still wrapped by torch.compile, DDP or FSDP: unwrap it and save again."
         )
-    return {path: _pair(saved_paths[path], found) for path, found in sides.items()}
+    return kept
 
 
-def _refuse_features(keys: list[str]) -> None:
-    for pattern, feature in FEATURE_OF_KEY.items():
-        if key := next(filter(re.compile(pattern).search, keys), None):
-            evidence = f"the tensor {quoted(key)}"
-            if feature in REMEDY_OF_FEATURE:
-                raise unsupported(feature, evidence, REMEDY_OF_FEATURE[feature])
-            raise unsupported(feature, evidence)
-
-
-def _not_a_factor(key: str, base: Base, roots: list[str]) -> AdapterRefusedError:
-    module = re.sub(r"(\.(base_layer|original_module|modules_to_save\.[^.]+))?\.weight$", "", key)
-    if _base_path(_saved_path(module), base, roots):
-        return unsupported(
-            "whole saved modules, from modules_to_save or a resized vocabulary",
-            f"the tensor {quoted(key)}",
-        )
-    return AdapterRefusedError(
-        f"The tensor {quoted(key)} is not a LoRA factor, and ignoring it could change the "
-        f"answers. {SAVE_WITH_PEFT}"
+def _parse(key: str) -> tuple[str, str, str | None]:
+    """The module's name, which of its parts this is, and the adapter's name if the key has it."""
+    # Trainers add these wrappers after PEFT has matched its patterns.
+    rest = re.sub(r"\b_(fsdp|checkpoint)_wrapped_module\.", "", key)
+    rest = re.sub(r"^(module\.|_orig_mod\.)*(base_model\.model\.)?", "", rest)
+    if len(key) <= MAX_KEY_LENGTH:
+        for pattern, part in PART_OF_ENDING.items():
+            if ending := pattern.search(rest):
+                return rest[: ending.start()], part, ending["name"]
+        trained = TRAINED.search(rest)
+        owner = "trained " if trained else "frozen " if BENEATH.search(rest) else ""
+        rest = BENEATH.sub("", TRAINED.sub("", rest))
+        if (ending := PARAMETER.search(rest)) and ".lora_" not in rest:
+            part = owner + (ending["part"] or "weight")
+            return rest[: ending.start()], part, trained["name"] if trained else None
+    raise AdapterRefusedError(
+        f"The tensor {quoted(key)} is not a LoRA factor or a module's weight, and ignoring it "
+        f"could change the answers. {SAVE_WITH_PEFT}"
     )
 
 
-def _pair(saved_path: str, sides: dict[str, str]) -> Pair:
-    if len(sides) == 1:
-        ((side, key),) = sides.items()
-        raise AdapterRefusedError(
-            f"The tensor {quoted(key)} is half a pair: its lora_{'B' if side == 'A' else 'A'} is "
-            "missing. Save the adapter again."
-        )
-    return Pair(saved_path, sides["A"], sides["B"])
-
-
-def _saved_path(path: str) -> str:
-    """Without PEFT's own prefix, and without the wrappers that trainers add after PEFT."""
-    path = re.sub(r"\b_(fsdp|checkpoint)_wrapped_module\.", "", path)
-    return re.sub(r"^(module\.|_orig_mod\.)*(base_model\.model\.)?", "", path)
-
-
-def _base_path(saved_path: str, base: Base, roots: list[str]) -> str | None:
-    path = re.sub(r"^(base_model\.model\.)+", "", re.sub(r"\b_orig_mod\.", "", saved_path))
-    # An adapter trained on the backbone alone lacks the backbone's name.
-    candidates = [path, *(f"{root}.{path}" for root in roots)]
-    return next((candidate for candidate in candidates if candidate in base.modules), None)
+def _several_adapters(key: str, other: str) -> AdapterRefusedError:
+    return AdapterRefusedError(
+        f"The tensors {quoted(key)} and {quoted(other)} show that the file holds several "
+        f"adapters. {SAVE_WITH_PEFT}"
+    )

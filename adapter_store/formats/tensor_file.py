@@ -1,54 +1,80 @@
-"""Reads a tenant's safetensors file, one tensor at a time, as float32."""
+"""Opens a tenant's tensors: a safetensors file, its shards, or a PyTorch pickle."""
 
-import json
-from pathlib import Path
+import re
+from functools import partial
+from pathlib import PurePosixPath
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from adapter_store.formats.canonical import Floats
-from adapter_store.formats.messages import quoted
+from adapter_store.formats.draft import Stored
+from adapter_store.formats.messages import damaged, not_floats, quoted
+from adapter_store.formats.row_reader import FLOAT_TYPES, RowReader
+from adapter_store.formats.sniff import Container, sniff
+from adapter_store.formats.upload import Upload
 from lorafleet.errors import AdapterRefusedError
 
-# NumPy has no bfloat16, and importing ml_dtypes for it takes longer than a whole push.
-STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
+INDEXES = ("adapter_model.safetensors.index.json", "model.safetensors.index.json")
+ALL_SHARDS = "Push all the shards of one save."
 
 
-class TensorFile:
-    def __init__(self, path: Path) -> None:
-        try:
-            # Opening proves that the header is sound and that its offsets tile the file.
-            with safe_open(path, framework="numpy") as tensors:
-                self.keys: list[str] = sorted(tensors.keys())
-        except SafetensorError as error:
+def open_tensors(upload: Upload, weights: PurePosixPath) -> dict[str, Stored]:
+    """By key, in order. Given any one shard, it opens them all."""
+    files = _shards(upload, weights)
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        found = _open(upload, file)
+        if repeated := found.keys() & tensors.keys():
             raise AdapterRefusedError(
-                f"{quoted(path.name)} is truncated or damaged ({quoted(str(error))}). "
-                "Save or copy it again."
-            ) from error
-        with path.open("rb") as file:
-            self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            self._data_start = file.tell()
-        self._path = path
-
-    def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._entries[key]["shape"])
-
-    def read(self, key: str) -> Floats:
-        dtype = self._entries[key]["dtype"]
-        if dtype not in STORAGE:
-            raise AdapterRefusedError(
-                f"The tensor {quoted(key)} has the type {dtype}. Save the adapter in float32, "
-                "float16 or bfloat16."
+                f"The tensor {quoted(min(repeated))} is in two shards. {ALL_SHARDS}"
             )
-        start, end = self._entries[key]["data_offsets"]
-        storage = np.dtype(STORAGE[dtype])
-        count = (end - start) // storage.itemsize
-        values = np.fromfile(self._path, storage, count, offset=self._data_start + start)
-        if dtype == "BF16":  # the upper half of a float32
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        if not np.isfinite(values).all():
-            raise AdapterRefusedError(
-                f"The tensor {quoted(key)} holds NaN or infinite values, so training probably "
-                "diverged. Push an earlier checkpoint."
-            )
-        return values.astype(np.float32, copy=False).reshape(self.shape(key))
+        tensors |= found
+    if SHARD.fullmatch(weights.name):
+        _check_index(upload, weights.parent, tensors)
+    return dict(sorted(tensors.items()))
+
+
+def _shards(upload: Upload, weights: PurePosixPath) -> list[PurePosixPath]:
+    if not (name := SHARD.fullmatch(weights.name)):
+        return [weights]
+    stem, count, suffix = name.groups()
+    numbers = range(1, int(count) + 1)
+    shards = [weights.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in numbers]
+    if missing := set(shards).difference(upload.files):
+        raise AdapterRefusedError(f"The shard {quoted(str(min(missing)))} is missing. {ALL_SHARDS}")
+    return shards
+
+
+def _check_index(upload: Upload, folder: PurePosixPath, tensors: dict[str, Stored]) -> None:
+    """The shards' names say which files there are, and an index says what they should hold."""
+    index = next((folder / name for name in INDEXES if folder / name in upload.files), None)
+    if index is None:
+        return
+    listed = upload.read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or listed.keys() != tensors.keys():
+        raise AdapterRefusedError(
+            f"{quoted(str(index))} does not list the tensors that the shards hold. {ALL_SHARDS}"
+        )
+
+
+def _open(upload: Upload, file: PurePosixPath) -> dict[str, Stored]:
+    path = upload.use(file)
+    if sniff(path) is Container.PICKLE:
+        from adapter_store.formats.pickle_file import open_pickle  # torch takes seconds to import
+
+        return open_pickle(path)
+    try:
+        reader = RowReader(path)
+    except (SafetensorError, ValueError) as error:
+        raise damaged(file.name, str(error)) from error
+    return {key: _stored(reader, key) for key in reader.shapes}
+
+
+def _stored(reader: RowReader, key: str) -> Stored:
+    def read_rows(rows: slice) -> Floats:
+        if reader.dtype(key) not in FLOAT_TYPES:
+            raise not_floats(key, reader.dtype(key))
+        return reader.read_rows(key, rows)
+
+    return Stored(key, reader.shapes[key], partial(read_rows, slice(None)), read_rows)

@@ -9,7 +9,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
-from adapter_store.formats import peft_config
+from adapter_store.formats import peft_scales
 from tests.models import load_base, load_peft, make_adapter, make_base
 
 pytestmark = pytest.mark.slow
@@ -107,7 +107,7 @@ def test_an_adapter_of_another_base(reader, tmp_path, overrides, cause):
     ids=lambda value: str(value)[:40],
 )
 def test_configs(reader, saved, monkeypatch, settings, cause):
-    monkeypatch.setattr(peft_config, "PATTERN_TIME_LIMIT_S", 0.5)
+    monkeypatch.setattr(peft_scales, "PATTERN_TIME_LIMIT_S", 0.5)
     saved.set(**settings)
     assert cause in reader.refusal(saved.folder)
 
