@@ -37,15 +37,15 @@ DOWNLOADED = [
 
 
 def locate(
-    model: str, revision: str | None = None, token: str | None = None
+    model: str, revision: str | None = None, token: str | None = None, with_weights: bool = True
 ) -> tuple[Path, str | None]:
     """The folder that holds a model, downloaded if need be, and its commit if it has one."""
     if Path(model).expanduser().is_dir():
         folder, commit = Path(model).expanduser().resolve(), None
     else:
-        folder = _download(model, revision, token)
+        folder = _download(model, revision, token, with_weights)
         commit = folder.name
-    if missing := _missing_file(folder):
+    if missing := _missing_file(folder, with_weights):
         raise ConfigurationError(
             f"The base model {model} has no {missing}. A base needs its configuration, its "
             "tokenizer and safetensors weights: load it with transformers, call save_pretrained() "
@@ -61,7 +61,7 @@ def fingerprint(folder: Path) -> str:
         return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
 
 
-def _download(model: str, revision: str | None, token: str | None) -> Path:
+def _download(model: str, revision: str | None, token: str | None, with_weights: bool) -> Path:
     def snapshot(cached_only: bool) -> Path:
         return Path(
             snapshot_download(
@@ -69,7 +69,7 @@ def _download(model: str, revision: str | None, token: str | None) -> Path:
                 revision=revision,
                 token=token,
                 allow_patterns=DOWNLOADED,
-                ignore_patterns="*/*",
+                ignore_patterns=["*/*"] if with_weights else ["*/*", "*.safetensors"],
                 local_files_only=cached_only,
             )
         )
@@ -77,7 +77,7 @@ def _download(model: str, revision: str | None, token: str | None) -> Path:
     try:
         if re.fullmatch(r"[0-9a-f]{40}", revision or ""):
             with suppress(LocalEntryNotFoundError):
-                if not _missing_file(folder := snapshot(cached_only=True)):
+                if not _missing_file(folder := snapshot(cached_only=True), with_weights):
                     return folder
         return snapshot(cached_only=False)  # falls back to the cache when the hub is down
     except GatedRepoError as error:
@@ -101,8 +101,8 @@ def _download(model: str, revision: str | None, token: str | None) -> Path:
         ) from error
 
 
-def _missing_file(folder: Path) -> str | None:
-    for name in ["config.json", *_weight_files(folder)]:
+def _missing_file(folder: Path, with_weights: bool) -> str | None:
+    for name in ["config.json", *(_weight_files(folder) if with_weights else [])]:
         if not (folder / name).is_file():
             return name
     return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]

@@ -1,15 +1,15 @@
 """Files named by their SHA-256, in a folder or an object store.
 
 bases/DIGEST             a base's tokenizer
-tenants/TENANT/DIGEST    canonical adapters, and the files that they were made from
-uploads/ID/DIGEST        a push's files, until intake has read them
+tenants/TENANT/DIGEST    canonical adapters, their tokenizers, and the files as pushed
+uploads/ID/DIGEST        a push's or a pull's files, on their way to or from intake
 """
 
 import asyncio
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -38,7 +38,7 @@ class Blobs:
     def __init__(self, location: str, options: Mapping[str, str] | None = None) -> None:
         """`location` is a folder, `s3://bucket/prefix` or `gs://bucket/prefix`."""
         try:
-            self._store = _open(location, dict(options or {}))
+            self._store = open_store(location, dict(options or {}))
         except (BaseError, OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise ConfigurationError(
@@ -56,15 +56,22 @@ class Blobs:
         return digest
 
     async def fetch(self, area: str, digest: str, file: Path) -> None:
-        """Copy a blob to a file, and check it against its digest."""
         with _answering("fetch a file"), file.open("wb") as output:
+            async for chunk in self.stream(area, digest):
+                await asyncio.to_thread(output.write, chunk)
+
+    async def stream(self, area: str, digest: str) -> AsyncIterator[memoryview]:
+        """A blob's bytes, which are known to be right only once the stream has ended well."""
+        found = hashlib.sha256()
+        with _answering("fetch a file"):
             try:
                 response = await obstore.get_async(self._store, f"{area}/{digest}")
             except FileNotFoundError:
                 raise CorruptDataError(f"Blob {digest[:12]} is missing from the store.") from None
             async for chunk in response:
-                await asyncio.to_thread(output.write, chunk)
-        if await asyncio.to_thread(_digest, file) != digest:
+                await asyncio.to_thread(found.update, chunk)
+                yield memoryview(chunk)
+        if found.hexdigest() != digest:
             raise CorruptDataError(
                 f"Blob {digest[:12]} is truncated or damaged: it does not match its digest."
             )
@@ -75,7 +82,7 @@ class Blobs:
                 await obstore.delete_async(self._store, f"{area}/{digest}")
 
 
-def _open(location: str, options: Any) -> ObjectStore:
+def open_store(location: str, options: Any) -> ObjectStore:
     if "://" not in location:
         return LocalStore(location, mkdir=True, automatic_cleanup=True)
     endpoint = options.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")

@@ -55,7 +55,8 @@ def build(
         **_lifetime_options(config.gateway, deployed.get("gateway")),
         **COMMON,
     )(Gateway)
-    return gateway.bind(config, storage, admin_key_hash, intake.bind(storage), pools)
+    sources = [(base, base.read_token()) for base in config.bases]
+    return gateway.bind(config, storage, admin_key_hash, intake.bind(storage, sources), pools)
 
 
 def replica_options(pool: Pool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ray.serve.handle import DeploymentHandle
 
 from adapter_store import database
 from adapter_store.catalog import Catalog
+from adapter_store.mixing.live import LiveMixes
 from adapter_store.tenants import Tenants
 from adapter_store.warmth import Warmth
 from cluster.config import FleetConfig
@@ -23,8 +24,10 @@ from cluster.gateway.grpc_api.server import serving_grpc
 from cluster.gateway.grpc_api.tenants import TenantService
 from cluster.gateway.inference import Inference
 from cluster.gateway.mirror import Mirror
+from cluster.gateway.mixer import Mixer
 from cluster.gateway.openai_api.routes import OpenAiApi
 from cluster.gateway.openai_api.server import serving_http
+from cluster.gateway.pushes import Pushes
 from cluster.ray_internals import PoolHandle
 from deployments import identity
 from deployments.settings import Storage
@@ -52,7 +55,9 @@ class Gateway:
         dispatcher = Dispatcher(config.bases, handles, identity.replica_id())
         mirror = Mirror(handles, store, identity.cluster_id(), dispatcher.observe)
         controls = Controls(directory, Warmth(store), mirror, dispatcher.views, handles)
-        inference = Inference(directory, dispatcher)
+        mixer = Mixer(directory, LiveMixes(store))
+        inference = Inference(directory, mixer, dispatcher)
+        pushes = Pushes(directory, mixer, catalog, tenants, blobs, intake)
         loops = (mirror.keep_refreshing, dispatcher.keep_telling_of_queues, controls.keep_keeping)
         self._loops = [asyncio.create_task(loop()) for loop in loops]
         for task in self._loops:
@@ -63,7 +68,7 @@ class Gateway:
         grpc_server = serving_grpc(
             f"{host}:{config.grpc_port}",
             InferenceService(auth, inference),
-            AdapterService(auth, directory, catalog, blobs, intake, controls),
+            AdapterService(auth, directory, catalog, pushes, controls),
             FleetService(auth, directory, catalog, mirror, dispatcher.views, controls),
             TenantService(auth, tenants),
             is_shared,

@@ -14,11 +14,16 @@ from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.names import Reference, quoted
 from adapter_store.records import Base, Content, TextFormat, Version
-from adapter_store.tenants import Tenants
+from adapter_store.tenants import Tenant, Tenants
 from cluster.gateway.codec import Codec
 from cluster.gateway.memo import Memo
 from deployments.settings import BaseSource, Pool
-from lorafleet.errors import ConfigurationError, NotFoundError, UnavailableError
+from lorafleet.errors import (
+    ConfigurationError,
+    InvalidRequestError,
+    NotFoundError,
+    UnavailableError,
+)
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,16 @@ class Model:
     base: Base
     content: Content | None  # None: the base itself
     pools: tuple[Pool, ...]  # those that serve it exactly; never empty
+    own_text: TextFormat | None = None
+    version: Version | None = None  # None: a base or a mix
 
     @property
     def text(self) -> TextFormat:
-        return (self.content and self.content.text) or self.base.text
+        return self.own_text or self.base.text
+
+    @property
+    def vocab_size(self) -> int:
+        return (self.content and self.content.vocab_size) or self.base.vocab_size
 
 
 class Directory:
@@ -51,8 +62,15 @@ class Directory:
         found = await self._names.get((tenant, name))
         if isinstance(found, BaseSource):
             return Model(found.id, await self.base(found.id), None, found.pools)
-        pools = self._pools_for(found)
-        return Model(found.label, await self.base(found.content.base), found.content, pools)
+        content, pools = found.content, self._pools_for(found)
+        base = await self.base(content.base)
+        return Model(found.label, base, content, pools, content.text, found)
+
+    async def version(self, tenant: str, name: str) -> Version:
+        found = await self._names.get((tenant, name))
+        if isinstance(found, BaseSource):
+            raise InvalidRequestError(f"{found.id} is a base model. Name an adapter.")
+        return found
 
     def find_base(self, name: str) -> BaseSource | None:
         """A base answers to its id, and to the hub id or folder that it was configured with."""
@@ -65,9 +83,8 @@ class Directory:
     async def codec(self, text: TextFormat) -> Codec:
         return Codec(await self._tokenizers.get(text.tokenizer), text)
 
-    async def weight(self, tenant: str) -> float:
-        record = await self._tenants.get(tenant)
-        return record.weight if record else 1.0
+    async def tenant(self, name: str) -> Tenant:
+        return await self._tenants.get(name) or Tenant(name=name)
 
     def forget_names(self) -> None:
         """After a write through this gateway. Other gateways catch up within a second."""

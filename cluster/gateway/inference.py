@@ -11,6 +11,7 @@ from adapter_store.tenants import Grant
 from cluster.gateway.answer import Answer
 from cluster.gateway.directory import Directory, Model
 from cluster.gateway.dispatcher import Dispatch, Dispatcher
+from cluster.gateway.mixer import Mixer
 from cluster.gateway.request import Options, Prompt
 from cluster.gateway.wire import TIERS
 from deployments.engines.contract import Request, Sampling
@@ -36,17 +37,19 @@ class Generating:
 
 
 class Inference:
-    def __init__(self, directory: Directory, dispatcher: Dispatcher) -> None:
+    def __init__(self, directory: Directory, mixer: Mixer, dispatcher: Dispatcher) -> None:
         self._directory = directory
+        self._mixer = mixer
         self._dispatcher = dispatcher
 
     async def start(self, grant: Grant, name: str, prompt: Prompt, options: Options) -> Generating:
-        model = await self._directory.resolve(grant.tenant, name)
+        model = await self._mixer.resolve(grant.tenant, name, options.adapters)
         codec = await self._directory.codec(model.text)
         prompt_ids = await asyncio.to_thread(codec.encode, prompt)
         request = _request(grant.tenant, model, prompt_ids, options)
         answer = Answer(request, codec, options.stop)
-        weight = await self._directory.weight(grant.tenant)
+        await self._mixer.admit(model)
+        weight = (await self._directory.tenant(grant.tenant)).weight
         model = _in_pools_with_room(model, request, options)
         dispatching = self._dispatcher.dispatch(model, request, weight, options.explain)
         return Generating(request.prompt, _parts(dispatching, grant, model, request, answer))
@@ -92,10 +95,10 @@ def _in_pools_with_room(model: Model, request: Request, options: Options) -> Mod
 def _request(tenant: str, model: Model, prompt_ids: list[int], options: Options) -> Request:
     if not prompt_ids:
         raise InvalidRequestError("The prompt is empty. Send at least one token.")
-    if min(prompt_ids) < 0 or max(prompt_ids) >= model.base.vocab_size:
+    if min(prompt_ids) < 0 or max(prompt_ids) >= model.vocab_size:
         raise InvalidRequestError(
-            f"The prompt has a token id outside the vocabulary of {model.base.id}, which runs "
-            f"from 0 to {model.base.vocab_size - 1}."
+            f"The prompt has a token id outside the vocabulary of {model.label}, which runs "
+            f"from 0 to {model.vocab_size - 1}."
         )
     context = max(pool.context_for(model.base) for pool in model.pools)
     room = context - len(prompt_ids)
@@ -114,7 +117,7 @@ def _request(tenant: str, model: Model, prompt_ids: list[int], options: Options)
         max_tokens=options.max_tokens or room,
         sampling=Sampling(
             temperature=options.temperature,
-            top_k=top_k if 0 < top_k < model.base.vocab_size else None,
+            top_k=top_k if 0 < top_k < model.vocab_size else None,
             top_p=options.top_p,
             seed=secrets.randbits(63) if options.seed is None else options.seed,
             logprobs=options.logprobs,

@@ -16,9 +16,20 @@ class Chat:
 Prompt = str | Chat | list[int]
 
 
-class Options(BaseModel):
+class Checked(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+
+class ScaledAdapter(Checked):
+    name: str
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
+class Mix(Checked):
+    adapters: list[ScaledAdapter] = Field([], max_length=16)
+
+
+class Options(Mix):
     max_tokens: int | None = Field(None, ge=1)  # None: until the context is full
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int | None = Field(None, ge=-1)  # 0 and -1 mean all, as other servers have it

@@ -3,39 +3,12 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from adapter_store.blobs import Blobs
 from adapter_store.names import quoted
-from deployments.intake.job import MAX_FILES, MAX_UPLOAD_BYTES
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, UploadedFile
-
-MAX_PATH_BYTES = 255
-
-
-def check_listing(files: Sequence[UploadedFile]) -> None:
-    """Intake lays these paths out on its own disk, so none may lead out of its folder."""
-    total = sum(file.size_bytes for file in files)
-    if len(files) > MAX_FILES or total > MAX_UPLOAD_BYTES:
-        raise AdapterRefusedError(
-            f"The push has {len(files):,} files and {total:,} bytes, and the limits are "
-            f"{MAX_FILES:,} and {MAX_UPLOAD_BYTES:,}. Push the adapter's own folder alone."
-        )
-    for file in files:
-        if (
-            {"", ".", ".."} & set(file.path.split("/"))
-            or not file.path.isprintable()
-            or len(file.path.encode()) > MAX_PATH_BYTES
-            or file.size_bytes < 0
-        ):
-            raise InvalidRequestError(
-                f"Cannot take the file {quoted(file.path)}. Give its size, and a path of up to "
-                f"{MAX_PATH_BYTES} bytes that is relative to the adapter's folder."
-            )
-    paths = {PurePosixPath(file.path) for file in files}
-    if len(paths) < len(files) or any(paths.intersection(path.parents) for path in paths):
-        raise InvalidRequestError("The push uses one path twice. List each file once.")
 
 
 async def receive(

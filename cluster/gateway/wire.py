@@ -1,6 +1,9 @@
 """Our own records, as the contract's messages."""
 
 from collections.abc import Iterable
+from typing import Any
+
+from google.protobuf.message import Message
 
 from adapter_store.placement import Tier
 from adapter_store.records import Push, Version
@@ -22,6 +25,11 @@ PUSH_STATES = {
     "succeeded": adapters_pb2.Push.STATE_SUCCEEDED,
     "failed": adapters_pb2.Push.STATE_FAILED,
 }
+
+
+def given(message: Message) -> dict[str, Any]:
+    """The fields that are set."""
+    return {field.name: value for field, value in message.ListFields()}
 
 
 def version_message(version: Version) -> adapters_pb2.Version:

@@ -1,96 +1,154 @@
-"""Intake: turns a push into a stored version, or into a reason for refusing it."""
+"""Intake: turns a push or a merge into a stored version, and a version back into files."""
 
 import asyncio
 import tempfile
-from dataclasses import dataclass
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from adapter_store import database
 from adapter_store.blobs import BASES, tenant_area, upload_area
-from adapter_store.capabilities import Capabilities, why_none
+from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
+from adapter_store.mixing import plan
+from adapter_store.mixing.recipe import Recipe
 from adapter_store.records import Base, Content, Origin, Push, Version
-from deployments.intake.job import INTAKE_VERSION, TIME_LIMIT_S, Job, convert
-from deployments.settings import Storage
+from deployments.intake import bucket, capped
+from deployments.intake.base_folders import BaseFolders
+from deployments.intake.jobs import INTAKE_VERSION, Convert, Download, Export, Merge, Result
+from deployments.intake.orders import Destination, Remote, Uploaded
+from deployments.settings import BaseSource, Storage
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 
 JOBS_AT_ONCE = 2  # each is a process that may use a core and gigabytes
+RUNNING_KEPT_S = 6 * capped.TIME_LIMIT_S  # should this process die, "running" must not stay
 
-
-@dataclass(frozen=True)
-class PushOrder:
-    tenant: str
-    name: str
-    base: Base
-    pools: dict[str, Capabilities]  # the base's, by name
-    upload_id: str
-    files: dict[str, str]  # checked path -> digest in the upload's area
-    uri: str | None
+Stored = tuple[Version, Result]
 
 
 class Intake:
-    async def __init__(self, storage: Storage) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, storage: Storage, sources: Sequence[tuple[BaseSource, str | None]]
+    ) -> None:
         self._catalog = Catalog(await database.connect(storage.redis_url))
         self._blobs = storage.open_blobs()
+        self._buckets = bucket.Buckets(storage.blob_store, storage.blob_options)
+        self._bases = BaseFolders(sources, self._catalog, self._blobs)
         self._turn = asyncio.Semaphore(JOBS_AT_ONCE)
 
-    async def push(self, order: PushOrder) -> Version:
+    async def push(self, to: Destination, source: Uploaded | Remote) -> Version:
         """Runs to its end, and records how it ended, even if the caller goes away."""
-        return await asyncio.shield(self._run(order))
 
-    async def _run(self, order: PushOrder) -> Version:
-        ending = Push(name=order.name, state="failed", error="Intake failed. Push it again.")
+        async def push() -> Stored:
+            try:
+                return await self._recorded(to, partial(self._take_in, to, source))
+            finally:
+                if isinstance(source, Uploaded):
+                    await self._blobs.delete(source.area, source.files.values())
+
+        version, _ = await asyncio.shield(push())
+        return version
+
+    async def merge(
+        self, to: Destination, terms: Sequence[plan.Term], recipe: Recipe
+    ) -> tuple[Version, float]:
+        merging = self._recorded(to, partial(self._merge, to, terms, recipe))
+        version, result = await asyncio.shield(merging)
+        return version, result.relative_error
+
+    async def export(
+        self, version: Version, base: Base, format: Literal["peft", "gguf", "litert"]
+    ) -> Uploaded:
+        content, area = version.content, upload_area(uuid.uuid4().hex)
+        async with self._scratch() as scratch:
+            job = Export(**_on(base, scratch), format=format, folder=scratch / "files")
+            await self._blobs.fetch(tenant_area(content.tenant), content.digest, job.adapter)
+            tokenizer = (content.text or base.text).tokenizer
+            owner = BASES if tokenizer == base.text.tokenizer else tenant_area(content.tenant)
+            await self._blobs.fetch(owner, tokenizer, job.tokenizer)
+            result = await capped.run(job, partial(self._bases.folder, base.id))
+            return Uploaded(area, await self._put(area, job.folder, result.files))
+
+    async def _take_in(self, to: Destination, source: Uploaded | Remote, scratch: Path) -> Stored:
+        job = Convert(**_on(to.base, scratch), tenant=to.tenant, folder=scratch / "files")
+        uri = await self._gather(source, job.folder)
+        await self._blobs.fetch(BASES, to.base.text.tokenizer, job.tokenizer)
+        result = await capped.run(job, partial(self._bases.folder, to.base.id))
+
+        area, content = tenant_area(to.tenant), _servable(to, result)
+        await self._blobs.put(area, job.adapter)
+        if content.text and content.text.tokenizer != to.base.text.tokenizer:
+            await self._blobs.put(area, job.tokenizer)
+        originals = await self._put(area, job.folder, result.files)
+        origin = Origin(files=originals, intake_version=INTAKE_VERSION, uri=uri)
+        return await self._catalog.add_version(to.name, content, origin, result.warnings), result
+
+    async def _merge(
+        self, to: Destination, terms: Sequence[plan.Term], recipe: Recipe, scratch: Path
+    ) -> Stored:
+        area = tenant_area(to.tenant)
+        parts = tuple((scratch / version.content.digest, scale) for version, scale in terms)
+        for file, _ in parts:
+            await self._blobs.fetch(area, file.name, file)
+        job = Merge(**_on(to.base, scratch), parts=parts, recipe=recipe)
+        result = await capped.run(job)
+
+        content = _servable(to, result)
+        await self._blobs.put(area, job.adapter)
+        made = f"{plan.label(terms)}: {recipe}"
+        origin = Origin(files={}, intake_version=INTAKE_VERSION, recipe=made)
+        return await self._catalog.add_version(to.name, content, origin), result
+
+    async def _gather(self, source: Uploaded | Remote, folder: Path) -> str | None:
+        """Returns where the files came from, if not from an upload."""
+        if isinstance(source, Uploaded):
+            for path, digest in source.files.items():
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                await self._blobs.fetch(source.area, digest, folder / path)
+            return None
+        if source.uri.startswith(bucket.SCHEMES):
+            return await self._buckets.download(source.uri, source.allowed, folder)
+        job = Download(uri=source.uri, token=source.hub_token, folder=folder)
+        return (await capped.run(job)).uri
+
+    async def _recorded(self, to: Destination, work: Callable[[Path], Awaitable[Stored]]) -> Stored:
+        ending = Push(name=to.name, state="failed", error="Intake failed. Push it again.")
         try:
-            # Should this process die, the state expires rather than saying "running" for a day.
-            running = Push(name=order.name, state="running")
-            await self._catalog.note_push(order.tenant, running, keep_s=2 * TIME_LIMIT_S)
-            async with self._turn:
-                with tempfile.TemporaryDirectory(prefix="lorafleet-intake-") as scratch:
-                    version = await self._take_in(order, Path(scratch))
-            ending = Push(name=order.name, state="succeeded", version=version.number)
-            return version
+            running = Push(name=to.name, state="running")
+            await self._catalog.note_push(to.tenant, running, keep_s=RUNNING_KEPT_S)
+            async with self._scratch() as scratch:
+                version, result = await work(scratch)
+            ending = Push(name=to.name, state="succeeded", version=version.number)
+            return version, result
         except LorafleetError as error:
-            ending = Push(name=order.name, state="failed", error=str(error))
+            ending = Push(name=to.name, state="failed", error=str(error))
             raise
         finally:
-            await self._blobs.delete(upload_area(order.upload_id), order.files.values())
-            await self._catalog.note_push(order.tenant, ending)
+            await self._catalog.note_push(to.tenant, ending)
 
-    async def _take_in(self, order: PushOrder, scratch: Path) -> Version:
-        job = await self._lay_out(order, scratch)
-        result = await convert(job)
-        content = Content(
-            tenant=order.tenant,
-            base=order.base.id,
-            digest="",  # known once it is stored, and a refused adapter is never stored
-            size_bytes=job.output.stat().st_size,
-            rank=result.rank,
-            features=result.features,
+    @asynccontextmanager
+    async def _scratch(self) -> AsyncIterator[Path]:
+        async with self._turn:
+            with tempfile.TemporaryDirectory(prefix="lorafleet-intake-") as scratch:
+                await asyncio.to_thread(Path(scratch, "files").mkdir)
+                yield Path(scratch)
+
+    async def _put(self, area: str, folder: Path, paths: Sequence[str]) -> dict[str, str]:
+        return {path: await self._blobs.put(area, folder / path) for path in paths}
+
+
+def _on(base: Base, scratch: Path) -> dict[str, Any]:
+    return {"base": base, "adapter": scratch / "canonical", "tokenizer": scratch / "tokenizer"}
+
+
+def _servable(to: Destination, result: Result) -> Content:
+    assert result.content
+    if reasons := why_none(to.pools, result.content):
+        raise AdapterRefusedError(
+            f"No pool of {to.base.id} can serve this adapter, until the fleet's operator "
+            f"changes one. {reasons}"
         )
-        if reasons := why_none(order.pools, content):
-            raise AdapterRefusedError(
-                f"No pool of {content.base} can serve this adapter, until the fleet's operator "
-                f"changes one. {reasons}"
-            )
-
-        area = tenant_area(order.tenant)
-        content = content.model_copy(update={"digest": await self._blobs.put(area, job.output)})
-        originals = {path: await self._blobs.put(area, job.folder / path) for path in result.files}
-        origin = Origin(files=originals, intake_version=INTAKE_VERSION, uri=result.uri)
-        return await self._catalog.add_version(order.name, content, origin, result.warnings)
-
-    async def _lay_out(self, order: PushOrder, scratch: Path) -> Job:
-        job = Job(
-            tenant=order.tenant,
-            base=order.base,
-            base_tokenizer=scratch / "tokenizer.json",
-            folder=scratch / "pushed",
-            uri=order.uri,
-            output=scratch / "canonical.safetensors",
-        )
-        job.folder.mkdir()
-        await self._blobs.fetch(BASES, order.base.text.tokenizer, job.base_tokenizer)
-        for path, digest in order.files.items():
-            (job.folder / path).parent.mkdir(parents=True, exist_ok=True)
-            await self._blobs.fetch(upload_area(order.upload_id), digest, job.folder / path)
-        return job
+    return result.content

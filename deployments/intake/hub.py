@@ -1,4 +1,4 @@
-"""Downloads `hf://owner/repo[@revision][/subfolder]` as anyone on the internet could."""
+"""Downloads `hf://owner/repo[@revision][/path]`, with the tenant's own token or with none."""
 
 import re
 from collections.abc import Iterator
@@ -18,8 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from adapter_store.formats.messages import quoted
-from deployments.intake.job import MAX_FILES, MAX_UPLOAD_BYTES
-from lorafleet.adapter_files import wanted
+from deployments.intake import listing
 from lorafleet.errors import AdapterRefusedError, LorafleetError, UnavailableError
 
 # No segment starts with a dot, so none can climb out of the repository's URL or the job's folder.
@@ -27,7 +26,7 @@ SEGMENT = r"\w[\w.+=-]{0,127}"
 URI = re.compile(
     rf"hf://(?P<repo>{SEGMENT}/{SEGMENT})"
     rf"(@(?P<revision>refs/pr/\d+|{SEGMENT}(%2[Ff]{SEGMENT}){{0,8}}))?"
-    rf"(?P<subfolder>(/{SEGMENT}){{0,16}})/?",
+    rf"(?P<path>(/{SEGMENT}){{0,16}})/?",
     re.ASCII,
 )
 TIMEOUT_S = 30
@@ -37,58 +36,40 @@ TIMEOUT_S = 30
 class Source:
     repo: str
     revision: str
-    subfolder: str  # empty at the root
+    path: str  # of a folder or a file; empty at the root
 
     def __str__(self) -> str:
-        return f"hf://{self.repo}@{quote(self.revision, safe='')}/{self.subfolder}".rstrip("/")
+        return f"hf://{self.repo}@{quote(self.revision, safe='')}/{self.path}".rstrip("/")
 
 
 def parse(uri: str) -> Source:
     if not (match := URI.fullmatch(uri)):
         raise AdapterRefusedError(
             f"{quoted(uri)} is not a source that the fleet fetches. Use "
-            "hf://owner/repo[@revision][/subfolder], or upload the adapter's folder."
+            "hf://owner/repo[@revision][/path], s3:// or gs://, or upload the adapter's folder."
         )
-    return Source(match["repo"], unquote(match["revision"] or "main"), match["subfolder"][1:])
+    return Source(match["repo"], unquote(match["revision"] or "main"), match["path"][1:])
 
 
-def download(uri: str, folder: Path) -> str:
+def download(uri: str, folder: Path, token: str | None = None) -> str:
     """Fills the folder with the adapter's files, and returns the URI pinned to their commit."""
     source = parse(uri)
-    api = HfApi(token=False)  # the operator's token would open its private models to tenants
+    api = HfApi(token=token or False)  # with None, it would find and use the operator's
     with _explained_failures(source):
-        commit = api.model_info(source.repo, revision=source.revision, timeout=TIMEOUT_S).sha
-        source = replace(source, revision=str(commit))
-        files = _choose_files(api, source)
+        info = api.model_info(source.repo, revision=source.revision, timeout=TIMEOUT_S)
+        source = replace(source, revision=str(info.sha))
+        is_file = any(file.rfilename == source.path for file in info.siblings or ())
+        top = source.path.rpartition("/")[0] if is_file else source.path
+        tree = api.list_repo_tree(source.repo, top or None, revision=info.sha, recursive=True)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         with TemporaryDirectory(dir=folder) as scratch:
-            for name, file in files.items():
-                path = api.hf_hub_download(
-                    source.repo, file.path, revision=commit, local_dir=scratch, cache_dir=scratch
+            for name, path in listing.choose(sizes, source.path).items():
+                copy = api.hf_hub_download(
+                    source.repo, path, revision=info.sha, local_dir=scratch, cache_dir=scratch
                 )
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                Path(path).rename(folder / name)
+                Path(copy).rename(folder / name)
     return str(source)
-
-
-def _choose_files(api: HfApi, source: Source) -> dict[str, RepoFile]:
-    tree = api.list_repo_tree(
-        source.repo, source.subfolder or None, revision=source.revision, recursive=True
-    )
-    prefix = f"{source.subfolder}/" if source.subfolder else ""
-    listed = {
-        entry.path.removeprefix(prefix): entry
-        for entry in tree
-        if isinstance(entry, RepoFile) and entry.path.startswith(prefix)
-    }
-    files = {name: listed[name] for name in wanted(listed)}
-    size = sum(file.size for file in files.values())
-    if len(files) > MAX_FILES or size > MAX_UPLOAD_BYTES:
-        raise AdapterRefusedError(
-            f"{quoted(str(source))} has {len(files)} adapter files of {size:,} bytes in all, and "
-            f"the limits are {MAX_FILES} files and {MAX_UPLOAD_BYTES:,} bytes. Name the subfolder "
-            "of one adapter."
-        )
-    return files
 
 
 @contextmanager
@@ -105,7 +86,7 @@ def _explained_failures(source: Source) -> Iterator[None]:
         ) from error
     except RemoteEntryNotFoundError as error:
         raise AdapterRefusedError(
-            f"{source.repo} has no folder {quoted(source.subfolder)}. Check the spelling."
+            f"{source.repo} has no folder or file {quoted(source.path)}. Check the spelling."
         ) from error
     except Exception as error:  # the client's network errors share no class across its releases
         cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
@@ -113,7 +94,7 @@ def _explained_failures(source: Source) -> Iterator[None]:
         if status in (401, 403, 404) or isinstance(error, HFValidationError):
             raise AdapterRefusedError(
                 f"{source.repo} is not on the hub, or is private or gated. Check the spelling, or "
-                "download it yourself and push the folder."
+                "give a token that can read it (--hub-token)."
             ) from error
         raise UnavailableError(
             f"{source.repo} could not be fetched from the hub ({status or type(cause).__name__}). "

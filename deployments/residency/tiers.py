@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.blobs import Blobs
 from adapter_store.pace import Measure, Stopwatch, effort
 from adapter_store.placement import Tier
 from adapter_store.records import Content
 from deployments.engines.contract import Engine
+from deployments.residency import fetching
 from deployments.residency.cache import Cache
 from deployments.residency.heat import Heat
 from deployments.residency.ledger import Ledger
@@ -126,7 +127,7 @@ class Residency:
         file = self._folder / content.digest / "adapter.safetensors"
         file.parent.mkdir()
         try:
-            await self._blobs.fetch(tenant_area(content.tenant), content.digest, file)
+            await fetching.fetch(content, self._blobs, self._disk.loaded, file)
         except Exception as error:
             await asyncio.to_thread(shutil.rmtree, file.parent)
             if isinstance(error, CorruptDataError):

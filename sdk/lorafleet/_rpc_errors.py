@@ -9,14 +9,9 @@ from google.rpc import error_details_pb2, status_pb2
 
 from lorafleet import errors
 
-_CLASSES = [
-    each
-    for each in vars(errors).values()
-    if isinstance(each, type) and issubclass(each, errors.LorafleetError)
-]
-_BY_REASON = {each.reason: each for each in _CLASSES}
 # Reversed, so that a class wins over the later, narrower ones that share its code.
-_BY_CODE = {each.grpc_code: each for each in reversed(_CLASSES)}
+_BY_CODE = {each.grpc_code: each for each in reversed(errors.BY_REASON.values())}
+del _BY_CODE["RESOURCE_EXHAUSTED"]  # from gRPC itself, it means that a message is too long
 
 
 @contextmanager
@@ -45,7 +40,7 @@ def _rebuild(failure: grpc.RpcError, address: str) -> errors.LorafleetError:
             )
         elif code is grpc.StatusCode.DEADLINE_EXCEEDED:
             message = f"The call to {address} ran past its timeout."
-    kind = _BY_REASON.get(reason or "") or _BY_CODE.get(code.name, errors.LorafleetError)
+    kind = errors.BY_REASON.get(reason or "") or _BY_CODE.get(code.name, errors.LorafleetError)
     return kind(message)
 
 

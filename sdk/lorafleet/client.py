@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Self, TypeVar, Unpack
 
 import grpc
 
-from lorafleet import _wire
+from lorafleet import _download, _replies, _requests
 from lorafleet._endpoint import find_endpoint
 from lorafleet._rpc_errors import cut_short, translated
 from lorafleet._upload import Upload
@@ -16,13 +18,17 @@ from lorafleet.types import (
     Base,
     FleetStatus,
     Generation,
+    Merged,
+    MergeMethod,
     Message,
     OnProgress,
+    PullFormat,
     Push,
+    ScaledAdapter,
     Tenant,
     Version,
 )
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
+from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
@@ -72,7 +78,7 @@ class Client:
         request = adapters_pb2.ListAdaptersRequest()
         while True:
             page = self._call(self._adapters.ListAdapters, request)
-            yield from map(_wire.adapter, page.adapters)
+            yield from map(_replies.adapter, page.adapters)
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
@@ -80,29 +86,36 @@ class Client:
     def bases(self) -> list[Base]:
         """The base models that adapters can be pushed to, with their limits."""
         reply = self._call(self._fleet.ListBases, fleet_pb2.ListBasesRequest())
-        return [_wire.base(each) for each in reply.bases]
+        return [_replies.base(each) for each in reply.bases]
 
     def status(self) -> FleetStatus:
         """Every pool's replicas and what they hold. Needs an admin key."""
         request = fleet_pb2.GetFleetStatusRequest()
-        return _wire.fleet_status(self._call(self._fleet.GetFleetStatus, request))
+        return _replies.fleet_status(self._call(self._fleet.GetFleetStatus, request))
 
     def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> None:
         """Keeps an adapter warm as replicas come and go. 0 copies stops. Needs an admin key."""
-        request = _wire.request(
+        request = _requests.request(
             fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant
         )
         self._call(self._fleet.KeepWarm, request)
 
     def cordon(self, replica: str, *, undo: bool = False) -> None:
         """Stops new requests going to a replica. Needs an admin key."""
-        request = _wire.request(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
+        request = _requests.request(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
         self._call(self._fleet.CordonReplica, request)
 
-    def update_tenant(self, name: str, *, weight: float | None = None) -> Tenant:
+    def update_tenant(
+        self,
+        name: str,
+        *,
+        weight: float | None = None,
+        sources: Sequence[str] | None = None,
+        max_mixes: int | None = None,
+    ) -> Tenant:
         """Changes what is given. Needs an admin key."""
-        request = _wire.request(tenants_pb2.UpdateTenantRequest, name=name, weight=weight)
-        return _wire.tenant(self._call(self._tenants.UpdateTenant, request))
+        request = _requests.update_tenant(name, sources, weight=weight, max_mixes=max_mixes)
+        return _replies.tenant(self._call(self._tenants.UpdateTenant, request))
 
     def close(self) -> None:
         self._channel.close()
@@ -136,11 +149,23 @@ class Client:
             try:
                 for part in call:
                     finished = bool(part.finish_reason)
-                    yield _wire.generation(part)
+                    yield _replies.generation(part)
             finally:
                 call.cancel()
         if not finished:
             raise cut_short(self.address)
+
+    def _pull(
+        self, request: adapters_pb2.PullAdapterRequest
+    ) -> Generator[adapters_pb2.PullAdapterResponse, None, None]:
+        with translated(self.address):
+            call = self._adapters.PullAdapter(
+                request, timeout=self.timeout, metadata=self._metadata
+            )
+            try:
+                yield from call
+            finally:
+                call.cancel()
 
     def _push(self, upload: Upload) -> Version:
         with translated(self.address):
@@ -148,7 +173,7 @@ class Client:
                 upload.messages(), timeout=self.timeout, metadata=self._metadata
             )
             try:
-                return _wire.version(call.result())
+                return _replies.version(call.result())
             except grpc.RpcError as failure:
                 raise upload.failure or failure from None
             finally:
@@ -160,57 +185,81 @@ class Model:
 
     def __init__(self, client: Client, name: str) -> None:
         self._client = client
-        self.name = _wire.model_name(name)
+        self.name = _requests.model_name(name)
 
     def complete(
         self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
     ) -> Generation:
         """Continues text or token ids as they stand."""
-        return self._generate(_wire.plain_prompt(prompt), options)
+        return self._generate(_requests.plain_prompt(prompt), options)
 
     def chat(
         self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
     ) -> Generation:
         """Answers a conversation, or a string as the user's only message."""
-        return self._generate(_wire.chat_prompt(messages), options)
+        return self._generate(_requests.chat_prompt(messages), options)
 
     def stream_complete(
         self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
     ) -> Generator[Generation, None, None]:
         """Like `complete`, in parts. Closing or dropping the iterator cancels the request."""
-        return self._stream(_wire.plain_prompt(prompt), options)
+        return self._stream(_requests.plain_prompt(prompt), options)
 
     def stream_chat(
         self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
     ) -> Generator[Generation, None, None]:
         """Like `chat`, in parts. Closing or dropping the iterator cancels the request."""
-        return self._stream(_wire.chat_prompt(messages), options)
+        return self._stream(_requests.chat_prompt(messages), options)
 
     def push(
         self,
         source: str | os.PathLike[str],
         base: str | None = None,
         on_progress: OnProgress | None = None,
+        *,
+        hub_token: str | None = None,
     ) -> Version:
-        """Adds a version from a folder or `hf://owner/repo`, and returns once it can be called.
+        """Adds a version, and returns once it can be called.
 
+        `source` is a folder, a file, an archive, or an `hf://`, `s3://` or `gs://` address.
+        `hub_token` opens a private repository. The fleet uses it once and does not keep it.
         `on_progress(sent, total)` hears of uploaded bytes, on another thread.
         """
-        return self._client._push(Upload(self.name, source, base, on_progress))
+        return self._client._push(Upload(self.name, source, base, on_progress, hub_token))
+
+    def merge(
+        self,
+        adapters: Sequence[ScaledAdapter],
+        method: MergeMethod = "sum",
+        *,
+        rank: int | None = None,
+        density: float | None = None,
+        seed: int | None = None,
+    ) -> Merged:
+        """Adds a version that merges these adapters. Only the method `sum` is exact."""
+        request = _requests.merge(
+            self.name, adapters, method, rank=rank, density=density, seed=seed
+        )
+        return _replies.merged(self._client._call(self._client._adapters.MergeAdapters, request))
+
+    def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
+        """Writes the version into a new or an empty folder, and returns its files."""
+        with closing(self._client._pull(_requests.pull(self.name, format))) as replies:
+            return _download.save(replies, folder)
 
     def last_push(self) -> Push:
         """How the latest push went. A fully uploaded push goes on without its client."""
         request = adapters_pb2.GetPushRequest(name=self.name)
-        return _wire.push(self._client._call(self._client._adapters.GetPush, request))
+        return _replies.push(self._client._call(self._client._adapters.GetPush, request))
 
     def get(self) -> Adapter:
         """The adapter with all its versions."""
         request = adapters_pb2.GetAdapterRequest(name=self.name)
-        return _wire.adapter(self._client._call(self._client._adapters.GetAdapter, request))
+        return _replies.adapter(self._client._call(self._client._adapters.GetAdapter, request))
 
     def warm(self, copies: int = 1) -> list[str]:
         """Brings the adapter to up to this many replicas now, and returns their ids."""
-        request = _wire.request(adapters_pb2.WarmAdapterRequest, model=self.name, copies=copies)
+        request = _requests.request(adapters_pb2.WarmAdapterRequest, model=self.name, copies=copies)
         return list(self._client._call(self._client._adapters.WarmAdapter, request).replicas)
 
     def delete(self) -> None:
@@ -219,12 +268,14 @@ class Model:
         self._client._call(self._client._adapters.DeleteAdapter, request)
 
     def _generate(self, prompt: inference_pb2.Prompt, options: GenerationOptions) -> Generation:
-        request = _wire.generate_request(self.name, prompt, options)
+        request = _requests.generation(inference_pb2.GenerateRequest, self.name, prompt, options)
         method = self._client._inference.Generate
-        return _wire.generation(self._client._call(method, request, options.get("timeout")))
+        return _replies.generation(self._client._call(method, request, options.get("timeout")))
 
     def _stream(
         self, prompt: inference_pb2.Prompt, options: GenerationOptions
     ) -> Generator[Generation, None, None]:
-        request = _wire.stream_request(self.name, prompt, options)
+        request = _requests.generation(
+            inference_pb2.StreamGenerateRequest, self.name, prompt, options
+        )
         return self._client._stream(request, options.get("timeout"))

@@ -93,3 +93,10 @@ class DeadlineExceededError(LorafleetError):
     reason = "DEADLINE_EXCEEDED"
     grpc_code = "DEADLINE_EXCEEDED"
     http_status = 504
+
+
+BY_REASON: dict[str, type[LorafleetError]] = {
+    each.reason: each
+    for each in list(globals().values())
+    if isinstance(each, type) and issubclass(each, LorafleetError)
+}

@@ -5,11 +5,13 @@ from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from lorafleet.errors import InvalidRequestError
+from lorafleet.types import ScaledAdapter
 
 
 class GenerationOptions(TypedDict, total=False):
     """An option that is None takes its default."""
 
+    adapters: Sequence[ScaledAdapter] | None  # added to the model, as an exact weighted sum
     max_tokens: int | None  # default: as many as the context has room for
     temperature: float | None  # 0 is greedy; default: 1
     top_k: int | None
@@ -34,7 +36,18 @@ def _is_strings(value: object) -> bool:
     return isinstance(value, Sequence) and all(isinstance(item, str) for item in value)
 
 
+def _is_scaled_adapters(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(item, Mapping)
+        and set(item) <= {"name", "scale"}
+        and isinstance(item.get("name"), str)
+        and _is_number(item.get("scale", 1))
+        for item in value
+    )
+
+
 _EXPECTED: dict[str, tuple[Callable[[object], bool], str]] = {
+    "adapters": (_is_scaled_adapters, 'a list of {"name": string, "scale": number}'),
     "max_tokens": (is_integer, "an integer"),
     "temperature": (_is_number, "a number"),
     "top_k": (is_integer, "an integer"),

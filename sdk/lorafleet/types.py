@@ -6,6 +6,8 @@ from datetime import datetime
 from typing import Literal, TypedDict
 
 FinishReason = Literal["stop", "length"]
+MergeMethod = Literal["sum", "svd", "ties", "dare"]
+PullFormat = Literal["peft", "gguf", "litert", "original"]
 PushState = Literal["running", "succeeded", "failed"]
 Tier = Literal["slot", "host", "disk", "store"]  # nearest to the engine first
 
@@ -15,6 +17,13 @@ OnProgress = Callable[[int, int], object]  # bytes sent so far, bytes in all
 class Message(TypedDict):
     role: str  # "system", "user" or "assistant"
     content: str
+
+
+class ScaledAdapter(TypedDict):
+    """One term of a weighted sum of adapters."""
+
+    name: str  # `support` or `support@3`
+    scale: float  # zero and negative too
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Generation:
     """An answer, or a part of a streamed one. Only the last part has a finish reason and usage."""
 
     request_id: str
-    model: str  # what answered: `name@version`, or a base model's id
+    model: str  # what answered: `name@version`, a base model's id, or a mix
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob]
@@ -100,6 +109,12 @@ class Adapter:
     name: str
     current: Version  # what the bare name points at
     versions: list[Version]  # oldest first; empty in a listing
+
+
+@dataclass(frozen=True)
+class Merged:
+    version: Version
+    relative_error: float  # of its weight updates, against the exact sum's
 
 
 @dataclass(frozen=True)
@@ -177,3 +192,5 @@ class FleetStatus:
 class Tenant:
     name: str
     weight: float  # its share of a full fleet, against other tenants'
+    sources: list[str]  # the s3:// and gs:// prefixes under which it may push from
+    max_mixes: int  # how many different ones it may use within a minute

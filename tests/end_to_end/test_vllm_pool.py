@@ -8,6 +8,7 @@ import pytest
 
 import lorafleet
 from tests import models
+from tests.end_to_end.mixes import OPTIONS, PROMPT, listed, matches, pefts_mix
 from tests.end_to_end.test_many_adapters import NUM_TOKENS, Case, ask
 from tests.fleet import Fleet, wait_until
 
@@ -75,6 +76,19 @@ def test_more_adapters_than_slots_give_pefts_answers(vllm_fleet, cases):
     assert replica.counters["slot_loads"] > len(RANKS) > SLOTS
     assert replica.counters["disk_evictions"] > 0
     assert {held.tier for held in replica.adapters} <= {"slot", "disk"}
+
+
+def test_a_mix_is_pefts_sum_and_dora_has_no_pool(vllm_fleet, base, tmp_path):
+    x = models.make_adapter(base, tmp_path / "x", 50, rank=4)
+    y = models.make_adapter(base, tmp_path / "y", 51, rank=3, target_modules=["k_proj", "up_proj"])
+    expected = models.greedy(pefts_mix(base, [(x, 1), (y, -0.5)]), PROMPT, OPTIONS["max_tokens"])
+    with vllm_fleet.client() as client:
+        client.model("x").push(x)
+        client.model("y").push(y)
+        answer = client.model("x").complete(PROMPT, adapters=listed(y=-0.5), **OPTIONS)
+        assert matches(answer, expected)
+        with pytest.raises(lorafleet.AdapterRefusedError, match="does not apply output gains"):
+            client.model("dora").push(models.make_adapter(base, tmp_path / "d", 52, use_dora=True))
 
 
 def test_it_listens_on_loopback_only(vllm_fleet):

@@ -1,32 +1,43 @@
 """lorafleet.v1.AdapterService."""
 
-import asyncio
 import re
-import uuid
 from collections.abc import AsyncIterator
-from typing import Any
+from contextlib import aclosing
 
 from google.protobuf.empty_pb2 import Empty
-from ray.serve.handle import DeploymentHandle
 
-from adapter_store.blobs import Blobs, upload_area
 from adapter_store.catalog import Catalog
-from adapter_store.names import NAME, Reference, check_name, quoted
-from adapter_store.records import Version
-from cluster.gateway import upload
+from adapter_store.mixing.recipe import Recipe
+from adapter_store.names import NAME, Reference, check_name
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
 from cluster.gateway.grpc_api.calls import Context, call
-from cluster.gateway.wire import push_message, version_message
-from deployments.intake.deployment import PushOrder
-from deployments.settings import BaseSource
+from cluster.gateway.pushes import Pushes
+from cluster.gateway.request import Mix
+from cluster.gateway.wire import given, push_message, version_message
+from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError, NotFoundError
+from lorafleet.types import PullFormat
 from lorafleet.v1 import adapters_pb2 as pb
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceServicer
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
+METHODS = {
+    pb.MergeAdaptersRequest.METHOD_UNSPECIFIED: "sum",
+    pb.MergeAdaptersRequest.METHOD_SUM: "sum",
+    pb.MergeAdaptersRequest.METHOD_SVD: "svd",
+    pb.MergeAdaptersRequest.METHOD_TIES: "ties",
+    pb.MergeAdaptersRequest.METHOD_DARE: "dare",
+}
+FORMATS: dict[int, PullFormat] = {
+    pb.PullAdapterRequest.FORMAT_UNSPECIFIED: "peft",
+    pb.PullAdapterRequest.FORMAT_PEFT: "peft",
+    pb.PullAdapterRequest.FORMAT_GGUF: "gguf",
+    pb.PullAdapterRequest.FORMAT_LITERT: "litert",
+    pb.PullAdapterRequest.FORMAT_ORIGINAL: "original",
+}
 
 
 class AdapterService(AdapterServiceServicer):
@@ -35,15 +46,13 @@ class AdapterService(AdapterServiceServicer):
         auth: Authenticator,
         directory: Directory,
         catalog: Catalog,
-        blobs: Blobs,
-        intake: DeploymentHandle[Any],
+        pushes: Pushes,
         controls: Controls,
     ) -> None:
         self._auth = auth
         self._directory = directory
         self._catalog = catalog
-        self._blobs = blobs
-        self._intake = intake
+        self._pushes = pushes
         self._controls = controls
 
     async def PushAdapter(
@@ -51,16 +60,29 @@ class AdapterService(AdapterServiceServicer):
     ) -> pb.Version:
         async with call(self._auth, context, "manage") as tenant:
             header = (await anext(request_iterator, pb.PushAdapterRequest())).header
-            self._check_header(header)
-            source = await self._choose_base(tenant, header)
-            base = await self._directory.base(source.id)
-            upload_id = uuid.uuid4().hex
-            area = upload_area(upload_id)
-            files = await upload.receive(header.files, request_iterator, self._blobs, area)
-            order = PushOrder(
-                tenant, header.name, base, source.capabilities, upload_id, files, header.uri or None
-            )
-            return version_message(await asyncio.shield(self._take_in(order)))
+            return version_message(await self._pushes.push(tenant, header, request_iterator))
+
+    async def MergeAdapters(
+        self, request: pb.MergeAdaptersRequest, context: Context
+    ) -> pb.MergeAdaptersResponse:
+        async with call(self._auth, context, "manage") as tenant:
+            settings = {k: v for k, v in given(request).items() if k in Recipe.model_fields}
+            with checking_a_request():
+                mix = Mix.model_validate({"adapters": list(map(given, request.adapters))})
+                recipe = Recipe.model_validate(settings | {"method": METHODS.get(request.method)})
+            version, error = await self._pushes.merge(tenant, request.name, mix.adapters, recipe)
+            return pb.MergeAdaptersResponse(version=version_message(version), relative_error=error)
+
+    async def PullAdapter(
+        self, request: pb.PullAdapterRequest, context: Context
+    ) -> AsyncIterator[pb.PullAdapterResponse]:
+        async with call(self._auth, context, "manage") as tenant:
+            if request.format not in FORMATS:
+                raise InvalidRequestError("This fleet does not know that format. Choose another.")
+            pulling = self._pushes.pull(tenant, request.model, FORMATS[request.format])
+            async with aclosing(pulling) as chunks:
+                async for path, chunk in chunks:
+                    yield pb.PullAdapterResponse(path=path, chunk=chunk)
 
     async def GetPush(self, request: pb.GetPushRequest, context: Context) -> pb.Push:
         async with call(self._auth, context, "manage") as tenant:
@@ -110,33 +132,3 @@ class AdapterService(AdapterServiceServicer):
                 raise InvalidRequestError("Ask for at least one copy.")
             replicas = await self._controls.warm(tenant, request.model, copies)
             return pb.WarmAdapterResponse(replicas=replicas)
-
-    def _check_header(self, header: pb.PushHeader) -> None:
-        if bool(header.files) == bool(header.uri):
-            raise InvalidRequestError("A push begins with a header that has either files or a uri.")
-        if self._directory.find_base(check_name(header.name)):
-            raise InvalidRequestError(f"{header.name} is a base model's id. Choose another name.")
-        upload.check_listing(header.files)
-
-    async def _choose_base(self, tenant: str, header: pb.PushHeader) -> BaseSource:
-        sources = self._directory.sources
-        choices = f"Name one of this fleet's base models: {', '.join(sources)}."
-        if header.base:
-            if source := self._directory.find_base(header.base):
-                return source
-            raise NotFoundError(f"There is no base {quoted(header.base)}. {choices}")
-        if current := await self._catalog.resolve(tenant, Reference(header.name)):
-            if source := sources.get(current.content.base):
-                return source
-            raise InvalidRequestError(
-                f"{current.label} was made for {current.content.base}, which is no longer served, "
-                f"so this push needs a base (--base). {choices}"
-            )
-        if len(sources) > 1:
-            raise InvalidRequestError(f"This push needs a base (--base). {choices}")
-        return next(iter(sources.values()))
-
-    async def _take_in(self, order: PushOrder) -> Version:
-        version: Version = await self._intake.push.remote(order)
-        self._directory.forget_names()
-        return version

@@ -8,6 +8,7 @@ from cluster.gateway.auth import Authenticator
 from cluster.gateway.grpc_api.calls import Context, granted
 from cluster.gateway.inference import Generating, Inference
 from cluster.gateway.request import Chat, Options, Prompt
+from cluster.gateway.wire import given
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import inference_pb2 as pb
@@ -36,9 +37,9 @@ class InferenceService(InferenceServiceServicer):
     async def _start(
         self, grant: Grant, request: pb.GenerateRequest | pb.StreamGenerateRequest
     ) -> Generating:
-        given = {field.name: value for field, value in request.options.ListFields()}
+        lists = {"stop": list(request.options.stop), "adapters": list(map(given, request.adapters))}
         with checking_a_request():
-            options = Options.model_validate(given | {"stop": list(request.options.stop)})
+            options = Options.model_validate(given(request.options) | lists)
         return await self._inference.start(grant, request.model, _prompt(request.prompt), options)
 
 

@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import catalog, chat, controls, push, status
+from lorafleet.cli import catalog, chat, controls, merge, pull, push, status
 from lorafleet.cli.terminal import say
 from lorafleet.errors import LorafleetError
 
 VERBS: dict[str, Callable[..., None]] = {
     "push": push.push,
+    "merge": merge.merge,
+    "pull": pull.pull,
     "chat": chat.chat,
     "adapters": catalog.adapters,
     "bases": catalog.bases,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from lorafleet.cli.scales import scaled_adapters
 from lorafleet.cli.terminal import say, say_table
 from lorafleet.client import Client
 from lorafleet.types import Generation, Message, Route
@@ -16,6 +17,9 @@ def chat(
     prompt: Annotated[
         str | None, typer.Argument(help="One question. Leave it out to hold a conversation.")
     ] = None,
+    mix: Annotated[
+        list[str] | None, typer.Option(help="NAME=SCALE: an adapter to add. May be repeated.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer allowed.")] = None,
@@ -25,12 +29,17 @@ def chat(
 ) -> None:
     """Talk to an adapter."""
     messages = [] if system is None else [Message(role="system", content=system)]
+    adapters = scaled_adapters(mix or ())
     with Client(timeout=None) as client:
         model = client.model(name)
         for question in _questions() if prompt is None else [prompt]:
             messages.append(Message(role="user", content=question))
             parts = model.stream_chat(
-                messages, temperature=temperature, max_tokens=max_tokens, explain=explain
+                messages,
+                adapters=adapters,
+                temperature=temperature,
+                max_tokens=max_tokens,
+                explain=explain,
             )
             messages.append(Message(role="assistant", content=_show(parts)))
 

@@ -54,8 +54,20 @@ def update(
     weight: Annotated[
         float | None, typer.Option(help="Its share of a full fleet, against other tenants'.")
     ] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An s3:// or gs:// prefix that it may push from. Give all of them, or `none`."
+        ),
+    ] = None,
+    max_mixes: Annotated[
+        int | None, typer.Option(help="How many different mixes it may use within a minute.")
+    ] = None,
 ) -> None:
     """Change a tenant, and show it."""
+    sources = [] if source == ["none"] else source
     with Client() as client:
-        tenant = client.update_tenant(name, weight=weight)
+        tenant = client.update_tenant(name, weight=weight, sources=sources, max_mixes=max_mixes)
     say(f"{tenant.name} has weight {tenant.weight:g}.")
+    say(f"It may use {tenant.max_mixes} different mixes a minute.")
+    say(f"It may push from {', '.join(tenant.sources) or 'no bucket'}.")

@@ -18,14 +18,21 @@ from lorafleet.types import OnProgress
 
 def push(
     name: Annotated[str, typer.Argument(help="What to call the adapter.")],
-    source: Annotated[str, typer.Argument(help="A PEFT adapter's folder, or hf://owner/repo.")],
+    source: Annotated[
+        str,
+        typer.Argument(help="A folder, a file, an archive, or an hf://, s3:// or gs:// address."),
+    ],
     base: Annotated[
         str | None, typer.Option(help="The base model's id, if the fleet has several.")
+    ] = None,
+    hub_token: Annotated[
+        str | None,
+        typer.Option(envvar="LORAFLEET_HUB_TOKEN", help="Yours, for a private hf:// repository."),
     ] = None,
 ) -> None:
     """Add a version of an adapter, and return once it can be called."""
     with Client(timeout=None) as client, _progress() as on_progress:
-        version = client.model(name).push(source, base, on_progress)
+        version = client.model(name).push(source, base, on_progress, hub_token=hub_token)
     for warning in version.warnings:
         say(f"Warning: {warning}", file=sys.stderr)
     say(f"{version.name}@{version.number} is ready: rank {version.rank} on {version.base}.")

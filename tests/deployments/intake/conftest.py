@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from adapter_store.records import Base, Module, TextFormat
-from deployments.intake.job import Job
+from deployments.intake.jobs import Convert
 
 MODULE = "model.layers.0.self_attn.q_proj"
 BASE = Base(
@@ -23,12 +23,12 @@ BASE = Base(
 @pytest.fixture
 def job(tmp_path):
     (tmp_path / "job").mkdir()
-    return Job(
+    return Convert(
         tenant="acme",
         base=BASE,
-        base_tokenizer=tmp_path / "tokenizer.json",
+        tokenizer=tmp_path / "tokenizer.json",
         folder=tmp_path / "job",
-        output=tmp_path / "canonical.safetensors",
+        adapter=tmp_path / "canonical.safetensors",
     )
 
 

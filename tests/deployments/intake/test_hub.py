@@ -1,7 +1,8 @@
 import pytest
 
-from deployments.intake import hub
-from deployments.intake.job import convert
+from deployments.intake import hub, listing
+from deployments.intake.capped import run
+from deployments.intake.jobs import Download
 from lorafleet.errors import AdapterRefusedError, UnavailableError
 from tests.hub import commit_of, point_clients_at, serve_hub
 
@@ -30,11 +31,27 @@ def requests(repo, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 async def test_a_push_from_the_hub_is_anonymous_and_pinned(job, repo, requests, tmp_path):
-    result = await convert(job.model_copy(update={"uri": "hf://acme/support"}))
-    assert (result.rank, result.uri) == (2, f"hf://acme/support@{commit_of(repo)}")
-    assert sorted(path.name for path in job.folder.iterdir()) == list(result.files) == FILES
+    result = await run(Download(uri="hf://acme/support", folder=job.folder))
+    assert result.uri == f"hf://acme/support@{commit_of(repo)}"
+    assert sorted(path.name for path in job.folder.iterdir()) == FILES
     assert {token for _, token in requests} == {None}
     assert not (tmp_path / "home" / "hub").exists()
+
+
+@pytest.mark.slow
+async def test_a_gated_repository_opens_with_the_tenants_token_alone(job, requests):
+    await run(Download(uri="hf://acme/gated", token="hf_tenant", folder=job.folder))
+    assert sorted(path.name for path in job.folder.iterdir()) == FILES
+    assert {token for _, token in requests} == {"Bearer hf_tenant"}
+
+
+def test_one_file_of_several(job, repo, requests):
+    for name in ("f16.gguf", "q8_0.gguf"):
+        (repo / "runs" / name).write_text(name)
+    hub.download("hf://acme/support/runs/q8_0.gguf", job.folder)
+    assert {file.name: file.read_text() for file in job.folder.iterdir()} == {
+        "q8_0.gguf": "q8_0.gguf"
+    }
 
 
 def test_a_subfolder_at_a_commit(job, repo, requests):
@@ -50,7 +67,7 @@ def test_a_subfolder_at_a_commit(job, repo, requests):
         ("hf://acme/typo", "not on the hub"),
         ("hf://acme/gated", "private or gated"),
         ("hf://acme/support@v9", "no revision 'v9'"),
-        ("hf://acme/support/runs/typo", "no folder 'runs/typo'"),
+        ("hf://acme/support/runs/typo", "no folder or file 'runs/typo'"),
     ],
 )
 def test_what_the_hub_does_not_give(job, requests, uri, cause):
@@ -58,9 +75,9 @@ def test_what_the_hub_does_not_give(job, requests, uri, cause):
         hub.download(uri, job.folder)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_FILES", 1), ("MAX_UPLOAD_BYTES", 100)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_FILES", 1), ("MAX_BYTES", 100)])
 def test_limits_are_checked_before_downloading(job, requests, monkeypatch, limit, value):
-    monkeypatch.setattr(hub, limit, value)
+    monkeypatch.setattr(listing, limit, value)
     with pytest.raises(AdapterRefusedError, match="the limits are"):
         hub.download("hf://acme/support", job.folder)
     assert not any("/resolve/" in path for path, _ in requests)
@@ -71,7 +88,7 @@ async def test_an_unreachable_hub_is_worth_retrying(job, monkeypatch):
     with serve_hub({}) as endpoint:
         point_clients_at(endpoint, monkeypatch)
     with pytest.raises(UnavailableError, match="could not be fetched"):
-        await convert(job.model_copy(update={"uri": "hf://acme/support"}))
+        await run(Download(uri="hf://acme/support", folder=job.folder))
 
 
 @pytest.mark.parametrize(

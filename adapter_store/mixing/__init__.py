@@ -1,0 +1,1 @@
+"""Weighted sums of adapters: mixed for a request, or merged into a version."""

@@ -1,0 +1,67 @@
+"""Whether versions have an exact sum, and what it would be, from their records alone."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from adapter_store.records import Base, Content, Feature, Version
+from lorafleet.errors import InvalidRequestError
+
+# The others multiply or replace the base's weights, or apply to only part of a prompt.
+ADDITIVE = {Feature.BIAS, Feature.EMBEDDING, Feature.HEAD, Feature.EXPERTS}
+
+
+class Term(NamedTuple):
+    version: Version
+    scale: float
+
+
+def label(terms: Sequence[Term]) -> str:
+    return "".join(f"+{version.label}*{scale:g}" for version, scale in terms)[1:]
+
+
+def check_summable(terms: Sequence[Term], base: Base) -> None:
+    tokenizers = {}
+    for version, _ in terms:
+        content = version.content
+        if content.base != base.id:
+            raise InvalidRequestError(
+                f"{version.label} was made for {content.base}, not {base.id}. Mix adapters of "
+                "one base."
+            )
+        if features := content.features - ADDITIVE:
+            raise InvalidRequestError(
+                f"{version.label} has {', '.join(sorted(features))}, which cannot be scaled or "
+                "summed exactly. Call it by itself."
+            )
+        tokenizers[(content.text or base.text).tokenizer] = version.label
+    if len(tokenizers) > 1:
+        raise InvalidRequestError(
+            f"{' and '.join(tokenizers.values())} have different tokenizers, so a prompt means "
+            "something else to each. Mix adapters that share one."
+        )
+
+
+def summed(terms: Sequence[Term]) -> Content | None:
+    """The same sum has the same digest, however it was written. None if nothing is left of it."""
+    scales: dict[str, float] = defaultdict(float)
+    for version, scale in sorted(terms, key=lambda term: term.scale):
+        scales[version.content.digest] += scale
+    mix = tuple(sorted((digest, scale) for digest, scale in scales.items() if scale))
+    contents = {version.content.digest: version.content for version, _ in terms}
+    parts = [contents[digest] for digest, _ in mix]
+    if not parts:
+        return None
+    if [scale for _, scale in mix] == [1]:
+        return parts[0]
+    return Content(
+        tenant=parts[0].tenant,
+        base=parts[0].base,
+        digest=hashlib.sha256(json.dumps(mix).encode()).hexdigest(),
+        size_bytes=sum(part.size_bytes for part in parts),
+        rank=sum(part.rank for part in parts),
+        features=frozenset(feature for part in parts for feature in part.features),
+        mix=mix,
+    )

@@ -1,0 +1,1 @@
+"""Commands that examine an adapter on the caller's own machine."""

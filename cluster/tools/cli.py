@@ -1,0 +1,41 @@
+"""`lorafleet inspect` and `lorafleet verify`. They import what they need only when run."""
+
+import asyncio
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from lorafleet.cli.terminal import say
+from lorafleet.client import Client
+
+
+def inspect(
+    source: Annotated[str, Argument(help="Anything that `lorafleet push` takes.")],
+    base: Annotated[str, Option(help="The base model's hub id or folder.")],
+    hub_token: Annotated[
+        str | None, Option(envvar="LORAFLEET_HUB_TOKEN", help="For a private hf:// repository.")
+    ] = None,
+) -> None:
+    """Explain an adapter as a push would read it, without a fleet."""
+    from cluster.tools import inspecting
+
+    for line in asyncio.run(inspecting.report(source, base, hub_token)):
+        say(line)
+
+
+def verify(
+    name: Annotated[str, Argument(help="An adapter, or NAME@VERSION.")],
+    base: Annotated[
+        str | None, Option(help="The base model's hub id or folder.", show_default="its id")
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, Option(help="Text to continue. May be repeated.", show_default="a few")
+    ] = None,
+) -> None:
+    """Compare the fleet's log-probabilities with PEFT's, on this machine. Exit 1 if they differ."""
+    from cluster.tools import verifying
+
+    with Client(timeout=None) as client:
+        verdict = verifying.verify(client, name, base, prompt or verifying.PROMPTS)
+    say(str(verdict))
+    raise Exit(0 if verdict.is_exact else 1)

@@ -1,0 +1,84 @@
+"""Reads an adapter with intake's own job, and says what was found."""
+
+import asyncio
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from adapter_store.base_files import locate
+from adapter_store.base_model import describe
+from adapter_store.records import Base, Content
+from deployments.engines.kinds import ENGINES
+from deployments.intake import bucket, capped
+from deployments.intake.jobs import Convert, Download, Result
+from lorafleet._upload import local_files, remote_uri
+
+
+async def report(source: str, model: str, hub_token: str | None) -> list[str]:
+    async def with_weights() -> Path:
+        return (await asyncio.to_thread(locate, model))[0]
+
+    with tempfile.TemporaryDirectory(prefix="lorafleet-inspect-") as scratch:
+        files, tokenizer = Path(scratch, "files"), Path(scratch, "tokenizer")
+        await _gather(source, hub_token, files)
+        folder, commit = await asyncio.to_thread(locate, model, with_weights=False)
+        base, tokenizer_json = describe(model, folder, commit, fingerprint="")
+        await asyncio.to_thread(tokenizer.write_bytes, tokenizer_json)
+        output = Path(scratch, "canonical")
+        job = Convert(tenant="", base=base, folder=files, tokenizer=tokenizer, adapter=output)
+        result = await capped.run(job, with_weights)
+    return [f"{heading:<9} {text}" for heading, text in _findings(result, base, folder)]
+
+
+async def _gather(source: str, hub_token: str | None, folder: Path) -> None:
+    await asyncio.to_thread(folder.mkdir)
+    if source.startswith(bucket.SCHEMES):  # with the caller's own credentials
+        await bucket.download(bucket.Location.parse(source), {}, folder)
+    elif remote_uri(source):
+        await capped.run(Download(uri=source, token=hub_token, folder=folder))
+    else:
+        for name, file in local_files(source).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(file.resolve())
+
+
+def _findings(result: Result, base: Base, base_folder: Path) -> Iterator[tuple[str, str]]:
+    content = result.content
+    assert content
+    yield "Format", result.format
+    yield "Files", ", ".join(result.files)
+    yield "Size", f"{decimal(content.size_bytes)} as stored, at rank {content.rank}"
+    yield from (("Module", line) for line in _modules(result.modules))
+    yield "Needs", ", ".join(sorted(content.features)) or "plain LoRA"
+    yield "Text", _text(content, base)
+    yield from (("Warning", warning) for warning in result.warnings)
+    for name, engine in ENGINES.items():
+        reason = engine.why_not(content, base_folder)
+        yield "Engine", f"{name} cannot serve it: {reason}" if reason else f"{name} can serve it"
+
+
+def _modules(ranks: dict[str, int]) -> Iterator[str]:
+    """One line for all the layers' modules of one name."""
+    by_pattern = defaultdict(list)
+    for module, rank in ranks.items():
+        by_pattern[re.sub(r"\b\d+\b", "*", module)].append(rank)
+    for pattern, found in sorted(by_pattern.items()):
+        listed = ", ".join(str(rank) for rank in sorted(set(found)) if rank)
+        layers = f" in {len(found)} layer{'s' * (len(found) > 1)}" if "*" in pattern else ""
+        yield f"{pattern}{layers}: " + (f"rank {listed}" if listed else "saved values")
+
+
+def _text(content: Content, base: Base) -> str:
+    own = content.text or base.text
+    parts = {
+        "tokenizer": own.tokenizer != base.text.tokenizer,
+        "chat template": own.chat_template != base.text.chat_template,
+        "special tokens": own.special_tokens != base.text.special_tokens,
+        "stop tokens": own.stop_token_ids != base.text.stop_token_ids,
+    }
+    differing = ", ".join(part for part, differs in parts.items() if differs)
+    return f"its own {differing}" if differing else "the base's tokenizer, template and stop tokens"

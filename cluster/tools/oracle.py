@@ -1,0 +1,105 @@
+"""A version as transformers and PEFT run it, with none of the fleet's maths."""
+
+import importlib.util
+import logging
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from adapter_store.formats.safetensors_io import Safetensors
+from lorafleet.client import Model
+from lorafleet.errors import ConfigurationError, InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: list[int]
+    answer: list[int]
+    top: list[dict[int, float]]  # at each token of the answer: id -> log-probability
+
+
+def largest_gap(found: Sequence[float], expected: Sequence[float]) -> float:
+    gaps = (torch.tensor(found) - torch.tensor(expected)).abs()
+    return float(gaps.nan_to_num(torch.inf, torch.inf).max())
+
+
+class Oracle:
+    def __init__(self, base: Path, adapter: Path, loaded_from: str) -> None:
+        self.loaded_from = loaded_from
+        self._base = base
+        self._adapter = adapter
+        self._model = self._load("float32")
+        has_tokenizer = (adapter / "tokenizer.json").is_file()
+        self._tokenizer = AutoTokenizer.from_pretrained(
+            adapter if has_tokenizer else base, trust_remote_code=False
+        )
+
+    @classmethod
+    def of(cls, model: Model, base: Path, scratch: Path) -> "Oracle":
+        """From the files as pushed where PEFT can read them, since only that checks intake too."""
+        if importlib.util.find_spec("peft") is None:
+            raise ConfigurationError("This needs PEFT. Run: pip install 'lorafleet[verify]'")
+        disable_progress_bar()
+        with suppress(InvalidRequestError):  # a merge has no original
+            for file in model.pull(scratch / "original", "original"):
+                if file.name == "adapter_config.json":
+                    try:
+                        return cls(base, file.parent, "the files as they were pushed")
+                    except Exception as error:  # PEFT raises anything at another format's files
+                        logger.debug("PEFT could not load the original: %r", error)
+        model.pull(scratch / "export", "peft")
+        return cls(base, scratch / "export", "the fleet's export, so intake itself is not checked")
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer(text).input_ids)
+
+    def logprobs(self, samples: Sequence[Sample], dtype: str = "float32") -> list[float]:
+        return _logprobs(self._model if dtype == "float32" else self._load(dtype), samples)
+
+    def base_logprobs(self, samples: Sequence[Sample]) -> list[float]:
+        """A fresh model, since PEFT changes the base's weights for some adapters."""
+        return _logprobs(self._load_base("float32"), samples)
+
+    def _load(self, dtype: str) -> Any:
+        from peft import PeftModel
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Given names that it does not know, PEFT only warns, and answers as the base.
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            return PeftModel.from_pretrained(self._load_base(dtype), self._adapter).eval()
+
+    def _load_base(self, dtype: str) -> Any:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            self._base, dtype=getattr(torch, dtype), trust_remote_code=False
+        )
+        if (size := self._saved_vocabulary(model)) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(size, mean_resizing=False)
+        return model.eval()
+
+    def _saved_vocabulary(self, model: Any) -> int:
+        """No setting says that a trainer resized the embedding. Only the tensors' shapes do."""
+        embedding = model.get_input_embeddings()
+        path = next(path for path, module in model.named_modules() if module is embedding)
+        files = self._adapter.glob("adapter_model*.safetensors")
+        shapes = [item for file in files for item in Safetensors(file).shapes.items()]
+        return max((s[0] for key, s in shapes if path in key and key.endswith("weight")), default=0)
+
+
+@torch.inference_mode()
+def _logprobs(model: Any, samples: Sequence[Sample]) -> list[float]:
+    found = []
+    for sample in samples:
+        tokens = torch.tensor([sample.prompt + sample.answer[:-1]])
+        rows = model(tokens).logits[0, len(sample.prompt) - 1 :].float().log_softmax(-1)
+        found += [float(row[i]) for row, top in zip(rows, sample.top, strict=True) for i in top]
+    return found

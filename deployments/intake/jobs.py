@@ -1,0 +1,118 @@
+"""The work that touches tenants' bytes. Each job imports what it needs once it is in its worker."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field
+
+from adapter_store.mixing.recipe import Recipe
+from adapter_store.records import Base, Content, Record
+from deployments.intake import listing
+
+if TYPE_CHECKING:
+    from adapter_store.formats.canonical import Adapter
+
+INTAKE_VERSION = 1
+
+
+class Result(Record):
+    content: Content | None = None  # of the canonical file, if the job wrote one
+    format: str = ""
+    modules: dict[str, int] = Field({})  # the rank of each that it changes; 0 if it has no factors
+    warnings: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # the paths under the job's folder that were read
+    uri: str | None = None  # with its revision resolved to a commit
+    relative_error: float = 0
+
+
+class Download(Record):
+    kind: Literal["download"] = "download"
+    uri: str
+    token: str | None = Field(None, repr=False)
+    folder: Path
+
+    def run(self) -> Result:
+        from deployments.intake import hub
+
+        return Result(uri=hub.download(self.uri, self.folder, self.token))
+
+
+class OnBase(Record):
+    base: Base
+    base_folder: Path | None = None  # a job that turns out to need it says so
+    adapter: Path  # the canonical file
+    tokenizer: Path  # a tokenizer.json: the base's, until an adapter's own replaces it
+
+    def with_weights(self, base_folder: Path) -> Self:
+        return self.model_copy(update={"base_folder": base_folder})
+
+    def _describe(self, adapter: "Adapter") -> Result:
+        with self.adapter.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        vocab_size = adapter.vocab_size(self.base)
+        content = Content(
+            tenant=adapter.header.tenant,
+            base=self.base.id,
+            digest=digest,
+            size_bytes=self.adapter.stat().st_size,
+            rank=adapter.rank,
+            features=adapter.features(self.base),
+            text=adapter.header.text,
+            vocab_size=vocab_size if vocab_size > self.base.vocab_size else None,
+        )
+        ranks = {module: parts.get("a", (0, 0))[-2] for module, parts in adapter.shapes.items()}
+        return Result(content=content, modules=ranks)
+
+
+class Convert(OnBase):
+    kind: Literal["convert"] = "convert"
+    tenant: str
+    folder: Path
+
+    def run(self) -> Result:
+        from adapter_store.base_weights import BaseWeights
+        from adapter_store.formats.archives import unpack
+        from adapter_store.formats.reader import Target, read_adapter
+
+        unpack(self.folder, listing.MAX_BYTES, listing.MAX_FILES)
+        weights = BaseWeights(self.base, self.base_folder)
+        target = Target(self.tenant, self.base, self.tokenizer, weights)
+        reading = read_adapter(self.folder, target, self.adapter)
+        if reading.tokenizer:
+            self.tokenizer.write_bytes(reading.tokenizer)
+        found = {"format": reading.format, "warnings": reading.warnings, "files": reading.files}
+        return self._describe(reading.adapter).model_copy(update=found)
+
+
+class Merge(OnBase):
+    kind: Literal["merge"] = "merge"
+    parts: tuple[tuple[Path, float], ...]  # the first gives its text format
+    recipe: Recipe
+
+    def run(self) -> Result:
+        from adapter_store.formats.canonical import Adapter
+        from adapter_store.mixing.merge import write_merge
+
+        parts = [(Adapter(file), scale) for file, scale in self.parts]
+        counted = [(adapter, scale) for adapter, scale in parts if scale]
+        error = write_merge(counted, self.recipe, parts[0][0].header, self.adapter)
+        return self._describe(Adapter(self.adapter)).model_copy(update={"relative_error": error})
+
+
+class Export(OnBase):
+    kind: Literal["export"] = "export"
+    format: Literal["peft", "gguf", "litert"]
+    folder: Path
+
+    def run(self) -> Result:
+        from adapter_store.base_weights import BaseWeights
+        from adapter_store.formats.canonical import Adapter
+        from adapter_store.formats.export import export
+
+        weights = BaseWeights(self.base, self.base_folder)
+        export(self.format, Adapter(self.adapter), self.base, weights, self.tokenizer, self.folder)
+        return Result(files=tuple(sorted(file.name for file in self.folder.iterdir())))
+
+
+Job = Download | Convert | Merge | Export

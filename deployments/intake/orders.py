@@ -1,0 +1,31 @@
+"""What gateways ask of intake."""
+
+from dataclasses import dataclass, field
+
+from adapter_store.capabilities import Capabilities
+from adapter_store.records import Base
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The adapter that is to get a new version."""
+
+    tenant: str
+    name: str
+    base: Base
+    pools: dict[str, Capabilities]  # the base's, by name
+
+
+@dataclass(frozen=True)
+class Uploaded:
+    """Files that wait in the blob store. Whoever reads them deletes them."""
+
+    area: str
+    files: dict[str, str]  # checked path -> digest
+
+
+@dataclass(frozen=True)
+class Remote:
+    uri: str
+    allowed: tuple[str, ...]  # the tenant's prefixes in buckets
+    hub_token: str | None = field(repr=False)

@@ -1,0 +1,31 @@
+"""Puts an adapter's canonical file on the replica's disk: from the store, or summed from parts."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.mixing.exact import write_sum
+from adapter_store.records import Content
+
+
+async def fetch(content: Content, blobs: Blobs, on_disk: Mapping[str, Path], file: Path) -> None:
+    """The file has a folder to itself."""
+    area = tenant_area(content.tenant)
+    if not content.mix:
+        await blobs.fetch(area, content.digest, file)
+        return
+    # Links, since waiting to hold a part while holding the mix's room could deadlock.
+    for digest, _ in content.mix:
+        if digest in on_disk:
+            file.with_name(digest).hardlink_to(on_disk[digest])
+        else:
+            await blobs.fetch(area, digest, file.with_name(digest))
+    parts = [(file.with_name(digest), scale) for digest, scale in content.mix]
+    await asyncio.to_thread(_sum_and_tidy, parts, file)
+
+
+def _sum_and_tidy(parts: list[tuple[Path, float]], file: Path) -> None:
+    write_sum(parts, file)
+    for part, _ in parts:
+        part.unlink()

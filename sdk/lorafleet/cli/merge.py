@@ -1,0 +1,32 @@
+"""`lorafleet merge`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lorafleet.cli.scales import scaled_adapters
+from lorafleet.cli.terminal import say
+from lorafleet.client import Client
+from lorafleet.types import MergeMethod
+
+
+def merge(
+    name: Annotated[str, Argument(help="The adapter that gets the new version.")],
+    adapters: Annotated[list[str], Argument(help="What to merge, each as NAME or NAME=SCALE.")],
+    method: Annotated[MergeMethod, Option(help="Only the sum is exact.")] = "sum",
+    rank: Annotated[
+        int | None, Option(help="For all but the sum.", show_default="the adapters' largest")
+    ] = None,
+    density: Annotated[
+        float | None, Option(help="For ties and dare: the share to keep.", show_default="0.5")
+    ] = None,
+    seed: Annotated[int | None, Option(help="For dare.", show_default="0")] = None,
+) -> None:
+    """Store a weighted merge of adapters as a new version."""
+    with Client(timeout=None) as client:
+        merged = client.model(name).merge(
+            scaled_adapters(adapters), method, rank=rank, density=density, seed=seed
+        )
+    version = merged.version
+    say(f"{version.name}@{version.number} is ready: rank {version.rank} on {version.base}.")
+    say(f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}.")
