@@ -50,7 +50,7 @@ class _GenerationTag(Extension):
 class _MakeDict(SimpleNamespace):
     """Stands in for `dict`, whose unbound methods a template must not reach."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         return dict(*args, **kwargs)
 
 

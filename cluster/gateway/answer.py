@@ -49,7 +49,8 @@ class Answer:
         return min((self._unsent.find(s) for s in self._stop if s in self._unsent), default=None)
 
     def _safe_length(self) -> int:
-        for start in range(len(self._unsent)):
+        longest = max(map(len, self._stop), default=0)
+        for start in range(max(len(self._unsent) - longest, 0), len(self._unsent)):
             if any(stop.startswith(self._unsent[start:]) for stop in self._stop):
                 return start
         return len(self._unsent)

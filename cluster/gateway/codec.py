@@ -1,5 +1,6 @@
 """Prompts to token ids, and token ids back to text."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,39 +14,56 @@ from cluster.gateway.request import Chat, Prompt
 from lorafleet.errors import InvalidRequestError
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+MAX_UNTOLD = 16  # tokens; without a bound, each step would decode a whole run of them again
 
 
 @dataclass(frozen=True)
 class Codec:
+    """Runs its template and tokenizer in this process, so they must be a base's."""
+
     tokenizer: Tokenizer
     text: TextFormat
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, list):
-            return prompt
-        # A template writes its own special tokens. Only the batch call lets go of the GIL.
+    async def encode(self, prompt: Prompt) -> list[int]:
+        return prompt if isinstance(prompt, list) else await self._encode(prompt)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return self._decode(token_ids, skip_special_tokens=True)
+
+    def spell(self, token_id: int) -> str:
+        return self._decode([token_id], skip_special_tokens=False)
+
+    async def _encode(self, prompt: str | Chat) -> list[int]:
+        if isinstance(prompt, str):
+            return await asyncio.to_thread(self._tokenize, prompt, add_special_tokens=True)
+        # A template writes its own special tokens.
+        return await asyncio.to_thread(
+            lambda: self._tokenize(self._render(prompt), add_special_tokens=False)
+        )
+
+    def _decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets go of the GIL.
         (encoding,) = self.tokenizer.encode_batch_fast(
-            [self._render(prompt) if isinstance(prompt, Chat) else prompt],
-            add_special_tokens=not isinstance(prompt, Chat),
+            [text], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
-
-    def spell(self, token_id: int) -> str:
-        return str(self.tokenizer.decode([token_id], skip_special_tokens=False))
-
-    def _render(self, chat: Chat) -> str:
+    def _template_for(self, chat: Chat) -> str:
         if not chat.messages:
             raise InvalidRequestError("The chat has no messages. Send at least one.")
         if self.text.chat_template is None:
             raise InvalidRequestError("This model has no chat template. Send a text prompt.")
+        return self.text.chat_template
+
+    def _render(self, chat: Chat) -> str:
         variables: dict[str, Any] = self.text.special_tokens
         try:
             rendered = render_jinja_template(
                 [chat.messages],
-                chat_template=self.text.chat_template,
+                chat_template=self._template_for(chat),
                 add_generation_prompt=True,
                 **variables,
             )
@@ -65,18 +83,22 @@ class Detokenizer:
         tails = (list(prompt[-length:]) for length in range(4, 9))
         self._told = next((t for t in tails if not codec.decode(t).startswith(UNFINISHED)), [])
         self._untold: list[int] = []
+        self._owed = ""  # an unfinished character at the end of the told tokens, not yet sent
 
     def add(self, token_id: int) -> str:
         self._untold.append(token_id)
         text = self.rest()
-        if not text or text.endswith(UNFINISHED):
+        is_unfinished = text.endswith(UNFINISHED)
+        if (not text or is_unfinished) and len(self._untold) < MAX_UNTOLD:
             return ""
-        self._told, self._untold = self._untold, []
-        return text
+        if text:
+            self._told, self._owed = self._untold, UNFINISHED if is_unfinished else ""
+        self._untold = []
+        return text.removesuffix(UNFINISHED)
 
     def rest(self) -> str:
         """Whatever `add` has kept back."""
-        before = self._codec.decode(self._told)
+        before = self._codec.decode(self._told).removesuffix(self._owed)
         after = self._codec.decode(self._told + self._untold)
         # A prompt of token ids may end inside a character, which the answer then completes.
         return after[len(before if after.startswith(before) else before.rstrip(UNFINISHED)) :]

@@ -14,6 +14,7 @@ from adapter_store.tenants import Tenants
 from adapter_store.warmth import Warmth
 from cluster.config import FleetConfig
 from cluster.gateway.auth import Authenticator
+from cluster.gateway.codecs import Codecs
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
 from cluster.gateway.dispatcher import Dispatcher
@@ -50,13 +51,14 @@ class Gateway:
         await tenants.set_admin_key(admin_key_hash)
 
         auth = Authenticator(tenants)
-        directory = Directory(config.bases, catalog, tenants, blobs)
+        directory = Directory(config.bases, catalog, tenants)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
         dispatcher = Dispatcher(config.bases, handles, identity.replica_id())
         mirror = Mirror(handles, store, identity.cluster_id(), dispatcher.observe)
         controls = Controls(directory, Warmth(store), mirror, dispatcher.views, handles)
-        mixer = Mixer(directory, LiveMixes(store))
-        inference = Inference(directory, mixer, dispatcher)
+        mixer, codecs = Mixer(directory, LiveMixes(store)), Codecs(blobs)
+        self._running.push_async_callback(codecs.close)
+        inference = Inference(directory, mixer, codecs, dispatcher)
         pushes = Pushes(directory, mixer, catalog, tenants, blobs, intake)
         loops = (mirror.keep_refreshing, dispatcher.keep_telling_of_queues, controls.keep_keeping)
         self._loops = [asyncio.create_task(loop()) for loop in loops]

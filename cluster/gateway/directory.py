@@ -1,21 +1,14 @@
 """From the name in a request to a base and a version."""
 
-import asyncio
 import math
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from tokenizers import Tokenizer
-
-from adapter_store.blobs import BASES, Blobs
 from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.names import Reference, quoted
 from adapter_store.records import Base, Content, TextFormat, Version
 from adapter_store.tenants import Tenant, Tenants
-from cluster.gateway.codec import Codec
 from cluster.gateway.memo import Memo
 from deployments.settings import BaseSource, Pool
 from lorafleet.errors import (
@@ -47,16 +40,12 @@ class Model:
 
 
 class Directory:
-    def __init__(
-        self, sources: Sequence[BaseSource], catalog: Catalog, tenants: Tenants, blobs: Blobs
-    ) -> None:
+    def __init__(self, sources: Sequence[BaseSource], catalog: Catalog, tenants: Tenants) -> None:
         self.sources = {source.id: source for source in sources}
         self._catalog = catalog
-        self._blobs = blobs
         self._bases = Memo(self._look_up_base, size=len(sources), keep_s=math.inf)
         self._names = Memo(self._look_up_name, size=100_000, keep_s=1)
         self._tenants = Memo(tenants.get, size=100_000, keep_s=1)
-        self._tokenizers = Memo(self._fetch_tokenizer, size=32, keep_s=math.inf)
 
     async def resolve(self, tenant: str, name: str) -> Model:
         found = await self._names.get((tenant, name))
@@ -79,9 +68,6 @@ class Directory:
 
     async def base(self, base_id: str) -> Base:
         return await self._bases.get(base_id)
-
-    async def codec(self, text: TextFormat) -> Codec:
-        return Codec(await self._tokenizers.get(text.tokenizer), text)
 
     async def tenant(self, name: str) -> Tenant:
         return await self._tenants.get(name) or Tenant(name=name)
@@ -136,8 +122,3 @@ class Directory:
         if source := self.find_base(name):
             return source
         raise await self.not_found(tenant, name)
-
-    async def _fetch_tokenizer(self, digest: str) -> Tokenizer:
-        with tempfile.NamedTemporaryFile() as file:
-            await self._blobs.fetch(BASES, digest, Path(file.name))
-            return await asyncio.to_thread(Tokenizer.from_file, file.name)

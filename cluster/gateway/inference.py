@@ -1,6 +1,5 @@
 """A request's main path, the same for gRPC and HTTP."""
 
-import asyncio
 import secrets
 import uuid
 from collections.abc import AsyncGenerator
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from adapter_store.tenants import Grant
 from cluster.gateway.answer import Answer
+from cluster.gateway.codecs import Codecs
 from cluster.gateway.directory import Directory, Model
 from cluster.gateway.dispatcher import Dispatch, Dispatcher
 from cluster.gateway.mixer import Mixer
@@ -37,16 +37,18 @@ class Generating:
 
 
 class Inference:
-    def __init__(self, directory: Directory, mixer: Mixer, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, directory: Directory, mixer: Mixer, codecs: Codecs, dispatcher: Dispatcher
+    ) -> None:
         self._directory = directory
         self._mixer = mixer
+        self._codecs = codecs
         self._dispatcher = dispatcher
 
     async def start(self, grant: Grant, name: str, prompt: Prompt, options: Options) -> Generating:
         model = await self._mixer.resolve(grant.tenant, name, options.adapters)
-        codec = await self._directory.codec(model.text)
-        prompt_ids = await asyncio.to_thread(codec.encode, prompt)
-        request = _request(grant.tenant, model, prompt_ids, options)
+        codec = await self._codecs.get(grant.tenant, model.base, model.own_text)
+        request = _request(grant.tenant, model, await codec.encode(prompt), options)
         answer = Answer(request, codec, options.stop)
         await self._mixer.admit(model)
         weight = (await self._directory.tenant(grant.tenant)).weight

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from adapter_store.records import TextFormat
 from cluster.gateway.answer import Answer
-from cluster.gateway.codec import Codec
+from cluster.gateway.codec import MAX_UNTOLD, Codec
 from cluster.gateway.request import Chat
 from deployments.engines.contract import Output, Request, Token
 from lorafleet.errors import InvalidRequestError
@@ -41,6 +41,10 @@ def sentencepiece():
     return codec_of(tokenizer)
 
 
+def ids(codec, text):
+    return codec.tokenizer.encode(text).ids
+
+
 def stream(codec, prompt, token_ids, stop=(), size=1):
     answer, parts = Answer(Request("r", "t", None, tuple(prompt), 99), codec, stop), []
     for start in range(0, len(token_ids), size):
@@ -60,7 +64,7 @@ TEXTS = st.text("ab é字👋", min_size=1, max_size=12)
 @settings(derandomize=True, deadline=None)
 @given(prompt=TEXTS, text=TEXTS, size=st.integers(1, 5))
 def test_parts_join_into_the_text_and_never_cut_a_character(codec, prompt, text, size):
-    parts = stream(codec, codec.encode(prompt), codec.encode(text), size=size)
+    parts = stream(codec, ids(codec, prompt), ids(codec, text), size=size)
     assert "".join(part.text for part in parts) == text
 
 
@@ -68,23 +72,53 @@ def test_parts_join_into_the_text_and_never_cut_a_character(codec, prompt, text,
 @given(text=TEXTS, stop=st.text("ab👋", min_size=1, max_size=3), size=st.integers(1, 5))
 def test_nothing_of_a_stop_string_is_sent(text, stop, size):
     codec = byte_level()
-    parts = stream(codec, [1], codec.encode(text), [stop], size)
+    parts = stream(codec, [1], ids(codec, text), [stop], size)
     before, found, _ = text.partition(stop)
     assert "".join(part.text for part in parts) == before
     assert parts[-1].finish_reason == (pb.FINISH_REASON_STOP if found else pb.FINISH_REASON_LENGTH)
-    assert parts[-1].usage.output_tokens == len(codec.encode(before + found))
+    assert parts[-1].usage.output_tokens == len(ids(codec, before + found))
 
 
 def test_an_answer_completes_the_prompts_last_character():
     codec = byte_level()
-    token_ids = codec.encode("a👋b")
+    token_ids = ids(codec, "a👋b")
     assert "".join(part.text for part in stream(codec, token_ids[:3], token_ids[3:])) == "👋b"
+
+
+def straddling():
+    """Its last token ends one 字 and begins the next."""
+    tokenizer = byte_level().tokenizer
+    first, second, third = tokenizer.encode("字").tokens
+    tokenizer.model = models.BPE(tokenizer.get_vocab() | {second + third + first: 256}, [])
+    first, *rest = tokenizer.encode("字").ids
+    return codec_of(tokenizer), [first, *[256] * 3 * MAX_UNTOLD, *rest]
+
+
+def invalid_bytes():
+    codec = byte_level()
+    return codec, ids(codec, "字")[:1] * 3 * MAX_UNTOLD + ids(codec, "a")
+
+
+@pytest.mark.parametrize("case", [straddling, invalid_bytes])
+def test_a_long_run_of_unfinished_characters_is_not_kept_back(case):
+    codec, token_ids = case()
+    texts = [part.text for part in stream(codec, [1], token_ids)]
+    assert "".join(texts) == codec.decode(token_ids)
+    assert texts[MAX_UNTOLD - 1]
+
+
+def test_a_long_run_of_special_tokens_keeps_the_next_space():
+    codec = sentencepiece()
+    codec.tokenizer.add_special_tokens(["<s>"])
+    parts = stream(codec, ids(codec, "a"), ids(codec, "<s>" * 2 * MAX_UNTOLD + " b"))
+    assert "".join(part.text for part in parts) == " b"
 
 
 @pytest.mark.parametrize(
     ("template", "cause"),
     [(None, "no chat template"), ("{{ raise_exception('Roles must alternate') }}", "alternate")],
 )
-def test_a_chat_that_cannot_be_rendered_is_the_callers_error(template, cause):
+async def test_a_chat_that_cannot_be_rendered_is_the_callers_error(template, cause):
+    codec = codec_of(byte_level().tokenizer, template)
     with pytest.raises(InvalidRequestError, match=cause):
-        codec_of(byte_level().tokenizer, template).encode(Chat([{"role": "user", "content": ""}]))
+        await codec.encode(Chat([{"role": "user", "content": ""}]))

@@ -1,6 +1,5 @@
 import pytest
 
-from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.records import Base, Content, Origin, TextFormat
 from adapter_store.tenants import Tenants
@@ -12,7 +11,7 @@ TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_toke
 
 
 @pytest.fixture
-def directory_of(store, tmp_path):
+def directory_of(store):
     """A fleet with these bases, and an adapter `twin` of rank 16 that was pushed to `old`."""
 
     async def directory_of(*sources):
@@ -23,7 +22,7 @@ def directory_of(store, tmp_path):
         content = Content(tenant="t", base="old", digest="d", size_bytes=1, rank=16)
         await catalog.add_version("twin", content, Origin(files={}, intake_version=1))
         sources = [BaseSource.model_validate(source) for source in sources]
-        return Directory(sources, catalog, Tenants(store), Blobs(str(tmp_path)))
+        return Directory(sources, catalog, Tenants(store))
 
     return directory_of
 

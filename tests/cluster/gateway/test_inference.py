@@ -1,10 +1,11 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from adapter_store.records import Base
-from adapter_store.tenants import ADMIN
+from adapter_store.tenants import ADMIN, Tenant
 from cluster.gateway.directory import Model
 from cluster.gateway.dispatcher import Dispatch
 from cluster.gateway.inference import Inference
@@ -36,17 +37,19 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
     async def resolve(*_):
         return Model("b", base, None, (pool,))
 
-    async def codec_for(_):
+    async def codec_for(*_):
         return codec
 
     async def generate(*_):
         yield Reply("r", None, Output((Token(1),), "length"))
 
-    async def weight(_):
-        return 1
+    async def tenant(name):
+        return Tenant(name=name)
 
     inference = Inference(
-        SimpleNamespace(resolve=resolve, codec=codec_for, weight=weight),
+        SimpleNamespace(tenant=tenant),
+        SimpleNamespace(resolve=resolve, admit=AsyncMock()),
+        SimpleNamespace(get=codec_for),
         SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None))),
     )
     body = CompletionBody(model="b", prompt="Hi")

@@ -1,6 +1,5 @@
 import pytest
 
-from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.database import key
 from adapter_store.mixing.live import LiveMixes
@@ -46,7 +45,7 @@ async def new_mixer(store, tmp_path):
     sources = [BaseSource(model="base", pools=pools), BaseSource(model="second")]
 
     def new_mixer():
-        return Mixer(Directory(sources, catalog, tenants, Blobs(str(tmp_path))), LiveMixes(store))
+        return Mixer(Directory(sources, catalog, tenants), LiveMixes(store))
 
     return new_mixer
 

@@ -1,2 +1,0 @@
-"""Kept only until _upload imports from _requests."""
-from lorafleet._requests import encoding as encoding
