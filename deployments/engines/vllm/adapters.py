@@ -6,9 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from adapter_store.formats import canonical
+from adapter_store.records import Module
 from deployments.engines.contract import EngineSettings
+from deployments.engines.fit import fitting_updates
 from lorafleet.errors import AdapterRefusedError
 
 # Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
@@ -18,7 +21,8 @@ LARGEST_ON_GAUDI = 2.0**16
 
 class Preparer:
     def __init__(self, settings: EngineSettings) -> None:
-        self._shapes = linear_shapes(settings.model)
+        shapes = linear_shapes(settings.model)
+        self._modules = {path: Module(kind="linear", shape=shape) for path, shape in shapes.items()}
         self._max_rank = settings.max_rank
         self._largest = torch.finfo(getattr(torch, settings.dtype)).max
         if settings.device == "hpu":
@@ -30,7 +34,11 @@ class Preparer:
             raise AdapterRefusedError("The vLLM engine does not apply activation tokens.")
         if not adapter:
             raise AdapterRefusedError("The adapter changes no module.")
-        for module, update in adapter.items():
+        if adapter.rank > self._max_rank:
+            raise AdapterRefusedError(
+                f"The adapter has rank {adapter.rank}, and this pool's max_rank is {self._max_rank}."
+            )
+        for module, update in fitting_updates(adapter, self._modules):
             self._check(module, update)
 
         # Absolute, since vLLM takes a relative path that is missing for a repository to download.
@@ -50,37 +58,27 @@ class Preparer:
 
     def _check(self, module: str, update: canonical.Update) -> None:
         for part, tensor in vars(update).items():
-            if tensor is not None and part not in ("a", "b"):
+            if tensor is None:
+                continue
+            if part not in ("a", "b"):
                 raise AdapterRefusedError(f"The vLLM engine does not apply the {part} of {module}.")
-        if (shape := self._shapes.get(module)) is None:
-            raise AdapterRefusedError(
-                f"The vLLM engine adapts only the decoder's linear layers, and {module} is not one."
-            )
-        a, b = update.a, update.b
-        if a is None or b is None:
-            raise AdapterRefusedError(f"{module} has only one of its two factors.")
-        if a.ndim != 2 or not len(a) or a.shape[1] != shape[1] or b.shape != (shape[0], len(a)):
-            raise AdapterRefusedError(
-                f"The factors of {module} are {a.shape} and {b.shape}, which do not fit {shape}."
-            )
-        if len(a) > self._max_rank:
-            raise AdapterRefusedError(
-                f"{module} has rank {len(a)}, and this pool's max_rank is {self._max_rank}."
-            )
-        if not all(float(np.abs(factor).max()) <= self._largest for factor in (a, b)):
-            raise AdapterRefusedError(
-                f"{module} has values that are not finite, or above this pool's {self._largest:g}."
-            )
+            if not float(np.abs(tensor).max()) <= self._largest:
+                raise AdapterRefusedError(
+                    f"{module} has values that are not finite, or above this pool's "
+                    f"{self._largest:g}."
+                )
 
 
 def linear_shapes(model_folder: Path) -> dict[str, tuple[int, int]]:
-    """As the trainer saw them: vLLM's own layers are fused and sharded."""
+    """[out, in], as the trainer saw them: vLLM's own layers are fused and sharded."""
     config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return {
-        path: (module.out_features, module.in_features)
-        for path, module in model.named_modules()
-        if module in decoder and isinstance(module, torch.nn.Linear)
-    }
+    shapes = {}
+    for path, module in model.named_modules():
+        if module in decoder and isinstance(module, torch.nn.Linear):
+            shapes[path] = module.out_features, module.in_features
+        elif module in decoder and isinstance(module, Conv1D):
+            shapes[path] = module.nf, module.nx
+    return shapes

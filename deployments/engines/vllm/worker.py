@@ -4,9 +4,16 @@ import logging
 import time
 from typing import Any
 
+from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 
 logger = logging.getLogger(__name__)
+
+# A worker imports this module before it builds its model. Gaudi's vLLM is older, and keeps its own.
+if current_platform.device_type != "hpu":
+    ModelRegistry.register_model("GPT2LMHeadModel", "deployments.engines.vllm.fused_models:Gpt2")
+    ModelRegistry.register_model("Phi3ForCausalLM", "deployments.engines.vllm.fused_models:Phi3")
 
 
 class CheckedLoads:

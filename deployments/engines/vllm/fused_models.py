@@ -1,0 +1,22 @@
+"""Models whose query, key and value are one layer in the checkpoint.
+
+vLLM can put LoRA on such a layer, but does so only for a model that lists it as packed from itself.
+"""
+
+from typing import Any
+
+from vllm.model_executor.models.gpt2 import GPT2LMHeadModel
+from vllm.model_executor.models.interfaces import SupportsLoRA
+from vllm.model_executor.models.transformers import TransformersForCausalLM
+
+
+class Gpt2(GPT2LMHeadModel, SupportsLoRA):  # type: ignore[misc]
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.packed_modules_mapping = {"c_attn": ["c_attn"]}
+
+
+class Phi3(TransformersForCausalLM):  # type: ignore[misc]
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.packed_modules_mapping["qkv_proj"] = ["qkv_proj"]
