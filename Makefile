@@ -9,7 +9,7 @@ run:
 	@exec .venv/bin/python examples/demo.py $(ARGS)
 
 test: lint
-	@scripts/setup.sh redis grpcurl strace weed
+	@scripts/setup.sh redis grpcurl strace weed llama.cpp producers
 	.venv/bin/pytest
 
 quick:

@@ -56,7 +56,7 @@ def locate(
 
 def fingerprint(folder: Path) -> str:
     """Covers the weights and config.json, and nothing about where they are kept."""
-    files = [folder / name for name in ["config.json", *_weight_files(folder)]]
+    files = [folder / name for name in ["config.json", *weight_files(folder)]]
     with ThreadPoolExecutor() as pool:
         return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
 
@@ -102,13 +102,13 @@ def _download(model: str, revision: str | None, token: str | None, with_weights:
 
 
 def _missing_file(folder: Path, with_weights: bool) -> str | None:
-    for name in ["config.json", *(_weight_files(folder) if with_weights else [])]:
+    for name in ["config.json", *(weight_files(folder) if with_weights else [])]:
         if not (folder / name).is_file():
             return name
     return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]
 
 
-def _weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
     """The ones that transformers loads, so that a stray file changes nothing."""
     if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
         return [WEIGHTS]

@@ -11,12 +11,13 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from adapter_store.base_files import fingerprint
 from adapter_store.records import Base, Module, TextFormat
 from lorafleet.errors import ConfigurationError
 
 
-def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, bytes]:
+def describe(
+    base_id: str, folder: Path, commit: str | None, fingerprint: str
+) -> tuple[Base, bytes]:
     """The base's record, and the tokenizer.json that `Base.text.tokenizer` is the digest of."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -39,7 +40,7 @@ def describe(base_id: str, folder: Path, commit: str | None) -> tuple[Base, byte
     base = Base(
         id=base_id,
         commit=commit,
-        fingerprint=fingerprint(folder),
+        fingerprint=fingerprint,
         architecture=type(model).__name__,
         context_length=context_length,
         vocab_size=text_config.vocab_size,

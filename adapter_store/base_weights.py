@@ -77,9 +77,9 @@ class BaseWeights:
     def _tensors(self) -> dict[str, tuple[RowReader, str]]:
         if self._folder is None:
             raise WeightsNeededError(self._base.id)
-        from adapter_store.base_files import _weight_files  # its hub client is slow to import
+        from adapter_store.base_files import weight_files  # its hub client is slow to import
 
-        files = [RowReader(self._folder / name) for name in _weight_files(self._folder)]
+        files = [RowReader(self._folder / name) for name in weight_files(self._folder)]
         return {self._names.plain(key): (file, key) for file in files for key in file.shapes}
 
     def _unreadable(self, name: str) -> AdapterRefusedError:

@@ -22,11 +22,8 @@ async def open_base(
 ) -> tuple[Base, Path]:
     pinned = await catalog.base(source.id)
     folder, commit = await asyncio.to_thread(download, source, pinned, token)
-    if pinned:
-        found = await asyncio.to_thread(fingerprint, folder)
-    else:
-        base = await _describe(source.id, folder, commit, blobs)
-        pinned, found = await catalog.pin(base), base.fingerprint
+    found = await asyncio.to_thread(fingerprint, folder)
+    pinned = pinned or await catalog.pin(await _describe(source.id, folder, commit, found, blobs))
     if found != pinned.fingerprint:
         raise ConfigurationError(
             f"The weights of {source.model} are not those that the base {source.id} was pinned "
@@ -36,10 +33,12 @@ async def open_base(
     return pinned, folder
 
 
-async def _describe(base_id: str, folder: Path, commit: str | None, blobs: Blobs) -> Base:
+async def _describe(
+    base_id: str, folder: Path, commit: str | None, fingerprint: str, blobs: Blobs
+) -> Base:
     from adapter_store.base_model import describe  # loads torch
 
-    base, tokenizer = await asyncio.to_thread(describe, base_id, folder, commit)
+    base, tokenizer = await asyncio.to_thread(describe, base_id, folder, commit, fingerprint)
     # Gateways and intake take the tokenizer from the store, and so never need the model's files.
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         await asyncio.to_thread(file.write, tokenizer)

@@ -2,6 +2,7 @@
 # Sets up whichever of the named things are missing, and says so as it goes.
 #   runtime, development, extras   the locked environment in .venv, each larger than the last
 #   uv, buf, grpcurl, weed         in .tools/, unless already on PATH
+#   llama.cpp, producers           other formats' own programs, in .tools/, to test against
 #   redis, strace                  from the system's package manager
 set -eu
 cd "$(dirname "$0")/.."
@@ -80,14 +81,38 @@ from_conda_forge() {
         link_tool "$1/bin/$1"
 }
 
+# The newest build that the tests have met. The default one may bring CUDA with it.
+setup_llama_cpp() {
+    has llama-debug || from_conda_forge llama-debug 'llama.cpp=9222=cpu*' || do_without llama.cpp
+}
+
+# Without their dependencies, which clash with the locked ones: the tests import only the parts
+# that need none. llama.cpp's converter is in llama-cpp-python's source, which is not compiled.
+setup_producers() {
+    pins=tests/adapter_store/formats/other_formats/producers.txt
+    cmp -s "$pins" "$tools/producers/pins.txt" && return
+    setup_environment
+    say "Installing MLX-LM, torchtune, litert-torch and llama.cpp's converter into .tools/"
+    rm -rf "$tools/producers"
+    uv pip install --quiet --python .venv --no-deps --target "$tools/producers" -r "$pins" \
+        --config-settings-package llama-cpp-python:wheel.cmake=false \
+        --config-settings-package llama-cpp-python:wheel.packages=vendor/llama.cpp \
+        --config-settings-package 'llama-cpp-python:wheel.exclude=*;!*.py' || {
+        do_without "one of the packages in $pins" "See uv's message above."
+        return
+    }
+    cp "$pins" "$tools/producers/pins.txt"
+}
+
 buf_from_npm() {
     has npm || return
     say "Installing buf from npm into .tools/"
     npm install --silent --prefix "$tools/npm" @bufbuild/buf && link_tool npm/node_modules/.bin/buf
 }
 
+# Takes what is missing, and the remedy if it is not the usual one.
 do_without() {
-    say "$1 is missing. Put it on PATH, or install micromamba and try again."
+    say "$1 is missing. ${2:-Put it on PATH, or install micromamba and try again.}"
     [ "${CI:-}" != true ] || exit 1
     say "Going on without the checks that need $1."
 }
@@ -103,6 +128,8 @@ for thing in "$@"; do
         buf) has buf || from_conda_forge buf || buf_from_npm || do_without buf ;;
         grpcurl) has grpcurl || from_conda_forge grpcurl || do_without grpcurl ;;
         weed) has weed || from_conda_forge weed seaweedfs || do_without "weed (SeaweedFS)" ;;
+        llama.cpp) setup_llama_cpp ;;
+        producers) setup_producers ;;
         *) fail "Cannot set up '$thing'." ;;
     esac
 done

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rich.filesize import decimal
+from transformers import AutoConfig
 
 from adapter_store.base_files import locate
 from adapter_store.base_model import describe
@@ -16,6 +17,8 @@ from deployments.engines.kinds import ENGINES
 from deployments.intake import bucket, capped
 from deployments.intake.jobs import Convert, Download, Result
 from lorafleet._upload import local_files, remote_uri
+
+ON_ITS_BASE = ", if it runs the base with LoRA"
 
 
 async def report(source: str, model: str, hub_token: str | None) -> list[str]:
@@ -56,9 +59,12 @@ def _findings(result: Result, base: Base, base_folder: Path) -> Iterator[tuple[s
     yield "Needs", ", ".join(sorted(content.features)) or "plain LoRA"
     yield "Text", _text(content, base)
     yield from (("Warning", warning) for warning in result.warnings)
+    config = AutoConfig.from_pretrained(base_folder, trust_remote_code=False)
     for name, engine in ENGINES.items():
-        reason = engine.why_not(content, base_folder)
-        yield "Engine", f"{name} cannot serve it: {reason}" if reason else f"{name} can serve it"
+        if reason := engine.why_not(content, config):
+            yield "Engine", f"{name} cannot serve it. {reason}"
+        else:
+            yield "Engine", f"{name} can serve it" + ("" if engine.check_base else ON_ITS_BASE)
 
 
 def _modules(ranks: dict[str, int]) -> Iterator[str]:

@@ -3,18 +3,21 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from adapter_store.records import Feature
+from adapter_store.records import Content, Feature
 from deployments.engines.builtin import support
 from deployments.engines.contract import Engine, EngineSettings
 from deployments.engines.vllm import arguments
+from lorafleet.errors import ConfigurationError
 
 
 @dataclass(frozen=True)
 class EngineKind:
     implementation: str
     check: Callable[[EngineSettings], None]  # refuses what it can, before anything starts
+    check_base: Callable[[Any], None] | None  # of a model's config. None: only starting it tells
     features: frozenset[Feature]
     dtypes: tuple[str, ...]
     max_rank: int | None
@@ -26,11 +29,25 @@ class EngineKind:
         engine: Engine[Any] = pkgutil.resolve_name(self.implementation)(settings)
         return engine
 
+    def why_not(self, content: Content, base_config: Any) -> str | None:
+        """Why no pool with this engine could serve an adapter exactly, however it were set up."""
+        if missing := content.features - self.features:
+            return f"It does not apply {', '.join(sorted(missing))}."
+        if content.rank > (self.max_rank or content.rank):
+            return f"Its largest rank is {self.max_rank}."
+        try:
+            if self.check_base:
+                self.check_base(base_config)
+        except ConfigurationError as error:
+            return str(error)
+        return None
+
 
 ENGINES = {
     "builtin": EngineKind(
         "deployments.engines.builtin.engine:BuiltinEngine",
         check=support.check_settings,
+        check_base=partial(support.check_architecture, context_length=1),
         features=frozenset(Feature),
         dtypes=("float32",),
         max_rank=None,
@@ -40,6 +57,7 @@ ENGINES = {
     "vllm": EngineKind(
         "deployments.engines.vllm.engine:VllmEngine",
         check=arguments.check_settings,
+        check_base=None,
         features=frozenset(),
         dtypes=("float32", "bfloat16", "float16"),
         max_rank=512,

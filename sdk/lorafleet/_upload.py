@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from lorafleet._wire import encoding
+from lorafleet._requests import encoding
 from lorafleet.adapter_files import PISSA_UNCONVERTED, is_hidden, wanted, with_companions
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import OnProgress
@@ -26,8 +26,8 @@ class Upload:
         on_progress: OnProgress | None,
         hub_token: str | None = None,
     ) -> None:
-        uri = _uri(source)
-        self._files = {} if uri else _choose_files(Path(source).expanduser())
+        uri = remote_uri(source)
+        self._files = {} if uri else local_files(source)
         self._on_progress = on_progress or (lambda sent, total: None)
         with encoding("the push"):
             listed = [
@@ -54,7 +54,7 @@ class Upload:
             raise
 
 
-def _uri(source: str | os.PathLike[str]) -> str:
+def remote_uri(source: str | os.PathLike[str]) -> str:
     """Empty for a local path."""
     match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", source) if isinstance(source, str) else None
     if match and match[1] not in SCHEMES:
@@ -65,7 +65,9 @@ def _uri(source: str | os.PathLike[str]) -> str:
     return match.string if match else ""
 
 
-def _choose_files(source: Path) -> dict[str, Path]:
+def local_files(path: str | os.PathLike[str]) -> dict[str, Path]:
+    """Those worth uploading, by the name that each is to have."""
+    source = Path(path).expanduser()
     if source.is_file():
         folder = source.parent
         beside = (PurePosixPath(file.name) for file in folder.iterdir() if file.is_file())
@@ -87,7 +89,7 @@ def _choose_files(source: Path) -> dict[str, Path]:
     # The fleet can tell these from plain adapters only by their folder's name.
     name = folder.resolve().name
     prefix = f"{name}/" if name in PISSA_UNCONVERTED else ""
-    return {prefix + path: folder / path for path in chosen}
+    return {prefix + file: folder / file for file in chosen}
 
 
 def _walk(folder: Path) -> Iterator[Path]:

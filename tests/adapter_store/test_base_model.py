@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 
 def test_the_record(folder):
-    base, tokenizer_json = describe("tiny", folder, "abc")
+    base, tokenizer_json = describe("tiny", folder, "abc", "weights")
     assert (base.id, base.commit, base.architecture) == ("tiny", "abc", "LlamaForCausalLM")
     assert (base.context_length, base.vocab_size) == (CONTEXT_LENGTH, VOCAB_SIZE)
     assert len(base.modules) == 2 * (7 + 2) + 3
@@ -35,13 +35,13 @@ def test_the_record(folder):
 
 def test_a_copy_has_the_same_record(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    assert describe("tiny", copy, None) == describe("tiny", folder, None)
+    assert describe("tiny", copy, None, "weights") == describe("tiny", folder, None, "weights")
 
 
 def test_stop_tokens_come_from_all_three_places(tmp_path):
     make_base(tmp_path, eos_token_id=5)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [9, 7]}))
-    assert describe("tiny", tmp_path, None)[0].text.stop_token_ids == (0, 5, 7, 9)
+    assert describe("tiny", tmp_path, None, "weights")[0].text.stop_token_ids == (0, 5, 7, 9)
 
 
 def test_the_tokenizer_neither_pads_nor_truncates(folder):
@@ -49,7 +49,7 @@ def test_the_tokenizer_neither_pads_nor_truncates(folder):
     saved.enable_truncation(4)
     saved.enable_padding(length=4)
     saved.save(str(folder / "tokenizer.json"))
-    tokenizer = Tokenizer.from_str(describe("tiny", folder, None)[1].decode())
+    tokenizer = Tokenizer.from_str(describe("tiny", folder, None, "weights")[1].decode())
     for text in ["a", "a good deal longer than four tokens"]:
         assert tokenizer.encode(text).ids == AutoTokenizer.from_pretrained(folder).encode(text)
 
@@ -58,7 +58,9 @@ def test_experts(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
     MixtralForCausalLM(MixtralConfig(vocab_size=VOCAB_SIZE, **sizes)).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
-    experts = describe("moe", tmp_path, None)[0].modules["model.layers.0.mlp.experts.down_proj"]
+    experts = describe("moe", tmp_path, None, "weights")[0].modules[
+        "model.layers.0.mlp.experts.down_proj"
+    ]
     assert experts == Module(kind="experts", shape=(8, 32, 48))
 
 
@@ -66,4 +68,4 @@ def test_experts(tmp_path):
 def test_what_is_no_causal_language_model(folder, model_type):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     with pytest.raises(ConfigurationError, match="causal language model"):
-        describe("tiny", folder, None)
+        describe("tiny", folder, None, "weights")

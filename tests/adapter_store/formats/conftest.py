@@ -2,6 +2,7 @@ import json
 import shutil
 import uuid
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,9 +22,9 @@ class Reader:
     base: Base
     tokenizer: Path
 
-    def read(self, folder):
+    def read(self, folder, output=None):
         target = Target("acme", self.base, self.tokenizer, BaseWeights(self.base, self.base_folder))
-        return read_adapter(folder, target, self.tokenizer.with_name(uuid.uuid4().hex))
+        return read_adapter(folder, target, output or self.tokenizer.with_name(uuid.uuid4().hex))
 
     def refusal(self, folder):
         with pytest.raises(AdapterRefusedError) as refused:
@@ -62,7 +63,7 @@ def make_reader(tmp_path_factory):
     from adapter_store.base_model import describe
 
     def make(base_id, folder):
-        base, tokenizer_json = describe(base_id, folder, None)
+        base, tokenizer_json = describe(base_id, folder, None, "weights")
         tokenizer = tmp_path_factory.mktemp("blobs") / "tokenizer.json"
         tokenizer.write_bytes(tokenizer_json)
         return Reader(folder, base, tokenizer)
@@ -75,6 +76,18 @@ def reader(make_reader, tmp_path_factory):
     from tests.models import make_base
 
     return make_reader("acme/tiny", make_base(tmp_path_factory.mktemp("models") / "tiny"))
+
+
+@pytest.fixture(scope="session")
+def readers(make_reader, tmp_path_factory):
+    """By the family of the base."""
+    from tests.adapter_store.formats.peft_training import make_base
+
+    return cache(
+        lambda family: make_reader(
+            family, make_base(tmp_path_factory.mktemp("base") / family, family)
+        )
+    )
 
 
 @pytest.fixture(scope="session")

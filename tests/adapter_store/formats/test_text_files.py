@@ -49,7 +49,7 @@ class Against:
 
 
 def against(folder, scratch):
-    base, tokenizer_json = describe("base", folder, None)
+    base, tokenizer_json = describe("base", folder, None, "weights")
     (scratch / "tokenizer.json").write_bytes(tokenizer_json)
     return Against(folder, base, scratch / "tokenizer.json")
 

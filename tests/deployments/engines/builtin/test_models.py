@@ -102,7 +102,7 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
     await assert_batch_matches(engine, {None: load_peft(base), "adapter": adapter.model})
 
     # Whatever a push may be allowed to change, the engine has a place for.
-    for path, module in describe("base", base, None)[0].modules.items():
+    for path, module in describe("base", base, None, "weights")[0].modules.items():
         site = engine._model.sites[path].module
         assert (site.kind, site.shape) == (module.kind, module.shape)
 
