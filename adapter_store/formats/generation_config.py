@@ -10,7 +10,7 @@ from lorafleet.errors import AdapterRefusedError
 NAME = "generation_config.json"
 MAX_STOP_IDS = 256
 # Settings that change an answer, and the value at which each changes nothing.
-NEUTRAL = {
+NEUTRAL: dict[str, object] = {
     "temperature": 1,
     "top_k": 0,
     "top_p": 1,

@@ -53,7 +53,7 @@ def _load(
         if not files.are_complete:
             unstated = base.special_tokens.keys() - files.special_tokens.keys()
             special |= {n: t for n in unstated if (t := base.special_tokens[n]) in vocabulary}
-        eos_id = vocabulary.get(special.get("eos_token"))
+        eos_id = vocabulary.get(special.get("eos_token", ""))
         own = tokenizer.to_str().encode()
         if meaning(json.loads(own)) == base_meaning:
             return Tokens(special, eos_id)

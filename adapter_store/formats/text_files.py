@@ -120,10 +120,3 @@ def _with_unix_newlines(template: str) -> str:
 def _named_in(template: str | None, special_tokens: dict[str, str]) -> dict[str, str]:
     """Trainers routinely change pad_token, which matters only to a template that prints it."""
     return {name: t for name, t in sorted(special_tokens.items()) if name in (template or "")}
-
-
-def require_base_text(
-    upload: Upload, adapter_folder: PurePosixPath, base: TextFormat, base_tokenizer: Path
-) -> None:
-    if read_text(upload, adapter_folder, Base.model_construct(text=base), base_tokenizer).format:
-        raise AdapterRefusedError("This adapter brings its own tokenizer, template or stop tokens.")

@@ -63,7 +63,8 @@ class Pushes:
             listing.check([(file.path, file.size_bytes) for file in header.files])
             area = upload_area(uuid.uuid4().hex)
             source = Uploaded(area, await upload.receive(header.files, chunks, self._blobs, area))
-        return await asyncio.shield(self._written(self._intake.push.remote(to, source)))
+        pushing: Awaitable[Version] = self._intake.push.remote(to, source)
+        return await asyncio.shield(self._written(pushing))
 
     async def merge(
         self, tenant: str, name: str, adapters: Sequence[ScaledAdapter], recipe: Recipe
@@ -74,7 +75,8 @@ class Pushes:
             raise InvalidRequestError("Name at least one adapter whose scale is not 0.")
         to = await self._destination(tenant, name, terms[0].version.content.base)
         plan.check_summable(terms, to.base)
-        return await asyncio.shield(self._written(self._intake.merge.remote(to, terms, recipe)))
+        merging: Awaitable[tuple[Version, float]] = self._intake.merge.remote(to, terms, recipe)
+        return await asyncio.shield(self._written(merging))
 
     async def pull(
         self, tenant: str, name: str, format: PullFormat

@@ -96,7 +96,7 @@ def _is_under(uri: str, prefix: str) -> bool:
 
 async def _list(store: ObjectStore, source: Location) -> dict[str, int]:
     """A single object comes alone, since its neighbours may lie outside the tenant's prefix."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     async for page in obstore.list(store, source.path or None, chunk_size=1000):
         sizes |= {meta["path"]: meta["size"] for meta in page if meta["path"] != source.path}
         if len(sizes) > MAX_LISTED:

@@ -28,7 +28,7 @@ def differs(saved: Floats, original: Floats) -> NDArray[np.bool_]:
 def _to_bfloat16(values: Floats) -> Floats:
     """To the nearest, and ties to even, as torch rounds."""
     bits = values.view(np.uint32)
-    rounded: NDArray[np.uint32] = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
     return rounded.view(np.float32)
 
 

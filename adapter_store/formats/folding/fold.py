@@ -92,7 +92,7 @@ def _require_apart(placed: Placed, base: Base) -> None:
 def _grouped(placed: Placed, base: Base) -> list[Placed]:
     """In the base's order, which keeps the embedding and the head from being in memory together."""
     groups: dict[str, Placed] = {path: [] for path in base.modules}
-    for site, draft in sorted(placed, key=lambda each: each[0].outputs or slice(0, 0)):
+    for site, draft in sorted(placed, key=lambda each: (each[0].outputs or slice(0, 0)).start):
         groups[site.paths[0]].append((site, draft))
     return [group for group in groups.values() if group]
 

@@ -1,6 +1,6 @@
 """Splits and joins updates, from the trainer's modules to the base's. Both are exact."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def _split(update: Update, site: Site, base: Base) -> Iterator[tuple[str, Update
 
 def _join(parts: Parts, path: str, base: Base, weights: BaseWeights) -> Update:
     module = base.modules[path]
-    neutral = {
+    neutral: dict[str, Callable[[], Floats]] = {
         "gain": lambda: np.ones(module.shape[:-1], np.float32),
         "bias_delta": lambda: np.zeros(module.shape[:-1], np.float32),
         "replacement": lambda: weights.weight(path),

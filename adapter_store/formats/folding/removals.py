@@ -49,5 +49,5 @@ def _largest(tall: Floats, rank: int) -> Doubles:
             values, vectors = np.linalg.eigh(projected, UPLO="U")
             residuals = np.linalg.norm(block @ vectors[-width:, -rank:], axis=0)
             if (residuals <= TOLERANCE * values[-rank:]).all():
-                return basis @ vectors[:, -rank:]
+                return np.asarray(basis @ vectors[:, -rank:])
     return _all(tall)[:, -rank:]

@@ -76,6 +76,6 @@ def drop_tensors(folder, pattern):
 
 
 def save_state_dict(model, folder):
-    """As a hand-written training loop does: the whole model, with the adapter's name in its keys."""
+    """As a hand-written loop does: the whole model, with the adapter's name in its keys."""
     model.peft_config["default"].save_pretrained(folder)
     save_file({key: t.clone() for key, t in model.state_dict().items()}, folder / WEIGHTS)

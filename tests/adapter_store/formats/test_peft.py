@@ -8,9 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import LlavaConfig, LlavaForConditionalGeneration
 
-from tests.models import VOCAB_SIZE, load_base, load_peft, make_adapter, make_tokenizer
+from adapter_store.records import Feature
+from tests.adapter_store.formats.conftest import Saved
+from tests.models import load_base, load_peft, make_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -103,14 +105,41 @@ def test_patterns_match_the_names_that_training_saw(reader, tmp_path):
     assert_updates_are(reader.read(tmp_path), deltas)
 
 
-def test_gpt2s_transposed_layers(make_reader, tmp_path):
-    config = GPT2Config(vocab_size=VOCAB_SIZE, n_embd=32, n_layer=1, n_head=2, eos_token_id=0)
-    GPT2LMHeadModel(config).save_pretrained(base := tmp_path / "gpt2")
-    make_tokenizer().save_pretrained(base)
-    settings = {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}
-    adapter = make_adapter(base, tmp_path / "adapter", seed=3, **settings)
-    reading = make_reader("gpt2", base).read(adapter)
-    assert_updates_are(reading, peft_deltas(load_peft(base, adapter)))
+def test_dora_is_found_by_its_tensors_too(reader, tmp_path):
+    saved = Saved(make_adapter(reader.base_folder, tmp_path, seed=1, use_dora=True))
+    saved.set(use_dora=False)
+    assert reader.read(tmp_path).adapter.features(reader.base) == {Feature.GAIN}
+
+
+@pytest.fixture(scope="module")
+def llava(reader):
+    vision = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"intermediate_size": 8, "image_size": 4, "patch_size": 2}
+    text = load_base(reader.base_folder).config
+    model = LlavaForConditionalGeneration(LlavaConfig(text_config=text, vision_config=vision))
+    config = LoraConfig(target_modules=["q_proj", "linear_1"], init_lora_weights=False)
+    return get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "tower"),
+    [
+        ("model.language_model.", "model.vision_tower."),
+        ("language_model.model.", "vision_tower."),
+        ("model.", "visual."),
+        ("model.text_model.", "model.vision_model."),
+    ],
+)
+def test_the_text_half_of_a_multimodal_adapter(reader, llava, tmp_path, decoder, tower):
+    def respelled(key):
+        return key.replace("model.language_model.", decoder).replace("model.vision_tower.", tower)
+
+    llava.save_pretrained(tmp_path)
+    Saved(tmp_path).change_tensors(lambda tensors: {respelled(k): t for k, t in tensors.items()})
+    reading, deltas = reader.read(tmp_path), peft_deltas(llava)
+    text = {k.replace("language_model.", ""): d for k, d in deltas.items() if "language_model" in k}
+    assert_updates_are(reading, text)
+    assert "4 tensors of an image or audio tower were left out" in reading.warnings[0]
 
 
 def test_an_untrained_adapter_is_a_warning(reader, tmp_path):

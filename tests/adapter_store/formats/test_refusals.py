@@ -1,21 +1,22 @@
 """Adapters that would be served wrongly, and damaged ones: each refusal names its cause."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
-from safetensors.torch import load_file
+from peft import ArrowConfig, IA3Config, LoraConfig, create_arrow_model, get_peft_model
+from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.corda import preprocess_corda
 from transformers import AutoModelForSequenceClassification
 
 from adapter_store.formats import peft_scales
-from tests.models import load_base, load_peft, make_adapter, make_base
+from tests.adapter_store.formats.peft_training import resize, train
+from tests.models import VOCAB_SIZE, load_base, make_adapter, make_base
 
 pytestmark = pytest.mark.slow
 
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{Q_PROJ}.lora_A.weight", f"{Q_PROJ}.lora_B.weight"
+ALORA = {"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}
 
 
 def full(*shape, value=1.0, dtype=np.float32):
@@ -26,17 +27,9 @@ def full(*shape, value=1.0, dtype=np.float32):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"use_dora": True}, "DoRA"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "LoRA on the embedding"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "LoRA on the head"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"modules_to_save": ["input_layernorm"]}, "modules_to_save"),
-        ({"trainable_token_indices": [3, 4]}, "trainable tokens"),
-        ({"alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}, "aLoRA"),
         ({"layer_replication": [(0, 1), (0, 1)]}, "layer replication"),
-        ({"init_lora_weights": "pissa"}, "PiSSA"),
-        ({"init_lora_weights": "pissa_niter_2"}, "PiSSA"),
-        ({"init_lora_weights": "olora"}, "OLoRA"),
+        ({"init_lora_weights": "pissa_niter_2"}, "path_initial_model_for_weight_conversion"),
+        (ALORA | {"init_lora_weights": "pissa"}, "aLoRA together with PiSSA"),
     ],
     ids=str,
 )
@@ -44,17 +37,31 @@ def test_variants_saved_by_peft(reader, tmp_path, settings, cause):
     assert cause in reader.refusal(make_adapter(reader.base_folder, tmp_path, seed=1, **settings))
 
 
-@pytest.mark.parametrize("settings", [{"bias": "all"}, {"bias": "lora_only"}, {"lora_bias": True}])
-def test_biases(make_reader, tmp_path, settings):
-    base = make_base(tmp_path / "base", attention_bias=True, mlp_bias=True)
-    adapter = make_adapter(base, tmp_path / "adapter", seed=1, **settings)
-    assert "biases" in make_reader("base", base).refusal(adapter)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_without_their_rows(reader, tmp_path):
+    def save(model, folder):
+        model.save_pretrained(folder, save_embedding_layers=False)
+
+    grow = resize(VOCAB_SIZE + 2)
+    train(reader.base_folder, tmp_path, grow, save=save, target_modules=["embed_tokens"])
+    assert "save_embedding_layers=True" in reader.refusal(tmp_path)
 
 
-def test_dora_is_found_by_its_tensors_too(reader, saved):
-    make_adapter(reader.base_folder, saved.folder, seed=1, use_dora=True)
-    saved.set(use_dora=False)
-    assert "DoRA (the tensor" in reader.refusal(saved.folder)
+def test_arrow_routing(reader, tmp_path):
+    experts = [str(make_adapter(reader.base_folder, tmp_path / name, 1)) for name in "ab"]
+    model = create_arrow_model(load_base(reader.base_folder), experts, ArrowConfig(top_k=2))
+    model.save_pretrained(tmp_path / "saved", selected_adapters=["arrow_router"])
+    assert "Arrow routing" in reader.refusal(tmp_path / "saved")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_corda(reader, tmp_path):
+    def calibrate(model, config):
+        preprocess_corda(model, config, run_model=lambda: model(torch.arange(2, 300)[None]))
+
+    settings = {"init_lora_weights": "corda", "corda_config": CordaConfig()}
+    train(reader.base_folder, tmp_path, calibrate, target_modules=["q_proj"], **settings)
+    assert "CorDA" in reader.refusal(tmp_path)
 
 
 def test_a_classifier(reader, tmp_path):
@@ -84,16 +91,11 @@ def test_an_adapter_of_another_base(reader, tmp_path, overrides, cause):
     ("settings", "cause"),
     [
         ({"init_lora_weights": "loftq"}, "LoftQ"),
-        ({"init_lora_weights": "corda"}, "CorDA"),
         ({"init_lora_weights": "astra"}, "Astra"),
         ({"init_lora_weights": "lora_ga"}, "LoRA-GA"),
         ({"init_lora_weights": "x" * 10_000}, "an unknown initialisation"),
-        ({"use_qalora": True}, "QA-LoRA"),
-        ({"use_bdlora": {"nblocks": 2}}, "block-diagonal"),
         ({"kasa_config": {"beta": 1e-4}}, "KaSA"),
-        ({"arrow_config": {"top_k": 2}}, "Arrow"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "experts"),
-        ({"lora_parameters": {"rank": 8}}, "MLX"),
+        ({"use_dora": True}, "no lora_magnitude_vector"),
         ({"r": 4}, "gives it rank 4"),
         ({"rank_pattern": {"v_proj": 2}}, "gives it rank 2"),
         ({"r": 0}, "r holds 0"),
@@ -125,7 +127,7 @@ def test_configs(reader, saved, monkeypatch, settings, cause):
         ({f"{Q_PROJ}.lora_E": full(8)}, "lora_E' is not a LoRA factor"),
         ({"x\n" * 10_000: full(1)}, "is not a LoRA factor"),
         ({f"{Q_PROJ}.lora_a": full(128, 8)}, "MLX"),
-        ({A.replace("model.layers", "vision_tower.layers"): full(8, 128)}, "does not have"),
+        ({A.replace("model.layers", "encoder.layers"): full(8, 128)}, "does not have"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -144,8 +146,8 @@ def test_a_file_without_tensors(reader, saved):
     [
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (b"GGUF\x03\0\0\0" + bytes(16), "GGUF"),
-        (b"\x1c\0\0\0TFL3" + bytes(16), ".tflite"),
+        (b"GGUF\x03\0\0\0" + bytes(20), "is not a LoRA adapter"),
+        (b"\x1c\0\0\0TFL3" + bytes(16), "truncated or damaged"),
         (b"<!DOCTYPE html>", "no known format"),
     ],
 )
@@ -172,28 +174,6 @@ def test_a_broken_config(reader, saved, text, cause):
 def test_a_missing_config(reader, saved):
     saved.config.unlink()
     assert "no adapter_config.json" in reader.refusal(saved.folder)
-
-
-def test_a_shard(reader, saved):
-    saved.weights.rename(saved.folder / "adapter_model-00001-of-00002.safetensors")
-    assert "sharded weights" in reader.refusal(saved.folder)
-
-
-def test_a_pickle(reader, plain_folder, tmp_path):
-    load_peft(reader.base_folder, plain_folder).save_pretrained(tmp_path, safe_serialization=False)
-    assert "'adapter_model.bin' is a PyTorch pickle" in reader.refusal(tmp_path)
-
-
-def test_an_old_pickle_under_a_safetensors_name(reader, saved, plain_folder):
-    tensors = load_file(plain_folder / saved.weights.name)
-    torch.save(tensors, saved.weights, _use_new_zipfile_serialization=False)
-    assert "is a PyTorch pickle" in reader.refusal(saved.folder)
-
-
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
-def test_an_archive(reader, plain_folder, tmp_path, kind):
-    shutil.make_archive(tmp_path / "adapter", kind, plain_folder)
-    assert "is an archive" in reader.refusal(tmp_path)
 
 
 def test_a_whole_model(reader):

@@ -58,7 +58,7 @@ async def test_the_time_limit(job, save_adapter, monkeypatch):
 async def test_the_memory_limit(job, save_adapter, monkeypatch):
     monkeypatch.setattr(capped, "MEMORY_LIMIT_BYTES", 128 * 2**20)
     await run(job.model_copy(update={"folder": save_adapter(job.folder / "small")}))
-    save_adapter(job.folder, rank=4_000_000)
+    save_adapter(job.folder, lora_dropout=[[]] * 4_000_000)
     with pytest.raises(AdapterRefusedError, match="over 128 MiB of memory"):
         await run(job)
 

@@ -112,7 +112,8 @@ class Head(TokenTable):
             own = adapter.own if adapter else {}
             rows_by_weight[own.get(self._number, self._weight)].append(row)
 
-        multiply, logits = self._context.kernels.lora_linear, {}
+        multiply = self._context.kernels.lora_linear
+        logits: dict[int, Tensor] = {}
         for weight, members in rows_by_weight.items():
             y = multiply(x[members], weight, self._number, batch.select(members).segments)
             logits.update(zip(members, y, strict=True))
