@@ -41,4 +41,5 @@ def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
 
 def _is_filler(draft: Draft) -> bool:
     """Zeros stand in for the projections that were not trained."""
-    return all(factor and not factor.read().any() for factor in (draft.a, draft.b))
+    factors = (draft.a, draft.b)
+    return all(each and len(each.shape) == 2 and not each.read().any() for each in factors)

@@ -1,4 +1,4 @@
-"""Drives other formats' own programs. It runs in a process of its own, to keep their imports apart."""
+"""Drives other formats' own programs, in a process of its own that keeps their imports apart."""
 
 import importlib
 import inspect
@@ -31,7 +31,10 @@ def _without_init(*packages):
 
 def llama_cpp_convert(script, *arguments):
     from conversion import TextModel, get_model_class
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    # Qwen2's own class would add a token that the tiny vocabulary has no row for.
+    AutoTokenizer.from_pretrained = PreTrainedTokenizerFast.from_pretrained
     # The converter knows tokenizers by their hash, and expects SentencePiece of some families.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     if script == "convert_hf_to_gguf.py":
@@ -41,16 +44,37 @@ def llama_cpp_convert(script, *arguments):
     runpy.run_path(str(INSTALLED / "llama.cpp" / script), run_name="__main__")
 
 
+def _mlx_model(base):
+    from mlx_lm.utils import load_model
+
+    # MLX reads the keys of published configs, which transformers no longer writes.
+    config = json.loads((base / "config.json").read_text())
+    older = {
+        "n_ctx": config.get("n_positions"),
+        "num_experts": config.get("num_local_experts"),
+        "rope_theta": config.get("rope_parameters", {}).get("rope_theta"),
+    }
+    older = {key: value for key, value in older.items() if value}
+    # Likewise, GPT-2's published weights have no prefix.
+    return load_model(base, model_config=older)[0]
+
+
+def mlx_logits(base, prompt):
+    import mlx.core as mx
+
+    return np.array(_mlx_model(base)(mx.array([prompt]))[0])
+
+
 def mlx_tune(base, folder, prompt, fine_tune_type="lora", num_layers=2, keys=None):
     """Saves as mlx_lm.lora does, and returns the logits of what MLX loads from there."""
     import mlx.core as mx
     from mlx.utils import tree_flatten, tree_map
     from mlx_lm.lora import CONFIG_DEFAULTS
     from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
-    from mlx_lm.utils import load_model, save_config
+    from mlx_lm.utils import save_config
 
     parameters = {"rank": 4, "dropout": 0.0, "scale": 2.5} | ({"keys": keys} if keys else {})
-    model, _ = load_model(base)
+    model = _mlx_model(base)
     model.freeze()
     mx.random.seed(0)
     linear_to_lora_layers(model, num_layers, parameters, use_dora=fine_tune_type == "dora")
@@ -61,11 +85,11 @@ def mlx_tune(base, folder, prompt, fine_tune_type="lora", num_layers=2, keys=Non
     given = {"fine_tune_type": fine_tune_type, "num_layers": num_layers, "model": str(base)}
     config = CONFIG_DEFAULTS | given | {"lora_parameters": parameters}
     save_config(config, folder / "adapter_config.json")
-    return np.array(load_adapters(load_model(base)[0], folder)(mx.array([prompt]))[0])
+    return np.array(load_adapters(_mlx_model(base), folder)(mx.array([prompt]))[0])
 
 
 def torchtune_tune(base, folder, prompt, use_dora=False):
-    """Saves its own file and its copy for PEFT, as its checkpointer does, and returns the logits."""
+    """Saves its own file and its copy for PEFT, as its checkpointer does. Returns the logits."""
     config = json.loads((base / "config.json").read_text())
     family = config["model_type"].replace("llama", "llama2")
     families = ["llama2", "mistral", "gemma", "gemma2", "qwen2", "phi3"]
@@ -129,9 +153,14 @@ def _litert_lora():
     from ai_edge_litert import schema_py_generated
 
     # It takes the same generated schema from TensorFlow, and nothing else.
-    _without_init("litert_torch", "tensorflow", "tensorflow.lite", "tensorflow.lite.python")
+    stand_ins = ("tensorflow", "tensorflow.lite", "tensorflow.lite.python")
+    _without_init("litert_torch", *stand_ins)
     sys.modules["tensorflow.lite.python"].schema_py_generated = schema_py_generated
-    return importlib.import_module("litert_torch.generative.layers.lora")
+    try:
+        return importlib.import_module("litert_torch.generative.layers.lora")
+    finally:
+        for name in stand_ins:  # torch would take them for the real one
+            del sys.modules[name]
 
 
 def litert_convert(peft_folder, scale, num_layers, path):
