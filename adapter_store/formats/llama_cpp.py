@@ -4,7 +4,6 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field, FiniteFloat
 
 from adapter_store.formats.draft import Draft, Saved
@@ -47,8 +46,7 @@ def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
             rank = max((1, *tensor.shape[-1:]))
             draft.scale = settings.alpha / rank if settings.alpha else 1.0
         elif key.endswith("_norm.weight") and key in paths:
-            offset = np.float32(architecture.norm_offset)
-            drafts[paths[key]].weight = tensor.mapped(tensor.shape, offset.__rsub__)
+            drafts[paths[key]].weight = tensor.mapped(tensor.shape, architecture.without_offset)
         else:
             raise AdapterRefusedError(
                 f"The tensor {quoted(key)} is no LoRA factor or norm of a module that {base.id} "

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import gguf
 from gguf import MODEL_ARCH
 
+from adapter_store.formats.canonical import Floats
 from adapter_store.formats.layers import num_layers
 from adapter_store.formats.rotary import rotated_heads
 from adapter_store.module_names import PARTS_OF_FUSED
@@ -24,6 +25,9 @@ class Architecture(NamedTuple):
 
     def interleaved_heads(self, path: str, base: Base) -> int | None:
         return rotated_heads(path, base) if self.interleaves else None
+
+    def without_offset(self, norm: Floats) -> Floats:
+        return norm - self.norm_offset
 
 
 # By transformers' model type. Each family has a converter class of its own, which may reorder

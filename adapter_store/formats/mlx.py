@@ -80,8 +80,8 @@ def _require_known_scale(config: Config) -> None:
     if config.fine_tune_type is None and given.alpha not in (None, given.rank):
         raise AdapterRefusedError(
             f"This config is from an old MLX-LM and has both scale ({given.scale:g}) and alpha "
-            f"({given.alpha:g}). Until mid-2024 the update was multiplied by scale * alpha / rank, and "
-            "since then by scale alone. In adapter_config.json, remove alpha and set scale to "
+            f"({given.alpha:g}). Until mid-2024 the update was multiplied by scale * alpha / rank, "
+            "and since then by scale alone. In adapter_config.json, remove alpha and set scale to "
             "the factor that applied in training."
         )
 

@@ -30,10 +30,10 @@ def open_npz(path: Path) -> dict[str, Stored]:
 
 def _stored(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Stored:
     with archive.open(member) as file:
-        is_short = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(
-            file
-        )
+        if npy.read_magic(file) == (1, 0):
+            shape, _, dtype = npy.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = npy.read_array_header_2_0(file)
         if dtype.kind != "f" or math.prod(shape) * dtype.itemsize != member.file_size - file.tell():
             raise ValueError(f"{member.filename} is not an array of floats")
     return Stored(member.filename.removesuffix(".npy"), shape, partial(_read, path, member))
@@ -41,7 +41,7 @@ def _stored(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> St
 
 def _read(path: Path, member: zipfile.ZipInfo) -> Floats:
     with _opened(path) as archive, archive.open(member) as file, np.errstate(over="ignore"):
-        return npy.read_array(file, allow_pickle=False).astype(np.float32, copy=False)
+        return np.asarray(npy.read_array(file, allow_pickle=False), np.float32)
 
 
 @contextmanager

@@ -33,8 +33,9 @@ PROJECTIONS = {
     "mlp.w2": "mlp.down_proj",
     "mlp.w3": "mlp.up_proj",
 }
+ANY_PROJECTION = "|".join(map(re.escape, PROJECTIONS))
 KEY = re.compile(
-    rf"(?:output|layers\.(?P<layer>[0-9]+)\.(?P<projection>{'|'.join(map(re.escape, PROJECTIONS))}))"
+    rf"(?:output|layers\.(?P<layer>[0-9]+)\.(?P<projection>{ANY_PROJECTION}))"
     r"\.(?P<part>lora_a\.weight|lora_b\.weight|magnitude)"
 )
 WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.")
@@ -77,6 +78,12 @@ def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
             drafts[path].magnitude = in_order
 
     require_rank(drafts.values(), config.r)
+    if base.model_type == "gemma2":
+        upload.warnings.append(
+            "torchtune 0.6's Gemma 2 is not the published model: it swaps the norms around the "
+            "MLP, and caps the hidden state instead of the logits. The adapter is applied to the "
+            "published one, so it may answer differently than in torchtune."
+        )
     return Saved("torchtune", dict(drafts), config.base_model_name_or_path)
 
 

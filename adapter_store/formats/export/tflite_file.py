@@ -21,7 +21,7 @@ def write_tflite(tensors: Iterable[tuple[str, Floats]], size: int, rank: int, pa
     buffers = [_table(builder, {})]  # by convention, the first is empty
     described = []
     for name, tensor in tensors:
-        offsets = {
+        offsets: dict[int, int] = {
             Tensor.NAME: builder.CreateString(name),
             Tensor.SHAPE: builder.CreateNumpyVector(np.array(tensor.shape, np.int32)),
         }

@@ -11,6 +11,12 @@ from tests.models import FAMILY_TARGETS, PROJECTIONS, load_base, random_prompt
 PROMPT = random_prompt(seed=0, length=12)
 
 
+def base_model(reader):
+    model = load_base(reader.base_folder)
+    model.set_attn_implementation("eager")  # the default leaves out Gemma 2's cap on scores
+    return model
+
+
 @torch.no_grad()
 def logits(model, prompt=PROMPT):
     return model(input_ids=torch.tensor([prompt])).logits[0].numpy()
@@ -19,7 +25,7 @@ def logits(model, prompt=PROMPT):
 @torch.no_grad()
 def tuned(reader, folder, vocab_size=None, **settings):
     """Has PEFT save a fine-tune in which everything trainable has moved, and returns it."""
-    model = load_base(reader.base_folder)
+    model = base_model(reader)
     torch.manual_seed(1)
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -36,7 +42,7 @@ def tuned(reader, folder, vocab_size=None, **settings):
 @torch.no_grad()
 def merged_logits(reader, adapter):
     """For factors, gains and replacements, which is all that the other formats have."""
-    model = load_base(reader.base_folder)
+    model = base_model(reader)
     head = model.get_output_embeddings()
     head.weight = torch.nn.Parameter(head.weight.clone())
     parameters = dict(model.named_parameters())

@@ -10,15 +10,19 @@ import torch
 from tests.adapter_store.formats.other_formats import producers
 from tests.models import make_family_base
 
+GEMMA = {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32}
+# Other programs take some settings for granted, so these are as in the published models.
 SHAPES = {
-    "gemma2": {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32},
-    "gemma3_text": {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA,
+    "gpt2": {"n_inner": None},
     "qwen2_moe": {
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 64,
     },
+    "qwen3_moe": {"head_dim": 32, "norm_topk_prob": True},
 }
 
 
@@ -46,7 +50,7 @@ def reader_of(make_reader, tmp_path_factory):
     @functools.cache
     def make(family, **overrides):
         folder = tmp_path_factory.mktemp(family) / "tiny"
-        make_family_base(folder, family, dtype=torch.float32, **SHAPES.get(family, {}), **overrides)
+        make_family_base(folder, family, dtype=torch.float32, **SHAPES.get(family, {}) | overrides)
         return make_reader("acme/tiny", folder)
 
     return make

@@ -6,11 +6,12 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 INSTALLED = Path(__file__).parents[4] / ".tools" / "producers"
 
@@ -45,18 +46,22 @@ def llama_cpp_convert(script, *arguments):
 
 
 def _mlx_model(base):
+    """From a copy laid out as published models are, which transformers no longer saves."""
     from mlx_lm.utils import load_model
 
-    # MLX reads the keys of published configs, which transformers no longer writes.
     config = json.loads((base / "config.json").read_text())
     older = {
         "n_ctx": config.get("n_positions"),
         "num_experts": config.get("num_local_experts"),
         "rope_theta": config.get("rope_parameters", {}).get("rope_theta"),
     }
-    older = {key: value for key, value in older.items() if value}
-    # Likewise, GPT-2's published weights have no prefix.
-    return load_model(base, model_config=older)[0]
+    weights = load_file(base / "model.safetensors")
+    with TemporaryDirectory() as name:
+        config |= {key: value for key, value in older.items() if value}
+        Path(name, "config.json").write_text(json.dumps(config))
+        weights = {key.removeprefix("transformer."): value for key, value in weights.items()}
+        save_file(weights, Path(name, "model.safetensors"))
+        return load_model(Path(name))[0]
 
 
 def mlx_logits(base, prompt):
@@ -88,15 +93,13 @@ def mlx_tune(base, folder, prompt, fine_tune_type="lora", num_layers=2, keys=Non
     return np.array(load_adapters(_mlx_model(base), folder)(mx.array([prompt]))[0])
 
 
-def torchtune_tune(base, folder, prompt, use_dora=False):
-    """Saves its own file and its copy for PEFT, as its checkpointer does. Returns the logits."""
+def _torchtune_model(base, use_dora=False):
+    """With LoRA that adds nothing yet. Also returns what its converters need to know."""
     config = json.loads((base / "config.json").read_text())
     family = config["model_type"].replace("llama", "llama2")
     families = ["llama2", "mistral", "gemma", "gemma2", "qwen2", "phi3"]
     _without_init("torchtune", *(f"torchtune.models.{name}" for name in families))
-    from safetensors.torch import save_file
     from torchtune.models import convert_weights
-    from torchtune.modules.peft import get_adapter_params
 
     heads = {
         "num_heads": config["num_attention_heads"],
@@ -130,6 +133,33 @@ def torchtune_tune(base, folder, prompt, use_dora=False):
         own = importlib.import_module(f"torchtune.models.{family}._convert_weights")
         convert = getattr(own, f"{family}_hf_to_tune")
     model.load_state_dict(convert(load_file(base / "model.safetensors"), **heads), strict=False)
+    return model.eval(), heads
+
+
+def _as_published(model):
+    """Its Gemma 2 swaps the norms around the MLP, and caps the hidden state, not the logits."""
+    if cap := getattr(model.norm, "capping_value", None):
+        for layer in model.layers:
+            layer.mlp_norm, layer.mlp_scale = layer.mlp_scale, layer.mlp_norm
+        model.norm = model.norm.rms_norm
+        model.register_forward_hook(lambda _, __, logits: cap * torch.tanh(logits / cap))
+    return model
+
+
+def torchtune_logits(base, prompt):
+    """Of the base alone: as torchtune has it, and as it was published."""
+    model, _ = _torchtune_model(base)
+    with torch.no_grad():
+        own = model(torch.tensor([prompt]))[0].numpy()
+        return own, _as_published(model)(torch.tensor([prompt]))[0].numpy()
+
+
+def torchtune_tune(base, folder, prompt, use_dora=False):
+    """Saves its own file and its copy for PEFT, as its checkpointer does. Returns the logits."""
+    model, heads = _torchtune_model(base, use_dora)
+    from torchtune.models import convert_weights
+    from torchtune.modules.peft import get_adapter_params
+
     with torch.no_grad():
         for module in model.modules():
             if hasattr(module, "initialize_dora_magnitude"):
@@ -138,7 +168,7 @@ def torchtune_tune(base, folder, prompt, use_dora=False):
             key: parameter.add_(0.05 * torch.randn_like(parameter)).detach()
             for key, parameter in get_adapter_params(model).items()
         }
-        logits = model.eval()(torch.tensor([prompt]))[0].numpy()
+        logits = _as_published(model)(torch.tensor([prompt]))[0].numpy()
 
     folder.mkdir(parents=True)
     torch.save(tensors, folder / "adapter_model.pt")

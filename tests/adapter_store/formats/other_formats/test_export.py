@@ -1,4 +1,4 @@
-"""Pulled PEFT folders answer in PEFT as the pushed ones did, and other formats know their limits."""
+"""Pulled PEFT folders answer as the pushed ones did, and other formats know their limits."""
 
 import numpy as np
 import pytest
