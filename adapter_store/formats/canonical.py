@@ -19,6 +19,7 @@ from adapter_store.records import Base, Feature, Record, TextFormat
 from lorafleet.errors import ConfigurationError, CorruptDataError
 
 FORMAT_VERSION = 1
+NEVER = -1e4  # the head's bias_delta for a token that the trainer cut from the vocabulary
 
 Floats = NDArray[np.float32]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from adapter_store.formats import canonical
-from adapter_store.formats.canonical import Adapter, Update
+from adapter_store.formats.canonical import NEVER, Adapter, Update
 from lorafleet.errors import InvalidRequestError
 
 Scaled = Sequence[tuple[Adapter, float]]
@@ -46,4 +46,7 @@ def _scaled(update: Update, scale: float) -> Update:
         raise InvalidRequestError(
             f"An adapter overflows float32 at the scale {scale:g}. Use a smaller one."
         ) from None
+    if bias_delta is not None and update.bias_delta is not None:
+        # A token that was cut stays cut. A negative scale would make it the only choice.
+        bias_delta[update.bias_delta < NEVER / 2] = NEVER
     return Update(a=update.a, b=b, bias_delta=bias_delta)

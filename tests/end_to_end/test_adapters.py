@@ -115,4 +115,4 @@ def test_the_cli(fleet, base, tmp_path):
 
     (tmp_path / "adapter_model.bin").write_bytes(b"\x80\x02}q\x00.")
     refused = fleet.cli("push", "pickled", tmp_path)
-    assert (refused.returncode, "no adapter_config.json" in refused.stderr) == (1, True), refused.stderr
+    assert (refused.returncode, "damaged" in refused.stderr) == (1, True), refused.stderr

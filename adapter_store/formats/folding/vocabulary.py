@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from adapter_store.formats.canonical import Floats, Update
+from adapter_store.formats.canonical import NEVER, Floats, Update
 from adapter_store.formats.draft import Draft, Stored
 from adapter_store.formats.folding.copies import changed_rows
 from adapter_store.formats.folding.sites import Site
@@ -14,7 +14,6 @@ from adapter_store.records import Base
 from lorafleet.errors import AdapterRefusedError
 
 KINDS = ("embedding", "head")
-NEVER = -1e4  # a logit whose probability is zero, and which float16 still holds
 
 
 def with_one_vocabulary(placed: list[tuple[Site, Draft]], base: Base) -> list[tuple[Site, Draft]]:

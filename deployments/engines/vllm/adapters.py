@@ -36,7 +36,7 @@ class Preparer:
             raise AdapterRefusedError("The adapter changes no module.")
         if adapter.rank > self._max_rank:
             raise AdapterRefusedError(
-                f"The adapter has rank {adapter.rank}, over this pool's max_rank, {self._max_rank}."
+                f"Its rank is {adapter.rank}, and this pool's max_rank is {self._max_rank}."
             )
         for module, update in fitting_updates(adapter, self._modules):
             self._check(module, update)

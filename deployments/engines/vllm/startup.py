@@ -27,6 +27,8 @@ def start_core(settings: EngineSettings) -> Core:
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
+    from deployments.engines.vllm import worker  # noqa: F401 (the config needs its models too)
+
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known)

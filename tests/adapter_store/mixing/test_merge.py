@@ -7,7 +7,7 @@ from peft.utils import merge_utils
 from pydantic import ValidationError
 
 from adapter_store.formats import canonical
-from adapter_store.formats.canonical import Adapter, Header, Update
+from adapter_store.formats.canonical import NEVER, Adapter, Header, Update
 from adapter_store.mixing.exact import write_sum
 from adapter_store.mixing.merge import write_merge
 from adapter_store.mixing.recipe import Recipe
@@ -132,3 +132,11 @@ def test_an_overflow_is_refused(tmp_path, method):
 def test_a_setting_that_would_be_ignored_is_refused():
     with pytest.raises(ValidationError, match=r"sum takes no rank.*svd or ties or dare"):
         Recipe(rank=4)
+
+
+@pytest.mark.parametrize("scale", [-1, 1e-4])
+def test_a_token_that_was_cut_stays_cut(tmp_path, scale):
+    cut_short = Update(bias_delta=np.array([2, NEVER], np.float32))
+    canonical.write(HEADER, [("lm_head", cut_short)], tmp_path / "part")
+    write_sum([(tmp_path / "part", scale)], tmp_path / "sum")
+    assert Adapter(tmp_path / "sum")["lm_head"].bias_delta == pytest.approx([2 * scale, NEVER])

@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+
+from cluster.tools.inspecting import report
+from lorafleet.errors import AdapterRefusedError
+from tests import models
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return models.make_base(tmp_path_factory.mktemp("models") / "tiny")
+
+
+async def findings(source, base):
+    return [" ".join(line.split()) for line in await report(str(source), str(base), None)]
+
+
+async def test_plain_lora_needs_none_of_the_bases_weights(base, tmp_path):
+    settings = {"target_modules": ["q_proj"], "rank_pattern": {"layers.1.self_attn.q_proj": 3}}
+    models.make_adapter(base, tmp_path / "run" / "checkpoint-5", 1, **settings)
+    light = shutil.copytree(base, tmp_path / "tiny", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert set(await findings(tmp_path / "run", light)) > {
+        "Format PEFT",
+        "Module model.layers.*.self_attn.q_proj in 2 layers: rank 3, 8",
+        "Warning The adapter was taken from the subfolder 'checkpoint-5'.",
+        "Engine builtin can serve it",
+        "Engine vllm can serve it, if it runs the base with LoRA",
+    }
+
+
+async def test_each_engine_says_why_not(tmp_path):
+    base = models.make_family_base(tmp_path / "base", "olmo2")
+    adapter = models.make_adapter(base, tmp_path / "adapter", 1, use_dora=True)
+    *_, builtin, vllm = await findings(shutil.make_archive(adapter, "gztar", adapter), base)
+    assert "does not support the architecture 'olmo2'" in builtin
+    assert vllm == "Engine vllm cannot serve it. It does not apply output gains (DoRA)."
+
+
+async def test_a_refusal_is_the_pushs_own(base, tmp_path):
+    models.make_adapter(base, tmp_path, 1, init_lora_weights="pissa_niter_2")
+    with pytest.raises(AdapterRefusedError, match="randomised SVD"):
+        await findings(tmp_path, base)
