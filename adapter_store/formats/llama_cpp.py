@@ -4,14 +4,14 @@ from collections import defaultdict
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field
 
 from adapter_store.formats.draft import Draft, Saved
 from adapter_store.formats.gguf_file import CONVERT_AGAIN, open_gguf
 from adapter_store.formats.llama_cpp_names import ARCHITECTURES, Architecture, tensor_names
 from adapter_store.formats.messages import PUSH_TO_ITS_BASE, SAVE_WITH_PEFT, quoted, unsupported
 from adapter_store.formats.rotary import deinterleaved
-from adapter_store.formats.settings import validated
+from adapter_store.formats.settings import Scale, validated
 from adapter_store.formats.upload import Upload
 from adapter_store.records import Base, Record
 from lorafleet.errors import AdapterRefusedError
@@ -20,7 +20,7 @@ KEYS_WITHOUT_EFFECT = {"adapter.type", "adapter.lora.task_name"}
 
 
 class Settings(Record):
-    alpha: FiniteFloat = Field(0.0, alias="adapter.lora.alpha")
+    alpha: Scale = Field(0.0, alias="adapter.lora.alpha")
     activation_tokens: tuple[Annotated[int, Field(ge=0)], ...] = Field(
         (), alias="adapter.alora.invocation_tokens"
     )

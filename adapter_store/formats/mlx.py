@@ -9,7 +9,7 @@ from pydantic import FiniteFloat, PositiveInt
 from adapter_store.formats.draft import Draft, Saved
 from adapter_store.formats.messages import SAME_CONFIG, quoted, unsupported
 from adapter_store.formats.npz_file import open_npz
-from adapter_store.formats.settings import read_beside, require_rank
+from adapter_store.formats.settings import Scale, read_beside, require_rank
 from adapter_store.formats.sniff import Container, sniff
 from adapter_store.formats.tensor_file import open_tensors
 from adapter_store.formats.upload import Upload
@@ -22,9 +22,20 @@ GIVE_THE_SCALE = (
     '{"lora_parameters": {"scale": 20.0}} with the factor that MLX multiplied the update by.'
 )
 
+# By transformers' model type. MLX has its own code for each family, and some rescale weights as
+# they load (Falcon-H1's does), which no shape shows. So one that is not listed is not guessed at.
+FAMILIES = (
+    *("cohere", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2", "granite", "llama"),
+    *("ministral3", "mistral", "mixtral", "olmo2", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe"),
+    *("qwen3", "qwen3_moe", "smollm3", "stablelm"),
+)
+# For these, MLX keeps a head apart from the embedding if its copy of the base has one.
+MAY_UNTIE = ("gemma3_text", "glm4", "phi", "qwen2_moe", "stablelm")
+FUSE = "fuse the adapter with mlx_lm.fuse and have that model served as a base"
+
 
 class Parameters(Record):
-    scale: FiniteFloat
+    scale: Scale
     rank: PositiveInt | None = None
     alpha: FiniteFloat | None = None
 
@@ -37,6 +48,11 @@ class Config(Record):
 
 
 def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
+    if base.model_type not in FAMILIES:
+        raise AdapterRefusedError(
+            f"MLX adapters are not read for {base.id}, because MLX's layers are not known to equal "
+            f"those of its architecture, {base.model_type}. Train with PEFT, or {FUSE}."
+        )
     config = read_beside(Config, upload, weights, GIVE_THE_SCALE)
     _require_known_scale(config)
     file = upload.use(weights)
@@ -56,8 +72,7 @@ def read(upload: Upload, weights: PurePosixPath, base: Base) -> Saved:
         else:
             raise AdapterRefusedError(
                 f"The tensor {quoted(key)}, of shape {quoted(list(tensor.shape))}, is not one of "
-                "MLX's LoRA or DoRA tensors that are read. Train without it, or fuse the adapter "
-                "with mlx_lm.fuse and have that model served as a base."
+                f"MLX's LoRA or DoRA tensors that are read. Train without it, or {FUSE}."
             )
 
     require_rank(drafts.values(), config.lora_parameters.rank)
@@ -97,6 +112,9 @@ def _with_tied_head(drafts: dict[str, Draft], base: Base) -> dict[str, Draft]:
         raise unsupported(feature, quoted(embedding.magnitude.key))
     # Where the head has factors of its own, MLX's copy of the base was untied.
     if base.is_tied and embedding.a and embedding.b and head not in by_path:
+        if base.model_type in MAY_UNTIE:
+            feature = "LoRA on an embedding that MLX may or may not have tied to the head"
+            raise unsupported(feature, quoted(embedding.a.key))
         mirrored = Draft(embedding.b.transposed(), embedding.a.transposed(), embedding.scale)
         return drafts | {head: mirrored}
     return drafts

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, FiniteFloat, ValidationError
 
 from adapter_store.formats.draft import Draft
 from adapter_store.formats.messages import SAME_CONFIG, quoted
@@ -14,6 +14,15 @@ from lorafleet.adapter_files import CONFIG
 from lorafleet.errors import AdapterRefusedError
 
 Settings = TypeVar("Settings", bound=Record)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):  # which pydantic would take for 0 or 1
+        raise ValueError("it should be a number")
+    return value
+
+
+Scale = Annotated[FiniteFloat, BeforeValidator(_not_boolean)]
 
 
 def read_beside(

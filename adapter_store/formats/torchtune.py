@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from pathlib import PurePosixPath
 
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import PositiveInt
 
 from adapter_store.formats.draft import Draft, Saved
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted, unsupported
 from adapter_store.formats.rotary import deinterleaved, rotated_heads
-from adapter_store.formats.settings import read_beside, require_rank
+from adapter_store.formats.settings import Scale, read_beside, require_rank
 from adapter_store.formats.tensor_file import open_tensors
 from adapter_store.formats.upload import Upload
 from adapter_store.records import Base, Record
@@ -43,7 +43,7 @@ WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_orig_mod)\.")
 
 class Config(Record):
     r: PositiveInt
-    lora_alpha: FiniteFloat
+    lora_alpha: Scale
     base_model_name_or_path: str | None = None
 
 

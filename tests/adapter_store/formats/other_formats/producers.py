@@ -53,7 +53,7 @@ def _mlx_model(base):
     older = {
         "n_ctx": config.get("n_positions"),
         "num_experts": config.get("num_local_experts"),
-        "rope_theta": config.get("rope_parameters", {}).get("rope_theta"),
+        **config.get("rope_parameters", {}),
     }
     weights = load_file(base / "model.safetensors")
     with TemporaryDirectory() as name:

@@ -1,5 +1,7 @@
 """Whatever happens to a file, reading it gives a sound adapter or a refusal."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +103,7 @@ def test_changed_shapes(reader, sample, shape, index):
         assert_sound_or_refused(reader, file.parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [mlx, torchtune])
 @settings(SEEDED, max_examples=30)
 @given(rank=st.just(2) | VALUES, scale=VALUES)
@@ -110,3 +113,15 @@ def test_changed_configs(reader, tmp_path_factory, save, rank, scale):
     config = {"r": rank, "lora_alpha": scale, "lora_parameters": {"rank": rank, "scale": scale}}
     samples.write_config(folder, config)
     assert_sound_or_refused(reader, folder)
+
+
+@pytest.mark.parametrize("save", [mlx, torchtune])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_saved_on_windows_reads_the_same(reader, tmp_path, save, encoding):
+    save(tmp_path / "weights", TENSORS[save])
+    [expected] = reader.read(tmp_path).adapter.values()
+    file = tmp_path / "adapter_config.json"
+    config = json.loads(file.read_text()) | {"data": "café"}
+    file.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    [found] = reader.read(tmp_path).adapter.values()
+    assert np.array_equal(found.b, expected.b)

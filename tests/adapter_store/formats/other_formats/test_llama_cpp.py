@@ -7,22 +7,27 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
+from transformers.activations import GELUTanh
 
 from adapter_store.formats.llama_cpp_names import ARCHITECTURES
 from lorafleet.errors import InvalidRequestError
 from tests.adapter_store.formats.other_formats import producers
 from tests.adapter_store.formats.other_formats.answers import (
     assert_answers_as,
+    base_model,
     logits,
     pull,
     tuned,
 )
 from tests.adapter_store.formats.other_formats.samples import gguf_pair, write_gguf
-from tests.models import PROJECTIONS, load_base
+from tests.models import PROJECTIONS
 
 TEXT = "a quiet idea about our era"
 ATTENTION = {"target_modules": PROJECTIONS[:4], "target_parameters": None}
 WITH_ENDS = {"target_modules": [*PROJECTIONS, "embed_tokens", "lm_head"]}
+# Over six layers, a few GELU inputs round the other way on another CPU, and large weights
+# would magnify that.
+GENTLER = {"gemma3_text": {"initializer_range": 0.05}}
 
 
 @pytest.fixture
@@ -46,10 +51,11 @@ def run_llama_cpp(produce, llama_debug, tmp_path_factory):
         produce(producers.llama_cpp_convert, "convert_hf_to_gguf.py", base, *options)
         return file
 
-    def run(reader, adapter):
+    def run(reader, adapter=None):
         """The tokens that it made of TEXT, and the logits after the last."""
         output = tmp_path_factory.mktemp("logits")
-        command = [llama_debug, "-m", converted(reader.base_folder), "--lora", adapter, "-p", TEXT]
+        command = [llama_debug, "-m", converted(reader.base_folder), "-p", TEXT]
+        command += ["--lora", adapter] if adapter else []
         command += ["--offline", "-t", "1", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
         command += ["--save-logits", "--logits-output-dir", output]
         done = subprocess.run(command, capture_output=True, errors="replace", timeout=120)
@@ -58,6 +64,15 @@ def run_llama_cpp(produce, llama_debug, tmp_path_factory):
         return tokens.tolist(), np.fromfile(output / "llamacpp-base.bin", np.float32)
 
     return run
+
+
+def as_in_llama_cpp(model):
+    """On a CPU, it looks GELU up in a table of float16 values."""
+    for module in model.modules():
+        if isinstance(module, GELUTanh):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+            module.register_forward_hook(lambda _, __, output: output.half().float())
+    return model
 
 
 @pytest.mark.slow
@@ -121,22 +136,30 @@ def test_activation_tokens_go_both_ways(reader_of, convert, tmp_path):
     ("family", "settings"),
     [
         ("llama", WITH_ENDS | {"rank_pattern": {"k_proj": 7}, "use_rslora": True}),
-        ("mixtral", {}),
-        ("phi3", {}),
-        ("qwen2", {}),
-        ("qwen3_moe", {}),
+        ("mixtral", {"target_parameters": ["gate.weight"]}),
+        ("qwen2_moe", {"target_modules": ["shared_expert_gate", "shared_expert.up_proj"]}),
+        *((family, {}) for family in ARCHITECTURES),
     ],
 )
 def test_llama_cpp_answers_as_peft_with_a_pulled_adapter(
     reader_of, run_llama_cpp, tmp_path, family, settings
 ):
-    reader = reader_of(family)
+    reader = reader_of(family, **GENTLER.get(family, {}))
     model = tuned(reader, tmp_path / "peft", **settings)
     folder = pull("gguf", reader, reader.read(tmp_path / "peft"), tmp_path / "pulled")
     tokens, found = run_llama_cpp(reader, folder / "adapter.gguf")
-    np.testing.assert_allclose(found, logits(model, tokens)[-1], atol=1e-3, rtol=0)
-    assert np.abs(found - logits(load_base(reader.base_folder), tokens)[-1]).max() > 0.5
     assert_answers_as(logits(model), reader, reader.read(folder).adapter)
+    np.testing.assert_allclose(found, logits(as_in_llama_cpp(model), tokens)[-1], atol=1e-3, rtol=0)
+    assert np.abs(found - logits(base_model(reader), tokens)[-1]).max() > 0.5
+
+
+@pytest.mark.slow
+def test_llama_cpp_s_gemma_differs_by_its_gelu_without_any_adapter(reader_of, run_llama_cpp):
+    reader = reader_of("gemma")
+    tokens, found = run_llama_cpp(reader)
+    assert np.abs(found - logits(base_model(reader), tokens)[-1]).max() > 1e-3
+    expected = logits(as_in_llama_cpp(base_model(reader)), tokens)[-1]
+    np.testing.assert_allclose(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("alpha", "scale"), [(None, 1), (0.0, 1), (6.0, 3), (-1.0, -0.5)])
@@ -163,7 +186,6 @@ def test_settings_that_change_nothing_are_let_through(reader, tmp_path):
         (gguf_pair(), {"adapter.lora.use_rslora": True}, "adapter.lora.use_rslora"),
         (gguf_pair(), {"adapter.lora.alpha": float("nan")}, "adapter.lora.alpha"),
         (gguf_pair(), {"adapter.alora.invocation_tokens": [5, 9999]}, "9999"),
-        (gguf_pair(), {"tokenizer.ggml.scores": [0.5] * 70_000}, "whole model"),
         (gguf_pair("blk.2.attn_v"), {}, "blk.2.attn_v.weight.lora_a"),
         (gguf_pair("blk.0.attn_q", outputs=63), {}, "shape"),
         (dict([gguf_pair().popitem()]), {}, "blk.0.attn_v.weight.lora_b"),
@@ -178,12 +200,19 @@ def test_refusals(reader, tmp_path, tensors, settings, cause):
     assert cause in reader.refusal(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_model_s_header_is_not_read_to_its_end(reader, tmp_path):
+    write_gguf(tmp_path / "a.gguf", gguf_pair(), {"tokenizer.ggml.scores": [0.5] * 70_000})
+    assert "whole model" in reader.refusal(tmp_path)
+
+
 def test_a_list_that_runs_past_the_end_of_the_file_is_refused(reader, tmp_path):
     header = struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 1, 1, b"k", 9, 0, 2**62)
     (tmp_path / "a.gguf").write_bytes(header)
     assert "truncated" in reader.refusal(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_unstudied_architecture_is_refused_both_ways(reader_of, tmp_path):
     reader = reader_of("gpt2")
     write_gguf(tmp_path / "a.gguf", gguf_pair(), {"general.architecture": "gpt2"})

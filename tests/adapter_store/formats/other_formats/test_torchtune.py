@@ -36,6 +36,18 @@ def test_an_adapter_answers_as_in_torchtune(reader_of, produce, tmp_path, family
     reading = reader.read(tmp_path)
     assert reading.format == "torchtune"
     assert_answers_as(expected, reader, reading.adapter)
+    assert any("not the published model" in each for each in reading.warnings) == (
+        family == "gemma2"
+    )
+
+
+@pytest.mark.slow
+def test_torchtune_s_gemma_2_differs_without_any_adapter(reader_of, produce):
+    reader = reader_of("gemma2")
+    own, mended = produce(producers.torchtune_logits, reader.base_folder, PROMPT)
+    expected = merged_logits(reader, {})
+    assert np.abs(own - expected).max() > 0.5
+    np.testing.assert_allclose(mended, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
@@ -60,6 +72,7 @@ def test_wrappers_in_keys_are_passed_over(reader, tmp_path):
     [
         (torchtune_pair(), None, 'adapter_config.json such as {"r": 8, "lora_alpha": 16}'),
         (torchtune_pair(), {"r": 2}, "lora_alpha is missing"),
+        (torchtune_pair(), {"r": 2, "lora_alpha": True}, "should be a number"),
         (torchtune_pair(), {"r": 8, "lora_alpha": 16}, "has rank 2"),
         (torchtune_pair("encoder.layers.0.attn.v_proj"), TORCHTUNE_CONFIG, "encoder.layers.0"),
         (torchtune_pair("layers.5.attn.v_proj"), TORCHTUNE_CONFIG, "layers.5"),
@@ -74,6 +87,7 @@ def test_refusals(reader, tmp_path, tensors, config, cause):
     assert cause in reader.refusal(save(tmp_path, tensors, config))
 
 
+@pytest.mark.slow
 def test_what_depends_on_the_base(reader_of, tmp_path):
     save(tmp_path, torchtune_pair() | {"layers.0.attn.v_proj.magnitude": np.ones(64, "f4")})
     assert "whose bias it rescales" in reader_of("qwen2").refusal(tmp_path)
