@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from adapter_store.formats.canonical import Adapter
-from adapter_store.formats.folding.vocabulary import KINDS, NEVER
+from adapter_store.formats.canonical import NEVER, Adapter
+from adapter_store.formats.folding.vocabulary import KINDS
 from adapter_store.records import Base, Feature
 from lorafleet.errors import InvalidRequestError
 

@@ -137,7 +137,7 @@ def test_activation_tokens_go_both_ways(reader_of, convert, tmp_path):
     [
         ("llama", WITH_ENDS | {"rank_pattern": {"k_proj": 7}, "use_rslora": True}),
         ("mixtral", {"target_parameters": ["gate.weight"]}),
-        ("qwen2_moe", {"target_modules": ["shared_expert_gate", "shared_expert.up_proj"]}),
+        ("qwen2_moe", {"target_modules": [*PROJECTIONS, "shared_expert_gate"]}),
         *((family, {}) for family in ARCHITECTURES),
     ],
 )
