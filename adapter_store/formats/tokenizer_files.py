@@ -43,21 +43,12 @@ class TextFiles:
         return path.read_bytes()
 
     def text(self, name: str) -> str:
-        """Unlike a configuration's, these words reach the model, so no code page is guessed."""
-        data = self.data(name)
-        try:
-            return data.decode(json.detect_encoding(data))
-        except UnicodeDecodeError as error:
-            raise AdapterRefusedError(
-                f"{name} is not Unicode text (at byte {error.start}), and a guess at its code "
-                "page could change its words. Save it as UTF-8."
-            ) from error
+        return self._upload.read_text(self.found[name])
 
     def json(self, name: str) -> Json:
         """Empty if there is no such file."""
         if name not in self.found:
             return {}
-        self.text(name)  # for its refusals
         return self._upload.read_json(self.found[name])
 
 

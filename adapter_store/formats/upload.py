@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted
-from lorafleet.adapter_files import STEP, find_weights, is_description, is_hidden
+from lorafleet.adapter_files import CONFIG, STEP, find_weights, is_description, is_hidden
 from lorafleet.errors import AdapterRefusedError
 
 MAX_TEXT_BYTES = 64 * 2**20  # the largest tokenizers are about half of this
@@ -50,9 +50,13 @@ class Upload:
         try:
             return data.decode(json.detect_encoding(data))
         except UnicodeDecodeError:
-            # Windows editors save in a code page. Whatever decides an answer is either ASCII or
-            # compared with the base's, so a wrong guess cannot be served.
-            return data.decode("cp1252", errors="replace")
+            # Windows editors save in a code page. A wrong guess at it would change a template or
+            # a token, but all that decides an answer in an adapter's config is ASCII.
+            if file.name == CONFIG:
+                return data.decode("cp1252", errors="replace")
+            raise AdapterRefusedError(
+                f"{quoted(str(file))} is not UTF-8 or UTF-16. Save it as UTF-8."
+            ) from None
 
     def read_json(self, file: PurePosixPath) -> dict[str, Any]:
         try:

@@ -1,6 +1,7 @@
 """Intake: turns a push or a merge into a stored version, and a version back into files."""
 
 import asyncio
+import logging
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -38,6 +39,7 @@ class Intake:
         self._buckets = bucket.Buckets(storage.blob_store, storage.blob_options)
         self._bases = BaseFolders(sources, self._catalog, self._blobs)
         self._turn = asyncio.Semaphore(JOBS_AT_ONCE)
+        logging.getLogger("ray.serve").addFilter(_concerns_the_operator)
 
     async def push(self, to: Destination, source: Uploaded | Remote) -> Version:
         """Runs to its end, and records how it ended, even if the caller goes away."""
@@ -138,6 +140,12 @@ class Intake:
 
     async def _put(self, area: str, folder: Path, paths: Sequence[str]) -> dict[str, str]:
         return {path: await self._blobs.put(area, folder / path) for path in paths}
+
+
+def _concerns_the_operator(record: logging.LogRecord) -> bool:
+    """Serve logs a traceback for every exception, though a refusal is an ordinary answer."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (isinstance(error, LorafleetError) and error.http_status < 500)
 
 
 def _on(base: Base, scratch: Path) -> dict[str, Any]:

@@ -119,3 +119,4 @@ def test_a_refusal_leaves_nothing_stored(fleet, client, adapter, tmp_path):
     with pytest.raises(lorafleet.AdapterRefusedError, match="template"):
         client.model("broken").push(folder)
     assert blobs() == before != set()
+    assert "AdapterRefusedError" not in fleet.log.read_text()
