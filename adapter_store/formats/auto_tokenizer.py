@@ -37,17 +37,20 @@ def lay_out(files: TokenizerFiles, base: Path, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def load(files: TokenizerFiles, folder: Path) -> tuple[Tokenizer, dict[str, str]]:
+def load(files: TokenizerFiles, folder: Path, model_type: str) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer that `lay_out` has put in the folder, and its special tokens by name."""
-    from transformers import AutoTokenizer  # takes seconds, and most pushes never get here
+    from transformers import AutoTokenizer, PreTrainedConfig  # seconds, which most pushes skip
 
     config = _safe(files.config) | {"tokenizer_class": _class_name(files)}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    # As for the base: transformers knows which families name the wrong class, and corrects it.
+    family = "" if config["tokenizer_class"] == VERBATIM else model_type
+    model = PreTrainedConfig.from_dict({"model_type": family})
     try:
         if "tokenizer.model" in files.found and "tokenizer.json" not in files.found:
             _require_sentencepiece(folder / "tokenizer.model")
         loaded: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
+            folder, config=model, trust_remote_code=False, local_files_only=True
         )
         tokenizer: Tokenizer = loaded.backend_tokenizer
     except (KeyboardInterrupt, MemoryError):

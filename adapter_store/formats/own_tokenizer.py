@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from adapter_store.formats import auto_tokenizer
 from adapter_store.formats.text_trial import try_decoding, try_encoding
 from adapter_store.formats.tokenizer_files import Json, TokenizerFiles, meaning
-from adapter_store.records import TextFormat
+from adapter_store.records import Base
 from adapter_store.sandbox.process import Sandbox
 
 
@@ -24,21 +24,23 @@ class Tokens:
 
 
 def read_tokens(
-    files: TokenizerFiles, base: TextFormat, base_tokenizer: Path, sandbox: Sandbox
+    files: TokenizerFiles, base: Base, base_tokenizer: Path, sandbox: Sandbox
 ) -> Tokens:
     if not files.found:
-        return Tokens(base.special_tokens)
+        return Tokens(base.text.special_tokens)
     theirs = json.loads(base_tokenizer.read_bytes())
-    if not files.are_plainly(theirs, set(base.special_tokens)):
+    if not files.are_plainly(theirs, set(base.text.special_tokens)):
         return _load(files, base, base_tokenizer, meaning(theirs), sandbox)
-    special = {name: t for name, t in (base.special_tokens | files.special_tokens).items() if t}
+    special = {
+        name: t for name, t in (base.text.special_tokens | files.special_tokens).items() if t
+    }
     ids = {token["content"]: token["id"] for token in theirs["added_tokens"]}
     return Tokens(special, ids.get(special.get("eos_token")))
 
 
 def _load(
     files: TokenizerFiles,
-    base: TextFormat,
+    base: Base,
     base_tokenizer: Path,
     base_meaning: Json,
     sandbox: Sandbox,
@@ -48,11 +50,12 @@ def _load(
         auto_tokenizer.lay_out(files, base_tokenizer, folder)
         if "tokenizer.json" in files.found:
             try_encoding(sandbox, folder / "tokenizer.json")  # even loading it runs its regexes
-        tokenizer, special = auto_tokenizer.load(files, folder)
+        tokenizer, special = auto_tokenizer.load(files, folder, base.model_type)
         vocabulary = tokenizer.get_vocab()
         if not files.are_complete:
-            unstated = base.special_tokens.keys() - files.special_tokens.keys()
-            special |= {n: t for n in unstated if (t := base.special_tokens[n]) in vocabulary}
+            usual = base.text.special_tokens
+            unstated = usual.keys() - files.special_tokens.keys()
+            special |= {name: usual[name] for name in unstated if usual[name] in vocabulary}
         eos_id = vocabulary.get(special.get("eos_token", ""))
         own = tokenizer.to_str().encode()
         if meaning(json.loads(own)) == base_meaning:

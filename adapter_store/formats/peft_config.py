@@ -116,6 +116,9 @@ def _require_lora(settings: dict[str, Any]) -> None:
     if settings["peft_type"] != "LORA":
         evidence = f"peft_type is {quoted(settings['peft_type'])}, not 'LORA'"
         raise unsupported("a method other than LoRA", evidence)
+    if settings.get("invocation_string") and not settings.get("alora_invocation_tokens"):
+        remedy = "Set alora_invocation_tokens to that string's token ids."
+        raise unsupported("aLoRA", "invocation_string in adapter_config.json", remedy)
     for key, feature in REFUSED_VARIANTS.items():
         if settings.get(key):
             raise unsupported(feature, f"{key} in adapter_config.json")

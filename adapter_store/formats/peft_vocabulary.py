@@ -31,9 +31,9 @@ def complete(
     elif head.removal and head.a:
         raise unsupported(f"{head.removal} on a tied head", f"the tensor {quoted(head.a.key)}")
     if embedding.rows and not head.rows:
-        if head.a or (paths[1] in modules and _is_own_copy(modules[paths[1]], config)):
+        if paths[1] in modules and _is_own_copy(modules[paths[1]], config):
             raise unsupported(
-                "trainable tokens beside a trained head, on a base that ties the two",
+                "trainable tokens beside a saved head, on a base that ties the two",
                 f"the tensor {quoted(embedding.rows.key)}",
                 "PEFT cannot run that either. Train the tokens alone, which trains the head's rows "
                 "too, or list both modules in modules_to_save.",

@@ -53,7 +53,7 @@ def read_text(
 ) -> OwnText:
     try:
         with closing(Sandbox(TRIAL_LIMITS)) as sandbox:
-            return _read(upload, adapter_folder, base.text, base_tokenizer, sandbox)
+            return _read(upload, adapter_folder, base, base_tokenizer, sandbox)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise AdapterRefusedError(
             f"The tokenizer's files are malformed ({quoted(str(error))}). {SAVE_AGAIN}"
@@ -61,11 +61,12 @@ def read_text(
 
 
 def _read(
-    upload: Upload, folder: PurePosixPath, base: TextFormat, base_tokenizer: Path, sandbox: Sandbox
+    upload: Upload, folder: PurePosixPath, model: Base, base_tokenizer: Path, sandbox: Sandbox
 ) -> OwnText:
+    base, before = model.text, set(upload.used)
     template = _own_template(TextFiles(upload, folder, TEMPLATE_FILES), base) or base.chat_template
     stops = read_stop_ids(upload, folder)
-    tokens = read_tokens(TokenizerFiles(upload, folder), base, base_tokenizer, sandbox)
+    tokens = read_tokens(TokenizerFiles(upload, folder), model, base_tokenizer, sandbox)
     if tokens.replaced_ids:
         upload.warnings.append(
             f"The tokenizer gives {len(tokens.replaced_ids)} of the base's ids to other tokens, or "
@@ -84,6 +85,8 @@ def _read(
     in_effect = _named_in(base.chat_template, base.special_tokens)
     if text == base.model_copy(update={"special_tokens": in_effect}):
         return OwnText()
+    if above := sorted(file.name for file in upload.used - before if file.parent != folder):
+        upload.warnings.append(f"Taken from a folder above the adapter's: {', '.join(above)}.")
     if template and template != base.chat_template:
         try_template(sandbox, template, text.special_tokens)
     return OwnText(text, tokens.json, tokens.new, frozenset(stops - set(base.stop_token_ids)))

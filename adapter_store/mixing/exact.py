@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from adapter_store.formats import canonical
-from adapter_store.formats.canonical import NEVER, Adapter, Update
+from adapter_store.formats.canonical import NEVER, Adapter, Floats, Update
 from lorafleet.errors import InvalidRequestError
 
 Scaled = Sequence[tuple[Adapter, float]]
@@ -31,7 +31,7 @@ def add(updates: Sequence[Update]) -> Update:
     return Update(
         a=np.concatenate(a, axis=-2) if a else None,
         b=np.concatenate(b, axis=-1) if b else None,
-        bias_delta=np.sum(deltas, axis=0) if deltas else None,
+        bias_delta=_keeping_cuts(np.sum(deltas, axis=0), deltas) if deltas else None,
     )
 
 
@@ -47,6 +47,10 @@ def _scaled(update: Update, scale: float) -> Update:
             f"An adapter overflows float32 at the scale {scale:g}. Use a smaller one."
         ) from None
     if bias_delta is not None and update.bias_delta is not None:
-        # A token that was cut stays cut. A negative scale would make it the only choice.
-        bias_delta[update.bias_delta < NEVER / 2] = NEVER
+        bias_delta = _keeping_cuts(bias_delta, [update.bias_delta])
     return Update(a=update.a, b=b, bias_delta=bias_delta)
+
+
+def _keeping_cuts(result: Floats, deltas: Sequence[Floats]) -> Floats:
+    """A token that was cut stays cut. A negative scale would make it the only choice."""
+    return np.where(np.any(np.equal(deltas, NEVER), axis=0), np.float32(NEVER), result)

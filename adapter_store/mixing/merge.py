@@ -64,15 +64,19 @@ def _merge(terms: Sequence[Factors], recipe: Recipe, rank: int, random: Generato
 
 
 def _ties(terms: Sequence[Factors], density: float) -> Floats:
-    trimmed = []
+    shape = (2, len(terms[0][1]), terms[0][0].shape[1])  # of the rises, and of the falls
+    sums, counts = np.zeros(shape, np.float32), np.zeros(shape, np.uint8)
     for a, b in terms:
         update = b @ a
         place = min(update.size - int(density * update.size), update.size - 1)
-        update[np.abs(update) < np.partition(np.abs(update), place, axis=None)[place]] = 0
-        trimmed.append(update)
-    updates = np.stack(trimmed)
-    agrees = np.where(updates.sum(0) >= 0, updates > 0, updates < 0)
-    mean: Floats = updates.sum(0, where=agrees) / np.maximum(agrees.sum(0, dtype=np.float32), 1)
+        least = np.partition(np.abs(update), place, axis=None)[place]
+        for side, is_kept in enumerate([update >= least, update <= -least]):
+            is_kept &= update != 0
+            sums[side] += update * is_kept
+            counts[side] += is_kept
+    rises = sums[0] >= -sums[1]
+    sums /= np.maximum(counts, 1)
+    mean: Floats = sums[0] * rises + sums[1] * ~rises
     return mean
 
 

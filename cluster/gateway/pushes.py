@@ -21,6 +21,7 @@ from cluster.gateway.mixer import Mixer
 from cluster.gateway.request import ScaledAdapter
 from deployments.intake import listing
 from deployments.intake.orders import Destination, Remote, Uploaded
+from deployments.intake.turns import Turns
 from deployments.settings import BaseSource
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.types import PullFormat
@@ -47,6 +48,7 @@ class Pushes:
         self._tenants = tenants
         self._blobs = blobs
         self._intake: Any = intake
+        self._uploads = Turns(in_all=32, for_each=4)  # each is spooled on this disk
 
     async def push(
         self, tenant: str, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest]
@@ -62,7 +64,9 @@ class Pushes:
         else:
             listing.check([(file.path, file.size_bytes) for file in header.files])
             area = upload_area(uuid.uuid4().hex)
-            source = Uploaded(area, await upload.receive(header.files, chunks, self._blobs, area))
+            async with self._uploads.take(tenant):
+                files = await upload.receive(header.files, chunks, self._blobs, area)
+            source = Uploaded(area, files)
         pushing: Awaitable[Version] = self._intake.push.remote(to, source)
         return await asyncio.shield(self._written(pushing))
 

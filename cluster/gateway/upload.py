@@ -7,8 +7,10 @@ from pathlib import Path
 
 from adapter_store.blobs import Blobs
 from adapter_store.names import quoted
-from lorafleet.errors import AdapterRefusedError, InvalidRequestError
+from lorafleet.errors import AdapterRefusedError, DeadlineExceededError, InvalidRequestError
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, UploadedFile
+
+TIME_LIMIT_S = 3600
 
 
 async def receive(
@@ -20,11 +22,17 @@ async def receive(
     """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
     with tempfile.TemporaryDirectory(prefix="lorafleet-upload-") as scratch:
         copies = {file.path: Path(scratch, str(index)) for index, file in enumerate(files)}
-        for file in files:
-            await _receive_file(file, messages, copies[file.path])
-        async for message in messages:
-            if message.chunk:
-                raise InvalidRequestError("The upload has more bytes than its header lists.")
+        try:
+            async with asyncio.timeout(TIME_LIMIT_S):
+                for file in files:
+                    await _receive_file(file, messages, copies[file.path])
+                async for message in messages:
+                    if message.chunk:
+                        raise InvalidRequestError("The upload has more bytes than it listed.")
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"The upload took over {TIME_LIMIT_S} s. Push it from the hub or from a bucket."
+            ) from None
         return {path: await blobs.put(area, copy) for path, copy in copies.items()}
 
 

@@ -83,7 +83,7 @@ def _text(content: Content, base: Base) -> str:
     parts = {
         "tokenizer": own.tokenizer != base.text.tokenizer,
         "chat template": own.chat_template != base.text.chat_template,
-        "special tokens": own.special_tokens != base.text.special_tokens,
+        "special tokens": not own.special_tokens.items() <= base.text.special_tokens.items(),
         "stop tokens": own.stop_token_ids != base.text.stop_token_ids,
     }
     differing = ", ".join(part for part, differs in parts.items() if differs)

@@ -2,10 +2,12 @@
 
 import importlib.util
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from adapter_store.formats.safetensors_io import Safetensors
 from lorafleet.client import Model
 from lorafleet.errors import ConfigurationError, InvalidRequestError
 
@@ -82,17 +83,22 @@ class Oracle:
         model: Any = AutoModelForCausalLM.from_pretrained(
             self._base, dtype=getattr(torch, dtype), trust_remote_code=False
         )
-        if (size := self._saved_vocabulary(model)) > model.get_input_embeddings().num_embeddings:
+        if (size := self._saved_vocabulary(model)) != model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(size, mean_resizing=False)
         return model.eval()
 
     def _saved_vocabulary(self, model: Any) -> int:
-        """No setting says that a trainer resized the embedding. Only the tensors' shapes do."""
-        embedding = model.get_input_embeddings()
-        path = next(path for path, module in model.named_modules() if module is embedding)
-        files = self._adapter.glob("adapter_model*.safetensors")
-        shapes = [item for file in files for item in Safetensors(file).shapes.items()]
-        return max((s[0] for key, s in shapes if path in key and key.endswith("weight")), default=0)
+        """No setting says that a trainer resized the embedding. Only what it saved does."""
+        from peft import LoraConfig, load_peft_weights
+
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        paths = "|".join(path for path, module in model.named_modules() if module in ends)
+        for key, tensor in load_peft_weights(str(self._adapter), device="cpu").items():
+            if re.search(rf"\.({paths})\.(token_adapter\.)?(base_layer\.)?weight$", key):
+                return len(tensor)
+        trained: Any = LoraConfig.from_pretrained(str(self._adapter)).trainable_token_indices or []
+        ids = chain(*trained.values()) if isinstance(trained, dict) else trained
+        return int(max([ends[0].num_embeddings, *(each + 1 for each in ids)]))
 
 
 @torch.inference_mode()

@@ -15,6 +15,7 @@ from obstore.store import ObjectStore
 from adapter_store.blobs import open_store
 from adapter_store.names import quoted
 from deployments.intake import listing
+from deployments.intake.capped import TIME_LIMIT_S
 from lorafleet.errors import (
     AdapterRefusedError,
     InvalidRequestError,
@@ -79,11 +80,12 @@ class Buckets:
 async def download(source: Location, options: Mapping[str, str], folder: Path) -> None:
     try:
         store = open_store(source.bucket, dict(options))
-        sizes = await _list(store, source)
-        for name, path in listing.choose(sizes, source.path).items():
-            await _copy(store, path, sizes[path], folder / name)
+        async with asyncio.timeout(TIME_LIMIT_S):
+            sizes = await _list(store, source)
+            for name, path in listing.choose(sizes, source.path).items():
+                await _copy(store, path, sizes[path], folder / name)
     except (BaseError, OSError, ValueError) as error:
-        logger.warning("Could not read %s: %s", source, error)  # it may name our endpoint
+        logger.warning("Could not read %s: %r", source, error)  # it may name our endpoint
         raise UnavailableError(
             f"{source} could not be read. Try again, or ask the operator whether the credentials "
             "reach it. The log has the cause."

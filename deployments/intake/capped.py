@@ -11,11 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from adapter_store.records import Record
-from deployments.intake.jobs import Convert, Export, Job, Result
+from deployments.intake.jobs import Convert, Export, Job, Merge, Result
 from deployments.intake.listing import MAX_BYTES
 from lorafleet.errors import BY_REASON, AdapterRefusedError, LorafleetError
 
 TIME_LIMIT_S = 600
+MERGE_TIME_LIMIT_S = 3600  # TIES and DARE go through every weight that an adapter changes
 MEMORY_LIMIT_BYTES = 3 * MAX_BYTES  # 16-bit tensors double in float32
 
 WORKER_ENVIRONMENT = {
@@ -51,10 +52,11 @@ async def run(job: Job, base_folder: Callable[[], Awaitable[Path]] | None = None
 
 async def _run_worker(job: Job) -> Reply:
     """The worker is gone by the time this ends, however it ends."""
+    time_limit_s = MERGE_TIME_LIMIT_S if isinstance(job, Merge) else TIME_LIMIT_S
     worker = await asyncio.create_subprocess_exec(
         # -P keeps the working directory, which may hold anything, off the import path.
         *(sys.executable, "-P", "-m", "deployments.intake.worker"),
-        *(str(TIME_LIMIT_S), str(MEMORY_LIMIT_BYTES)),
+        *(str(time_limit_s), str(MEMORY_LIMIT_BYTES)),
         stdin=PIPE,
         stdout=PIPE,
         stderr=PIPE,
@@ -69,7 +71,7 @@ async def _run_worker(job: Job) -> Reply:
 
     if worker.returncode == -signal.SIGALRM:
         raise AdapterRefusedError(
-            f"The {job.kind} step ran past the limit of {TIME_LIMIT_S} s. Try a smaller adapter."
+            f"The {job.kind} step ran past the limit of {time_limit_s} s. Try a smaller adapter."
         )
     if worker.returncode != 0:
         logger.error("Intake exited with %s:\n%s", worker.returncode, log.decode(errors="replace"))

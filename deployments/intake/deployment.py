@@ -21,11 +21,13 @@ from deployments.intake import bucket, capped
 from deployments.intake.base_folders import BaseFolders
 from deployments.intake.jobs import INTAKE_VERSION, Convert, Download, Export, Merge, Result
 from deployments.intake.orders import Destination, Remote, Uploaded
+from deployments.intake.turns import Turns
 from deployments.settings import BaseSource, Storage
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 
-JOBS_AT_ONCE = 2  # each is a process that may use a core and gigabytes
-RUNNING_KEPT_S = 6 * capped.TIME_LIMIT_S  # should this process die, "running" must not stay
+JOBS_AT_ONCE = 3  # each is a process that may use a core and gigabytes
+JOBS_FOR_A_TENANT = 2
+RUNNING_KEPT_S = 2 * capped.MERGE_TIME_LIMIT_S  # should this process die, "running" must not stay
 
 Stored = tuple[Version, Result]
 
@@ -38,7 +40,7 @@ class Intake:
         self._blobs = storage.open_blobs()
         self._buckets = bucket.Buckets(storage.blob_store, storage.blob_options)
         self._bases = BaseFolders(sources, self._catalog, self._blobs)
-        self._turn = asyncio.Semaphore(JOBS_AT_ONCE)
+        self._turns = Turns(JOBS_AT_ONCE, JOBS_FOR_A_TENANT)
         logging.getLogger("ray.serve").addFilter(_concerns_the_operator)
 
     async def push(self, to: Destination, source: Uploaded | Remote) -> Version:
@@ -65,7 +67,7 @@ class Intake:
         self, version: Version, base: Base, format: Literal["peft", "gguf", "litert"]
     ) -> Uploaded:
         content, area = version.content, upload_area(uuid.uuid4().hex)
-        async with self._scratch() as scratch:
+        async with self._scratch(content.tenant) as scratch:
             job = Export(**_on(base, scratch), format=format, folder=scratch / "files")
             await self._blobs.fetch(tenant_area(content.tenant), content.digest, job.adapter)
             tokenizer = (content.text or base.text).tokenizer
@@ -121,7 +123,7 @@ class Intake:
         try:
             running = Push(name=to.name, state="running")
             await self._catalog.note_push(to.tenant, running, keep_s=RUNNING_KEPT_S)
-            async with self._scratch() as scratch:
+            async with self._scratch(to.tenant) as scratch:
                 version, result = await work(scratch)
             ending = Push(name=to.name, state="succeeded", version=version.number)
             return version, result
@@ -132,8 +134,8 @@ class Intake:
             await self._catalog.note_push(to.tenant, ending)
 
     @asynccontextmanager
-    async def _scratch(self) -> AsyncIterator[Path]:
-        async with self._turn:
+    async def _scratch(self, tenant: str) -> AsyncIterator[Path]:
+        async with self._turns.take(tenant):
             with tempfile.TemporaryDirectory(prefix="lorafleet-intake-") as scratch:
                 await asyncio.to_thread(Path(scratch, "files").mkdir)
                 yield Path(scratch)

@@ -60,7 +60,9 @@ def download(uri: str, folder: Path, token: str | None = None) -> str:
         source = replace(source, revision=str(info.sha))
         is_file = any(file.rfilename == source.path for file in info.siblings or ())
         top = source.path.rpartition("/")[0] if is_file else source.path
-        tree = api.list_repo_tree(source.repo, top or None, revision=info.sha, recursive=True)
+        tree = [*api.list_repo_tree(source.repo, top or None, revision=info.sha, recursive=True)]
+        if top:  # its tokenizer may be in the folder above
+            tree += api.list_repo_tree(source.repo, top.rpartition("/")[0], revision=info.sha)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
         with TemporaryDirectory(dir=folder) as scratch:
             for name, path in listing.choose(sizes, source.path).items():

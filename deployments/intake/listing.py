@@ -1,10 +1,11 @@
 """Which of a source's files are taken, and the limits on them, before any is transferred."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from adapter_store.names import quoted
-from lorafleet.adapter_files import PISSA_UNCONVERTED, wanted, with_companions
+from lorafleet.adapter_files import PISSA_UNCONVERTED, text_above, wanted, with_companions
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError
 
 MAX_BYTES = 4 * 2**30
@@ -22,10 +23,14 @@ def choose(sizes: Mapping[str, int], path: str) -> dict[str, str]:
         names = sorted(map(str, with_companions(file, map(PurePosixPath, below))))
     else:
         names = wanted(below)
-    check([(name, sizes[prefix + name]) for name in names])
-    folder = top.rpartition("/")[2]
-    kept = f"{folder}/" if folder in PISSA_UNCONVERTED else ""  # only that name gives them away
-    return {kept + name: prefix + name for name in names}
+    parent, _, folder = top.rpartition("/")
+    in_parent = {PurePosixPath(p).name: p for p in sizes if p.rpartition("/")[0] == parent}
+    above = {name: in_parent[name] for name in text_above(names, in_parent)}
+    # Only its folder's name gives an unconverted PiSSA adapter away.
+    kept = f"{folder}/" if above or folder in PISSA_UNCONVERTED else ""
+    chosen = {kept + name: prefix + name for name in names} | above
+    check([(name, sizes[each]) for name, each in chosen.items()])
+    return chosen
 
 
 def check(files: Sequence[tuple[str, int]]) -> None:
@@ -47,6 +52,6 @@ def check(files: Sequence[tuple[str, int]]) -> None:
                 f"Cannot take the file {quoted(path)}. Give its size, and a path of up to "
                 f"{MAX_PATH_BYTES} bytes that is relative to the adapter's folder."
             )
-    paths = {PurePosixPath(path) for path, _ in files}
-    if len(paths) < len(files) or any(paths.intersection(path.parents) for path in paths):
+    in_order = sorted(f"{path}/" for path, _ in files)  # so a folder's files follow its name
+    if any(later.startswith(earlier) for earlier, later in pairwise(in_order)):
         raise InvalidRequestError("The push uses one path twice. List each file once.")

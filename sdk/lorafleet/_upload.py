@@ -3,10 +3,18 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from lorafleet._requests import encoding
-from lorafleet.adapter_files import PISSA_UNCONVERTED, is_hidden, wanted, with_companions
+from lorafleet.adapter_files import (
+    CONFIG,
+    PISSA_UNCONVERTED,
+    is_hidden,
+    text_above,
+    wanted,
+    with_companions,
+)
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import OnProgress
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader, UploadedFile
@@ -86,10 +94,19 @@ def local_files(path: str | os.PathLike[str]) -> dict[str, Path]:
             "adapter_model.safetensors, as PEFT's save_pretrained writes them. If the weights "
             "have another name, push that file."
         )
-    # The fleet can tell these from plain adapters only by their folder's name.
-    name = folder.resolve().name
-    prefix = f"{name}/" if name in PISSA_UNCONVERTED else ""
-    return {prefix + file: folder / file for file in chosen}
+    folder = folder.resolve()
+    above = {name: folder.parent / name for name in text_above(chosen, _above(folder))}
+    # The fleet can tell an unconverted PiSSA adapter only by its folder's name.
+    prefix = f"{folder.name}/" if above or folder.name in PISSA_UNCONVERTED else ""
+    return {prefix + file: folder / file for file in chosen} | above
+
+
+def _above(folder: Path) -> Iterator[str]:
+    """The parent's files, if it is a trainer's output: one that holds another adapter too."""
+    with suppress(OSError):
+        parent = folder.parent
+        if {*parent.glob(CONFIG), *parent.glob(f"*/{CONFIG}")} - {folder / CONFIG}:
+            yield from (file.name for file in parent.iterdir() if file.is_file())
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -4,7 +4,7 @@ It goes by names alone, so that nothing else need be uploaded, downloaded or unp
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
@@ -85,15 +85,24 @@ def find_weights(files: list[PurePosixPath]) -> PurePosixPath | None:
 
 def with_companions(weights: PurePosixPath, files: Iterable[PurePosixPath]) -> set[PurePosixPath]:
     """A weights file, and whichever of the files are read along with it."""
-    if _matches(weights, CONVERTED + ARCHIVES):
+    if _matches(weights, ARCHIVES):
         return {weights}
-    beside = (CONFIG, SHARDS, *INDEXES) if _matches(weights, (SHARDS,)) else (CONFIG,)
+    beside: tuple[str, ...] = () if _matches(weights, CONVERTED) else (CONFIG,)
+    if _matches(weights, (SHARDS,)):
+        beside += (SHARDS, *INDEXES)
     return {weights} | {
         file
         for file in files
         if (file.parent == weights.parent and _matches(file, beside))
         or (file.parent in weights.parents and _matches(file, TEXT_FILES))
     }
+
+
+def text_above(chosen: Collection[str], above: Iterable[str]) -> list[str]:
+    """PEFT puts a named adapter in a subfolder, below the tokenizer that it was trained with."""
+    if CONFIG not in chosen or any(_matches(PurePosixPath(name), TEXT_FILES) for name in chosen):
+        return []
+    return sorted(name for name in above if _matches(PurePosixPath(name), TEXT_FILES))
 
 
 def is_description(file: PurePosixPath) -> bool:

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from lorafleet._upload import Upload
@@ -62,9 +64,14 @@ def test_one_weights_file_goes_with_its_config(chosen, others):
     assert set(wanted([*others, *files])) == files
 
 
-@pytest.mark.parametrize("path", ["lora.gguf", "a.tflite", "a.zip", "a.tar.gz"])
-def test_a_self_contained_file_goes_alone(path):
+@pytest.mark.parametrize("path", ["a.zip", "a.tar.gz"])
+def test_an_archive_goes_alone(path):
     assert wanted([path, "adapter_config.json", "tokenizer.json"]) == [path]
+
+
+@pytest.mark.parametrize("path", ["lora.gguf", "a.tflite"])
+def test_a_converted_file_goes_with_its_tokenizer(path):
+    assert wanted([path, "adapter_config.json", "tokenizer.json"]) == [path, "tokenizer.json"]
 
 
 @pytest.mark.parametrize("index", ["model", "adapter_model"])
@@ -86,12 +93,24 @@ def header_of(source, hub_token=None):
 
 @pytest.mark.parametrize(
     ("name", "companions"),
-    [("best.bin", ["adapter_config.json", "vocab.json"]), ("a.gguf", []), ("a.tar.gz", [])],
+    [
+        ("best.bin", ["adapter_config.json", "vocab.json"]),
+        ("a.gguf", ["vocab.json"]),
+        ("a.tar.gz", []),
+    ],
 )
 def test_a_single_file_takes_what_it_needs(folder, name, companions):
     (folder / name).write_text("weights")
     (folder / "vocab.json").write_text("{}")
     assert {file.path for file in header_of(folder / name).files} == {name, *companions}
+
+
+def test_a_named_adapter_takes_the_template_of_its_run_but_of_no_other_folder(folder):
+    folder.with_name("chat_template.jinja").write_text("Hi")
+    assert [file.path for file in header_of(folder).files] == ADAPTER
+    shutil.copytree(folder, folder.with_name("another"))
+    expected = [*(f"adapter/{name}" for name in ADAPTER), "chat_template.jinja"]
+    assert [file.path for file in header_of(folder).files] == expected
 
 
 @pytest.mark.parametrize("source", [".", "adapter_model.safetensors"])

@@ -30,7 +30,7 @@ def export(
 
             peft.write(adapter, base, weights, folder)
             if adapter.header.text:
-                text.write(adapter.header.text, tokenizer, folder)
+                text.write(adapter.header.text, base.text, tokenizer, folder)
         case "gguf":
             from adapter_store.formats.export import llama_cpp
 

@@ -22,8 +22,8 @@ def write(adapter: Adapter, base: Base, weights: BaseWeights, folder: Path) -> N
     settings = config(plan, adapter, base)
     tensors = (
         (f"base_model.model.{key}", tensor)
-        for path, update in adapter.items()
-        for key, tensor in _tensors(path, update, plan, base, weights)
+        for path in sorted(adapter.keys() | plan.weights)
+        for key, tensor in _tensors(path, adapter.get(path, Update()), plan, base, weights)
     )
     write_safetensors(tensors, {"format": "pt"}, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))

@@ -214,6 +214,11 @@ GEMMA = {
     "trainable tokens": Case(
         peft(trainable_token_indices=TRAINED_TOKENS), without("token_adapter"), {ROWS}
     ),
+    "trainable tokens under LoRA on the head": Case(
+        peft(trainable_token_indices=TRAINED_TOKENS, target_modules=["lm_head", "q_proj"]),
+        without("token_adapter"),
+        {ROWS, Feature.HEAD},
+    ),
     "added and trained tokens": Case(
         peft(before=resize(PADDED_SIZE + 2), trainable_token_indices=[PADDED_SIZE + 1, 4]),
         without("tokens_delta"),

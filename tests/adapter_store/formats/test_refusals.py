@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from peft import ArrowConfig, IA3Config, LoraConfig, create_arrow_model, get_peft_model
-from peft.tuners.lora.config import CordaConfig
+from peft.tuners.lora.astra import preprocess_astra
+from peft.tuners.lora.config import AstraConfig, CordaConfig, LoraGAConfig
 from peft.tuners.lora.corda import preprocess_corda
+from peft.tuners.lora.loraga import preprocess_loraga
 from transformers import AutoModelForSequenceClassification
 
 from adapter_store.formats import peft_scales
@@ -47,6 +49,13 @@ def test_added_tokens_without_their_rows(reader, tmp_path):
     assert "save_embedding_layers=True" in reader.refusal(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_trainable_tokens_beside_a_saved_tied_head(readers, tmp_path):
+    reader = readers("gemma")
+    train(reader.base_folder, tmp_path, trainable_token_indices=[3], modules_to_save=["lm_head"])
+    assert "beside a saved head" in reader.refusal(tmp_path)
+
+
 def test_arrow_routing(reader, tmp_path):
     experts = [str(make_adapter(reader.base_folder, tmp_path / name, 1)) for name in "ab"]
     model = create_arrow_model(load_base(reader.base_folder), experts, ArrowConfig(top_k=2))
@@ -55,13 +64,26 @@ def test_arrow_routing(reader, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_corda(reader, tmp_path):
+@pytest.mark.parametrize(
+    ("init", "options", "preprocess", "name"),
+    [
+        ("corda", CordaConfig(), preprocess_corda, "CorDA"),
+        ("astra", AstraConfig(), preprocess_astra, "Astra"),
+        ("lora_ga", LoraGAConfig(), preprocess_loraga, "LoRA-GA"),
+    ],
+)
+def test_initialisations_that_depend_on_data(reader, tmp_path, init, options, preprocess, name):
     def calibrate(model, config):
-        preprocess_corda(model, config, run_model=lambda: model(torch.arange(2, 300)[None]))
+        def step():
+            loss = model(tokens := torch.arange(2, 300)[None], labels=tokens).loss
+            if init == "lora_ga":
+                loss.backward()
 
-    settings = {"init_lora_weights": "corda", "corda_config": CordaConfig()}
+        preprocess(model, config, step)
+
+    settings = {"init_lora_weights": init, f"{init}_config": options}
     train(reader.base_folder, tmp_path, calibrate, target_modules=["q_proj"], **settings)
-    assert "CorDA" in reader.refusal(tmp_path)
+    assert name in reader.refusal(tmp_path)
 
 
 def test_a_classifier(reader, tmp_path):
@@ -90,9 +112,8 @@ def test_an_adapter_of_another_base(reader, tmp_path, overrides, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"init_lora_weights": "loftq"}, "LoftQ"),
-        ({"init_lora_weights": "astra"}, "Astra"),
-        ({"init_lora_weights": "lora_ga"}, "LoRA-GA"),
+        ({"init_lora_weights": "loftq"}, "LoftQ"),  # PEFT needs bitsandbytes to make one
+        ({"invocation_string": "<|check|>"}, "Set alora_invocation_tokens"),
         ({"init_lora_weights": "x" * 10_000}, "an unknown initialisation"),
         ({"kasa_config": {"beta": 1e-4}}, "KaSA"),
         ({"use_dora": True}, "no lora_magnitude_vector"),

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 import pytest
 import sentencepiece
-from tokenizers import Regex, Tokenizer, decoders, normalizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from transformers import AutoTokenizer
 
 from adapter_store.base_files import locate
@@ -22,7 +22,7 @@ from adapter_store.formats.upload import Upload
 from adapter_store.records import Base
 from adapter_store.sandbox.process import MAX_TEMPLATE_BYTES, Limits, Sandbox
 from lorafleet.errors import AdapterRefusedError
-from tests.models import CHAT_TEMPLATE, VOCAB_SIZE, make_base, make_tokenizer
+from tests.models import CHAT_TEMPLATE, VOCAB_SIZE, make_base, make_family_base, make_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -258,6 +258,23 @@ def test_files_above_a_named_adapter_count(tiny, tmp_path):
     amend(tmp_path / "named" / "generation_config.json", eos_token_id=7)
     text = tiny.read(tmp_path, "named").format
     assert (text.chat_template, text.stop_token_ids) == ("Hi", (0, 7))
+    assert tiny.upload.warnings == ["Taken from a folder above the adapter's: chat_template.jinja."]
+
+
+def test_a_family_whose_files_name_the_wrong_class_splits_as_its_base(tmp_path):
+    base = make_family_base(tmp_path / "base", "phi3")
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Prepend("▁")
+    trainer = trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    tokenizer.train_from_iterator(["Hello"], trainer)
+    settings = json.dumps({"tokenizer_class": "LlamaTokenizer", "legacy": False})
+    for folder in (base, own := tmp_path / "own"):
+        folder.mkdir(exist_ok=True)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(settings)
+        tokenizer.add_special_tokens(["[PAD]"])
+    served = Tokenizer.from_buffer(against(base, tmp_path).read(own).tokenizer)
+    assert served.encode("<s>Hello").ids == AutoTokenizer.from_pretrained(base).encode("<s>Hello")
 
 
 def test_a_template_may_refuse_some_chats(tiny, tmp_path):

@@ -138,5 +138,5 @@ def test_a_setting_that_would_be_ignored_is_refused():
 def test_a_token_that_was_cut_stays_cut(tmp_path, scale):
     cut_short = Update(bias_delta=np.array([2, NEVER], np.float32))
     canonical.write(HEADER, [("lm_head", cut_short)], tmp_path / "part")
-    write_sum([(tmp_path / "part", scale)], tmp_path / "sum")
+    write_sum([(tmp_path / "part", scale / 2)] * 2, tmp_path / "sum")
     assert Adapter(tmp_path / "sum")["lm_head"].bias_delta == pytest.approx([2 * scale, NEVER])

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from deployments.intake import hub, listing
@@ -52,6 +54,15 @@ def test_one_file_of_several(job, repo, requests):
     assert {file.name: file.read_text() for file in job.folder.iterdir()} == {
         "q8_0.gguf": "q8_0.gguf"
     }
+
+
+@pytest.mark.parametrize("above", ["", "runs"])
+def test_a_subfolder_takes_the_template_above_it(job, repo, requests, save_adapter, above):
+    save_adapter(repo / above / "named")
+    (repo / above / "chat_template.jinja").write_text("Hi")
+    hub.download(f"hf://acme/support/{Path(above, 'named')}", job.folder)
+    found = {str(file.relative_to(job.folder)) for file in job.folder.rglob("*.*")}
+    assert found == {"chat_template.jinja", *(f"named/{name}" for name in FILES)}
 
 
 def test_a_subfolder_at_a_commit(job, repo, requests):

@@ -34,6 +34,8 @@ CASES = {
     "only added tokens": ("llama", TIED, GROWN | {"trainable_token_indices": NEW_IDS}),
     "added tokens under LoRA": ("llama", TIED, GROWN | ON_ENDS),
     "fewer tokens": ("llama", PADDED, {"vocab_size": VOCAB_SIZE, "modules_to_save": ENDS}),
+    "only fewer tokens": ("llama", PADDED, {"vocab_size": VOCAB_SIZE}),
+    "only fewer tokens, tied": ("llama", PADDED | TIED, {"vocab_size": VOCAB_SIZE}),
     "fewer under DoRA": ("llama", PADDED, {"vocab_size": VOCAB_SIZE, "use_dora": True} | ON_ENDS),
     "router": (
         "mixtral",
@@ -100,6 +102,12 @@ def test_its_own_text_goes_with_it(reader_of, tmp_path):
     assert found["input_ids"] == tokenizer.apply_chat_template(chat)["input_ids"]
     assert GenerationConfig.from_pretrained(pulled).eos_token_id == [0, VOCAB_SIZE]
     assert reader.read(pulled).adapter.header.text == reading.adapter.header.text
+
+
+def test_special_tokens_go_too_though_the_template_names_none(reader, saved, tmp_path):
+    (saved.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    pulled = pull("peft", reader, reader.read(saved.folder), tmp_path / "pulled")
+    assert AutoTokenizer.from_pretrained(pulled).eos_token == "<|end|>"
 
 
 def ones(*shape):

@@ -1,0 +1,20 @@
+import pytest
+
+from cluster.tools.oracle import Oracle, Sample
+from tests.adapter_store.formats.peft_training import resize, train
+from tests.models import VOCAB_SIZE, greedy, make_base
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+@pytest.mark.parametrize("size", [VOCAB_SIZE, VOCAB_SIZE + 20])
+@pytest.mark.parametrize(
+    "options", [{}, {"safe_serialization": False}], ids=["safetensors", "pickle"]
+)
+def test_it_resizes_the_vocabulary_as_the_trainer_did(tmp_path, size, options):
+    base, folder = make_base(tmp_path / "base", vocab_size=VOCAB_SIZE + 16), tmp_path / "adapter"
+    model = train(base, folder, resize(size), save=lambda m, f: m.save_pretrained(f, **options))
+    expected = greedy(model, [5, size - 1], 1)
+    sample = Sample([5, size - 1], expected.token_ids, [dict.fromkeys(expected.token_ids)])
+    found = Oracle(base, folder, "").logprobs([sample])
+    assert found == pytest.approx(expected.logprobs, abs=1e-5)
