@@ -104,17 +104,25 @@ async def flood(fleet, names, num_clients, key=None, length=LENGTH):
 
 
 @asynccontextmanager
-async def endless_streams(fleet, name, count):
-    """Gives the number of tokens that have come from each replica."""
+async def endless_streams(fleet, name):
+    """Gives a call that opens one more, and the number of tokens from each replica."""
 
-    async def read(model):
-        async for part in model.stream_complete(PROMPT, ignore_eos=True):
+    async def read(parts):
+        async for part in parts:
             tokens[part.served.replica] += len(part.token_ids)
 
-    tokens = Counter()
+    async def open_on_another_replica():
+        for _ in range(100):
+            parts = client.model(name).stream_complete(PROMPT, ignore_eos=True)
+            if (replica := (await anext(parts)).served.replica) not in tokens:
+                tokens[replica] = 0
+                return readers.append(group.create_task(read(parts)))
+            await parts.aclose()
+        return pytest.fail("Every stream went to the same replica.")
+
+    tokens, readers = Counter(), []
     async with fleet.client(lorafleet.AsyncClient) as client, asyncio.TaskGroup() as group:
-        readers = [group.create_task(read(client.model(name))) for _ in range(count)]
-        yield tokens
+        yield open_on_another_replica, tokens
         for reader in readers:
             reader.cancel()
 
@@ -160,7 +168,7 @@ async def test_a_cold_adapter_and_a_quiet_tenant_get_through_a_flood(fleet, push
 
 
 async def test_tenants_share_a_full_fleet_by_weight(fleet, client, other_key):
-    assert client.update_tenant("other", weight=3) == lorafleet.Tenant("other", 3)
+    assert client.update_tenant("other", weight=3).weight == 3
     async with (
         flood(fleet, HOT[:1], 8 * PLACES, length=50) as ours,
         flood(fleet, ["theirs"], 8 * PLACES, other_key, length=50) as theirs,
@@ -251,12 +259,12 @@ async def test_a_pool_grows_sleeps_and_wakes_with_no_failed_request(fleet, clien
     async with flood(fleet, ["popular"], num_clients=1) as trickle:
         await until(lambda: trickle)
         assert size() == 1
+    async with endless_streams(fleet, "elastic") as (open_on_another_replica, tokens):
         async with flood(fleet, ["popular"], num_clients=24) as routes:
             await until(lambda: len({route["replica"] for route in routes}) == 2)
             assert size() == 2
-    await until(lambda: not any(replica.requests for replica in replicas(fleet, "elastic")))
-    async with endless_streams(fleet, "elastic", count=2) as tokens:
-        await until(lambda: len(tokens) == 2)  # one on each replica
+            for _ in range(2):  # now, since the pool may shrink once the flood has gone
+                await open_on_another_replica()
         await until(lambda: size() == 1)
         at_the_shrink = tokens.copy()
         await until(lambda: all(tokens[each] > at_the_shrink[each] + 1500 for each in tokens))

@@ -17,6 +17,7 @@ class Router(Linear):
 
     def __init__(self, original: Any, context: Context) -> None:
         super().__init__(original.weight, None, context)
+        self.module = Module(kind="experts", shape=original.weight.shape)
         original.hidden_dim = len(original.weight)
         original.weight = nn.Parameter(torch.eye(original.hidden_dim), requires_grad=False)
         self._choose = original.forward

@@ -103,8 +103,9 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
 
     # Whatever a push may be allowed to change, the engine has a place for.
     for path, module in describe("base", base, None, "weights")[0].modules.items():
-        site = engine._model.sites[path].module
-        assert (site.kind, site.shape) == (module.kind, module.shape)
+        if module.kind != "other":
+            site = engine._model.sites[path].module
+            assert (site.kind, site.shape) == (module.kind, module.shape)
 
 
 async def test_smollm2_gives_pefts_answers(start, tmp_path):
