@@ -21,8 +21,7 @@ def describe(
     """The base's record, and the tokenizer.json that `Base.text.tokenizer` is the digest of."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        model = _without_weights(config)
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         text_config = config.get_text_config()
         context_length = text_config.max_position_embeddings
@@ -63,6 +62,17 @@ def describe(
         ),
     )
     return base, tokenizer_json
+
+
+def linear_modules(folder: Path) -> dict[str, Module]:
+    """The decoder's linear layers as a trainer sees them, not as an engine fuses them."""
+    model = _without_weights(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return {path: module for path, module in _modules(model) if module.kind == "linear"}
+
+
+def _without_weights(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
 def _tokenizer_json(tokenizer: Any) -> bytes:

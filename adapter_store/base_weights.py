@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from adapter_store.formats.canonical import Floats
-from adapter_store.formats.row_reader import FLOAT_TYPES, RowReader
+from adapter_store.formats.safetensors_io import FLOAT_TYPES, Safetensors
 from adapter_store.module_names import PARTS_OF_FUSED, ModuleNames
-from adapter_store.records import Base
+from adapter_store.records import BY_TOKEN, Base
 from lorafleet.errors import AdapterRefusedError
 
 ALL = slice(None)
@@ -42,7 +42,7 @@ class BaseWeights:
 
     def _owner(self, path: str) -> str:
         """A checkpoint holds a tied pair once, under either name."""
-        tied = ("embedding", "head") if self._base.is_tied else ()
+        tied = BY_TOKEN if self._base.is_tied else ()
         if self._base.modules[path].kind not in tied or self._has(f"{path}.weight"):
             return path
         modules = self._base.modules.items()
@@ -74,12 +74,12 @@ class BaseWeights:
         return file.read_rows(key, rows)
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[RowReader, str]]:
+    def _tensors(self) -> dict[str, tuple[Safetensors, str]]:
         if self._folder is None:
             raise WeightsNeededError(self._base.id)
         from adapter_store.base_files import weight_files  # its hub client is slow to import
 
-        files = [RowReader(self._folder / name) for name in weight_files(self._folder)]
+        files = [Safetensors(self._folder / name) for name in weight_files(self._folder)]
         return {self._names.plain(key): (file, key) for file in files for key in file.shapes}
 
     def _unreadable(self, name: str) -> AdapterRefusedError:

@@ -26,6 +26,9 @@ class Feature(StrEnum):
     ACTIVATION = "activation tokens (aLoRA)"
 
 
+BY_TOKEN = ("embedding", "head")  # the kinds of module that have a row for each token
+
+
 class Module(Record):
     """A module of a base model that an adapter can change."""
 

@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 from adapter_store import base_files
+from adapter_store.base_model import linear_modules
 from adapter_store.formats import canonical
 from cluster.config import DEFAULT_MODEL
 from cluster.telemetry import NO_TELEMETRY
 from deployments.engines.contract import EngineSettings, Request
-from deployments.engines.vllm.adapters import linear_shapes
 from deployments.engines.vllm.engine import VllmEngine
 from deployments.engines.vllm.pacing import Pacer
 from deployments.hardware import HARDWARE
@@ -52,11 +52,11 @@ class Burst:
 def write_adapter(model: Path, file: Path) -> None:
     random = np.random.default_rng(0)
     updates = {
-        module: canonical.Update(
-            a=random.normal(0, 0.01, (RANK, inputs)).astype(np.float32),
-            b=random.normal(0, 0.01, (outputs, RANK)).astype(np.float32),
+        path: canonical.Update(
+            a=random.normal(0, 0.01, (RANK, module.shape[1])).astype(np.float32),
+            b=random.normal(0, 0.01, (module.shape[0], RANK)).astype(np.float32),
         )
-        for module, (outputs, inputs) in linear_shapes(model).items()
+        for path, module in linear_modules(model).items()
     }
     header = canonical.Header(tenant="default", base_fingerprint="")
     canonical.write(header, updates.items(), file)

@@ -9,6 +9,7 @@ from adapter_store.formats.draft import Removal
 from adapter_store.formats.messages import SAVE_WITH_PEFT, quoted, unsupported
 from adapter_store.formats.upload import Upload
 from adapter_store.records import Record
+from lorafleet.adapter_files import PISSA_UNCONVERTED
 from lorafleet.errors import AdapterRefusedError
 
 # These leave tensors that look like plain LoRA, so only the config gives them away.
@@ -89,7 +90,7 @@ def read_config(upload: Upload, folder: PurePosixPath) -> Config:
         )
     settings = upload.read_json(file)
     _require_lora(settings)
-    if folder.name in ("pissa_init", "pissa_backup"):  # LLaMA-Factory's: only the name tells
+    if folder.name in PISSA_UNCONVERTED:  # LLaMA-Factory's: only the name tells
         raise unsupported("PiSSA", f"the folder {folder.name}", "Push pissa_converted instead.")
     known = KEYS_WITHOUT_EFFECT | {f.alias or name for name, f in Config.model_fields.items()}
     if unknown := sorted(key for key, value in settings.items() if value and key not in known):

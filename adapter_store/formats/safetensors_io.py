@@ -4,6 +4,7 @@ The library maps a whole file to read it, and holds a whole file's tensors to wr
 """
 
 import json
+import math
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 NAMES = {np.dtype(storage): name for name, storage in STORAGE.items() if name != "BF16"}
 COPY_BYTES = 16 << 20
 
@@ -33,13 +35,23 @@ class Safetensors:
 
     def read(self, key: str) -> NDArray[Any]:
         """A tensor whose type is in STORAGE. NumPy has no bfloat16, so that comes as float32."""
-        start, end = self._entries[key]["data_offsets"]
+        return self._read(key, self.shapes[key], skipped=0)
+
+    def read_rows(self, key: str, rows: slice) -> NDArray[np.float32]:
+        """A run along the first axis, since a whole embedding takes gigabytes. For FLOAT_TYPES."""
+        length, *row = self.shapes[key]
+        first, last, _ = rows.indices(length)
+        values = self._read(key, (last - first, *row), skipped=first * math.prod(row))
+        return values.astype(np.float32, copy=False)
+
+    def _read(self, key: str, shape: tuple[int, ...], skipped: int) -> NDArray[Any]:
         storage = np.dtype(STORAGE[self.dtype(key)])
-        count = (end - start) // storage.itemsize
-        values = np.fromfile(self._path, storage, count, offset=self._data_start + start)
+        start = self._data_start + self._entries[key]["data_offsets"][0]
+        offset = start + skipped * storage.itemsize
+        values = np.fromfile(self._path, storage, math.prod(shape), offset=offset)
         if self.dtype(key) == "BF16":  # the upper half of a float32
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.reshape(self.shapes[key])
+        return values.reshape(shape)
 
 
 def write_safetensors(

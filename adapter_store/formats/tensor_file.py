@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from adapter_store.formats.canonical import Floats
 from adapter_store.formats.draft import Stored
 from adapter_store.formats.messages import damaged, not_floats, quoted
-from adapter_store.formats.row_reader import FLOAT_TYPES, RowReader
+from adapter_store.formats.safetensors_io import FLOAT_TYPES, Safetensors
 from adapter_store.formats.sniff import Container, sniff
 from adapter_store.formats.upload import Upload
 from lorafleet.errors import AdapterRefusedError
@@ -65,13 +65,13 @@ def _open(upload: Upload, file: PurePosixPath) -> dict[str, Stored]:
 
         return open_pickle(path)
     try:
-        reader = RowReader(path)
+        reader = Safetensors(path)
     except (SafetensorError, ValueError) as error:
         raise damaged(file.name, str(error)) from error
     return {key: _stored(reader, key) for key in reader.shapes}
 
 
-def _stored(reader: RowReader, key: str) -> Stored:
+def _stored(reader: Safetensors, key: str) -> Stored:
     def read_rows(rows: slice) -> Floats:
         if reader.dtype(key) not in FLOAT_TYPES:
             raise not_floats(key, reader.dtype(key))

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from adapter_store.formats.messages import quoted
-from adapter_store.formats.upload import MAX_TEXT_BYTES, Upload
+from adapter_store.formats.upload import Upload
 from lorafleet.errors import AdapterRefusedError
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -35,12 +35,7 @@ class TextFiles:
         self.found = next(filter(None, by_folder), {})
 
     def data(self, name: str) -> bytes:
-        path = self._upload.use(self.found[name])
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise AdapterRefusedError(
-                f"{name} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB. {SAVE_AGAIN}"
-            )
-        return path.read_bytes()
+        return self._upload.read_bytes(self.found[name])
 
     def text(self, name: str) -> str:
         return self._upload.read_text(self.found[name])

@@ -39,14 +39,17 @@ class Upload:
         self.used.add(file)
         return path
 
-    def read_text(self, file: PurePosixPath) -> str:
+    def read_bytes(self, file: PurePosixPath) -> bytes:
         path = self.use(file)
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise AdapterRefusedError(
                 f"{quoted(str(file))} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a "
                 f"text file. {SAVE_WITH_PEFT}"
             )
-        data = path.read_bytes()
+        return path.read_bytes()
+
+    def read_text(self, file: PurePosixPath) -> str:
+        data = self.read_bytes(file)
         try:
             return data.decode(json.detect_encoding(data))
         except UnicodeDecodeError:

@@ -1,10 +1,11 @@
 """How a merge is to be made."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from adapter_store.records import Record
+from lorafleet.types import MergeMethod
 
 SETTINGS = {
     "sum": (),
@@ -15,7 +16,7 @@ SETTINGS = {
 
 
 class Recipe(Record):
-    method: Literal["sum", "svd", "ties", "dare"] = "sum"
+    method: MergeMethod = "sum"
     rank: PositiveInt | None = None  # None: the largest of the adapters'
     density: float = Field(0.5, gt=0, le=1)
     seed: int = Field(0, ge=0)

@@ -21,8 +21,8 @@ from cluster.gateway.mixer import Mixer
 from cluster.gateway.request import ScaledAdapter
 from deployments.intake import listing
 from deployments.intake.orders import Destination, Remote, Uploaded
-from deployments.intake.turns import Turns
 from deployments.settings import BaseSource
+from deployments.turns import Turns
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.types import PullFormat
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from adapter_store.sandbox.process import Limits, Sandbox
+from deployments.turns import Turns
 from lorafleet.errors import UnavailableError
 
 SIZE = 4
@@ -29,8 +29,7 @@ class Sandboxes:
     def __init__(self, limits: Limits, size: int = SIZE, max_wait_s: float = MAX_WAIT_S) -> None:
         self._seats = [_Seat(Sandbox(limits)) for _ in range(size)]
         self._idle = list(self._seats)  # the longest idle first
-        self._free = asyncio.Semaphore(size)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._turns = Turns(in_all=size, for_each=1)
         self._max_wait_s = max_wait_s
         # Not the loop's own threads, which requests for a base tokenize on.
         self._threads = ThreadPoolExecutor(size, "sandbox")
@@ -42,8 +41,7 @@ class Sandboxes:
         async with AsyncExitStack() as turn:
             try:
                 async with asyncio.timeout(self._max_wait_s):
-                    await turn.enter_async_context(self._turns.setdefault(tenant, asyncio.Lock()))
-                    await turn.enter_async_context(self._free)
+                    await turn.enter_async_context(self._turns.take(tenant))
             except TimeoutError:
                 raise UnavailableError(
                     f"The request waited {self._max_wait_s:g} s behind others for its adapter's "

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from adapter_store.formats.canonical import Adapter, Update
-from adapter_store.records import Module
+from adapter_store.records import BY_TOKEN, Module
 from lorafleet.errors import AdapterRefusedError
 
 Shapes = dict[str, tuple[int, ...]]  # by part
-BY_TOKEN = ("embedding", "head")
 
 
 def fitting_updates(

@@ -21,8 +21,8 @@ from deployments.intake import bucket, capped
 from deployments.intake.base_folders import BaseFolders
 from deployments.intake.jobs import INTAKE_VERSION, Convert, Download, Export, Merge, Result
 from deployments.intake.orders import Destination, Remote, Uploaded
-from deployments.intake.turns import Turns
 from deployments.settings import BaseSource, Storage
+from deployments.turns import Turns
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 
 JOBS_AT_ONCE = 3  # each is a process that may use a core and gigabytes

@@ -4,6 +4,7 @@ Zeros fill in for untrained projections and pad smaller ranks, which changes no 
 """
 
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from adapter_store.formats.canonical import Adapter, Floats
 from adapter_store.formats.export.limits import cannot_hold, require_within
 from adapter_store.formats.export.tflite_file import MAX_BYTES, write_tflite
+from adapter_store.formats.folding.sites import Sites
 from adapter_store.formats.layers import IN_LAYER, num_layers
 from adapter_store.records import Base
 from lorafleet.errors import InvalidRequestError
@@ -37,18 +39,15 @@ def write(adapter: Adapter, base: Base, path: Path) -> None:
 
 
 def _projections(base: Base) -> Projections:
+    matches = filter(None, map(IN_LAYER.search, base.modules))
+    layers = {int(match[1]): match.string.removesuffix(match[2]) for match in matches}
+    sites = Sites(base)
     found: Projections = {}
-    for path, module in base.modules.items():
-        if not (match := IN_LAYER.search(path)):
-            continue
-        layer, rows = int(match[1]), range(module.shape[0])
-        if match[2] == "self_attn.qkv_proj":
-            head = len(rows) // (base.num_heads + 2 * base.num_kv_heads)
-            keys, values = head * base.num_heads, head * (base.num_heads + base.num_kv_heads)
-            parts = {"q": rows[:keys], "k": rows[keys:values], "v": rows[values:]}
-        else:
-            parts = {letter: rows for letter in "qkvo" if match[2] == f"self_attn.{letter}_proj"}
-        found |= {(layer, letter): (path, part) for letter, part in parts.items()}
+    for (layer, prefix), letter in product(layers.items(), "qkvo"):
+        if site := sites.find(f"{prefix}self_attn.{letter}_proj"):
+            (path,) = site.paths
+            rows = range(base.modules[path].shape[0])
+            found[layer, letter] = path, rows[site.outputs or slice(None)]
     return found
 
 

@@ -10,9 +10,8 @@ import numpy as np
 from adapter_store.base_weights import BaseWeights
 from adapter_store.formats.canonical import Adapter, Floats, Update
 from adapter_store.formats.export.peft_plan import Plan, config, make_plan
-from adapter_store.formats.folding.vocabulary import KINDS
 from adapter_store.formats.safetensors_io import write_safetensors
-from adapter_store.records import Base, Module
+from adapter_store.records import BY_TOKEN, Base, Module
 
 NORM_ROWS = 4096  # of a weight at a time, so that no second matrix of its size is needed
 
@@ -33,10 +32,10 @@ def _tensors(
     path: str, update: Update, plan: Plan, base: Base, weights: BaseWeights
 ) -> Iterator[tuple[str, Floats]]:
     module = base.modules[path]
-    if module.kind in KINDS:
+    if module.kind in BY_TOKEN:
         update = _cut(update, module, plan.num_tokens)
     a, b = update.a, update.b
-    kept = slice(plan.num_tokens if module.kind in KINDS else None)
+    kept = slice(plan.num_tokens if module.kind in BY_TOKEN else None)
     own = path if a is None else f"{path}.base_layer"
     if path in plan.token_rows and update.rows is not None:
         yield f"{path}.token_adapter.trainable_tokens_delta", update.rows

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from adapter_store.formats.canonical import NEVER, Adapter
-from adapter_store.formats.folding.vocabulary import KINDS
-from adapter_store.records import Base, Feature
+from adapter_store.records import BY_TOKEN, Base, Feature
 from lorafleet.errors import InvalidRequestError
 
 LORA_BIAS = "biases on layers that have none in the base"
@@ -39,7 +38,7 @@ def make_plan(adapter: Adapter, base: Base) -> Plan:
     def having(part: str) -> set[str]:
         return {path for path, parts in adapter.shapes.items() if part in parts}
 
-    ends = [path for path, module in base.modules.items() if module.kind in KINDS]
+    ends = [path for path, module in base.modules.items() if module.kind in BY_TOKEN]
     num_tokens, new_biases = adapter.vocab_size(base), set()
     for path in having("bias_delta"):
         delta = adapter.read(path, "bias_delta")

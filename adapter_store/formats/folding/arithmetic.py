@@ -13,7 +13,7 @@ from adapter_store.formats.folding.copies import changed_rows, differs
 from adapter_store.formats.folding.removals import removed
 from adapter_store.formats.folding.sites import Site
 from adapter_store.formats.messages import quoted, unsupported
-from adapter_store.records import Base
+from adapter_store.records import BY_TOKEN, Base
 from lorafleet.errors import AdapterRefusedError
 
 
@@ -21,7 +21,7 @@ from lorafleet.errors import AdapterRefusedError
 def fold_module(draft: Draft, site: Site, base: Base, weights: BaseWeights) -> Update:
     draft, original = finite_only(draft), site.weight(weights)
     update = replace(_factors(draft, site, original), bias_delta=_bias_delta(draft, site, weights))
-    if site.module.kind in vocabulary.KINDS:
+    if site.module.kind in BY_TOKEN:
         own = vocabulary.token_rows(draft, original, base.vocab_size)
         update = replace(update, replacement=own.replacement, row_ids=own.row_ids, rows=own.rows)
         return vocabulary.padded(update, site, base.vocab_size)

@@ -14,7 +14,7 @@ from adapter_store.formats.folding.checks import check_draft
 from adapter_store.formats.folding.regrouping import regroup
 from adapter_store.formats.folding.sites import Site, Sites
 from adapter_store.formats.messages import PUSH_TO_ITS_BASE, SAVE_WITH_PEFT, quoted, unsupported
-from adapter_store.records import Base
+from adapter_store.records import BY_TOKEN, Base
 from lorafleet.errors import AdapterRefusedError
 
 MAX_FOLDED_BYTES = 16 * 2**30  # padding the experts to one rank can make much out of little
@@ -69,7 +69,7 @@ def _place(saved: Saved, base: Base) -> Placed:
     for site, draft in placed:
         check_draft(draft, site.module, base.id)
     for site, draft in placed:
-        if site.module.kind in vocabulary.KINDS:
+        if site.module.kind in BY_TOKEN:
             vocabulary.require_rows(draft, site, base)
     return placed
 
@@ -98,7 +98,7 @@ def _grouped(placed: Placed, base: Base) -> list[Placed]:
 
 
 def _check_activation(tokens: tuple[int, ...], placed: Placed, base: Base) -> None:
-    sizes = (site.module.shape[0] for site, _ in placed if site.module.kind in vocabulary.KINDS)
+    sizes = (site.module.shape[0] for site, _ in placed if site.module.kind in BY_TOKEN)
     size = max(sizes, default=base.vocab_size)
     if not all(0 <= token < size for token in tokens):
         raise AdapterRefusedError(

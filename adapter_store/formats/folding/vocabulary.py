@@ -10,15 +10,13 @@ from adapter_store.formats.draft import Draft, Stored
 from adapter_store.formats.folding.copies import changed_rows
 from adapter_store.formats.folding.sites import Site
 from adapter_store.formats.messages import SAME_CONFIG
-from adapter_store.records import Base
+from adapter_store.records import BY_TOKEN, Base
 from lorafleet.errors import AdapterRefusedError
-
-KINDS = ("embedding", "head")
 
 
 def with_one_vocabulary(placed: list[tuple[Site, Draft]], base: Base) -> list[tuple[Site, Draft]]:
     """Gives both modules the size that the trainer resized them to, which no config records."""
-    ours = [(site, draft) for site, draft in placed if site.module.kind in KINDS]
+    ours = [(site, draft) for site, draft in placed if site.module.kind in BY_TOKEN]
     size = _size(ours, base)
     if size == base.vocab_size:
         return placed
@@ -26,7 +24,7 @@ def with_one_vocabulary(placed: list[tuple[Site, Draft]], base: Base) -> list[tu
     unseen = [
         (Site(module, (path,)), Draft())
         for path, module in base.modules.items()
-        if module.kind in KINDS and path not in seen
+        if module.kind in BY_TOKEN and path not in seen
     ]
     return [(_resized(site, size), draft) for site, draft in placed + unseen]
 
@@ -43,7 +41,7 @@ def _size(placed: list[tuple[Site, Draft]], base: Base) -> int:
 
 
 def _resized(site: Site, size: int) -> Site:
-    if site.module.kind not in KINDS:
+    if site.module.kind not in BY_TOKEN:
         return site
     shape = (size, site.module.shape[1])
     return replace(site, module=site.module.model_copy(update={"shape": shape}))

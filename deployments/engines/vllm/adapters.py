@@ -5,11 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
+from adapter_store.base_model import linear_modules
 from adapter_store.formats import canonical
-from adapter_store.records import Module
 from deployments.engines.contract import EngineSettings
 from deployments.engines.fit import fitting_updates
 from lorafleet.errors import AdapterRefusedError
@@ -21,8 +19,7 @@ LARGEST_ON_GAUDI = 2.0**16
 
 class Preparer:
     def __init__(self, settings: EngineSettings) -> None:
-        shapes = linear_shapes(settings.model)
-        self._modules = {path: Module(kind="linear", shape=shape) for path, shape in shapes.items()}
+        self._modules = linear_modules(settings.model)
         self._max_rank = settings.max_rank
         self._largest = torch.finfo(getattr(torch, settings.dtype)).max
         if settings.device == "hpu":
@@ -67,18 +64,3 @@ class Preparer:
                     f"{module} has values that are not finite, or above this pool's "
                     f"{self._largest:g}."
                 )
-
-
-def linear_shapes(model_folder: Path) -> dict[str, tuple[int, int]]:
-    """[out, in], as the trainer saw them: vLLM's own layers are fused and sharded."""
-    config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    shapes = {}
-    for path, module in model.named_modules():
-        if module in decoder and isinstance(module, torch.nn.Linear):
-            shapes[path] = module.out_features, module.in_features
-        elif module in decoder and isinstance(module, Conv1D):
-            shapes[path] = module.nf, module.nx
-    return shapes

@@ -2,8 +2,8 @@
 
 import torch
 
+from adapter_store.base_model import linear_modules
 from deployments.engines.contract import EngineSettings
-from deployments.engines.vllm.adapters import linear_shapes
 from deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES, slot_rank
 from lorafleet.errors import ConfigurationError
 
@@ -18,7 +18,7 @@ def affordable_slots(settings: EngineSettings) -> int:
         slots = GAUDI_RANKS // slot_rank(settings)
     else:
         # Not divided among the ranks, since each keeps one factor of every layer whole.
-        width = sum(map(sum, linear_shapes(settings.model).values()))
+        width = sum(sum(module.shape) for module in linear_modules(settings.model).values())
         slot_bytes = width * slot_rank(settings) * getattr(torch, settings.dtype).itemsize
         slots = int(_spare_bytes(settings) // slot_bytes)
         if slots < FEWEST:

@@ -1,6 +1,6 @@
 import asyncio
 
-from deployments.intake.turns import Turns
+from deployments.turns import Turns
 
 
 async def test_a_busy_tenant_leaves_room_for_the_next():
