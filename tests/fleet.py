@@ -100,6 +100,14 @@ class Fleet:
             os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(90)
 
+    def interrupt_another_thread(self):
+        """Linux may hand a process's signal to any thread, and prefers the one that is named."""
+        threads = Path(f"/proc/{self.process.pid}/task").iterdir()
+        willing = (t for t in threads if f"SigBlk:\t{0:016}" in (t / "status").read_text())
+        other = next(int(t.name) for t in willing if int(t.name) != self.process.pid)
+        os.kill(other, signal.SIGINT)
+        return self.process.wait(90)
+
     def processes(self):
         """All that this fleet started, orphans included."""
         found = []

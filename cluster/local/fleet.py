@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -51,8 +52,8 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
             f"  HTTP  http://{config.gateway.host}:{config.http_port}/v1\n"
             f"  key   {key_hint}"
         )
-        while True:
-            signal.pause()
+        while True:  # signal.pause() would sleep through a signal that another thread took
+            time.sleep(0.2)
 
 
 @contextmanager

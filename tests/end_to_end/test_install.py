@@ -52,6 +52,7 @@ def test_serve_and_push(install, source, base, adapter, tmp_path):
     with fleet.serving("--model", base):
         assert fleet.cli("push", "mine", adapter).returncode == 0
         assert fleet.cli("chat", "mine", "Hello", "--max-tokens", 4).returncode == 0
+        assert fleet.interrupt_another_thread() == 0
 
 
 def test_the_sdk_alone(install, fleet, tmp_path):
