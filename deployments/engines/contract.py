@@ -28,13 +28,19 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature applies first, then top-k, then top-p."""
+    """The schema applies first, then biases, penalties, temperature, top-k and top-p."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0  # signed, 64 bits. Noise depends on this and the position alone.
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    presence_penalty: float = 0.0  # on the answer's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # on the prompt's too
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
+    json_schema: str | None = None  # as JSON text. Only a stop token may follow the whole value
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Token:
-    """Log-probabilities are the model's own, before temperature, top-k and top-p."""
+    """Log-probabilities are the model's own, before anything in `Sampling` applies."""
 
     id: int
     logprob: float | None = None
@@ -64,6 +70,7 @@ class Token:
 class Output:
     tokens: tuple[Token, ...]  # all that is new since the last output; never empty
     finish_reason: FinishReason | None = None  # set on the last output alone
+    prompt: tuple[Token, ...] = ()  # on the first output, if asked for. The first has no logprob
 
 
 class Engine(Protocol[Prepared]):

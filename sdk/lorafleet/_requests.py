@@ -75,7 +75,7 @@ def generation(
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     with encoding("the options"):
-        return kind(model=model, prompt=prompt, options=fields, adapters=adapters)
+        return kind(model=model, prompts=[prompt], options=fields, adapters=adapters)
 
 
 def merge(

@@ -252,9 +252,8 @@ class AsyncModel:
     ) -> Generation:
         request = _requests.generation(inference_pb2.GenerateRequest, self.name, prompt, options)
         method = self._client._stubs.inference.Generate
-        return _replies.generation(
-            await self._client._call(method, request, options.get("timeout"))
-        )
+        reply = await self._client._call(method, request, options.get("timeout"))
+        return _replies.generation(reply.generations[0])
 
     def _stream(
         self, prompt: inference_pb2.Prompt, options: GenerationOptions

@@ -270,7 +270,8 @@ class Model:
     def _generate(self, prompt: inference_pb2.Prompt, options: GenerationOptions) -> Generation:
         request = _requests.generation(inference_pb2.GenerateRequest, self.name, prompt, options)
         method = self._client._inference.Generate
-        return _replies.generation(self._client._call(method, request, options.get("timeout")))
+        reply = self._client._call(method, request, options.get("timeout"))
+        return _replies.generation(reply.generations[0])
 
     def _stream(
         self, prompt: inference_pb2.Prompt, options: GenerationOptions

@@ -10,6 +10,19 @@ class LorafleetError(Exception):
     grpc_code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
 
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        param: str | None = None,
+        quota: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.param = param  # the request's field that is wrong
+        self.quota = quota  # the name of the quota that was reached
+        self.retry_after = retry_after  # seconds. None: waiting is not known to help
+
 
 class InvalidRequestError(LorafleetError):
     """The request is wrong, and will fail again as it stands."""
@@ -32,7 +45,7 @@ class AdapterRefusedError(InvalidRequestError):
 
 
 class AuthenticationError(LorafleetError):
-    """The key is missing or unknown."""
+    """The key is missing, unknown, revoked or expired."""
 
     reason = "INVALID_API_KEY"
     grpc_code = "UNAUTHENTICATED"
@@ -47,8 +60,22 @@ class PermissionDeniedError(LorafleetError):
     http_status = 403
 
 
+class TenantSuspendedError(PermissionDeniedError):
+    """The fleet's operator has suspended the key's tenant."""
+
+    reason = "TENANT_SUSPENDED"
+
+
+class AlreadyExistsError(LorafleetError):
+    """The name is taken."""
+
+    reason = "ALREADY_EXISTS"
+    grpc_code = "ALREADY_EXISTS"
+    http_status = 409
+
+
 class NotFoundError(LorafleetError):
-    """This tenant has no such adapter or version, or the fleet has no such base model."""
+    """There is no such adapter, version, alias, key, tenant or base model for this caller."""
 
     reason = "NOT_FOUND"
     grpc_code = "NOT_FOUND"
@@ -56,7 +83,7 @@ class NotFoundError(LorafleetError):
 
 
 class QuotaExceededError(LorafleetError):
-    """The tenant has reached one of its limits. The message says which, and when to try again."""
+    """The tenant has reached one of its limits. `quota` and `retry_after` say more."""
 
     reason = "QUOTA_EXCEEDED"
     grpc_code = "RESOURCE_EXHAUSTED"

@@ -43,7 +43,7 @@ def refused(fleet):
 
     def check(code, status, cause, model="support", prompt=(5, 6), key=None, **options):
         key = fleet.key if key is None else key
-        fields = {"model": model, "prompt": {"tokens": {"ids": prompt}}, "options": options}
+        fields = {"model": model, "prompts": [{"tokens": {"ids": prompt}}], "options": options}
         metadata = [("authorization", f"Bearer {key}")] if key else []
         with grpc.insecure_channel(fleet.address) as channel:
             stub = inference_pb2_grpc.InferenceServiceStub(channel)

@@ -38,7 +38,7 @@ def test_standard_health(fleet):
 
 @pytest.mark.skipif(not (shutil.which("grpcurl") or os.getenv("CI")), reason="needs grpcurl")
 def test_grpcurl(fleet):
-    request = {"model": "support", "prompt": {"text": "hi"}, "options": {"maxTokens": 1}}
+    request = {"model": "support", "prompts": [{"text": "hi"}], "options": {"maxTokens": 1}}
     command = ["grpcurl", "-plaintext", "-H", f"authorization: Bearer {fleet.key}"]
     command += ["-d", json.dumps(request), fleet.address, "lorafleet.v1.InferenceService/Generate"]
     assert json.loads(subprocess.check_output(command))["model"] == "support@1"

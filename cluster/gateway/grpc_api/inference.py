@@ -20,10 +20,10 @@ class InferenceService(InferenceServiceServicer):
         self._auth = auth
         self._inference = inference
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.Generation:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with granted(self._auth, context, "infer") as grant:
             generating = await self._start(grant, request)
-            return await generating.whole()
+            return pb.GenerateResponse(generations=[await generating.whole()])
 
     async def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: Context
@@ -40,7 +40,8 @@ class InferenceService(InferenceServiceServicer):
         lists = {"stop": list(request.options.stop), "adapters": list(map(given, request.adapters))}
         with checking_a_request():
             options = Options.model_validate(given(request.options) | lists)
-        return await self._inference.start(grant, request.model, _prompt(request.prompt), options)
+        prompt = _prompt(next(iter(request.prompts), pb.Prompt()))
+        return await self._inference.start(grant, request.model, prompt, options)
 
 
 def _prompt(prompt: pb.Prompt) -> Prompt:

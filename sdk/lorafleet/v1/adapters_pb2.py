@@ -22,58 +22,79 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from lorafleet.v1 import inference_pb2 as lorafleet_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blorafleet/v1/adapters.proto\x12\x0clorafleet.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1clorafleet/v1/inference.proto\"Y\n\x12PushAdapterRequest\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.lorafleet.v1.PushHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"s\n\nPushHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12)\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1a.lorafleet.v1.UploadedFile\x12\x0b\n\x03uri\x18\x04 \x01(\t\x12\x11\n\thub_token\x18\x05 \x01(\t\"0\n\x0cUploadedFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"\xcc\x02\n\x14MergeAdaptersRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x02 \x03(\x0b\x32\x1b.lorafleet.v1.ScaledAdapter\x12\x39\n\x06method\x18\x03 \x01(\x0e\x32).lorafleet.v1.MergeAdaptersRequest.Method\x12\x11\n\x04rank\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x64\x65nsity\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\"b\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x0e\n\nMETHOD_SUM\x10\x01\x12\x0e\n\nMETHOD_SVD\x10\x02\x12\x0f\n\x0bMETHOD_TIES\x10\x03\x12\x0f\n\x0bMETHOD_DARE\x10\x04\x42\x07\n\x05_rankB\n\n\x08_densityB\x07\n\x05_seed\"W\n\x15MergeAdaptersResponse\x12&\n\x07version\x18\x01 \x01(\x0b\x32\x15.lorafleet.v1.Version\x12\x16\n\x0erelative_error\x18\x02 \x01(\x01\"\xc8\x01\n\x12PullAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x37\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\'.lorafleet.v1.PullAdapterRequest.Format\"j\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_PEFT\x10\x01\x12\x0f\n\x0b\x46ORMAT_GGUF\x10\x02\x12\x11\n\rFORMAT_LITERT\x10\x03\x12\x13\n\x0f\x46ORMAT_ORIGINAL\x10\x04\"2\n\x13PullAdapterResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x1e\n\x0eGetPushRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xb7\x01\n\x04Push\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.lorafleet.v1.Push.State\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_RUNNING\x10\x01\x12\x13\n\x0fSTATE_SUCCEEDED\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\"!\n\x11GetAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x13ListAdaptersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"X\n\x14ListAdaptersResponse\x12\'\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x15.lorafleet.v1.Adapter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"$\n\x14\x44\x65leteAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x12WarmAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06\x63opies\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_copies\"\'\n\x13WarmAdapterResponse\x12\x10\n\x08replicas\x18\x01 \x03(\t\"h\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x07\x63urrent\x18\x02 \x01(\x0b\x32\x15.lorafleet.v1.Version\x12\'\n\x08versions\x18\x03 \x03(\x0b\x32\x15.lorafleet.v1.Version\"\xaa\x01\n\x07Version\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\x0c\n\x04\x62\x61se\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\x85\x05\n\x0e\x41\x64\x61pterService\x12H\n\x0bPushAdapter\x12 .lorafleet.v1.PushAdapterRequest\x1a\x15.lorafleet.v1.Version(\x01\x12X\n\rMergeAdapters\x12\".lorafleet.v1.MergeAdaptersRequest\x1a#.lorafleet.v1.MergeAdaptersResponse\x12T\n\x0bPullAdapter\x12 .lorafleet.v1.PullAdapterRequest\x1a!.lorafleet.v1.PullAdapterResponse0\x01\x12;\n\x07GetPush\x12\x1c.lorafleet.v1.GetPushRequest\x1a\x12.lorafleet.v1.Push\x12\x44\n\nGetAdapter\x12\x1f.lorafleet.v1.GetAdapterRequest\x1a\x15.lorafleet.v1.Adapter\x12U\n\x0cListAdapters\x12!.lorafleet.v1.ListAdaptersRequest\x1a\".lorafleet.v1.ListAdaptersResponse\x12K\n\rDeleteAdapter\x12\".lorafleet.v1.DeleteAdapterRequest\x1a\x16.google.protobuf.Empty\x12R\n\x0bWarmAdapter\x12 .lorafleet.v1.WarmAdapterRequest\x1a!.lorafleet.v1.WarmAdapterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blorafleet/v1/adapters.proto\x12\x0clorafleet.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1clorafleet/v1/inference.proto\"Y\n\x12PushAdapterRequest\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x18.lorafleet.v1.PushHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x87\x01\n\nPushHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12)\n\x05\x66iles\x18\x03 \x03(\x0b\x32\x1a.lorafleet.v1.UploadedFile\x12\x0b\n\x03uri\x18\x04 \x01(\t\x12\x11\n\thub_token\x18\x05 \x01(\t\x12\x12\n\nno_promote\x18\x06 \x01(\x08\"0\n\x0cUploadedFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"\xe0\x02\n\x14MergeAdaptersRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x02 \x03(\x0b\x32\x1b.lorafleet.v1.ScaledAdapter\x12\x39\n\x06method\x18\x03 \x01(\x0e\x32).lorafleet.v1.MergeAdaptersRequest.Method\x12\x11\n\x04rank\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x64\x65nsity\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\nno_promote\x18\x07 \x01(\x08\"b\n\x06Method\x12\x16\n\x12METHOD_UNSPECIFIED\x10\x00\x12\x0e\n\nMETHOD_SUM\x10\x01\x12\x0e\n\nMETHOD_SVD\x10\x02\x12\x0f\n\x0bMETHOD_TIES\x10\x03\x12\x0f\n\x0bMETHOD_DARE\x10\x04\x42\x07\n\x05_rankB\n\n\x08_densityB\x07\n\x05_seed\"W\n\x15MergeAdaptersResponse\x12&\n\x07version\x18\x01 \x01(\x0b\x32\x15.lorafleet.v1.Version\x12\x16\n\x0erelative_error\x18\x02 \x01(\x01\"\xc8\x01\n\x12PullAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x37\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\'.lorafleet.v1.PullAdapterRequest.Format\"j\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_PEFT\x10\x01\x12\x0f\n\x0b\x46ORMAT_GGUF\x10\x02\x12\x11\n\rFORMAT_LITERT\x10\x03\x12\x13\n\x0f\x46ORMAT_ORIGINAL\x10\x04\"2\n\x13PullAdapterResponse\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c\"\x1e\n\x0eGetPushRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xb7\x01\n\x04Push\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x05state\x18\x02 \x01(\x0e\x32\x18.lorafleet.v1.Push.State\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"X\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_RUNNING\x10\x01\x12\x13\n\x0fSTATE_SUCCEEDED\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\"!\n\x11GetAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"<\n\x13ListAdaptersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"X\n\x14ListAdaptersResponse\x12\'\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x15.lorafleet.v1.Adapter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x8d\x01\n\x0fSetAliasRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12;\n\x07weights\x18\x02 \x03(\x0b\x32*.lorafleet.v1.SetAliasRequest.WeightsEntry\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"%\n\x14RollBackAliasRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\"#\n\x12\x44\x65leteAliasRequest\x12\r\n\x05\x61lias\x18\x01 \x01(\t\"\x8a\x01\n\x14PruneVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\tkeep_last\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12-\n\nolder_than\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x42\x0c\n\n_keep_last\"@\n\x15PruneVersionsResponse\x12\'\n\x08versions\x18\x01 \x03(\x0b\x32\x15.lorafleet.v1.Version\"$\n\x14\x44\x65leteAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x12WarmAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06\x63opies\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_copies\"\'\n\x13WarmAdapterResponse\x12\x10\n\x08replicas\x18\x01 \x03(\t\"\x8e\x01\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x07\x63urrent\x18\x02 \x01(\x0b\x32\x15.lorafleet.v1.Version\x12\'\n\x08versions\x18\x03 \x03(\x0b\x32\x15.lorafleet.v1.Version\x12$\n\x07\x61liases\x18\x04 \x03(\x0b\x32\x13.lorafleet.v1.Alias\"\x8a\x01\n\x05\x41lias\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\x07weights\x18\x02 \x03(\x0b\x32 .lorafleet.v1.Alias.WeightsEntry\x12\x10\n\x08previous\x18\x03 \x01(\x05\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xaa\x01\n\x07Version\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x05\x12\x0c\n\x04\x62\x61se\x18\x03 \x01(\t\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x12\n\nsize_bytes\x18\x06 \x01(\x03\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xb2\x07\n\x0e\x41\x64\x61pterService\x12H\n\x0bPushAdapter\x12 .lorafleet.v1.PushAdapterRequest\x1a\x15.lorafleet.v1.Version(\x01\x12X\n\rMergeAdapters\x12\".lorafleet.v1.MergeAdaptersRequest\x1a#.lorafleet.v1.MergeAdaptersResponse\x12T\n\x0bPullAdapter\x12 .lorafleet.v1.PullAdapterRequest\x1a!.lorafleet.v1.PullAdapterResponse0\x01\x12;\n\x07GetPush\x12\x1c.lorafleet.v1.GetPushRequest\x1a\x12.lorafleet.v1.Push\x12\x44\n\nGetAdapter\x12\x1f.lorafleet.v1.GetAdapterRequest\x1a\x15.lorafleet.v1.Adapter\x12U\n\x0cListAdapters\x12!.lorafleet.v1.ListAdaptersRequest\x1a\".lorafleet.v1.ListAdaptersResponse\x12>\n\x08SetAlias\x12\x1d.lorafleet.v1.SetAliasRequest\x1a\x13.lorafleet.v1.Alias\x12H\n\rRollBackAlias\x12\".lorafleet.v1.RollBackAliasRequest\x1a\x13.lorafleet.v1.Alias\x12G\n\x0b\x44\x65leteAlias\x12 .lorafleet.v1.DeleteAliasRequest\x1a\x16.google.protobuf.Empty\x12X\n\rPruneVersions\x12\".lorafleet.v1.PruneVersionsRequest\x1a#.lorafleet.v1.PruneVersionsResponse\x12K\n\rDeleteAdapter\x12\".lorafleet.v1.DeleteAdapterRequest\x1a\x16.google.protobuf.Empty\x12R\n\x0bWarmAdapter\x12 .lorafleet.v1.WarmAdapterRequest\x1a!.lorafleet.v1.WarmAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorafleet.v1.adapters_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PUSHADAPTERREQUEST']._serialized_start=137
-  _globals['_PUSHADAPTERREQUEST']._serialized_end=226
-  _globals['_PUSHHEADER']._serialized_start=228
-  _globals['_PUSHHEADER']._serialized_end=343
-  _globals['_UPLOADEDFILE']._serialized_start=345
-  _globals['_UPLOADEDFILE']._serialized_end=393
-  _globals['_MERGEADAPTERSREQUEST']._serialized_start=396
-  _globals['_MERGEADAPTERSREQUEST']._serialized_end=728
-  _globals['_MERGEADAPTERSREQUEST_METHOD']._serialized_start=600
-  _globals['_MERGEADAPTERSREQUEST_METHOD']._serialized_end=698
-  _globals['_MERGEADAPTERSRESPONSE']._serialized_start=730
-  _globals['_MERGEADAPTERSRESPONSE']._serialized_end=817
-  _globals['_PULLADAPTERREQUEST']._serialized_start=820
-  _globals['_PULLADAPTERREQUEST']._serialized_end=1020
-  _globals['_PULLADAPTERREQUEST_FORMAT']._serialized_start=914
-  _globals['_PULLADAPTERREQUEST_FORMAT']._serialized_end=1020
-  _globals['_PULLADAPTERRESPONSE']._serialized_start=1022
-  _globals['_PULLADAPTERRESPONSE']._serialized_end=1072
-  _globals['_GETPUSHREQUEST']._serialized_start=1074
-  _globals['_GETPUSHREQUEST']._serialized_end=1104
-  _globals['_PUSH']._serialized_start=1107
-  _globals['_PUSH']._serialized_end=1290
-  _globals['_PUSH_STATE']._serialized_start=1202
-  _globals['_PUSH_STATE']._serialized_end=1290
-  _globals['_GETADAPTERREQUEST']._serialized_start=1292
-  _globals['_GETADAPTERREQUEST']._serialized_end=1325
-  _globals['_LISTADAPTERSREQUEST']._serialized_start=1327
-  _globals['_LISTADAPTERSREQUEST']._serialized_end=1387
-  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1389
-  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1477
-  _globals['_DELETEADAPTERREQUEST']._serialized_start=1479
-  _globals['_DELETEADAPTERREQUEST']._serialized_end=1515
-  _globals['_WARMADAPTERREQUEST']._serialized_start=1517
-  _globals['_WARMADAPTERREQUEST']._serialized_end=1584
-  _globals['_WARMADAPTERRESPONSE']._serialized_start=1586
-  _globals['_WARMADAPTERRESPONSE']._serialized_end=1625
-  _globals['_ADAPTER']._serialized_start=1627
-  _globals['_ADAPTER']._serialized_end=1731
-  _globals['_VERSION']._serialized_start=1734
-  _globals['_VERSION']._serialized_end=1904
-  _globals['_ADAPTERSERVICE']._serialized_start=1907
-  _globals['_ADAPTERSERVICE']._serialized_end=2552
+  _globals['_SETALIASREQUEST_WEIGHTSENTRY']._loaded_options = None
+  _globals['_SETALIASREQUEST_WEIGHTSENTRY']._serialized_options = b'8\001'
+  _globals['_ALIAS_WEIGHTSENTRY']._loaded_options = None
+  _globals['_ALIAS_WEIGHTSENTRY']._serialized_options = b'8\001'
+  _globals['_PUSHADAPTERREQUEST']._serialized_start=169
+  _globals['_PUSHADAPTERREQUEST']._serialized_end=258
+  _globals['_PUSHHEADER']._serialized_start=261
+  _globals['_PUSHHEADER']._serialized_end=396
+  _globals['_UPLOADEDFILE']._serialized_start=398
+  _globals['_UPLOADEDFILE']._serialized_end=446
+  _globals['_MERGEADAPTERSREQUEST']._serialized_start=449
+  _globals['_MERGEADAPTERSREQUEST']._serialized_end=801
+  _globals['_MERGEADAPTERSREQUEST_METHOD']._serialized_start=673
+  _globals['_MERGEADAPTERSREQUEST_METHOD']._serialized_end=771
+  _globals['_MERGEADAPTERSRESPONSE']._serialized_start=803
+  _globals['_MERGEADAPTERSRESPONSE']._serialized_end=890
+  _globals['_PULLADAPTERREQUEST']._serialized_start=893
+  _globals['_PULLADAPTERREQUEST']._serialized_end=1093
+  _globals['_PULLADAPTERREQUEST_FORMAT']._serialized_start=987
+  _globals['_PULLADAPTERREQUEST_FORMAT']._serialized_end=1093
+  _globals['_PULLADAPTERRESPONSE']._serialized_start=1095
+  _globals['_PULLADAPTERRESPONSE']._serialized_end=1145
+  _globals['_GETPUSHREQUEST']._serialized_start=1147
+  _globals['_GETPUSHREQUEST']._serialized_end=1177
+  _globals['_PUSH']._serialized_start=1180
+  _globals['_PUSH']._serialized_end=1363
+  _globals['_PUSH_STATE']._serialized_start=1275
+  _globals['_PUSH_STATE']._serialized_end=1363
+  _globals['_GETADAPTERREQUEST']._serialized_start=1365
+  _globals['_GETADAPTERREQUEST']._serialized_end=1398
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=1400
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=1460
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1462
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1550
+  _globals['_SETALIASREQUEST']._serialized_start=1553
+  _globals['_SETALIASREQUEST']._serialized_end=1694
+  _globals['_SETALIASREQUEST_WEIGHTSENTRY']._serialized_start=1648
+  _globals['_SETALIASREQUEST_WEIGHTSENTRY']._serialized_end=1694
+  _globals['_ROLLBACKALIASREQUEST']._serialized_start=1696
+  _globals['_ROLLBACKALIASREQUEST']._serialized_end=1733
+  _globals['_DELETEALIASREQUEST']._serialized_start=1735
+  _globals['_DELETEALIASREQUEST']._serialized_end=1770
+  _globals['_PRUNEVERSIONSREQUEST']._serialized_start=1773
+  _globals['_PRUNEVERSIONSREQUEST']._serialized_end=1911
+  _globals['_PRUNEVERSIONSRESPONSE']._serialized_start=1913
+  _globals['_PRUNEVERSIONSRESPONSE']._serialized_end=1977
+  _globals['_DELETEADAPTERREQUEST']._serialized_start=1979
+  _globals['_DELETEADAPTERREQUEST']._serialized_end=2015
+  _globals['_WARMADAPTERREQUEST']._serialized_start=2017
+  _globals['_WARMADAPTERREQUEST']._serialized_end=2084
+  _globals['_WARMADAPTERRESPONSE']._serialized_start=2086
+  _globals['_WARMADAPTERRESPONSE']._serialized_end=2125
+  _globals['_ADAPTER']._serialized_start=2128
+  _globals['_ADAPTER']._serialized_end=2270
+  _globals['_ALIAS']._serialized_start=2273
+  _globals['_ALIAS']._serialized_end=2411
+  _globals['_ALIAS_WEIGHTSENTRY']._serialized_start=1648
+  _globals['_ALIAS_WEIGHTSENTRY']._serialized_end=1694
+  _globals['_VERSION']._serialized_start=2414
+  _globals['_VERSION']._serialized_end=2584
+  _globals['_ADAPTERSERVICE']._serialized_start=2587
+  _globals['_ADAPTERSERVICE']._serialized_end=3533
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
@@ -54,6 +55,7 @@ class PushHeader(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     URI_FIELD_NUMBER: builtins.int
     HUB_TOKEN_FIELD_NUMBER: builtins.int
+    NO_PROMOTE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, dots, hyphens and underscores, starting with a letter or digit."""
     base: builtins.str
@@ -64,6 +66,8 @@ class PushHeader(google.protobuf.message.Message):
     """
     hub_token: builtins.str
     """The caller's own token for a private `hf://` repository. It is used once, and not kept."""
+    no_promote: builtins.bool
+    """Leave the name where it is. The version answers to `name@number`."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UploadedFile]:
         """The files to be uploaded. Give these or `uri`."""
@@ -76,8 +80,9 @@ class PushHeader(google.protobuf.message.Message):
         files: collections.abc.Iterable[global___UploadedFile] | None = ...,
         uri: builtins.str = ...,
         hub_token: builtins.str = ...,
+        no_promote: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "files", b"files", "hub_token", b"hub_token", "name", b"name", "uri", b"uri"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "files", b"files", "hub_token", b"hub_token", "name", b"name", "no_promote", b"no_promote", "uri", b"uri"]) -> None: ...
 
 global___PushHeader = PushHeader
 
@@ -139,6 +144,7 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     DENSITY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    NO_PROMOTE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The adapter that gets the new version."""
     method: global___MergeAdaptersRequest.Method.ValueType
@@ -148,6 +154,8 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
     """For TIES and DARE: the share of entries to keep. Default: 0.5."""
     seed: builtins.int
     """For DARE. Default: 0."""
+    no_promote: builtins.bool
+    """Leave the name where it is."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[lorafleet.v1.inference_pb2.ScaledAdapter]:
         """The first one's chat template and stop tokens are kept."""
@@ -161,9 +169,10 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
         rank: builtins.int | None = ...,
         density: builtins.float | None = ...,
         seed: builtins.int | None = ...,
+        no_promote: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "density", b"density", "rank", b"rank", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "adapters", b"adapters", "density", b"density", "method", b"method", "name", b"name", "rank", b"rank", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "adapters", b"adapters", "density", b"density", "method", b"method", "name", b"name", "no_promote", b"no_promote", "rank", b"rank", "seed", b"seed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_density", b"_density"]) -> typing.Literal["density"] | None: ...
     @typing.overload
@@ -372,6 +381,123 @@ class ListAdaptersResponse(google.protobuf.message.Message):
 global___ListAdaptersResponse = ListAdaptersResponse
 
 @typing.final
+class SetAliasRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ALIAS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    alias: builtins.str
+    """`support` for the bare name, or `support@canary`. An alias is not all digits."""
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Version number -> its share of the traffic, against the others'. Up to 16."""
+
+    def __init__(
+        self,
+        *,
+        alias: builtins.str = ...,
+        weights: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias", "weights", b"weights"]) -> None: ...
+
+global___SetAliasRequest = SetAliasRequest
+
+@typing.final
+class RollBackAliasRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALIAS_FIELD_NUMBER: builtins.int
+    alias: builtins.str
+    """`support` or `support@canary`."""
+    def __init__(
+        self,
+        *,
+        alias: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias"]) -> None: ...
+
+global___RollBackAliasRequest = RollBackAliasRequest
+
+@typing.final
+class DeleteAliasRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALIAS_FIELD_NUMBER: builtins.int
+    alias: builtins.str
+    """`support@canary`."""
+    def __init__(
+        self,
+        *,
+        alias: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alias", b"alias"]) -> None: ...
+
+global___DeleteAliasRequest = DeleteAliasRequest
+
+@typing.final
+class PruneVersionsRequest(google.protobuf.message.Message):
+    """Give `keep_last`, `older_than` or both. A version goes only if each allows it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KEEP_LAST_FIELD_NUMBER: builtins.int
+    OLDER_THAN_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    keep_last: builtins.int
+    """Keep this many of the newest."""
+    dry_run: builtins.bool
+    """Only say what would go."""
+    @property
+    def older_than(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        keep_last: builtins.int | None = ...,
+        older_than: google.protobuf.duration_pb2.Duration | None = ...,
+        dry_run: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_last", b"_keep_last", "keep_last", b"keep_last", "older_than", b"older_than"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_last", b"_keep_last", "dry_run", b"dry_run", "keep_last", b"keep_last", "name", b"name", "older_than", b"older_than"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_last", b"_keep_last"]) -> typing.Literal["keep_last"] | None: ...
+
+global___PruneVersionsRequest = PruneVersionsRequest
+
+@typing.final
+class PruneVersionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Version]: ...
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___Version] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___PruneVersionsResponse = PruneVersionsResponse
+
+@typing.final
 class DeleteAdapterRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -433,14 +559,19 @@ class Adapter(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     CURRENT_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
     name: builtins.str
     @property
     def current(self) -> global___Version:
-        """The version that the bare name points at."""
+        """The version that gets most of the bare name's traffic. Not set until one is promoted."""
 
     @property
     def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Version]:
         """Every version, oldest first."""
+
+    @property
+    def aliases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alias]:
+        """The bare name's comes first."""
 
     def __init__(
         self,
@@ -448,11 +579,54 @@ class Adapter(google.protobuf.message.Message):
         name: builtins.str = ...,
         current: global___Version | None = ...,
         versions: collections.abc.Iterable[global___Version] | None = ...,
+        aliases: collections.abc.Iterable[global___Alias] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["current", b"current"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["current", b"current", "name", b"name", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "current", b"current", "name", b"name", "versions", b"versions"]) -> None: ...
 
 global___Adapter = Adapter
+
+@typing.final
+class Alias(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class WeightsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    PREVIOUS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As a request names it: `support` or `support@canary`."""
+    previous: builtins.int
+    """The version that a rollback would go to. 0 if there is none."""
+    @property
+    def weights(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Version number -> its share of the traffic. They add up to 1."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        weights: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        previous: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "previous", b"previous", "weights", b"weights"]) -> None: ...
+
+global___Alias = Alias
 
 @typing.final
 class Version(google.protobuf.message.Message):

@@ -66,6 +66,26 @@ class AdapterServiceStub(object):
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersResponse.FromString,
                 _registered_method=True)
+        self.SetAlias = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/SetAlias',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.SetAliasRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.Alias.FromString,
+                _registered_method=True)
+        self.RollBackAlias = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/RollBackAlias',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.RollBackAliasRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.Alias.FromString,
+                _registered_method=True)
+        self.DeleteAlias = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/DeleteAlias',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAliasRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.PruneVersions = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/PruneVersions',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.FromString,
+                _registered_method=True)
         self.DeleteAdapter = channel.unary_unary(
                 '/lorafleet.v1.AdapterService/DeleteAdapter',
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAdapterRequest.SerializeToString,
@@ -83,9 +103,9 @@ class AdapterServiceServicer(object):
     """
 
     def PushAdapter(self, request_iterator, context):
-        """Adds a version and moves the adapter's name to it. Returns once it can be called, or fails
-        with the reason for refusing it. When the upload is complete, the push goes on without the
-        client, and GetPush tells how it ended.
+        """Adds a version, and moves the name to it as SetAlias does. Returns once it can be called, or
+        fails with the reason for refusing it. When the upload is complete, the push goes on without
+        the client, and GetPush tells how it ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,8 +145,37 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetAlias(self, request, context):
+        """Points an alias at versions, after bringing them to the replicas where its old ones are hot.
+        Every gateway follows within 2 s. Running requests keep the version that they began with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollBackAlias(self, request, context):
+        """Points an alias back at the last version that had all of its traffic.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteAlias(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneVersions(self, request, context):
+        """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
+        that is kept warm, or that is in a pool's fixed set.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteAdapter(self, request, context):
-        """Deletes an adapter with all its versions.
+        """Deletes an adapter with all its versions. Their bytes go once running requests have ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -171,6 +220,26 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'SetAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAlias,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.SetAliasRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.Alias.SerializeToString,
+            ),
+            'RollBackAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackAlias,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.RollBackAliasRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.Alias.SerializeToString,
+            ),
+            'DeleteAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteAlias,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAliasRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'PruneVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneVersions,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.SerializeToString,
             ),
             'DeleteAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteAdapter,
@@ -346,6 +415,114 @@ class AdapterService(object):
             '/lorafleet.v1.AdapterService/ListAdapters',
             lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersRequest.SerializeToString,
             lorafleet_dot_v1_dot_adapters__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/SetAlias',
+            lorafleet_dot_v1_dot_adapters__pb2.SetAliasRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.Alias.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollBackAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/RollBackAlias',
+            lorafleet_dot_v1_dot_adapters__pb2.RollBackAliasRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.Alias.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/DeleteAlias',
+            lorafleet_dot_v1_dot_adapters__pb2.DeleteAliasRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/PruneVersions',
+            lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.SerializeToString,
+            lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,9 +26,9 @@ class AdapterServiceStub:
         lorafleet.v1.adapters_pb2.PushAdapterRequest,
         lorafleet.v1.adapters_pb2.Version,
     ]
-    """Adds a version and moves the adapter's name to it. Returns once it can be called, or fails
-    with the reason for refusing it. When the upload is complete, the push goes on without the
-    client, and GetPush tells how it ended.
+    """Adds a version, and moves the name to it as SetAlias does. Returns once it can be called, or
+    fails with the reason for refusing it. When the upload is complete, the push goes on without
+    the client, and GetPush tells how it ended.
     """
 
     MergeAdapters: grpc.UnaryUnaryMultiCallable[
@@ -60,11 +60,38 @@ class AdapterServiceStub:
     ]
     """Lists adapters in order of name."""
 
+    SetAlias: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.SetAliasRequest,
+        lorafleet.v1.adapters_pb2.Alias,
+    ]
+    """Points an alias at versions, after bringing them to the replicas where its old ones are hot.
+    Every gateway follows within 2 s. Running requests keep the version that they began with.
+    """
+
+    RollBackAlias: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.RollBackAliasRequest,
+        lorafleet.v1.adapters_pb2.Alias,
+    ]
+    """Points an alias back at the last version that had all of its traffic."""
+
+    DeleteAlias: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.DeleteAliasRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+
+    PruneVersions: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.PruneVersionsRequest,
+        lorafleet.v1.adapters_pb2.PruneVersionsResponse,
+    ]
+    """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
+    that is kept warm, or that is in a pool's fixed set.
+    """
+
     DeleteAdapter: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAdapterRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Deletes an adapter with all its versions."""
+    """Deletes an adapter with all its versions. Their bytes go once running requests have ended."""
 
     WarmAdapter: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.WarmAdapterRequest,
@@ -79,9 +106,9 @@ class AdapterServiceAsyncStub:
         lorafleet.v1.adapters_pb2.PushAdapterRequest,
         lorafleet.v1.adapters_pb2.Version,
     ]
-    """Adds a version and moves the adapter's name to it. Returns once it can be called, or fails
-    with the reason for refusing it. When the upload is complete, the push goes on without the
-    client, and GetPush tells how it ended.
+    """Adds a version, and moves the name to it as SetAlias does. Returns once it can be called, or
+    fails with the reason for refusing it. When the upload is complete, the push goes on without
+    the client, and GetPush tells how it ended.
     """
 
     MergeAdapters: grpc.aio.UnaryUnaryMultiCallable[
@@ -113,11 +140,38 @@ class AdapterServiceAsyncStub:
     ]
     """Lists adapters in order of name."""
 
+    SetAlias: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.SetAliasRequest,
+        lorafleet.v1.adapters_pb2.Alias,
+    ]
+    """Points an alias at versions, after bringing them to the replicas where its old ones are hot.
+    Every gateway follows within 2 s. Running requests keep the version that they began with.
+    """
+
+    RollBackAlias: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.RollBackAliasRequest,
+        lorafleet.v1.adapters_pb2.Alias,
+    ]
+    """Points an alias back at the last version that had all of its traffic."""
+
+    DeleteAlias: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.DeleteAliasRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+
+    PruneVersions: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.PruneVersionsRequest,
+        lorafleet.v1.adapters_pb2.PruneVersionsResponse,
+    ]
+    """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
+    that is kept warm, or that is in a pool's fixed set.
+    """
+
     DeleteAdapter: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAdapterRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Deletes an adapter with all its versions."""
+    """Deletes an adapter with all its versions. Their bytes go once running requests have ended."""
 
     WarmAdapter: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.WarmAdapterRequest,
@@ -134,9 +188,9 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[lorafleet.v1.adapters_pb2.PushAdapterRequest],
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.adapters_pb2.Version, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.Version]]:
-        """Adds a version and moves the adapter's name to it. Returns once it can be called, or fails
-        with the reason for refusing it. When the upload is complete, the push goes on without the
-        client, and GetPush tells how it ended.
+        """Adds a version, and moves the name to it as SetAlias does. Returns once it can be called, or
+        fails with the reason for refusing it. When the upload is complete, the push goes on without
+        the client, and GetPush tells how it ended.
         """
 
     @abc.abstractmethod
@@ -179,12 +233,47 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         """Lists adapters in order of name."""
 
     @abc.abstractmethod
+    def SetAlias(
+        self,
+        request: lorafleet.v1.adapters_pb2.SetAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.adapters_pb2.Alias, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.Alias]]:
+        """Points an alias at versions, after bringing them to the replicas where its old ones are hot.
+        Every gateway follows within 2 s. Running requests keep the version that they began with.
+        """
+
+    @abc.abstractmethod
+    def RollBackAlias(
+        self,
+        request: lorafleet.v1.adapters_pb2.RollBackAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.adapters_pb2.Alias, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.Alias]]:
+        """Points an alias back at the last version that had all of its traffic."""
+
+    @abc.abstractmethod
+    def DeleteAlias(
+        self,
+        request: lorafleet.v1.adapters_pb2.DeleteAliasRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
+
+    @abc.abstractmethod
+    def PruneVersions(
+        self,
+        request: lorafleet.v1.adapters_pb2.PruneVersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.adapters_pb2.PruneVersionsResponse, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.PruneVersionsResponse]]:
+        """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
+        that is kept warm, or that is in a pool's fixed set.
+        """
+
+    @abc.abstractmethod
     def DeleteAdapter(
         self,
         request: lorafleet.v1.adapters_pb2.DeleteAdapterRequest,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Deletes an adapter with all its versions."""
+        """Deletes an adapter with all its versions. Their bytes go once running requests have ended."""
 
     @abc.abstractmethod
     def WarmAdapter(

@@ -70,21 +70,21 @@ class FleetServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetFleetStatus(self, request, context):
-        """Shows every pool's replicas and what they hold. Needs an admin key.
+        """Shows every pool's replicas and what they hold. Needs an operator's key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def KeepWarm(self, request, context):
-        """Keeps copies of an adapter warm as replicas come and go. Needs an admin key.
+        """Keeps copies of an adapter warm as replicas come and go. Needs an operator's key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CordonReplica(self, request, context):
-        """Stops new requests going to a replica. Those that it has go on. Needs an admin key.
+        """Stops new requests going to a replica. Those that it has go on. Needs an operator's key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

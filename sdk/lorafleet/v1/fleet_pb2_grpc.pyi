@@ -32,19 +32,19 @@ class FleetServiceStub:
         lorafleet.v1.fleet_pb2.GetFleetStatusRequest,
         lorafleet.v1.fleet_pb2.FleetStatus,
     ]
-    """Shows every pool's replicas and what they hold. Needs an admin key."""
+    """Shows every pool's replicas and what they hold. Needs an operator's key."""
 
     KeepWarm: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.KeepWarmRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+    """Keeps copies of an adapter warm as replicas come and go. Needs an operator's key."""
 
     CordonReplica: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.CordonReplicaRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
+    """Stops new requests going to a replica. Those that it has go on. Needs an operator's key."""
 
 class FleetServiceAsyncStub:
     """Describes the fleet, and lets its operator steer it."""
@@ -59,19 +59,19 @@ class FleetServiceAsyncStub:
         lorafleet.v1.fleet_pb2.GetFleetStatusRequest,
         lorafleet.v1.fleet_pb2.FleetStatus,
     ]
-    """Shows every pool's replicas and what they hold. Needs an admin key."""
+    """Shows every pool's replicas and what they hold. Needs an operator's key."""
 
     KeepWarm: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.KeepWarmRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+    """Keeps copies of an adapter warm as replicas come and go. Needs an operator's key."""
 
     CordonReplica: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.fleet_pb2.CordonReplicaRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
+    """Stops new requests going to a replica. Those that it has go on. Needs an operator's key."""
 
 class FleetServiceServicer(metaclass=abc.ABCMeta):
     """Describes the fleet, and lets its operator steer it."""
@@ -90,7 +90,7 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.fleet_pb2.GetFleetStatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.fleet_pb2.FleetStatus, collections.abc.Awaitable[lorafleet.v1.fleet_pb2.FleetStatus]]:
-        """Shows every pool's replicas and what they hold. Needs an admin key."""
+        """Shows every pool's replicas and what they hold. Needs an operator's key."""
 
     @abc.abstractmethod
     def KeepWarm(
@@ -98,7 +98,7 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.fleet_pb2.KeepWarmRequest,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Keeps copies of an adapter warm as replicas come and go. Needs an admin key."""
+        """Keeps copies of an adapter warm as replicas come and go. Needs an operator's key."""
 
     @abc.abstractmethod
     def CordonReplica(
@@ -106,6 +106,6 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.fleet_pb2.CordonReplicaRequest,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Stops new requests going to a replica. Those that it has go on. Needs an admin key."""
+        """Stops new requests going to a replica. Those that it has go on. Needs an operator's key."""
 
 def add_FleetServiceServicer_to_server(servicer: FleetServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -19,6 +19,31 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """The same as TOOL_CHOICE_AUTO."""
+    TOOL_CHOICE_AUTO: _ToolChoice.ValueType  # 1
+    """The model decides whether to call tools."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 2
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 3
+    """It must call one."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper): ...
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""The same as TOOL_CHOICE_AUTO."""
+TOOL_CHOICE_AUTO: ToolChoice.ValueType  # 1
+"""The model decides whether to call tools."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 2
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 3
+"""It must call one."""
+global___ToolChoice = ToolChoice
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -31,6 +56,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """An end-of-text token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """`max_tokens`, or the end of the context."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 3
+    """The model called tools."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -40,6 +67,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """An end-of-text token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """`max_tokens`, or the end of the context."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 3
+"""The model called tools."""
 global___FinishReason = FinishReason
 
 class _Tier:
@@ -77,13 +106,15 @@ class GenerateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
-    PROMPT_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """An adapter (`support`), one of its versions (`support@3`), or a base model's id."""
+    """An adapter (`support`), a version (`support@3`), an alias (`support@canary`) or a base's id."""
     @property
-    def prompt(self) -> global___Prompt: ...
+    def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
+        """Each gets `options.n` answers."""
+
     @property
     def options(self) -> global___GenerationOptions: ...
     @property
@@ -94,27 +125,47 @@ class GenerateRequest(google.protobuf.message.Message):
         self,
         *,
         model: builtins.str = ...,
-        prompt: global___Prompt | None = ...,
+        prompts: collections.abc.Iterable[global___Prompt] | None = ...,
         options: global___GenerationOptions | None = ...,
         adapters: collections.abc.Iterable[global___ScaledAdapter] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["options", b"options", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompts", b"prompts"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class GenerateResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def generations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Generation]:
+        """In order of `index`."""
+
+    def __init__(
+        self,
+        *,
+        generations: collections.abc.Iterable[global___Generation] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generations", b"generations"]) -> None: ...
+
+global___GenerateResponse = GenerateResponse
 
 @typing.final
 class StreamGenerateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
-    PROMPT_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """An adapter (`support`), one of its versions (`support@3`), or a base model's id."""
+    """An adapter (`support`), a version (`support@3`), an alias (`support@canary`) or a base's id."""
     @property
-    def prompt(self) -> global___Prompt: ...
+    def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]:
+        """Each gets `options.n` answers."""
+
     @property
     def options(self) -> global___GenerationOptions: ...
     @property
@@ -125,12 +176,12 @@ class StreamGenerateRequest(google.protobuf.message.Message):
         self,
         *,
         model: builtins.str = ...,
-        prompt: global___Prompt | None = ...,
+        prompts: collections.abc.Iterable[global___Prompt] | None = ...,
         options: global___GenerationOptions | None = ...,
         adapters: collections.abc.Iterable[global___ScaledAdapter] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["options", b"options", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompt", b"prompt"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "model", b"model", "options", b"options", "prompts", b"prompts"]) -> None: ...
 
 global___StreamGenerateRequest = StreamGenerateRequest
 
@@ -208,18 +259,78 @@ class Message(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """`system`, `user` or `assistant`."""
+    """`system`, `user`, `assistant` or `tool`."""
     content: builtins.str
+    tool_call_id: builtins.str
+    """The call that a `tool` message answers."""
+    name: builtins.str
+    """The speaker's, or the tool's."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that the assistant made."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    description: builtins.str
+    parameters: builtins.str
+    """A JSON schema of its arguments, as JSON text. Default: it takes none."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    name: builtins.str
+    arguments: builtins.str
+    """A JSON object, as text."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -241,6 +352,22 @@ global___TokenIds = TokenIds
 class GenerationOptions(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LogitBiasEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
@@ -250,6 +377,18 @@ class GenerationOptions(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     EXPLAIN_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: builtins.int
+    ECHO_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    FORCED_TOOL_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Default: as many as the context has room for."""
     temperature: builtins.float
@@ -266,9 +405,36 @@ class GenerationOptions(google.protobuf.message.Message):
     """Go on past the end-of-text token."""
     explain: builtins.bool
     """Say in `served.route` why the request went where it did."""
+    n: builtins.int
+    """How many answers each prompt gets. Default: 1."""
+    presence_penalty: builtins.float
+    """Taken from the logit of each token that the answer has had. From -2 to 2."""
+    frequency_penalty: builtins.float
+    """The same, times how often the answer has had it."""
+    repetition_penalty: builtins.float
+    """Above 1, discourages the tokens of the prompt and the answer, as transformers does."""
+    echo: builtins.bool
+    """Begin the text with the prompt's. With `logprobs`, report the prompt's too. Not for a chat."""
+    json_schema: builtins.str
+    """The answer is JSON that fits this schema, which is given as JSON text."""
+    tool_choice: global___ToolChoice.ValueType
+    forced_tool: builtins.str
+    """The name of a tool that it must call."""
+    parallel_tool_calls: builtins.bool
+    """Default: true."""
+    user: builtins.str
+    """The caller's own name for its user, who always gets the same side of a split alias."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The answer ends before the first of these strings."""
+
+    @property
+    def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """Token id -> what is added to its logit, from -100 to 100."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """For a chat."""
 
     def __init__(
         self,
@@ -282,13 +448,35 @@ class GenerationOptions(google.protobuf.message.Message):
         logprobs: builtins.int | None = ...,
         ignore_eos: builtins.bool = ...,
         explain: builtins.bool = ...,
+        n: builtins.int | None = ...,
+        presence_penalty: builtins.float | None = ...,
+        frequency_penalty: builtins.float | None = ...,
+        repetition_penalty: builtins.float | None = ...,
+        logit_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        echo: builtins.bool = ...,
+        json_schema: builtins.str = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: global___ToolChoice.ValueType = ...,
+        forced_tool: builtins.str = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        user: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "explain", b"explain", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "echo", b"echo", "explain", b"explain", "forced_tool", b"forced_tool", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "user", b"user"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
@@ -314,11 +502,16 @@ class Generation(google.protobuf.message.Message):
     FINISH_REASON_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     model: builtins.str
     """What answered: `name@version`, a base model's id, or a mix such as `a@1*0.7+b@2*0.3`."""
     text: builtins.str
     finish_reason: global___FinishReason.ValueType
+    index: builtins.int
+    """Which answer this is: its prompt's position times `n`, plus its place among that prompt's."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -329,6 +522,14 @@ class Generation(google.protobuf.message.Message):
     def usage(self) -> global___Usage: ...
     @property
     def served(self) -> global___Served: ...
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """Each is whole, even in a stream."""
+
+    @property
+    def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
+        """With `echo` and `logprobs`, in the first part. The first token has none, and reads 0."""
+
     def __init__(
         self,
         *,
@@ -340,15 +541,18 @@ class Generation(google.protobuf.message.Message):
         finish_reason: global___FinishReason.ValueType = ...,
         usage: global___Usage | None = ...,
         served: global___Served | None = ...,
+        index: builtins.int = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        prompt_logprobs: collections.abc.Iterable[global___TokenLogprob] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["served", b"served", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "model", b"model", "request_id", b"request_id", "served", b"served", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "served", b"served", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___Generation = Generation
 
 @typing.final
 class TokenLogprob(google.protobuf.message.Message):
-    """Log-probabilities are the model's own, before temperature, top-k and top-p."""
+    """Log-probabilities are the model's own, before penalties, biases, temperature, top-k and top-p."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -377,6 +581,8 @@ global___TokenLogprob = TokenLogprob
 
 @typing.final
 class Usage(google.protobuf.message.Message):
+    """A prompt counts only in the first of its answers, so a request's usages add up to its bill."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
@@ -405,6 +611,7 @@ class Served(google.protobuf.message.Message):
     TIER_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
     ROUTE_FIELD_NUMBER: builtins.int
+    TIMINGS_FIELD_NUMBER: builtins.int
     pool: builtins.str
     replica: builtins.str
     digest: builtins.str
@@ -417,6 +624,8 @@ class Served(google.protobuf.message.Message):
     def route(self) -> global___Route:
         """Only with the option `explain`, and in a stream only in the first part."""
 
+    @property
+    def timings(self) -> global___Timings: ...
     def __init__(
         self,
         *,
@@ -426,11 +635,50 @@ class Served(google.protobuf.message.Message):
         tier: global___Tier.ValueType = ...,
         quantization: builtins.str = ...,
         route: global___Route | None = ...,
+        timings: global___Timings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["route", b"route"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "quantization", b"quantization", "replica", b"replica", "route", b"route", "tier", b"tier"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["route", b"route", "timings", b"timings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "pool", b"pool", "quantization", b"quantization", "replica", b"replica", "route", b"route", "tier", b"tier", "timings", b"timings"]) -> None: ...
 
 global___Served = Served
+
+@typing.final
+class Timings(google.protobuf.message.Message):
+    """Where an answer's time went, one stage after another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUED_SECONDS_FIELD_NUMBER: builtins.int
+    SLOT_WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    FETCH_SECONDS_FIELD_NUMBER: builtins.int
+    LOAD_SECONDS_FIELD_NUMBER: builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: builtins.int
+    DECODE_SECONDS_FIELD_NUMBER: builtins.int
+    queued_seconds: builtins.float
+    """Behind other requests, in the gateway and in the replica."""
+    slot_wait_seconds: builtins.float
+    """Until the replica had room for the adapter."""
+    fetch_seconds: builtins.float
+    """From the blob store to the replica's disk."""
+    load_seconds: builtins.float
+    """From there into the engine."""
+    prefill_seconds: builtins.float
+    """In the engine, up to the first token."""
+    decode_seconds: builtins.float
+    """From the first token to the last."""
+    def __init__(
+        self,
+        *,
+        queued_seconds: builtins.float = ...,
+        slot_wait_seconds: builtins.float = ...,
+        fetch_seconds: builtins.float = ...,
+        load_seconds: builtins.float = ...,
+        prefill_seconds: builtins.float = ...,
+        decode_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decode_seconds", b"decode_seconds", "fetch_seconds", b"fetch_seconds", "load_seconds", b"load_seconds", "prefill_seconds", b"prefill_seconds", "queued_seconds", b"queued_seconds", "slot_wait_seconds", b"slot_wait_seconds"]) -> None: ...
+
+global___Timings = Timings
 
 @typing.final
 class Route(google.protobuf.message.Message):
@@ -453,8 +701,8 @@ class Route(google.protobuf.message.Message):
     """
     @property
     def offers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Offer]:
-        """The chosen replica's, and then the cheapest few of the others. Only for an admin key, since
-        they show the size of other tenants' requests.
+        """The chosen replica's, and then the cheapest few of the others. Only for an operator's key,
+        since they show the size of other tenants' requests.
         """
 
     def __init__(

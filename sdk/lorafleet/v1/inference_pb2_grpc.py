@@ -41,7 +41,7 @@ class InferenceServiceStub(object):
         self.Generate = channel.unary_unary(
                 '/lorafleet.v1.InferenceService/Generate',
                 request_serializer=lorafleet_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=lorafleet_dot_v1_dot_inference__pb2.Generation.FromString,
+                response_deserializer=lorafleet_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
         self.StreamGenerate = channel.unary_stream(
                 '/lorafleet.v1.InferenceService/StreamGenerate',
@@ -58,14 +58,14 @@ class InferenceServiceServicer(object):
     """
 
     def Generate(self, request, context):
-        """Returns the whole answer at once.
+        """Returns whole answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamGenerate(self, request, context):
-        """Returns the answer in parts. Only the last part has a finish reason and usage.
+        """Returns answers in parts. Only an answer's last part has a finish reason, usage and timings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,7 +77,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
             'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=lorafleet_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
-                    response_serializer=lorafleet_dot_v1_dot_inference__pb2.Generation.SerializeToString,
+                    response_serializer=lorafleet_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
             'StreamGenerate': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamGenerate,
@@ -115,7 +115,7 @@ class InferenceService(object):
             target,
             '/lorafleet.v1.InferenceService/Generate',
             lorafleet_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
-            lorafleet_dot_v1_dot_inference__pb2.Generation.FromString,
+            lorafleet_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,
             insecure,

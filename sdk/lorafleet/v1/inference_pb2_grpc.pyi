@@ -27,15 +27,15 @@ class InferenceServiceStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Generate: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.inference_pb2.GenerateRequest,
-        lorafleet.v1.inference_pb2.Generation,
+        lorafleet.v1.inference_pb2.GenerateResponse,
     ]
-    """Returns the whole answer at once."""
+    """Returns whole answers."""
 
     StreamGenerate: grpc.UnaryStreamMultiCallable[
         lorafleet.v1.inference_pb2.StreamGenerateRequest,
         lorafleet.v1.inference_pb2.Generation,
     ]
-    """Returns the answer in parts. Only the last part has a finish reason and usage."""
+    """Returns answers in parts. Only an answer's last part has a finish reason, usage and timings."""
 
 class InferenceServiceAsyncStub:
     """Generates text with an adapter or a base model.
@@ -46,15 +46,15 @@ class InferenceServiceAsyncStub:
 
     Generate: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.inference_pb2.GenerateRequest,
-        lorafleet.v1.inference_pb2.Generation,
+        lorafleet.v1.inference_pb2.GenerateResponse,
     ]
-    """Returns the whole answer at once."""
+    """Returns whole answers."""
 
     StreamGenerate: grpc.aio.UnaryStreamMultiCallable[
         lorafleet.v1.inference_pb2.StreamGenerateRequest,
         lorafleet.v1.inference_pb2.Generation,
     ]
-    """Returns the answer in parts. Only the last part has a finish reason and usage."""
+    """Returns answers in parts. Only an answer's last part has a finish reason, usage and timings."""
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Generates text with an adapter or a base model.
@@ -68,8 +68,8 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: lorafleet.v1.inference_pb2.GenerateRequest,
         context: _ServicerContext,
-    ) -> typing.Union[lorafleet.v1.inference_pb2.Generation, collections.abc.Awaitable[lorafleet.v1.inference_pb2.Generation]]:
-        """Returns the whole answer at once."""
+    ) -> typing.Union[lorafleet.v1.inference_pb2.GenerateResponse, collections.abc.Awaitable[lorafleet.v1.inference_pb2.GenerateResponse]]:
+        """Returns whole answers."""
 
     @abc.abstractmethod
     def StreamGenerate(
@@ -77,6 +77,6 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.inference_pb2.StreamGenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[lorafleet.v1.inference_pb2.Generation], collections.abc.AsyncIterator[lorafleet.v1.inference_pb2.Generation]]:
-        """Returns the answer in parts. Only the last part has a finish reason and usage."""
+        """Returns answers in parts. Only an answer's last part has a finish reason, usage and timings."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -22,21 +22,65 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorafleet/v1/tenants.proto\x12\x0clorafleet.v1\"\x91\x01\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06weight\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12&\n\x07sources\x18\x03 \x01(\x0b\x32\x15.lorafleet.v1.Sources\x12\x16\n\tmax_mixes\x18\x04 \x01(\x05H\x01\x88\x01\x01\x42\t\n\x07_weightB\x0c\n\n_max_mixes\"\x1b\n\x07Sources\x12\x10\n\x08prefixes\x18\x01 \x03(\t\"J\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0f\n\x07sources\x18\x03 \x03(\t\x12\x11\n\tmax_mixes\x18\x04 \x01(\x05\x32X\n\rTenantService\x12G\n\x0cUpdateTenant\x12!.lorafleet.v1.UpdateTenantRequest\x1a\x14.lorafleet.v1.Tenantb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorafleet/v1/tenants.proto\x12\x0clorafleet.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x02\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0f\n\x07sources\x18\x03 \x03(\t\x12\x11\n\tmax_mixes\x18\x04 \x01(\x05\x12)\n\x05state\x18\x05 \x01(\x0e\x32\x1a.lorafleet.v1.Tenant.State\x12$\n\x06quotas\x18\x06 \x01(\x0b\x32\x14.lorafleet.v1.Quotas\x12\x10\n\x08\x61\x64\x61pters\x18\x07 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x08 \x01(\x03\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"Y\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTATE_ACTIVE\x10\x01\x12\x13\n\x0fSTATE_SUSPENDED\x10\x02\x12\x12\n\x0eSTATE_DELETING\x10\x03\"\x82\x02\n\x06Quotas\x12 \n\x13requests_per_minute\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1e\n\x11tokens_per_minute\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12 \n\x13\x63oncurrent_requests\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x15\n\x08\x61\x64\x61pters\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x19\n\x0cstored_bytes\x18\x05 \x01(\x03H\x04\x88\x01\x01\x42\x16\n\x14_requests_per_minuteB\x14\n\x12_tokens_per_minuteB\x16\n\x14_concurrent_requestsB\x0b\n\t_adaptersB\x0f\n\r_stored_bytes\"\xe3\x01\n\x0eTenantSettings\x12\x13\n\x06weight\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12&\n\x07sources\x18\x02 \x01(\x0b\x32\x15.lorafleet.v1.Sources\x12\x16\n\tmax_mixes\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12$\n\x06quotas\x18\x04 \x01(\x0b\x32\x14.lorafleet.v1.Quotas\x12\x11\n\tunlimited\x18\x05 \x03(\t\x12\x19\n\x0cis_suspended\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\t\n\x07_weightB\x0c\n\n_max_mixesB\x0f\n\r_is_suspended\"\x1b\n\x07Sources\x12\x10\n\x08prefixes\x18\x01 \x03(\t\"S\n\x13\x43reateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x08settings\x18\x02 \x01(\x0b\x32\x1c.lorafleet.v1.TenantSettings\" \n\x10GetTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12ListTenantsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x13ListTenantsResponse\x12%\n\x07tenants\x18\x01 \x03(\x0b\x32\x14.lorafleet.v1.Tenant\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"S\n\x13UpdateTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12.\n\x08settings\x18\x02 \x01(\x0b\x32\x1c.lorafleet.v1.TenantSettings\"#\n\x13\x44\x65leteTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xc8\x01\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12#\n\x06scopes\x18\x03 \x03(\x0e\x32\x13.lorafleet.v1.Scope\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\r\n\x05label\x18\x05 \x01(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x98\x01\n\x10\x43reateKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x06scopes\x18\x02 \x03(\x0e\x32\x13.lorafleet.v1.Scope\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\r\n\x05label\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"8\n\x06NewKey\x12\x1e\n\x03key\x18\x01 \x01(\x0b\x32\x11.lorafleet.v1.Key\x12\x0e\n\x06secret\x18\x02 \x01(\t\"H\n\x0fListKeysRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"L\n\x10ListKeysResponse\x12\x1f\n\x04keys\x18\x01 \x03(\x0b\x32\x11.lorafleet.v1.Key\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\".\n\x10RevokeKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"\xa7\x01\n\x10ListUsageRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\t\"R\n\x11ListUsageResponse\x12$\n\x04rows\x18\x01 \x03(\x0b\x32\x16.lorafleet.v1.UsageRow\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xb4\x01\n\x08UsageRow\x12(\n\x04hour\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\x05\x12\x10\n\x08requests\x18\x06 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x03\x12\x15\n\routput_tokens\x18\x08 \x01(\x03\"O\n\x16ListAuditEventsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\\\n\x17ListAuditEventsResponse\x12(\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x18.lorafleet.v1.AuditEvent\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x85\x01\n\nAuditEvent\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x06 \x01(\t*R\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSCOPE_INFER\x10\x01\x12\x10\n\x0cSCOPE_MANAGE\x10\x02\x12\x0f\n\x0bSCOPE_ADMIN\x10\x03\x32\x84\x06\n\rTenantService\x12G\n\x0c\x43reateTenant\x12!.lorafleet.v1.CreateTenantRequest\x1a\x14.lorafleet.v1.Tenant\x12\x41\n\tGetTenant\x12\x1e.lorafleet.v1.GetTenantRequest\x1a\x14.lorafleet.v1.Tenant\x12R\n\x0bListTenants\x12 .lorafleet.v1.ListTenantsRequest\x1a!.lorafleet.v1.ListTenantsResponse\x12G\n\x0cUpdateTenant\x12!.lorafleet.v1.UpdateTenantRequest\x1a\x14.lorafleet.v1.Tenant\x12I\n\x0c\x44\x65leteTenant\x12!.lorafleet.v1.DeleteTenantRequest\x1a\x16.google.protobuf.Empty\x12\x41\n\tCreateKey\x12\x1e.lorafleet.v1.CreateKeyRequest\x1a\x14.lorafleet.v1.NewKey\x12I\n\x08ListKeys\x12\x1d.lorafleet.v1.ListKeysRequest\x1a\x1e.lorafleet.v1.ListKeysResponse\x12\x43\n\tRevokeKey\x12\x1e.lorafleet.v1.RevokeKeyRequest\x1a\x16.google.protobuf.Empty\x12L\n\tListUsage\x12\x1e.lorafleet.v1.ListUsageRequest\x1a\x1f.lorafleet.v1.ListUsageResponse\x12^\n\x0fListAuditEvents\x12$.lorafleet.v1.ListAuditEventsRequest\x1a%.lorafleet.v1.ListAuditEventsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorafleet.v1.tenants_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_UPDATETENANTREQUEST']._serialized_start=45
-  _globals['_UPDATETENANTREQUEST']._serialized_end=190
-  _globals['_SOURCES']._serialized_start=192
-  _globals['_SOURCES']._serialized_end=219
-  _globals['_TENANT']._serialized_start=221
-  _globals['_TENANT']._serialized_end=295
-  _globals['_TENANTSERVICE']._serialized_start=297
-  _globals['_TENANTSERVICE']._serialized_end=385
+  _globals['_SCOPE']._serialized_start=2717
+  _globals['_SCOPE']._serialized_end=2799
+  _globals['_TENANT']._serialized_start=107
+  _globals['_TENANT']._serialized_end=442
+  _globals['_TENANT_STATE']._serialized_start=353
+  _globals['_TENANT_STATE']._serialized_end=442
+  _globals['_QUOTAS']._serialized_start=445
+  _globals['_QUOTAS']._serialized_end=703
+  _globals['_TENANTSETTINGS']._serialized_start=706
+  _globals['_TENANTSETTINGS']._serialized_end=933
+  _globals['_SOURCES']._serialized_start=935
+  _globals['_SOURCES']._serialized_end=962
+  _globals['_CREATETENANTREQUEST']._serialized_start=964
+  _globals['_CREATETENANTREQUEST']._serialized_end=1047
+  _globals['_GETTENANTREQUEST']._serialized_start=1049
+  _globals['_GETTENANTREQUEST']._serialized_end=1081
+  _globals['_LISTTENANTSREQUEST']._serialized_start=1083
+  _globals['_LISTTENANTSREQUEST']._serialized_end=1142
+  _globals['_LISTTENANTSRESPONSE']._serialized_start=1144
+  _globals['_LISTTENANTSRESPONSE']._serialized_end=1229
+  _globals['_UPDATETENANTREQUEST']._serialized_start=1231
+  _globals['_UPDATETENANTREQUEST']._serialized_end=1314
+  _globals['_DELETETENANTREQUEST']._serialized_start=1316
+  _globals['_DELETETENANTREQUEST']._serialized_end=1351
+  _globals['_KEY']._serialized_start=1354
+  _globals['_KEY']._serialized_end=1554
+  _globals['_CREATEKEYREQUEST']._serialized_start=1557
+  _globals['_CREATEKEYREQUEST']._serialized_end=1709
+  _globals['_NEWKEY']._serialized_start=1711
+  _globals['_NEWKEY']._serialized_end=1767
+  _globals['_LISTKEYSREQUEST']._serialized_start=1769
+  _globals['_LISTKEYSREQUEST']._serialized_end=1841
+  _globals['_LISTKEYSRESPONSE']._serialized_start=1843
+  _globals['_LISTKEYSRESPONSE']._serialized_end=1919
+  _globals['_REVOKEKEYREQUEST']._serialized_start=1921
+  _globals['_REVOKEKEYREQUEST']._serialized_end=1967
+  _globals['_LISTUSAGEREQUEST']._serialized_start=1970
+  _globals['_LISTUSAGEREQUEST']._serialized_end=2137
+  _globals['_LISTUSAGERESPONSE']._serialized_start=2139
+  _globals['_LISTUSAGERESPONSE']._serialized_end=2221
+  _globals['_USAGEROW']._serialized_start=2224
+  _globals['_USAGEROW']._serialized_end=2404
+  _globals['_LISTAUDITEVENTSREQUEST']._serialized_start=2406
+  _globals['_LISTAUDITEVENTSREQUEST']._serialized_end=2485
+  _globals['_LISTAUDITEVENTSRESPONSE']._serialized_start=2487
+  _globals['_LISTAUDITEVENTSRESPONSE']._serialized_end=2579
+  _globals['_AUDITEVENT']._serialized_start=2582
+  _globals['_AUDITEVENT']._serialized_end=2715
+  _globals['_TENANTSERVICE']._serialized_start=2802
+  _globals['_TENANTSERVICE']._serialized_end=3574
 # @@protoc_insertion_point(module_scope)

@@ -7,43 +7,202 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Scope:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ScopeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Scope.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SCOPE_UNSPECIFIED: _Scope.ValueType  # 0
+    SCOPE_INFER: _Scope.ValueType  # 1
+    """Generate, and list adapters."""
+    SCOPE_MANAGE: _Scope.ValueType  # 2
+    """Push, release, pull and delete adapters, and read usage and the audit log."""
+    SCOPE_ADMIN: _Scope.ValueType  # 3
+    """Create and revoke the tenant's keys. In the tenant `default`, also run the fleet."""
+
+class Scope(_Scope, metaclass=_ScopeEnumTypeWrapper):
+    """None of these implies another."""
+
+SCOPE_UNSPECIFIED: Scope.ValueType  # 0
+SCOPE_INFER: Scope.ValueType  # 1
+"""Generate, and list adapters."""
+SCOPE_MANAGE: Scope.ValueType  # 2
+"""Push, release, pull and delete adapters, and read usage and the audit log."""
+SCOPE_ADMIN: Scope.ValueType  # 3
+"""Create and revoke the tenant's keys. In the tenant `default`, also run the fleet."""
+global___Scope = Scope
+
 @typing.final
-class UpdateTenantRequest(google.protobuf.message.Message):
+class Tenant(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Tenant._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Tenant._State.ValueType  # 0
+        STATE_ACTIVE: Tenant._State.ValueType  # 1
+        STATE_SUSPENDED: Tenant._State.ValueType  # 2
+        """Its keys are refused, and its data is kept."""
+        STATE_DELETING: Tenant._State.ValueType  # 3
+        """Its deletion is under way, or was interrupted. Deleting it again finishes that."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: Tenant.State.ValueType  # 0
+    STATE_ACTIVE: Tenant.State.ValueType  # 1
+    STATE_SUSPENDED: Tenant.State.ValueType  # 2
+    """Its keys are refused, and its data is kept."""
+    STATE_DELETING: Tenant.State.ValueType  # 3
+    """Its deletion is under way, or was interrupted. Deleting it again finishes that."""
 
     NAME_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     MAX_MIXES_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     weight: builtins.float
-    """From 0.01 to 100."""
+    """While the fleet is full, tenants get tokens in proportion to their weights. Default: 1."""
     max_mixes: builtins.int
+    """How many different mixes it may use within a minute. Default: 64."""
+    state: global___Tenant.State.ValueType
+    adapters: builtins.int
+    """What it has now, as its quotas count them."""
+    stored_bytes: builtins.int
     @property
-    def sources(self) -> global___Sources:
-        """These replace all that it had."""
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The `s3://bucket/prefix` and `gs://bucket/prefix` under which it may push from. Default: none."""
 
+    @property
+    def quotas(self) -> global___Quotas: ...
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        weight: builtins.float = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
+        max_mixes: builtins.int = ...,
+        state: global___Tenant.State.ValueType = ...,
+        quotas: global___Quotas | None = ...,
+        adapters: builtins.int = ...,
+        stored_bytes: builtins.int = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "quotas", b"quotas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "create_time", b"create_time", "max_mixes", b"max_mixes", "name", b"name", "quotas", b"quotas", "sources", b"sources", "state", b"state", "stored_bytes", b"stored_bytes", "weight", b"weight"]) -> None: ...
+
+global___Tenant = Tenant
+
+@typing.final
+class Quotas(google.protobuf.message.Message):
+    """They hold across gateways. One that is not set is unlimited."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    TOKENS_PER_MINUTE_FIELD_NUMBER: builtins.int
+    CONCURRENT_REQUESTS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    requests_per_minute: builtins.int
+    tokens_per_minute: builtins.int
+    """Prompt and output tokens together."""
+    concurrent_requests: builtins.int
+    adapters: builtins.int
+    stored_bytes: builtins.int
+    """Of all versions, as served and as pushed."""
+    def __init__(
+        self,
+        *,
+        requests_per_minute: builtins.int | None = ...,
+        tokens_per_minute: builtins.int | None = ...,
+        concurrent_requests: builtins.int | None = ...,
+        adapters: builtins.int | None = ...,
+        stored_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapters", b"_adapters", "_concurrent_requests", b"_concurrent_requests", "_requests_per_minute", b"_requests_per_minute", "_stored_bytes", b"_stored_bytes", "_tokens_per_minute", b"_tokens_per_minute", "adapters", b"adapters", "concurrent_requests", b"concurrent_requests", "requests_per_minute", b"requests_per_minute", "stored_bytes", b"stored_bytes", "tokens_per_minute", b"tokens_per_minute"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapters", b"_adapters", "_concurrent_requests", b"_concurrent_requests", "_requests_per_minute", b"_requests_per_minute", "_stored_bytes", b"_stored_bytes", "_tokens_per_minute", b"_tokens_per_minute", "adapters", b"adapters", "concurrent_requests", b"concurrent_requests", "requests_per_minute", b"requests_per_minute", "stored_bytes", b"stored_bytes", "tokens_per_minute", b"tokens_per_minute"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_adapters", b"_adapters"]) -> typing.Literal["adapters"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_concurrent_requests", b"_concurrent_requests"]) -> typing.Literal["concurrent_requests"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_requests_per_minute", b"_requests_per_minute"]) -> typing.Literal["requests_per_minute"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_minute", b"_tokens_per_minute"]) -> typing.Literal["tokens_per_minute"] | None: ...
+
+global___Quotas = Quotas
+
+@typing.final
+class TenantSettings(google.protobuf.message.Message):
+    """Those that are not set stay as they are, or take their defaults."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WEIGHT_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    MAX_MIXES_FIELD_NUMBER: builtins.int
+    QUOTAS_FIELD_NUMBER: builtins.int
+    UNLIMITED_FIELD_NUMBER: builtins.int
+    IS_SUSPENDED_FIELD_NUMBER: builtins.int
+    weight: builtins.float
+    """From 0.01 to 100."""
+    max_mixes: builtins.int
+    is_suspended: builtins.bool
+    @property
+    def sources(self) -> global___Sources:
+        """These replace all that it had."""
+
+    @property
+    def quotas(self) -> global___Quotas: ...
+    @property
+    def unlimited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of quotas that are to be unlimited, such as `stored_bytes`."""
+
+    def __init__(
+        self,
+        *,
         weight: builtins.float | None = ...,
         sources: global___Sources | None = ...,
         max_mixes: builtins.int | None = ...,
+        quotas: global___Quotas | None = ...,
+        unlimited: collections.abc.Iterable[builtins.str] | None = ...,
+        is_suspended: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_mixes", b"_max_mixes", "_weight", b"_weight", "max_mixes", b"max_mixes", "sources", b"sources", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_mixes", b"_max_mixes", "_weight", b"_weight", "max_mixes", b"max_mixes", "name", b"name", "sources", b"sources", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_is_suspended", b"_is_suspended", "_max_mixes", b"_max_mixes", "_weight", b"_weight", "is_suspended", b"is_suspended", "max_mixes", b"max_mixes", "quotas", b"quotas", "sources", b"sources", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_is_suspended", b"_is_suspended", "_max_mixes", b"_max_mixes", "_weight", b"_weight", "is_suspended", b"is_suspended", "max_mixes", b"max_mixes", "quotas", b"quotas", "sources", b"sources", "unlimited", b"unlimited", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_is_suspended", b"_is_suspended"]) -> typing.Literal["is_suspended"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_mixes", b"_max_mixes"]) -> typing.Literal["max_mixes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
-global___UpdateTenantRequest = UpdateTenantRequest
+global___TenantSettings = TenantSettings
 
 @typing.final
 class Sources(google.protobuf.message.Message):
@@ -62,30 +221,443 @@ class Sources(google.protobuf.message.Message):
 global___Sources = Sources
 
 @typing.final
-class Tenant(google.protobuf.message.Message):
+class CreateTenantRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
-    WEIGHT_FIELD_NUMBER: builtins.int
-    SOURCES_FIELD_NUMBER: builtins.int
-    MAX_MIXES_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    weight: builtins.float
-    """While the fleet is full, tenants get tokens in proportion to their weights. Default: 1."""
-    max_mixes: builtins.int
-    """How many different mixes it may use within a minute. Default: 64."""
+    """Up to 64 letters, digits, dots, hyphens and underscores, starting with a letter or digit."""
     @property
-    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The `s3://bucket/prefix` and `gs://bucket/prefix` under which it may push from. Default: none."""
-
+    def settings(self) -> global___TenantSettings: ...
     def __init__(
         self,
         *,
         name: builtins.str = ...,
-        weight: builtins.float = ...,
-        sources: collections.abc.Iterable[builtins.str] | None = ...,
-        max_mixes: builtins.int = ...,
+        settings: global___TenantSettings | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_mixes", b"max_mixes", "name", b"name", "sources", b"sources", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "settings", b"settings"]) -> None: ...
 
-global___Tenant = Tenant
+global___CreateTenantRequest = CreateTenantRequest
+
+@typing.final
+class GetTenantRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___GetTenantRequest = GetTenantRequest
+
+@typing.final
+class ListTenantsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """Default: 100. At most 1,000."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___ListTenantsRequest = ListTenantsRequest
+
+@typing.final
+class ListTenantsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]: ...
+    def __init__(
+        self,
+        *,
+        tenants: collections.abc.Iterable[global___Tenant] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tenants", b"tenants"]) -> None: ...
+
+global___ListTenantsResponse = ListTenantsResponse
+
+@typing.final
+class UpdateTenantRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def settings(self) -> global___TenantSettings: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        settings: global___TenantSettings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "settings", b"settings"]) -> None: ...
+
+global___UpdateTenantRequest = UpdateTenantRequest
+
+@typing.final
+class DeleteTenantRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___DeleteTenantRequest = DeleteTenantRequest
+
+@typing.final
+class Key(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    SCOPES_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Names it in the audit log. It is no secret."""
+    tenant: builtins.str
+    adapter: builtins.str
+    """The only adapter that it may use. Empty: any, and the base models."""
+    label: builtins.str
+    @property
+    def scopes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Scope.ValueType]: ...
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Not set if it never expires."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        scopes: collections.abc.Iterable[global___Scope.ValueType] | None = ...,
+        adapter: builtins.str = ...,
+        label: builtins.str = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "label", b"label", "scopes", b"scopes", "tenant", b"tenant"]) -> None: ...
+
+global___Key = Key
+
+@typing.final
+class CreateKeyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    SCOPES_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    adapter: builtins.str
+    """Not with the scope `admin`."""
+    label: builtins.str
+    """Whose it is or what it is for, in up to 128 characters."""
+    @property
+    def scopes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Scope.ValueType]:
+        """Default: `infer` and `manage`."""
+
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        scopes: collections.abc.Iterable[global___Scope.ValueType] | None = ...,
+        adapter: builtins.str = ...,
+        label: builtins.str = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "expire_time", b"expire_time", "label", b"label", "scopes", b"scopes", "tenant", b"tenant"]) -> None: ...
+
+global___CreateKeyRequest = CreateKeyRequest
+
+@typing.final
+class NewKey(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    secret: builtins.str
+    """Given only this once. The fleet keeps its hash."""
+    @property
+    def key(self) -> global___Key: ...
+    def __init__(
+        self,
+        *,
+        key: global___Key | None = ...,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["key", b"key"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "secret", b"secret"]) -> None: ...
+
+global___NewKey = NewKey
+
+@typing.final
+class ListKeysRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    page_size: builtins.int
+    """Default: 100. At most 1,000."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]) -> None: ...
+
+global___ListKeysRequest = ListKeysRequest
+
+@typing.final
+class ListKeysResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Key]: ...
+    def __init__(
+        self,
+        *,
+        keys: collections.abc.Iterable[global___Key] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListKeysResponse = ListKeysResponse
+
+@typing.final
+class RevokeKeyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    id: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "tenant", b"tenant"]) -> None: ...
+
+global___RevokeKeyRequest = RevokeKeyRequest
+
+@typing.final
+class ListUsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Here, empty means every tenant that the caller may see."""
+    page_size: builtins.int
+    """Default: 100. At most 1,000."""
+    page_token: builtins.str
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Hours that overlap the time from `start_time` up to `end_time`. Default: all."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end_time", b"end_time", "page_size", b"page_size", "page_token", b"page_token", "start_time", b"start_time", "tenant", b"tenant"]) -> None: ...
+
+global___ListUsageRequest = ListUsageRequest
+
+@typing.final
+class ListUsageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageRow]: ...
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[global___UsageRow] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "rows", b"rows"]) -> None: ...
+
+global___ListUsageResponse = ListUsageResponse
+
+@typing.final
+class UsageRow(google.protobuf.message.Message):
+    """What one tenant used of one version in one hour."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOUR_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    BASE_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    base: builtins.str
+    adapter: builtins.str
+    """A name, or a mix such as `a@1*0.7+b@2*0.3`. Empty for the base model alone."""
+    version: builtins.int
+    """0 for a mix or a base model."""
+    requests: builtins.int
+    prompt_tokens: builtins.int
+    output_tokens: builtins.int
+    @property
+    def hour(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        hour: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        tenant: builtins.str = ...,
+        base: builtins.str = ...,
+        adapter: builtins.str = ...,
+        version: builtins.int = ...,
+        requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["hour", b"hour"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "base", b"base", "hour", b"hour", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "version", b"version"]) -> None: ...
+
+global___UsageRow = UsageRow
+
+@typing.final
+class ListAuditEventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Here, empty means every tenant that the caller may see."""
+    page_size: builtins.int
+    """Default: 100. At most 1,000."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]) -> None: ...
+
+global___ListAuditEventsRequest = ListAuditEventsRequest
+
+@typing.final
+class ListAuditEventsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AuditEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___AuditEvent] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListAuditEventsResponse = ListAuditEventsResponse
+
+@typing.final
+class AuditEvent(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    ACTOR_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Whose data was changed."""
+    actor: builtins.str
+    """The key that did it, as `TENANT/ID`."""
+    action: builtins.str
+    """Such as `version.push`, `alias.rollback` or `key.revoke`."""
+    target: builtins.str
+    """Such as `support@3`, or a key's id."""
+    detail: builtins.str
+    """For people to read."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        tenant: builtins.str = ...,
+        actor: builtins.str = ...,
+        action: builtins.str = ...,
+        target: builtins.str = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "actor", b"actor", "detail", b"detail", "target", b"target", "tenant", b"tenant", "time", b"time"]) -> None: ...
+
+global___AuditEvent = AuditEvent

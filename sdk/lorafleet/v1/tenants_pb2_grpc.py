@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from lorafleet.v1 import tenants_pb2 as lorafleet_dot_v1_dot_tenants__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -26,7 +27,10 @@ if _version_not_supported:
 
 
 class TenantServiceStub(object):
-    """Manages tenants. Every call needs an admin key.
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
     """
 
     def __init__(self, channel):
@@ -35,19 +39,131 @@ class TenantServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.CreateTenant = channel.unary_unary(
+                '/lorafleet.v1.TenantService/CreateTenant',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.CreateTenantRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
+                _registered_method=True)
+        self.GetTenant = channel.unary_unary(
+                '/lorafleet.v1.TenantService/GetTenant',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.GetTenantRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
+                _registered_method=True)
+        self.ListTenants = channel.unary_unary(
+                '/lorafleet.v1.TenantService/ListTenants',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListTenantsRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListTenantsResponse.FromString,
+                _registered_method=True)
         self.UpdateTenant = channel.unary_unary(
                 '/lorafleet.v1.TenantService/UpdateTenant',
                 request_serializer=lorafleet_dot_v1_dot_tenants__pb2.UpdateTenantRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
                 _registered_method=True)
+        self.DeleteTenant = channel.unary_unary(
+                '/lorafleet.v1.TenantService/DeleteTenant',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.DeleteTenantRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CreateKey = channel.unary_unary(
+                '/lorafleet.v1.TenantService/CreateKey',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.CreateKeyRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.NewKey.FromString,
+                _registered_method=True)
+        self.ListKeys = channel.unary_unary(
+                '/lorafleet.v1.TenantService/ListKeys',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListKeysRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListKeysResponse.FromString,
+                _registered_method=True)
+        self.RevokeKey = channel.unary_unary(
+                '/lorafleet.v1.TenantService/RevokeKey',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.RevokeKeyRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ListUsage = channel.unary_unary(
+                '/lorafleet.v1.TenantService/ListUsage',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListUsageRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListUsageResponse.FromString,
+                _registered_method=True)
+        self.ListAuditEvents = channel.unary_unary(
+                '/lorafleet.v1.TenantService/ListAuditEvents',
+                request_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsRequest.SerializeToString,
+                response_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsResponse.FromString,
+                _registered_method=True)
 
 
 class TenantServiceServicer(object):
-    """Manages tenants. Every call needs an admin key.
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
     """
 
+    def CreateTenant(self, request, context):
+        """Needs an operator's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTenant(self, request, context):
+        """Needs the scope `manage` or `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTenants(self, request, context):
+        """Lists tenants in order of name. Needs an operator's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def UpdateTenant(self, request, context):
-        """Changes the fields that are set, and returns the tenant.
+        """Changes what is set. Needs an operator's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteTenant(self, request, context):
+        """Deletes a tenant's keys and adapters. Its usage and audit log stay, so its name is never used
+        again. Needs an operator's key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateKey(self, request, context):
+        """Needs the scope `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListKeys(self, request, context):
+        """Lists keys in order of id. Needs the scope `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeKey(self, request, context):
+        """Every gateway refuses the key within 2 s. Needs the scope `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsage(self, request, context):
+        """Lists metered tokens in order of hour. Needs the scope `manage` or `admin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAuditEvents(self, request, context):
+        """Lists who changed what, newest first. Needs the scope `manage` or `admin`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -56,10 +172,55 @@ class TenantServiceServicer(object):
 
 def add_TenantServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'CreateTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateTenant,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.CreateTenantRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.SerializeToString,
+            ),
+            'GetTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTenant,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.GetTenantRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.SerializeToString,
+            ),
+            'ListTenants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTenants,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListTenantsRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListTenantsResponse.SerializeToString,
+            ),
             'UpdateTenant': grpc.unary_unary_rpc_method_handler(
                     servicer.UpdateTenant,
                     request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.UpdateTenantRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_tenants__pb2.Tenant.SerializeToString,
+            ),
+            'DeleteTenant': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteTenant,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.DeleteTenantRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.CreateKeyRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.NewKey.SerializeToString,
+            ),
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListKeysRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListKeysResponse.SerializeToString,
+            ),
+            'RevokeKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeKey,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.RevokeKeyRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ListUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsage,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListUsageRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListUsageResponse.SerializeToString,
+            ),
+            'ListAuditEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAuditEvents,
+                    request_deserializer=lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsRequest.FromString,
+                    response_serializer=lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -70,8 +231,92 @@ def add_TenantServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TenantService(object):
-    """Manages tenants. Every call needs an admin key.
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
     """
+
+    @staticmethod
+    def CreateTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/CreateTenant',
+            lorafleet_dot_v1_dot_tenants__pb2.CreateTenantRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/GetTenant',
+            lorafleet_dot_v1_dot_tenants__pb2.GetTenantRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTenants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/ListTenants',
+            lorafleet_dot_v1_dot_tenants__pb2.ListTenantsRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.ListTenantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def UpdateTenant(request,
@@ -90,6 +335,168 @@ class TenantService(object):
             '/lorafleet.v1.TenantService/UpdateTenant',
             lorafleet_dot_v1_dot_tenants__pb2.UpdateTenantRequest.SerializeToString,
             lorafleet_dot_v1_dot_tenants__pb2.Tenant.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteTenant(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/DeleteTenant',
+            lorafleet_dot_v1_dot_tenants__pb2.DeleteTenantRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/CreateKey',
+            lorafleet_dot_v1_dot_tenants__pb2.CreateKeyRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.NewKey.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/ListKeys',
+            lorafleet_dot_v1_dot_tenants__pb2.ListKeysRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.ListKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/RevokeKey',
+            lorafleet_dot_v1_dot_tenants__pb2.RevokeKeyRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/ListUsage',
+            lorafleet_dot_v1_dot_tenants__pb2.ListUsageRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.ListUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAuditEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.TenantService/ListAuditEvents',
+            lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsRequest.SerializeToString,
+            lorafleet_dot_v1_dot_tenants__pb2.ListAuditEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

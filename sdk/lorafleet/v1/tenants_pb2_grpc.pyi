@@ -5,6 +5,7 @@ isort:skip_file
 
 import abc
 import collections.abc
+import google.protobuf.empty_pb2
 import grpc
 import grpc.aio
 import lorafleet.v1.tenants_pb2
@@ -18,26 +19,174 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class TenantServiceStub:
-    """Manages tenants. Every call needs an admin key."""
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    CreateTenant: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.CreateTenantRequest,
+        lorafleet.v1.tenants_pb2.Tenant,
+    ]
+    """Needs an operator's key."""
+
+    GetTenant: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.GetTenantRequest,
+        lorafleet.v1.tenants_pb2.Tenant,
+    ]
+    """Needs the scope `manage` or `admin`."""
+
+    ListTenants: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListTenantsRequest,
+        lorafleet.v1.tenants_pb2.ListTenantsResponse,
+    ]
+    """Lists tenants in order of name. Needs an operator's key."""
+
     UpdateTenant: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.tenants_pb2.UpdateTenantRequest,
         lorafleet.v1.tenants_pb2.Tenant,
     ]
-    """Changes the fields that are set, and returns the tenant."""
+    """Changes what is set. Needs an operator's key."""
+
+    DeleteTenant: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.DeleteTenantRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Deletes a tenant's keys and adapters. Its usage and audit log stay, so its name is never used
+    again. Needs an operator's key.
+    """
+
+    CreateKey: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.CreateKeyRequest,
+        lorafleet.v1.tenants_pb2.NewKey,
+    ]
+    """Needs the scope `admin`."""
+
+    ListKeys: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListKeysRequest,
+        lorafleet.v1.tenants_pb2.ListKeysResponse,
+    ]
+    """Lists keys in order of id. Needs the scope `admin`."""
+
+    RevokeKey: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.RevokeKeyRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Every gateway refuses the key within 2 s. Needs the scope `admin`."""
+
+    ListUsage: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListUsageRequest,
+        lorafleet.v1.tenants_pb2.ListUsageResponse,
+    ]
+    """Lists metered tokens in order of hour. Needs the scope `manage` or `admin`."""
+
+    ListAuditEvents: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListAuditEventsRequest,
+        lorafleet.v1.tenants_pb2.ListAuditEventsResponse,
+    ]
+    """Lists who changed what, newest first. Needs the scope `manage` or `admin`."""
 
 class TenantServiceAsyncStub:
-    """Manages tenants. Every call needs an admin key."""
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    """
+
+    CreateTenant: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.CreateTenantRequest,
+        lorafleet.v1.tenants_pb2.Tenant,
+    ]
+    """Needs an operator's key."""
+
+    GetTenant: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.GetTenantRequest,
+        lorafleet.v1.tenants_pb2.Tenant,
+    ]
+    """Needs the scope `manage` or `admin`."""
+
+    ListTenants: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListTenantsRequest,
+        lorafleet.v1.tenants_pb2.ListTenantsResponse,
+    ]
+    """Lists tenants in order of name. Needs an operator's key."""
 
     UpdateTenant: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.tenants_pb2.UpdateTenantRequest,
         lorafleet.v1.tenants_pb2.Tenant,
     ]
-    """Changes the fields that are set, and returns the tenant."""
+    """Changes what is set. Needs an operator's key."""
+
+    DeleteTenant: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.DeleteTenantRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Deletes a tenant's keys and adapters. Its usage and audit log stay, so its name is never used
+    again. Needs an operator's key.
+    """
+
+    CreateKey: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.CreateKeyRequest,
+        lorafleet.v1.tenants_pb2.NewKey,
+    ]
+    """Needs the scope `admin`."""
+
+    ListKeys: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListKeysRequest,
+        lorafleet.v1.tenants_pb2.ListKeysResponse,
+    ]
+    """Lists keys in order of id. Needs the scope `admin`."""
+
+    RevokeKey: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.RevokeKeyRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Every gateway refuses the key within 2 s. Needs the scope `admin`."""
+
+    ListUsage: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListUsageRequest,
+        lorafleet.v1.tenants_pb2.ListUsageResponse,
+    ]
+    """Lists metered tokens in order of hour. Needs the scope `manage` or `admin`."""
+
+    ListAuditEvents: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.tenants_pb2.ListAuditEventsRequest,
+        lorafleet.v1.tenants_pb2.ListAuditEventsResponse,
+    ]
+    """Lists who changed what, newest first. Needs the scope `manage` or `admin`."""
 
 class TenantServiceServicer(metaclass=abc.ABCMeta):
-    """Manages tenants. Every call needs an admin key."""
+    """Manages tenants and their keys, and reads what they did.
+
+    An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    """
+
+    @abc.abstractmethod
+    def CreateTenant(
+        self,
+        request: lorafleet.v1.tenants_pb2.CreateTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.Tenant, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.Tenant]]:
+        """Needs an operator's key."""
+
+    @abc.abstractmethod
+    def GetTenant(
+        self,
+        request: lorafleet.v1.tenants_pb2.GetTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.Tenant, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.Tenant]]:
+        """Needs the scope `manage` or `admin`."""
+
+    @abc.abstractmethod
+    def ListTenants(
+        self,
+        request: lorafleet.v1.tenants_pb2.ListTenantsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.ListTenantsResponse, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.ListTenantsResponse]]:
+        """Lists tenants in order of name. Needs an operator's key."""
 
     @abc.abstractmethod
     def UpdateTenant(
@@ -45,6 +194,56 @@ class TenantServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.tenants_pb2.UpdateTenantRequest,
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.tenants_pb2.Tenant, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.Tenant]]:
-        """Changes the fields that are set, and returns the tenant."""
+        """Changes what is set. Needs an operator's key."""
+
+    @abc.abstractmethod
+    def DeleteTenant(
+        self,
+        request: lorafleet.v1.tenants_pb2.DeleteTenantRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Deletes a tenant's keys and adapters. Its usage and audit log stay, so its name is never used
+        again. Needs an operator's key.
+        """
+
+    @abc.abstractmethod
+    def CreateKey(
+        self,
+        request: lorafleet.v1.tenants_pb2.CreateKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.NewKey, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.NewKey]]:
+        """Needs the scope `admin`."""
+
+    @abc.abstractmethod
+    def ListKeys(
+        self,
+        request: lorafleet.v1.tenants_pb2.ListKeysRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.ListKeysResponse, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.ListKeysResponse]]:
+        """Lists keys in order of id. Needs the scope `admin`."""
+
+    @abc.abstractmethod
+    def RevokeKey(
+        self,
+        request: lorafleet.v1.tenants_pb2.RevokeKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Every gateway refuses the key within 2 s. Needs the scope `admin`."""
+
+    @abc.abstractmethod
+    def ListUsage(
+        self,
+        request: lorafleet.v1.tenants_pb2.ListUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.ListUsageResponse, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.ListUsageResponse]]:
+        """Lists metered tokens in order of hour. Needs the scope `manage` or `admin`."""
+
+    @abc.abstractmethod
+    def ListAuditEvents(
+        self,
+        request: lorafleet.v1.tenants_pb2.ListAuditEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorafleet.v1.tenants_pb2.ListAuditEventsResponse, collections.abc.Awaitable[lorafleet.v1.tenants_pb2.ListAuditEventsResponse]]:
+        """Lists who changed what, newest first. Needs the scope `manage` or `admin`."""
 
 def add_TenantServiceServicer_to_server(servicer: TenantServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
