@@ -40,7 +40,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # on the prompt's too
     logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
-    json_schema: str | None = None  # as JSON text. Only a stop token may follow the whole value
+    json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,8 @@ class Engine(Protocol[Prepared]):
         """Stream an answer. Closing or cancelling the stream aborts the request.
 
         An adapter that is not loaded is an error: the base model never answers in its place.
+        A schema needs a stop token. An engine that cannot restore a request's state from
+        `generated` refuses it. Both are InvalidRequestError, as is a schema that proves too costly.
         A slow reader gets fewer, longer outputs, and holds up nobody else.
         """
 

@@ -11,6 +11,7 @@ class Stream:
 
     def __init__(self) -> None:
         self._tokens: list[Token] = []
+        self._prompt: tuple[Token, ...] = ()
         self._finish_reason: FinishReason | None = None
         self._error: LorafleetError | None = None
         self._ready = asyncio.Event()
@@ -20,6 +21,7 @@ class Stream:
             return
         if isinstance(outcome, Output):
             self._tokens += outcome.tokens
+            self._prompt += outcome.prompt
             self._finish_reason = outcome.finish_reason
         else:
             self._error = outcome
@@ -33,4 +35,5 @@ class Stream:
             self._ready.clear()
             await self._ready.wait()
         tokens, self._tokens = self._tokens, []
-        return Output(tuple(tokens), self._finish_reason)
+        prompt, self._prompt = self._prompt, ()
+        return Output(tuple(tokens), self._finish_reason, prompt)

@@ -24,9 +24,12 @@ from deployments.engines.builtin.model import Model
 from deployments.engines.builtin.runner import Result, Runner
 from deployments.engines.builtin.scheduler import Chunk
 from deployments.engines.builtin.sequence import Sequence
+from deployments.engines.builtin.steering import Steering, is_steered
+from deployments.engines.checks import check_request
+from deployments.engines.constraint import COMPILING_THREADS, Vocabulary
 from deployments.engines.contract import Engine, EngineSettings, Output, Request
 from deployments.engines.stream import Stream
-from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
+from lorafleet.errors import LorafleetError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class BuiltinEngine(Engine[Adapter]):
         except BaseException:
             self._kernels.close()
             raise
+        self._vocabulary = Vocabulary(settings.model, self._model.vocab_size)
         _return_freed_memory()
 
         self.limits = Limits(
@@ -58,6 +62,7 @@ class BuiltinEngine(Engine[Adapter]):
         self._failure: str | None = None
         # One thread, since each would keep a malloc arena as large as an adapter.
         self._packer = ThreadPoolExecutor(1, thread_name_prefix="lorafleet-packer")
+        self._compiler = ThreadPoolExecutor(COMPILING_THREADS, "lorafleet-schemas")
         # Only the engine's thread changes the runner. Others post what they want done; None stops.
         self._runner = Runner(self._model)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -78,7 +83,7 @@ class BuiltinEngine(Engine[Adapter]):
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         self._event_loop = asyncio.get_running_loop()
         await self.check_health()
-        sequence = self._new_sequence(request)
+        sequence = await self._new_sequence(request)
         stream = self._streams[sequence] = Stream()
         self._commands.put(partial(self._runner.scheduler.add, sequence))
         try:
@@ -104,21 +109,22 @@ class BuiltinEngine(Engine[Adapter]):
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
         await asyncio.to_thread(self._packer.shutdown)
+        await asyncio.to_thread(self._compiler.shutdown)
 
-    def _new_sequence(self, request: Request) -> Sequence:
+    async def _new_sequence(self, request: Request) -> Sequence:
         if request.digest is not None and request.digest not in self._adapters:
             raise LorafleetError(f"The adapter {request.digest} is not loaded.")
-        sequence = Sequence(request, self._adapters.get(request.digest or ""))
-        vocab_size = (sequence.adapter or self._model).vocab_size
-        # Callers check these too, but one that slipped through would stop everybody's requests.
-        if not request.prompt or not all(0 <= i < vocab_size for i in sequence.tokens):
-            raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
-        if (
-            not len(sequence.tokens)
-            < len(request.prompt) + request.max_tokens
-            <= self._context_length
-        ):
-            raise InvalidRequestError("max_tokens must leave a token to make, and fit the context.")
+        adapter = self._adapters.get(request.digest or "")
+        vocab_size = (adapter or self._model).vocab_size
+        check_request(request, vocab_size, self._context_length)
+        sequence = Sequence(request, adapter)
+        steer = partial(Steering, request, vocab_size, self._vocabulary)
+        if request.sampling.json_schema is not None:
+            loop = asyncio.get_running_loop()
+            sequence.steering = await loop.run_in_executor(self._compiler, steer)
+            await self.check_health()  # closing meanwhile found no stream to fail
+        elif is_steered(request.sampling):
+            sequence.steering = steer()
         return sequence
 
     def _run(self) -> None:

@@ -11,10 +11,12 @@ from deployments.engines.builtin.layers.layer import Context, Site
 from deployments.engines.builtin.layers.swap import swap_layers
 from deployments.engines.builtin.layers.vocabulary import Head
 from deployments.engines.builtin.scheduler import Chunk
+from deployments.engines.builtin.sequence import Sequence
 from deployments.engines.contract import EngineSettings
 from lorafleet.errors import ConfigurationError
 
 DEFAULT_CACHE_BYTES = 2**30
+RATED_ROWS = 32  # of a prompt's logits, the most that are in memory at once
 
 
 class Model:
@@ -43,13 +45,19 @@ class Model:
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk]) -> list[Tensor]:
-        """Run one step. Return the logits of each chunk that is its sequence's last."""
+        """Run one step. Return the logits of each chunk that is its sequence's last.
+
+        A sequence that wants its prompt rated is given those logits on the way.
+        """
         token_ids: list[int] = []
         positions: list[int] = []
         adapters: list[Adapter | None] = []
         spans, last_rows = [], []
+        unrated: list[tuple[int, Sequence]] = []  # by row
         for chunk in chunks:
             sequence = chunk.sequence
+            for position in sequence.unrated(chunk.end):
+                unrated.append((len(token_ids) + position - chunk.start, sequence))
             token_ids += sequence.tokens[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
             adapters += map(sequence.adapter_at, range(chunk.start, chunk.end))
@@ -67,7 +75,15 @@ class Model:
                 context=context,
             ).last_hidden_state
             del context.batch  # an idle engine must not keep its last adapters in memory
+            for first in range(0, len(unrated), RATED_ROWS):
+                self._rate(unrated[first : first + RATED_ROWS], hidden[0], batch)
             return self._head.logits(hidden[0, last_rows], batch.select(last_rows))
+
+    def _rate(self, unrated: list[tuple[int, Sequence]], hidden: Tensor, batch: Batch) -> None:
+        rows = [row for row, _ in unrated]
+        logits = self._head.logits(hidden[rows], batch.select(rows))
+        for (_, sequence), row_logits in zip(unrated, logits, strict=True):
+            sequence.rate_next(row_logits.numpy())
 
 
 def _count_pages(settings: EngineSettings, page_bytes: int) -> int:

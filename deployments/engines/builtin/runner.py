@@ -1,6 +1,7 @@
 """One step of the engine: choose tokens, run the model, sample."""
 
 from dataclasses import dataclass
+from math import isnan
 
 import numpy as np
 
@@ -58,15 +59,32 @@ class Runner:
         }
 
     def _advance(self, sequence: Sequence, logits: Logits) -> Output | LorafleetError:
-        position = len(sequence.tokens)
-        if not np.isfinite(logits).all():
+        try:
+            output = _next_output(sequence, logits)
+        except LorafleetError as error:
             self.scheduler.remove(sequence)
-            return LorafleetError(
-                f"The logits for position {position} are not finite. The weights of the "
-                f"{'adapter' if sequence.adapter else 'base model'} overflow or hold NaN."
-            )
-        token = sample(logits, sequence.request.sampling, position)
+            return error.with_traceback(None)  # which would keep the step's logits in memory
         self._num_output_tokens += 1
-        if finish_reason := sequence.append(token.id):
+        if output.finish_reason:
             self.scheduler.remove(sequence)
-        return Output((token,), finish_reason)
+        return output
+
+
+def _next_output(sequence: Sequence, logits: Logits) -> Output:
+    prompt, sequence.rated = tuple(sequence.rated), []  # only the first output has it
+    for position, token in enumerate(prompt):
+        if isnan(token.logprob or 0):
+            raise _not_finite(sequence, position)
+    position = len(sequence.tokens)
+    if not np.isfinite(logits).all():
+        raise _not_finite(sequence, position)
+    steered = sequence.steering.apply(logits) if sequence.steering else None
+    token = sample(logits, sequence.request.sampling, position, steered)
+    return Output((token,), sequence.append(token.id), prompt)
+
+
+def _not_finite(sequence: Sequence, position: int) -> LorafleetError:
+    return LorafleetError(
+        f"The logits for position {position} are not finite. The weights of the "
+        f"{'adapter' if sequence.adapter else 'base model'} overflow or hold NaN."
+    )

@@ -9,13 +9,21 @@ Logits = NDArray[np.float32]
 FLOAT32 = np.finfo(np.float32)
 
 
-def sample(logits: Logits, sampling: Sampling, position: int) -> Token:
-    token_id = _draw(logits, sampling, position) if sampling.temperature else int(logits.argmax())
+def sample(
+    logits: Logits, sampling: Sampling, position: int, steered: Logits | None = None
+) -> Token:
+    """Chooses by `steered`, if given, where -inf rules a token out. Reports by `logits`."""
+    scores = logits if steered is None else steered
+    token_id = _draw(scores, sampling, position) if sampling.temperature else int(scores.argmax())
     if sampling.logprobs is None:
         return Token(token_id)
+    return rate(token_id, logits, sampling.logprobs)
+
+
+def rate(token_id: int, logits: Logits, num_alternatives: int) -> Token:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = tuple((i, float(logprobs[i])) for i in _likeliest(logits, sampling.logprobs))
+    top = tuple((i, float(logprobs[i])) for i in _likeliest(logits, num_alternatives))
     return Token(token_id, float(logprobs[token_id]), top)
 
 

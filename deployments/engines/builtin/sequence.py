@@ -1,9 +1,13 @@
 """A request's progress through the engine."""
 
-from math import inf
+from math import inf, nan
+
+import numpy as np
 
 from deployments.engines.builtin.batch import Adapter
-from deployments.engines.contract import FinishReason, Request
+from deployments.engines.builtin.sampler import Logits, rate
+from deployments.engines.builtin.steering import Steering
+from deployments.engines.contract import FinishReason, Request, Token
 
 
 class Sequence:
@@ -15,6 +19,9 @@ class Sequence:
         self.tokens = [*request.prompt, *request.generated]
         self.num_cached = 0  # tokens whose keys and values are in `pages`
         self.pages: list[int] = []
+        self.steering: Steering | None = None
+        # The prompt's tokens so far, if their log-probabilities are wanted. Preemption keeps them.
+        self.rated = [] if request.sampling.prompt_logprobs is None else [Token(request.prompt[0])]
         self._active_from = _activation(request, adapter.activation_tokens if adapter else ())
 
     @property
@@ -26,8 +33,23 @@ class Sequence:
             return self.adapter.dormant
         return self.adapter
 
+    def unrated(self, end: int) -> range:
+        """The positions before `end` whose logits `rate_next` has yet to be given."""
+        if not self.rated:
+            return range(0)
+        return range(len(self.rated) - 1, min(end, len(self.request.prompt) - 1))
+
+    def rate_next(self, logits: Logits) -> None:
+        token_id = self.tokens[len(self.rated)]
+        if np.isfinite(logits).all():
+            self.rated.append(rate(token_id, logits, self.request.sampling.prompt_logprobs or 0))
+        else:
+            self.rated.append(Token(token_id, nan))
+
     def append(self, token_id: int) -> FinishReason | None:
         self.tokens.append(token_id)
+        if self.steering:
+            self.steering.advance(token_id)
         if token_id in self.request.stop_token_ids:
             return "stop"
         if len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens:

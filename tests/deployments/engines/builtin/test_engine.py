@@ -1,6 +1,7 @@
 """What the built-in engine promises beyond the contract."""
 
 import asyncio
+import shutil
 import threading
 import weakref
 from dataclasses import replace
@@ -9,10 +10,13 @@ import numpy as np
 import pytest
 
 from adapter_store.formats.canonical import Update
+from deployments.engines.builtin.scheduler import Chunk
+from deployments.engines.builtin.sequence import Sequence
 from deployments.engines.contract import Sampling
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
 from tests.deployments.engines.harness import (
     HEADER,
+    TOLERANCE,
     answer_all,
     assert_matches_peft,
     collect,
@@ -20,6 +24,7 @@ from tests.deployments.engines.harness import (
     load,
     make_request,
     read_updates,
+    teacher_forced,
     write_canonical,
 )
 from tests.models import CONTEXT_LENGTH, VOCAB_SIZE, load_peft, make_adapter, random_prompt
@@ -170,3 +175,31 @@ async def test_prepare_refuses_to_activate_lora_on_the_embedding(start, base, tm
     updates = {"model.embed_tokens": Update(np.ones((2, VOCAB_SIZE), np.float32), B)}
     with pytest.raises(AdapterRefusedError, match="Activation tokens"):
         await start(base).prepare("a", write_canonical(updates, tmp_path, header))
+
+
+async def test_a_prompt_preempted_half_way_is_rated_once_in_small_blocks(start, base, monkeypatch):
+    model, num_rows = start(base, threads=1)._model, []
+    logits = model._head.logits
+    monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
+    request = make_request(None, random_prompt(1, 400), 1, Sampling(prompt_logprobs=0))
+    sequence = Sequence(request)
+    sequence.pages += range(13)
+    for first, end in [(0, 150), (0, 100), (100, 400)]:
+        model.forward([Chunk(sequence, first, end)])
+
+    rest = sequence.rated[1:]
+    expected = teacher_forced(load_peft(base), rest, replace(request, prompt=request.prompt[:1]))
+    assert ids(sequence.rated) == list(request.prompt)
+    assert [token.logprob for token in rest] == pytest.approx(
+        expected[range(len(rest)), ids(rest)].tolist(), abs=TOLERANCE
+    )
+    assert max(num_rows) <= 32
+
+
+async def test_a_base_without_a_tokenizer_refuses_schemas_alone(start, base, tmp_path):
+    shutil.copytree(base, tmp_path / "base", ignore=shutil.ignore_patterns("tokenizer*"))
+    engine = start(tmp_path / "base", threads=1)
+    request = make_request(None, PROMPT, 2, stop_token_ids=frozenset({0}))
+    with pytest.raises(InvalidRequestError, match="tokenizer"):
+        await anext(engine.generate(replace(request, sampling=Sampling(json_schema="{}"))))
+    assert await collect(engine.generate(request))

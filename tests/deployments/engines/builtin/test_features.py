@@ -1,5 +1,6 @@
 """Each part of the canonical form against PEFT, beside plain adapters and the base."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from tests.models import (
     VOCAB_SIZE,
     load_base,
     make_family_base,
+    make_tokenizer,
     random_prompt,
 )
 
@@ -254,3 +256,31 @@ async def test_preempted_requests_stay_exact(start, base, activated, tmp_path):
     for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
         assert_exact(tokens, tunes[request.digest].model, request)
     assert engine.counters()["preemptions"] >= len(tunes)
+
+
+async def test_a_prompt_is_rated_under_added_tokens_and_activation(
+    start, base, activated, tmp_path
+):
+    engine = start(base, threads=1)
+    tunes = {"activated": activated, "grown": tune(base, **CASES["rows under DoRA"][1])}
+    for (digest, fine_tune), ending in zip(tunes.items(), [[5, 6], ADDED], strict=True):
+        await fine_tune.load(engine, digest, tmp_path)
+        prompt = invoking(10, length=40) + ending
+        request = make_request(digest, prompt, 1, Sampling(prompt_logprobs=3))
+        [output] = [output async for output in engine.generate(request)]
+        as_an_answer = make_request(digest, prompt[:1], len(prompt) - 1)
+        assert_exact(output.prompt[1:], fine_tune.model, as_an_answer)
+
+
+async def test_added_tokens_may_end_a_schemas_value_and_never_enter_it(start, base, tmp_path):
+    engine = start(base, threads=1)
+    await tune(base, num_added=3).load(engine, "grown", tmp_path)
+    sampling = Sampling(
+        json_schema='{"type": "string", "minLength": 5, "maxLength": 5}',
+        logit_bias=tuple((token_id, 100) for token_id in ADDED),
+    )
+    request = make_request("grown", [5, 6], 40, sampling, stop_token_ids=frozenset(ADDED[1:]))
+    *value, stop = ids(await collect(engine.generate(request)))
+    assert stop == ADDED[1]
+    assert max(value) < VOCAB_SIZE
+    assert len(json.loads(make_tokenizer().decode(value))) == 5
