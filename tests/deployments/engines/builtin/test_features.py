@@ -266,7 +266,7 @@ async def test_a_prompt_is_rated_under_added_tokens_and_activation(
     for (digest, fine_tune), ending in zip(tunes.items(), [[5, 6], ADDED], strict=True):
         await fine_tune.load(engine, digest, tmp_path)
         prompt = invoking(10, length=40) + ending
-        request = make_request(digest, prompt, 1, Sampling(prompt_logprobs=3))
+        request = make_request(digest, prompt, 1, Sampling(prompt_logprobs=EVERY_TOKEN.logprobs))
         [output] = [output async for output in engine.generate(request)]
         as_an_answer = make_request(digest, prompt[:1], len(prompt) - 1)
         assert_exact(output.prompt[1:], fine_tune.model, as_an_answer)
