@@ -13,6 +13,7 @@ from deployments.engines.contract import Output, Request
 from deployments.engines.stream import Stream
 from deployments.engines.vllm import translation
 from deployments.engines.vllm.core import Core
+from deployments.engines.vllm.schemas import Schemas
 from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Answers:
         self._core = core
         self._vocab_size = core.llm.model_config.get_vocab_size()
         self._context_length = core.llm.model_config.max_model_len
+        self._schemas = Schemas(core)
         self._running: set[_Answer] = set()
         self._watcher: asyncio.Task[None] | None = None
         self.totals = Counter(output_tokens=0, cached_prompt_tokens=0)
@@ -70,6 +72,7 @@ class Answers:
         if self._watcher:
             self._watcher.cancel()
         await _stop(list(self._running), UnavailableError("The engine has been closed."))
+        await self._schemas.close()
 
     async def _stop_all_when_down(self) -> None:
         reason = await self._core.until_down()
@@ -87,12 +90,13 @@ class Answers:
 
     async def _relay(self, vllm_id: str, request: Request, adapter: Any, stream: Stream) -> None:
         prompt = translation.to_prompt(request)
-        params = translation.to_sampling_params(request, self._vocab_size)
+        structured_outputs = await self._schemas.prepare(request)
+        params = translation.to_sampling_params(request, self._vocab_size, structured_outputs)
         results = self._core.llm.generate(prompt, params, vllm_id, lora_request=adapter)
         first = True
         async with aclosing(results):
             async for result in results:
-                output = translation.to_output(result.outputs[0], request.sampling.logprobs)
+                output = translation.to_output(result, request, first)
                 self.totals["output_tokens"] += len(output.tokens)
                 if first:
                     self.totals["cached_prompt_tokens"] += result.num_cached_tokens or 0

@@ -27,7 +27,7 @@ FORBIDDEN_OPTIONS = {
     ),
     "tokens would not be sampled as requests ask": (
         "override_generation_config logits_processors masked_token_ids watermark_config "
-        "speculative_config spec_* diffusion_config"
+        "speculative_config spec_* diffusion_config reasoning_* kv_sharing_fast_prefill"
     ),
     "a replica is one engine on one node, which lives and dies as a whole": (
         "pipeline_parallel_size data_parallel_* *_context_parallel_size nnodes node_rank master_* "
@@ -113,13 +113,15 @@ def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
             if settings.device == "hpu"
             else "auto"
         ),
-        "worker_extension_cls": "deployments.engines.vllm.worker.CheckedLoads",
+        "worker_extension_cls": "deployments.engines.vllm.worker.Extension",
         "enable_lora": True,
         # The caller never holds more, so neither of vLLM's caches ever evicts.
         "max_loras": settings.slots,
         "max_cpu_loras": settings.slots,
         "max_lora_rank": slot_rank(settings),
-        "skip_tokenizer_init": True,
+        # vLLM takes no schema without a tokenizer, though it is given and asked for ids alone.
+        "skip_tokenizer_init": False,
+        "structured_outputs_config": {"backend": "guidance"},
         "generation_config": "vllm",  # no defaults from the model's own file
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": MAX_LOGPROBS,

@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,14 @@ class Lifeline(dict[str, Any]):
     vLLM has no hook that runs so early: before the core waits on its owner or takes a device.
     """
 
-    def __init__(self, config: dict[str, Any], folder: Path) -> None:
+    def __init__(self, config: dict[str, Any], folder: Path, set_up: Callable[[], None]) -> None:
+        """`set_up` is pickled too, and runs in the core."""
         super().__init__(config)
+        self._set_up = set_up
         self._folder = folder
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (dict(self), os.getpid(), self._folder)
+        return _attach, (dict(self), os.getpid(), self._folder, self._set_up)
 
     def processes(self) -> list[psutil.Process]:
         """The core and its workers, if they are running."""
@@ -49,7 +52,9 @@ def kill(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
-def _attach(config: dict[str, Any], owner: int, folder: Path) -> dict[str, Any]:
+def _attach(
+    config: dict[str, Any], owner: int, folder: Path, set_up: Callable[[], None]
+) -> dict[str, Any]:
     def note_failure(record: logging.LogRecord) -> bool:
         if record.exc_info:
             with suppress(FileNotFoundError):  # the folder goes once the core has started
@@ -61,6 +66,7 @@ def _attach(config: dict[str, Any], owner: int, folder: Path) -> dict[str, Any]:
         (folder / "pid").write_text(str(os.getpid()))
         # A filter, because vLLM removes handlers when it sets up its logging.
         logging.getLogger("vllm.v1.engine.core").addFilter(note_failure)
+        set_up()
     return config
 
 

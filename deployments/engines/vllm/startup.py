@@ -3,10 +3,11 @@
 import dataclasses
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from deployments.engines.contract import EngineSettings
-from deployments.engines.vllm import arguments
+from deployments.engines.vllm import arguments, schema_backend
 from deployments.engines.vllm.core import Core
 from deployments.engines.vllm.lifeline import Lifeline, kill
 from deployments.engines.vllm.sizing import affordable_slots
@@ -39,8 +40,11 @@ def start_core(settings: EngineSettings) -> Core:
     except Exception as error:
         raise _failure(str(error)) from error
 
+    install = partial(schema_backend.install, settings.model, config.model_config.get_vocab_size())
     with tempfile.TemporaryDirectory(prefix="lorafleet-vllm-") as folder:
-        lifeline = config.additional_config = Lifeline(config.additional_config, Path(folder))
+        lifeline = config.additional_config = Lifeline(
+            config.additional_config, Path(folder), install
+        )
         try:
             llm = AsyncLLM.from_vllm_config(
                 config, disable_log_stats=engine_arguments["disable_log_stats"]

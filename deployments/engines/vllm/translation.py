@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from deployments.engines import checks
+from deployments.engines.constraint import CANNOT_GO_ON
 from deployments.engines.contract import Output, Request, Token
 from lorafleet.errors import InvalidRequestError, LorafleetError
 
@@ -11,13 +13,17 @@ GREEDY_BELOW = 1e-5  # vLLM would raise such a temperature to 0.01
 
 
 def check_request(request: Request, vocab_size: int, context_length: int) -> None:
-    # Callers check these too, but an id that slipped through would end the engine.
-    tokens = request.prompt + request.generated
-    if not request.prompt or not 0 <= min(tokens) <= max(tokens) < vocab_size:
-        raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
-    if not len(tokens) < len(request.prompt) + request.max_tokens <= context_length:
-        raise InvalidRequestError("max_tokens must leave a token to make, and fit the context.")
-    if request.sampling.temperature > MAX_TEMPERATURE:
+    checks.check_request(request, vocab_size, context_length)
+    sampling = request.sampling
+    # To vLLM, what was generated is a part of the prompt.
+    if request.generated and (
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.json_schema is not None
+    ):
+        raise InvalidRequestError(
+            "vLLM cannot resume an answer that has a presence penalty, a frequency penalty or a "
+            "JSON schema. Send the request again from its start."
+        )
+    if sampling.temperature > MAX_TEMPERATURE:
         raise InvalidRequestError(f"temperature must be {MAX_TEMPERATURE:g} or less on this model.")
 
 
@@ -29,7 +35,7 @@ def to_prompt(request: Request) -> Any:
     return tokens_input([*request.prompt, *request.generated], cache_salt=salt)
 
 
-def to_sampling_params(request: Request, vocab_size: int) -> Any:
+def to_sampling_params(request: Request, vocab_size: int, structured_outputs: Any) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     sampling = request.sampling
@@ -40,6 +46,12 @@ def to_sampling_params(request: Request, vocab_size: int) -> Any:
         top_p=sampling.top_p,
         seed=sampling.seed % 2**63,  # to vLLM, -1 means no seed
         logprobs=sampling.logprobs or 0,  # always, since nothing else shows a NaN
+        prompt_logprobs=sampling.prompt_logprobs,  # vLLM then reads nothing from its prefix cache
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        logit_bias=dict(sampling.logit_bias) or None,
+        structured_outputs=structured_outputs,
         stop_token_ids=sorted(request.stop_token_ids),
         ignore_eos=True,
         detokenize=False,
@@ -47,14 +59,27 @@ def to_sampling_params(request: Request, vocab_size: int) -> Any:
     )
 
 
-def to_output(completion: Any, num_alternatives: int | None) -> Output:
-    if completion.finish_reason not in (None, "stop", "length"):
-        raise LorafleetError(f"vLLM ended the request: {completion.finish_reason}.")
+def to_output(result: Any, request: Request, is_first: bool) -> Output:
+    completion, sampling = result.outputs[0], request.sampling
     tokens = tuple(
-        _to_token(token_id, logprobs, num_alternatives)
+        _to_token(token_id, logprobs, sampling.logprobs)
         for token_id, logprobs in zip(completion.token_ids, completion.logprobs or (), strict=True)
     )
-    return Output(tokens, completion.finish_reason)
+    if completion.finish_reason == "error" and sampling.json_schema is not None:
+        raise InvalidRequestError(CANNOT_GO_ON)
+    if completion.finish_reason not in (None, "stop", "length"):
+        raise LorafleetError(f"vLLM ended the request: {completion.finish_reason}.")
+    if not is_first or sampling.prompt_logprobs is None:
+        return Output(tokens, completion.finish_reason)
+    return Output(tokens, completion.finish_reason, _to_prompt_tokens(result, request))
+
+
+def _to_prompt_tokens(result: Any, request: Request) -> tuple[Token, ...]:
+    if len(result.prompt_logprobs or ()) != len(request.prompt) + len(request.generated):
+        raise LorafleetError("vLLM left out some of the prompt's log-probabilities. Try again.")
+    first, *rest = request.prompt
+    pairs = zip(rest, result.prompt_logprobs[1:], strict=False)  # leaves out what was generated
+    return Token(first), *(_to_token(*pair, request.sampling.prompt_logprobs) for pair in pairs)
 
 
 def _to_token(token_id: int, logprobs: dict[int, Any], num_alternatives: int | None) -> Token:

@@ -8,6 +8,8 @@ from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from deployments.engines.vllm import raw_logprobs
+
 logger = logging.getLogger(__name__)
 
 # A worker imports this module before it builds its model. Gaudi's vLLM is older, and keeps its own.
@@ -16,7 +18,11 @@ if current_platform.device_type != "hpu":
     ModelRegistry.register_model("Phi3ForCausalLM", "deployments.engines.vllm.fused_models:Phi3")
 
 
-class CheckedLoads:
+class Extension:
+    def keep_logprobs_raw(self: Any) -> bool:
+        """Returns whether this worker's model runner allows it."""
+        return raw_logprobs.install(self.model_runner)
+
     def load_checked(self: Any, name: str, lora_id: int, path: str) -> tuple[str | None, float]:
         """`add_lora`. Returns what went wrong, if anything, and the seconds that it took.
 

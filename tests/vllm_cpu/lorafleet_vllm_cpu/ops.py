@@ -84,6 +84,21 @@ def gumbel_sample(logits, requests, temperatures, seeds, positions, apply_temper
     return torch.from_numpy(scores.argmax(-1))
 
 
+def apply_logit_bias(logits, requests, _positions, _num_allowed, _allowed, counts, ids, biases, *_):
+    """The engine asks for neither allowed ids nor a least length."""
+    for row, request in zip(logits, requests.tolist(), strict=True):
+        count = counts[request]
+        row[ids[request, :count].long()] += biases[request, :count]
+
+
+def next_prompt_tokens(num_tokens, starts, requests, computed, tokens):
+    following = torch.zeros(num_tokens, dtype=torch.int64)
+    for request, start, end in _spans(requests, starts):
+        known = tokens[request, int(computed[request]) + 1 :][: end - start]
+        following[start : start + len(known)] = known
+    return following
+
+
 REPLACEMENTS = {
     "cpu_attn_get_scheduler_metadata": new_attention_plans,
     "gather_block_table_cpu": gather_block_table,
@@ -93,4 +108,6 @@ REPLACEMENTS = {
     "combine_sampled_and_draft_tokens_cpu": feed_back_sampled_tokens,
     "post_update_cpu": record_step,
     "gumbel_sample_cpu": gumbel_sample,
+    "apply_logit_bias_cpu": apply_logit_bias,
+    "get_prompt_logprobs_token_ids_cpu": next_prompt_tokens,
 }

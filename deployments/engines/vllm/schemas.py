@@ -1,0 +1,42 @@
+"""Gets a request's JSON schema ready for vLLM, away from the event loop."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from deployments.engines.constraint import COMPILING_THREADS
+from deployments.engines.contract import Request
+from deployments.engines.json_schema import to_grammar
+from deployments.engines.vllm import schema_backend
+from deployments.engines.vllm.core import Core
+from lorafleet.errors import InvalidRequestError
+
+
+class Schemas:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._checker = ThreadPoolExecutor(COMPILING_THREADS, "lorafleet-schemas")
+        self._are_logprobs_raw = False
+
+    async def prepare(self, request: Request) -> Any:
+        """vLLM's StructuredOutputsParams, or None for a request without a schema."""
+        from vllm.sampling_params import StructuredOutputsParams
+
+        if (schema := request.sampling.json_schema) is None:
+            return None
+        loop = asyncio.get_running_loop()
+        grammar = await loop.run_in_executor(self._checker, to_grammar, schema)
+        if request.sampling.logprobs is not None:
+            await self._keep_logprobs_raw()
+        return StructuredOutputsParams(json=schema_backend.wrap(grammar, request.stop_token_ids))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._checker.shutdown)
+
+    async def _keep_logprobs_raw(self) -> None:
+        if not self._are_logprobs_raw:
+            self._are_logprobs_raw = all(await self._core.call_ranks("keep_logprobs_raw"))
+        if not self._are_logprobs_raw:
+            raise InvalidRequestError(
+                "This pool cannot report log-probabilities under a JSON schema. Drop one of them."
+            )
