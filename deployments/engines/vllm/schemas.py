@@ -20,14 +20,14 @@ class Schemas:
 
     async def prepare(self, request: Request) -> Any:
         """vLLM's StructuredOutputsParams, or None for a request without a schema."""
-        from vllm.sampling_params import StructuredOutputsParams
-
         if (schema := request.sampling.json_schema) is None:
             return None
         loop = asyncio.get_running_loop()
         grammar = await loop.run_in_executor(self._checker, to_grammar, schema)
         if request.sampling.logprobs is not None:
             await self._keep_logprobs_raw()
+        from vllm.sampling_params import StructuredOutputsParams
+
         return StructuredOutputsParams(json=schema_backend.wrap(grammar, request.stop_token_ids))
 
     async def close(self) -> None:

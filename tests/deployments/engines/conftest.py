@@ -25,4 +25,4 @@ def pytest_terminal_summary(terminalreporter):
                 f"{max(within):.2f}, median {statistics.median(within):.2f}."
             )
         above = ", ".join(f"{ratio:.1f}" for ratio in error_ratios if ratio > LARGEST_RATIO)
-        terminalreporter.line(f"Above it, as the three deliberate mistakes must be: {above}.")
+        terminalreporter.line(f"Above it, as the four deliberate mistakes must be: {above}.")
