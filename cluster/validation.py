@@ -30,4 +30,10 @@ def checking_a_request() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise InvalidRequestError(explain(error)) from None
+        raise InvalidRequestError(explain(error), param=_param(error)) from None
+
+
+def _param(error: ValidationError) -> str | None:
+    """The first wrong field, as in `messages[0].role`."""
+    steps = (f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in error.errors()[0]["loc"])
+    return "".join(steps).removeprefix(".") or None

@@ -48,12 +48,16 @@ class Sandbox:
         self._call("check", [template], self._limits.run_s)
 
     def render(
-        self, template: str, special_tokens: dict[str, str], messages: list[dict[str, str]]
+        self,
+        template: str,
+        special_tokens: dict[str, str],
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
     ) -> str:
         """The prompt that asks for the chat's next message."""
         chat = {"messages": messages, "add_generation_prompt": True}
-        variables = special_tokens | chat | {"tools": None, "documents": None}
-        length = len(json.dumps(messages, ensure_ascii=False))
+        variables = special_tokens | chat | {"tools": tools, "documents": None}
+        length = len(json.dumps([messages, tools], ensure_ascii=False))
         max_length = 2 * (MAX_TEMPLATE_BYTES + length)
         (text,) = self._call("render", [template, variables, max_length], self._seconds(length))
         return text.decode()

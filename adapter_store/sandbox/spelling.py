@@ -33,12 +33,14 @@ class Spelling:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         """As `Tokenizer.decode` does."""
         shown = (ORDINARY,) if skip_special_tokens else (ORDINARY, SPECIAL)
-        tokens = [
-            self._text[self._offsets[i] : self._offsets[i + 1]].decode()
-            for i in ids
-            if i < len(self._kinds) and self._kinds[i] in shown
-        ]
+        tokens = [self.piece(i) for i in ids if i < len(self._kinds) and self._kinds[i] in shown]
         return str(self._decoder.decode(tokens)) if self._decoder else " ".join(tokens)
+
+    def piece(self, token_id: int) -> str:
+        """The token as the vocabulary has it, or nothing."""
+        if token_id >= len(self._kinds):
+            return ""
+        return self._text[self._offsets[token_id] : self._offsets[token_id + 1]].decode()
 
 
 def take_apart(tokenizer: Tokenizer) -> list[bytes]:

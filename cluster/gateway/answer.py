@@ -1,8 +1,11 @@
-"""An engine's tokens, as the text that the caller sees."""
-
-from collections.abc import Sequence
+"""An engine's tokens, as the text and the calls that the caller sees."""
 
 from cluster.gateway.codec import Codec, Detokenizer
+from cluster.gateway.echo import Echo
+from cluster.gateway.logprobs import logprob_message
+from cluster.gateway.request import Options
+from cluster.gateway.stops import Stops
+from cluster.gateway.tools.readers import Reader
 from deployments.engines.contract import Output, Request, Token
 from lorafleet.v1 import inference_pb2 as pb
 
@@ -10,56 +13,61 @@ FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENG
 
 
 class Answer:
-    def __init__(self, request: Request, codec: Codec, stop: Sequence[str]) -> None:
-        self._request = request
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        codec: Codec,
+        options: Options,
+        reader: Reader,
+        echo: Echo | None = None,
+    ) -> None:
+        self.request = request
+        self._index = index
         self._codec = codec
-        self._stop = stop
-        self._detokenizer = Detokenizer(codec, request.prompt)
-        self._unsent = ""  # text that may yet turn out to begin a stop string
+        self._options = options
+        self._reader = reader
+        self._echo = echo
+        self._detokenizer = Detokenizer(codec, request.prompt, reader.markers)
+        self._stops = Stops(options.stop)
         self._num_tokens = 0
+        self._num_characters = 0
 
-    def add(self, output: Output) -> pb.Generation:
+    async def add(self, output: Output) -> pb.Generation:
         """The next part. It has a finish reason if the answer ends here."""
-        part = pb.Generation()
+        part = pb.Generation(index=self._index)
+        if self._echo and not self._num_tokens:
+            part.MergeFrom(await self._echo.part(output.prompt))
+            self._num_characters = len(part.text)
+        if self._options.max_tokens == 0:
+            return self._finish(part, "length")
         for token in output.tokens:
-            part.token_ids.append(token.id)
-            self._num_tokens += 1
-            if token.logprob is not None:
-                part.logprobs.append(self._logprob(token))
-            if token.id not in self._request.stop_token_ids:
-                self._unsent += self._detokenizer.add(token.id)
-            if self._stop_index() is not None:
+            self._add_token(part, token)
+            if self._stops.is_reached or self._reader.is_done:
                 return self._finish(part, "stop")
         if output.finish_reason:
-            self._unsent += self._detokenizer.rest()
-            return self._finish(part, output.finish_reason)
-        safe = self._safe_length()
-        part.text, self._unsent = self._unsent[:safe], self._unsent[safe:]
+            self._add_text(part, self._detokenizer.rest())
+            return self._finish(part, "stop" if self._stops.is_reached else output.finish_reason)
         return part
+
+    def _add_token(self, part: pb.Generation, token: Token) -> None:
+        part.token_ids.append(token.id)
+        self._num_tokens += 1
+        if token.logprob is not None:
+            part.logprobs.append(logprob_message(self._codec.spell, token, self._num_characters))
+        if token.id not in self.request.stop_token_ids:
+            self._add_text(part, self._detokenizer.add(token.id))
+
+    def _add_text(self, part: pb.Generation, text: str) -> None:
+        self._num_characters += len(text)
+        self._reader.read(self._stops.add(text), part)
 
     def _finish(self, part: pb.Generation, reason: str) -> pb.Generation:
-        end = self._stop_index()
-        part.text = self._unsent[:end]
-        part.finish_reason = FINISH_REASONS[reason if end is None else "stop"]
-        part.usage.prompt_tokens = len(self._request.prompt)
+        self._reader.read(self._stops.rest(), part)
+        self._reader.finish(part)
+        has_called = reason == "stop" and self._reader.num_calls
+        part.finish_reason = pb.FINISH_REASON_TOOL_CALLS if has_called else FINISH_REASONS[reason]
+        is_prompts_first = self._index % self._options.n == 0
+        part.usage.prompt_tokens = len(self.request.prompt) if is_prompts_first else 0
         part.usage.output_tokens = self._num_tokens
         return part
-
-    def _stop_index(self) -> int | None:
-        return min((self._unsent.find(s) for s in self._stop if s in self._unsent), default=None)
-
-    def _safe_length(self) -> int:
-        longest = max(map(len, self._stop), default=0)
-        for start in range(max(len(self._unsent) - longest, 0), len(self._unsent)):
-            if any(stop.startswith(self._unsent[start:]) for stop in self._stop):
-                return start
-        return len(self._unsent)
-
-    def _logprob(self, token: Token) -> pb.TokenLogprob:
-        top = [self._logprob(Token(token_id, logprob)) for token_id, logprob in token.top]
-        return pb.TokenLogprob(
-            token_id=token.id,
-            text=self._codec.spell(token.id),
-            logprob=token.logprob or 0.0,
-            top=top,
-        )

@@ -1,19 +1,18 @@
 """Prompts to token ids, and token ids back to text."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from adapter_store.records import TextFormat
 from cluster.gateway.request import Chat, Prompt
+from cluster.gateway.token_bytes import UNFINISHED, token_bytes
 from lorafleet.errors import InvalidRequestError
 
-UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 MAX_UNTOLD = 16  # tokens; without a bound, each step would decode a whole run of them again
 
 
@@ -30,8 +29,16 @@ class Codec:
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._decode(token_ids, skip_special_tokens=True)
 
-    def spell(self, token_id: int) -> str:
-        return self._decode([token_id], skip_special_tokens=False)
+    def spell(self, token_id: int) -> bytes:
+        """A token may be only part of a character."""
+        text = self._decode([token_id], skip_special_tokens=False)
+        return token_bytes(self._piece(token_id), text)
+
+    async def render(self, chat: Chat) -> str:
+        return await asyncio.to_thread(self._render, chat)
+
+    async def spells_as_its_base(self) -> bool:
+        return True
 
     async def _encode(self, prompt: str | Chat) -> list[int]:
         if isinstance(prompt, str):
@@ -44,6 +51,9 @@ class Codec:
     def _decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         return str(self.tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
+    def _piece(self, token_id: int) -> str:
+        return self.tokenizer.id_to_token(token_id) or ""
+
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch call lets go of the GIL.
         (encoding,) = self.tokenizer.encode_batch_fast(
@@ -53,22 +63,26 @@ class Codec:
 
     def _template_for(self, chat: Chat) -> str:
         if not chat.messages:
-            raise InvalidRequestError("The chat has no messages. Send at least one.")
+            raise InvalidRequestError("The chat has no messages. Send one.", param="messages")
         if self.text.chat_template is None:
             raise InvalidRequestError("This model has no chat template. Send a text prompt.")
         return self.text.chat_template
 
     def _render(self, chat: Chat) -> str:
         variables: dict[str, Any] = self.text.special_tokens
+        template = self._template_for(chat)
+        tools: Any = chat.tools
         try:
             rendered = render_jinja_template(
                 [chat.messages],
-                chat_template=self._template_for(chat),
+                tools=tools,
+                chat_template=template,
                 add_generation_prompt=True,
                 **variables,
             )
-        except TemplateError as error:
-            raise InvalidRequestError(f"The model's chat template refused: {error}") from None
+        except Exception as error:  # an odd tool can make it raise anything
+            message = f"The model's chat template refused: {error}"
+            raise InvalidRequestError(message, param="messages") from None
         return str(rendered[0][0])
 
 
@@ -78,14 +92,20 @@ class Detokenizer:
     A token's text depends on its neighbours, so each is decoded together with those just before.
     """
 
-    def __init__(self, codec: Codec, prompt: Sequence[int]) -> None:
+    def __init__(self, codec: Codec, prompt: Sequence[int], markers: Collection[str] = ()) -> None:
+        """Special tokens are left out, unless they are among the `markers`."""
         self._codec = codec
+        self._markers = {marker.encode() for marker in markers}
         tails = (list(prompt[-length:]) for length in range(4, 9))
         self._told = next((t for t in tails if not codec.decode(t).startswith(UNFINISHED)), [])
         self._untold: list[int] = []
         self._owed = ""  # an unfinished character at the end of the told tokens, not yet sent
 
     def add(self, token_id: int) -> str:
+        if self._markers and (spelt := self._codec.spell(token_id)) in self._markers:
+            text = self.rest()
+            self._told, self._untold, self._owed = [token_id], [], ""
+            return text + spelt.decode()
         self._untold.append(token_id)
         text = self.rest()
         is_unfinished = text.endswith(UNFINISHED)

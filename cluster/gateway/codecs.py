@@ -36,6 +36,7 @@ class _Blob:
 class _OwnTokenizer:
     file: IO[bytes]  # for sandboxes to load; deleted once no cache or request holds this
     spelling: Spelling
+    agrees_with: dict[Tokenizer, bool] = field(default_factory=dict)  # by a base's tokenizer
 
 
 class Codecs:
@@ -85,6 +86,18 @@ class _TenantCodec(Codec):
     tenant: str
     context_length: int
 
+    async def render(self, chat: Chat) -> str:
+        return await self.sandboxes.run(self.tenant, lambda box: self._render_in(box, chat))
+
+    async def spells_as_its_base(self) -> bool:
+        """Whether the base's ordinary tokens mean the same here. It may have added others."""
+        if (own := self.own) is None:
+            return True
+        if self.tokenizer not in own.agrees_with:
+            agrees = await asyncio.to_thread(_agree, own.spelling, self.tokenizer)
+            own.agrees_with[self.tokenizer] = agrees
+        return own.agrees_with[self.tokenizer]
+
     async def _encode(self, prompt: str | Chat) -> list[int]:
         if self.own is None and isinstance(prompt, str):
             return await super()._encode(prompt)
@@ -95,12 +108,18 @@ class _TenantCodec(Codec):
             return super()._decode(token_ids, skip_special_tokens)
         return self.own.spelling.decode(token_ids, skip_special_tokens)
 
+    def _piece(self, token_id: int) -> str:
+        return self.own.spelling.piece(token_id) if self.own else super()._piece(token_id)
+
+    def _render_in(self, sandbox: Sandbox, chat: Chat) -> str:
+        template = self._template_for(chat)
+        with _blaming("chat template"):
+            return sandbox.render(template, self.text.special_tokens, chat.messages, chat.tools)
+
     def _encode_in(self, sandbox: Sandbox, prompt: str | Chat) -> list[int]:
         is_text = isinstance(prompt, str)
         if isinstance(prompt, Chat):
-            template = self._template_for(prompt)
-            with _blaming("chat template"):
-                prompt = sandbox.render(template, self.text.special_tokens, prompt.messages)
+            prompt = self._render_in(sandbox, prompt)
         if self.own is None:
             return self._tokenize(prompt, add_special_tokens=False)
         with _blaming("tokenizer"):
@@ -111,6 +130,12 @@ class _TenantCodec(Codec):
                 "tokens. Shorten the prompt."
             )
         return ids.tolist()
+
+
+def _agree(own: Spelling, base: Tokenizer) -> bool:
+    special = {i for i, token in base.get_added_tokens_decoder().items() if token.special}
+    ids = [i for i in range(base.get_vocab_size()) if i not in special]
+    return bool(own.decode(ids, skip_special_tokens=True) == base.decode_batch([ids])[0])
 
 
 def _encodes_as(own: TextFormat, base: TextFormat) -> bool:

@@ -1,16 +1,32 @@
 """A generation request, as both protocols hand it over."""
 
-from dataclasses import dataclass
-from typing import Annotated
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import from_json
 
 MAX_BODY_BYTES = 4 << 20
+MAX_ANSWERS = 128
+
+Json = dict[str, Any]
+
+
+def _parsed(value: object) -> object:
+    return from_json(value or "{}", allow_inf_nan=False) if isinstance(value, str) else value
+
+
+JsonObject = Annotated[Json, BeforeValidator(_parsed)]  # which may come as text
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, str]]  # each with a role and content
+    """In the form that transformers gives to chat templates."""
+
+    messages: list[Json]
+    tools: list[Json] | None = None
 
 
 Prompt = str | Chat | list[int]
@@ -29,8 +45,16 @@ class Mix(Checked):
     adapters: list[ScaledAdapter] = Field([], max_length=16)
 
 
-class Options(Mix):
-    max_tokens: int | None = Field(None, ge=1)  # None: until the context is full
+class Tool(Checked):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str = ""
+    parameters: JsonObject = {}  # a schema. Empty: it takes no arguments
+
+
+class CommonOptions(Mix):
+    """Those that gRPC and OpenAI's API spell alike."""
+
+    max_tokens: int | None = Field(None, ge=0)  # None: until the context is full
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int | None = Field(None, ge=-1)  # 0 and -1 mean all, as other servers have it
     top_p: float = Field(1.0, gt=0, le=1)
@@ -39,3 +63,33 @@ class Options(Mix):
     logprobs: int | None = Field(None, ge=0, le=20)
     ignore_eos: bool = False
     explain: bool = False
+    n: int = Field(1, ge=1, le=MAX_ANSWERS)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    echo: bool = False
+    parallel_tool_calls: bool = True
+    user: str = Field("", max_length=256)
+
+
+class Options(CommonOptions):
+    json_schema: JsonObject | None = None
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Order:
+    """Each of its prompts gets `options.n` answers."""
+
+    model: str
+    prompts: Sequence[Prompt]
+    options: Options
+    is_streamed: bool
+    id: str = field(default_factory=new_request_id)

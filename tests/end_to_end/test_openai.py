@@ -60,8 +60,8 @@ def test_models(api):
 def test_errors_arrive_as_openais_own(api):
     with pytest.raises(openai.NotFoundError):
         api.chat.completions.create(model="nobody", messages=MESSAGES, stream=True)
-    with pytest.raises(openai.BadRequestError, match="frequency_penalty: Not supported"):
-        api.chat.completions.create(messages=MESSAGES, frequency_penalty=1, **GREEDY)
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort: Not supported"):
+        api.chat.completions.create(messages=MESSAGES, reasoning_effort="high", **GREEDY)
 
 
 @pytest.mark.parametrize(

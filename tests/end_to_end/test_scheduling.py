@@ -83,7 +83,7 @@ async def complete(http, model, length=1):
     reply = await http.post("/v1/completions", json=body | {"ignore_eos": True, "explain": True})
     assert reply.status_code == 200, reply.text
     assert reply.json()["usage"]["completion_tokens"] == length
-    return reply.json()["route"]
+    return reply.json()["served"]["route"]
 
 
 @asynccontextmanager

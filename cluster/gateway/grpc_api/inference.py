@@ -3,16 +3,23 @@
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
-from adapter_store.tenants import Grant
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.grpc_api.calls import Context, granted
-from cluster.gateway.inference import Generating, Inference
-from cluster.gateway.request import Chat, Options, Prompt
+from cluster.gateway.inference import Inference
+from cluster.gateway.messages import Message, chat_of
+from cluster.gateway.request import Options, Order, Prompt
 from cluster.gateway.wire import given
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceServicer
+
+TOOL_CHOICES = {
+    pb.TOOL_CHOICE_UNSPECIFIED: "auto",
+    pb.TOOL_CHOICE_AUTO: "auto",
+    pb.TOOL_CHOICE_NONE: "none",
+    pb.TOOL_CHOICE_REQUIRED: "required",
+}
 
 
 class InferenceService(InferenceServiceServicer):
@@ -22,26 +29,31 @@ class InferenceService(InferenceServiceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with granted(self._auth, context, "infer") as grant:
-            generating = await self._start(grant, request)
-            return pb.GenerateResponse(generations=[await generating.whole()])
+            generating = await self._inference.start(grant, _order(request, is_streamed=False))
+            return pb.GenerateResponse(generations=await generating.whole())
 
     async def StreamGenerate(
         self, request: pb.StreamGenerateRequest, context: Context
     ) -> AsyncIterator[pb.Generation]:
         async with granted(self._auth, context, "infer") as grant:
-            generating = await self._start(grant, request)
+            generating = await self._inference.start(grant, _order(request, is_streamed=True))
             async with aclosing(generating.parts) as parts:
                 async for part in parts:
                     yield part
 
-    async def _start(
-        self, grant: Grant, request: pb.GenerateRequest | pb.StreamGenerateRequest
-    ) -> Generating:
-        lists = {"stop": list(request.options.stop), "adapters": list(map(given, request.adapters))}
-        with checking_a_request():
-            options = Options.model_validate(given(request.options) | lists)
-        prompt = _prompt(next(iter(request.prompts), pb.Prompt()))
-        return await self._inference.start(grant, request.model, prompt, options)
+
+def _order(request: pb.GenerateRequest | pb.StreamGenerateRequest, is_streamed: bool) -> Order:
+    options = request.options
+    fields = given(options) | {
+        "adapters": list(map(given, request.adapters)),
+        "stop": list(options.stop),
+        "logit_bias": dict(options.logit_bias),
+        "tools": list(map(given, options.tools)),
+        "tool_choice": TOOL_CHOICES.get(options.tool_choice),
+    }
+    with checking_a_request():
+        prompts = list(map(_prompt, request.prompts))
+        return Order(request.model, prompts, Options.model_validate(fields), is_streamed)
 
 
 def _prompt(prompt: pb.Prompt) -> Prompt:
@@ -51,5 +63,13 @@ def _prompt(prompt: pb.Prompt) -> Prompt:
         case "tokens":
             return list(prompt.tokens.ids)
         case "chat":
-            return Chat([{"role": m.role, "content": m.content} for m in prompt.chat.messages])
-    raise InvalidRequestError("The request has no prompt. Send text, a chat or token ids.")
+            return chat_of(list(map(_message, prompt.chat.messages)))
+    raise InvalidRequestError("A prompt is unset. Send text, a chat or token ids.", param="prompts")
+
+
+def _message(message: pb.Message) -> Message:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    return Message.model_validate(given(message) | {"tool_calls": calls})

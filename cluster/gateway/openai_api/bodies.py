@@ -1,38 +1,60 @@
 """Request bodies. A parameter that we do not apply is refused, unless it changes nothing."""
 
-from typing import Any, Literal
+from abc import abstractmethod
+from typing import Any
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from cluster.gateway.request import Chat, Options, Prompt
+from cluster.gateway.messages import chat_of
+from cluster.gateway.openai_api.chat_fields import (
+    ChatMessage,
+    FunctionTool,
+    ResponseFormat,
+    ToolChoice,
+)
+from cluster.gateway.request import CommonOptions, Json, Options, Order, Prompt
 from lorafleet.errors import InvalidRequestError
 
 # Clients send these whether or not their user set them.
 HARMLESS_AT: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
+    "suffix": ("",),
+    "stop": ("",),
     "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto",),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
     "store": (False,),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "skip_special_tokens": (True,),
 }
-ALWAYS_HARMLESS = {"user", "metadata"}
+# Labels, and hints about speed.
+ALWAYS_HARMLESS = {
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+}
 
 
 class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Body(Options):
+class Body(CommonOptions):
     model: str
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    max_completion_tokens: int | None = Field(None, ge=1)
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     @model_validator(mode="before")
     @classmethod
@@ -47,70 +69,57 @@ class Body(Options):
             and not (name == "logprobs" and value is False)  # which is not the same as 0
         }
 
-    def to_options(self) -> Options:
-        return self
+    def to_order(self, request_id: str) -> Order:
+        options = Options.model_validate(self._options())
+        return Order(self.model, self._prompts(), options, self.stream, request_id)
+
+    @abstractmethod
+    def _prompts(self) -> list[Prompt]: ...
+
+    def _options(self) -> Json:
+        return {name: getattr(self, name) for name in CommonOptions.model_fields} | {
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "json_schema": self.response_format.to_schema(),
+        }
 
 
 class CompletionBody(Body):
-    prompt: str | list[int]
-    max_tokens: int = Field(16, ge=1)
+    prompt: list[str | list[int]]
+    max_tokens: int = Field(16, ge=0)
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        are_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not (isinstance(prompt, str) or are_ids):
-            raise ValueError("Send one text, or one list of token ids")
-        return prompt
+    def _listed(cls, prompt: Any) -> Any:
+        prompts = [prompt] if _is_prompt(prompt) else prompt
+        if not (isinstance(prompts, list) and all(map(_is_prompt, prompts))):
+            raise ValueError("Send a text, a list of token ids, or a list of either")
+        return prompts
 
-    def to_prompt(self) -> Prompt:
-        return self.prompt
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel, extra="forbid"):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalise(cls, fields: Any) -> Any:
-        """Clients send a reply back as they got it, with its empty fields."""
-        if not isinstance(fields, dict):
-            return fields
-        if isinstance(text := fields.get("content"), str):
-            fields = fields | {"content": [{"type": "text", "text": text}]}
-        return {name: value for name, value in fields.items() if value not in (None, [])}
+    def _prompts(self) -> list[Prompt]:
+        return list(self.prompt)
 
 
 class ChatBody(Body):
-    messages: list[Message]
-    max_completion_tokens: int | None = Field(None, ge=1)
+    messages: list[ChatMessage]
     top_logprobs: int = Field(0, ge=0, le=20)  # here `logprobs` says only whether
+    tools: list[FunctionTool] = Field([], max_length=128)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
 
-    def to_options(self) -> Options:
+    def _prompts(self) -> list[Prompt]:
+        return [chat_of(self.messages)]
+
+    def _options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs to be true.")
-        return self.model_copy(
-            update={
-                "max_tokens": self.max_completion_tokens or self.max_tokens,
-                "logprobs": self.top_logprobs if self.logprobs else None,
-            }
-        )
+            raise InvalidRequestError(
+                "top_logprobs needs logprobs to be true.", param="top_logprobs"
+            )
+        return super()._options() | {
+            "logprobs": self.top_logprobs if self.logprobs else None,
+            "tools": [tool.function for tool in self.tools],
+            **self.tool_choice.to_options(),
+        }
 
-    def to_prompt(self) -> Prompt:
-        return Chat(
-            [
-                {
-                    "role": "system" if message.role == "developer" else message.role,
-                    "content": "\n".join(part.text for part in message.content),
-                }
-                for message in self.messages
-            ]
-        )
+
+def _is_prompt(prompt: object) -> bool:
+    are_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+    return are_ids or isinstance(prompt, str)

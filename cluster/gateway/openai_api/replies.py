@@ -1,56 +1,64 @@
-"""Answers and errors, in OpenAI's shapes."""
+"""Answers, in OpenAI's shapes."""
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
 from cluster.gateway.openai_api.bodies import Body, ChatBody
-from lorafleet.errors import LorafleetError
+from cluster.gateway.openai_api.logprobs import chat_logprobs, completion_logprobs
+from cluster.gateway.request import Json
 from lorafleet.v1 import inference_pb2 as pb
 
-Json = dict[str, Any]
-
-FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error"}
+FINISH_REASONS = {
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 class Replies:
     """Writes one request's reply, whole or as chunks."""
 
-    def __init__(self, body: Body, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, body: Body, prompt_ids: Sequence[Sequence[int]]) -> None:
         self._body = body
         self._is_chat = isinstance(body, ChatBody)
-        self._prompt_ids = prompt_ids
+        self._prompt_ids = prompt_ids  # for each answer
         self._created = int(time.time())
-        self._is_first = True
-        self._text_offset = 0
+        self._served: dict[int, pb.Served] = {}  # of the answers that have begun
+        self._num_calls = [0] * len(prompt_ids)
+        self._usage = pb.Usage()
 
-    def whole(self, answer: pb.Generation) -> Json:
-        return self.chunk(answer) | {"usage": _usage(answer)}
+    def whole(self, answers: Sequence[pb.Generation]) -> Json:
+        choices = list(map(self._choice, answers))
+        if len(choices) > 1:  # each may have gone to another replica
+            for index, choice in enumerate(choices):
+                choice["served"] = _served(self._served[index])
+        extras = {"usage": self._total_usage(), "served": _served(self._served[0])}
+        return self._envelope(answers[0], choices) | self._chat_prompt_ids() | extras
+
+    def opening_chunks(self, first: pb.Generation) -> list[Json]:
+        """The `openai` package's helpers need a chat's choices to appear in order."""
+        choice = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        chunks = [
+            self._envelope(first, [{"index": index, "logprobs": None} | choice])
+            for index in range(len(self._prompt_ids) if self._is_chat else 0)
+        ]
+        if chunks:
+            chunks[0] |= self._chat_prompt_ids()
+        return chunks
 
     def chunk(self, part: pb.Generation) -> Json:
-        choice = self._chat_choice(part) if self._is_chat else self._completion_choice(part)
-        choice |= {"index": 0, "finish_reason": FINISH_REASONS.get(part.finish_reason)}
-        reply = self._envelope(part) | {"choices": [choice]}
-        if self._body.return_token_ids:
-            choice["token_ids"] = list(part.token_ids)
-            if self._is_first:
-                (reply if self._is_chat else choice)["prompt_token_ids"] = self._prompt_ids
-        if part.served.HasField("route"):
-            reply["route"] = MessageToDict(
-                part.served.route,
-                preserving_proto_field_name=True,
-                always_print_fields_with_no_presence=True,
-            )
-        self._is_first = False
-        return reply
+        chunk = self._envelope(part, [self._choice(part)])
+        if part.finish_reason:
+            chunk["served"] = _served(self._served[part.index])
+        return chunk
 
-    def usage_chunk(self, last: pb.Generation) -> Json:
-        return self._envelope(last) | {"choices": [], "usage": _usage(last)}
+    def closing_chunks(self, last: pb.Generation) -> list[Json]:
+        chunk = self._envelope(last, []) | {"usage": self._total_usage()}
+        return [chunk] if self._body.stream_options.include_usage else []
 
-    def _envelope(self, part: pb.Generation) -> Json:
+    def _envelope(self, part: pb.Generation, choices: list[Json]) -> Json:
         prefix, kind = "cmpl", "text_completion"
         if self._is_chat:
             prefix, kind = "chatcmpl", "chat.completion" + (".chunk" if self._body.stream else "")
@@ -59,55 +67,63 @@ class Replies:
             "object": kind,
             "created": self._created,
             "model": part.model,
-        } | ({"quantization": part.served.quantization} if part.served.quantization else {})
+            "choices": choices,
+        } | ({"usage": None} if self._body.stream_options.include_usage else {})
 
-    def _chat_choice(self, part: pb.Generation) -> Json:
-        message = ({"role": "assistant"} if self._is_first else {}) | {"content": part.text}
-        content = [
-            _token(token) | {"top_logprobs": [_token(other) for other in token.top]}
-            for token in part.logprobs
-        ]
+    def _choice(self, part: pb.Generation) -> Json:
+        choice: Json = {"index": part.index}
+        if self._is_chat:
+            key = "delta" if self._body.stream else "message"
+            choice |= {key: self._message(part), "logprobs": chat_logprobs(part)}
+        else:
+            choice |= {"text": part.text, "logprobs": completion_logprobs(part)}
+        if self._body.return_token_ids:
+            choice["token_ids"] = list(part.token_ids)
+            if not self._is_chat and part.index not in self._served:
+                choice["prompt_token_ids"] = self._prompt_ids[part.index]
+        self._note(part)
+        return choice | {"finish_reason": FINISH_REASONS.get(part.finish_reason)}
+
+    def _message(self, part: pb.Generation) -> Json:
+        message: Json = {"content": part.text}
+        if not self._body.stream:
+            message |= {"role": "assistant", "refusal": None}
+        if part.tool_calls:
+            message["content"] = part.text or None
+            message["tool_calls"] = [
+                _call(call) | ({"index": index} if self._body.stream else {})
+                for index, call in enumerate(part.tool_calls, self._num_calls[part.index])
+            ]
+        return message
+
+    def _note(self, part: pb.Generation) -> None:
+        self._num_calls[part.index] += len(part.tool_calls)
+        if part.finish_reason or part.index not in self._served:  # the first has the route
+            self._served.setdefault(part.index, pb.Served()).MergeFrom(part.served)
+        if part.finish_reason:
+            self._usage.prompt_tokens += part.usage.prompt_tokens
+            self._usage.output_tokens += part.usage.output_tokens
+
+    def _chat_prompt_ids(self) -> Json:
+        is_wanted = self._is_chat and self._body.return_token_ids
+        return {"prompt_token_ids": self._prompt_ids[0]} if is_wanted else {}
+
+    def _total_usage(self) -> Json:
         return {
-            "delta" if self._body.stream else "message": message,
-            "logprobs": {"content": content} if content else None,
+            "prompt_tokens": self._usage.prompt_tokens,
+            "completion_tokens": self._usage.output_tokens,
+            "total_tokens": self._usage.prompt_tokens + self._usage.output_tokens,
         }
 
-    def _completion_choice(self, part: pb.Generation) -> Json:
-        offsets = []
-        for token in part.logprobs:
-            offsets.append(self._text_offset)
-            self._text_offset += len(token.text)
-        logprobs = {
-            "tokens": [token.text for token in part.logprobs],
-            "token_logprobs": [token.logprob for token in part.logprobs],
-            # Reversed, so that the likeliest wins where two tokens are spelt alike.
-            "top_logprobs": [
-                {t.text: t.logprob for t in token.top[::-1]} for token in part.logprobs
-            ],
-            "text_offset": offsets,
-        }
-        return {"text": part.text, "logprobs": logprobs if offsets else None}
+
+def _call(call: pb.ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def error_reply(error: LorafleetError) -> Json:
-    kind = "server_error" if error.http_status >= 500 else "invalid_request_error"
-    return {
-        "error": {
-            "message": str(error),
-            "type": ERROR_TYPES.get(error.http_status, kind),
-            "param": None,
-            "code": error.reason.lower(),
-        }
-    }
-
-
-def _usage(last: pb.Generation) -> Json:
-    return {
-        "prompt_tokens": last.usage.prompt_tokens,
-        "completion_tokens": last.usage.output_tokens,
-        "total_tokens": last.usage.prompt_tokens + last.usage.output_tokens,
-    }
-
-
-def _token(token: pb.TokenLogprob) -> Json:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+def _served(served: pb.Served) -> Json:
+    fields = MessageToDict(
+        served, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+    fields["tier"] = served.tier and fields["tier"].removeprefix("TIER_").lower()
+    return {name: value or None for name, value in fields.items()}

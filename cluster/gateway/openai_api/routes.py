@@ -1,27 +1,28 @@
 """The HTTP routes."""
 
-import asyncio
-import json
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing
-from typing import Any
+from collections.abc import Callable
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from adapter_store.catalog import Catalog
+from adapter_store.records import Version
+from adapter_store.tenants import Grant
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.directory import Directory
 from cluster.gateway.failures import for_the_caller
-from cluster.gateway.inference import Generating, Inference
+from cluster.gateway.inference import Inference
 from cluster.gateway.openai_api.bodies import Body, ChatBody, CompletionBody
-from cluster.gateway.openai_api.replies import Json, Replies, error_reply
-from cluster.gateway.request import MAX_BODY_BYTES
+from cluster.gateway.openai_api.errors import error_response, no_route_response
+from cluster.gateway.openai_api.request_ids import RequestIds
+from cluster.gateway.openai_api.responding import AnswerResponse
+from cluster.gateway.request import MAX_BODY_BYTES, Json
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError, LorafleetError
-from lorafleet.v1.inference_pb2 import Generation
 
 
 class OpenAiApi:
@@ -43,10 +44,12 @@ class OpenAiApi:
                 Route("/v1/completions", self._completions, methods=["POST"]),
                 Route("/v1/chat/completions", self._chat, methods=["POST"]),
                 Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._model),  # a base's id has a slash
                 Route("/healthz", self._healthz),
                 Route("/readyz", self._readyz),
             ],
-            exception_handlers={LorafleetError: _error_response},
+            middleware=[Middleware(RequestIds)],
+            exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
         )
 
     async def _completions(self, request: Request) -> Response:
@@ -55,34 +58,29 @@ class OpenAiApi:
     async def _chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody)
 
-    async def _generate(self, request: Request, kind: type[CompletionBody | ChatBody]) -> Response:
+    async def _generate(self, request: Request, kind: type[Body]) -> Response:
         with for_the_caller():
-            grant = await self._auth.grant(request.headers.get("authorization"), "infer")
+            grant = await self._grant(request)
             with checking_a_request():
                 body = kind.model_validate_json(await _read_body(request))
-            prompt, options = body.to_prompt(), body.to_options()
-            generating = await self._inference.start(grant, body.model, prompt, options)
-            return await _while_connected(request, _respond(body, generating))
+                order = body.to_order(request.scope["request_id"])
+            return AnswerResponse(body, await self._inference.start(grant, order))
 
     async def _models(self, request: Request) -> Response:
         with for_the_caller():
-            grant = await self._auth.grant(request.headers.get("authorization"), "infer")
+            grant = await self._grant(request)
             versions = await self._catalog.current_versions(grant.tenant)
-        bases = [
-            {"id": base_id, "object": "model", "created": 0, "owned_by": "lorafleet"}
-            for base_id in self._directory.sources
-        ]
-        adapters = [
-            {
-                "id": version.name,
-                "object": "model",
-                "created": int(version.created.timestamp()),
-                "owned_by": grant.tenant,
-                "parent": version.content.base,
-            }
-            for version in versions
-        ]
+        bases = list(map(_base_entry, self._directory.sources))
+        adapters = [_adapter_entry(version.name, version) for version in versions]
         return JSONResponse({"object": "list", "data": bases + adapters})
+
+    async def _model(self, request: Request) -> Response:
+        if not (name := request.path_params["name"]):
+            return await self._models(request)
+        with for_the_caller():
+            grant = await self._grant(request)
+            version = (await self._directory.resolve(grant.tenant, name)).version
+        return JSONResponse(_adapter_entry(name, version) if version else _base_entry(name))
 
     async def _healthz(self, request: Request) -> Response:
         return PlainTextResponse("ok\n")
@@ -91,6 +89,9 @@ class OpenAiApi:
         if self._is_ready():
             return PlainTextResponse("ready\n")
         return PlainTextResponse("no replica is running\n", status_code=503)
+
+    async def _grant(self, request: Request) -> Grant:
+        return await self._auth.grant(request.headers.get("authorization"), "infer")
 
 
 async def _read_body(request: Request) -> bytes:
@@ -105,47 +106,15 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """Starlette notices a lost client only once a stream has begun."""
-    responding = asyncio.create_task(work)
-    disconnected = asyncio.ensure_future(request.receive())  # the body has been read
-    try:
-        await asyncio.wait([responding, disconnected], return_when=asyncio.FIRST_COMPLETED)
-        return responding.result() if responding.done() else Response(status_code=499)
-    finally:
-        responding.cancel()
-        disconnected.cancel()
+def _base_entry(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "lorafleet"}
 
 
-async def _respond(body: Body, generating: Generating) -> Response:
-    replies = Replies(body, generating.prompt_ids)
-    if not body.stream:
-        return JSONResponse(replies.whole(await generating.whole()))
-
-    async def events(part: Generation) -> AsyncIterator[str]:
-        try:
-            with for_the_caller():
-                async with aclosing(generating.parts) as parts:
-                    yield _event(replies.chunk(part))
-                    async for part in parts:
-                        yield _event(replies.chunk(part))
-        except LorafleetError as error:
-            yield _event(error_reply(error))
-            return
-        if body.stream_options.include_usage:
-            yield _event(replies.usage_chunk(part))
-        yield "data: [DONE]\n\n"
-
-    first = await anext(generating.parts)  # until it comes, a failure can still set the status
-    headers = {"cache-control": "no-cache"}
-    return StreamingResponse(events(first), media_type="text/event-stream", headers=headers)
-
-
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    assert isinstance(error, LorafleetError)
-    headers = {"www-authenticate": "Bearer"} if error.http_status == 401 else None
-    return JSONResponse(error_reply(error), error.http_status, headers)
+def _adapter_entry(name: str, version: Version) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(version.created.timestamp()),
+        "owned_by": version.content.tenant,
+        "parent": version.content.base,
+    }

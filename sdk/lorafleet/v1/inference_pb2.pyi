@@ -390,7 +390,7 @@ class GenerationOptions(google.protobuf.message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
-    """Default: as many as the context has room for."""
+    """Default: as many as the context has room for. 0 is only for `echo`."""
     temperature: builtins.float
     """0 is greedy. Default: 1."""
     top_k: builtins.int
@@ -406,7 +406,7 @@ class GenerationOptions(google.protobuf.message.Message):
     explain: builtins.bool
     """Say in `served.route` why the request went where it did."""
     n: builtins.int
-    """How many answers each prompt gets. Default: 1."""
+    """How many answers each prompt gets. Default: 1. A request may ask for 128 in all."""
     presence_penalty: builtins.float
     """Taken from the logit of each token that the answer has had. From -2 to 2."""
     frequency_penalty: builtins.float
@@ -560,9 +560,15 @@ class TokenLogprob(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
+    UTF8_FIELD_NUMBER: builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: builtins.int
     token_id: builtins.int
     text: builtins.str
     logprob: builtins.float
+    utf8: builtins.bytes
+    """The token's bytes. They may be part of a character, which `text` shows as U+FFFD."""
+    text_offset: builtins.int
+    """Where the token begins in the whole answer's text, in characters. Not set in `top`."""
     @property
     def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
         """The likeliest tokens at this position, likeliest first."""
@@ -574,8 +580,10 @@ class TokenLogprob(google.protobuf.message.Message):
         text: builtins.str = ...,
         logprob: builtins.float = ...,
         top: collections.abc.Iterable[global___TokenLogprob] | None = ...,
+        utf8: builtins.bytes = ...,
+        text_offset: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "text", b"text", "token_id", b"token_id", "top", b"top"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "text", b"text", "text_offset", b"text_offset", "token_id", b"token_id", "top", b"top", "utf8", b"utf8"]) -> None: ...
 
 global___TokenLogprob = TokenLogprob
 

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from adapter_store.records import TextFormat
 from cluster.gateway.answer import Answer
 from cluster.gateway.codec import MAX_UNTOLD, Codec
-from cluster.gateway.request import Chat
+from cluster.gateway.request import Chat, Options
+from cluster.gateway.tools.readers import Reader
 from deployments.engines.contract import Output, Request, Token
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import inference_pb2 as pb
@@ -45,15 +48,19 @@ def ids(codec, text):
     return codec.tokenizer.encode(text).ids
 
 
-def stream(codec, prompt, token_ids, stop=(), size=1):
-    answer, parts = Answer(Request("r", "t", None, tuple(prompt), 99), codec, stop), []
-    for start in range(0, len(token_ids), size):
-        tokens = tuple(map(Token, token_ids[start : start + size]))
-        parts.append(
-            answer.add(Output(tokens, "length" if start + size >= len(token_ids) else None))
-        )
-        if parts[-1].finish_reason:
-            break
+def stream(codec, prompt, token_ids, stop=(), size=1, reader=None, ending="length"):
+    request = Request("r", "t", None, tuple(prompt), 99)
+    answer, parts = Answer(0, request, codec, Options(stop=stop), reader or Reader()), []
+
+    async def run():
+        for start in range(0, len(token_ids), size):
+            tokens = tuple(Token(i, -1.0) for i in token_ids[start : start + size])
+            is_last = start + size >= len(token_ids)
+            parts.append(await answer.add(Output(tokens, ending if is_last else None)))
+            if parts[-1].finish_reason:
+                break
+
+    asyncio.run(run())
     return parts
 
 
@@ -66,6 +73,8 @@ TEXTS = st.text("ab é字👋", min_size=1, max_size=12)
 def test_parts_join_into_the_text_and_never_cut_a_character(codec, prompt, text, size):
     parts = stream(codec, ids(codec, prompt), ids(codec, text), size=size)
     assert "".join(part.text for part in parts) == text
+    tokens = [token for part in parts for token in part.logprobs]
+    assert b"".join(token.utf8 for token in tokens) == text.encode()
 
 
 @settings(derandomize=True, deadline=None)

@@ -6,45 +6,89 @@ from cluster.gateway.openai_api.bodies import ChatBody, CompletionBody
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError
 
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+
+
+def order(kind, **fields):
+    with checking_a_request():
+        return kind.model_validate_json(json.dumps({"model": "m"} | fields)).to_order("r")
+
 
 def chat(**fields):
-    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]} | fields
-    with checking_a_request():
-        return ChatBody.model_validate_json(json.dumps(body))
+    return order(ChatBody, **{"messages": [{"role": "user", "content": "Hi"}]} | fields)
+
+
+def calling(arguments, **extras):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "tool_calls": [call | extras]}
 
 
 def test_parameters_that_change_nothing_are_accepted():
-    assert chat(n=1, presence_penalty=0.0, user="u", seed=None, tools=[], stop=None) == chat()
+    labels = {"metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
+    defaults = {"n": 1, "best_of": 1, "seed": None, "tools": [], "stop": None, "store": False}
+    assert chat(response_format={"type": "text"}, **labels, **defaults) == chat()
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [{"n": 2}, {"logit_bias": {"1": 5}}, {"tools": [{}]}, {"temprature": 0}, {"top_logprobs": 2}],
+    ("param", "fields"),
+    [
+        ("best_of", {"best_of": 2}),
+        ("temprature", {"temprature": 0}),
+        ("min_p", {"min_p": 0.1}),
+        ("functions", {"functions": [{"name": "f"}]}),
+        ("modalities", {"modalities": ["text", "audio"]}),
+        ("json_schema", {"json_schema": {}}),
+        ("top_logprobs", {"top_logprobs": 2}),
+        ("n", {"n": 129}),
+        ("user", {"user": "u" * 257}),
+        ("logit_bias.1", {"logit_bias": {"1": 101}}),
+        ("tools[0].function", {"tools": [{}]}),
+        ("tools[0].type", {"tools": [{"type": "custom", "function": {"name": "f"}}]}),
+        ("tool_choice", {"tool_choice": "function"}),
+        ("tool_choice.type", {"tool_choice": "any"}),
+        ("response_format", {"response_format": {"type": "json_schema"}}),
+        ("messages[0].role", {"messages": [{"role": "function", "content": ""}]}),
+        ("messages[0].content", {"messages": [{"role": "user", "content": [IMAGE]}]}),
+        ("messages[0].audio", {"messages": [{"role": "assistant", "audio": {"id": "1"}}]}),
+        ("messages[0].tool_calls[0].function.arguments", {"messages": [calling("{")]}),
+        ("messages[0].tool_calls[0].function.arguments", {"messages": [calling("[]")]}),
+    ],
 )
-def test_parameters_that_would_change_the_answer_are_refused_by_name(fields):
-    with pytest.raises(InvalidRequestError, match=next(iter(fields))):
-        chat(**fields).to_options()
+def test_what_cannot_be_applied_is_refused_by_name(param, fields):
+    with pytest.raises(InvalidRequestError, match=next(iter(fields))) as error:
+        chat(**fields)
+    assert error.value.param == param
 
 
 def test_other_spellings():
-    parts = [{"type": "text", "text": "Hi"}]
-    assert chat(messages=[{"role": "user", "content": parts}]).to_prompt() == chat().to_prompt()
-    options = chat(max_completion_tokens=5, stop="x", logprobs=True).to_options()
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
+    (prompt,) = chat(messages=[{"role": "developer", "content": parts}]).prompts
+    assert prompt.messages == [{"role": "system", "content": "Be\nbrief"}]
+    options = chat(max_completion_tokens=5, stop="x", logprobs=True, user="ann").options
     assert (options.max_tokens, options.stop, options.logprobs) == (5, ["x"], 0)
+    assert options.user == "ann"
 
 
-def test_a_message_may_carry_only_empty_extras():
-    reply = {"role": "assistant", "content": "", "refusal": None, "tool_calls": []}
-    assert chat(messages=[reply]).to_prompt().messages == [{"role": "assistant", "content": ""}]
-    with pytest.raises(InvalidRequestError, match="tool_calls"):
-        chat(messages=[reply | {"tool_calls": [{"id": "1"}]}])
+def test_a_reply_can_be_sent_back_as_it_came():
+    reply = {"role": "assistant", "content": "", "refusal": None, "tool_calls": [], "parsed": {}}
+    result = {"role": "tool", "content": "7", "tool_call_id": "1"}
+    call = {"type": "function", "id": "1", "function": {"name": "f", "arguments": {"a": None}}}
+    (prompt,) = chat(messages=[reply, calling('{"a": null}', index=0), result]).prompts
+    assert prompt.messages == [
+        {"role": "assistant", "content": ""},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        result,
+    ]
 
 
 @pytest.mark.parametrize(("sent", "meant"), [(False, None), (0, 0), (3, 3)])
 def test_a_completions_logprobs(sent, meant):
-    assert CompletionBody(model="m", prompt="Hi", logprobs=sent).logprobs == meant
+    assert order(CompletionBody, prompt="Hi", logprobs=sent).options.logprobs == meant
 
 
-@pytest.mark.parametrize(("sent", "meant"), [(["Hi"], "Hi"), ([[1, 2]], [1, 2]), ([1], [1])])
-def test_a_list_of_one_prompt(sent, meant):
-    assert CompletionBody(model="m", prompt=sent).to_prompt() == meant
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [("Hi", ["Hi"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]])],
+)
+def test_one_prompt_or_several(sent, meant):
+    assert order(CompletionBody, prompt=sent).prompts == meant

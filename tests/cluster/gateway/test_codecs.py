@@ -88,7 +88,9 @@ async def assert_agrees(codec, oracle):
     assert await codec.encode(TEXT) == oracle.encode(TEXT)
     assert await codec.encode(ids) == ids
     assert codec.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
-    assert [codec.spell(i) for i in ids] == [oracle.decode([i]) for i in ids]
+    spelt = [codec.spell(i) for i in ids]
+    assert [each.decode(errors="replace") for each in spelt] == [oracle.decode([i]) for i in ids]
+    assert b"".join(spelt).decode() == oracle.decode(ids)
 
 
 async def test_the_bases_own_text_starts_no_worker(codecs, base):
@@ -120,7 +122,7 @@ async def test_tokenizers_are_shared_by_digest_and_bounded(
         for text in texts[1:]:
             await codecs.get("acme", base, text)
         # This tenant's area is empty, so only the cache can answer.
-        assert (await codecs.get("other", base, texts[-1])).spell(320) == "<3>"
+        assert (await codecs.get("other", base, texts[-1])).spell(320) == b"<3>"
         gc.collect()
         assert len(list(tmp_path.glob("lorafleet-*"))) == 3
         assert await in_use.encode("<0>") == [1, 320]

@@ -53,6 +53,6 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
         SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None))),
     )
     body = CompletionBody(model="b", prompt="Hi")
-    answer = await (await inference.start(ADMIN, "b", "Hi", body)).whole()
+    (answer,) = await (await inference.start(ADMIN, body.to_order("r"))).whole()
     assert answer.served.quantization == (named or "")
-    assert Replies(body, []).whole(answer).get("quantization") == named
+    assert Replies(body, [[]]).whole([answer])["served"]["quantization"] == named

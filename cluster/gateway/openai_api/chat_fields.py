@@ -1,0 +1,107 @@
+"""The objects inside a body: messages, tools and formats, as OpenAI's clients write them."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from cluster.gateway.messages import Call, Function, Message
+from cluster.gateway.request import Checked, Json, JsonObject, Tool
+
+
+class Lenient(Checked):
+    """Clients send a reply back as they got it: with empty fields, and some of their own."""
+
+    ignored: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_rest(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {k: v for k, v in fields.items() if v not in (None, []) and k not in cls.ignored}
+
+
+class CalledFunction(Function, Lenient):
+    ignored = ("parsed_arguments",)
+
+
+class ChatCall(Call, Lenient):
+    ignored = ("index", "type")
+    function: CalledFunction
+
+
+class ChatMessage(Message, Lenient):
+    ignored = ("parsed",)
+    role: Literal["system", "user", "assistant", "tool"]
+    tool_calls: Sequence[ChatCall] = ()
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _developer_is_system(cls, role: Any) -> Any:
+        return "system" if role == "developer" else role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+
+class Definition(Tool, Lenient):
+    ignored = ("strict",)
+
+
+class FunctionTool(Checked):
+    type: Literal["function"] = "function"
+    function: Definition
+
+
+class Named(Checked):
+    name: str = Field(min_length=1)
+
+
+class ToolChoice(Checked):
+    type: Literal["auto", "none", "required", "function"]
+    function: Named | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_word(cls, choice: Any) -> Any:
+        return {"type": choice} if isinstance(choice, str) else choice
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.type == "function") != bool(self.function):
+            raise ValueError('Force a tool with {"type": "function", "function": {"name": ...}}')
+        return self
+
+    def to_options(self) -> Json:
+        return {"forced_tool": self.function.name} if self.function else {"tool_choice": self.type}
+
+
+class NamedSchema(Lenient):
+    ignored = ("name", "description", "strict")
+    value: JsonObject = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError('Send {"type": "json_schema", "json_schema": {"schema": ...}}')
+        return self
+
+    def to_schema(self) -> Json | None:
+        if self.json_schema:
+            return self.json_schema.value
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+def _text_of(part: object) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise ValueError('Only text is supported. Send parts like {"type": "text", "text": "Hello"}')

@@ -1,0 +1,142 @@
+"""Checks a request against its model, and turns it into an engine's request for each answer."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass, replace
+
+from cluster.gateway.answer import Answer
+from cluster.gateway.codec import Codec
+from cluster.gateway.directory import Model
+from cluster.gateway.echo import Echo
+from cluster.gateway.request import MAX_ANSWERS, Chat, Options, Order
+from cluster.gateway.tools.form import form_of
+from deployments.engines.contract import Request, Sampling
+from lorafleet.errors import ContextLengthError, InvalidRequestError
+
+AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
+MAX_PROMPT_LOGPROBS = 500_000  # in one reply, alternatives included
+
+
+@dataclass(frozen=True)
+class Plan:
+    order: Order
+    model: Model
+    prompt_lengths: list[int]  # an answer's prompt is at `index // n`
+    answers: list[Answer]
+
+    def model_for(self, answer: Answer) -> Model:
+        """With only the pools that have room for it."""
+        request, model = answer.request, self.model
+        wanted = self.order.options.max_tokens or min(request.max_tokens, AMPLE_TOKENS)
+        length = len(request.prompt) + wanted
+        pools = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
+        return replace(model, pools=pools)
+
+
+async def make_plan(tenant: str, model: Model, codec: Codec, order: Order) -> Plan:
+    options = order.options
+    _check(order, model)
+    form = await form_of(order, codec)
+    sampling = _sampling(options, model, form.schema)
+    stop_token_ids = frozenset(() if options.ignore_eos else model.text.stop_token_ids)
+    lengths: list[int] = []
+    answers: list[Answer] = []
+    for prompt in order.prompts:
+        ids = tuple(await codec.encode(form.shown_in(prompt)))
+        max_tokens = _max_tokens(ids, model, options)
+        lengths.append(len(ids))
+        echo = Echo(codec, prompt if isinstance(prompt, str) else ids) if options.echo else None
+        for place in range(options.n):
+            request = Request(
+                id=f"{order.id}-{len(answers)}",
+                tenant=tenant,
+                digest=model.content.digest if model.content else None,
+                prompt=ids,
+                max_tokens=max_tokens,
+                sampling=replace(sampling, seed=_seed(options.seed, place)),
+                stop_token_ids=stop_token_ids,
+            )
+            answers.append(Answer(len(answers), request, codec, options, form.reader(), echo))
+    _check_prompt_logprobs(sum(lengths) * options.n, sampling)
+    return Plan(order, model, lengths, answers)
+
+
+def _check(order: Order, model: Model) -> None:
+    options = order.options
+    if not order.prompts:
+        raise InvalidRequestError("The request has no prompt. Send at least one.", param="prompt")
+    if (count := len(order.prompts) * options.n) > MAX_ANSWERS:
+        raise InvalidRequestError(
+            f"The request asks for {count} answers, and the limit is {MAX_ANSWERS}. Lower n, or "
+            "send fewer prompts at a time.",
+            param="n" if options.n > 1 else "prompt",
+        )
+    if options.echo and any(isinstance(prompt, Chat) for prompt in order.prompts):
+        raise InvalidRequestError("echo is not for a chat. Send text or token ids.", param="echo")
+    if options.max_tokens == 0 and not options.echo:
+        raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
+    _check_ids("logit_bias", tuple(options.logit_bias), model)
+
+
+def _check_ids(param: str, ids: tuple[int, ...], model: Model) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
+        raise InvalidRequestError(
+            f"The {param} has a token id outside the vocabulary of {model.label}, which runs "
+            f"from 0 to {model.vocab_size - 1}.",
+            param=param,
+        )
+
+
+def _check_prompt_logprobs(num_tokens: int, sampling: Sampling) -> None:
+    top = sampling.prompt_logprobs
+    if top is not None and (count := num_tokens * (1 + top)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"With echo, the reply would hold {count:,} log-probabilities of prompts, and the "
+            f"limit is {MAX_PROMPT_LOGPROBS:,}. Lower logprobs, or send fewer prompts at a time.",
+            param="logprobs",
+        )
+
+
+def _max_tokens(prompt: tuple[int, ...], model: Model, options: Options) -> int:
+    """At least 1, since an engine reports a prompt's log-probabilities with its first token."""
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty. Send at least one token.", param="prompt")
+    _check_ids("prompt", prompt, model)
+    context = max(pool.context_for(model.base) for pool in model.pools)
+    room, least = context - len(prompt), options.max_tokens or 1
+    if room < least:
+        remedy = f", or set max_tokens to {room} or less" if room > 0 else ""
+        raise ContextLengthError(
+            f"The prompt's {len(prompt)} tokens and the answer's {least} exceed the context of "
+            f"{context} tokens. Shorten the prompt{remedy}.",
+            param="max_tokens" if room > 0 else "prompt",
+        )
+    return room if options.max_tokens is None else least
+
+
+def _sampling(options: Options, model: Model, schema: str | None) -> Sampling:
+    top_k = options.top_k or 0
+    return Sampling(
+        temperature=options.temperature,
+        top_k=top_k if 0 < top_k < model.vocab_size else None,
+        top_p=options.top_p,
+        logprobs=options.logprobs,
+        prompt_logprobs=options.logprobs if options.echo else None,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        repetition_penalty=options.repetition_penalty,
+        logit_bias=tuple(options.logit_bias.items()),
+        json_schema=schema,
+    )
+
+
+def _seed(seed: int | None, place: int) -> int:
+    """A prompt's first answer is the one that it would get alone.
+
+    The others' seeds are hashed: `seed + place` would repeat the answers of the next seed.
+    """
+    if seed is None:
+        return secrets.randbits(63)
+    if place == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed}/{place}".encode()).digest()[:8], signed=True)
