@@ -105,7 +105,7 @@ class BuiltinEngine(Engine[Adapter]):
 
     async def close(self) -> None:
         self._failure = self._failure or "The engine has been closed."
-        self._fail_streams()
+        self._fail_streams(self._failure)
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
         await asyncio.to_thread(self._packer.shutdown)
@@ -136,7 +136,7 @@ class BuiltinEngine(Engine[Adapter]):
         except BaseException as error:
             logger.exception("The engine's loop crashed.")
             self._failure = f"The engine crashed: {error!r}"
-            self._post(self._fail_streams)
+            self._post(partial(self._fail_streams, self._failure))
         finally:
             self._kernels.close()
 
@@ -159,9 +159,9 @@ class BuiltinEngine(Engine[Adapter]):
             if stream := self._streams.get(result.sequence):
                 stream.put(result.outcome)
 
-    def _fail_streams(self) -> None:
+    def _fail_streams(self, reason: str) -> None:
         for stream in self._streams.values():
-            stream.put(UnavailableError(self._failure))
+            stream.put(UnavailableError(reason))
 
 
 def _warm_up(model: Model) -> None:

@@ -56,8 +56,9 @@ class Model:
         unrated: list[tuple[int, Sequence]] = []  # by row
         for chunk in chunks:
             sequence = chunk.sequence
-            for position in sequence.unrated(chunk.end):
-                unrated.append((len(token_ids) + position - chunk.start, sequence))
+            if sequence.rated:
+                offset = len(token_ids) - chunk.start
+                unrated += ((offset + at, sequence) for at in sequence.unrated(chunk.end))
             token_ids += sequence.tokens[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
             adapters += map(sequence.adapter_at, range(chunk.start, chunk.end))

@@ -11,7 +11,7 @@ from deployments.engines.builtin.pages import PageAllocator
 from deployments.engines.builtin.sampler import Logits, sample
 from deployments.engines.builtin.scheduler import Scheduler
 from deployments.engines.builtin.sequence import Sequence
-from deployments.engines.contract import Output
+from deployments.engines.contract import Output, Token
 from lorafleet.errors import LorafleetError
 
 # Enough to keep the kernels at full speed. More would lengthen the pause that a new prompt causes.
@@ -71,16 +71,21 @@ class Runner:
 
 
 def _next_output(sequence: Sequence, logits: Logits) -> Output:
-    prompt, sequence.rated = tuple(sequence.rated), []  # only the first output has it
-    for position, token in enumerate(prompt):
-        if isnan(token.logprob or 0):
-            raise _not_finite(sequence, position)
+    prompt = _take_prompt(sequence) if sequence.rated else ()
     position = len(sequence.tokens)
     if not np.isfinite(logits).all():
         raise _not_finite(sequence, position)
     steered = sequence.steering.apply(logits) if sequence.steering else None
     token = sample(logits, sequence.request.sampling, position, steered)
     return Output((token,), sequence.append(token.id), prompt)
+
+
+def _take_prompt(sequence: Sequence) -> tuple[Token, ...]:
+    prompt, sequence.rated = tuple(sequence.rated), []  # only the first output has it
+    for position, token in enumerate(prompt):
+        if isnan(token.logprob or 0):
+            raise _not_finite(sequence, position)
+    return prompt
 
 
 def _not_finite(sequence: Sequence, position: int) -> LorafleetError:

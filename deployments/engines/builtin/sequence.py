@@ -35,8 +35,6 @@ class Sequence:
 
     def unrated(self, end: int) -> range:
         """The positions before `end` whose logits `rate_next` has yet to be given."""
-        if not self.rated:
-            return range(0)
         return range(len(self.rated) - 1, min(end, len(self.request.prompt) - 1))
 
     def rate_next(self, logits: Logits) -> None:
