@@ -10,7 +10,7 @@ import hashlib
 import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -46,9 +46,9 @@ class Blobs:
                 f"{cause}"
             ) from None
 
-    async def put(self, area: str, file: Path) -> str:
+    async def put(self, area: str, file: Path, digest: str | None = None) -> str:
         """Store a file durably, and return its digest. Storing it again mends a damaged copy."""
-        digest = await asyncio.to_thread(_digest, file)
+        digest = digest or await asyncio.to_thread(digest_of, file)
         with _answering("store a file"):
             await obstore.put_async(self._store, f"{area}/{digest}", file)
             if isinstance(self._store, LocalStore) and self._store.prefix:
@@ -79,7 +79,8 @@ class Blobs:
     async def delete(self, area: str, digests: Iterable[str]) -> None:
         with _answering("delete a file"):
             for digest in set(digests):
-                await obstore.delete_async(self._store, f"{area}/{digest}")
+                with suppress(FileNotFoundError):
+                    await obstore.delete_async(self._store, f"{area}/{digest}")
 
 
 def open_store(location: str, options: Any) -> ObjectStore:
@@ -110,7 +111,7 @@ def _answering(action: str) -> Iterator[None]:
         raise UnavailableError(f"The blob store could not {action}: {cause}.") from error
 
 
-def _digest(file: Path) -> str:
+def digest_of(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 

@@ -1,20 +1,47 @@
-"""The durable catalog: pinned bases, and each tenant's adapters with their versions.
+"""Reads the durable catalog: pinned bases, and each tenant's adapters. `releases` changes those.
 
 bases                        hash: id -> Base
 tenant:T:adapters            sorted set of names, for paging
-tenant:T:adapter:NAME        hash: version:N -> Version, digest:D -> N, alias:A -> Alias
+tenant:T:adapter:NAME        hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}
 tenant:T:last_numbers        hash: name -> its highest version number. Outlives the adapter.
 tenant:T:push:NAME           Push, expiring
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pydantic import TypeAdapter
 
 from adapter_store.database import Database, key
 from adapter_store.names import DEFAULT_ALIAS, FullName, Reference
-from adapter_store.records import Alias, Base, Content, Origin, Push, Version
+from adapter_store.paging import Page, PageRequest, every, page_of_names
+from adapter_store.records import Alias, Base, Push, Version
 
 PUSH_KEPT_S = 24 * 3600
+ALIASES = TypeAdapter(dict[str, Alias])
+
+Split = Sequence[tuple[Version, float]]  # each with its share of the traffic
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    aliases: dict[str, Alias]
+    versions: dict[int, Version]  # oldest first. In a page, only those that an alias points at
+
+    @property
+    def current(self) -> Version | None:
+        alias = self.aliases.get(DEFAULT_ALIAS)
+        return self.versions.get(alias.main) if alias else None
+
+    @property
+    def newest(self) -> Version:
+        return self.versions[max(self.versions)]
+
+
+def adapter_key(tenant: str, name: str) -> str:
+    return key("tenant", tenant, "adapter", name)
 
 
 class Catalog:
@@ -30,99 +57,73 @@ class Catalog:
         stored = await self._database.hget(key("bases"), base_id)
         return Base.model_validate_json(stored) if stored else None
 
-    async def add_version(
-        self, name: str, content: Content, origin: Origin, warnings: Sequence[str] = ()
-    ) -> Version:
-        """Point the name at this content, as a new version unless an old one has its digest."""
-        adapter = _adapter_key(content.tenant, name)
-        last_numbers = key("tenant", content.tenant, "last_numbers")
-
-        async def add(pipe: Any) -> Version:
-            known = await pipe.hget(adapter, f"digest:{content.digest}")
-            version = await self._version(adapter, int(known)) if known else None
-            last_number = int(await pipe.hget(last_numbers, name) or 0)
-            pipe.multi()
-            if version is None or version.content.base != content.base:  # one model, two ids
-                version = Version(
-                    name=name,
-                    number=last_number + 1,
-                    content=content,
-                    origin=origin,
-                    warnings=tuple(warnings),
-                )
-                pipe.hset(last_numbers, name, version.number)
-                pipe.hset(adapter, f"version:{version.number}", version.model_dump_json())
-                pipe.hset(adapter, f"digest:{content.digest}", version.number)
-                pipe.zadd(key("tenant", content.tenant, "adapters"), {name: 0})
-            alias = Alias(weights={version.number: 1})
-            pipe.hset(adapter, f"alias:{DEFAULT_ALIAS}", alias.model_dump_json())
-            return version
-
-        added: Version = await self._database.transaction(add, adapter, value_from_callable=True)
-        return added
-
-    async def resolve(self, tenant: str, reference: Reference) -> Version | None:
-        adapter = _adapter_key(tenant, reference.name)
+    async def resolve(self, tenant: str, reference: Reference) -> Split:
+        """Empty if there is no such thing."""
         if isinstance(reference.selector, int):
-            return await self._version(adapter, reference.selector)
-        stored = await self._database.hget(adapter, f"alias:{reference.selector}")
-        return await self._version(adapter, _number(stored)) if stored else None
+            weights = {reference.selector: 1.0}
+        elif alias := (await self.aliases(tenant, reference.name)).get(reference.selector):
+            weights = alias.weights
+        else:
+            return []
+        stored = await self._database.hmget(adapter_key(tenant, reference.name), _fields(weights))
+        return [(version, weights[number]) for number, version in _versions(stored).items()]
 
     async def find(self, name: FullName) -> Version | None:
-        return await self._version(_adapter_key(name.tenant, name.name), name.number)
+        split = await self.resolve(name.tenant, Reference(name.name, name.number))
+        return split[0][0] if split else None
 
-    async def versions(self, tenant: str, name: str) -> list[Version]:
-        fields = await self._database.hgetall(_adapter_key(tenant, name))
+    async def aliases(self, tenant: str, name: str) -> dict[str, Alias]:
+        return _aliases(await self._database.hget(adapter_key(tenant, name), "aliases"))
+
+    async def adapter(self, tenant: str, name: str) -> Adapter | None:
+        fields = await self._database.hgetall(adapter_key(tenant, name))
         stored = [value for field, value in fields.items() if field.startswith("version:")]
-        return sorted(map(Version.model_validate_json, stored), key=lambda v: v.number)
+        return Adapter(name, _aliases(fields.get("aliases")), _versions(stored)) if stored else None
 
-    async def page(self, tenant: str, after: str, size: int) -> tuple[list[Version], str]:
-        """Current versions in order of name, and the name to go on after (empty at the end)."""
-        names = await self._database.zrangebylex(
-            key("tenant", tenant, "adapters"), f"({after}", "+", start=0, num=size + 1
-        )
-        adapters = [_adapter_key(tenant, name) for name in names[:size]]
+    async def page(self, tenant: str, wanted: PageRequest) -> Page[Adapter]:
+        names = await page_of_names(self._database, key("tenant", tenant, "adapters"), wanted)
+        return Page(await self.summaries(tenant, names.items), names.next_token)
+
+    async def summaries(self, tenant: str, names: Sequence[str]) -> list[Adapter]:
+        """Those that exist, as a page has them."""
         async with self._database.pipeline(transaction=False) as pipe:
-            for adapter in adapters:
-                pipe.hget(adapter, f"alias:{DEFAULT_ALIAS}")
-            for adapter, alias in zip(adapters, await pipe.execute(), strict=True):
-                if alias:  # else deleted since the names were read
-                    pipe.hget(adapter, f"version:{_number(alias)}")
-            versions = [Version.model_validate_json(v) for v in await pipe.execute() if v]
-        return versions, names[size - 1] if len(names) > size else ""
+            for name in names:
+                pipe.hget(adapter_key(tenant, name), "aliases")
+            found = zip(names, await pipe.execute(), strict=True)
+            aliases = {name: _aliases(stored) for name, stored in found if stored}
+            for name, by_name in aliases.items():
+                numbers = {number for alias in by_name.values() for number in alias.weights}
+                # HMGET needs a field, and no version has the number 0.
+                pipe.hmget(adapter_key(tenant, name), _fields(numbers or [0]))
+            versions = map(_versions, await pipe.execute())
+        return list(map(Adapter, aliases, aliases.values(), versions))
 
-    async def current_versions(self, tenant: str) -> list[Version]:
-        versions, after = await self.page(tenant, "", 1000)
-        while after:
-            more, after = await self.page(tenant, after, 1000)
-            versions += more
-        return versions
+    def adapters(self, tenant: str) -> AsyncIterator[Adapter]:
+        return every(partial(self.page, tenant))
 
-    async def delete(self, tenant: str, name: str) -> bool:
-        async with self._database.pipeline() as pipe:
-            pipe.delete(_adapter_key(tenant, name))
-            pipe.delete(key("tenant", tenant, "push", name))
-            pipe.zrem(key("tenant", tenant, "adapters"), name)
-            existed, *_ = await pipe.execute()
-        return bool(existed)
+    async def note_push(self, tenant: str, push: Push, keep_s: int = PUSH_KEPT_S) -> None:
+        await self._database.set(_push_key(tenant, push.name), push.model_dump_json(), ex=keep_s)
 
-    async def note_push(self, tenant: str, push: Push, keep_s: float = PUSH_KEPT_S) -> None:
-        name = key("tenant", tenant, "push", push.name)
-        await self._database.set(name, push.model_dump_json(), ex=int(keep_s))
+    async def keep_push(self, tenant: str, name: str, keep_s: int) -> None:
+        await self._database.expire(_push_key(tenant, name), keep_s, gt=True)
 
     async def last_push(self, tenant: str, name: str) -> Push | None:
-        stored = await self._database.get(key("tenant", tenant, "push", name))
+        stored = await self._database.get(_push_key(tenant, name))
         return Push.model_validate_json(stored) if stored else None
 
-    async def _version(self, adapter: str, number: int) -> Version | None:
-        stored = await self._database.hget(adapter, f"version:{number}")
-        return Version.model_validate_json(stored) if stored else None
+
+def _push_key(tenant: str, name: str) -> str:
+    return key("tenant", tenant, "push", name)
 
 
-def _adapter_key(tenant: str, name: str) -> str:
-    return key("tenant", tenant, "adapter", name)
+def _fields(numbers: Iterable[int]) -> list[str]:
+    return [f"version:{number}" for number in numbers]
 
 
-def _number(stored_alias: str) -> int:
-    (number,) = Alias.model_validate_json(stored_alias).weights
-    return number
+def _aliases(stored: str | None) -> dict[str, Alias]:
+    return ALIASES.validate_json(stored or "{}")
+
+
+def _versions(stored: Iterable[str | None]) -> dict[int, Version]:
+    versions = [Version.model_validate_json(each) for each in stored if each]
+    return {version.number: version for version in sorted(versions, key=lambda v: v.number)}

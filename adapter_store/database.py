@@ -1,9 +1,9 @@
 """The connection to Redis, and the record that says whose data it holds and in which format."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import redis
 import redis.asyncio
@@ -15,6 +15,10 @@ TIMEOUT_S = 10
 
 # redis-py types every reply as a union of its sync and async forms, which no caller can use.
 Database: TypeAlias = Any
+T = TypeVar("T")
+
+# For scripts. Redis's clock is the one that all gateways share.
+NOW = "local time = redis.call('TIME') local now = time[1] + time[2] / 1e6"
 
 
 def key(*parts: str) -> str:
@@ -41,6 +45,14 @@ async def connect(url: str) -> Database:
             "Upgrade lorafleet."
         )
     return database
+
+
+async def transaction(
+    database: Database, attempt: Callable[[Database], Awaitable[T]], *watched: str
+) -> T:
+    """`attempt` reads, calls `multi` and writes. It is run again if a watched key has changed."""
+    result: T = await database.transaction(attempt, *watched, value_from_callable=True)
+    return result
 
 
 @contextmanager

@@ -39,6 +39,19 @@ class Reference:
         name, selector = match[1], match[2] or DEFAULT_ALIAS
         return cls(name, int(selector) if selector.isdigit() else selector)
 
+    @classmethod
+    def of_alias(cls, text: str) -> "Reference":
+        reference = cls.parse(text)
+        if reference is None or isinstance(reference.selector, int):
+            raise InvalidRequestError(
+                f"{quoted(text)} cannot be an alias. Write an adapter's name, alone or followed by "
+                "@ and a name that is not all digits, as in support@canary."
+            )
+        return reference
+
+    def __str__(self) -> str:
+        return self.name if self.selector == DEFAULT_ALIAS else f"{self.name}@{self.selector}"
+
 
 @dataclass(frozen=True)
 class FullName:

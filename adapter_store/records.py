@@ -1,5 +1,6 @@
 """The catalog's vocabulary. Records are stored as JSON, so a new field needs a default."""
 
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal
@@ -7,6 +8,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, field_serializer
 
 from adapter_store.names import FullName
+
+ROLLBACKS = 16  # how far back an alias remembers
 
 
 class Record(BaseModel):
@@ -90,6 +93,11 @@ class Content(Record):
     def _in_one_order(self, features: frozenset[Feature]) -> list[Feature]:
         return sorted(features)
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The blobs that a replica makes it from."""
+        return tuple(digest for digest, _ in self.mix) or (self.digest,)
+
     def for_replicas(self) -> "Content":
         """They have no use for its template, which may be long."""
         return self.model_copy(update={"text": None})
@@ -109,6 +117,7 @@ class Version(Record):
     number: int
     content: Content
     origin: Origin
+    blobs: dict[str, int]  # digest -> bytes, of all that it keeps in its tenant's area
     warnings: tuple[str, ...] = ()
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
@@ -123,6 +132,29 @@ class Version(Record):
 
 class Alias(Record):
     weights: dict[int, float]  # version number -> its share of the requests
+    history: tuple[int, ...] = ()  # versions that once had all of them, the latest last
+
+    @classmethod
+    def after(cls, old: "Alias | None", weights: Mapping[int, float]) -> "Alias":
+        """A split is a step on the way, so a rollback never returns to one."""
+        history = old.history if old else ()
+        if old and len(old.weights) == 1:
+            history += (old.main,)
+        history = tuple(number for number in history if [number] != list(weights))
+        return cls(weights=dict(sorted(weights.items())), history=history[-ROLLBACKS:])
+
+    @property
+    def main(self) -> int:
+        return max(self.weights, key=self.weights.__getitem__)
+
+    def without(self, pruned: Collection[int]) -> "Alias":
+        history = tuple(number for number in self.history if number not in pruned)
+        return Alias(weights=self.weights, history=history)
+
+    def __str__(self) -> str:
+        if len(self.weights) == 1:
+            return str(self.main)
+        return " + ".join(f"{n} ({100 * share:.3g}%)" for n, share in self.weights.items())
 
 
 class Push(Record):

@@ -1,98 +1,139 @@
-"""Tenants and their keys. Only a key's hash is ever stored."""
+"""Tenants, with their settings and quotas.
 
-import hashlib
-import secrets
-from collections.abc import Mapping
+tenants                  sorted set of names, for paging
+tenant:T                 Tenant. It stays after deletion, so that a bill never has two owners
+tenant:T:stored_bytes    the size of the blobs that its versions name
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
-from adapter_store.database import Database, key
+from adapter_store import audit
+from adapter_store.database import Database, key, transaction
 from adapter_store.names import DEFAULT_TENANT
+from adapter_store.paging import Page, PageRequest, page_of_names
 from adapter_store.records import Record
+from lorafleet.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
 
-Scope = Literal["infer", "manage", "admin"]
+State = Literal["active", "suspended", "deleting", "deleted"]
+
+
+class Quotas(Record):
+    """None is unlimited."""
+
+    requests_per_minute: NonNegativeInt | None = None
+    tokens_per_minute: NonNegativeInt | None = None
+    concurrent_requests: NonNegativeInt | None = None
+    adapters: NonNegativeInt | None = None
+    stored_bytes: NonNegativeInt | None = None
 
 
 class Tenant(Record):
     name: str
-    weight: float = 1.0  # its share of a full fleet, against other tenants'
+    state: State = "active"
+    weight: float = Field(1.0, ge=0.01, le=100)  # its share of a full fleet, against others'
     sources: tuple[str, ...] = ()  # the buckets' prefixes under which it may push from
-    max_mixes: int = 64  # live at once
+    max_mixes: NonNegativeInt = 64  # live at once
+    quotas: Quotas = Quotas()
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
-
-class Grant(Record):
-    """What a key stands for."""
-
-    tenant: str
-    scopes: frozenset[Scope]
+    @property
+    def is_gone(self) -> bool:
+        return self.state in ("deleting", "deleted")
 
 
-ADMIN = Grant(tenant=DEFAULT_TENANT, scopes=frozenset({"infer", "manage", "admin"}))
+@dataclass(frozen=True)
+class Holdings:
+    adapters: int
+    stored_bytes: int
 
 
-def new_key() -> str:
-    return "lf-" + secrets.token_urlsafe(32)
+def tenant_key(name: str) -> str:
+    return key("tenant", name)
 
 
-def hash_key(api_key: str) -> str:
-    return hashlib.sha256(api_key.encode()).hexdigest()
+def no_tenant(name: str) -> NotFoundError:
+    return NotFoundError(f"There is no tenant {name}. See `lorafleet tenants list`.")
 
 
 class Tenants:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def names(self) -> list[str]:
-        return sorted(await self._database.hkeys(key("tenants")))
-
     async def get(self, name: str) -> Tenant | None:
-        stored = await self._database.hget(key("tenants"), name)
+        """In any state."""
+        stored = await self._database.get(tenant_key(name))
         return Tenant.model_validate_json(stored) if stored else None
 
-    async def update(self, name: str, changes: Mapping[str, Any]) -> Tenant | None:
-        async def change(pipe: Any) -> Tenant | None:
-            if not (stored := await pipe.hget(key("tenants"), name)):
-                return None
-            tenant = Tenant.model_validate_json(stored).model_copy(update=changes)
+    async def living(self, name: str) -> Tenant:
+        tenant = await self.get(name)
+        if tenant is None or tenant.is_gone:
+            raise no_tenant(name)
+        return tenant
+
+    async def page(self, wanted: PageRequest) -> Page[Tenant]:
+        names = await page_of_names(self._database, key("tenants"), wanted)
+        stored = await self._database.mget(map(tenant_key, names.items)) if names.items else []
+        return Page([Tenant.model_validate_json(each) for each in stored], names.next_token)
+
+    async def holdings(self, names: Sequence[str]) -> list[Holdings]:
+        async with self._database.pipeline(transaction=False) as pipe:
+            for name in names:
+                pipe.zcard(key("tenant", name, "adapters"))
+                pipe.get(key("tenant", name, "stored_bytes"))
+            counts = [int(count or 0) for count in await pipe.execute()]
+        return list(map(Holdings, counts[::2], counts[1::2]))
+
+    async def create(self, tenant: Tenant, actor: str) -> None:
+        async def create(pipe: Database) -> None:
+            if existing := await Tenants(pipe).get(tenant.name):
+                raise AlreadyExistsError(
+                    f"The usage of a deleted tenant is on record as {tenant.name}. Choose another "
+                    "name."
+                    if existing.is_gone
+                    else f"There is already a tenant {tenant.name}. Update it, or choose another "
+                    "name."
+                )
             pipe.multi()
-            pipe.hset(key("tenants"), name, tenant.model_dump_json())
-            return tenant
+            add_tenant(pipe, tenant)
+            settings = _differences(Tenant(name=tenant.name), tenant)
+            audit.note(pipe, tenant.name, actor, "tenant.create", tenant.name, settings)
 
-        changed: Tenant | None = await self._database.transaction(
-            change, key("tenants"), value_from_callable=True
-        )
-        return changed
+        await transaction(self._database, create, tenant_key(tenant.name))
 
-    async def admin_key_hash(self) -> str | None:
-        key_hash: str | None = await self._database.hget(key("fleet"), "admin_key")
-        return key_hash
-
-    async def add_key(self, key_hash: str, grant: Grant) -> None:
-        async with self._database.pipeline() as pipe:
-            _add_key(pipe, key_hash, grant)
-            await pipe.execute()
-
-    async def set_admin_key(self, key_hash: str) -> None:
-        """The key that was configured before this one stops working."""
-
-        async def replace(pipe: Any) -> None:
-            previous = await pipe.hget(key("fleet"), "admin_key")
+    async def update(self, name: str, change: Callable[[Tenant], Tenant], actor: str) -> Tenant:
+        async def update(pipe: Database) -> Tenant:
+            after = change(before := await Tenants(pipe).living(name))
+            if name == DEFAULT_TENANT and after.state != "active":
+                raise InvalidRequestError(
+                    f"The tenant {name} has the operator's keys, so it cannot be suspended or "
+                    "deleted."
+                )
             pipe.multi()
-            if previous:
-                pipe.hdel(key("keys"), previous)
-            pipe.hset(key("fleet"), "admin_key", key_hash)
-            _add_key(pipe, key_hash, ADMIN)
+            if after != before:
+                pipe.set(tenant_key(name), after.model_dump_json())
+                verbs = {"active": "resume", "suspended": "suspend", "deleting": "delete"}
+                verb = "update" if after.state == before.state else verbs[after.state]
+                audit.note(pipe, name, actor, f"tenant.{verb}", name, _differences(before, after))
+            return after
 
-        await self._database.transaction(replace, key("fleet"))
-
-    async def grant(self, key_hash: str) -> Grant | None:
-        stored = await self._database.hget(key("keys"), key_hash)
-        return Grant.model_validate_json(stored) if stored else None
+        return await transaction(self._database, update, tenant_key(name))
 
 
-def _add_key(pipe: Any, key_hash: str, grant: Grant) -> None:
-    pipe.hsetnx(key("tenants"), grant.tenant, Tenant(name=grant.tenant).model_dump_json())
-    pipe.hset(key("keys"), key_hash, grant.model_dump_json())
+def add_tenant(pipe: Database, tenant: Tenant) -> None:
+    """Unless it is there."""
+    pipe.set(tenant_key(tenant.name), tenant.model_dump_json(), nx=True)
+    pipe.zadd(key("tenants"), {tenant.name: 0})
+
+
+def _differences(before: Tenant, after: Tenant) -> str:
+    old, new = (
+        tenant.model_dump(mode="json", exclude={"quotas", "created", "state"})
+        | {name: "unlimited" if limit is None else limit for name, limit in tenant.quotas}
+        for tenant in (before, after)
+    )
+    return ", ".join(f"{name} {old[name]} -> {new[name]}" for name in new if new[name] != old[name])

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from adapter_store.database import Database, key
+from adapter_store.garbage import Garbage
 from adapter_store.records import Content
 
 HALF_LIFE = 10_000  # requests to a pool. Not seconds, so that a pool at zero forgets nothing
@@ -40,10 +41,10 @@ class Warmth:
             kept.append(Kept(tenant, model, int(copies)))
         return kept
 
-    async def forget(self, tenant: str, name: str) -> None:
-        """Stop keeping any version of an adapter."""
+    async def forget(self, tenant: str, name: str | None = None) -> None:
+        """Stop keeping an alias, all of an adapter, or all of a tenant's."""
         for kept in await self.kept():
-            if (kept.tenant, kept.model.partition("@")[0]) == (tenant, name):
+            if kept.tenant == tenant and name in (None, kept.model, kept.model.partition("@")[0]):
                 await self.keep(Kept(tenant, kept.model, copies=0))
 
     async def note_uses(self, pool: str, uses: Mapping[Content, int]) -> None:
@@ -57,4 +58,7 @@ class Warmth:
 
     async def hottest(self, pool: str) -> list[Content]:
         stored = await self._database.zrevrange(key("hot", pool), 0, NUM_HOTTEST - 1)
-        return [Content.model_validate_json(each) for each in stored]
+        contents = {Content.model_validate_json(each): each for each in stored}
+        if deleted := await Garbage(self._database).collected(contents):
+            await self._database.zrem(key("hot", pool), *map(contents.pop, deleted))
+        return list(contents)

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from adapter_store.tenants import new_key
+from adapter_store.keys import new_key
 from lorafleet.errors import ConfigurationError
 from lorafleet.local import key_file
 

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from lorafleet.errors import ConfigurationError
+
 
 def serve(
     model: Annotated[
@@ -27,6 +29,8 @@ def serve(
     ] = None,
     grpc_port: Annotated[int | None, Option(show_default="50051")] = None,
     http_port: Annotated[int | None, Option(show_default="8080")] = None,
+    tls_cert: Annotated[Path | None, Option(help="A PEM certificate, for both ports.")] = None,
+    tls_key: Annotated[Path | None, Option(help="Its private key.")] = None,
     config: Annotated[Path | None, Option(help="A YAML file. Flags override it.")] = None,
     ray_address: Annotated[
         str | None, Option(help="Deploy on this running Ray cluster, and return.")
@@ -41,7 +45,10 @@ def serve(
     pool_flags = {"engine": engine, "replicas": replicas, "slots": slots, "dtype": dtype}
     if engine and not config:
         pool_flags["hardware"] = local_hardware_for(engine)
-    fleet_flags = {"data_dir": data_dir, "grpc_port": grpc_port, "http_port": http_port}
+    if bool(tls_cert) != bool(tls_key):
+        raise ConfigurationError("Give --tls-cert and --tls-key together.")
+    tls = {"cert_file": tls_cert, "key_file": tls_key} if tls_cert else None
+    fleet_flags = {"data_dir": data_dir, "grpc_port": grpc_port, "http_port": http_port, "tls": tls}
     settings = load(config, model, pool_flags, fleet_flags)
     if ray_address:
         remote.run(settings, ray_address, typer.echo)

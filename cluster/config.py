@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
+from cluster.tls import Tls
 from cluster.validation import explain
 from cluster.yaml_file import read_mapping
 from deployments.setting_types import Seconds, Text
@@ -32,6 +33,7 @@ class FleetConfig(Settings):
     gateway: Gateways = Gateways.model_validate({})
     grpc_port: Port = 50051
     http_port: Port = 8080
+    tls: Tls | None = None  # for both ports
     data_dir: Path = Field(default_factory=default_data_dir)
     redis_url: str | None = Field(None, pattern="^(rediss?|unix)://", repr=False)
     blob_store: str | None = Field(None, pattern="^(s3://.|gs://.|/)")

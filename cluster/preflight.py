@@ -5,6 +5,7 @@ from collections.abc import Callable
 from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.database import Database
+from adapter_store.paging import every
 from adapter_store.records import Version
 from adapter_store.tenants import Tenants
 from cluster.config import FleetConfig
@@ -26,8 +27,9 @@ async def check(config: FleetConfig, store: Database, say: Callable[[str], None]
     sources = {source.id: source for source in config.bases}
     stranded = [
         (version, reason)
-        for tenant in await Tenants(store).names()
-        for version in await catalog.current_versions(tenant)
+        async for tenant in every(Tenants(store).page)
+        async for adapter in catalog.adapters(tenant.name)
+        for version in adapter.versions.values()
         if (reason := _why_stranded(version, sources.get(version.content.base)))
     ]
     if stranded:

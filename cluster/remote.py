@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from adapter_store import database
-from adapter_store.tenants import Tenants, hash_key
+from adapter_store.keys import FIRST_KEY, Keys, hash_key
+from adapter_store.names import DEFAULT_TENANT
 from cluster import admin_key, preflight
 from cluster.config import FleetConfig
 from cluster.telemetry import NO_TELEMETRY
@@ -62,7 +63,7 @@ async def _check(
     async with await database.connect(storage.redis_url) as store:
         if not (await store.info("persistence")).get("aof_enabled"):
             say("Redis has no append-only file, so a crash may lose pushes. Set `appendonly yes`.")
-        current = await Tenants(store).admin_key_hash()
+        current = await Keys(store).hash_of(DEFAULT_TENANT, FIRST_KEY)
         if not admin_key.configured() and current not in (None, key_hash):
             raise ConfigurationError(
                 "This fleet already has an admin key, which deploying would replace. Set "

@@ -5,7 +5,6 @@ Gateways call it through Serve, whose router reads each call's `target`.
 
 import asyncio
 import sys
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +14,7 @@ from cachetools import TTLCache
 
 from adapter_store import database
 from adapter_store.catalog import Catalog
+from adapter_store.garbage import Garbage
 from adapter_store.pace import Pace
 from adapter_store.placement import Lease, Report, Status, Tier
 from adapter_store.records import Content
@@ -27,9 +27,11 @@ from deployments.engines.kinds import ENGINES
 from deployments.pinning import open_base
 from deployments.reporter import Reporter
 from deployments.residency.folder import claim_folder
+from deployments.residency.sweeping import keep_sweeping
 from deployments.residency.tiers import Residency
 from deployments.residency.warming import Warming
 from deployments.settings import BaseSource, Pool, Storage
+from deployments.timings import Laps, Stage
 from deployments.workload import Workload
 from lorafleet.errors import NotFoundError
 
@@ -39,6 +41,7 @@ class Reply:
     replica: str  # may differ from the one asked for, if that has just gone
     tier: Tier | None  # where the adapter was found
     output: Output
+    seconds: dict[Stage, float]  # so far
 
 
 class Replica:
@@ -85,22 +88,23 @@ class Replica:
         self._run_until_the_end(self._reporter.keep_reporting())
         self._run_until_the_end(self._warming.keep_warm())
         self._run_until_the_end(self._warming.keep_sharing_uses())
+        self._run_until_the_end(keep_sweeping(self._residency, Garbage(store)))
 
     async def generate(
         self, request: Request, content: Content | None, *, gateway: str, target: str
     ) -> AsyncIterator[Reply]:
         if content:
             self._warming.uses[content] += 1
-        task = Task(request.digest, len(request.prompt))
+        task, laps = Task(request.digest, len(request.prompt)), Laps()
         with self._abortable(request.id), self._workload.counting(gateway, task) as advance:
             async with (
-                self._residency.hold(content) if content else nullcontext() as tier,
+                self._residency.hold(content, laps) if content else nullcontext() as tier,
                 self._places,
-                aclosing(self._timed_outputs(request)) as outputs,
+                aclosing(self._timed_outputs(request, laps)) as outputs,
             ):
                 async for output in coalesced(outputs, self._tasks.__len__):
                     advance(len(output.tokens))
-                    yield Reply(self._id, tier, output)
+                    yield Reply(self._id, tier, output, dict(laps.seconds))
 
     async def abort(self, request_id: str, *, target: str) -> None:
         if task := self._tasks.get(request_id):
@@ -113,6 +117,11 @@ class Replica:
         await self._residency.warm(content)
         await self._reporter.report()
         return self._id
+
+    async def warm_gently(self, content: Content, *, target: str) -> None:
+        if target == self._id:
+            await self._residency.warm_gently(content)
+            await self._reporter.report()
 
     async def keep(self, contents: Sequence[Content], *, target: str) -> None:
         if target == self._id:
@@ -143,18 +152,22 @@ class Replica:
         """Serve awaits this once the last request has ended."""
         await self._cleanup.aclose()
 
-    async def _timed_outputs(self, request: Request) -> AsyncGenerator[Output, None]:
-        stopwatch, start, is_first = self._residency.stopwatch, time.monotonic(), True
+    async def _timed_outputs(self, request: Request, laps: Laps) -> AsyncGenerator[Output, None]:
+        stopwatch, seconds = self._residency.stopwatch, laps.seconds
+        laps.end("queued")
         try:
             async with aclosing(self._engine.generate(request)) as outputs:
                 async for output in outputs:
-                    if is_first:
-                        stopwatch.record("prefill", time.monotonic() - start, len(request.prompt))
-                        is_first = False
+                    if "prefill" in seconds:
+                        laps.end("decode")
+                    else:
+                        laps.end("prefill")
+                        stopwatch.record("prefill", seconds["prefill"], len(request.prompt))
                     yield output
         finally:
-            if not is_first:
-                stopwatch.record("hold", time.monotonic() - start)
+            if "prefill" in seconds:
+                laps.end("decode")
+                stopwatch.record("hold", seconds["prefill"] + seconds["decode"])
 
     @contextmanager
     def _abortable(self, request_id: str) -> Iterator[None]:

@@ -140,6 +140,12 @@ class Fleet:
     def client(self, kind=lorafleet.Client, **options):
         return kind(self.address, **{"api_key": self.key} | options)
 
+    def new_tenant(self, name, **settings):
+        """A client with a key of its own."""
+        with self.client() as operator:
+            operator.tenant(name).create(**settings)
+            return self.client(api_key=operator.tenant(name).create_key().secret)
+
     def http(self, key=None):
         key = self.key if key is None else key
         headers = {"authorization": f"Bearer {key}"} if key else {}

@@ -29,9 +29,13 @@ class LiveMixes:
     async def claim(self, tenant: str, digest: str, limit: int) -> None:
         remedy = "store the mix with `lorafleet merge`"
         if not limit:
-            raise QuotaExceededError(f"This tenant's max_mixes is 0. To use it, {remedy}.")
+            raise QuotaExceededError(
+                f"This tenant's max_mixes is 0. To use it, {remedy}.", quota="max_mixes"
+            )
         if wait_s := await self._claim([key("tenant", tenant, "mixes")], [digest, limit, LIVE_S]):
             raise QuotaExceededError(
                 f"This tenant has used {limit} different mixes in the last {LIVE_S} s, which is "
-                f"its max_mixes. Use one of those, try again in {wait_s} s, or {remedy}."
+                f"its max_mixes. Use one of those, try again in {wait_s} s, or {remedy}.",
+                quota="max_mixes",
+                retry_after=wait_s,
             )

@@ -1,4 +1,4 @@
-"""The gateway as a Serve deployment: puts its parts together, and opens its two sockets."""
+"""The gateway as a Serve deployment: runs its parts, and opens its two sockets."""
 
 import asyncio
 import time
@@ -8,29 +8,12 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from adapter_store import database
-from adapter_store.catalog import Catalog
-from adapter_store.mixing.live import LiveMixes
-from adapter_store.tenants import Tenants
-from adapter_store.warmth import Warmth
+from adapter_store.keys import Keys
 from cluster.config import FleetConfig
-from cluster.gateway.auth import Authenticator
-from cluster.gateway.codecs import Codecs
-from cluster.gateway.controls import Controls
-from cluster.gateway.directory import Directory
-from cluster.gateway.dispatcher import Dispatcher
-from cluster.gateway.grpc_api.adapters import AdapterService
-from cluster.gateway.grpc_api.fleet import FleetService
-from cluster.gateway.grpc_api.inference import InferenceService
+from cluster.gateway.assembly import assemble
 from cluster.gateway.grpc_api.server import serving_grpc
-from cluster.gateway.grpc_api.tenants import TenantService
-from cluster.gateway.inference import Inference
-from cluster.gateway.mirror import Mirror
-from cluster.gateway.mixer import Mixer
-from cluster.gateway.openai_api.routes import OpenAiApi
 from cluster.gateway.openai_api.server import serving_http
-from cluster.gateway.pushes import Pushes
 from cluster.ray_internals import PoolHandle
-from deployments import identity
 from deployments.settings import Storage
 
 FULL_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
@@ -46,40 +29,26 @@ class Gateway:
         pools: dict[str, DeploymentHandle[Any]],
     ) -> None:
         self._running = AsyncExitStack()
+        if config.tls:
+            config.tls.check()
         store = await database.connect(storage.redis_url)
-        catalog, tenants, blobs = Catalog(store), Tenants(store), storage.open_blobs()
-        await tenants.set_admin_key(admin_key_hash)
-
-        auth = Authenticator(tenants)
-        directory = Directory(config.bases, catalog, tenants)
+        await Keys(store).set_first_key(admin_key_hash)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
-        dispatcher = Dispatcher(config.bases, handles, identity.replica_id())
-        mirror = Mirror(handles, store, identity.cluster_id(), dispatcher.observe)
-        controls = Controls(directory, Warmth(store), mirror, dispatcher.views, handles)
-        mixer, codecs = Mixer(directory, LiveMixes(store)), Codecs(blobs)
-        self._running.push_async_callback(codecs.close)
-        inference = Inference(directory, mixer, codecs, dispatcher)
-        pushes = Pushes(directory, mixer, catalog, tenants, blobs, intake)
-        loops = (mirror.keep_refreshing, dispatcher.keep_telling_of_queues, controls.keep_keeping)
-        self._loops = [asyncio.create_task(loop()) for loop in loops]
+        parts = assemble(config.bases, store, storage.open_blobs(), intake, handles)
+
+        self._loops = [asyncio.create_task(loop()) for loop in parts.loops]
         for task in self._loops:
             self._running.callback(task.cancel)
+        for step in reversed(parts.last_steps):
+            self._running.push_async_callback(step)
 
-        host, is_shared = config.gateway.host, config.gateway.max_replicas > 1
-        drain_s = config.gateway.drain_s
-        grpc_server = serving_grpc(
-            f"{host}:{config.grpc_port}",
-            InferenceService(auth, inference),
-            AdapterService(auth, directory, catalog, pushes, controls),
-            FleetService(auth, directory, catalog, mirror, dispatcher.views, controls),
-            TenantService(auth, tenants),
-            is_shared,
-            drain_s,
-        )
-        await self._running.enter_async_context(grpc_server)
-        api = OpenAiApi(auth, directory, catalog, inference, dispatcher.is_ready)
-        http_server = serving_http((host, config.http_port), api.app, is_shared, drain_s)
-        await self._running.enter_async_context(http_server)
+        host = config.gateway.host
+        shared = (config.tls, config.gateway.max_replicas > 1, config.gateway.drain_s)
+        for server in (
+            serving_grpc(f"{host}:{config.grpc_port}", parts.services, *shared),
+            serving_http((host, config.http_port), parts.app, *shared),
+        ):
+            await self._running.enter_async_context(server)
         self._clocks = (time.thread_time(), time.monotonic())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

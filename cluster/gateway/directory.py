@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adapter_store.capabilities import why_none
-from adapter_store.catalog import Catalog
-from adapter_store.names import Reference, quoted
+from adapter_store.catalog import Adapter, Catalog, Split
+from adapter_store.keys import Grant
+from adapter_store.mixing.plan import Term
+from adapter_store.names import DEFAULT_ALIAS, Reference, quoted
+from adapter_store.paging import Page, PageRequest
 from adapter_store.records import Base, Content, TextFormat, Version
 from adapter_store.tenants import Tenant, Tenants
+from cluster.gateway import splitting
 from cluster.gateway.memo import Memo
+from cluster.gateway.request import ScaledAdapter
 from deployments.settings import BaseSource, Pool
 from lorafleet.errors import (
     ConfigurationError,
@@ -47,19 +52,40 @@ class Directory:
         self._names = Memo(self._look_up_name, size=100_000, keep_s=1)
         self._tenants = Memo(tenants.get, size=100_000, keep_s=1)
 
-    async def resolve(self, tenant: str, name: str) -> Model:
+    async def resolve(self, tenant: str, name: str, user: str = "") -> Model:
+        """`user` decides between the versions of a split alias."""
         found = await self._names.get((tenant, name))
         if isinstance(found, BaseSource):
             return Model(found.id, await self.base(found.id), None, found.pools)
-        content, pools = found.content, self._pools_for(found)
+        version = splitting.choose(found, user)
+        content, pools = version.content, self.pools_for(version)
         base = await self.base(content.base)
-        return Model(found.label, base, content, pools, content.text, found)
+        return Model(version.label, base, content, pools, content.text, version)
 
-    async def version(self, tenant: str, name: str) -> Version:
+    async def split(self, tenant: str, name: str) -> Split:
         found = await self._names.get((tenant, name))
         if isinstance(found, BaseSource):
             raise InvalidRequestError(f"{found.id} is a base model. Name an adapter.")
         return found
+
+    async def version(self, tenant: str, name: str, user: str | None = None) -> Version:
+        """With no user to decide, a split alias is refused."""
+        split = await self.split(tenant, name)
+        if user is None and len(split) > 1:
+            labels = " and ".join(version.label for version, _ in split)
+            raise InvalidRequestError(f"{name} is split between {labels}. Name one of those.")
+        return splitting.choose(split, user or "")
+
+    async def terms(
+        self, tenant: str, adapters: Sequence[ScaledAdapter], user: str | None = None
+    ) -> list[Term]:
+        return [Term(await self.version(tenant, each.name, user), each.scale) for each in adapters]
+
+    async def adapters(self, grant: Grant, wanted: PageRequest) -> Page[Adapter]:
+        """Those that the key may use."""
+        if grant.adapter:
+            return Page(await self._catalog.summaries(grant.tenant, [grant.adapter]), "")
+        return await self._catalog.page(grant.tenant, wanted)
 
     def find_base(self, name: str) -> BaseSource | None:
         """A base answers to its id, and to the hub id or folder that it was configured with."""
@@ -70,20 +96,24 @@ class Directory:
         return await self._bases.get(base_id)
 
     async def tenant(self, name: str) -> Tenant:
-        return await self._tenants.get(name) or Tenant(name=name)
+        return await self._tenants.get(name) or Tenant(name=name, state="deleted")
 
-    def forget_names(self) -> None:
+    def forget(self) -> None:
         """After a write through this gateway. Other gateways catch up within a second."""
         self._names.clear()
+        self._tenants.clear()
 
     async def not_found(self, tenant: str, name: str) -> NotFoundError:
         reference = Reference.parse(name)
-        if reference and (
-            current := await self._catalog.resolve(tenant, Reference(reference.name))
-        ):
+        if reference and await self._catalog.summaries(tenant, [reference.name]):
+            see = f"See `lorafleet versions {reference.name}`."
+            if reference.selector == DEFAULT_ALIAS:
+                return NotFoundError(
+                    f"No version of {reference.name} has been promoted. Promote one, or call it "
+                    f"by its number. {see}"
+                )
             return NotFoundError(
-                f"The adapter {reference.name} has no version or alias {reference.selector}. "
-                f"Its current version is {current.label}."
+                f"The adapter {reference.name} has no version or alias {reference.selector}. {see}"
             )
         push = reference and await self._catalog.last_push(tenant, reference.name)
         if push and push.state == "failed":
@@ -95,7 +125,7 @@ class Directory:
             f"The base models are: {', '.join(self.sources)}."
         )
 
-    def _pools_for(self, version: Version) -> tuple[Pool, ...]:
+    def pools_for(self, version: Version) -> tuple[Pool, ...]:
         """The configuration may have changed since the push."""
         source = self.sources.get(version.content.base)
         if source is None:
@@ -113,12 +143,12 @@ class Directory:
             return base
         raise UnavailableError(f"The first replica of {base_id} is starting. Try again shortly.")
 
-    async def _look_up_name(self, key: tuple[str, str]) -> Version | BaseSource:
+    async def _look_up_name(self, key: tuple[str, str]) -> Split | BaseSource:
         """Adapters come first, so that a base added later never answers in one's place."""
         tenant, name = key
         reference = Reference.parse(name)
-        if reference and (version := await self._catalog.resolve(tenant, reference)):
-            return version
+        if reference and (split := await self._catalog.resolve(tenant, reference)):
+            return split
         if source := self.find_base(name):
             return source
         raise await self.not_found(tenant, name)

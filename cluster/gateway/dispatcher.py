@@ -30,6 +30,7 @@ class Dispatch:
     pool: Pool
     replies: AsyncIterator[Reply]
     route: Route | None
+    queued_s: float
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Ticket:
     route: Route | None
     replica: asyncio.Future[ReplicaView] = field(default_factory=asyncio.Future)
     since: float = field(default_factory=time.monotonic)
+    queued_s: float = 0
 
 
 class Dispatcher:
@@ -72,7 +74,7 @@ class Dispatcher:
                 await self._wait_in_the_queue(job, ticket, model.label)
             replica = ticket.replica.result()
             async with aclosing(self._replies(job, replica, request, model)) as replies:
-                yield Dispatch(self._pools[replica.pool], replies, route)
+                yield Dispatch(self._pools[replica.pool], replies, route, ticket.queued_s)
         finally:
             del self._tickets[job]
             scheduler.finish(job)
@@ -115,8 +117,9 @@ class Dispatcher:
     def _send(self, job: Job, replica: ReplicaView) -> None:
         ticket = self._tickets[job]
         ticket.replica.set_result(replica)
+        ticket.queued_s = time.monotonic() - ticket.since
         if ticket.route is not None:
-            ticket.route.queued_seconds = time.monotonic() - ticket.since
+            ticket.route.queued_seconds = ticket.queued_s
             ticket.route.MergeFrom(route_message(job, ticket.scheduler.quotes(job), replica))
 
     async def _wait_in_the_queue(self, job: Job, ticket: _Ticket, label: str) -> None:

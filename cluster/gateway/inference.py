@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from adapter_store.tenants import Grant
+from adapter_store.keys import Grant
+from cluster.gateway.admission import Admission
 from cluster.gateway.answer import Answer
 from cluster.gateway.codecs import Codecs
 from cluster.gateway.directory import Directory
@@ -13,7 +14,7 @@ from cluster.gateway.interleaving import interleaved
 from cluster.gateway.mixer import Mixer
 from cluster.gateway.planning import Plan, make_plan
 from cluster.gateway.request import Order
-from cluster.gateway.wire import TIERS
+from cluster.gateway.wire import TIERS, timings_message
 from lorafleet.errors import UnavailableError
 from lorafleet.v1 import inference_pb2 as pb
 
@@ -39,15 +40,23 @@ class Generating:
 
 class Inference:
     def __init__(
-        self, directory: Directory, mixer: Mixer, codecs: Codecs, dispatcher: Dispatcher
+        self,
+        directory: Directory,
+        mixer: Mixer,
+        codecs: Codecs,
+        admission: Admission,
+        dispatcher: Dispatcher,
     ) -> None:
         self._directory = directory
         self._mixer = mixer
         self._codecs = codecs
+        self._admission = admission
         self._dispatcher = dispatcher
 
     async def start(self, grant: Grant, order: Order) -> Generating:
-        model = await self._mixer.resolve(grant.tenant, order.model, order.options.adapters)
+        adapters, user = order.options.adapters, order.options.user
+        grant.check_use(*filter(None, [order.model]), *(adapter.name for adapter in adapters))
+        model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
         codec = await self._codecs.get(grant.tenant, model.base, model.own_text)
         plan = await make_plan(grant.tenant, model, codec, order)
         await self._mixer.admit(model)
@@ -55,11 +64,15 @@ class Inference:
 
     async def _parts(self, grant: Grant, plan: Plan) -> Parts:
         """Spans the whole request."""
-        weight = (await self._directory.tenant(grant.tenant)).weight
-        streams = [self._parts_of(answer, grant, plan, weight) for answer in plan.answers]
-        unfinished = len(streams)
-        async with aclosing(interleaved(streams)) as parts:
+        tenant, order = await self._directory.tenant(grant.tenant), plan.order
+        streams = [self._parts_of(answer, grant, plan, tenant.weight) for answer in plan.answers]
+        unfinished, unbilled = len(streams), dict(enumerate(plan.prompt_lengths))
+        admitted = self._admission.admit(
+            tenant, plan.model, sum(plan.prompt_lengths), order.is_streamed
+        )
+        async with admitted as tab, aclosing(interleaved(streams)) as parts:
             async for part in parts:
+                tab.count(unbilled.pop(part.index // order.options.n, 0), len(part.token_ids))
                 unfinished -= bool(part.finish_reason)
                 if not unfinished:
                     break
@@ -75,7 +88,7 @@ class Inference:
                 quantization=dispatch.pool.quantization_for(model.base),
                 route=dispatch.route,
             )
-            if dispatch.route and "admin" not in grant.scopes:
+            if dispatch.route and not grant.is_operator:
                 served.route.ClearField("offers")  # they show the size of other tenants' requests
             async for reply in dispatch.replies:
                 served.replica, served.tier = reply.replica, TIERS[reply.tier]
@@ -84,6 +97,7 @@ class Inference:
                 part.served.CopyFrom(served)
                 served.ClearField("route")  # only the first part has it
                 if part.finish_reason:
+                    part.served.timings.CopyFrom(timings_message(dispatch.queued_s, reply.seconds))
                     break
                 yield part
             else:

@@ -1,5 +1,6 @@
 """From the adapters that a request lists to the one model that is their sum."""
 
+import secrets
 from collections.abc import Sequence
 
 from adapter_store.capabilities import why_none
@@ -18,12 +19,15 @@ class Mixer:
         self._live = live
         self._claims = Memo(self._claim, size=100_000, keep_s=LIVE_S / 12)
 
-    async def resolve(self, tenant: str, name: str, adapters: Sequence[ScaledAdapter]) -> Model:
+    async def resolve(
+        self, tenant: str, name: str, adapters: Sequence[ScaledAdapter], user: str | None = None
+    ) -> Model:
         """`name` may be a base, an adapter to add the others to, or empty."""
+        user = user or secrets.token_hex(8)  # one lot for all that the request names
         if not adapters:
-            return await self._directory.resolve(tenant, name)
-        terms = await self.terms(tenant, adapters)
-        lead = await self._directory.resolve(tenant, name or terms[0].version.label)
+            return await self._directory.resolve(tenant, name, user)
+        terms = await self._directory.terms(tenant, adapters, user)
+        lead = await self._directory.resolve(tenant, name or terms[0].version.label, user)
         if lead.version and all(term.version != lead.version for term in terms):
             terms.insert(0, Term(lead.version, 1))
         if terms == [Term(terms[0].version, 1)] and terms[0].version.content.base == lead.base.id:
@@ -46,9 +50,6 @@ class Mixer:
             )
         pools = [p for p in source.pools if not (content and p.capabilities.why_not(content, None))]
         return Model(plan.label(terms), lead.base, content, tuple(pools), texts[0])
-
-    async def terms(self, tenant: str, adapters: Sequence[ScaledAdapter]) -> list[Term]:
-        return [Term(await self._directory.version(tenant, a.name), a.scale) for a in adapters]
 
     async def admit(self, model: Model) -> None:
         """Counts a mix against its tenant's limit."""

@@ -1,15 +1,18 @@
 """Our own records, as the contract's messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from google.protobuf.message import Message
 
+from adapter_store.catalog import Adapter
+from adapter_store.names import DEFAULT_ALIAS, Reference
 from adapter_store.placement import Tier
-from adapter_store.records import Push, Version
+from adapter_store.records import Alias, Push, Version
 from cluster.scheduling.job import Job
 from cluster.scheduling.routing import TERMS, Quote
 from cluster.scheduling.view import ReplicaView
+from deployments.timings import Stage
 from lorafleet.v1 import adapters_pb2, inference_pb2
 
 OFFERS_SHOWN = 5
@@ -46,6 +49,21 @@ def version_message(version: Version) -> adapters_pb2.Version:
     return message
 
 
+def alias_message(reference: Reference, alias: Alias) -> adapters_pb2.Alias:
+    previous = alias.history[-1] if alias.history else 0
+    return adapters_pb2.Alias(name=str(reference), weights=alias.weights, previous=previous)
+
+
+def adapter_message(adapter: Adapter) -> adapters_pb2.Adapter:
+    """Without its versions."""
+    names = sorted(adapter.aliases, key=lambda name: (name != DEFAULT_ALIAS, name))
+    return adapters_pb2.Adapter(
+        name=adapter.name,
+        current=version_message(adapter.current) if adapter.current else None,
+        aliases=[alias_message(Reference(adapter.name, n), adapter.aliases[n]) for n in names],
+    )
+
+
 def push_message(push: Push) -> adapters_pb2.Push:
     return adapters_pb2.Push(
         name=push.name,
@@ -53,6 +71,12 @@ def push_message(push: Push) -> adapters_pb2.Push:
         version=push.version or 0,
         error=push.error or "",
     )
+
+
+def timings_message(queued_s: float, on_replica: Mapping[Stage, float]) -> inference_pb2.Timings:
+    timings = inference_pb2.Timings(**{f"{stage}_seconds": s for stage, s in on_replica.items()})
+    timings.queued_seconds += queued_s
+    return timings
 
 
 def route_message(job: Job, quotes: Iterable[Quote], chosen: ReplicaView) -> inference_pb2.Route:

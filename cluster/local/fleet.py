@@ -11,8 +11,8 @@ from types import FrameType
 
 from adapter_store import database
 from adapter_store.catalog import Catalog
+from adapter_store.keys import hash_key
 from adapter_store.records import Base
-from adapter_store.tenants import hash_key
 from cluster import admin_key, preflight
 from cluster.config import FleetConfig
 from cluster.local import machine
@@ -27,6 +27,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run(config: FleetConfig, say: Callable[[str], None]) -> None:
     """Returns after Ctrl-C."""
     machine.require_free_ports(config)
+    if config.tls:
+        config.tls.check()
     config = machine.share_cores(config)
     folder = config.data_dir.expanduser().resolve()
 
@@ -46,12 +48,7 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
         _stop_on_signals()  # Ray has put in a handler of its own
         machine.require_devices(config, resources)
         deploy(config, storage, hash_key(key), say, is_local=True)
-        say(
-            f"Ready. Ctrl-C stops the fleet.\n"
-            f"  gRPC  {config.gateway.host}:{config.grpc_port}\n"
-            f"  HTTP  http://{config.gateway.host}:{config.http_port}/v1\n"
-            f"  key   {key_hint}"
-        )
+        say(f"Ready. Ctrl-C stops the fleet.\n{_addresses(config)}\n  key   {key_hint}")
         while True:  # signal.pause() would sleep through a signal that another thread took
             time.sleep(0.2)
 
@@ -96,6 +93,14 @@ def _stop_on_signals() -> None:
     for each in STOP_SIGNALS:
         if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
             signal.signal(each, stop)
+
+
+def _addresses(config: FleetConfig) -> str:
+    host = config.gateway.host
+    scheme, hint = ("https", "  with TLS: set LORAFLEET_TLS") if config.tls else ("http", "")
+    return (
+        f"  gRPC  {host}:{config.grpc_port}{hint}\n  HTTP  {scheme}://{host}:{config.http_port}/v1"
+    )
 
 
 def _describe(config: FleetConfig) -> str:

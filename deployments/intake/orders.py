@@ -8,10 +8,9 @@ from adapter_store.records import Base
 
 @dataclass(frozen=True)
 class Destination:
-    """The adapter that is to get a new version."""
+    """Whom and what a new version is for."""
 
     tenant: str
-    name: str
     base: Base
     pools: dict[str, Capabilities]  # the base's, by name
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
@@ -32,7 +32,7 @@ class Cache(Generic[T]):
 
     @asynccontextmanager
     async def hold(
-        self, digest: str, size: int, load: Callable[[], Awaitable[T]]
+        self, digest: str, size: int, load: Callable[[], Awaitable[T]], on_room: Callable[[], None]
     ) -> AsyncIterator[T]:
         """Wait for room, load the adapter once however many ask, and keep it while in use."""
         self.ledger.request(digest, size)
@@ -40,6 +40,7 @@ class Cache(Generic[T]):
         try:
             self._admit()
             await turn.wait()
+            on_room()
             if digest not in self.loaded:
                 if digest not in self._loading:
                     self._loading[digest] = asyncio.create_task(self._load(digest, load))
@@ -48,8 +49,16 @@ class Cache(Generic[T]):
         finally:
             self._leave(digest, admitted=turn.is_set())
 
+    def make_room(self, digest: str, size: int, spared: Container[str]) -> bool:
+        """If this is true, a `hold` that follows at once evicts nothing more."""
+        victims = self.ledger.in_the_way(digest, size, spared)
+        for victim in victims or ():
+            self.ledger.forget(victim)
+            self._start_evicting(victim)
+        return victims is not None
+
     async def drop(self, digest: str) -> None:
-        """Evict an idle adapter, because the tier below is evicting it."""
+        """Evict an idle adapter, which has been deleted or is leaving the tier below."""
         if digest in self.loaded:
             self.ledger.forget(digest)
             self._start_evicting(digest)

@@ -1,6 +1,6 @@
 """Decides who gets room in one tier, and who is evicted. It does no I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,8 +96,16 @@ class Ledger:
         self._closed = closed
         return admissions
 
+    def in_the_way(self, digest: str, size: int, spared: Container[str]) -> list[str] | None:
+        """Whom to evict for an adapter to get in at once. None if it cannot without the spared."""
+        if self.waiting:
+            return None
+        room = 0 if digest in self.held else size - (self.capacity - self.used)
+        victims, lacking = self._pick(self._idle, room, spared, self._loss)
+        return victims if lacking <= 0 else None
+
     def _pick(
-        self, among: dict[str, Claim], room: int, closed: set[str], cost: Callable[[str], Any]
+        self, among: dict[str, Claim], room: int, closed: Container[str], cost: Callable[[str], Any]
     ) -> tuple[list[str], int]:
         """The cheapest adapters that would free this much room, and what would still be lacking."""
         victims = []

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from deployments.residency import fetching
 from deployments.residency.cache import Cache
 from deployments.residency.heat import Heat
 from deployments.residency.ledger import Ledger
+from deployments.timings import Laps
 from lorafleet.errors import CorruptDataError, UnavailableError
 
 T = TypeVar("T")
@@ -56,31 +58,57 @@ class Residency:
         }
         if host_bytes is None:
             del self.caches[Tier.HOST]
+        self.contents: dict[str, Content] = {}  # of all that is on disk, or on its way there
         self.is_fixed = False
+        self._fixed: dict[str, AsyncExitStack] = {}
 
     @asynccontextmanager
     async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
         """Load these adapters now and keep them, and then turn loading off."""
         async with AsyncExitStack() as holds:
             for content in contents:
-                await holds.enter_async_context(self.hold(content))
+                own = self._fixed.setdefault(content.digest, AsyncExitStack())
+                await holds.enter_async_context(own)
+                await own.enter_async_context(self.hold(content))
             self.is_fixed = True
             yield
 
     @asynccontextmanager
-    async def hold(self, content: Content) -> AsyncIterator[Tier]:
+    async def hold(self, content: Content, laps: Laps | None = None) -> AsyncIterator[Tier]:
         """Keep an adapter in a slot. Gives the tier in which it was found."""
-        digest = content.digest
+        digest, laps = content.digest, laps or Laps()
         found = next((t for t, cache in self.caches.items() if digest in cache.loaded), Tier.STORE)
-        async with self._hold_near(content) as prepared:
+        async with (
+            self._on_disk(content, laps) as file,
+            self._in_host(content, file, laps) as prepared,
+        ):
             load = self._timed("load", content, lambda: self._engine.load(digest, prepared))
-            async with self._slots.hold(digest, 1, load):
+            async with self._slots.hold(digest, 1, load, partial(laps.end, "slot_wait")):
+                laps.end("load")
                 yield found
 
     async def warm(self, content: Content) -> None:
         """Bring an adapter as near as it can come without taking a slot."""
-        async with self._hold_near(content):
+        async with self._on_disk(content, Laps()) as file, self._in_host(content, file, Laps()):
             pass
+
+    async def warm_gently(self, content: Content) -> None:
+        """Only as near as it can come without a wait, and with no other adapter losing its slot."""
+        digest, size, in_slots = content.digest, content.size_bytes, self._slots.ledger.held
+        if not self.is_fixed and self._disk.make_room(digest, size, in_slots):
+            async with self._on_disk(content, Laps()) as file:
+                if self._host.make_room(digest, size, in_slots):
+                    async with self._in_host(content, file, Laps()):
+                        pass
+
+    async def remove(self, digest: str) -> bool:
+        """From every tier. False if a request is still using it."""
+        if digest in self._fixed:
+            await self._fixed.pop(digest).aclose()
+        if (claim := self._disk.ledger.held.get(digest)) and claim.users:
+            return False
+        await self._disk.drop(digest)
+        return True
 
     def is_warm(self, digest: str) -> bool:
         return digest in self._host.loaded
@@ -101,16 +129,23 @@ class Residency:
         return counters
 
     @asynccontextmanager
-    async def _hold_near(self, content: Content) -> AsyncIterator[Any]:
+    async def _on_disk(self, content: Content, laps: Laps) -> AsyncIterator[Path]:
         digest, size = content.digest, content.size_bytes
         if self.is_fixed and digest not in self._slots.loaded:
             raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
         self.heat.touch(digest, size)
         fetch = self._timed("fetch", content, lambda: self._fetch(content))
-        async with self._disk.hold(digest, size, fetch) as file:
-            prepare = self._timed("prepare", content, lambda: self._engine.prepare(digest, file))
-            async with self._host.hold(digest, size, prepare) as prepared:
-                yield prepared
+        async with self._disk.hold(digest, size, fetch, partial(laps.end, "slot_wait")) as file:
+            laps.end("fetch")
+            yield file
+
+    @asynccontextmanager
+    async def _in_host(self, content: Content, file: Path, laps: Laps) -> AsyncIterator[Any]:
+        digest, size = content.digest, content.size_bytes
+        prepare = self._timed("prepare", content, lambda: self._engine.prepare(digest, file))
+        async with self._host.hold(digest, size, prepare, partial(laps.end, "slot_wait")) as ready:
+            laps.end("load")
+            yield ready
 
     def _timed(
         self, measure: Measure, content: Content, move: Callable[[], Awaitable[T]]
@@ -126,9 +161,11 @@ class Residency:
     async def _fetch(self, content: Content) -> Path:
         file = self._folder / content.digest / "adapter.safetensors"
         file.parent.mkdir()
+        self.contents[content.digest] = content
         try:
             await fetching.fetch(content, self._blobs, self._disk.loaded, file)
         except Exception as error:
+            del self.contents[content.digest]
             await asyncio.to_thread(shutil.rmtree, file.parent)
             if isinstance(error, CorruptDataError):
                 raise CorruptDataError(f"{error} Push the adapter again to restore it.") from None
@@ -136,5 +173,6 @@ class Residency:
         return file
 
     async def _remove(self, digest: str) -> None:
+        del self.contents[digest]
         await self._host.drop(digest)
         await asyncio.to_thread(shutil.rmtree, self._folder / digest)

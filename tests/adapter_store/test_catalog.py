@@ -1,60 +1,171 @@
 import asyncio
+from datetime import timedelta
 
 import pytest
 
 from adapter_store import database
+from adapter_store.aliases import MAX_ALIASES, Aliases
+from adapter_store.audit import AuditLog
 from adapter_store.catalog import Catalog
 from adapter_store.names import Reference
-from adapter_store.records import Content, Origin
-from adapter_store.tenants import ADMIN, Tenants
-from lorafleet.errors import ConfigurationError, UnavailableError
+from adapter_store.paging import PageRequest
+from adapter_store.pruning import Rule
+from adapter_store.versions import Versions
+from lorafleet.errors import (
+    ConfigurationError,
+    InvalidRequestError,
+    NotFoundError,
+    QuotaExceededError,
+    UnavailableError,
+)
+from tests.catalog import ACTOR, add_tenant, add_version
+
+A, CANARY = Reference("a"), Reference("a", "canary")
 
 
-@pytest.fixture
-def catalog(store):
-    return Catalog(store)
+async def shares(store, reference=A, tenant="t"):
+    return {v.number: share for v, share in await Catalog(store).resolve(tenant, reference)}
 
 
-def add(catalog, name, digest, tenant="t", base="b"):
-    content = Content(tenant=tenant, base=base, digest=digest, size_bytes=1, rank=1)
-    return catalog.add_version(name, content, Origin(files={}, intake_version=1))
+async def add_versions(store, count, promote=True):
+    for number in range(count):
+        await add_version(store, "a", f"digest-{number + 1}", promote)
 
 
-async def test_simultaneous_pushes_get_a_number_for_each_digest(catalog):
-    versions = await asyncio.gather(*(add(catalog, "a", str(n % 10)) for n in range(20)))
+async def test_simultaneous_pushes_get_a_number_for_each_digest(store):
+    versions = await asyncio.gather(*(add_version(store, "a", str(n % 10)) for n in range(20)))
     assert {version.number for version in versions} == set(range(1, 11))
-    assert {version.number: version for version in versions} == dict(
-        enumerate(await catalog.versions("t", "a"), start=1)
-    )
+    stored = (await Catalog(store).adapter("t", "a")).versions
+    assert {version.number: version for version in versions} == stored
 
 
-async def test_the_same_bytes_for_another_base_id_are_a_new_version(catalog):
-    await add(catalog, "a", "same")
-    version = await add(catalog, "a", "same", base="renamed")
+async def test_the_same_bytes_for_another_base_id_are_a_new_version(store):
+    await add_version(store, "a", "same")
+    version = await add_version(store, "a", "same", base="renamed")
     assert (version.number, version.content.base) == (2, "renamed")
+    assert (await add_version(store, "a", "same")).number == 1
 
 
-async def test_names_belong_to_their_tenant(catalog):
-    await add(catalog, "a", "mine")
-    await add(catalog, "a", "theirs", tenant="other")
-    assert await catalog.delete("other", "a")
-    assert (await catalog.resolve("t", Reference("a"))).content.digest == "mine"
-    assert await catalog.resolve("other", Reference("a", 1)) is None
+async def test_names_belong_to_their_tenant(store):
+    await add_version(store, "a", "mine")
+    await add_version(store, "a", "theirs", tenant="other")
+    assert await Versions(store).delete_adapter("other", "a", ACTOR)
+    assert await shares(store) == {1: 1}
+    assert await shares(store, Reference("a", 1), "other") == {}
 
 
-async def test_pages_cover_every_name_once(catalog):
+async def test_pages_cover_every_name_once(store):
     for name in "fedcba":
-        await add(catalog, name, name)
-    first, after = await catalog.page("t", "", 3)
-    second, end = await catalog.page("t", after, 3)
-    assert ("".join(version.name for version in first + second), end) == ("abcdef", "")
+        await add_version(store, name, name, promote=name != "b")
+    first = await Catalog(store).page("t", PageRequest(3))
+    second = await Catalog(store).page("t", PageRequest(3, first.next_token))
+    assert [adapter.name for adapter in first.items + second.items] == list("abcdef")
+    assert second.next_token == ""
+    assert [bool(adapter.current) for adapter in first.items] == [True, False, True]
 
 
-async def test_a_new_admin_key_ends_the_old_one(store):
-    tenants = Tenants(store)
-    for key_hash in ("old", "new", "new"):
-        await tenants.set_admin_key(key_hash)
-    assert [await tenants.grant("old"), await tenants.grant("new")] == [None, ADMIN]
+async def test_a_version_that_is_not_promoted_answers_only_to_its_number(store):
+    await add_versions(store, 1, promote=False)
+    assert (await shares(store), await shares(store, Reference("a", 1))) == ({}, {1: 1})
+
+
+@pytest.mark.parametrize(
+    ("moves", "rollbacks"),
+    [
+        ([{1: 1}, {2: 1}, {3: 1}], [2, 1]),
+        ([{1: 1}, {1: 0.9, 2: 0.1}, {1: 0.5, 2: 0.5}], [1]),
+        ([{1: 1}, {1: 0.9, 2: 0.1}, {2: 1}], [1]),
+        ([{1: 1}, {2: 1}, {2: 0.9, 3: 0.1}, {2: 1}], [1]),
+        ([{1: 1}, {2: 1}, {2: 1}], [1]),
+        ([{1: 0.5, 2: 0.5}], []),
+    ],
+)
+async def test_a_rollback_goes_to_the_last_version_that_had_all_traffic(store, moves, rollbacks):
+    await add_versions(store, 3, promote=False)
+    for weights in moves:
+        await Aliases(store).set("t", A, weights, ACTOR)
+        assert await shares(store) == weights
+    for number in rollbacks:
+        await Aliases(store).roll_back("t", A, ACTOR)
+        assert await shares(store) == {number: 1}
+    with pytest.raises(InvalidRequestError, match="no earlier version"):
+        await Aliases(store).roll_back("t", A, ACTOR)
+
+
+async def test_aliases_point_only_at_versions_and_are_bounded(store):
+    aliases = Aliases(store)
+    await add_versions(store, 1)
+    with pytest.raises(NotFoundError, match="no version a@2"):
+        await aliases.set("t", CANARY, {1: 0.5, 2: 0.5}, ACTOR)
+    with pytest.raises(InvalidRequestError, match="own name"):
+        await aliases.delete("t", A, ACTOR)
+    for number in range(MAX_ALIASES):
+        await aliases.set("t", Reference("a", f"x{number}"), {1: 1}, ACTOR)
+    with pytest.raises(InvalidRequestError, match="Delete one"):
+        await aliases.set("t", CANARY, {1: 1}, ACTOR)
+    await aliases.delete("t", Reference("a", "x0"), ACTOR)
+    await aliases.set("t", CANARY, {1: 1}, ACTOR)
+    assert await shares(store, Reference("a", "x0")) == {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "pruned"),
+    [
+        (Rule(keep_last=0), [1, 4, 7, 8]),
+        (Rule(keep_last=1), [1, 4, 7]),
+        (Rule(keep_last=99), []),
+        (Rule(older_than=timedelta()), [1, 4, 7, 8]),
+        (Rule(keep_last=0, older_than=timedelta(days=1)), []),
+    ],
+)
+async def test_pruning_spares_what_is_in_use(store, rule, pruned):
+    """6 is current, 5 is its rollback, 3 is the canary, and 2 is pinned."""
+    await add_versions(store, 6)
+    for digest in "xy":
+        await add_version(store, "a", digest, promote=False)
+    await Aliases(store).set("t", CANARY, {3: 1}, ACTOR)
+    gone = await Versions(store).prune("t", "a", lambda adapter: rule.choose(adapter, {2}), ACTOR)
+    assert [version.number for version in gone] == pruned
+
+    adapter = await Catalog(store).adapter("t", "a")
+    assert set(adapter.versions) == set(range(1, 9)) - set(pruned)
+    assert set(adapter.aliases["default"].history) <= set(adapter.versions)
+    assert (await add_version(store, "a", "digest-1")).number == (9 if pruned else 1)
+
+
+async def test_the_quota_of_adapters_holds_against_simultaneous_pushes(store):
+    await add_tenant(store, "t", quotas={"adapters": 3})
+    pushes = (add_version(store, f"name-{n}", "digest") for n in range(10))
+    results = await asyncio.gather(*pushes, return_exceptions=True)
+    refusals = [each for each in results if isinstance(each, QuotaExceededError)]
+    assert [refusal.quota for refusal in refusals] == ["adapters"] * 7
+    name = next(each.name for each in results if each not in refusals)
+    assert (await add_version(store, name, "another")).number == 2
+
+
+async def test_the_audit_log_has_each_change_and_nothing_else(store):
+    await add_versions(store, 2)
+    await add_version(store, "a", "digest-2")
+    await add_version(store, "a", "theirs", tenant="other")
+    await Aliases(store).set("t", A, {1: 0.75, 2: 0.25}, "t/key")
+    await Aliases(store).roll_back("t", A, "t/key")
+
+    first = await AuditLog(store).page("t", PageRequest(2))
+    rest = await AuditLog(store).page("t", PageRequest(5, first.next_token))
+    assert [(e.actor, e.action, e.target, e.detail) for e in first.items + rest.items] == [
+        ("t/key", "alias.rollback", "a", "1 (75%) + 2 (25%) -> 2"),
+        ("t/key", "alias.set", "a", "2 -> 1 (75%) + 2 (25%)"),
+        (ACTOR, "alias.set", "a", "1 -> 2"),
+        (ACTOR, "version.push", "a@2", "digest-2 from an upload"),
+        (ACTOR, "alias.set", "a", "none -> 1"),
+        (ACTOR, "version.push", "a@1", "digest-1 from an upload"),
+        (ACTOR, "tenant.create", "t", ""),
+    ]
+    assert rest.next_token == ""
+    everybodys = await AuditLog(store).page(None, PageRequest())
+    assert {event.tenant for event in everybodys.items} == {"t", "other"}
+    with pytest.raises(InvalidRequestError, match="page_token"):
+        await AuditLog(store).page("t", PageRequest(token="0-0"))
 
 
 async def test_a_newer_format_is_refused_and_left_alone(store, redis_url):

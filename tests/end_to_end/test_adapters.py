@@ -1,13 +1,9 @@
 """An adapter's life: push, version, list, delete."""
 
-import asyncio
-
 import grpc
 import pytest
 
 import lorafleet
-from adapter_store import database
-from adapter_store.tenants import Grant, Tenants, hash_key
 from lorafleet.v1 import adapters_pb2, adapters_pb2_grpc
 from tests import models
 from tests.fleet import wait_until
@@ -80,18 +76,9 @@ def test_a_push_outlives_its_client(fleet, client):
     assert tokens(client.model("abandoned")) == tokens(client.model("support"))
 
 
-def add_key(fleet, key, tenant, scopes):
-    async def add():
-        async with await database.connect(fleet.redis_url) as store:
-            await Tenants(store).add_key(hash_key(key), Grant(tenant=tenant, scopes=scopes))
-
-    asyncio.run(add())
-    return fleet.client(api_key=key)
-
-
 def test_tenants_share_nothing(fleet, client, adapter):
     expected = tokens(client.model("support"))  # which makes it hot
-    with add_key(fleet, "lf-rival", "rival", {"infer", "manage"}) as rival:
+    with fleet.new_tenant("rival") as rival:
         assert list(rival.adapters()) == []
         support = rival.model("support")
         for call in (lambda: tokens(support), support.get, support.last_push, support.delete):

@@ -1,29 +1,39 @@
 """lorafleet.v1.AdapterService."""
 
-import re
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
 
 from google.protobuf.empty_pb2 import Empty
 
 from adapter_store.catalog import Catalog
+from adapter_store.keys import Grant
 from adapter_store.mixing.recipe import Recipe
-from adapter_store.names import NAME, Reference, check_name
+from adapter_store.names import Reference, check_name
+from adapter_store.paging import PageRequest
+from adapter_store.pruning import Rule
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
-from cluster.gateway.grpc_api.calls import Context, call
+from cluster.gateway.grpc_api.calls import Context, granted
+from cluster.gateway.grpc_api.times import duration
+from cluster.gateway.pulls import Pulls
 from cluster.gateway.pushes import Pushes
+from cluster.gateway.releases import Releases
 from cluster.gateway.request import Mix
-from cluster.gateway.wire import given, push_message, version_message
+from cluster.gateway.wire import (
+    adapter_message,
+    alias_message,
+    given,
+    push_message,
+    version_message,
+)
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.types import PullFormat
 from lorafleet.v1 import adapters_pb2 as pb
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceServicer
 
-DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_SIZE = 1000
 METHODS = {
     pb.MergeAdaptersRequest.METHOD_UNSPECIFIED: "sum",
     pb.MergeAdaptersRequest.METHOD_SUM: "sum",
@@ -40,95 +50,116 @@ FORMATS: dict[int, PullFormat] = {
 }
 
 
+@dataclass
 class AdapterService(AdapterServiceServicer):
-    def __init__(
-        self,
-        auth: Authenticator,
-        directory: Directory,
-        catalog: Catalog,
-        pushes: Pushes,
-        controls: Controls,
-    ) -> None:
-        self._auth = auth
-        self._directory = directory
-        self._catalog = catalog
-        self._pushes = pushes
-        self._controls = controls
+    auth: Authenticator
+    directory: Directory
+    catalog: Catalog
+    pushes: Pushes
+    pulls: Pulls
+    releases: Releases
+    controls: Controls
 
     async def PushAdapter(
         self, request_iterator: AsyncIterator[pb.PushAdapterRequest], context: Context
     ) -> pb.Version:
-        async with call(self._auth, context, "manage") as tenant:
+        async with self._managing(context) as grant:
             header = (await anext(request_iterator, pb.PushAdapterRequest())).header
-            return version_message(await self._pushes.push(tenant, header, request_iterator))
+            grant.check_use(header.name)
+            return version_message(await self.pushes.push(grant, header, request_iterator))
 
     async def MergeAdapters(
         self, request: pb.MergeAdaptersRequest, context: Context
     ) -> pb.MergeAdaptersResponse:
-        async with call(self._auth, context, "manage") as tenant:
+        parts = [each.name for each in request.adapters]
+        async with self._managing(context, request.name, *parts) as grant:
             settings = {k: v for k, v in given(request).items() if k in Recipe.model_fields}
             with checking_a_request():
                 mix = Mix.model_validate({"adapters": list(map(given, request.adapters))})
                 recipe = Recipe.model_validate(settings | {"method": METHODS.get(request.method)})
-            version, error = await self._pushes.merge(tenant, request.name, mix.adapters, recipe)
+            version, error = await self.pushes.merge(
+                grant, request.name, mix.adapters, recipe, not request.no_promote
+            )
             return pb.MergeAdaptersResponse(version=version_message(version), relative_error=error)
 
     async def PullAdapter(
         self, request: pb.PullAdapterRequest, context: Context
     ) -> AsyncIterator[pb.PullAdapterResponse]:
-        async with call(self._auth, context, "manage") as tenant:
+        async with self._managing(context, request.model) as grant:
             if request.format not in FORMATS:
                 raise InvalidRequestError("This fleet does not know that format. Choose another.")
-            pulling = self._pushes.pull(tenant, request.model, FORMATS[request.format])
+            pulling = self.pulls.pull(grant.tenant, request.model, FORMATS[request.format])
             async with aclosing(pulling) as chunks:
                 async for path, chunk in chunks:
                     yield pb.PullAdapterResponse(path=path, chunk=chunk)
 
     async def GetPush(self, request: pb.GetPushRequest, context: Context) -> pb.Push:
-        async with call(self._auth, context, "manage") as tenant:
-            if push := await self._catalog.last_push(tenant, check_name(request.name)):
+        async with self._managing(context, request.name) as grant:
+            if push := await self.catalog.last_push(grant.tenant, check_name(request.name)):
                 return push_message(push)
-            raise NotFoundError(f"Nothing was pushed to {request.name} in the last day.")
+            raise NotFoundError(
+                f"No push to {request.name} is running, and none has ended in the last day."
+            )
 
     async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.Adapter:
-        async with call(self._auth, context, "infer") as tenant:
-            current = await self._catalog.resolve(tenant, Reference(check_name(request.name)))
-            if current is None:
-                raise await self._directory.not_found(tenant, request.name)
-            versions = await self._catalog.versions(tenant, request.name)
-            return pb.Adapter(
-                name=request.name,
-                current=version_message(current),
-                versions=map(version_message, versions),
-            )
+        async with granted(self.auth, context, "infer", "manage") as grant:
+            grant.check_use(request.name)
+            if not (adapter := await self.catalog.adapter(grant.tenant, check_name(request.name))):
+                raise await self.directory.not_found(grant.tenant, request.name)
+            message = adapter_message(adapter)
+            message.versions.extend(map(version_message, adapter.versions.values()))
+            return message
 
     async def ListAdapters(
         self, request: pb.ListAdaptersRequest, context: Context
     ) -> pb.ListAdaptersResponse:
-        async with call(self._auth, context, "infer") as tenant:
-            if request.page_size < 0 or not re.fullmatch(f"({NAME})?", request.page_token):
-                raise InvalidRequestError(
-                    "Give a page_size of 0 or more, and no page_token but one from this call."
-                )
-            size = min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
-            versions, token = await self._catalog.page(tenant, request.page_token, size)
-            adapters = [pb.Adapter(name=v.name, current=version_message(v)) for v in versions]
-            return pb.ListAdaptersResponse(adapters=adapters, next_page_token=token)
+        async with granted(self.auth, context, "infer", "manage") as grant:
+            wanted = PageRequest.checked(request.page_size, request.page_token)
+            page = await self.directory.adapters(grant, wanted)
+            adapters = map(adapter_message, page.items)
+            return pb.ListAdaptersResponse(adapters=adapters, next_page_token=page.next_token)
+
+    async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.Alias:
+        async with self._managing(context, request.alias) as grant:
+            alias = Reference.of_alias(request.alias)
+            moved = await self.releases.set_alias(grant, alias, request.weights)
+            return alias_message(alias, moved)
+
+    async def RollBackAlias(self, request: pb.RollBackAliasRequest, context: Context) -> pb.Alias:
+        async with self._managing(context, request.alias) as grant:
+            alias = Reference.of_alias(request.alias)
+            return alias_message(alias, await self.releases.roll_back(grant, alias))
+
+    async def DeleteAlias(self, request: pb.DeleteAliasRequest, context: Context) -> Empty:
+        async with self._managing(context, request.alias) as grant:
+            await self.releases.delete_alias(grant, Reference.of_alias(request.alias))
+            return Empty()
+
+    async def PruneVersions(
+        self, request: pb.PruneVersionsRequest, context: Context
+    ) -> pb.PruneVersionsResponse:
+        async with self._managing(context, request.name) as grant:
+            rule = Rule(given(request).get("keep_last"), duration(request, "older_than"))
+            pruned = await self.releases.prune(grant, request.name, rule, request.dry_run)
+            return pb.PruneVersionsResponse(versions=map(version_message, pruned))
 
     async def DeleteAdapter(self, request: pb.DeleteAdapterRequest, context: Context) -> Empty:
-        async with call(self._auth, context, "manage") as tenant:
-            if not await self._catalog.delete(tenant, check_name(request.name)):
-                raise await self._directory.not_found(tenant, request.name)
-            self._directory.forget_names()
-            await self._controls.warmth.forget(tenant, request.name)
+        async with self._managing(context, request.name) as grant:
+            await self.releases.delete(grant, request.name)
             return Empty()
 
     async def WarmAdapter(
         self, request: pb.WarmAdapterRequest, context: Context
     ) -> pb.WarmAdapterResponse:
-        async with call(self._auth, context, "manage") as tenant:
-            copies = request.copies if request.HasField("copies") else 1
+        async with self._managing(context, request.model) as grant:
+            copies = given(request).get("copies", 1)
             if copies < 1:
                 raise InvalidRequestError("Ask for at least one copy.")
-            replicas = await self._controls.warm(tenant, request.model, copies)
+            replicas = await self.controls.warm(grant.tenant, request.model, copies)
             return pb.WarmAdapterResponse(replicas=replicas)
+
+    @asynccontextmanager
+    async def _managing(self, context: Context, *adapters: str) -> AsyncIterator[Grant]:
+        async with granted(self.auth, context, "manage") as grant:
+            grant.check_use(*adapters)
+            yield grant

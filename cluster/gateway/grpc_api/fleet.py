@@ -1,12 +1,13 @@
 """lorafleet.v1.FleetService."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from google.protobuf.empty_pb2 import Empty
 
+from adapter_store.audit import AuditLog
 from adapter_store.catalog import Catalog
-from adapter_store.names import check_name
+from adapter_store.keys import SCOPES
 from adapter_store.placement import Report
 from adapter_store.records import Base
 from adapter_store.warmth import Kept
@@ -14,7 +15,7 @@ from adapter_store.work import Work
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
-from cluster.gateway.grpc_api.calls import Context, call
+from cluster.gateway.grpc_api.calls import Context, granted
 from cluster.gateway.mirror import Mirror
 from cluster.gateway.wire import TIERS
 from cluster.scheduling.view import PoolView
@@ -24,30 +25,23 @@ from lorafleet.v1 import fleet_pb2 as pb
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceServicer
 
 
+@dataclass
 class FleetService(FleetServiceServicer):
-    def __init__(
-        self,
-        auth: Authenticator,
-        directory: Directory,
-        catalog: Catalog,
-        mirror: Mirror,
-        views: Mapping[str, PoolView],
-        controls: Controls,
-    ) -> None:
-        self._auth = auth
-        self._directory = directory
-        self._catalog = catalog
-        self._mirror = mirror
-        self._views = views
-        self._controls = controls
+    auth: Authenticator
+    directory: Directory
+    catalog: Catalog
+    mirror: Mirror
+    views: Mapping[str, PoolView]
+    controls: Controls
+    audit: AuditLog
 
     async def ListBases(
         self, request: pb.ListBasesRequest, context: Context
     ) -> pb.ListBasesResponse:
-        async with call(self._auth, context, "infer"):
+        async with granted(self.auth, context, *SCOPES):
             reply = pb.ListBasesResponse()
-            for source in self._directory.sources.values():
-                base = await self._catalog.base(source.id)
+            for source in self.directory.sources.values():
+                base = await self.catalog.base(source.id)
                 pools = [_limits(pool, base) for pool in source.pools]
                 reply.bases.add(id=source.id, commit=(base and base.commit) or "", pools=pools)
             return reply
@@ -55,32 +49,39 @@ class FleetService(FleetServiceServicer):
     async def GetFleetStatus(
         self, request: pb.GetFleetStatusRequest, context: Context
     ) -> pb.FleetStatus:
-        async with call(self._auth, context, "admin") as tenant:
-            versions = await self._catalog.current_versions(tenant)
-            labels = {version.content.digest: version.label for version in versions}
-            await self._mirror.refresh()
+        async with granted(self.auth, context, "operator") as grant:
+            labels = {
+                version.content.digest: version.label
+                async for adapter in self.catalog.adapters(grant.tenant)
+                for version in adapter.versions.values()
+            }
+            await self.mirror.refresh()
             pools = [
-                _pool(source.id, pool, self._views[pool.name], labels)
-                for source in self._directory.sources.values()
+                _pool(source.id, pool, self.views[pool.name], labels)
+                for source in self.directory.sources.values()
                 for pool in source.pools
             ]
             kept = [
-                pb.KeptAdapter(**asdict(each), warm_copies=await self._controls.num_warm(each))
-                for each in await self._controls.warmth.kept()
+                pb.KeptAdapter(**asdict(each), warm_copies=await self.controls.num_warm(each))
+                for each in await self.controls.warmth.kept()
             ]
             return pb.FleetStatus(pools=pools, kept=kept)
 
     async def KeepWarm(self, request: pb.KeepWarmRequest, context: Context) -> Empty:
-        async with call(self._auth, context, "admin") as own_tenant:
+        async with granted(self.auth, context, "operator") as grant:
             if request.copies < 0:
                 raise InvalidRequestError("Ask for some copies, or for 0 to stop keeping it.")
-            tenant = check_name(request.tenant or own_tenant, "a tenant's")
-            await self._controls.keep(Kept(tenant, request.model, request.copies))
+            tenant = grant.reach(request.tenant)
+            await self.controls.keep(Kept(tenant, request.model, request.copies))
+            copies = f"{request.copies} copies"
+            await self.audit.record(tenant, grant.actor, "adapter.keep_warm", request.model, copies)
             return Empty()
 
     async def CordonReplica(self, request: pb.CordonReplicaRequest, context: Context) -> Empty:
-        async with call(self._auth, context, "admin"):
-            await self._controls.cordon(request.replica, is_cordoned=not request.undo)
+        async with granted(self.auth, context, "operator") as grant:
+            await self.controls.cordon(request.replica, is_cordoned=not request.undo)
+            action = "replica.uncordon" if request.undo else "replica.cordon"
+            await self.audit.record(grant.tenant, grant.actor, action, request.replica)
             return Empty()
 
 

@@ -1,40 +1,122 @@
 """lorafleet.v1.TenantService."""
 
+import asyncio
+from functools import partial
+
+from google.protobuf.empty_pb2 import Empty
+
+from adapter_store.audit import AuditLog
+from adapter_store.database import Database
+from adapter_store.keys import Grant, Keys
 from adapter_store.names import check_name
-from adapter_store.tenants import Tenants
+from adapter_store.offboarding import delete_tenant
+from adapter_store.paging import PageRequest
+from adapter_store.tenants import Tenant, Tenants, no_tenant
+from adapter_store.usage import Ledger
 from cluster.gateway.auth import Authenticator
-from cluster.gateway.grpc_api.calls import Context, call
-from deployments.intake.bucket import Location
-from lorafleet.errors import InvalidRequestError, NotFoundError
+from cluster.gateway.grpc_api import tenant_messages as messages
+from cluster.gateway.grpc_api.calls import Context, granted
+from cluster.gateway.grpc_api.times import timestamp
+from cluster.gateway.meter import Meter
 from lorafleet.v1 import tenants_pb2 as pb
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceServicer
 
-LEAST_WEIGHT, MOST_WEIGHT = 0.01, 100
-
 
 class TenantService(TenantServiceServicer):
-    def __init__(self, auth: Authenticator, tenants: Tenants) -> None:
+    def __init__(self, auth: Authenticator, database: Database, meter: Meter) -> None:
         self._auth = auth
-        self._tenants = tenants
+        self._database = database
+        self._meter = meter
+        self._tenants = Tenants(database)
+        self._keys = Keys(database)
+
+    async def CreateTenant(self, request: pb.CreateTenantRequest, context: Context) -> pb.Tenant:
+        async with granted(self._auth, context, "operator") as grant:
+            tenant = Tenant(name=check_name(request.name, "a tenant's"))
+            tenant = messages.with_settings(tenant, request.settings)
+            await self._tenants.create(tenant, grant.actor)
+            return (await self._describe([tenant]))[0]
+
+    async def GetTenant(self, request: pb.GetTenantRequest, context: Context) -> pb.Tenant:
+        async with granted(self._auth, context, "manage", "admin") as grant:
+            tenant = await self._tenants.get(name := grant.reach(request.name))
+            if tenant is None or tenant.state == "deleted":
+                raise no_tenant(name)
+            return (await self._describe([tenant]))[0]
+
+    async def ListTenants(
+        self, request: pb.ListTenantsRequest, context: Context
+    ) -> pb.ListTenantsResponse:
+        async with granted(self._auth, context, "operator"):
+            wanted = PageRequest.checked(request.page_size, request.page_token)
+            page = await self._tenants.page(wanted)
+            tenants = await self._describe([t for t in page.items if t.state != "deleted"])
+            return pb.ListTenantsResponse(tenants=tenants, next_page_token=page.next_token)
 
     async def UpdateTenant(self, request: pb.UpdateTenantRequest, context: Context) -> pb.Tenant:
-        async with call(self._auth, context, "admin"):
-            name = check_name(request.name, "a tenant's")
-            if tenant := await self._tenants.update(name, _changes(request)):
-                return pb.Tenant(**tenant.model_dump(exclude={"created"}))
-            raise NotFoundError(f"There is no tenant {name}.")
+        async with granted(self._auth, context, "operator") as grant:
+            change = partial(messages.with_settings, settings=request.settings)
+            tenant = await self._tenants.update(grant.reach(request.name), change, grant.actor)
+            self._auth.forget()
+            return (await self._describe([tenant]))[0]
 
+    async def DeleteTenant(self, request: pb.DeleteTenantRequest, context: Context) -> Empty:
+        async with granted(self._auth, context, "operator") as grant:
+            name = grant.reach(request.name)
+            await asyncio.shield(delete_tenant(self._database, name, grant.actor))
+            self._auth.forget()
+            return Empty()
 
-def _changes(request: pb.UpdateTenantRequest) -> dict[str, object]:
-    changes: dict[str, object] = {}
-    if request.HasField("weight"):
-        if not LEAST_WEIGHT <= request.weight <= MOST_WEIGHT:
-            raise InvalidRequestError(f"Give a weight from {LEAST_WEIGHT} to {MOST_WEIGHT}.")
-        changes["weight"] = request.weight
-    if request.HasField("sources"):
-        changes["sources"] = tuple(str(Location.parse(uri)) for uri in request.sources.prefixes)
-    if request.HasField("max_mixes"):
-        if request.max_mixes < 0:
-            raise InvalidRequestError("Give a max_mixes of 0 or more.")
-        changes["max_mixes"] = request.max_mixes
-    return changes
+    async def CreateKey(self, request: pb.CreateKeyRequest, context: Context) -> pb.NewKey:
+        async with granted(self._auth, context, "admin") as grant:
+            new = messages.requested_grant(grant.reach(request.tenant), request)
+            secret = await self._keys.create(new, grant.actor)
+            return pb.NewKey(key=messages.key_message(new), secret=secret)
+
+    async def ListKeys(self, request: pb.ListKeysRequest, context: Context) -> pb.ListKeysResponse:
+        async with granted(self._auth, context, "admin") as grant:
+            tenant = await self._tenants.living(grant.reach(request.tenant))
+            wanted = PageRequest.checked(request.page_size, request.page_token)
+            page = await self._keys.page(tenant.name, wanted)
+            keys = map(messages.key_message, page.items)
+            return pb.ListKeysResponse(keys=keys, next_page_token=page.next_token)
+
+    async def RevokeKey(self, request: pb.RevokeKeyRequest, context: Context) -> Empty:
+        async with granted(self._auth, context, "admin") as grant:
+            await self._keys.revoke(grant.reach(request.tenant), request.id, grant.actor)
+            self._auth.forget()
+            return Empty()
+
+    async def ListUsage(
+        self, request: pb.ListUsageRequest, context: Context
+    ) -> pb.ListUsageResponse:
+        async with granted(self._auth, context, "manage", "admin") as grant:
+            tenant = await self._on_record(grant, request.tenant)
+            start, end = timestamp(request, "start_time"), timestamp(request, "end_time")
+            wanted = PageRequest.checked(request.page_size, request.page_token)
+            await self._meter.flush()
+            page = await Ledger(self._database).page(tenant, start, end, wanted)
+            rows = map(messages.usage_message, page.items)
+            return pb.ListUsageResponse(rows=rows, next_page_token=page.next_token)
+
+    async def ListAuditEvents(
+        self, request: pb.ListAuditEventsRequest, context: Context
+    ) -> pb.ListAuditEventsResponse:
+        async with granted(self._auth, context, "manage", "admin") as grant:
+            tenant = await self._on_record(grant, request.tenant)
+            wanted = PageRequest.checked(request.page_size, request.page_token)
+            page = await AuditLog(self._database).page(tenant, wanted)
+            events = map(messages.event_message, page.items)
+            return pb.ListAuditEventsResponse(events=events, next_page_token=page.next_token)
+
+    async def _on_record(self, grant: Grant, name: str) -> str | None:
+        """Whose records to read, a deleted tenant's too. None is everybody's."""
+        if grant.is_operator and not name:
+            return None
+        if not await self._tenants.get(name := grant.reach(name)):
+            raise no_tenant(name)  # or a misspelt name would read as an empty bill
+        return name
+
+    async def _describe(self, tenants: list[Tenant]) -> list[pb.Tenant]:
+        holdings = await self._tenants.holdings([tenant.name for tenant in tenants])
+        return list(map(messages.tenant_message, tenants, holdings))

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 from collections.abc import Callable
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -9,9 +10,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from adapter_store.catalog import Catalog
+from adapter_store.keys import Grant
+from adapter_store.paging import every
 from adapter_store.records import Version
-from adapter_store.tenants import Grant
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.directory import Directory
 from cluster.gateway.failures import for_the_caller
@@ -30,13 +31,11 @@ class OpenAiApi:
         self,
         auth: Authenticator,
         directory: Directory,
-        catalog: Catalog,
         inference: Inference,
         is_ready: Callable[[], bool],
     ) -> None:
         self._auth = auth
         self._directory = directory
-        self._catalog = catalog
         self._inference = inference
         self._is_ready = is_ready
         self.app = Starlette(
@@ -69,9 +68,12 @@ class OpenAiApi:
     async def _models(self, request: Request) -> Response:
         with for_the_caller():
             grant = await self._grant(request)
-            versions = await self._catalog.current_versions(grant.tenant)
-        bases = list(map(_base_entry, self._directory.sources))
-        adapters = [_adapter_entry(version.name, version) for version in versions]
+            adapters = [
+                _adapter_entry(adapter.name, adapter.current)
+                async for adapter in every(partial(self._directory.adapters, grant))
+                if adapter.current
+            ]
+        bases = [] if grant.adapter else list(map(_base_entry, self._directory.sources))
         return JSONResponse({"object": "list", "data": bases + adapters})
 
     async def _model(self, request: Request) -> Response:
@@ -79,6 +81,7 @@ class OpenAiApi:
             return await self._models(request)
         with for_the_caller():
             grant = await self._grant(request)
+            grant.check_use(name)
             version = (await self._directory.resolve(grant.tenant, name)).version
         return JSONResponse(_adapter_entry(name, version) if version else _base_entry(name))
 

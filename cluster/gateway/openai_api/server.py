@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.applications import Starlette
 
+from cluster.tls import Tls
+
 
 class EmbeddedServer(uvicorn.Server):
     @contextmanager
@@ -17,7 +19,7 @@ class EmbeddedServer(uvicorn.Server):
 
 @asynccontextmanager
 async def serving_http(
-    address: tuple[str, int], app: Starlette, is_shared: bool, drain_s: int
+    address: tuple[str, int], app: Starlette, tls: Tls | None, is_shared: bool, drain_s: int
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
@@ -25,6 +27,8 @@ async def serving_http(
         log_level="warning",
         timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
         timeout_graceful_shutdown=drain_s,
+        ssl_certfile=tls.cert_file if tls else None,
+        ssl_keyfile=tls.key_file if tls else None,
     )
     server = EmbeddedServer(config)
     # Bound here, so that a port in use fails the start rather than a task in the background.

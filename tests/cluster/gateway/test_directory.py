@@ -1,11 +1,12 @@
 import pytest
 
 from adapter_store.catalog import Catalog
-from adapter_store.records import Base, Content, Origin, TextFormat
+from adapter_store.records import Base, TextFormat
 from adapter_store.tenants import Tenants
 from cluster.gateway.directory import Directory
 from deployments.settings import BaseSource
 from lorafleet.errors import ConfigurationError
+from tests.catalog import add_version
 
 TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_token_ids=())
 
@@ -19,8 +20,7 @@ def directory_of(store):
         shape = {"context_length": 9, "vocab_size": 9, "modules": {}, "text": TEXT}
         for name in ("old", "twin"):
             await catalog.pin(Base(id=name, commit=None, fingerprint="", architecture="", **shape))
-        content = Content(tenant="t", base="old", digest="d", size_bytes=1, rank=16)
-        await catalog.add_version("twin", content, Origin(files={}, intake_version=1))
+        await add_version(store, "twin", "d", base="old", rank=16)
         sources = [BaseSource.model_validate(source) for source in sources]
         return Directory(sources, catalog, Tenants(store))
 

@@ -1,11 +1,12 @@
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from adapter_store.keys import Grant
 from adapter_store.records import Base
-from adapter_store.tenants import ADMIN, Tenant
+from adapter_store.tenants import Tenant
 from cluster.gateway.directory import Model
 from cluster.gateway.dispatcher import Dispatch
 from cluster.gateway.inference import Inference
@@ -41,7 +42,7 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
         return codec
 
     async def generate(*_):
-        yield Reply("r", None, Output((Token(1),), "length"))
+        yield Reply("r", None, Output((Token(1),), "length"), {"queued": 1, "fetch": 4})
 
     async def tenant(name):
         return Tenant(name=name)
@@ -50,9 +51,12 @@ async def test_a_quantized_pool_is_named_in_replies(checkpoint, options, named):
         SimpleNamespace(tenant=tenant),
         SimpleNamespace(resolve=resolve, admit=AsyncMock()),
         SimpleNamespace(get=codec_for),
-        SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None))),
+        SimpleNamespace(admit=lambda *_: nullcontext(Mock())),
+        SimpleNamespace(dispatch=lambda *_: nullcontext(Dispatch(pool, generate(), None, 2))),
     )
     body = CompletionBody(model="b", prompt="Hi")
-    (answer,) = await (await inference.start(ADMIN, body.to_order("r"))).whole()
+    grant = Grant(tenant="t", scopes={"infer"})
+    (answer,) = await (await inference.start(grant, body.to_order("r"))).whole()
+    assert (answer.served.timings.queued_seconds, answer.served.timings.fetch_seconds) == (3, 4)
     assert answer.served.quantization == (named or "")
     assert Replies(body, [[]]).whole([answer])["served"]["quantization"] == named

@@ -3,13 +3,14 @@ import pytest
 from adapter_store.catalog import Catalog
 from adapter_store.database import key
 from adapter_store.mixing.live import LiveMixes
-from adapter_store.records import Base, Content, Feature, Origin, TextFormat
-from adapter_store.tenants import Grant, Tenants
+from adapter_store.records import Base, Feature, TextFormat
+from adapter_store.tenants import Tenants
 from cluster.gateway.directory import Directory
 from cluster.gateway.mixer import Mixer
 from cluster.gateway.request import ScaledAdapter
 from deployments.settings import BaseSource
 from lorafleet.errors import InvalidRequestError, NotFoundError, QuotaExceededError
+from tests.catalog import add_tenant, add_version
 
 TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_token_ids=())
 TERSE = TEXT.model_copy(update={"chat_template": "terse"})
@@ -34,13 +35,10 @@ async def new_mixer(store, tmp_path):
     shape = {"context_length": 9, "vocab_size": 9, "modules": {}, "text": TEXT}
     for name in ("base", "second"):
         await catalog.pin(Base(id=name, commit=None, fingerprint="", architecture="", **shape))
+    await add_tenant(store, "t", max_mixes=2)
     for name, fields in ADAPTERS.items():
-        plain = {"tenant": "t", "base": "base", "digest": name, "size_bytes": 10, "rank": 8}
-        await catalog.add_version(
-            name, Content(**plain | fields), Origin(files={}, intake_version=1)
-        )
-    await tenants.add_key("hash", Grant(tenant="t", scopes=frozenset()))
-    await tenants.update("t", {"max_mixes": 2})
+        plain = {"base": "base", "size_bytes": 10, "rank": 8}
+        await add_version(store, name, name, **plain | fields)
     pools = [{"name": "small", "max_rank": 8}, {"name": "large", "max_rank": 32}]
     sources = [BaseSource(model="base", pools=pools), BaseSource(model="second")]
 

@@ -10,7 +10,9 @@ from adapter_store.records import Content
 from adapter_store.work import Limits
 from deployments.residency.folder import claim_folder
 from deployments.residency.tiers import Residency
+from deployments.timings import Laps
 from lorafleet.errors import CorruptDataError, UnavailableError
+from tests.fleet import wait_until
 
 SLOTS, SIZE = 2, 100
 
@@ -154,6 +156,53 @@ async def test_a_fixed_set_is_loaded_once_and_nothing_else_is(residency, engine,
         with pytest.raises(UnavailableError, match="fixed set"):
             await use(residency, engine, adapters[1])
         assert list(engine.slots) == [adapters[0].digest]
+
+
+async def test_a_gentle_warming_takes_nobodys_slot(residency, engine, adapters):
+    """The two in slots are worth least, so an ordinary warming would evict one of them."""
+    hot, first, second, new, large = adapters[:5]
+    for content in [hot] * 9:
+        await residency.warm(content)
+    for content in (first, second):
+        await use(residency, engine, content)
+    await residency.warm_gently(new)
+    assert [residency.tiers()[c.digest] for c in adapters[:4]] == ["disk", "slot", "slot", "host"]
+
+    await residency.warm_gently(large.model_copy(update={"size_bytes": 2 * SIZE}))
+    assert residency.tiers() == {first.digest: "slot", second.digest: "slot", large.digest: "disk"}
+
+
+async def test_a_deleted_adapter_leaves_once_it_is_idle(residency, engine, adapters, tmp_path):
+    async with residency.fixed_to(adapters[:2]):
+        async with residency.hold(adapters[0]):
+            assert not await residency.remove(adapters[0].digest)
+        assert await residency.remove(adapters[0].digest)
+        left = [adapters[1].digest]
+        assert list(engine.slots) == list(residency.tiers()) == list(residency.contents) == left
+        assert [folder.name for folder in (tmp_path / "cache/0").iterdir()] == left
+
+
+async def test_each_wait_is_counted_in_its_own_stage(residency, engine, adapters):
+    class Stages(Laps):
+        def end(self, stage):
+            stages.append(stage)
+
+    async def hold():
+        async with residency.hold(adapters[2], Stages()):
+            pass
+
+    stages = []
+    async with residency.hold(adapters[0]), residency.hold(adapters[1]):
+        engine.loading.clear()
+        engine.may_load.clear()
+        holding = asyncio.create_task(hold())
+        await asyncio.to_thread(wait_until, lambda: residency.caches["slot"].ledger.waiting)
+        assert stages == ["slot_wait", "fetch", "slot_wait", "load"]
+    await engine.loading.wait()
+    assert stages[4:] == ["slot_wait"]
+    engine.may_load.set()
+    await holding
+    assert stages[5:] == ["load"]
 
 
 def test_replicas_on_one_disk_get_separate_folders_and_clear_leftovers(tmp_path):

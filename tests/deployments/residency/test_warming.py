@@ -2,12 +2,18 @@ import asyncio
 
 import pytest
 
+from adapter_store.garbage import Garbage
 from adapter_store.warmth import Kept, Warmth
 from deployments.residency.warming import Warming
 from deployments.settings import Pool
 from tests.deployments.residency.test_tiers import SIZE, adapters, engine, residency  # noqa: F401
 
 # ruff: noqa: F811  (fixtures that are imported, and then asked for)
+
+
+@pytest.fixture(autouse=True)
+async def not_deleted(store, adapters):
+    await Garbage(store).reserve("t", [content.digest for content in adapters])
 
 
 @pytest.fixture

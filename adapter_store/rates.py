@@ -1,0 +1,107 @@
+"""Counts a tenant's requests and tokens against its quotas, for all gateways together.
+
+tenant:T:rate:QUOTA    hash: how much was used, and when. It drains by a sixtieth a second
+tenant:T:running       sorted set: request -> when its claim lapses, unless it is renewed
+"""
+
+import math
+from collections.abc import Collection
+
+from adapter_store.database import NOW, Database, key
+from adapter_store.tenants import Tenant
+from lorafleet.errors import QuotaExceededError
+
+CLAIM_S = 10
+RATES = ("requests_per_minute", "tokens_per_minute", "concurrent_requests")
+
+# A quota that is unlimited comes as an empty string, and so is nil.
+PRELUDE = f"""{NOW}
+local requests, tokens, running = KEYS[1], KEYS[2], KEYS[3]
+local limits = {{[requests] = tonumber(ARGV[1]), [tokens] = tonumber(ARGV[2])}}
+local most_running, num_tokens = tonumber(ARGV[3]), tonumber(ARGV[4])
+
+local function used(bucket)
+    local amount, since = unpack(redis.call('HMGET', bucket, 'amount', 'since'))
+    return math.max((amount or 0) - (now - (since or now)) * limits[bucket] / 60, 0)
+end
+local function spend(bucket, amount)
+    if (limits[bucket] or 0) == 0 or amount == 0 then return end
+    amount = used(bucket) + amount
+    redis.call('HSET', bucket, 'amount', amount, 'since', now)
+    redis.call('EXPIRE', bucket, math.ceil(amount * 60 / limits[bucket]))
+end
+local function claim(request)
+    redis.call('ZADD', running, now + {CLAIM_S}, request)
+    redis.call('EXPIRE', running, {CLAIM_S})
+end
+"""
+# Gives the milliseconds until each quota has room, and takes nothing unless all have it now.
+ADMIT = f"""{PRELUDE}
+local function wait(bucket, amount)
+    if not limits[bucket] then return 0 end
+    return math.ceil(math.max(used(bucket) + amount - limits[bucket], 0) * 60000 / limits[bucket])
+end
+local is_full = most_running and redis.call('ZCOUNT', running, now, '+inf') >= most_running
+local waits = {{wait(requests, 1), wait(tokens, num_tokens), is_full and 1000 or 0}}
+if math.max(unpack(waits)) == 0 then
+    spend(requests, 1)
+    spend(tokens, num_tokens)
+    if most_running then
+        redis.call('ZREMRANGEBYSCORE', running, 0, now)
+        claim(ARGV[5])
+    end
+end
+return waits
+"""
+SETTLE = f"""{PRELUDE}
+spend(tokens, num_tokens)
+for request in string.gmatch(ARGV[5], '%S+') do
+    if redis.call('ZSCORE', running, request) then claim(request) end
+end
+redis.call('ZREM', running, ARGV[6])
+"""
+
+
+def is_limited(tenant: Tenant) -> bool:
+    return any(getattr(tenant.quotas, name) is not None for name in RATES)
+
+
+class Rates:
+    def __init__(self, database: Database) -> None:
+        self._admit = database.register_script(ADMIT)
+        self._settle = database.register_script(SETTLE)
+
+    async def admit(self, tenant: Tenant, request: str, prompt_tokens: int) -> None:
+        """Counts a request and its prompt, or refuses it."""
+        for name, need in zip(RATES, (1, prompt_tokens, 1), strict=True):
+            if (limit := getattr(tenant.quotas, name)) is not None and need > limit:
+                raise QuotaExceededError(
+                    f"This request needs {need:,} of the quota `{name}`, which is {limit:,}, so "
+                    "waiting will not help. Ask the operator for more.",
+                    quota=name,
+                )
+        waits = await self._admit(_keys(tenant), [*_limits(tenant), prompt_tokens, request])
+        wait_ms, name = max(zip(waits, RATES, strict=True))
+        if wait_ms:
+            raise QuotaExceededError(
+                f"This tenant has reached its quota `{name}` of {getattr(tenant.quotas, name):,}. "
+                f"Try again in {math.ceil(wait_ms / 1000)} s.",
+                quota=name,
+                retry_after=wait_ms / 1000,
+            )
+
+    async def settle(
+        self, tenant: Tenant, output_tokens: int, running: Collection[str] = (), ended: str = ""
+    ) -> None:
+        """Tokens past the quota are a debt, which later requests wait out."""
+        arguments = [*_limits(tenant), output_tokens, " ".join(running), ended]
+        await self._settle(_keys(tenant), arguments)
+
+
+def _keys(tenant: Tenant) -> list[str]:
+    buckets = [key("tenant", tenant.name, "rate", name) for name in RATES[:2]]
+    return [*buckets, key("tenant", tenant.name, "running")]
+
+
+def _limits(tenant: Tenant) -> list[int | str]:
+    return ["" if (limit := getattr(tenant.quotas, name)) is None else limit for name in RATES]

@@ -1,0 +1,142 @@
+"""Adds and deletes versions. Each change is one transaction, with its entry in the audit log."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from adapter_store import audit, garbage
+from adapter_store.aliases import write_alias
+from adapter_store.catalog import ALIASES, Adapter, Catalog, adapter_key
+from adapter_store.database import Database, key, transaction
+from adapter_store.names import DEFAULT_ALIAS, FullName, Reference
+from adapter_store.records import Alias, Content, Origin, Version
+from adapter_store.tenants import Tenants, tenant_key
+from lorafleet.errors import QuotaExceededError
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A version whose blobs are stored, and which the catalog does not name yet."""
+
+    content: Content
+    origin: Origin
+    blobs: dict[str, int]  # digest -> bytes
+    warnings: tuple[str, ...] = ()
+
+
+class Versions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def add(self, name: str, staged: Staged, actor: str, promote: bool = True) -> Version:
+        """Makes no new version if an old one has the same digest."""
+        tenant = staged.content.tenant
+        last_numbers = key("tenant", tenant, "last_numbers")
+
+        async def add(pipe: Database) -> Version:
+            version = known = await _with_the_same_content(pipe, name, staged.content)
+            await Versions(pipe).check_room(tenant, name, {} if known else staged.blobs)
+            aliases = await Catalog(pipe).aliases(tenant, name)
+            if version is None:
+                await garbage.secure(pipe, tenant, staged.blobs)
+                number = int(await pipe.hget(last_numbers, name) or 0) + 1
+                version = Version(name=name, number=number, **vars(staged))
+            pipe.multi()
+            if not known:
+                _write(pipe, version, actor)
+            if promote:
+                alias = Alias.after(aliases.get(DEFAULT_ALIAS), {version.number: 1})
+                write_alias(pipe, tenant, Reference(name), aliases, alias, actor, "alias.set")
+            return version
+
+        counts = (key("tenant", tenant, "adapters"), key("tenant", tenant, "stored_bytes"))
+        watched = (tenant_key(tenant), adapter_key(tenant, name), last_numbers, *counts)
+        return await transaction(self._database, add, *watched)
+
+    async def check_room(self, tenant: str, name: str, blobs: dict[str, int]) -> None:
+        """For these blobs under this name, within the tenant's quotas."""
+        quotas = (await Tenants(self._database).living(tenant)).quotas
+        if quotas.adapters is not None:
+            names = key("tenant", tenant, "adapters")
+            is_new = await self._database.zscore(names, name) is None
+            if is_new and await self._database.zcard(names) >= quotas.adapters:
+                raise QuotaExceededError(
+                    f"This tenant has reached its quota `adapters` of {quotas.adapters}. Try "
+                    "again after deleting one, or ask the operator for more.",
+                    quota="adapters",
+                )
+        if quotas.stored_bytes is not None:
+            stored = int(await self._database.get(key("tenant", tenant, "stored_bytes")) or 0)
+            more = sum(blobs[each] for each in await garbage.unnamed(self._database, tenant, blobs))
+            if more and stored + more > quotas.stored_bytes:
+                raise QuotaExceededError(
+                    f"This tenant stores {stored:,} bytes, and {more:,} more would pass its quota "
+                    f"`stored_bytes` of {quotas.stored_bytes:,}. Try again after pruning "
+                    "versions, or ask the operator for more.",
+                    quota="stored_bytes",
+                )
+
+    async def prune(
+        self, tenant: str, name: str, choose: Callable[[Adapter], Sequence[Version]], actor: str
+    ) -> Sequence[Version] | None:
+        """`choose` must leave every version that an alias points at. None: no such adapter."""
+
+        async def prune(pipe: Database) -> Sequence[Version] | None:
+            if not (adapter := await Catalog(pipe).adapter(tenant, name)):
+                return None
+            doomed = choose(adapter)
+            pipe.multi()
+            _remove(pipe, tenant, adapter, {version.number for version in doomed})
+            for version in doomed:
+                audit.note(pipe, tenant, actor, "version.prune", version.label)
+            return doomed
+
+        return await transaction(self._database, prune, adapter_key(tenant, name))
+
+    async def delete_adapter(self, tenant: str, name: str, actor: str) -> bool:
+        async def delete(pipe: Database) -> bool:
+            adapter = await Catalog(pipe).adapter(tenant, name)
+            pipe.multi()
+            pipe.delete(key("tenant", tenant, "push", name))
+            if adapter:
+                _remove(pipe, tenant, adapter, adapter.versions)
+                versions = ", ".join(map(str, adapter.versions))
+                audit.note(pipe, tenant, actor, "adapter.delete", name, f"versions {versions}")
+            return adapter is not None
+
+        return await transaction(self._database, delete, adapter_key(tenant, name))
+
+
+async def _with_the_same_content(pipe: Database, name: str, content: Content) -> Version | None:
+    number = await pipe.hget(adapter_key(content.tenant, name), _content_field(content))
+    return await Catalog(pipe).find(FullName(content.tenant, name, int(number))) if number else None
+
+
+def _content_field(content: Content) -> str:
+    return f"digest:{content.digest}:{content.base}"  # one model may be served under two ids
+
+
+def _write(pipe: Database, version: Version, actor: str) -> None:
+    content, origin = version.content, version.origin
+    tenant, adapter = content.tenant, adapter_key(content.tenant, version.name)
+    pipe.hset(key("tenant", tenant, "last_numbers"), version.name, version.number)
+    pipe.hset(adapter, f"version:{version.number}", version.model_dump_json())
+    pipe.hset(adapter, _content_field(content), version.number)
+    pipe.hsetnx(adapter, "aliases", "{}")
+    pipe.zadd(key("tenant", tenant, "adapters"), {version.name: 0})
+    garbage.count_names(pipe, tenant, version.blobs, +1)
+    action = "version.merge" if origin.recipe else "version.push"
+    detail = f"{content.digest[:12]} from {origin.recipe or origin.uri or 'an upload'}"
+    audit.note(pipe, tenant, actor, action, version.label, detail)
+
+
+def _remove(pipe: Database, tenant: str, adapter: Adapter, numbers: Collection[int]) -> None:
+    stored = adapter_key(tenant, adapter.name)
+    for version in (adapter.versions[number] for number in numbers):
+        pipe.hdel(stored, f"version:{version.number}", _content_field(version.content))
+        garbage.count_names(pipe, tenant, version.blobs, -1)
+    if len(numbers) == len(adapter.versions):
+        pipe.delete(stored)
+        pipe.zrem(key("tenant", tenant, "adapters"), adapter.name)
+    elif numbers:
+        aliases = {name: alias.without(numbers) for name, alias in adapter.aliases.items()}
+        pipe.hset(stored, "aliases", ALIASES.dump_json(aliases))

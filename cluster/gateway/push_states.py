@@ -1,0 +1,52 @@
+"""Runs a push to its end and records how that went, whether or not its caller stays."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import redis
+
+from adapter_store.catalog import Catalog
+from adapter_store.records import Push, Version
+from cluster.gateway.failures import for_the_caller
+from lorafleet.errors import LorafleetError
+
+RUNNING_KEPT_S = 30  # unless renewed, so that "running" does not outlast a gateway's death
+
+
+class PushStates:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._running: set[asyncio.Task[Version]] = set()
+
+    async def run(self, tenant: str, name: str, work: Callable[[], Awaitable[Version]]) -> Version:
+        task = asyncio.create_task(self._recorded(tenant, name, work))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return await asyncio.shield(task)
+
+    async def drain(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _recorded(
+        self, tenant: str, name: str, work: Callable[[], Awaitable[Version]]
+    ) -> Version:
+        await self._catalog.note_push(tenant, Push(name=name, state="running"), RUNNING_KEPT_S)
+        renewing = asyncio.create_task(self._keep_renewing(tenant, name))
+        try:
+            with for_the_caller():
+                version = await work()
+        except LorafleetError as error:
+            await self._catalog.note_push(tenant, Push(name=name, state="failed", error=str(error)))
+            raise
+        finally:
+            renewing.cancel()
+        ending = Push(name=name, state="succeeded", version=version.number)
+        await self._catalog.note_push(tenant, ending)
+        return version
+
+    async def _keep_renewing(self, tenant: str, name: str) -> None:
+        while True:
+            await asyncio.sleep(RUNNING_KEPT_S / 6)
+            with suppress(redis.RedisError):
+                await self._catalog.keep_push(tenant, name, RUNNING_KEPT_S)

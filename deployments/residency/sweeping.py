@@ -1,0 +1,20 @@
+"""A replica keeps no adapter that the blob store has deleted."""
+
+import asyncio
+from contextlib import suppress
+
+import redis
+
+from adapter_store.garbage import PERIOD_S, Garbage
+from deployments.residency.tiers import Residency
+
+
+async def keep_sweeping(residency: Residency, garbage: Garbage) -> None:
+    swept_at = None  # a count of deletions, so that a quiet second costs one small read
+    while True:
+        await asyncio.sleep(PERIOD_S)
+        with suppress(redis.RedisError):
+            if (count := await garbage.num_collected()) != swept_at:
+                deleted = await garbage.collected(list(residency.contents.values()))
+                if all([await residency.remove(content.digest) for content in deleted]):
+                    swept_at = count

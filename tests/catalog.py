@@ -1,0 +1,26 @@
+"""Fills a catalog without pushing files."""
+
+from contextlib import suppress
+
+from adapter_store.records import Content, Origin
+from adapter_store.tenants import Tenant, Tenants
+from adapter_store.versions import Staged, Versions
+from lorafleet.errors import AlreadyExistsError
+
+ACTOR = "default/admin"
+
+
+async def add_tenant(store, name, **settings):
+    with suppress(AlreadyExistsError):
+        await Tenants(store).create(Tenant(name=name, **settings), ACTOR)
+
+
+def staged(digest, blobs=None, **fields):
+    plain = {"tenant": "t", "base": "b", "digest": digest, "size_bytes": 1, "rank": 1}
+    return Staged(Content(**plain | fields), Origin(files={}, intake_version=1), blobs or {})
+
+
+async def add_version(store, name, digest, promote=True, **fields):
+    version = staged(digest, **fields)
+    await add_tenant(store, version.content.tenant)
+    return await Versions(store).add(name, version, ACTOR, promote)

@@ -1,0 +1,98 @@
+"""Each Limiter is another gateway's. Time passes by moving Redis's records back."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+
+from adapter_store.rates import CLAIM_S, Rates
+from adapter_store.tenants import Tenant
+from cluster.gateway.limiter import Limiter
+from lorafleet.errors import QuotaExceededError
+
+
+@pytest.fixture
+def gateways(store):
+    return [Limiter(Rates(store)), Limiter(Rates(store))]
+
+
+def tenant(name="t", **quotas):
+    return Tenant(name=name, quotas=quotas)
+
+
+async def refusal(gateway, tenant, prompt_tokens=1):
+    try:
+        async with gateway.claim(tenant, prompt_tokens):
+            return None
+    except QuotaExceededError as error:
+        return error
+
+
+async def let_pass(store, seconds):
+    for bucket in await store.keys("lorafleet:tenant:t:rate:*"):
+        await store.hincrbyfloat(bucket, "since", -seconds)
+    for request in await store.zrange("lorafleet:tenant:t:running", 0, -1):
+        await store.zincrby("lorafleet:tenant:t:running", -seconds, request)
+
+
+async def test_requests_a_minute(store, gateways):
+    limited = tenant(requests_per_minute=3)
+    outcomes = await asyncio.gather(*(refusal(gateway, limited) for gateway in gateways * 5))
+    refusals = list(filter(None, outcomes))
+    assert [each.quota for each in refusals] == ["requests_per_minute"] * 7
+    assert await refusal(gateways[0], tenant("other", requests_per_minute=3)) is None
+
+    wait = refusals[0].retry_after
+    assert 10 < wait <= 20
+    await let_pass(store, wait)
+    assert [bool(await refusal(gateway, limited)) for gateway in gateways] == [False, True]
+
+
+async def test_an_open_streams_tokens_count_and_become_a_debt(store, gateways):
+    limited = tenant(tokens_per_minute=60)
+    async with gateways[0].claim(limited, 50) as claim:
+        assert (await refusal(gateways[1], limited, 40)).quota == "tokens_per_minute"
+        claim.unsettled_tokens += 100
+        await gateways[0].settle()
+        assert 80 < (await refusal(gateways[1], limited)).retry_after <= 91
+        claim.unsettled_tokens += 100
+    wait = (await refusal(gateways[1], limited)).retry_after
+    assert 180 < wait <= 191
+    await let_pass(store, wait)
+    assert await refusal(gateways[1], limited) is None
+
+
+async def test_concurrent_requests(store, gateways):
+    limited = tenant(concurrent_requests=2, requests_per_minute=4)
+    async with AsyncExitStack() as running:
+        for gateway in gateways:
+            await running.enter_async_context(gateway.claim(limited, 1))
+        for _ in range(5):  # and a refusal costs none of the other quota
+            assert (await refusal(gateways[0], limited)).quota == "concurrent_requests"
+    assert await refusal(gateways[0], limited) is None
+
+
+async def test_only_a_dead_gateways_claims_lapse(store, gateways):
+    (alive, dead), limited = gateways, tenant(concurrent_requests=2)
+    async with alive.claim(limited, 1), dead.claim(limited, 1):
+        for _ in range(3):
+            await let_pass(store, CLAIM_S / 2)
+            await alive.settle()
+        async with alive.claim(limited, 1):
+            assert await refusal(alive, limited)
+
+
+@pytest.mark.parametrize("num_steps", range(6))
+async def test_a_caller_who_leaves_at_any_point_keeps_no_claim(store, gateways, num_steps):
+    calling = asyncio.create_task(refusal(gateways[0], tenant(concurrent_requests=1)))
+    for _ in range(num_steps):
+        await asyncio.sleep(0)
+    calling.cancel()
+    await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+    assert await refusal(gateways[1], tenant(concurrent_requests=1)) is None
+
+
+@pytest.mark.parametrize("quotas", [{"tokens_per_minute": 9}, {"requests_per_minute": 0}])
+async def test_a_request_that_can_never_fit_is_not_told_to_wait(gateways, quotas):
+    error = await refusal(gateways[0], tenant(**quotas), prompt_tokens=10)
+    assert (error.quota, error.retry_after) == (*quotas, None)

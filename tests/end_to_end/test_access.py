@@ -1,0 +1,220 @@
+"""Every RPC and route, with every kind of key that must not work. A new one needs a row here."""
+
+import json
+from dataclasses import dataclass
+from datetime import timedelta
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, json_format, message_factory
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import lorafleet
+from cluster.gateway.openai_api.routes import OpenAiApi
+from tests.fleet import wait_until
+
+pytestmark = pytest.mark.slow
+
+SCOPES = {"infer", "manage", "admin"}
+OPEN = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection", "/healthz", "/readyz"}
+# What another tenant's key gets for naming the owner's things. Or its own, with none of those.
+ABSENT, DENIED, ITS_OWN = "NOT_FOUND", "PERMISSION_DENIED", "OK"
+HTTP_CODES = {200: "OK", 401: "UNAUTHENTICATED", 403: DENIED, 404: ABSENT}
+
+
+@dataclass(frozen=True)
+class Call:
+    needs: str  # any one of these scopes, or an operator's key
+    for_a_rival: str
+    request: dict
+
+
+MODEL, NAME, OWNER = {"model": "secret"}, {"name": "secret"}, {"tenant": "owner"}
+GENERATE = MODEL | {"prompts": [{"text": "Hi"}], "options": {"max_tokens": 1}}
+CHAT = MODEL | {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+# In an order in which each succeeds for the right key.
+CALLS = {
+    "Generate": Call("infer", ABSENT, GENERATE),
+    "StreamGenerate": Call("infer", ABSENT, GENERATE),
+    "POST /v1/completions": Call("infer", ABSENT, MODEL | {"prompt": "Hi", "max_tokens": 1}),
+    "POST /v1/chat/completions": Call("infer", ABSENT, CHAT),
+    "GET /v1/models": Call("infer", ITS_OWN, {}),
+    "GET /v1/models/{name:path}": Call("infer", ABSENT, {}),
+    "ListBases": Call("infer manage admin", ITS_OWN, {}),
+    "ListAdapters": Call("infer manage", ITS_OWN, {}),
+    "GetAdapter": Call("infer manage", ABSENT, NAME),
+    "GetPush": Call("manage", ABSENT, NAME),
+    "PullAdapter": Call("manage", ABSENT, MODEL | {"format": "FORMAT_ORIGINAL"}),
+    "WarmAdapter": Call("manage", ABSENT, MODEL),
+    "MergeAdapters": Call("manage", ABSENT, NAME | {"adapters": [NAME | {"scale": 2}]}),
+    "RollBackAlias": Call("manage", ABSENT, {"alias": "secret"}),
+    "SetAlias": Call("manage", ABSENT, {"alias": "secret@canary", "weights": {"1": 1}}),
+    "DeleteAlias": Call("manage", ABSENT, {"alias": "secret@canary"}),
+    "PruneVersions": Call("manage", ABSENT, NAME | {"keep_last": 0}),
+    "GetFleetStatus": Call("operator", DENIED, {}),
+    "KeepWarm": Call("operator", DENIED, OWNER | MODEL | {"copies": 1}),
+    "CordonReplica": Call("operator", DENIED, {"replica": "REPLICA", "undo": True}),
+    "DeleteAdapter": Call("manage", ABSENT, NAME),
+    "PushAdapter": Call("manage", ITS_OWN, {"header": NAME | {"uri": "hf://acme/support"}}),
+    "GetTenant": Call("manage admin", DENIED, {"name": "owner"}),
+    "ListUsage": Call("manage admin", DENIED, OWNER),
+    "ListAuditEvents": Call("manage admin", DENIED, OWNER),
+    "CreateKey": Call("admin", DENIED, OWNER),
+    "ListKeys": Call("admin", DENIED, OWNER),
+    "RevokeKey": Call("admin", DENIED, OWNER | {"id": "KEY_ID"}),
+    "CreateTenant": Call("operator", DENIED, {"name": "newcomer"}),
+    "ListTenants": Call("operator", DENIED, {}),
+    "UpdateTenant": Call("operator", DENIED, {"name": "owner", "settings": {"weight": 9}}),
+    "DeleteTenant": Call("operator", DENIED, {"name": "owner"}),
+}
+
+
+class Walker:
+    """Knows the RPCs from the running server, and the routes from its application."""
+
+    def __init__(self, fleet, channel):
+        self.fleet, self.channel, self.blanks = fleet, channel, {}
+        reflection = ProtoReflectionDescriptorDatabase(channel)
+        pool = descriptor_pool.DescriptorPool(reflection)
+        services = map(pool.FindServiceByName, set(reflection.get_services()) - OPEN)
+        self.rpcs = {method.name: method for service in services for method in service.methods}
+        routes = [r for r in OpenAiApi(*[None] * 4).app.routes if r.path not in OPEN]
+        self.routes = {f"{verb} {r.path}" for r in routes for verb in r.methods - {"HEAD"}}
+
+    def call(self, name, key):
+        """Returns the status's name, and all that was said."""
+        request = json.dumps(CALLS[name].request)
+        for blank, value in self.blanks.items():
+            request = request.replace(blank, value)
+        return (self._http if name in self.routes else self._grpc)(name, request, key)
+
+    def _http(self, name, request, key):
+        verb, path = name.replace("{name:path}", "secret").split()
+        with self.fleet.http(key) as http:
+            reply = http.request(verb, path, content=request if verb == "POST" else None)
+        return HTTP_CODES.get(reply.status_code), reply.text
+
+    def _grpc(self, name, request, key):
+        method = self.rpcs[name]
+        message = json_format.Parse(request, message_factory.GetMessageClass(method.input_type)())
+        # On the wire, every kind of RPC is a stream of messages each way.
+        call = self.channel.stream_stream(f"/{method.containing_service.full_name}/{name}")
+        metadata = [("authorization", f"Bearer {key}")] if key else []
+        try:
+            return "OK", repr(list(call(iter([message.SerializeToString()]), metadata=metadata)))
+        except grpc.RpcError as error:
+            return error.code().name, error.details()
+
+
+@pytest.fixture(scope="module")
+def operator(fleet):
+    with fleet.client() as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def owner(operator):
+    operator.tenant("owner").create()
+    return operator.tenant("owner")
+
+
+@pytest.fixture(scope="module")
+def walker(fleet, owner, adapter):
+    with fleet.client(api_key=owner.create_key().secret) as client:
+        client.model("secret").push(adapter)
+        client.model("secret").complete("Hi", max_tokens=1)  # which makes it hot
+    with grpc.insecure_channel(fleet.address) as channel:
+        walker = Walker(fleet, channel)
+        walker.blanks = {"REPLICA": fleet.replicas()[0].id, "KEY_ID": owner.create_key().key.id}
+        yield walker
+
+
+def codes(walker, key, names=CALLS):
+    return {name: walker.call(name, key)[0] for name in names}
+
+
+def test_the_table_has_every_rpc_and_route(walker):
+    assert set(CALLS) == set(walker.rpcs) | walker.routes
+
+
+def test_no_key_an_unknown_one_a_revoked_one_and_an_expired_one(walker, operator):
+    revoked = operator.tenant().create_key(sorted(SCOPES))
+    expired = operator.tenant().create_key(sorted(SCOPES), expires=timedelta(seconds=2))
+    assert walker.call("ListTenants", revoked.secret)[0] == "OK"
+    operator.tenant().revoke_key(revoked.key.id)
+    wait_until(lambda: "expired" in walker.call("ListBases", expired.secret)[1])
+    for key in ("", "lf-unknown", revoked.secret, expired.secret):
+        assert codes(walker, key) == dict.fromkeys(CALLS, "UNAUTHENTICATED")
+
+
+def test_a_key_with_every_scope_but_the_right_ones(walker, operator, owner):
+    for name, call in CALLS.items():
+        keys = []
+        if call.needs == "operator":
+            keys.append(owner.create_key(sorted(SCOPES)))
+            keys.append(operator.tenant().create_key(["infer", "manage"]))
+        elif others := SCOPES - set(call.needs.split()):
+            keys.append(owner.create_key(sorted(others)))
+        for key in keys:
+            assert walker.call(name, key.secret)[0] == DENIED, name
+
+
+def test_a_key_for_another_adapter(walker, owner):
+    key = owner.create_key(adapter="public").secret
+    lists = {"ListBases", "ListAdapters", "GET /v1/models"}
+    assert codes(walker, key) == {name: "OK" if name in lists else DENIED for name in CALLS}
+    assert not any("secret" in walker.call(name, key)[1] for name in lists)
+
+
+def test_a_key_for_one_adapter_cannot_reach_another_through_a_mix(fleet, walker, owner):
+    secret, other = ({"name": name, "scale": 0.5} for name in ("secret", "other"))
+    with fleet.client(api_key=owner.create_key(adapter="secret").secret) as client:
+        assert [adapter.name for adapter in client.adapters()] == ["secret"]
+        assert client.model("secret@1").complete("Hi", adapters=[secret], max_tokens=1).token_ids
+        for refused in (
+            lambda: client.model("tiny").complete("Hi"),
+            lambda: client.model("secret").complete("Hi", adapters=[other]),
+            lambda: client.model("secret").merge([other]),
+            lambda: client.model("other").merge([secret]),
+        ):
+            with pytest.raises(lorafleet.PermissionDeniedError, match="only for the adapter"):
+                refused()
+
+
+def test_a_suspended_tenants_key(walker, owner):
+    key = owner.create_key(sorted(SCOPES)).secret
+    owner.suspend()
+    replies = [walker.call(name, key) for name in CALLS]
+    owner.resume()
+    assert {(code, "is suspended" in said) for code, said in replies} == {(DENIED, True)}
+
+
+def test_another_tenants_key_and_then_the_right_one(fleet, walker, operator, owner):
+    rival = operator.tenant("onlooker")
+    rival.create()
+    key, before = rival.create_key(sorted(SCOPES)).secret, list(operator.audit("owner"))
+    replies = {name: walker.call(name, key) for name in CALLS if name != "PushAdapter"}
+    with fleet.client(api_key=key) as client:
+        assert {each.tenant for each in [*client.usage(), *client.audit()]} == {"onlooker"}
+    assert walker.call("PushAdapter", key)[0] == ITS_OWN
+    assert {name: code for name, (code, _) in replies.items()} == {
+        name: CALLS[name].for_a_rival for name in replies
+    }
+    assert not any("secret" in said for code, said in replies.values() if code == ITS_OWN)
+    assert list(operator.audit("owner")) == before
+
+    # The refusals above were not for a wrong request.
+    for name, call in CALLS.items():
+        is_operators = call.needs == "operator"
+        right = fleet.key if is_operators else owner.create_key(call.needs.split()[:1]).secret
+        code, said = walker.call(name, right)
+        assert code == "OK", (name, said)
+
+    # Now that the owner has gone, a rival hears the very same.
+    operator.tenant("latecomer").create()
+    key = operator.tenant("latecomer").create_key(sorted(SCOPES)).secret
+    for name, (code, said) in replies.items():
+        if code != ITS_OWN:
+            assert walker.call(name, key) == (code, said.replace("onlooker", "latecomer"))
