@@ -14,6 +14,7 @@ from cluster.gateway.interleaving import interleaved
 from cluster.gateway.mixer import Mixer
 from cluster.gateway.planning import Plan, make_plan
 from cluster.gateway.request import Order
+from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.wire import TIERS, timings_message
 from lorafleet.errors import UnavailableError
 from lorafleet.v1 import inference_pb2 as pb
@@ -52,13 +53,14 @@ class Inference:
         self._codecs = codecs
         self._admission = admission
         self._dispatcher = dispatcher
+        self._schemas = SchemaChecks()
 
     async def start(self, grant: Grant, order: Order) -> Generating:
         adapters, user = order.options.adapters, order.options.user
         grant.check_use(*filter(None, [order.model]), *(adapter.name for adapter in adapters))
         model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
         codec = await self._codecs.get(grant.tenant, model.base, model.own_text)
-        plan = await make_plan(grant.tenant, model, codec, order)
+        plan = await make_plan(grant.tenant, model, codec, order, self._schemas)
         await self._mixer.admit(model)
         return Generating([a.request.prompt for a in plan.answers], self._parts(grant, plan))
 

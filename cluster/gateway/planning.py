@@ -9,6 +9,7 @@ from cluster.gateway.codec import Codec
 from cluster.gateway.directory import Model
 from cluster.gateway.echo import Echo
 from cluster.gateway.request import MAX_ANSWERS, Chat, Options, Order
+from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.tools.form import form_of
 from deployments.engines.contract import Request, Sampling
 from lorafleet.errors import ContextLengthError, InvalidRequestError
@@ -33,10 +34,14 @@ class Plan:
         return replace(model, pools=pools)
 
 
-async def make_plan(tenant: str, model: Model, codec: Codec, order: Order) -> Plan:
+async def make_plan(
+    tenant: str, model: Model, codec: Codec, order: Order, schemas: SchemaChecks
+) -> Plan:
     options = order.options
     _check(order, model)
     form = await form_of(order, codec)
+    if form.schema:
+        await schemas.check(tenant, form.schema, "tools" if form.has_calls else "json_schema")
     sampling = _sampling(options, model, form.schema)
     stop_token_ids = frozenset(() if options.ignore_eos else model.text.stop_token_ids)
     lengths: list[int] = []

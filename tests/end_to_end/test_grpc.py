@@ -11,7 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import lorafleet
 from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
+from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import models
+from tests.templates import WEATHER
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +89,42 @@ def test_a_stop_string_ends_the_answer(client):
     answer = client.model("support").complete("Once", stop=text[20:25], **options)
     assert (answer.text, answer.finish_reason) == (text[: text.index(text[20:25])], "stop")
     assert answer.usage.output_tokens < 60
+
+
+@pytest.fixture
+def generate(fleet):
+    def call(prompts, **options):
+        request = inference_pb2.GenerateRequest(model="support", prompts=prompts, options=options)
+        metadata = [("authorization", f"Bearer {fleet.key}")]
+        return InferenceServiceStub(channel).Generate(request, metadata=metadata).generations
+
+    with grpc.insecure_channel(fleet.address) as channel:
+        yield call
+
+
+def test_several_answers_bill_each_prompt_once(generate):
+    (x,) = models.make_tokenizer().encode("x")
+    options = {"n": 2, "max_tokens": 3, "echo": True, "logprobs": 0, "logit_bias": {x: 100}}
+    answers = generate([{"text": "12"}, {"tokens": {"ids": [x]}}], **options)
+    assert [(a.index, a.text, a.usage.prompt_tokens, len(a.prompt_logprobs)) for a in answers] == [
+        (0, "12xxx", 2, 2),
+        (1, "12xxx", 0, 2),
+        (2, "xxxx", 1, 1),
+        (3, "xxxx", 0, 1),
+    ]
+    assert len({answer.request_id for answer in answers}) == 1
+
+
+def test_a_schema_and_a_forced_call(generate):
+    schema = json.dumps(WEATHER["parameters"])
+    chat = [{"chat": {"messages": [{"role": "user", "content": "Hi"}]}}]
+    (answer,) = generate(chat, json_schema=schema)
+    assert json.loads(answer.text)["city"] in ("Oslo", "京都")
+    (answer,) = generate(chat, tools=[WEATHER | {"parameters": schema}], forced_tool="weather")
+    assert json.loads(answer.tool_calls[0].arguments)["city"] in ("Oslo", "京都")
+    assert (answer.text, answer.finish_reason) == ("", inference_pb2.FINISH_REASON_TOOL_CALLS)
+    with pytest.raises(grpc.RpcError, match="json_schema: "):
+        generate(chat, json_schema="{")
 
 
 def test_errors_keep_their_kind_through_the_sdk(client):

@@ -1,15 +1,69 @@
 """The HTTP API, through OpenAI's own client."""
 
+import json
+import shutil
+from typing import Literal
+
 import openai
+import pydantic
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 
 from tests import models
+from tests.templates import HERMES, LLAMA, WEATHER
 
 pytestmark = pytest.mark.slow
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "support", "max_tokens": 40, "temperature": 0}
 EXTENSIONS = {"extra_body": {"ignore_eos": True, "return_token_ids": True}}
+TOOLS = [{"type": "function", "function": each} for each in (WEATHER, {"name": "time"})]
+TOKENIZER = models.make_tokenizer()
+CALLS = [("weather", {"city": "京都"}), ("time", {})]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Oslo", "京都"]
+
+
+class Trip(pydantic.BaseModel):
+    to: Place
+    by_train: bool
+
+
+def favouring(text, bias=100):
+    return dict.fromkeys(TOKENIZER.encode(text), bias)
+
+
+def calls_in(message):
+    return [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls]
+
+
+@pytest.fixture(scope="module")
+def callers(fleet, base, adapter, tmp_path_factory):
+    """`hermes` has learnt to answer MESSAGES with CALLS. `llama` has only its template."""
+    chat = {"tools": TOOLS, "chat_template": HERMES, "add_generation_prompt": True}
+    prompt = TOKENIZER.apply_chat_template(MESSAGES, **chat)["input_ids"]
+    calls = (json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in CALLS)
+    text = "On it." + "".join(f"\n<tool_call>{call}</tool_call>" for call in calls)
+    answer = TOKENIZER.encode(text + TOKENIZER.eos_token)
+    torch.manual_seed(0)
+    model = get_peft_model(models.load_base(base), LoraConfig(target_modules=models.PROJECTIONS))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    for _ in range(60):
+        labels = torch.tensor([[-100] * len(prompt) + answer])
+        model(torch.tensor([prompt + answer]), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    folder = tmp_path_factory.mktemp("callers")
+    model.save_pretrained(folder / "hermes")
+    shutil.copytree(adapter, folder / "llama")
+    with fleet.client() as client:
+        for name, template in [("hermes", HERMES), ("llama", LLAMA)]:
+            (folder / name / "chat_template.jinja").write_text(template)
+            client.model(name).push(folder / name)
+    return len(prompt)
 
 
 @pytest.fixture
@@ -53,8 +107,170 @@ def test_chat(api, client):
     assert (last.choices, last.usage.completion_tokens) == ([], 40)
 
 
+def test_several_prompts_with_several_answers_each(api):
+    request = {"model": "support", "max_tokens": 30, "seed": 7, **EXTENSIONS}
+    prompts = [[5, 6, 7], [8, 9]]
+    reply = api.completions.create(prompt=prompts, n=3, **request)
+    texts = [choice.text for choice in reply.choices]
+    assert len(set(texts)) == 6
+    assert [choice.prompt_token_ids for choice in reply.choices] == sorted(prompts * 3)
+    assert texts[::3] == [
+        api.completions.create(prompt=p, **request).choices[0].text for p in prompts
+    ]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 180)
+
+    *chunks, last = api.completions.create(
+        prompt=prompts, n=3, stream=True, stream_options={"include_usage": True}, **request
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(c.text for c in choices if c.index == i) for i in range(6)] == texts
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
+    assert last.usage == reply.usage
+    assert {chunk.id for chunk in chunks} == {last.id}
+
+
+def test_leaving_aborts_every_answer(api, fleet):
+    with api.completions.create(
+        model="support", prompt="Hi", n=6, max_tokens=30_000, stream=True, **EXTENSIONS
+    ) as chunks:
+        next(chunks)
+    fleet.wait_until_idle()
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_rates_the_prompt_as_peft_does(api, base, adapter, max_tokens):
+    text = "Once é 字"
+    ids = TOKENIZER.encode(text)
+    logprobs = models.load_peft(base, adapter)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    expected = [logprobs[n, token].item() for n, token in enumerate(ids[1:])]
+    request = GREEDY | {"max_tokens": max_tokens, "echo": True, "logprobs": 1}
+    reply = api.completions.create(prompt=[text], **request)
+    (choice,) = reply.choices
+    first, *rest = choice.logprobs.token_logprobs
+    assert (first, len(rest)) == (None, len(expected) + max_tokens)
+    assert rest[: len(expected)] == pytest.approx(expected, abs=1e-3)
+    assert choice.text.startswith(text) if max_tokens else choice.text == text
+    assert choice.logprobs.tokens[len(ids) - 1] == "bytes:\\x97"
+    assert choice.logprobs.text_offset[len(ids) - 1 :][:2] == [7, 8][: 1 + max_tokens]
+    assert (reply.usage.completion_tokens, choice.finish_reason) == (max_tokens, "length")
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}]
+)
+def test_penalties_lessen_repetition(api, penalty):
+    def variety(**fields):
+        request = GREEDY | {"prompt": "Hi", "logit_bias": favouring("0123456789")}
+        return len(set(api.completions.create(**request, extra_body=fields).choices[0].text[:12]))
+
+    assert variety(**penalty) > variety()
+
+
+def test_characters_made_of_several_tokens(api):
+    only = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": "é字👋"}}}
+    request = {"messages": MESSAGES, "response_format": only, "logprobs": True, **GREEDY}
+    choices = [chunk.choices[0] for chunk in api.chat.completions.create(stream=True, **request)]
+    assert "".join(choice.delta.content for choice in choices) == '"é字👋"'
+    tokens = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
+    assert b"".join(bytes(token.bytes) for token in tokens).decode() == '"é字👋"<|end|>'
+    (choice,) = api.chat.completions.create(stop="字👋", **request).choices
+    assert (choice.message.content, choice.finish_reason) == ('"é', "stop")
+
+
+def test_json_output_through_the_helpers(api):
+    request = {"model": "support", "messages": MESSAGES, "n": 4, "seed": 1}
+    reply = api.chat.completions.parse(response_format=Trip, **request)
+    trips = [choice.message.parsed for choice in reply.choices]
+    assert [type(trip) for trip in trips] == [Trip] * 4
+    with api.chat.completions.stream(response_format=Trip, **request) as stream:
+        assert [c.message.parsed for c in stream.get_final_completion().choices] == trips
+
+    reply = api.chat.completions.create(
+        response_format={"type": "json_object"}, logit_bias=favouring("}"), **request
+    )
+    assert [json.loads(choice.message.content) for choice in reply.choices] == [{}] * 4
+
+
+def test_a_forced_call_needs_nothing_of_the_template(api):
+    forced = {"type": "function", "function": {"name": "Trip"}}
+    tools = [*TOOLS, openai.pydantic_function_tool(Trip)]
+    (choice,) = api.chat.completions.create(
+        model="support", messages=MESSAGES, tools=tools, tool_choice=forced
+    ).choices
+    (call,) = choice.message.tool_calls
+    Trip.model_validate_json(call.function.arguments)
+    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+    with pytest.raises(openai.BadRequestError, match="cannot show tools"):
+        api.chat.completions.create(messages=MESSAGES, tools=tools, **GREEDY)
+
+
+@pytest.mark.parametrize(("is_parallel", "num_calls"), [(True, 2), (False, 1)])
+def test_the_model_decides_to_call(api, callers, is_parallel, num_calls):
+    request = {"model": "hermes", "messages": MESSAGES, "tools": TOOLS, "temperature": 0}
+    request |= {"parallel_tool_calls": is_parallel, "max_completion_tokens": 200}
+    whole = api.chat.completions.create(**request)
+    assert whole.usage.prompt_tokens == callers
+    with api.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for (choice,) in (whole.choices, streamed.choices):
+        assert (choice.message.content, choice.finish_reason) == ("On it.", "tool_calls")
+        assert calls_in(choice.message) == CALLS[:num_calls]
+
+
+def test_a_required_call_and_its_result_reach_the_template(api, callers):
+    tools = [openai.pydantic_function_tool(Place), openai.pydantic_function_tool(Trip)]
+    request = {"model": "llama", "tools": tools, "seed": 3, "logit_bias": favouring("]")}
+    reply = api.chat.completions.parse(messages=MESSAGES, tool_choice="required", **request)
+    message = reply.choices[0].message
+    (call,) = message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Place | Trip)
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": [{"type": "text", "text": "Wet"}]}
+    reply = api.chat.completions.create(
+        messages=[*MESSAGES, message, result], max_tokens=1, **request, **EXTENSIONS
+    )
+    shown = TOKENIZER.decode(reply.prompt_token_ids)
+    assert f'{{"name": "{call.function.name}", "parameters": {{"' in shown
+    assert "tool\n\nWet" in shown
+
+
+def test_with_tools_and_a_format_the_answer_is_either(api, callers):
+    tools = [openai.pydantic_function_tool(Place)]
+    reply = api.chat.completions.parse(
+        model="llama",
+        messages=MESSAGES,
+        tools=tools,
+        response_format=Trip,
+        n=16,
+        temperature=99,
+        seed=0,
+    )
+    kinds = {(c.finish_reason, type(c.message.parsed)) for c in reply.choices}
+    assert kinds == {("stop", Trip), ("tool_calls", type(None))}
+
+
+def test_a_reply_explains_itself(api, client):
+    request = {"prompt": "Hi", "extra_body": {"explain": True, "ignore_eos": True}, **GREEDY}
+    whole = api.completions.create(**request)
+    assert whole.id == f"cmpl-{whole._request_id}"
+    *chunks, last = api.completions.create(stream=True, **request)
+    assert not any("served" in chunk.to_dict() for chunk in chunks)
+    digest = client.model("support").complete("Hi", max_tokens=1).served.digest
+    for served in (whole.served, last.served):
+        assert (served["digest"], served["quantization"]) == (digest, None)
+        assert served["tier"] in ("slot", "host", "disk", "store")
+        assert served["route"]["replica"] == served["replica"]
+
+
 def test_models(api):
-    assert {"tiny", "support"} <= {model.id for model in api.models.list()}
+    listed = {model.id: model for model in api.models.list()}
+    assert [api.models.retrieve(name) for name in ("tiny", "support")] == [
+        listed["tiny"],
+        listed["support"],
+    ]
+    assert api.models.retrieve("support@1").parent == "tiny"
+    with pytest.raises(openai.NotFoundError, match="no adapter"):
+        api.models.retrieve("acme/nobody")
 
 
 def test_errors_arrive_as_openais_own(api):
@@ -62,6 +278,23 @@ def test_errors_arrive_as_openais_own(api):
         api.chat.completions.create(model="nobody", messages=MESSAGES, stream=True)
     with pytest.raises(openai.BadRequestError, match="reasoning_effort: Not supported"):
         api.chat.completions.create(messages=MESSAGES, reasoning_effort="high", **GREEDY)
+    unenforced = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"not": {}}}}
+    for param, fields in [
+        ("response_format", {"response_format": unenforced}),
+        ("prompt", {"prompt": ["a"] * 129}),
+        ("logprobs", {"prompt": [5] * 30_000, "echo": True, "logprobs": 20}),
+    ]:
+        with pytest.raises(openai.BadRequestError) as error:
+            api.completions.create(prompt="Hi", extra_body=fields, **GREEDY)
+        assert (error.value.param, error.value.type) == (param, "invalid_request_error")
+        assert error.value.request_id
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/embeddings", 404), ("/v1/completions", 405)])
+def test_a_wrong_route_gets_the_same_shape(http, path, status):
+    response = http.get(path)
+    assert response.status_code == status
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+import openai
 import psutil
 import pytest
 
@@ -10,6 +11,7 @@ import lorafleet
 from tests import models
 from tests.end_to_end.mixes import OPTIONS, PROMPT, listed, matches, pefts_mix
 from tests.end_to_end.test_many_adapters import NUM_TOKENS, Case, ask
+from tests.end_to_end.test_openai import MESSAGES, Trip
 from tests.fleet import Fleet, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -89,6 +91,27 @@ def test_a_mix_is_pefts_sum_and_dora_has_no_pool(vllm_fleet, base, tmp_path):
         assert matches(answer, expected)
         with pytest.raises(lorafleet.AdapterRefusedError, match="does not apply output gains"):
             client.model("dora").push(models.make_adapter(base, tmp_path / "d", 52, use_dora=True))
+
+
+def test_the_openai_apis_options_reach_it(vllm_fleet, cases):
+    case = cases[0]
+    with openai.OpenAI(base_url=f"{vllm_fleet.url}/v1", api_key=vllm_fleet.key) as api:
+        prompt = [*case.prompt, *case.expected.token_ids]
+        (rated,) = api.completions.create(
+            model=case.model, prompt=prompt, echo=True, logprobs=1, max_tokens=0
+        ).choices
+        logprobs = rated.logprobs.token_logprobs[len(case.prompt) :]
+        assert logprobs == pytest.approx(case.expected.logprobs, abs=1e-3)
+
+        (x,) = models.make_tokenizer().encode("x")
+        request = {"model": case.model, "messages": MESSAGES, "n": 2, "frequency_penalty": 1}
+        reply = api.chat.completions.create(logit_bias={x: 100}, max_tokens=3, **request)
+        assert [choice.message.content for choice in reply.choices] == ["xxx"] * 2
+        tools = [openai.pydantic_function_tool(Trip)]
+        forced = {"type": "function", "function": {"name": "Trip"}}
+        reply = api.chat.completions.parse(tools=tools, tool_choice=forced, **request)
+        for choice in reply.choices:
+            assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Trip)
 
 
 def test_it_listens_on_loopback_only(vllm_fleet):

@@ -1,6 +1,5 @@
 """The form of a request's answers: free text, JSON, or calls."""
 
-import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +10,6 @@ from cluster.gateway.request import Chat, Json, Options, Order, Prompt, Tool
 from cluster.gateway.tools.dialect import Dialect, dialect_of
 from cluster.gateway.tools.readers import JsonReader, Reader, TagReader
 from cluster.gateway.tools.schemas import one_call, several_calls
-from deployments.engines.json_schema import check_schema
 from lorafleet.errors import InvalidRequestError
 
 OTHER_TEMPLATE = "push the adapter with a Hermes- or Llama-style chat template"
@@ -22,6 +20,10 @@ class Form:
     tools: list[Json] | None = None  # for the chat template to show
     schema: str | None = None  # for the engine to hold the answer to
     reader: Callable[[], Reader] = Reader
+
+    @property
+    def has_calls(self) -> bool:
+        return self.reader is not Reader
 
     def shown_in(self, prompt: Prompt) -> Prompt:
         return replace(prompt, tools=self.tools) if isinstance(prompt, Chat) else prompt
@@ -105,9 +107,7 @@ async def _checked(schema: Json | None, param: str, options: Options, codec: Cod
             "tokenizer spells differently. Ask for the form in the prompt instead.",
             param=param,
         )
-    text = json.dumps(schema, ensure_ascii=False)
-    await asyncio.to_thread(check_schema, text)
-    return text
+    return json.dumps(schema, ensure_ascii=False)
 
 
 def _must_call(options: Options) -> bool:

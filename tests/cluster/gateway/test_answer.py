@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from adapter_store.records import TextFormat
 from cluster.gateway.answer import Answer
 from cluster.gateway.codec import MAX_UNTOLD, Codec
+from cluster.gateway.echo import Echo
 from cluster.gateway.request import Chat, Options
 from cluster.gateway.tools.readers import Reader
 from deployments.engines.contract import Output, Request, Token
@@ -131,3 +132,12 @@ async def test_a_chat_that_cannot_be_rendered_is_the_callers_error(template, cau
     codec = codec_of(byte_level().tokenizer, template)
     with pytest.raises(InvalidRequestError, match=cause):
         await codec.encode(Chat([{"role": "user", "content": ""}]))
+
+
+@pytest.mark.parametrize("codec", [byte_level(), sentencepiece()], ids=["bytes", "sentencepiece"])
+async def test_an_echo_places_each_token_in_the_text(codec):
+    start = codec.tokenizer.get_vocab_size()
+    codec.tokenizer.add_special_tokens(["<s>"])
+    part = await Echo(codec, "a é b").part([Token(i) for i in (start, *ids(codec, "a é b"))])
+    assert part.text == "a é b"
+    assert [token.text_offset for token in part.prompt_logprobs] == [0, 0, 1, 2, 2, 3, 4]

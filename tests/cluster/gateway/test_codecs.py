@@ -8,14 +8,16 @@ from contextlib import asynccontextmanager
 
 import psutil
 import pytest
+from tokenizers import decoders
 
 from adapter_store.blobs import BASES, Blobs, tenant_area
 from adapter_store.records import Base, TextFormat
 from adapter_store.sandbox.process import Limits
 from cluster.gateway import codecs as codecs_module
 from cluster.gateway.codecs import Codecs
-from cluster.gateway.request import Chat
+from cluster.gateway.request import Chat, Options, Order
 from cluster.gateway.sandboxes import Sandboxes
+from cluster.gateway.tools.form import form_of
 from lorafleet.errors import ContextLengthError, InvalidRequestError, UnavailableError
 from tests.adapter_store.test_sandbox import FOREVER
 from tests.models import CHAT_TEMPLATE, make_tokenizer
@@ -109,6 +111,16 @@ async def test_an_own_template_special_token_or_tokenizer(codecs, base, stored):
     with pytest.raises(ContextLengthError, match="101 tokens exceed the context of 99"):
         await codec.encode("<tool>" * 100)
     assert len(workers()) == 1
+
+
+async def test_json_needs_the_bases_tokens_to_mean_the_same(codecs, base, stored):
+    respelt = make_tokenizer()
+    respelt.backend_tokenizer.decoder = decoders.Fuse()
+    for tokenizer, agrees in [(with_token("<tool>"), True), (respelt, False)]:
+        codec = await codecs.get("acme", base, await stored(tenant_area("acme"), tokenizer))
+        assert await codec.spells_as_its_base() == agrees
+    with pytest.raises(InvalidRequestError, match="spells differently"):
+        await form_of(Order("m", [TEXT], Options(json_schema={}), is_streamed=False), codec)
 
 
 async def test_tokenizers_are_shared_by_digest_and_bounded(
