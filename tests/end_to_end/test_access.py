@@ -18,7 +18,8 @@ from tests.fleet import wait_until
 pytestmark = pytest.mark.slow
 
 SCOPES = {"infer", "manage", "admin"}
-OPEN = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection", "/healthz", "/readyz"}
+OPEN = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"}
+OPEN |= {"/health", "/healthz", "/readyz"}
 # What another tenant's key gets for naming the owner's things. Or its own, with none of those.
 ABSENT, DENIED, ITS_OWN = "NOT_FOUND", "PERMISSION_DENIED", "OK"
 HTTP_CODES = {200: "OK", 401: "UNAUTHENTICATED", 403: DENIED, 404: ABSENT}

@@ -262,6 +262,28 @@ def test_a_reply_explains_itself(api, client):
         assert served["route"]["replica"] == served["replica"]
 
 
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("completions", {"prompt": "Hi", "max_tokens": 9}),
+        (
+            "chat/completions",
+            {
+                "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
+                "max_completion_tokens": 9,
+            },
+        ),
+    ],
+)
+def test_requests_like_guidellms(http, route, fields):
+    assert http.get("/health").status_code == 200
+    body = {"model": "support", "stream": True, "stop": None, "ignore_eos": True} | fields
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    *_, last, done = http.post(f"/v1/{route}", json=body).text.strip().split("\n\n")
+    assert json.loads(last.removeprefix("data: "))["usage"]["completion_tokens"] == 9
+    assert done == "data: [DONE]"
+
+
 def test_models(api):
     listed = {model.id: model for model in api.models.list()}
     assert [api.models.retrieve(name) for name in ("tiny", "support")] == [

@@ -45,6 +45,7 @@ class OpenAiApi:
                 Route("/v1/models", self._models),
                 Route("/v1/models/{name:path}", self._model),  # a base's id has a slash
                 Route("/healthz", self._healthz),
+                Route("/health", self._healthz),  # vLLM's name for it, which load tools try first
                 Route("/readyz", self._readyz),
             ],
             middleware=[Middleware(RequestIds)],
