@@ -76,7 +76,7 @@ def test_unknown_adapter(refused, name):
 
 @pytest.mark.parametrize("name", ["support@9", "support@0", "support@canary"])
 def test_unknown_version(refused, name):
-    refused(Code.NOT_FOUND, 404, "Its current version is support@1", model=name)
+    refused(Code.NOT_FOUND, 404, "has no version or alias", model=name)
 
 
 def test_missing_key(refused):

@@ -43,7 +43,7 @@ def test_grpcurl(fleet):
     request = {"model": "support", "prompts": [{"text": "hi"}], "options": {"maxTokens": 1}}
     command = ["grpcurl", "-plaintext", "-H", f"authorization: Bearer {fleet.key}"]
     command += ["-d", json.dumps(request), fleet.address, "lorafleet.v1.InferenceService/Generate"]
-    assert json.loads(subprocess.check_output(command))["model"] == "support@1"
+    assert json.loads(subprocess.check_output(command))["generations"][0]["model"] == "support@1"
 
 
 def test_text_and_chat_prompts_are_tokenized_as_transformers_does(client, base, adapter):

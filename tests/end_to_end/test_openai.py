@@ -51,9 +51,10 @@ def callers(fleet, base, adapter, tmp_path_factory):
     torch.manual_seed(0)
     model = get_peft_model(models.load_base(base), LoraConfig(target_modules=models.PROJECTIONS))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    for _ in range(60):
-        labels = torch.tensor([[-100] * len(prompt) + answer])
-        model(torch.tensor([prompt + answer]), labels=labels).loss.backward()
+    ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+    # Then each token has more than half of the probability.
+    while (loss := model(ids, labels=labels).loss) * len(answer) > 0.6:
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     folder = tmp_path_factory.mktemp("callers")

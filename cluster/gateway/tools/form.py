@@ -42,7 +42,9 @@ async def form_of(order: Order, codec: Codec) -> Form:
     if not tools:
         return Form(schema=await _checked(options.json_schema, "json_schema", options, codec))
     schema, reader = _way_of_calling(tools, options, dialect)
-    shown = [{"type": "function", "function": _described(tool)} for tool in options.tools]
+    shown = [
+        {"type": "function", "function": t.model_dump(exclude_unset=True)} for t in options.tools
+    ]
     return Form(
         shown if dialect.shows_tools else None,
         await _checked(schema, "tools", options, codec),
@@ -116,9 +118,3 @@ def _must_call(options: Options) -> bool:
 
 def _has_calls(prompt: Prompt) -> bool:
     return isinstance(prompt, Chat) and any("tool_calls" in each for each in prompt.messages)
-
-
-def _described(tool: Tool) -> Json:
-    return tool.model_dump() | {
-        "parameters": tool.parameters or {"type": "object", "properties": {}}
-    }
