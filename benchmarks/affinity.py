@@ -93,7 +93,7 @@ def measure_hardware(fleet: Fleet) -> Hardware:
             moves.append(time.perf_counter() - start)
         for name in NAMES[:SLOTS]:
             client.model(name).warm(REPLICAS)
-        size_bytes = client.model(NAMES[0]).get().current.size_bytes
+        size_bytes = client.model(NAMES[0]).get().versions[-1].size_bytes
 
     amounts, seconds = [], []
     for count, prompt, output in PROBES * PROBE_ROUNDS:

@@ -77,7 +77,7 @@ def find_key(grpc_port: int) -> tuple[str, str]:
 
 def push_examples(client: lorafleet.Client) -> list[str]:
     """Returns the names that can now be called."""
-    before = {adapter.name: adapter.current.digest for adapter in client.adapters()}
+    before = {each.name: each.current.digest for each in client.adapters() if each.current}
     names = []
     for folder in ADAPTERS:
         try:

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from lorafleet.client import Model
+from lorafleet import Model
 from lorafleet.errors import ConfigurationError, InvalidRequestError
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from adapter_store.base_files import locate
 from cluster.tools.oracle import Oracle, Sample, largest_gap
-from lorafleet.client import Client, Model
+from lorafleet import Client, Model
 from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
 
 PROMPTS = (

@@ -5,6 +5,9 @@ import os
 import re
 from dataclasses import dataclass, field
 
+import grpc
+
+from lorafleet._tls import Tls, find_credentials
 from lorafleet.errors import AuthenticationError, InvalidRequestError
 from lorafleet.local import key_file
 
@@ -16,6 +19,7 @@ class Endpoint:
     address: str
     is_loopback: bool
     key: str = field(repr=False)
+    credentials: grpc.ChannelCredentials | None  # None without TLS
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -29,12 +33,13 @@ class Endpoint:
             ("grpc.max_receive_message_length", -1),
             # Notice a restarted fleet soon. By default the wait grows to two minutes, and a new
             # client inherits it from the old ones.
+            ("grpc.initial_reconnect_backoff_ms", 100),  # or retries would fail without trying
             ("grpc.max_reconnect_backoff_ms", 2000),
             ("grpc.use_local_subchannel_pool", 1),
         ]
 
 
-def find_endpoint(address: str | None, api_key: str | None) -> Endpoint:
+def find_endpoint(address: str | None, api_key: str | None, tls: Tls | None = None) -> Endpoint:
     address = address or os.environ.get("LORAFLEET_ADDRESS") or DEFAULT_ADDRESS
     parts = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", address)
     if not parts or not 0 < int(parts[2]) < 65536:
@@ -52,7 +57,7 @@ def find_endpoint(address: str | None, api_key: str | None) -> Endpoint:
         raise AuthenticationError(
             "The API key may hold only printable ASCII characters. Check how it was copied."
         )
-    return Endpoint(address, is_loopback, key)
+    return Endpoint(address, is_loopback, key, find_credentials(tls))
 
 
 def _is_loopback(host: str) -> bool:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar, get_args
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
 
-from lorafleet import types
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from lorafleet import options
 from lorafleet.errors import InvalidRequestError
-from lorafleet.options import GenerationOptions, checked, is_integer
-from lorafleet.v1 import adapters_pb2, inference_pb2, tenants_pb2
 
 Request = TypeVar("Request")
 
@@ -17,92 +19,64 @@ def encoding(what: str) -> Iterator[None]:
     """Refuses what protobuf cannot carry, such as a huge integer or a lone surrogate."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidRequestError(f"Cannot send {what}: {error}") from None
 
 
-def request(kind: Callable[..., Request], **fields: object) -> Request:
+def build(kind: Callable[..., Request], **fields: object) -> Request:
     """A field that is None is left unset."""
     with encoding("the request"):
         return kind(**fields)
 
 
-def model_name(name: str) -> str:
-    with encoding("the model's name"):
-        return inference_pb2.GenerateRequest(model=name).model
+def checked_name(name: str) -> str:
+    """None is refused, lest a slip act on the caller's own tenant."""
+    options.check("name", name, options.STRING)
+    with encoding("the name"):
+        name.encode()
+    return name
 
 
-def plain_prompt(prompt: str | Sequence[int]) -> inference_pb2.Prompt:
-    with encoding("the prompt"):
-        if isinstance(prompt, str):
-            return inference_pb2.Prompt(text=prompt)
-        is_list = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
-        if not is_list or not all(map(is_integer, prompt)):
-            raise InvalidRequestError("A prompt must be a string or a list of token ids.")
-        return inference_pb2.Prompt(tokens=inference_pb2.TokenIds(ids=prompt))
-
-
-def chat_prompt(messages: str | Sequence[types.Message]) -> inference_pb2.Prompt:
-    turns = (
-        [types.Message(role="user", content=messages)] if isinstance(messages, str) else messages
-    )
-    if not isinstance(messages, Sequence) or not all(map(_is_message, turns)):
-        raise InvalidRequestError(
-            'Messages must be a string or a list of {"role": string, "content": string}.'
-        )
-    with encoding("the messages"):
-        chat = inference_pb2.Chat(messages=[inference_pb2.Message(**each) for each in turns])
-    return inference_pb2.Prompt(chat=chat)
-
-
-def _is_message(message: object) -> bool:
-    return (
-        isinstance(message, Mapping)
-        and set(message) == {"role", "content"}
-        and all(isinstance(value, str) for value in message.values())
-    )
-
-
-def generation(
-    kind: Callable[..., Request],
-    model: str,
-    prompt: inference_pb2.Prompt,
-    options: GenerationOptions,
-) -> Request:
-    fields = checked(options)
-    fields.pop("timeout", None)  # travels as the call's deadline
-    adapters = [dict(each) for each in fields.pop("adapters", ())]
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
-    with encoding("the options"):
-        return kind(model=model, prompts=[prompt], options=fields, adapters=adapters)
-
-
-def merge(
-    name: str, adapters: Sequence[types.ScaledAdapter], method: str, **settings: object
-) -> adapters_pb2.MergeAdaptersRequest:
-    terms = [dict(each) for each in checked({"adapters": adapters}).get("adapters", ())]
-    chosen = _choice("method", method, get_args(types.MergeMethod))
-    return request(
-        adapters_pb2.MergeAdaptersRequest, name=name, adapters=terms, method=chosen, **settings
-    )
-
-
-def pull(model: str, format: str) -> adapters_pb2.PullAdapterRequest:
-    chosen = _choice("format", format, get_args(types.PullFormat))
-    return request(adapters_pb2.PullAdapterRequest, model=model, format=chosen)
-
-
-def update_tenant(
-    name: str, sources: Sequence[str] | None, **fields: object
-) -> tenants_pb2.UpdateTenantRequest:
-    listed = [sources] if isinstance(sources, str) else sources
-    prefixes = None if listed is None else {"prefixes": listed}
-    return request(tenants_pb2.UpdateTenantRequest, name=name, sources=prefixes, **fields)
-
-
-def _choice(field: str, value: str, choices: Sequence[str]) -> str:
+def choice(field: str, value: str, choices: Sequence[str]) -> str:
     """The name of the enum's value."""
     if value not in choices:
-        raise InvalidRequestError(f"The {field} must be {' or '.join(choices)}, not {value!r}.")
+        raise InvalidRequestError(
+            f"The {field} must be {' or '.join(choices)}, not {value!r}.", param=field
+        )
     return f"{field}_{value}".upper()
+
+
+def listed(strings: str | Sequence[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings)
+
+
+def timestamp(name: str, time: datetime | timedelta | None) -> Timestamp | None:
+    """A timedelta counts from now. A datetime with no zone is local, as elsewhere in Python."""
+    if time is None:
+        return None
+    options.check(name, time, (lambda value: isinstance(value, datetime | timedelta), "a datetime"))
+    message = Timestamp()
+    with encoding(name):
+        moment = datetime.now(UTC) + time if isinstance(time, timedelta) else time
+        message.FromDatetime(moment.astimezone(UTC))
+    return message
+
+
+def duration(name: str, span: timedelta | None) -> Duration | None:
+    if span is None:
+        return None
+    options.check(name, span, (lambda value: isinstance(value, timedelta), "a timedelta"))
+    message = Duration()
+    with encoding(name):
+        message.FromTimedelta(span)
+    return message
+
+
+def tenant_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    fields = options.checked(settings, options.TENANT)
+    if "sources" in fields:
+        fields["sources"] = {"prefixes": listed(fields["sources"])}
+    if quotas := fields.pop("quotas", None):
+        fields["quotas"] = {name: limit for name, limit in quotas.items() if limit is not None}
+        fields["unlimited"] = [name for name, limit in quotas.items() if limit is None]
+    return fields

@@ -1,5 +1,6 @@
 """Turns a failed call back into the error that the fleet raised."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,47 +9,82 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from lorafleet import errors
+from lorafleet._endpoint import Endpoint
 
 # Reversed, so that a class wins over the later, narrower ones that share its code.
 _BY_CODE = {each.grpc_code: each for each in reversed(errors.BY_REASON.values())}
 del _BY_CODE["RESOURCE_EXHAUSTED"]  # from gRPC itself, it means that a message is too long
 
+# gRPC tells of a failed handshake only in words.
+_UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|Hostname Verification|not in peer cert", re.I)
+_NOT_TLS = re.compile("WRONG_VERSION_NUMBER")
+_HUNG_UP = re.compile("failed to connect.*(closed|reset by peer|broken pipe|end of)", re.I)
+
 
 @contextmanager
-def translated(address: str) -> Iterator[None]:
+def translated(endpoint: Endpoint) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as failure:
-        raise _rebuild(failure, address) from None
+        raise _rebuild(failure, endpoint) from None
 
 
-def cut_short(address: str) -> errors.UnavailableError:
+def cut_short(endpoint: Endpoint) -> errors.UnavailableError:
     return errors.UnavailableError(
-        f"The stream from {address} ended before the answer was complete. Try again."
+        f"The stream from {endpoint.address} ended before the answer was complete. Try again."
     )
 
 
-def _rebuild(failure: grpc.RpcError, address: str) -> errors.LorafleetError:
+def _rebuild(failure: grpc.RpcError, endpoint: Endpoint) -> errors.LorafleetError:
     code = failure.code()
     message = failure.details() or code.name
-    reason = _reason(failure.trailing_metadata())
-    if reason is None:  # gRPC itself or a proxy is speaking, and needs putting in context
+    info = _detail(failure.trailing_metadata(), error_details_pb2.ErrorInfo())
+    retry = _detail(failure.trailing_metadata(), error_details_pb2.RetryInfo())
+    if not info.reason:  # gRPC itself or a proxy is speaking, and needs putting in context
         if code is grpc.StatusCode.UNAVAILABLE:
-            message = (
-                f"Cannot reach a fleet at {address}. Start one with `lorafleet serve`, or set "
-                f"LORAFLEET_ADDRESS to the host:port of its gRPC service. ({message})"
-            )
-        elif code is grpc.StatusCode.DEADLINE_EXCEEDED:
-            message = f"The call to {address} ran past its timeout."
-    kind = errors.BY_REASON.get(reason or "") or _BY_CODE.get(code.name, errors.LorafleetError)
-    return kind(message)
+            return _unreachable(endpoint, message)
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            message = f"The call to {endpoint.address} ran past its timeout."
+    kind = errors.BY_REASON.get(info.reason) or _BY_CODE.get(code.name, errors.LorafleetError)
+    delay = retry.retry_delay.ToNanoseconds() / 1e9 if retry.HasField("retry_delay") else None
+    return kind(
+        message,
+        param=info.metadata.get("param") or None,
+        quota=info.metadata.get("quota") or None,
+        retry_after=delay,
+    )
 
 
-def _reason(trailers: Any) -> str | None:
+def _detail(trailers: Any, detail: Any) -> Any:
+    """Fills in `detail`, if the status has one of its kind."""
     for key, value in trailers or ():
         if key == "grpc-status-details-bin":
-            info = error_details_pb2.ErrorInfo()
-            for detail in status_pb2.Status.FromString(value).details:
-                if detail.Unpack(info):
-                    return str(info.reason)
-    return None
+            for packed in status_pb2.Status.FromString(value).details:
+                packed.Unpack(detail)
+    return detail
+
+
+def _unreachable(endpoint: Endpoint, cause: str) -> errors.LorafleetError:
+    address = endpoint.address
+    if _UNTRUSTED.search(cause):
+        return errors.ConfigurationError(
+            f"The certificate of {address} is not trusted, has expired or is for another host. "
+            "Set LORAFLEET_TLS, or `tls`, to the PEM file of the authority that signed it, and "
+            f"call the fleet by a name that it lists. ({cause})"
+        )
+    if _NOT_TLS.search(cause):
+        return errors.ConfigurationError(
+            f"{address} does not speak TLS. Check the address, or set LORAFLEET_TLS, or `tls`, "
+            f"to false. ({cause})"
+        )
+    if _HUNG_UP.search(cause):  # a fleet that is restarting may do the same
+        remedy = (
+            "If it does not use TLS, set LORAFLEET_TLS, or `tls`, to false"
+            if endpoint.credentials
+            else "If it uses TLS, set LORAFLEET_TLS, or `tls`, to true or to a PEM file of roots"
+        )
+        return errors.UnavailableError(f"{address} closed the connection. {remedy}. ({cause})")
+    return errors.UnavailableError(
+        f"Cannot reach a fleet at {address}. Start one with `lorafleet serve`, or set "
+        f"LORAFLEET_ADDRESS to the host:port of its gRPC service. ({cause})"
+    )

@@ -33,6 +33,7 @@ class Upload:
         base: str | None,
         on_progress: OnProgress | None,
         hub_token: str | None = None,
+        promote: bool = True,
     ) -> None:
         uri = remote_uri(source)
         self._files = {} if uri else local_files(source)
@@ -43,7 +44,12 @@ class Upload:
                 for path, file in self._files.items()
             ]
             self._header = PushHeader(
-                name=name, base=base or "", files=listed, uri=uri, hub_token=hub_token or ""
+                name=name,
+                base=base or "",
+                files=listed,
+                uri=uri,
+                hub_token=hub_token or "",
+                no_promote=not promote,
             )
         # gRPC cancels a call whose messages raise, but hides the cause. It is kept here.
         self.failure: Exception | None = None

@@ -1,46 +1,100 @@
-"""The blocking client. `async_client` mirrors it, verb for verb."""
+"""The two clients. `AsyncClient` has the verbs of `Client`, to be awaited."""
 
+import asyncio
 import os
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
-from pathlib import Path
-from typing import Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Generator
+from datetime import datetime
+from typing import Self
 
-import grpc
-
-from lorafleet import _download, _replies, _requests
+from lorafleet._calls import Call, Pages
 from lorafleet._endpoint import find_endpoint
-from lorafleet._rpc_errors import cut_short, translated
-from lorafleet._upload import Upload
-from lorafleet.options import GenerationOptions
-from lorafleet.types import (
-    Adapter,
-    Base,
-    FleetStatus,
-    Generation,
-    Merged,
-    MergeMethod,
-    Message,
-    OnProgress,
-    PullFormat,
-    Push,
-    ScaledAdapter,
-    Tenant,
-    Version,
-)
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2
-from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
-from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
-from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
-from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
+from lorafleet._push_all import find_entries, pushing
+from lorafleet._replies import each, nothing, one
+from lorafleet._requests import build, timestamp
+from lorafleet._tls import Tls
+from lorafleet._transport import AsyncTransport, Settings, Transport
+from lorafleet._verbs import HasTransport, Via, verb
+from lorafleet.model import AsyncModel, Model
+from lorafleet.options import INTEGER, check
+from lorafleet.tenant import AsyncTenantHandle, TenantHandle
+from lorafleet.types import Adapter, AuditEvent, Base, FleetStatus, PushResult, Tenant, UsageRow
+from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
 
 DEFAULT_TIMEOUT = 600.0
 
-Request = TypeVar("Request")
-Reply = TypeVar("Reply")
+
+class _ClientVerbs(HasTransport[Via]):
+    _transport_class: type[Via]
+
+    def __init__(
+        self,
+        address: str | None = None,
+        api_key: str | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        max_retries: int = 2,
+        tls: Tls | None = None,
+    ) -> None:
+        check("max_retries", max_retries, INTEGER)
+        self._settings = Settings(find_endpoint(address, api_key, tls), timeout, max_retries)
+        self._transport = self._transport_class(self._settings)
+        self.address = self._settings.endpoint.address
+
+    @verb
+    def adapters(self) -> Pages[Adapter]:
+        """Every adapter, in order of name and without its `versions`."""
+        return Pages("ListAdapters", adapters_pb2.ListAdaptersRequest(), each(Adapter, "adapters"))
+
+    @verb
+    def bases(self) -> Call[list[Base]]:
+        """The base models that adapters can be pushed to, with their limits."""
+        return Call("ListBases", fleet_pb2.ListBasesRequest(), each(Base, "bases"), may_retry=True)
+
+    @verb
+    def tenants(self) -> Pages[Tenant]:
+        """Every tenant, in order of name. Needs an operator's key."""
+        return Pages("ListTenants", tenants_pb2.ListTenantsRequest(), each(Tenant, "tenants"))
+
+    @verb
+    def usage(
+        self, tenant: str | None = None, start: datetime | None = None, end: datetime | None = None
+    ) -> Pages[UsageRow]:
+        """Tokens in each hour that overlaps the time. By default, of every tenant you may see."""
+        request = build(
+            tenants_pb2.ListUsageRequest,
+            tenant=tenant,
+            start_time=timestamp("start", start),
+            end_time=timestamp("end", end),
+            page_size=1000,  # a bill reads them all
+        )
+        return Pages("ListUsage", request, each(UsageRow, "rows"))
+
+    @verb
+    def audit(self, tenant: str | None = None) -> Pages[AuditEvent]:
+        """Who changed what, newest first. By default, in every tenant you may see."""
+        request = build(tenants_pb2.ListAuditEventsRequest, tenant=tenant)
+        return Pages("ListAuditEvents", request, each(AuditEvent, "events"))
+
+    @verb
+    def status(self) -> Call[FleetStatus]:
+        """Every pool's replicas and what they hold. Needs an operator's key."""
+        request = fleet_pb2.GetFleetStatusRequest()
+        return Call("GetFleetStatus", request, one(FleetStatus), may_retry=True)
+
+    @verb
+    def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> Call[None]:
+        """Keeps an adapter warm as replicas come and go, or stops at 0. Needs an operator's key."""
+        request = build(fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant)
+        return Call("KeepWarm", request, nothing, may_retry=True)
+
+    @verb
+    def cordon(self, replica: str, *, undo: bool = False) -> Call[None]:
+        """Stops new requests going to a replica. Needs an operator's key."""
+        request = build(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
+        return Call("CordonReplica", request, nothing, may_retry=True)
 
 
-class Client:
+class Client(_ClientVerbs[Transport]):
     """A connection to a fleet, made on first use. Threads may share it.
 
         with lorafleet.Client() as client:
@@ -50,75 +104,34 @@ class Client:
 
     `address` is the host:port of the gRPC service: by default LORAFLEET_ADDRESS, or else a local
     fleet. `api_key` is by default LORAFLEET_API_KEY, or else that local fleet's own key.
-    `timeout` is in seconds for each call, and None waits for ever.
+    `timeout` is in seconds for each call with its retries, and None waits for ever.
+    `max_retries` applies only to calls that are safe to repeat.
+    `tls` is True for the system's roots, or a PEM file of roots: by default LORAFLEET_TLS, or off.
     """
 
-    def __init__(
-        self,
-        address: str | None = None,
-        api_key: str | None = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> None:
-        endpoint = find_endpoint(address, api_key)
-        self.address = endpoint.address
-        self.timeout = timeout
-        self._metadata = endpoint.metadata
-        self._channel = grpc.insecure_channel(endpoint.address, endpoint.channel_options)
-        self._adapters = AdapterServiceStub(self._channel)
-        self._fleet = FleetServiceStub(self._channel)
-        self._inference = InferenceServiceStub(self._channel)
-        self._tenants = TenantServiceStub(self._channel)
+    _transport_class = Transport
 
-    def model(self, name: str) -> "Model":
-        """An adapter (`support`), a version (`support@3`) or a base model's id. Makes no call."""
-        return Model(self, name)
+    def model(self, name: str) -> Model:
+        """`support`, `support@3`, `support@canary` or a base model's id. Makes no call."""
+        return Model(self._transport, name)
 
-    def adapters(self) -> Iterator[Adapter]:
-        """Every adapter, in order of name and without its `versions`."""
-        request = adapters_pb2.ListAdaptersRequest()
-        while True:
-            page = self._call(self._adapters.ListAdapters, request)
-            yield from map(_replies.adapter, page.adapters)
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+    def tenant(self, name: str = "") -> TenantHandle:
+        """By default, the caller's own. Makes no call."""
+        return TenantHandle(self._transport, name)
 
-    def bases(self) -> list[Base]:
-        """The base models that adapters can be pushed to, with their limits."""
-        reply = self._call(self._fleet.ListBases, fleet_pb2.ListBasesRequest())
-        return [_replies.base(each) for each in reply.bases]
+    def push_all(
+        self, folder: str | os.PathLike[str], base: str | None = None, promote: bool = True
+    ) -> Generator[PushResult, None, None]:
+        """Pushes each sub-folder, weights file and archive under its own name, past any refusal.
 
-    def status(self) -> FleetStatus:
-        """Every pool's replicas and what they hold. Needs an admin key."""
-        request = fleet_pb2.GetFleetStatusRequest()
-        return _replies.fleet_status(self._call(self._fleet.GetFleetStatus, request))
-
-    def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> None:
-        """Keeps an adapter warm as replicas come and go. 0 copies stops. Needs an admin key."""
-        request = _requests.request(
-            fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant
-        )
-        self._call(self._fleet.KeepWarm, request)
-
-    def cordon(self, replica: str, *, undo: bool = False) -> None:
-        """Stops new requests going to a replica. Needs an admin key."""
-        request = _requests.request(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
-        self._call(self._fleet.CordonReplica, request)
-
-    def update_tenant(
-        self,
-        name: str,
-        *,
-        weight: float | None = None,
-        sources: Sequence[str] | None = None,
-        max_mixes: int | None = None,
-    ) -> Tenant:
-        """Changes what is given. Needs an admin key."""
-        request = _requests.update_tenant(name, sources, weight=weight, max_mixes=max_mixes)
-        return _replies.tenant(self._call(self._tenants.UpdateTenant, request))
+        It starts when it is first read, gives results in order of name, and stops if closed.
+        """
+        with pushing(self._settings, find_entries(folder), base, promote) as pushes:
+            for push in pushes:
+                yield push.result()
 
     def close(self) -> None:
-        self._channel.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,157 +139,36 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _deadline(self, timeout: float | None) -> float | None:
-        return self.timeout if timeout is None else timeout
 
-    def _call(
-        self,
-        method: "grpc.UnaryUnaryMultiCallable[Request, Reply]",
-        request: Request,
-        timeout: float | None = None,
-    ) -> Reply:
-        with translated(self.address):
-            return method(request, timeout=self._deadline(timeout), metadata=self._metadata)
+class AsyncClient(_ClientVerbs[AsyncTransport]):
+    """Like `Client`, for one event loop.
 
-    def _stream(
-        self, request: inference_pb2.StreamGenerateRequest, timeout: float | None
-    ) -> Generator[Generation, None, None]:
-        finished = False
-        with translated(self.address):
-            call = self._inference.StreamGenerate(
-                request, timeout=self._deadline(timeout), metadata=self._metadata
-            )
-            try:
-                for part in call:
-                    finished = bool(part.finish_reason)
-                    yield _replies.generation(part)
-            finally:
-                call.cancel()
-        if not finished:
-            raise cut_short(self.address)
+    async with lorafleet.AsyncClient() as client:
+        async for part in client.model("support").stream_chat("Where is my parcel?"):
+            print(part.text, end="")
+    """
 
-    def _pull(
-        self, request: adapters_pb2.PullAdapterRequest
-    ) -> Generator[adapters_pb2.PullAdapterResponse, None, None]:
-        with translated(self.address):
-            call = self._adapters.PullAdapter(
-                request, timeout=self.timeout, metadata=self._metadata
-            )
-            try:
-                yield from call
-            finally:
-                call.cancel()
+    _transport_class = AsyncTransport
 
-    def _push(self, upload: Upload) -> Version:
-        with translated(self.address):
-            call = self._adapters.PushAdapter.future(
-                upload.messages(), timeout=self.timeout, metadata=self._metadata
-            )
-            try:
-                return _replies.version(call.result())
-            except grpc.RpcError as failure:
-                raise upload.failure or failure from None
-            finally:
-                call.cancel()
+    def model(self, name: str) -> AsyncModel:
+        return AsyncModel(self._transport, name)
 
+    def tenant(self, name: str = "") -> AsyncTenantHandle:
+        return AsyncTenantHandle(self._transport, name)
 
-class Model:
-    """A handle on a name. The adapter need not exist yet: `push` makes it."""
+    async def push_all(
+        self, folder: str | os.PathLike[str], base: str | None = None, promote: bool = True
+    ) -> AsyncGenerator[PushResult, None]:
+        entries = await asyncio.to_thread(find_entries, folder)
+        with pushing(self._settings, entries, base, promote) as pushes:
+            for push in pushes:
+                yield await asyncio.wrap_future(push)
 
-    def __init__(self, client: Client, name: str) -> None:
-        self._client = client
-        self.name = _requests.model_name(name)
+    async def close(self) -> None:
+        await self._transport.close()
 
-    def complete(
-        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        """Continues text or token ids as they stand."""
-        return self._generate(_requests.plain_prompt(prompt), options)
+    async def __aenter__(self) -> Self:
+        return self
 
-    def chat(
-        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
-    ) -> Generation:
-        """Answers a conversation, or a string as the user's only message."""
-        return self._generate(_requests.chat_prompt(messages), options)
-
-    def stream_complete(
-        self, prompt: str | Sequence[int], **options: Unpack[GenerationOptions]
-    ) -> Generator[Generation, None, None]:
-        """Like `complete`, in parts. Closing or dropping the iterator cancels the request."""
-        return self._stream(_requests.plain_prompt(prompt), options)
-
-    def stream_chat(
-        self, messages: str | Sequence[Message], **options: Unpack[GenerationOptions]
-    ) -> Generator[Generation, None, None]:
-        """Like `chat`, in parts. Closing or dropping the iterator cancels the request."""
-        return self._stream(_requests.chat_prompt(messages), options)
-
-    def push(
-        self,
-        source: str | os.PathLike[str],
-        base: str | None = None,
-        on_progress: OnProgress | None = None,
-        *,
-        hub_token: str | None = None,
-    ) -> Version:
-        """Adds a version, and returns once it can be called.
-
-        `source` is a folder, a file, an archive, or an `hf://`, `s3://` or `gs://` address.
-        `hub_token` opens a private repository. The fleet uses it once and does not keep it.
-        `on_progress(sent, total)` hears of uploaded bytes, on another thread.
-        """
-        return self._client._push(Upload(self.name, source, base, on_progress, hub_token))
-
-    def merge(
-        self,
-        adapters: Sequence[ScaledAdapter],
-        method: MergeMethod = "sum",
-        *,
-        rank: int | None = None,
-        density: float | None = None,
-        seed: int | None = None,
-    ) -> Merged:
-        """Adds a version that merges these adapters. Only the method `sum` is exact."""
-        request = _requests.merge(
-            self.name, adapters, method, rank=rank, density=density, seed=seed
-        )
-        return _replies.merged(self._client._call(self._client._adapters.MergeAdapters, request))
-
-    def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
-        """Writes the version into a new or an empty folder, and returns its files."""
-        with closing(self._client._pull(_requests.pull(self.name, format))) as replies:
-            return _download.save(replies, folder)
-
-    def last_push(self) -> Push:
-        """How the latest push went. A fully uploaded push goes on without its client."""
-        request = adapters_pb2.GetPushRequest(name=self.name)
-        return _replies.push(self._client._call(self._client._adapters.GetPush, request))
-
-    def get(self) -> Adapter:
-        """The adapter with all its versions."""
-        request = adapters_pb2.GetAdapterRequest(name=self.name)
-        return _replies.adapter(self._client._call(self._client._adapters.GetAdapter, request))
-
-    def warm(self, copies: int = 1) -> list[str]:
-        """Brings the adapter to up to this many replicas now, and returns their ids."""
-        request = _requests.request(adapters_pb2.WarmAdapterRequest, model=self.name, copies=copies)
-        return list(self._client._call(self._client._adapters.WarmAdapter, request).replicas)
-
-    def delete(self) -> None:
-        """Deletes the adapter with all its versions."""
-        request = adapters_pb2.DeleteAdapterRequest(name=self.name)
-        self._client._call(self._client._adapters.DeleteAdapter, request)
-
-    def _generate(self, prompt: inference_pb2.Prompt, options: GenerationOptions) -> Generation:
-        request = _requests.generation(inference_pb2.GenerateRequest, self.name, prompt, options)
-        method = self._client._inference.Generate
-        reply = self._client._call(method, request, options.get("timeout"))
-        return _replies.generation(reply.generations[0])
-
-    def _stream(
-        self, prompt: inference_pb2.Prompt, options: GenerationOptions
-    ) -> Generator[Generation, None, None]:
-        request = _requests.generation(
-            inference_pb2.StreamGenerateRequest, self.name, prompt, options
-        )
-        return self._client._stream(request, options.get("timeout"))
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -104,10 +104,10 @@ def test_verify_passes_and_can_fail(client, base, rich, tmp_path):
 
 
 def test_buckets_are_closed_until_the_operator_opens_one(client):
-    assert client.update_tenant("default", sources=["s3://b/ours/"]).sources == ["s3://b/ours"]
+    assert client.tenant("default").update(sources=["s3://b/ours/"]).sources == ["s3://b/ours"]
     with pytest.raises(lorafleet.PermissionDeniedError, match="Its prefixes are: s3://b/ours"):
         client.model("theirs").push("s3://b/theirs/adapter")
-    assert client.update_tenant("default", sources=[]).sources == []
+    assert client.tenant("default").update(sources=[]).sources == []
 
 
 def test_a_refusal_leaves_nothing_stored(fleet, client, adapter, tmp_path):

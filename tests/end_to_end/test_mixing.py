@@ -61,7 +61,7 @@ def test_a_bad_list_is_refused(client, folders, adapters):
 
 def test_the_cap_on_live_mixes(fleet, client, folders):
     with add_key(fleet, "lf-mixer", "mixer", {"infer", "manage"}) as tenant:
-        assert client.update_tenant("mixer", max_mixes=1).max_mixes == 1
+        assert client.tenant("mixer").update(max_mixes=1).max_mixes == 1
         tenant.model("x").push(folders["x"])
         tenant.model("tiny").complete(PROMPT, adapters=listed(x=0.1), max_tokens=1)
         with pytest.raises(lorafleet.QuotaExceededError, match="max_mixes"):

@@ -168,7 +168,7 @@ async def test_a_cold_adapter_and_a_quiet_tenant_get_through_a_flood(fleet, push
 
 
 async def test_tenants_share_a_full_fleet_by_weight(fleet, client, other_key):
-    assert client.update_tenant("other", weight=3).weight == 3
+    assert client.tenant("other").update(weight=3).weight == 3
     async with (
         flood(fleet, HOT[:1], 8 * PLACES, length=50) as ours,
         flood(fleet, ["theirs"], 8 * PLACES, other_key, length=50) as theirs,
@@ -239,13 +239,13 @@ def test_controls_refuse_with_the_cause(fleet, client, other_key):
         (lambda: client.model(HOT[0]).warm(0), lorafleet.InvalidRequestError, "at least one"),
         (lambda: client.keep_warm(HOT[0], 0), lorafleet.NotFoundError, "not kept"),
         (lambda: client.keep_warm(HOT[0], 1, "a:b"), lorafleet.InvalidRequestError, "tenant's"),
-        (lambda: client.update_tenant("nobody", weight=2), lorafleet.NotFoundError, "no tenant"),
-        (lambda: client.update_tenant("other", weight=0), lorafleet.InvalidRequestError, "0.01"),
+        (lambda: client.tenant("nobody").update(weight=2), lorafleet.NotFoundError, "no tenant"),
+        (lambda: client.tenant("other").update(weight=0), lorafleet.InvalidRequestError, "0.01"),
     ]:
         with pytest.raises(error, match=cause):
             control()
     with fleet.client(api_key=other_key) as other:
-        for control in (other.cordon, other.keep_warm, other.update_tenant):
+        for control in (other.cordon, other.keep_warm, lambda name: other.tenant(name).update()):
             with pytest.raises(lorafleet.PermissionDeniedError):
                 control("other")
 

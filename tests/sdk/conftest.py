@@ -65,7 +65,7 @@ class ScriptedFleet(fleet_pb2_grpc.FleetServiceServicer, adapters_pb2_grpc.Adapt
     def Generate(self, request, context):
         self._begin(request, context)
         self._hang_if_told(context)
-        return self.parts[-1]
+        return inference_pb2.GenerateResponse(generations=self.parts[-1:])
 
     def StreamGenerate(self, request, context):
         self._begin(request, context)

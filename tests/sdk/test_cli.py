@@ -33,7 +33,7 @@ def test_a_conversation_carries_its_history(scripted, run, monkeypatch):
     assert run("chat", "a", "--system", "Be brief", "--max-tokens", 5)[:2] == (0, "Ahoy!\nAhoy!\n")
     last = scripted.requests[-1]
     assert last.options.max_tokens == 5
-    assert [(each.role, each.content) for each in last.prompt.chat.messages] == [
+    assert [(each.role, each.content) for each in last.prompts[0].chat.messages] == [
         ("system", "Be brief"),
         ("user", "One"),
         ("assistant", "Ahoy!"),

@@ -11,7 +11,7 @@ def test_zero_is_sent_and_none_is_not(scripted, client):
     assert scripted.requests == [
         inference_pb2.GenerateRequest(
             model="a@3",
-            prompt={"tokens": {"ids": [1, 2]}},
+            prompts=[{"tokens": {"ids": [1, 2]}}],
             options={"temperature": 0, "logprobs": 0, "stop": ["END"]},
         )
     ]
@@ -39,7 +39,10 @@ def test_an_answer_arrives_as_plain_values(scripted, client):
         logprobs=[lorafleet.TokenLogprob(**token, top=[lorafleet.TokenLogprob(**token, top=[])])],
         finish_reason="length",
         usage=lorafleet.Usage(prompt_tokens=3, output_tokens=1),
-        served=lorafleet.Served("p", "x", digest="d", tier="disk", quantization="", route=None),
+        served=lorafleet.Served("p", "x", "d", "disk", quantization="", route=None, timings=None),
+        index=0,
+        tool_calls=[],
+        prompt_logprobs=[],
     )
 
 

@@ -7,24 +7,49 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import catalog, chat, controls, merge, pull, push, status
+from lorafleet.cli import (
+    catalog,
+    chat,
+    controls,
+    keys,
+    merge,
+    pull,
+    push,
+    records,
+    releases,
+    status,
+    tenants,
+)
 from lorafleet.cli.terminal import say
 from lorafleet.errors import LorafleetError
 
-VERBS: dict[str, Callable[..., None]] = {
-    "push": push.push,
-    "merge": merge.merge,
-    "pull": pull.pull,
-    "chat": chat.chat,
-    "adapters": catalog.adapters,
-    "bases": catalog.bases,
-    "delete": catalog.delete,
-    "status": status.status,
-    "warm": controls.warm,
-    "keep-warm": controls.keep_warm,
-    "cordon": controls.cordon,
+PANELS: dict[str, list[Callable[..., None]]] = {
+    "Adapters": [
+        push.push,
+        push.push_all,
+        merge.merge,
+        pull.pull,
+        chat.chat,
+        catalog.adapters,
+        catalog.bases,
+        catalog.delete,
+    ],
+    "Releases": [
+        catalog.versions,
+        releases.promote,
+        releases.split,
+        releases.rollback,
+        releases.prune,
+    ],
+    "Tenants": [records.usage, records.audit],
+    "Fleet": [status.status, controls.warm, controls.keep_warm, controls.cordon],
 }
-GROUPS = {"tenants": controls.tenants}
+VERBS = {
+    verb.__name__.replace("_", "-"): (verb, panel)
+    for panel, verbs in PANELS.items()
+    for verb in verbs
+}
+GROUPS = {"tenants": tenants.commands, "keys": keys.commands}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -34,11 +59,11 @@ def main(arguments: list[str] | None = None) -> None:
     # A client's verbs never wait on the server's imports.
     if not arguments or arguments[0] not in (*VERBS, *GROUPS):
         for entry in metadata.entry_points(group="lorafleet.commands"):
-            app.command(entry.name)(entry.load())
-    for name, verb in VERBS.items():
-        app.command(name)(verb)
+            app.command(entry.name, rich_help_panel="Server and tools")(entry.load())
+    for name, (verb, panel) in VERBS.items():
+        app.command(name, rich_help_panel=panel)(verb)
     for name, group in GROUPS.items():
-        app.add_typer(group, name=name)
+        app.add_typer(group, name=name, rich_help_panel="Tenants")
     try:
         app(arguments, prog_name="lorafleet")
     except (LorafleetError, OSError) as error:
@@ -65,5 +90,6 @@ def _options(
 ) -> None:
     """Serve many LoRA fine-tunes on one shared fleet.
 
-    LORAFLEET_ADDRESS and LORAFLEET_API_KEY choose the fleet. A local one needs neither.
+    LORAFLEET_ADDRESS, LORAFLEET_API_KEY and LORAFLEET_TLS choose the fleet.
+    A local one needs none of them.
     """

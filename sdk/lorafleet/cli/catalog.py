@@ -1,54 +1,76 @@
-"""`lorafleet bases`, `lorafleet adapters` and `lorafleet delete`."""
+"""`lorafleet bases`, `adapters`, `versions` and `delete`."""
 
 from typing import Annotated
 
-import typer
 from rich.filesize import decimal
+from typer import Argument
 
-from lorafleet.cli.terminal import say, say_table
+from lorafleet.cli.results import AsJson, show, show_table, utc
 from lorafleet.client import Client
+from lorafleet.types import Adapter, Version
+
+_HEADINGS = ("VERSION", "RANK", "SIZE", "PUSHED", "BASE")
 
 
-def bases() -> None:
+def bases(as_json: AsJson = False) -> None:
     """List the base models that you can push adapters to, with their limits."""
     with Client() as client:
-        rows = [
-            (
-                base.id,
-                pool.name,
-                pool.quantization or pool.dtype,
-                pool.context_length or "-",
-                pool.max_rank,
-                "fixed set" if pool.has_fixed_set else f"up to {decimal(pool.max_adapter_bytes)}",
-            )
-            for base in client.bases()
-            for pool in base.pools
-        ]
-    say_table(["BASE", "POOL", "PRECISION", "CONTEXT", "MAX RANK", "ADAPTERS"], rows)
+        found = client.bases()
+    rows = (
+        (
+            base.id,
+            pool.name,
+            pool.quantization or pool.dtype,
+            pool.context_length or "-",
+            pool.max_rank,
+            "fixed set" if pool.has_fixed_set else f"up to {decimal(pool.max_adapter_bytes)}",
+        )
+        for base in found
+        for pool in base.pools
+    )
+    headings = ["BASE", "POOL", "PRECISION", "CONTEXT", "MAX RANK", "ADAPTERS"]
+    show_table(found, as_json, headings, rows, "The fleet has no base models.")
 
 
-def adapters() -> None:
+def adapters(as_json: AsJson = False) -> None:
     """List your adapters."""
     with Client() as client:
-        rows = [
-            (
-                adapter.name,
-                adapter.current.number,
-                adapter.current.rank,
-                decimal(adapter.current.size_bytes),
-                f"{adapter.current.create_time.astimezone():%Y-%m-%d %H:%M}",
-                adapter.current.base,
-            )
-            for adapter in client.adapters()
-        ]
-    if rows:
-        say_table(["NAME", "VERSION", "RANK", "SIZE", "PUSHED", "BASE"], rows)
-    else:
-        say("No adapters yet. Add one with `lorafleet push NAME FOLDER`.")
+        found = list(client.adapters())
+    rows = ((each.name, *_describe(each.current)) for each in found)
+    if_empty = "No adapters yet. Add one with `lorafleet push NAME FOLDER`."
+    show_table(found, as_json, ["NAME", *_HEADINGS], rows, if_empty)
 
 
-def delete(name: Annotated[str, typer.Argument(help="The adapter's name.")]) -> None:
-    """Delete an adapter with all its versions."""
+def versions(
+    name: Annotated[str, Argument(help="The adapter's name.")], as_json: AsJson = False
+) -> None:
+    """List an adapter's versions, with the aliases that point at them."""
+    with Client() as client:
+        adapter = client.model(name).get()
+    rows = ((*_describe(each), _aliases(adapter, each.number)) for each in adapter.versions)
+    show_table(adapter, as_json, [*_HEADINGS, "ALIASES"], rows, f"{name} has no versions.")
+
+
+def delete(
+    name: Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")], as_json: AsJson = False
+) -> None:
+    """Delete an adapter with all its versions, or one of its aliases."""
     with Client() as client:
         client.model(name).delete()
-    say(f"Deleted {name}.")
+    show({"deleted": name}, as_json, f"Deleted {name}.")
+
+
+def _describe(version: Version | None) -> tuple[object, ...]:
+    if version is None:
+        return ("-",) * len(_HEADINGS)
+    size = decimal(version.size_bytes)
+    return version.number, version.rank, size, utc(version.create_time), version.base
+
+
+def _aliases(adapter: Adapter, number: int) -> str:
+    names = (
+        alias.name + f" ({100 * alias.weights[number]:.4g}%)" * (len(alias.weights) > 1)
+        for alias in adapter.aliases
+        if number in alias.weights
+    )
+    return ", ".join(names) or "-"

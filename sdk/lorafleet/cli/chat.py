@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from lorafleet.cli.scales import scaled_adapters
+from lorafleet.cli.results import AsJson, say_json
 from lorafleet.cli.terminal import say, say_table
+from lorafleet.cli.values import scaled_adapters
 from lorafleet.client import Client
-from lorafleet.types import Generation, Message, Route
+from lorafleet.options import GenerationOptions
+from lorafleet.types import Generation, Message, Route, Timings
 
 
 def chat(
-    name: Annotated[str, typer.Argument(help="An adapter, NAME@VERSION or a base model's id.")],
+    name: Annotated[str, typer.Argument(help="An adapter, a version, an alias or a base's id.")],
     prompt: Annotated[
         str | None, typer.Argument(help="One question. Leave it out to hold a conversation.")
     ] = None,
@@ -23,25 +26,34 @@ def chat(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer allowed.")] = None,
+    user: Annotated[
+        str | None, typer.Option(help="Who is asking. Each stays on one side of a split.")
+    ] = None,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Show why each request went where it did.")
+        bool, typer.Option("--explain", help="Show each request's route and timings.")
     ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Talk to an adapter."""
     messages = [] if system is None else [Message(role="system", content=system)]
-    adapters = scaled_adapters(mix or ())
+    options = GenerationOptions(
+        adapters=scaled_adapters(mix or ()),
+        temperature=temperature,
+        max_tokens=max_tokens,
+        user=user,
+        explain=explain,
+    )
     with Client(timeout=None) as client:
         model = client.model(name)
         for question in _questions() if prompt is None else [prompt]:
             messages.append(Message(role="user", content=question))
-            parts = model.stream_chat(
-                messages,
-                adapters=adapters,
-                temperature=temperature,
-                max_tokens=max_tokens,
-                explain=explain,
-            )
-            messages.append(Message(role="assistant", content=_show(parts)))
+            if as_json:
+                answer = model.chat(messages, **options)
+                say_json(answer)
+                text = answer.text
+            else:
+                text = _show(model.stream_chat(messages, **options), explain)
+            messages.append(Message(role="assistant", content=text))
 
 
 def _questions() -> Iterator[str]:
@@ -50,7 +62,8 @@ def _questions() -> Iterator[str]:
         say("Type a message. Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            question = input("> " if at_terminal else "")
+            say("> " if at_terminal else "", end="", file=sys.stderr)  # stdout is for answers
+            question = input()
         except EOFError:
             if at_terminal:
                 say(file=sys.stderr)
@@ -59,18 +72,30 @@ def _questions() -> Iterator[str]:
             yield question
 
 
-def _show(parts: Iterable[Generation]) -> str:
-    answer = ""
+def _show(parts: Iterable[Generation], explain: bool) -> str:
+    answer, timings = "", None
     try:
         for part in parts:
             if part.served and part.served.route:
                 _show_route(part.served.route)
+            if part.served and part.served.timings:
+                timings = part.served.timings
             say(part.text, end="")
             answer += part.text
     finally:
         if answer:  # so that an error midway starts on a line of its own
             say()
+    if explain and timings:
+        _show_timings(timings)
     return answer
+
+
+def _show_timings(timings: Timings) -> None:
+    stages = (
+        f"{name.removesuffix('_seconds').replace('_', ' ')} {seconds:.3f}"
+        for name, seconds in asdict(timings).items()
+    )
+    say(f"Seconds: {', '.join(stages)}.", file=sys.stderr)
 
 
 def _show_route(route: Route) -> None:

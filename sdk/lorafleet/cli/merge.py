@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lorafleet.cli.scales import scaled_adapters
-from lorafleet.cli.terminal import say
+from lorafleet.cli.push import NoPromote, ready
+from lorafleet.cli.results import AsJson, show
+from lorafleet.cli.values import scaled_adapters
 from lorafleet.client import Client
 from lorafleet.types import MergeMethod
 
@@ -21,12 +22,18 @@ def merge(
         float | None, Option(help="For ties and dare: the share to keep.", show_default="0.5")
     ] = None,
     seed: Annotated[int | None, Option(help="For dare.", show_default="0")] = None,
+    no_promote: NoPromote = False,
+    as_json: AsJson = False,
 ) -> None:
     """Store a weighted merge of adapters as a new version."""
     with Client(timeout=None) as client:
         merged = client.model(name).merge(
-            scaled_adapters(adapters), method, rank=rank, density=density, seed=seed
+            scaled_adapters(adapters),
+            method,
+            rank=rank,
+            density=density,
+            seed=seed,
+            promote=not no_promote,
         )
-    version = merged.version
-    say(f"{version.name}@{version.number} is ready: rank {version.rank} on {version.base}.")
-    say(f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}.")
+    error = f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}."
+    show(merged, as_json, ready(merged.version, no_promote), error)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from lorafleet.cli.terminal import say
+from lorafleet.cli.results import AsJson, show
 from lorafleet.client import Client
 from lorafleet.types import PullFormat
 
@@ -14,8 +14,9 @@ def pull(
     name: Annotated[str, Argument(help="An adapter, or NAME@VERSION.")],
     folder: Annotated[Path, Argument(help="A new or an empty folder.")],
     format: Annotated[PullFormat, Option(help="`original` is the files as pushed.")] = "peft",
+    as_json: AsJson = False,
 ) -> None:
     """Write a version out as files."""
     with Client(timeout=None) as client:
-        for file in client.model(name).pull(folder, format):
-            say(str(file))
+        files = [str(file) for file in client.model(name).pull(folder, format)]
+    show(files, as_json, *files)

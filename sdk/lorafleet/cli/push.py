@@ -1,8 +1,9 @@
-"""`lorafleet push`."""
+"""`lorafleet push` and `lorafleet push-all`."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,9 +12,13 @@ from rich.live import Live
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 from rich.spinner import Spinner
 
+from lorafleet.cli.results import AsJson, say_json, show
 from lorafleet.cli.terminal import say
 from lorafleet.client import Client
-from lorafleet.types import OnProgress
+from lorafleet.types import OnProgress, Version
+
+BaseId = Annotated[str | None, typer.Option(help="The base model's id, if the fleet has several.")]
+NoPromote = Annotated[bool, typer.Option("--no-promote", help="Leave the name where it is.")]
 
 
 def push(
@@ -22,20 +27,53 @@ def push(
         str,
         typer.Argument(help="A folder, a file, an archive, or an hf://, s3:// or gs:// address."),
     ],
-    base: Annotated[
-        str | None, typer.Option(help="The base model's id, if the fleet has several.")
-    ] = None,
+    base: BaseId = None,
     hub_token: Annotated[
         str | None,
         typer.Option(envvar="LORAFLEET_HUB_TOKEN", help="Yours, for a private hf:// repository."),
     ] = None,
+    no_promote: NoPromote = False,
+    as_json: AsJson = False,
 ) -> None:
     """Add a version of an adapter, and return once it can be called."""
     with Client(timeout=None) as client, _progress() as on_progress:
-        version = client.model(name).push(source, base, on_progress, hub_token=hub_token)
+        version = client.model(name).push(
+            source, base, on_progress, hub_token=hub_token, promote=not no_promote
+        )
     for warning in version.warnings:
         say(f"Warning: {warning}", file=sys.stderr)
-    say(f"{version.name}@{version.number} is ready: rank {version.rank} on {version.base}.")
+    show(version, as_json, ready(version, no_promote))
+
+
+def push_all(
+    folder: Annotated[Path, typer.Argument(help="Holds sub-folders, weights files or archives.")],
+    base: BaseId = None,
+    no_promote: NoPromote = False,
+    as_json: AsJson = False,
+) -> None:
+    """Push each adapter in a folder, under its own name."""
+    results = []
+    with Client(timeout=None) as client:
+        for result in client.push_all(folder, base, promote=not no_promote):
+            results.append(result)
+            if result.version is None:
+                say(f"Error: {result.name}: {result.error}", file=sys.stderr)
+                continue
+            for warning in result.version.warnings:
+                say(f"Warning: {result.name}: {warning}", file=sys.stderr)
+            if not as_json:
+                say(ready(result.version, no_promote))
+    if as_json:
+        say_json(results)
+    if failed := sum(result.version is None for result in results):
+        say(f"{failed} of {len(results)} failed.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def ready(version: Version, no_promote: bool) -> str:
+    model = f"{version.name}@{version.number}"
+    hint = f" To release it, run `lorafleet promote {model}`." if no_promote else ""
+    return f"{model} is ready: rank {version.rank} on {version.base}.{hint}"
 
 
 @contextmanager
@@ -50,8 +88,8 @@ def _progress() -> Iterator[OnProgress]:
     checking = Spinner("dots", "Checking the adapter against its base model")
     with Live(Spinner("dots", "Pushing"), console=console, transient=True) as live:
 
-        def show(sent: int, total: int) -> None:
+        def update(sent: int, total: int) -> None:
             bar.update(task, completed=sent, total=total)
             live.update(bar if sent < total else checking)
 
-        yield show
+        yield update

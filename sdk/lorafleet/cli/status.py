@@ -1,5 +1,6 @@
 """`lorafleet status`."""
 
+from lorafleet.cli.results import AsJson, say_json
 from lorafleet.cli.terminal import say, say_table
 from lorafleet.client import Client
 from lorafleet.types import PoolStatus, ReplicaStatus, Tier
@@ -7,10 +8,13 @@ from lorafleet.types import PoolStatus, ReplicaStatus, Tier
 NAMES_SHOWN = 4  # a disk cache may hold thousands
 
 
-def status() -> None:
+def status(as_json: AsJson = False) -> None:
     """Show the fleet's replicas and what they hold."""
     with Client() as client:
         fleet = client.status()
+    if as_json:
+        say_json(fleet)
+        return
     for pool in fleet.pools:
         _show_pool(pool)
     if fleet.kept:

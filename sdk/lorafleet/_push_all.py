@@ -1,0 +1,80 @@
+"""Pushes each adapter in a folder under its own name."""
+
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorafleet._transport import Settings, Transport
+from lorafleet._upload import Upload
+from lorafleet.adapter_files import CONFIG, is_hidden
+from lorafleet.errors import InvalidRequestError, LorafleetError
+from lorafleet.types import PushResult
+
+AT_ONCE = 2  # one uploads while the fleet checks the other
+_ADAPTER_FILE = re.compile(
+    r"(.+?)\.(safetensors|bin|pt|npz|gguf|tflite|zip|tgz|tar|tar\.\w+)", re.DOTALL
+)
+
+Entries = dict[str, list[Path]]  # a name -> the entries that would get it
+
+
+def find_entries(path: str | os.PathLike[str]) -> Entries:
+    """Passes over hidden entries, and files that are neither weights nor archives."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise InvalidRequestError(f"There is no folder at {folder}.")
+    if (folder / CONFIG).exists() and any(folder.glob("adapter_model[.-]*")):
+        raise InvalidRequestError(
+            f"{folder} is itself an adapter. Push it by name, or give the folder that holds it."
+        )
+    entries: Entries = {}
+    for entry in sorted(folder.iterdir()):
+        if name := _name(entry):
+            entries.setdefault(name, []).append(entry)
+    if not entries:
+        raise InvalidRequestError(f"{folder} holds no sub-folders, weights or archives to push.")
+    return dict(sorted(entries.items()))
+
+
+@contextmanager
+def pushing(
+    settings: Settings, entries: Entries, base: str | None, promote: bool
+) -> Iterator[list[Future[PushResult]]]:
+    """Leaving ends the uploads that are under way, and starts no more."""
+    transport, threads = Transport(settings), ThreadPoolExecutor(AT_ONCE)
+
+    def push(name: str, paths: list[Path]) -> PushResult:
+        try:
+            upload = Upload(name, _only(name, paths), base, None, promote=promote)
+            return PushResult(name, transport.push(upload), None)
+        except LorafleetError as error:
+            return PushResult(name, None, error)
+        except OSError as error:
+            return PushResult(name, None, InvalidRequestError(f"Cannot read {paths[0]}: {error}"))
+
+    try:
+        yield [threads.submit(push, name, paths) for name, paths in entries.items()]
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        transport.close()
+
+
+def _name(entry: Path) -> str | None:
+    if is_hidden(entry.name):
+        return None
+    if entry.is_dir():
+        return entry.name
+    match = _ADAPTER_FILE.fullmatch(entry.name)
+    return match[1] if match else None
+
+
+def _only(name: str, paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        raise InvalidRequestError(
+            f"{' and '.join(path.name for path in paths)} would each be named {name}, so none of "
+            "them was pushed. Rename or remove all but one."
+        )
+    return paths[0]

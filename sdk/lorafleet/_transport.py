@@ -1,0 +1,172 @@
+"""Carries calls to the fleet, blocking or on an event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import grpc
+
+from lorafleet import _replies
+from lorafleet._calls import Call, Pages, Result, Stream
+from lorafleet._endpoint import Endpoint
+from lorafleet._retries import Attempts
+from lorafleet._rpc_errors import cut_short, translated
+from lorafleet._upload import Upload
+from lorafleet.errors import LorafleetError
+from lorafleet.types import Version
+from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
+from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
+
+_STUBS = (AdapterServiceStub, FleetServiceStub, InferenceServiceStub, TenantServiceStub)
+
+
+class _Channel:
+    def __init__(self, library: Any, endpoint: Endpoint) -> None:
+        """`library` is `grpc` or `grpc.aio`."""
+        address, options = endpoint.address, endpoint.channel_options
+        if endpoint.credentials:
+            channel = library.secure_channel(address, endpoint.credentials, options)
+        else:
+            channel = library.insecure_channel(address, options)
+        self.close = channel.close
+        self.rpcs = {name: rpc for stub in _STUBS for name, rpc in vars(stub(channel)).items()}
+        self._metadata = endpoint.metadata
+
+    def send(self, call: Call[Any] | Stream[Any], attempts: Attempts) -> Any:
+        rpc = self.rpcs[call.rpc]
+        return rpc(call.request, timeout=attempts.seconds_left(), metadata=self._metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    endpoint: Endpoint
+    timeout: float | None
+    max_retries: int
+
+    def attempts(self, call: Call[Any] | Stream[Any]) -> Attempts:
+        may_retry = isinstance(call, Stream) or call.may_retry
+        timeout = self.timeout if call.timeout is None else call.timeout
+        return Attempts(timeout, self.max_retries if may_retry else 0)
+
+
+class Transport:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._channel = _Channel(grpc, settings.endpoint)
+
+    def call(self, call: Call[Result]) -> Result:
+        attempts = self.settings.attempts(call)
+        while True:
+            try:
+                with translated(self.settings.endpoint):
+                    return call.parse(self._channel.send(call, attempts))
+            except LorafleetError as error:
+                time.sleep(attempts.pause_after(error))
+
+    def pages(self, pages: Pages[Result]) -> Iterator[Result]:
+        token = ""
+        while True:
+            items, token = self.call(pages.page(token))
+            yield from items
+            if not token:
+                return
+
+    def stream(self, stream: Stream[Result]) -> Generator[Result, None, None]:
+        attempts, finished = self.settings.attempts(stream), set[int]()
+        while True:
+            replies = None
+            try:
+                with translated(self.settings.endpoint):
+                    replies = self._channel.send(stream, attempts)
+                    for reply in replies:
+                        attempts.forbid_retries()
+                        finished |= stream.finished_by(reply)
+                        yield stream.parse(reply)
+                if len(finished) < stream.answers:
+                    raise cut_short(self.settings.endpoint)
+                return
+            except LorafleetError as error:
+                time.sleep(attempts.pause_after(error))
+            finally:
+                if replies is not None:
+                    replies.cancel()
+
+    def push(self, upload: Upload) -> Version:
+        """Never retried: the fleet may have gone on with the first."""
+        endpoint = self.settings.endpoint
+        with translated(endpoint):
+            call = self._channel.rpcs["PushAdapter"].future(
+                upload.messages(), timeout=self.settings.timeout, metadata=endpoint.metadata
+            )
+            try:
+                return _replies.parse(Version, call.result())
+            except grpc.RpcError as failure:
+                raise upload.failure or failure from None
+            finally:
+                call.cancel()
+
+    def close(self) -> None:
+        """Ends the calls that are under way, on any thread."""
+        self._channel.close()
+
+
+class AsyncTransport:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @cached_property
+    def _channel(self) -> _Channel:
+        # A channel belongs to the loop it was made in, and a client may be made before any runs.
+        return _Channel(grpc.aio, self.settings.endpoint)
+
+    async def call(self, call: Call[Result]) -> Result:
+        attempts = self.settings.attempts(call)
+        while True:
+            try:
+                with translated(self.settings.endpoint):
+                    return call.parse(await self._channel.send(call, attempts))
+            except LorafleetError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+
+    async def pages(self, pages: Pages[Result]) -> AsyncIterator[Result]:
+        token = ""
+        while True:
+            items, token = await self.call(pages.page(token))
+            for item in items:
+                yield item
+            if not token:
+                return
+
+    async def stream(self, stream: Stream[Result]) -> AsyncGenerator[Result, None]:
+        attempts, finished = self.settings.attempts(stream), set[int]()
+        while True:
+            replies = self._channel.send(stream, attempts)
+            try:
+                with translated(self.settings.endpoint):
+                    async for reply in replies:
+                        attempts.forbid_retries()
+                        finished |= stream.finished_by(reply)
+                        yield stream.parse(reply)
+                if len(finished) < stream.answers:
+                    raise cut_short(self.settings.endpoint)
+                return
+            except LorafleetError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+            finally:
+                replies.cancel()
+
+    def blocking(self) -> Transport:
+        """For a thread that reads or writes files. If the task is cancelled, closing ends the call.
+
+        It also reports a push's early refusal faithfully, where grpc.aio may report the write that
+        failed because of it.
+        """
+        return Transport(self.settings)
+
+    async def close(self) -> None:
+        await self._channel.close()

@@ -1,0 +1,78 @@
+"""Lets a verb be written once for both clients.
+
+A method marked `@verb` only describes its call, and the handle's transport carries it out:
+
+    described as   blocking        asyncio
+    Call[X]        X               awaitable of X
+    Pages[X]       Iterator[X]     AsyncIterator[X]
+    Stream[X]      Generator[X]    AsyncGenerator[X]
+"""
+
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+)
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from lorafleet._calls import Call, Pages, Result, Stream
+from lorafleet._requests import checked_name
+from lorafleet._transport import AsyncTransport, Transport
+
+Arguments = ParamSpec("Arguments")
+Blocking = TypeVar("Blocking", covariant=True)
+Awaited = TypeVar("Awaited", covariant=True)
+Via = TypeVar("Via", bound=Transport | AsyncTransport)
+
+
+class HasTransport(Generic[Via]):
+    _transport: Via
+
+
+class Handle(HasTransport[Via]):
+    def __init__(self, transport: Via, name: str) -> None:
+        self._transport = transport
+        self.name = checked_name(name)
+
+
+class Verb(Protocol[Arguments, Blocking, Awaited]):
+    """Tells a type checker what a verb returns on each kind of client."""
+
+    @overload
+    def __get__(
+        self, handle: HasTransport[Transport], owner: type, /
+    ) -> Callable[Arguments, Blocking]: ...
+    @overload
+    def __get__(
+        self, handle: HasTransport[AsyncTransport], owner: type, /
+    ) -> Callable[Arguments, Awaited]: ...
+
+
+@overload
+def verb(
+    describe: Callable[Concatenate[Any, Arguments], Call[Result]],
+) -> Verb[Arguments, Result, Coroutine[Any, Any, Result]]: ...
+@overload
+def verb(
+    describe: Callable[Concatenate[Any, Arguments], Pages[Result]],
+) -> Verb[Arguments, Iterator[Result], AsyncIterator[Result]]: ...
+@overload
+def verb(
+    describe: Callable[Concatenate[Any, Arguments], Stream[Result]],
+) -> Verb[Arguments, Generator[Result, None, None], AsyncGenerator[Result, None]]: ...
+def verb(describe: Callable[..., Call[Any] | Pages[Any] | Stream[Any]]) -> Any:
+    @wraps(describe)
+    def carry_out(self: HasTransport[Any], /, *arguments: Any, **keywords: Any) -> Any:
+        match describe(self, *arguments, **keywords):
+            case Call() as call:
+                return self._transport.call(call)
+            case Pages() as pages:
+                return self._transport.pages(pages)
+            case Stream() as stream:
+                return self._transport.stream(stream)
+
+    return carry_out
