@@ -1,4 +1,5 @@
 import io
+import json
 from importlib import metadata
 from types import SimpleNamespace
 
@@ -6,21 +7,11 @@ import pytest
 from grpc import StatusCode
 
 import lorafleet
-from lorafleet.cli import main
+from lorafleet.cli import GROUPS, VERBS
 from lorafleet.v1 import inference_pb2
 
 HOSTILE = "[bold]x[/nothing] \x1b[2J\x9b"
 SHOWN = r"[bold]x[/nothing] \x1b[2J\x9b"
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exited:
-            main([str(each) for each in arguments])
-        return exited.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_chat_prints_a_models_text_as_text(scripted, run):
@@ -75,3 +66,69 @@ def test_an_added_verb_fails_like_the_others(run, monkeypatch):
     monkeypatch.setattr(metadata, "entry_points", lambda group: [entry])
     assert run("extra", "--port", 9) == (1, "", "Error: Port 9 is taken.\n")
     assert run("--version") == (0, f"lorafleet {metadata.version('lorafleet')}\n", "")
+
+
+def test_explain_shows_the_timings(scripted, run):
+    scripted.parts[-1].served.timings.slot_wait_seconds = 0.25
+    _, out, err = run("chat", "a", "Hi", "--explain", "--user", "u")
+    assert (out, scripted.requests[0].options.user) == ("Ahoy!\n", "u")
+    assert "slot wait 0.250" in err
+
+
+COMMANDS = [
+    "push a hf://a/b --no-promote",
+    "push-all .",
+    "merge a b=2 --no-promote",
+    "pull a out",
+    "chat a Hi",
+    "adapters",
+    "bases",
+    "delete a@canary",
+    "versions a",
+    "promote a@1",
+    "split a 1=9 2=1",
+    "rollback a",
+    "prune --all --keep-last 1",
+    "usage",
+    "audit",
+    "status",
+    "warm a",
+    "keep-warm a",
+    "cordon r",
+    "tenants create t",
+    "tenants list",
+    "tenants show",
+    "tenants update t",
+    "tenants suspend t",
+    "tenants resume t",
+    "tenants delete t --yes",
+    "keys create",
+    "keys list",
+    "keys revoke k",
+]
+
+
+def test_every_command_is_listed_here():
+    assert {command.split()[0] for command in COMMANDS} == {*VERBS, *GROUPS}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_prints_text_or_json(scripted, run, command, tmp_path, monkeypatch):
+    scripted.replies |= {
+        "PullAdapter": {"path": "file"},
+        "ListTenants": {"tenants": [{}]},
+        "ListKeys": {"keys": [{"label": HOSTILE}]},
+        "ListUsage": {"rows": [{"adapter": HOSTILE}]},
+        "ListAuditEvents": {"events": [{"detail": HOSTILE}]},
+    }
+    scripted.names, scripted.warnings = ["a"], [HOSTILE]
+    scripted.fleet_status.pools.add(name=HOSTILE)
+    for name, flags in (("text", []), ("json", ["--json"])):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        (tmp_path / name / "a.zip").write_text("x")
+        code, out, err = run(*command.split(), *flags)
+        assert code == 0
+        assert out
+        assert (out + err).replace("\n", "").isprintable()
+    json.loads(out)

@@ -122,3 +122,56 @@ def test_an_async_client_may_be_made_before_its_loop(scripted):
             return await client.model("a").complete("Hi")
 
     assert asyncio.run(ask()).text == "!"
+
+
+async def test_rich_options_reach_the_wire(scripted, ask):
+    same = {
+        "user": "u",
+        "presence_penalty": 0,
+        "logit_bias": {5: -100},
+        "parallel_tool_calls": False,
+    }
+    tools = [{"name": "f", "parameters": {"type": "object"}}]
+    await ask(lambda c: c.model("a").chat("Hi", tools=tools, tool_choice={"name": "f"}, **same))
+    await ask(lambda c: c.model("a").complete("Hi", json_schema={}, tool_choice="none", echo=True))
+    assert [request.options for request in scripted.requests] == [
+        inference_pb2.GenerationOptions(
+            tools=[{"name": "f", "parameters": '{"type": "object"}'}], forced_tool="f", **same
+        ),
+        inference_pb2.GenerationOptions(
+            json_schema="{}", tool_choice="TOOL_CHOICE_NONE", echo=True
+        ),
+    ]
+
+
+def test_tool_calls_can_be_sent_back_as_they_came(scripted, client):
+    call = {"id": "1", "name": "f", "arguments": "{}"}
+    scripted.parts = [
+        inference_pb2.Generation(tool_calls=[call], finish_reason="FINISH_REASON_TOOL_CALLS")
+    ]
+    answer = client.model("a").chat("Hi")
+    assert answer.finish_reason == "tool_calls"
+    result = {"role": "tool", "tool_call_id": "1", "content": "42"}
+    client.model("a").chat(
+        [{"role": "assistant", "tool_calls": [*answer.tool_calls, call]}, result]
+    )
+    sent = [{"role": "assistant", "tool_calls": [call, call]}, result]
+    assert scripted.requests[-1].prompts[0].chat == inference_pb2.Chat(messages=sent)
+
+
+async def test_several_prompts_get_several_answers(scripted, ask):
+    scripted.parts = [inference_pb2.Generation(index=i, finish_reason=1) for i in range(4)]
+    answers = await ask(lambda c: c.model("a").complete_many(["Hi", [1]], n=2))
+    assert [answer.index for answer in answers] == [0, 1, 2, 3]
+    assert (len(scripted.requests[0].prompts), scripted.requests[0].options.n) == (2, 2)
+    with pytest.raises(lorafleet.InvalidRequestError, match="list of prompts"):
+        await ask(lambda c: c.model("a").chat_many("Hi"))
+    with pytest.raises(lorafleet.InvalidRequestError, match="chat_many"):
+        await ask(lambda c: c.model("a").chat("Hi", n=2))
+
+
+async def test_every_answer_of_a_stream_must_finish(scripted, ask):
+    with pytest.raises(lorafleet.UnavailableError, match="before the answer was complete"):
+        await ask(lambda c: c.model("a").stream_chat("Hi", n=2))
+    scripted.parts.insert(0, inference_pb2.Generation(index=1, finish_reason=1))
+    assert len(await ask(lambda c: c.model("a").stream_chat("Hi", n=2))) == 3

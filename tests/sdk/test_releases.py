@@ -1,0 +1,80 @@
+import shutil
+import threading
+from datetime import timedelta
+
+import pytest
+from grpc import StatusCode
+
+import lorafleet
+from lorafleet.v1 import adapters_pb2 as pb
+
+
+async def test_each_verb_acts_on_the_handles_alias(scripted, ask):
+    scripted.replies["SetAlias"] = {"name": "a", "weights": {2: 0.9, 3: 0.1}, "previous": 1}
+    alias = await ask(lambda c: c.model("a").split({2: 90, 3: 10}))
+    assert alias == lorafleet.Alias("a", {2: 0.9, 3: 0.1}, previous=1)
+    await ask(lambda c: c.model("a@canary").promote(3))
+    await ask(lambda c: c.model("a@canary").rollback())
+    await ask(lambda c: c.model("a@canary").delete())
+    await ask(lambda c: c.model("a").prune(0, timedelta(days=1)))
+    assert scripted.requests == [
+        pb.SetAliasRequest(alias="a", weights={2: 90, 3: 10}),
+        pb.SetAliasRequest(alias="a@canary", weights={3: 1}),
+        pb.RollBackAliasRequest(alias="a@canary"),
+        pb.DeleteAliasRequest(alias="a@canary"),
+        pb.PruneVersionsRequest(name="a", keep_last=0, older_than={"seconds": 86400}),
+    ]
+
+
+def test_a_version_cannot_be_deleted(scripted, client):
+    with pytest.raises(lorafleet.InvalidRequestError, match="Prune"):
+        client.model("a@3").delete()
+    assert not scripted.requests
+
+
+async def test_a_version_may_be_left_unpromoted(scripted, ask):
+    await ask(lambda c: c.model("a").push("hf://a/b", promote=False))
+    await ask(lambda c: c.model("a").merge([{"name": "b", "scale": 1}], promote=False))
+    assert [request.no_promote for request in scripted.requests] == [True, True]
+    scripted.replies["GetAdapter"] = {"name": "a"}
+    assert (await ask(lambda c: c.model("a").get())).current is None
+
+
+async def test_push_all_goes_on_past_refusals(scripted, ask, folder, tmp_path):
+    for name in ("v1.2.tar.gz", "bad.gguf", "twin.zip", "README.md", ".hidden.zip"):
+        (tmp_path / name).write_text("x")
+    shutil.copytree(folder, tmp_path / "twin")
+    (tmp_path / "empty").mkdir()
+    scripted.refusal = (StatusCode.INVALID_ARGUMENT, "ADAPTER_REFUSED", "damaged")
+    scripted.refuses = lambda header: header.name == "bad"
+    results = await ask(lambda c: c.push_all(tmp_path, "base", promote=False))
+    assert [each.name for each in results] == ["adapter", "bad", "empty", "twin", "v1.2"]
+    assert [each.name for each in results if each.version] == ["adapter", "v1.2"]
+    assert isinstance(results[1].error, lorafleet.AdapterRefusedError)
+    assert "twin and twin.zip" in str(results[3].error)
+    assert [(each.base, each.no_promote) for each in scripted.requests] == [("base", True)] * 3
+
+
+def test_push_all_runs_two_at_once_and_stops_when_closed(scripted, client, tmp_path):
+    for name in "abcd":
+        (tmp_path / f"{name}.zip").write_text("x")
+    held, release = threading.Barrier(3), threading.Event()
+
+    def hold_all_but_the_first(header):
+        if header.name != "a":
+            held.wait(10)
+            release.wait(10)
+
+    scripted.refusal, scripted.refuses = True, hold_all_but_the_first
+    results = client.push_all(tmp_path)
+    assert next(results).version
+    held.wait(10)
+    results.close()
+    release.set()
+    assert sorted(header.name for header in scripted.requests) == list("abc")
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("absent", "no folder"), (".", "itself an")])
+def test_push_all_needs_a_folder_of_adapters(client, folder, name, complaint):
+    with pytest.raises(lorafleet.InvalidRequestError, match=complaint):
+        next(client.push_all(folder / name))
