@@ -6,6 +6,8 @@ import secrets
 from collections.abc import Container
 from typing import NoReturn
 
+from pydantic_core import from_json
+
 from lorafleet.v1 import inference_pb2 as pb
 
 OPENING = re.compile(r"\s*\{")
@@ -27,11 +29,14 @@ def read_call(text: str, start: int, names: Container[str]) -> tuple[pb.ToolCall
     """
     try:
         members, end = _members(text, start)
+        arguments = members.pop("arguments" if "arguments" in members else "parameters", "{}")
+        if arguments.startswith('"'):  # Granite quotes them, as OpenAI's API does
+            arguments = from_json(arguments).strip()
+            _DECODER.decode(arguments)
     except (ValueError, RecursionError):
         return None
     members.pop("type", None)  # Llama sometimes adds "function"
     name = members.pop("name", "")[1:-1]
-    arguments = members.pop("arguments" if "arguments" in members else "parameters", "{}")
     if members or name not in names or not arguments.startswith("{"):
         return None
     return pb.ToolCall(id=f"call_{secrets.token_hex(12)}", name=name, arguments=arguments), end
