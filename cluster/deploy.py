@@ -15,6 +15,7 @@ from lorafleet.errors import ConfigurationError, LorafleetError
 
 # How one of our errors ends the traceback in a deployment's status.
 OUR_ERROR = re.compile(r".*^lorafleet\.errors\.ConfigurationError: (.*)", re.MULTILINE | re.DOTALL)
+FLUSH_S = 10
 STILL_DEPLOYED = " The pool may be down until you mend this and deploy again."
 
 
@@ -47,3 +48,11 @@ def deploy(
         if status.status == ApplicationStatus.DEPLOY_FAILED:
             raise LorafleetError("\n".join(["The fleet did not start.", status.message, *messages]))
         time.sleep(0.2)
+
+
+def flush_usage() -> None:
+    """Before the cluster is ended under its gateways, which then have no time to."""
+    try:
+        serve.get_app_handle(APP_NAME).broadcast("flush_usage").results(timeout_s=FLUSH_S)
+    except Exception as error:
+        logging.getLogger(__name__).warning("The last second's usage may be lost: %r", error)

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ import psutil
 import yaml
 
 import lorafleet
+from tests.certificates import make_certificate
 
 LORAFLEET = Path(sys.executable).with_name("lorafleet")
 MARK = "LORAFLEET_TEST_FLEET"
@@ -50,6 +52,7 @@ class Fleet:
         self.address = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.program = program
+        self.certificate = None
         self.flags = ["--data-dir", self.data_dir]
         self.flags += ["--grpc-port", self.grpc_port, "--http-port", self.http_port]
         if config:
@@ -66,6 +69,12 @@ class Fleet:
 
     def configure(self, config):
         (self.folder / "fleet.yaml").write_text(yaml.safe_dump(config))
+
+    def use_tls(self):
+        self.certificate, key = make_certificate(self.folder)
+        self.flags += ["--tls-cert", self.certificate, "--tls-key", key]
+        self.url = self.url.replace("http:", "https:")
+        self.env["LORAFLEET_TLS"] = str(self.certificate)
 
     @contextmanager
     def serving(self, *flags):
@@ -138,7 +147,7 @@ class Fleet:
         return "unix://" + next(c.laddr for c in server.net_connections("unix") if c.laddr)
 
     def client(self, kind=lorafleet.Client, **options):
-        return kind(self.address, **{"api_key": self.key} | options)
+        return kind(self.address, **{"api_key": self.key, "tls": self.certificate} | options)
 
     def new_tenant(self, name, **settings):
         """A client with a key of its own."""
@@ -149,12 +158,16 @@ class Fleet:
     def http(self, key=None):
         key = self.key if key is None else key
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        trust = ssl.create_default_context(cafile=self.certificate) if self.certificate else False
+        return httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=trust
+        )
 
-    def cli(self, *arguments):
+    def cli(self, *arguments, key=None):
+        env = self.env | ({"LORAFLEET_API_KEY": key} if key else {})
         command = [str(word) for word in (self.program[-1], *arguments)]
         return subprocess.run(
-            command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=400
+            command, env=env, cwd=self.folder, capture_output=True, text=True, timeout=400
         )
 
     def replicas(self):

@@ -51,6 +51,7 @@ class Parts:
     services: Services
     app: Starlette
     loops: Sequence[Work]  # run for as long as the gateway does
+    meter: Meter
     last_steps: Sequence[Work]  # in order, once its sockets have closed
 
 
@@ -93,4 +94,5 @@ def assemble(
         partial(garbage.keep_collecting, blobs),
     )
     app = OpenAiApi(auth, directory, inference, dispatcher.is_ready).app
-    return Parts(services, app, loops, (meter.try_to_flush, pushes.states.drain, codecs.close))
+    last_steps = (meter.try_to_flush, pushes.states.drain, codecs.close)
+    return Parts(services, app, loops, meter, last_steps)

@@ -36,6 +36,7 @@ class Gateway:
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
         parts = assemble(config.bases, store, storage.open_blobs(), intake, handles)
 
+        self._meter = parts.meter
         self._loops = [asyncio.create_task(loop()) for loop in parts.loops]
         for task in self._loops:
             self._running.callback(task.cancel)
@@ -54,6 +55,9 @@ class Gateway:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
         return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / FULL_SHARE}
+
+    async def flush_usage(self) -> None:
+        await self._meter.flush()
 
     async def check_health(self) -> None:
         for task in self._loops:

@@ -41,13 +41,14 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
         _stop_on_signals()
         scratch, storage = stack.enter_context(_open_storage(config, folder))
         home = silence_ray(scratch)
-        from cluster.deploy import deploy  # imports Ray, so only now
+        from cluster.deploy import deploy, flush_usage  # imports Ray, so only now
 
         num_cpus = sum(pool.max_replicas * pool.num_cpus for pool in config.pools)
         resources = stack.enter_context(running_ray(scratch, home, num_cpus))
         _stop_on_signals()  # Ray has put in a handler of its own
         machine.require_devices(config, resources)
         deploy(config, storage, hash_key(key), say, is_local=True)
+        stack.callback(flush_usage)
         say(f"Ready. Ctrl-C stops the fleet.\n{_addresses(config)}\n  key   {key_hint}")
         while True:  # signal.pause() would sleep through a signal that another thread took
             time.sleep(0.2)

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import lorafleet
 from cluster.tools import verifying
 from tests import models
-from tests.end_to_end.test_adapters import add_key, tokens
+from tests.end_to_end.test_adapters import tokens
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +89,7 @@ def test_what_a_pull_refuses(fleet, client, rich, tmp_path):
     with pytest.raises(lorafleet.InvalidRequestError, match="is in the way"):
         client.model("support").pull(tmp_path)
     with (
-        add_key(fleet, "lf-caller", "default", {"infer"}) as caller,
+        fleet.client(api_key=client.tenant().create_key(["infer"]).secret) as caller,
         pytest.raises(lorafleet.PermissionDeniedError),
     ):
         caller.model("support").pull(tmp_path / "out")

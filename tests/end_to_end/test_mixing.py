@@ -7,7 +7,6 @@ import pytest
 import lorafleet
 from tests import models
 from tests.end_to_end.mixes import OPTIONS, PROMPT, listed, matches, pefts_mix
-from tests.end_to_end.test_adapters import add_key
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +59,7 @@ def test_a_bad_list_is_refused(client, folders, adapters):
 
 
 def test_the_cap_on_live_mixes(fleet, client, folders):
-    with add_key(fleet, "lf-mixer", "mixer", {"infer", "manage"}) as tenant:
+    with fleet.new_tenant("mixer") as tenant:
         assert client.tenant("mixer").update(max_mixes=1).max_mixes == 1
         tenant.model("x").push(folders["x"])
         tenant.model("tiny").complete(PROMPT, adapters=listed(x=0.1), max_tokens=1)

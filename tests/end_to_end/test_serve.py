@@ -8,11 +8,13 @@ import stat
 import subprocess
 import sys
 
+import httpx
 import psutil
 import pytest
 
 import lorafleet
 from tests import models
+from tests.certificates import make_certificate
 from tests.fleet import LORAFLEET, Fleet, is_loopback, wait_until
 
 pytestmark = pytest.mark.slow
@@ -62,6 +64,16 @@ def test_it_contacts_nothing(base, adapter, tmp_path):
     assert {address for address in addresses if not is_loopback(address)} == set()
 
 
+def assert_both_ports_need_tls(fleet):
+    with fleet.http() as http:
+        assert http.get("/v1/models").status_code == 200
+        with pytest.raises(httpx.TransportError):
+            http.get(fleet.url.replace("https:", "http:") + "/healthz")
+    assert "kept" in fleet.cli("adapters").stdout
+    with fleet.client(tls=False) as plain, pytest.raises(lorafleet.UnavailableError):
+        plain.bases()
+
+
 def test_a_fleets_life(adapter, tmp_path):
     def answer(client):
         return client.model("kept").complete([5, 6], max_tokens=8, temperature=0).token_ids
@@ -77,8 +89,11 @@ def test_a_fleets_life(adapter, tmp_path):
     assert "Traceback" not in fleet.log.read_text()
 
     fleet.env["LORAFLEET_ADMIN_KEY"] = "lf-chosen"
+    fleet.use_tls()
     with fleet.serving("--model", base), fleet.client() as client:
+        assert sum(row.requests for row in client.usage()) == 2  # the last came just before Ctrl-C
         assert answer(client) == expected
+        assert_both_ports_need_tls(fleet)
         with fleet.client(api_key=first_key) as old, pytest.raises(lorafleet.AuthenticationError):
             answer(old)
 
@@ -105,6 +120,15 @@ def test_a_port_in_use(tmp_path):
     fleet = Fleet(tmp_path)
     with socket.create_server(("127.0.0.1", fleet.http_port)):
         assert "choose another --http-port" in refusal(fleet)
+
+
+def test_a_certificate_that_cannot_be_used(tmp_path):
+    (tmp_path / "other").mkdir()
+    (certificate, _), (_, others_key) = map(make_certificate, (tmp_path, tmp_path / "other"))
+    for key in (others_key, tmp_path / "missing"):
+        message = refusal(Fleet(tmp_path), "--tls-cert", certificate, "--tls-key", key)
+        assert "its own unencrypted key" in message
+    assert "together" in refusal(Fleet(tmp_path), "--tls-cert", certificate)
 
 
 def test_a_data_folder_in_use(fleet, tmp_path):

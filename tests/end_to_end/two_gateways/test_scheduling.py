@@ -1,35 +1,29 @@
-"""Two gateways, in front of a pool of two replicas and a pool that scales."""
+"""Routing, fairness, warming and scaling."""
 
 import asyncio
 import itertools
 from collections import Counter
 from contextlib import asynccontextmanager
 
-import httpx
 import pytest
 
 import lorafleet
-from adapter_store import database
-from adapter_store.tenants import Grant, Tenants, hash_key
 from tests import models
-from tests.fleet import Fleet, wait_until
+from tests.end_to_end.two_gateways.calling import (
+    PLACES,
+    SLOTS,
+    connections,
+    holders,
+    replicas,
+    until,
+)
+from tests.fleet import wait_until
 
 pytestmark = pytest.mark.slow
 
-SLOTS, PLACES, LENGTH = 2, 8, 200  # LENGTH: tokens, and so steps, in each of a flood's requests
+LENGTH = 200  # tokens, and so steps, in each of a flood's requests
 HOT = [f"hot-{number}" for number in range(2 * SLOTS)]
 PROMPT = [5, 6, 7]
-
-
-@pytest.fixture(scope="module")
-def fleet(base, tmp_path_factory):
-    steady = {"name": "steady", "replicas": 2, "slots": SLOTS, "max_requests": PLACES}
-    elastic = {"name": "elastic", "min_replicas": 0, "max_replicas": 2, "max_requests": 4}
-    elastic |= {"scale_down_after_s": 5}
-    bases = [{"model": str(base), "id": p["name"], "pools": [p]} for p in (steady, elastic)]
-    config = {"bases": bases, "gateway": {"replicas": 2}}
-    with Fleet(tmp_path_factory.mktemp("scheduling"), config).serving() as fleet:
-        yield fleet
 
 
 @pytest.fixture(scope="module")
@@ -48,34 +42,11 @@ def push(fleet, base, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def other_key(fleet, push):
-    async def add_tenant():
-        async with await database.connect(fleet.redis_url) as store:
-            grant = Grant(tenant="other", scopes={"infer", "manage"})
-            await Tenants(store).add_key(hash_key("lf-other"), grant)
-
-    asyncio.run(add_tenant())
-    push("theirs", key="lf-other")
-    return "lf-other"
-
-
-def replicas(fleet, pool="steady"):
     with fleet.client() as client:
-        return next(each.replicas for each in client.status().pools if each.name == pool)
-
-
-def holders(fleet, version, pool="steady"):
-    return {r.id for r in replicas(fleet, pool) if version.digest in [a.digest for a in r.adapters]}
-
-
-def connections(fleet, key=None):
-    """Each call has a connection of its own, so the two gateways share the calls."""
-    return httpx.AsyncClient(
-        base_url=fleet.url,
-        headers={"authorization": f"Bearer {key or fleet.key}"},
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        timeout=300,
-        trust_env=False,
-    )
+        client.tenant("other").create()
+        key = client.tenant("other").create_key().secret
+    push("theirs", key=key)
+    return key
 
 
 async def complete(http, model, length=1):
@@ -125,10 +96,6 @@ async def endless_streams(fleet, name):
         yield open_on_another_replica, tokens
         for reader in readers:
             reader.cancel()
-
-
-async def until(condition, seconds=200):
-    return await asyncio.to_thread(wait_until, condition, seconds)
 
 
 async def test_100_calls_to_a_cold_adapter_load_it_at_most_once_on_each_replica(fleet, push):
