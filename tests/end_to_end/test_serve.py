@@ -69,7 +69,7 @@ def assert_both_ports_need_tls(fleet):
         assert http.get("/v1/models").status_code == 200
         with pytest.raises(httpx.TransportError):
             http.get(fleet.url.replace("https:", "http:") + "/healthz")
-    assert "kept" in fleet.cli("adapters").stdout
+    assert "kept" in fleet.cli("adapters", key=fleet.key).stdout
     with fleet.client(tls=False) as plain, pytest.raises(lorafleet.UnavailableError):
         plain.bases()
 
