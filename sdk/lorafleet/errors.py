@@ -114,6 +114,12 @@ class UnavailableError(LorafleetError):
     http_status = 503
 
 
+class OverloadedError(UnavailableError):
+    """The queue is full. `retry_after` says when there should be room."""
+
+    reason = "OVERLOADED"
+
+
 class DeadlineExceededError(LorafleetError):
     """The call ran past its timeout."""
 
