@@ -6,6 +6,7 @@ tenant:T:keys    sorted set of `ID HASH`, for paging
 
 import hashlib
 import secrets
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Literal, get_args
@@ -51,6 +52,16 @@ class Grant(Record):
         """Call it before looking, so that a refusal says nothing of what exists."""
         if not all(map(self.may_use, models)):
             raise self._limited()
+
+    def check_generation(self, model: str, mix: Sequence[tuple[str, float]]) -> None:
+        """A key for one adapter gets it whole: scaled down or cancelled out, it is the base."""
+        model = model or (mix[0][0] if mix else "")
+        self.check_use(model, *(name for name, _ in mix))
+        if self.adapter and list(mix) not in ([], [(model, 1)]):
+            raise PermissionDeniedError(
+                f"This key is only for the adapter {self.adapter}, unscaled and unmixed. Leave "
+                "`adapters` out."
+            )
 
     def reach(self, tenant: str) -> str:
         """The tenant that a call about a whole tenant is for. Empty means the key's own."""

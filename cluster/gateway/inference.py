@@ -57,7 +57,7 @@ class Inference:
 
     async def start(self, grant: Grant, order: Order) -> Generating:
         adapters, user = order.options.adapters, order.options.user
-        grant.check_use(*filter(None, [order.model]), *(adapter.name for adapter in adapters))
+        grant.check_generation(order.model, [(each.name, each.scale) for each in adapters])
         model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
         codec = await self._codecs.get(grant.tenant, model.base, model.own_text)
         plan = await make_plan(grant.tenant, model, codec, order, self._schemas)

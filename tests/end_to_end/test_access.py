@@ -169,14 +169,15 @@ def test_a_key_for_another_adapter(walker, owner):
     assert not any("secret" in walker.call(name, key)[1] for name in lists)
 
 
-def test_a_key_for_one_adapter_cannot_reach_another_through_a_mix(fleet, walker, owner):
-    secret, other = ({"name": name, "scale": 0.5} for name in ("secret", "other"))
+def test_a_key_for_one_adapter_cannot_reach_another_or_the_base_through_a_mix(fleet, walker, owner):
+    secret, other = ({"name": name, "scale": 1} for name in ("secret", "other"))
     with fleet.client(api_key=owner.create_key(adapter="secret").secret) as client:
         assert [adapter.name for adapter in client.adapters()] == ["secret"]
-        assert client.model("secret@1").complete("Hi", adapters=[secret], max_tokens=1).token_ids
+        assert client.model("secret").complete("Hi", adapters=[secret], max_tokens=1).token_ids
         for refused in (
             lambda: client.model("tiny").complete("Hi"),
             lambda: client.model("secret").complete("Hi", adapters=[other]),
+            lambda: client.model("secret").complete("Hi", adapters=[secret | {"scale": 0}]),
             lambda: client.model("secret").merge([other]),
             lambda: client.model("other").merge([secret]),
         ):
