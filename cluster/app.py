@@ -14,7 +14,13 @@ from ray.serve.schema import DeploymentStatusOverview
 from cluster.autoscaling import size_options
 from cluster.config import FleetConfig, Gateways
 from cluster.gateway.deployment import Gateway
-from cluster.ray_internals import GATEWAY_ENVIRONMENT, HEAD_NODE, pinning_router, versioned
+from cluster.ray_internals import (
+    GATEWAY_ENVIRONMENT,
+    HEAD_NODE,
+    HEALTH_STRIKES,
+    pinning_router,
+    versioned,
+)
 from deployments.hardware import HARDWARE
 from deployments.intake.deployment import Intake
 from deployments.replica import Replica
@@ -22,6 +28,7 @@ from deployments.settings import BaseSource, Pool, Scaled, Storage
 
 APP_NAME = "lorafleet"
 CLEAN_UP_S = 20
+SLOWEST_HEALTHY_S = 5  # to answer a health check, on a machine with no core to spare
 
 COMMON: dict[str, Any] = {
     "max_ongoing_requests": 10_000,  # requests wait in our own queues, where adapters are known
@@ -52,6 +59,7 @@ def build(
         # On a cluster, one for each node, so that a load balancer gives each the same share.
         max_replicas_per_node=config.gateway.max_replicas if is_local else 1,
         ray_actor_options=_gateway_options(config.gateway),
+        health_check_timeout_s=_health_timeout_s(min(pool.stall_s for pool in config.pools)),
         **_lifetime_options(config.gateway, deployed.get("gateway")),
         **COMMON,
     )(Gateway)
@@ -82,6 +90,10 @@ def _gateway_options(gateways: Gateways) -> dict[str, Any]:
     }
 
 
+def _health_timeout_s(stall_s: float) -> float:
+    return max(stall_s / HEALTH_STRIKES, SLOWEST_HEALTHY_S)
+
+
 def _lifetime_options(size: Scaled, deployed: DeploymentStatusOverview | None) -> dict[str, Any]:
     is_running = bool(deployed and "RUNNING" in deployed.replica_states)
     return size_options(size, is_running) | {
@@ -96,6 +108,7 @@ def _replicas(
         name=f"pool-{pool.name}",
         ray_actor_options=replica_options(pool),
         request_router_config=pinning_router(),
+        health_check_timeout_s=_health_timeout_s(pool.stall_s),
         **_lifetime_options(pool, deployed),
         **COMMON,
     )(Replica)

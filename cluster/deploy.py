@@ -10,6 +10,7 @@ from ray.serve.schema import ApplicationStatus
 
 from cluster.app import APP_NAME, build
 from cluster.config import FleetConfig
+from cluster.ray_internals import CONTROLLER_OPTIONS
 from deployments.settings import Storage
 from lorafleet.errors import ConfigurationError, LorafleetError
 
@@ -27,7 +28,11 @@ def deploy(
     is_local: bool = False,
 ) -> None:
     logging.disable(logging.INFO)  # Serve resets its own logger's level at each call
-    serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+    serve.start(
+        proxy_location="Disabled",
+        logging_config={"log_level": "ERROR"},
+        controller_options=CONTROLLER_OPTIONS,
+    )
     before = serve.status().applications.get(APP_NAME)
     deployed = before.deployments if before else {}
     app = build(config, storage, admin_key_hash, deployed, is_local)

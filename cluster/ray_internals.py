@@ -24,6 +24,10 @@ GATEWAY_ENVIRONMENT = {
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
 
+# Or a replica that has hung keeps its devices, and a gateway its ports, for the whole of `drain_s`.
+CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
+HEALTH_STRIKES = 3  # failed checks in a row, after which Serve replaces a replica
+
 
 class PinningRouter(RequestRouter):
     """Sends a call to the replica named by its `target`, or to any if that one has gone."""
