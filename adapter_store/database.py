@@ -12,6 +12,7 @@ from lorafleet.errors import ConfigurationError, UnavailableError
 
 FORMAT_VERSION = 1
 TIMEOUT_S = 10
+LOST = (redis.ConnectionError, redis.TimeoutError)
 
 # redis-py types every reply as a union of its sync and async forms, which no caller can use.
 Database: TypeAlias = Any
@@ -51,8 +52,17 @@ async def transaction(
     database: Database, attempt: Callable[[Database], Awaitable[T]], *watched: str
 ) -> T:
     """`attempt` reads, calls `multi` and writes. It is run again if a watched key has changed."""
-    result: T = await database.transaction(attempt, *watched, value_from_callable=True)
-    return result
+    async with database.pipeline() as pipe:
+        while True:
+            try:
+                await pipe.watch(*watched)
+                result = await attempt(pipe)
+                await pipe.execute()
+                return result
+            except redis.WatchError as error:
+                # redis-py says this of a lost reply too, when the change may have been made.
+                if isinstance(error.__context__, LOST):
+                    raise error.__context__ from None
 
 
 @contextmanager
@@ -60,5 +70,18 @@ def reachable() -> Iterator[None]:
     """Turn a lost connection into an error that a caller may see: one without Redis's address."""
     try:
         yield
-    except (redis.ConnectionError, redis.TimeoutError) as error:
-        raise UnavailableError("The fleet cannot reach Redis. Try again shortly.") from error
+    except LOST as error:
+        raise UnavailableError(
+            "The fleet cannot reach Redis. Try again shortly. If this call was a change, look "
+            "first whether it was made."
+        ) from error
+    except redis.ResponseError as error:
+        if isinstance(error, redis.ReadOnlyError):
+            cause = "it is a read-only replica"
+        elif isinstance(error, redis.OutOfMemoryError):
+            cause = "its memory is full"
+        elif "MISCONF" in str(error):
+            cause = "it cannot write to its disk"
+        else:
+            raise
+        raise UnavailableError(f"Redis takes no changes: {cause}. Tell the operator.") from error
