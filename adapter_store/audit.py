@@ -52,6 +52,18 @@ class AuditLog:
         events = [Event(_time(position), **fields) for position, fields in entries[: wanted.size]]
         return Page(events, wanted.next_token([position for position, _ in entries]))
 
+    async def end(self) -> str:
+        """The position to follow the log from."""
+        entries = await self._database.xrevrange(key("audit"), count=1)
+        return str(entries[0][0]) if entries else "0"
+
+    async def follow(self, position: str, wait_s: float) -> tuple[list[Event], str]:
+        """Everybody's events after a position, as soon as there are any, and the new position."""
+        found = await self._database.xread({key("audit"): position}, block=int(1000 * wait_s))
+        entries = found[0][1] if found else []
+        events = [Event(_time(each), **fields) for each, fields in entries]
+        return events, entries[-1][0] if entries else position
+
 
 def _time(position: str) -> datetime:
     return datetime.fromtimestamp(int(position.partition("-")[0]) / 1000, UTC)

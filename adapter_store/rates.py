@@ -5,7 +5,7 @@ tenant:T:running       sorted set: request -> when its claim lapses, unless it i
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from adapter_store.database import NOW, Database, key
 from adapter_store.tenants import Tenant
@@ -35,7 +35,7 @@ local function claim(request)
     redis.call('EXPIRE', running, {CLAIM_S})
 end
 """
-# Gives the milliseconds until each quota has room, and takes nothing unless all have it now.
+# Gives the milliseconds until each quota has room. If all have it, a named request is counted.
 ADMIT = f"""{PRELUDE}
 local function wait(bucket, amount)
     if not limits[bucket] then return 0 end
@@ -43,7 +43,7 @@ local function wait(bucket, amount)
 end
 local is_full = most_running and redis.call('ZCOUNT', running, now, '+inf') >= most_running
 local waits = {{wait(requests, 1), wait(tokens, num_tokens), is_full and 1000 or 0}}
-if math.max(unpack(waits)) == 0 then
+if math.max(unpack(waits)) == 0 and ARGV[5] ~= '' then
     spend(requests, 1)
     spend(tokens, num_tokens)
     if most_running then
@@ -56,7 +56,7 @@ return waits
 SETTLE = f"""{PRELUDE}
 spend(tokens, num_tokens)
 for request in string.gmatch(ARGV[5], '%S+') do
-    if redis.call('ZSCORE', running, request) then claim(request) end
+    if most_running then claim(request) end
 end
 redis.call('ZREM', running, ARGV[6])
 """
@@ -72,23 +72,10 @@ class Rates:
         self._settle = database.register_script(SETTLE)
 
     async def admit(self, tenant: Tenant, request: str, prompt_tokens: int) -> None:
-        """Counts a request and its prompt, or refuses it."""
-        for name, need in zip(RATES, (1, prompt_tokens, 1), strict=True):
-            if (limit := getattr(tenant.quotas, name)) is not None and need > limit:
-                raise QuotaExceededError(
-                    f"This request needs {need:,} of the quota `{name}`, which is {limit:,}, so "
-                    "waiting will not help. Ask the operator for more.",
-                    quota=name,
-                )
+        """Counts a request and its prompt, or refuses it. One with no name is not counted."""
+        check_fit(tenant, prompt_tokens)
         waits = await self._admit(_keys(tenant), [*_limits(tenant), prompt_tokens, request])
-        wait_ms, name = max(zip(waits, RATES, strict=True))
-        if wait_ms:
-            raise QuotaExceededError(
-                f"This tenant has reached its quota `{name}` of {getattr(tenant.quotas, name):,}. "
-                f"Try again in {math.ceil(wait_ms / 1000)} s.",
-                quota=name,
-                retry_after=wait_ms / 1000,
-            )
+        refuse_if_waiting(tenant, [wait_ms / 1000 for wait_ms in waits])
 
     async def settle(
         self, tenant: Tenant, output_tokens: int, running: Collection[str] = (), ended: str = ""
@@ -96,6 +83,28 @@ class Rates:
         """Tokens past the quota are a debt, which later requests wait out."""
         arguments = [*_limits(tenant), output_tokens, " ".join(running), ended]
         await self._settle(_keys(tenant), arguments)
+
+
+def refuse_if_waiting(tenant: Tenant, waits_s: Sequence[float], limit: str = "its quota") -> None:
+    """There is a wait for each of RATES."""
+    wait_s, name = max(zip(waits_s, RATES, strict=True))
+    if wait_s:
+        raise QuotaExceededError(
+            f"This tenant has reached {limit} `{name}` of {getattr(tenant.quotas, name):,}. "
+            f"Try again in {math.ceil(wait_s)} s.",
+            quota=name,
+            retry_after=wait_s,
+        )
+
+
+def check_fit(tenant: Tenant, prompt_tokens: int) -> None:
+    for name, need in zip(RATES, (1, prompt_tokens, 1), strict=True):
+        if (limit := getattr(tenant.quotas, name)) is not None and need > limit:
+            raise QuotaExceededError(
+                f"This request needs {need:,} of the quota `{name}`, which is {limit:,}, so "
+                "waiting will not help. Ask the operator for more.",
+                quota=name,
+            )
 
 
 def _keys(tenant: Tenant) -> list[str]:

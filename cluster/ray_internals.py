@@ -71,12 +71,13 @@ class PoolHandle:
 
     async def generate(
         self, request: Request, content: Content | None, gateway: str, target: str
-    ) -> AsyncGenerator[Reply, None]:
+    ) -> AsyncGenerator[Reply | None, None]:
         response = _call(self._generate, request, content, gateway=gateway, target=target)
         finished = False
         try:
             async for reply in response:
-                target, finished = reply.replica, reply.output.finish_reason is not None
+                if reply:
+                    target, finished = reply.replica, reply.output.finish_reason is not None
                 yield reply
         finally:
             response.cancel()

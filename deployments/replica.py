@@ -24,7 +24,9 @@ from deployments import identity, tensor_parallel
 from deployments.coalescing import coalesced
 from deployments.engines.contract import Output, Request
 from deployments.engines.kinds import ENGINES
+from deployments.engines.watched import Watched
 from deployments.pinning import open_base
+from deployments.reading_ahead import read_ahead
 from deployments.reporter import Reporter
 from deployments.residency.folder import claim_folder
 from deployments.residency.sweeping import keep_sweeping
@@ -50,6 +52,7 @@ class Replica:
     ) -> None:
         self._id = identity.replica_id()
         self._is_cordoned = False
+        self._heartbeat_s = pool.stall_s / 4
         self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request
         self._aborted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
         self._cleanup = AsyncExitStack()
@@ -60,7 +63,8 @@ class Replica:
         tensor_parallel.check_size(pool, base)
         cache_folder = self._cleanup.enter_context(claim_folder(storage.cache_dir))
         settings = pool.engine_settings(folder, pool.context_for(base))
-        self._engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
+        engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
+        self._engine = Watched(engine, pool.stall_s)
         self._cleanup.push_async_callback(self._engine.close)
         self._places = asyncio.Semaphore(self._engine.limits.requests)
 
@@ -92,19 +96,19 @@ class Replica:
 
     async def generate(
         self, request: Request, content: Content | None, *, gateway: str, target: str
-    ) -> AsyncIterator[Reply]:
-        if content:
-            self._warming.uses[content] += 1
-        task, laps = Task(request.digest, len(request.prompt)), Laps()
-        with self._abortable(request.id), self._workload.counting(gateway, task) as advance:
-            async with (
-                self._residency.hold(content, laps) if content else nullcontext() as tier,
-                self._places,
-                aclosing(self._timed_outputs(request, laps)) as outputs,
-            ):
-                async for output in coalesced(outputs, self._tasks.__len__):
-                    advance(len(output.tokens))
-                    yield Reply(self._id, tier, output, dict(laps.seconds))
+    ) -> AsyncIterator[Reply | None]:
+        """None is a heartbeat: the request is waiting, and the engine is making progress."""
+        replies = read_ahead(self._replies(request, content, gateway), self._heartbeat_s)
+        async with aclosing(replies):
+            async for reply in replies:
+                if reply is None:
+                    await self._engine.check_health()
+                yield reply
+
+    async def ping(self, *, target: str) -> str:
+        """Returns this replica's id, if it is well."""
+        await self._engine.check_health()
+        return self._id
 
     async def abort(self, request_id: str, *, target: str) -> None:
         if task := self._tasks.get(request_id):
@@ -152,6 +156,22 @@ class Replica:
         """Serve awaits this once the last request has ended."""
         await self._cleanup.aclose()
 
+    async def _replies(
+        self, request: Request, content: Content | None, gateway: str
+    ) -> AsyncGenerator[Reply, None]:
+        if content:
+            self._warming.uses[content] += 1
+        task, laps = Task(request.digest, request.num_given), Laps()
+        with self._abortable(request.id), self._workload.counting(gateway, task) as advance:
+            async with (
+                self._residency.hold(content, laps) if content else nullcontext() as tier,
+                self._places,
+                aclosing(self._timed_outputs(request, laps)) as outputs,
+            ):
+                async for output in coalesced(outputs, self._tasks.__len__):
+                    advance(len(output.tokens))
+                    yield Reply(self._id, tier, output, dict(laps.seconds))
+
     async def _timed_outputs(self, request: Request, laps: Laps) -> AsyncGenerator[Output, None]:
         stopwatch, seconds = self._residency.stopwatch, laps.seconds
         laps.end("queued")
@@ -162,7 +182,7 @@ class Replica:
                         laps.end("decode")
                     else:
                         laps.end("prefill")
-                        stopwatch.record("prefill", seconds["prefill"], len(request.prompt))
+                        stopwatch.record("prefill", seconds["prefill"], request.num_given)
                     yield output
         finally:
             if "prefill" in seconds:

@@ -22,7 +22,7 @@ from adapter_store.blobs import Blobs
 from adapter_store.capabilities import Capabilities
 from adapter_store.names import NAME, FullName
 from adapter_store.records import Base
-from deployments.engines.contract import EngineSettings
+from deployments.engines.contract import EngineSettings, Request
 from deployments.engines.kinds import ENGINES, quantization
 from deployments.hardware import HARDWARE
 from deployments.setting_types import Seconds, Size, Text
@@ -166,6 +166,10 @@ class Pool(Scaled):
 
     def context_for(self, base: Base) -> int:
         return min(self.context_length or base.context_length, base.context_length)
+
+    def can_resume(self, request: Request, base: Base) -> bool:
+        is_restored = ENGINES[self.engine].restores_state or not request.sampling.has_state
+        return is_restored and request.num_given < self.context_for(base)
 
     def quantization_for(self, base: Base) -> str:
         return quantization(self.engine_options, base.quantization)

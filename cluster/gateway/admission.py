@@ -33,6 +33,10 @@ class Tab:
         if self._is_streamed:
             self.bill()
 
+    def take_back(self, output_tokens: int) -> None:
+        """Of a whole answer that has to begin again."""
+        self.unbilled["output_tokens"] -= output_tokens
+
     def bill(self) -> None:
         model, hour = self._model, hour_of(datetime.now(UTC))
         adapter, number = model.label if model.content else "", 0
@@ -49,6 +53,9 @@ class Admission:
         self._limiter = limiter
         self._meter = meter
         self._garbage = garbage
+
+    async def check(self, tenant: Tenant) -> None:
+        await self._limiter.check(tenant)
 
     @asynccontextmanager
     async def admit(

@@ -23,20 +23,20 @@ class Answer:
         echo: Echo | None = None,
     ) -> None:
         self.request = request
-        self._index = index
+        self.index = index
         self._codec = codec
         self._options = options
         self._reader = reader
         self._echo = echo
         self._detokenizer = Detokenizer(codec, request.prompt, reader.markers)
         self._stops = Stops(options.stop)
-        self._num_tokens = 0
+        self.num_tokens = 0
         self._num_characters = 0
 
     async def add(self, output: Output) -> pb.Generation:
         """The next part. It has a finish reason if the answer ends here."""
-        part = pb.Generation(index=self._index)
-        if self._echo and not self._num_tokens:
+        part = pb.Generation(index=self.index)
+        if self._echo and not self.num_tokens:
             part.MergeFrom(await self._echo.part(output.prompt))
             self._num_characters = len(part.text)
         if self._options.max_tokens == 0:
@@ -50,9 +50,12 @@ class Answer:
             return self._finish(part, "stop" if self._stops.is_reached else output.finish_reason)
         return part
 
+    def anew(self, reader: Reader) -> "Answer":
+        return Answer(self.index, self.request, self._codec, self._options, reader, self._echo)
+
     def _add_token(self, part: pb.Generation, token: Token) -> None:
         part.token_ids.append(token.id)
-        self._num_tokens += 1
+        self.num_tokens += 1
         if token.logprob is not None:
             part.logprobs.append(logprob_message(self._codec.spell, token, self._num_characters))
         if token.id not in self.request.stop_token_ids:
@@ -67,7 +70,7 @@ class Answer:
         self._reader.finish(part)
         has_called = reason == "stop" and self._reader.num_calls
         part.finish_reason = pb.FINISH_REASON_TOOL_CALLS if has_called else FINISH_REASONS[reason]
-        is_prompts_first = self._index % self._options.n == 0
+        is_prompts_first = self.index % self._options.n == 0
         part.usage.prompt_tokens = len(self.request.prompt) if is_prompts_first else 0
-        part.usage.output_tokens = self._num_tokens
+        part.usage.output_tokens = self.num_tokens
         return part

@@ -19,9 +19,11 @@ from adapter_store.rates import Rates
 from adapter_store.tenants import Tenants
 from adapter_store.usage import Ledger
 from adapter_store.warmth import Warmth
+from cluster.config import FleetConfig
 from cluster.gateway.admission import Admission
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.codecs import Codecs
+from cluster.gateway.contact import Contact
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
 from cluster.gateway.dispatcher import Dispatcher
@@ -39,9 +41,9 @@ from cluster.gateway.openai_api.routes import OpenAiApi
 from cluster.gateway.pulls import Pulls
 from cluster.gateway.pushes import Pushes
 from cluster.gateway.releases import Releases
+from cluster.gateway.shares import Shares
 from cluster.ray_internals import PoolHandle
 from deployments import identity
-from deployments.settings import BaseSource
 
 Work = Callable[[], Coroutine[Any, Any, None]]
 
@@ -56,21 +58,23 @@ class Parts:
 
 
 def assemble(
-    bases: Sequence[BaseSource],
+    config: FleetConfig,
     store: Database,
     blobs: Blobs,
     intake: DeploymentHandle[Any],
     handles: Mapping[str, PoolHandle],
 ) -> Parts:
     catalog, garbage = Catalog(store), Garbage(store)
-    directory = Directory(bases, catalog, Tenants(store))
-    auth = Authenticator(Keys(store), directory)
+    bases, contact = config.bases, Contact(AuditLog(store), config.gateway.redis_outage_s)
+    directory = Directory(bases, catalog, Tenants(store), contact)
+    auth = Authenticator(Keys(store), directory, contact)
 
-    dispatcher = Dispatcher(bases, handles, identity.replica_id())
+    dispatcher = Dispatcher(bases, handles, identity.replica_id(), config.gateway.max_queued)
     mirror = Mirror(handles, store, identity.cluster_id(), dispatcher.observe)
     controls = Controls(directory, Warmth(store), mirror, dispatcher.views, handles)
 
-    limiter, meter, codecs = Limiter(Rates(store)), Meter(Ledger(store)), Codecs(blobs)
+    limiter = Limiter(Rates(store), Shares(config.gateway.max_replicas), contact, directory.tenant)
+    meter, codecs = Meter(Ledger(store)), Codecs(blobs)
     mixer, admission = Mixer(directory, LiveMixes(store)), Admission(limiter, meter, garbage)
     inference = Inference(directory, mixer, codecs, admission, dispatcher)
 
@@ -85,6 +89,7 @@ def assemble(
         TenantService(auth, store, meter),
     )
     loops = (
+        contact.keep_listening,
         mirror.keep_refreshing,
         dispatcher.keep_telling_of_queues,
         controls.keep_keeping,
@@ -93,6 +98,12 @@ def assemble(
         garbage.keep_renewing,
         partial(garbage.keep_collecting, blobs),
     )
-    app = OpenAiApi(auth, directory, inference, dispatcher.is_ready).app
+    app = OpenAiApi(auth, directory, inference, partial(_why_not_ready, contact, dispatcher)).app
     last_steps = (meter.try_to_flush, pushes.states.drain, codecs.close)
     return Parts(services, app, loops, meter, last_steps)
+
+
+def _why_not_ready(contact: Contact, dispatcher: Dispatcher) -> str | None:
+    if contact.is_lost:
+        return "Redis cannot be reached"
+    return None if dispatcher.is_ready() else "no replica is running"

@@ -4,7 +4,9 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from adapter_store.keys import Grant, Keys, Scope, hash_key
+from cluster.gateway.contact import Contact
 from cluster.gateway.directory import Directory
+from cluster.gateway.known import Known
 from cluster.gateway.memo import Memo
 from lorafleet.errors import AuthenticationError, PermissionDeniedError, TenantSuspendedError
 
@@ -12,10 +14,11 @@ Need = Scope | Literal["operator"]
 
 
 class Authenticator:
-    def __init__(self, keys: Keys, directory: Directory) -> None:
+    def __init__(self, keys: Keys, directory: Directory, contact: Contact) -> None:
         self._keys = keys
         self._directory = directory
-        self._grants = Memo(self._look_up, size=100_000, keep_s=1)
+        known = Known(contact, self._look_up, lambda _, grant: (grant.tenant, grant.id))
+        self._grants = Memo(known.get, size=100_000, keep_s=1)
 
     async def grant(self, authorization: str | None, *any_of: Need) -> Grant:
         scheme, _, api_key = (authorization or "").strip().partition(" ")

@@ -34,7 +34,7 @@ class Gateway:
         store = await database.connect(storage.redis_url)
         await Keys(store).set_first_key(admin_key_hash)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
-        parts = assemble(config.bases, store, storage.open_blobs(), intake, handles)
+        parts = assemble(config, store, storage.open_blobs(), intake, handles)
 
         self._meter = parts.meter
         self._loops = [asyncio.create_task(loop()) for loop in parts.loops]

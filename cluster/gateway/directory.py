@@ -13,6 +13,8 @@ from adapter_store.paging import Page, PageRequest
 from adapter_store.records import Base, Content, TextFormat, Version
 from adapter_store.tenants import Tenant, Tenants
 from cluster.gateway import splitting
+from cluster.gateway.contact import Contact
+from cluster.gateway.known import Known
 from cluster.gateway.memo import Memo
 from cluster.gateway.request import ScaledAdapter
 from deployments.settings import BaseSource, Pool
@@ -45,12 +47,16 @@ class Model:
 
 
 class Directory:
-    def __init__(self, sources: Sequence[BaseSource], catalog: Catalog, tenants: Tenants) -> None:
+    def __init__(
+        self, sources: Sequence[BaseSource], catalog: Catalog, tenants: Tenants, contact: Contact
+    ) -> None:
         self.sources = {source.id: source for source in sources}
         self._catalog = catalog
         self._bases = Memo(self._look_up_base, size=len(sources), keep_s=math.inf)
-        self._names = Memo(self._look_up_name, size=100_000, keep_s=1)
-        self._tenants = Memo(tenants.get, size=100_000, keep_s=1)
+        names = Known(contact, self._look_up_name, lambda key, _: (key[0], key[1].split("@")[0]))
+        self._names = Memo(names.get, size=100_000, keep_s=1)
+        settings = Known(contact, tenants.get, lambda name, _: (name, name))
+        self._tenants = Memo(settings.get, size=100_000, keep_s=1)
 
     async def resolve(self, tenant: str, name: str, user: str = "") -> Model:
         """`user` decides between the versions of a split alias."""

@@ -1,6 +1,7 @@
 """Carries out the scheduler's decisions: waits for a request's turn, and streams its replies."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from adapter_store.placement import Report
 from adapter_store.work import Work
 from cluster.gateway.directory import Model
+from cluster.gateway.relay import Relay
 from cluster.gateway.wire import route_message
 from cluster.ray_internals import PoolHandle
 from cluster.scheduling.job import Job
@@ -19,10 +21,19 @@ from deployments.engines.contract import Request
 from deployments.replica import Reply
 from deployments.settings import BaseSource, Pool
 from deployments.workload import QUEUE_NOTE_S
-from lorafleet.errors import UnavailableError
+from lorafleet.errors import OverloadedError, UnavailableError
 from lorafleet.v1.inference_pb2 import Route
 
 PATIENCE = 4  # start-ups for which a request waits while its pools have no replica
+QUEUED_BATCHES, LEAST_QUEUE = 8, 256  # for a queue's size, unless it is configured
+LONGEST_RETRY_S = 10
+
+
+@dataclass(frozen=True)
+class Terms:
+    weight: float  # its tenant's
+    explain: bool = False
+    is_new: bool = True  # else its request has been let in already, and no queue is too full
 
 
 @dataclass(frozen=True)
@@ -44,12 +55,18 @@ class _Ticket:
 
 class Dispatcher:
     def __init__(
-        self, sources: Iterable[BaseSource], handles: Mapping[str, PoolHandle], gateway: str
+        self,
+        sources: Iterable[BaseSource],
+        handles: Mapping[str, PoolHandle],
+        gateway: str,
+        max_queued: int | None,
     ) -> None:
         self.views: dict[str, PoolView] = {}
         self._handles = handles
         self._gateway = gateway
+        self._relay = Relay(handles, gateway)
         self._pools: dict[str, Pool] = {}
+        self._queue_sizes: dict[str, int] = {}  # by base
         self._schedulers: dict[str, Scheduler] = {}  # by base, since only its pools are shared
         self._tickets: dict[Job, _Ticket] = {}
         self._to_wake: set[str] = set()
@@ -59,13 +76,27 @@ class Dispatcher:
             self._schedulers[source.id] = Scheduler(gateway, views, self._send)
             self._pools |= {pool.name: pool for pool in source.pools}
             self.views |= {view.name: view for view in views}
+            batch = sum(pool.max_requests * pool.max_replicas for pool in source.pools)
+            self._queue_sizes[source.id] = max_queued or max(QUEUED_BATCHES * batch, LEAST_QUEUE)
+
+    def check_room(self, tenant: str, model: Model) -> None:
+        base = model.base.id
+        if not self._schedulers[base].has_room(tenant, self._queue_sizes[base]):
+            hold_s = min(self.views[pool.name].pace.hold for pool in model.pools)
+            wait_s = min(math.ceil(hold_s), LONGEST_RETRY_S)  # a whole batch has ended by then
+            raise OverloadedError(
+                f"The queue for {base} has no more room for this tenant. Try again in {wait_s} s.",
+                retry_after=wait_s,
+            )
 
     @asynccontextmanager
     async def dispatch(
-        self, model: Model, request: Request, weight: float, explain: bool
+        self, model: Model, request: Request, terms: Terms
     ) -> AsyncIterator[Dispatch]:
-        job, scheduler = _job(model, request, weight), self._schedulers[model.base.id]
-        route = Route(gateway=self._gateway) if explain else None
+        if terms.is_new:
+            self.check_room(request.tenant, model)
+        job, scheduler = _job(model, request, terms.weight), self._schedulers[model.base.id]
+        route = Route(gateway=self._gateway) if terms.explain else None
         ticket = self._tickets[job] = _Ticket(scheduler, route)
         try:
             scheduler.submit(job)
@@ -139,20 +170,21 @@ class Dispatcher:
     async def _replies(
         self, job: Job, replica: ReplicaView, request: Request, model: Model
     ) -> AsyncGenerator[Reply, None]:
-        room = self._pools[replica.pool].context_for(model.base) - len(request.prompt)
+        pool, scheduler = self._pools[replica.pool], self._schedulers[model.base.id]
+        room = pool.context_for(model.base) - len(request.prompt)
         request = replace(request, max_tokens=min(request.max_tokens, room))
         content = model.content and model.content.for_replicas()
-        replies = self._handles[replica.pool].generate(request, content, self._gateway, replica.id)
+        replies = self._relay.replies(scheduler, pool, replica.id, request, content)
         async with aclosing(replies):
             async for reply in replies:
-                self._schedulers[model.base.id].advance(job, len(reply.output.tokens))
+                scheduler.advance(job, len(reply.output.tokens))
                 yield reply
 
 
 def _job(model: Model, request: Request, weight: float) -> Job:
     return Job(
         digest=request.digest,
-        prompt_tokens=len(request.prompt),
+        prompt_tokens=request.num_given,
         tenant=request.tenant,
         pools=tuple(pool.name for pool in model.pools),
         size_bytes=model.content.size_bytes if model.content else 0,

@@ -5,18 +5,20 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from adapter_store.keys import Grant
-from cluster.gateway.admission import Admission
+from adapter_store.tenants import Tenant
+from cluster.gateway.admission import Admission, Tab
 from cluster.gateway.answer import Answer
 from cluster.gateway.codecs import Codecs
-from cluster.gateway.directory import Directory
-from cluster.gateway.dispatcher import Dispatcher
+from cluster.gateway.directory import Directory, Model
+from cluster.gateway.dispatcher import Dispatcher, Terms
 from cluster.gateway.interleaving import interleaved
 from cluster.gateway.mixer import Mixer
 from cluster.gateway.planning import Plan, make_plan
 from cluster.gateway.request import Order
+from cluster.gateway.resuming import Delivery, deliveries
 from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.wire import TIERS, timings_message
-from lorafleet.errors import UnavailableError
+from deployments.reading_ahead import read_ahead
 from lorafleet.v1 import inference_pb2 as pb
 
 Parts = AsyncGenerator[pb.Generation, None]
@@ -32,6 +34,8 @@ class Generating:
         texts: list[list[str]] = [[] for _ in answers]
         async with aclosing(self.parts):
             async for part in self.parts:
+                if not part.request_id:  # the answer begins again, as a streamed one never does
+                    answers[part.index], texts[part.index] = pb.Generation(), []
                 answers[part.index].MergeFrom(part)
                 texts[part.index].append(part.text)
         for answer, text in zip(answers, texts, strict=True):
@@ -59,49 +63,67 @@ class Inference:
         adapters, user = order.options.adapters, order.options.user
         grant.check_generation(order.model, [(each.name, each.scale) for each in adapters])
         model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
-        codec = await self._codecs.get(grant.tenant, model.base, model.own_text)
-        plan = await make_plan(grant.tenant, model, codec, order, self._schemas)
-        await self._mixer.admit(model)
-        return Generating([a.request.prompt for a in plan.answers], self._parts(grant, plan))
+        tenant = await self._directory.tenant(grant.tenant)
+        self._dispatcher.check_room(tenant.name, model)  # both again later, but before the work
+        await self._admission.check(tenant)
+        codec = await self._codecs.get(tenant.name, model.base, model.own_text)
+        plan = await make_plan(tenant.name, model, codec, order, self._schemas)
+        prompts = [answer.request.prompt for answer in plan.answers]
+        return Generating(prompts, self._parts(grant, tenant, plan))
 
-    async def _parts(self, grant: Grant, plan: Plan) -> Parts:
+    async def _parts(self, grant: Grant, tenant: Tenant, plan: Plan) -> Parts:
         """Spans the whole request."""
-        tenant, order = await self._directory.tenant(grant.tenant), plan.order
-        streams = [self._parts_of(answer, grant, plan, tenant.weight) for answer in plan.answers]
-        unfinished, unbilled = len(streams), dict(enumerate(plan.prompt_lengths))
-        admitted = self._admission.admit(
-            tenant, plan.model, sum(plan.prompt_lengths), order.is_streamed
-        )
-        async with admitted as tab, aclosing(interleaved(streams)) as parts:
-            async for part in parts:
-                tab.count(unbilled.pop(part.index // order.options.n, 0), len(part.token_ids))
-                unfinished -= bool(part.finish_reason)
-                if not unfinished:
-                    break
-                yield part
+        order, unbilled = plan.order, dict(enumerate(plan.prompt_lengths))
+        unfinished, prompt_tokens = len(plan.answers), sum(plan.prompt_lengths)
+        async with self._admission.admit(
+            tenant, plan.model, prompt_tokens, order.is_streamed
+        ) as tab:
+            await self._mixer.admit(plan.model)
+            streams = [self._parts_of(answer, grant, tenant, plan, tab) for answer in plan.answers]
+            async with aclosing(interleaved(streams)) as parts:
+                async for part in parts:
+                    tab.count(unbilled.pop(part.index // order.options.n, 0), len(part.token_ids))
+                    unfinished -= bool(part.finish_reason)
+                    if not unfinished:
+                        break
+                    yield part
         yield part  # only now, so that a caller's next request finds this one's load gone
 
-    async def _parts_of(self, answer: Answer, grant: Grant, plan: Plan, weight: float) -> Parts:
-        model, request, explain = plan.model_for(answer), answer.request, plan.order.options.explain
-        async with self._dispatcher.dispatch(model, request, weight, explain) as dispatch:
-            served = pb.Served(
-                pool=dispatch.pool.name,
-                digest=request.digest or "",
-                quantization=dispatch.pool.quantization_for(model.base),
-                route=dispatch.route,
-            )
-            if dispatch.route and not grant.is_operator:
-                served.route.ClearField("offers")  # they show the size of other tenants' requests
-            async for reply in dispatch.replies:
-                served.replica, served.tier = reply.replica, TIERS[reply.tier]
-                part = await answer.add(reply.output)
-                part.request_id, part.model = plan.order.id, model.label
-                part.served.CopyFrom(served)
-                served.ClearField("route")  # only the first part has it
+    async def _parts_of(
+        self, answer: Answer, grant: Grant, tenant: Tenant, plan: Plan, tab: Tab
+    ) -> Parts:
+        model, order = plan.model_for(answer), plan.order
+        terms = Terms(tenant.weight, order.options.explain, is_new=answer.index == 0)
+        coming = deliveries(self._dispatcher, model, answer.request, terms, order.is_streamed)
+        async with aclosing(read_ahead(coming)) as arrived:
+            async for delivery in arrived:
+                if delivery.begins_again:
+                    tab.take_back(answer.num_tokens)
+                    answer = answer.anew(plan.new_reader())
+                    yield pb.Generation(index=answer.index)
+                is_first = not answer.num_tokens
+                part = await answer.add(delivery.reply.output)
+                part.request_id, part.model = order.id, model.label
+                _describe(part, delivery, model, is_first, grant)
                 if part.finish_reason:
-                    part.served.timings.CopyFrom(timings_message(dispatch.queued_s, reply.seconds))
                     break
                 yield part
-            else:
-                raise UnavailableError("The replica ended the answer early. Try again.")
-        yield part  # only now, so that a slow reader keeps no room on the replica
+        yield part  # only now, so that a stop string has stopped the engine
+
+
+def _describe(
+    part: pb.Generation, delivery: Delivery, model: Model, is_first: bool, grant: Grant
+) -> None:
+    dispatch, served = delivery.dispatch, part.served
+    served.pool, served.quantization = (
+        dispatch.pool.name,
+        dispatch.pool.quantization_for(model.base),
+    )
+    served.replica, served.tier = delivery.reply.replica, TIERS[delivery.reply.tier]
+    served.digest = model.content.digest if model.content else ""
+    if dispatch.route and is_first:
+        served.route.CopyFrom(dispatch.route)
+        if not grant.is_operator:
+            served.route.ClearField("offers")  # they show the size of other tenants' requests
+    if part.finish_reason:
+        served.timings.CopyFrom(timings_message(dispatch.queued_s, delivery.seconds))

@@ -2,20 +2,23 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster.gateway.answer import Answer
 from cluster.gateway.codec import Codec
 from cluster.gateway.directory import Model
 from cluster.gateway.echo import Echo
-from cluster.gateway.request import MAX_ANSWERS, Chat, Options, Order
+from cluster.gateway.request import MAX_ANSWERS, Chat, Options, Order, Prompt
 from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.tools.form import form_of
+from cluster.gateway.tools.readers import Reader
 from deployments.engines.contract import Request, Sampling
 from lorafleet.errors import ContextLengthError, InvalidRequestError
 
 AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
 MAX_PROMPT_LOGPROBS = 500_000  # in one reply, alternatives included
+MAX_TOKEN_LENGTH = 32  # characters, on average over a whole context
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Plan:
     model: Model
     prompt_lengths: list[int]  # an answer's prompt is at `index // n`
     answers: list[Answer]
+    new_reader: Callable[[], Reader]
 
     def model_for(self, answer: Answer) -> Model:
         """With only the pools that have room for it."""
@@ -63,7 +67,7 @@ async def make_plan(
             )
             answers.append(Answer(len(answers), request, codec, options, form.reader(), echo))
     _check_prompt_logprobs(sum(lengths) * options.n, sampling)
-    return Plan(order, model, lengths, answers)
+    return Plan(order, model, lengths, answers, form.reader)
 
 
 def _check(order: Order, model: Model) -> None:
@@ -81,6 +85,23 @@ def _check(order: Order, model: Model) -> None:
     if options.max_tokens == 0 and not options.echo:
         raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
     _check_ids("logit_bias", tuple(options.logit_bias), model)
+    for prompt in order.prompts:
+        _check_length(prompt, model)
+
+
+def _check_length(prompt: Prompt, model: Model) -> None:
+    """Before it is rendered and tokenized, which takes seconds for the largest body."""
+    context = max(pool.context_for(model.base) for pool in model.pools)
+    if isinstance(prompt, Chat):
+        length = sum(MAX_TOKEN_LENGTH + len(each.get("content") or "") for each in prompt.messages)
+    else:
+        length = len(prompt) if isinstance(prompt, str) else 0
+    if length > MAX_TOKEN_LENGTH * context:
+        raise ContextLengthError(
+            f"The prompt has over {MAX_TOKEN_LENGTH * context:,} characters, which is too many "
+            f"for the context of {context} tokens. Shorten it.",
+            param="prompt",
+        )
 
 
 def _check_ids(param: str, ids: tuple[int, ...], model: Model) -> None:

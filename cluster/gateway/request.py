@@ -10,6 +10,8 @@ from pydantic_core import from_json
 
 MAX_BODY_BYTES = 4 << 20
 MAX_ANSWERS = 128
+MAX_MESSAGES = 8192
+CLIENT_PATIENCE_S = 60  # for a body to arrive, and for each part of a stream to be taken
 
 Json = dict[str, Any]
 

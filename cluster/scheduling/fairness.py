@@ -20,6 +20,7 @@ Lane: TypeAlias = tuple[str | None, tuple[str, ...]]  # its jobs all fit the sam
 class _Account:
     service: float = 0.0  # tokens, divided by the tenant's weight
     weight: float = 1.0
+    num_queued: int = 0
     lanes: dict[Lane, dict[Job, None]] = field(default_factory=dict)  # in turn; each oldest first
     running: set[Job] = field(default_factory=set)  # begun under contention: they keep it open
 
@@ -32,9 +33,10 @@ class FairQueue:
         self._accounts: dict[str, _Account] = {}
         self._waiting: dict[str, _Account] = {}
         self._last_served = 0.0
+        self._num_queued = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    def __len__(self) -> int:
+        return self._num_queued
 
     def __iter__(self) -> Iterator[Job]:
         for account in self._waiting.values():
@@ -49,6 +51,13 @@ class FairQueue:
             account.service = max(account.service, least)
             self._waiting[job.tenant] = account
         account.lanes.setdefault((job.digest, job.pools), {})[job] = None
+        account.num_queued += 1
+        self._num_queued += 1
+
+    def has_room(self, tenant: str, size: int) -> bool:
+        """A tenant may hold as much as is still free, so a flood always leaves room for others."""
+        account = self._waiting.get(tenant)
+        return (account.num_queued if account else 0) < size - self._num_queued
 
     def first(self, fits: Callable[[Job], bool]) -> Job | None:
         """The next job among those that fit. Looking past the others leaves no room idle."""
@@ -89,6 +98,8 @@ class FairQueue:
             return False
         jobs = account.lanes.pop(lane)
         del jobs[job]
+        account.num_queued -= 1
+        self._num_queued -= 1
         if jobs:
             account.lanes[lane] = jobs  # now last in turn
         elif not account.lanes:

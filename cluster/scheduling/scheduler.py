@@ -29,6 +29,9 @@ class Scheduler:
         if not self._dispatch(job):
             self._queue.push(job)
 
+    def has_room(self, tenant: str, queue_size: int) -> bool:
+        return self._queue.has_room(tenant, queue_size)
+
     def advance(self, job: Job, num_tokens: int) -> None:
         replica, is_first = self._sent[job], not job.output_tokens
         replica.advance(job, num_tokens)
@@ -51,6 +54,12 @@ class Scheduler:
         kv_tokens = sum(replica.limits.kv_tokens for replica in replicas)
         self._queue.max_lead = float(OUTPUT_COST * kv_tokens)
         self._fill(replicas)
+
+    def suspect(self, replica: ReplicaView, is_suspect: bool) -> None:
+        replica.is_suspect = is_suspect
+        pool = self.pools[replica.pool]
+        pool.sift()
+        self._fill(pool.serving)
 
     def quotes(self, job: Job) -> Iterable[routing.Quote]:
         return routing.quotes(job, self._pools_of(job), self._prefixes.cached_tokens(job.prefixes))

@@ -28,6 +28,7 @@ class ReplicaView:
         self.id = replica
         self.pool = pool
         self.seed = stable_hash(replica)
+        self.is_suspect = False  # it has failed a request, and not answered since
         self._gateway = gateway
         self._own = Work()  # exact, so our share of a report is ignored
         self._waiting: set[Job] = set()  # sent while it was full, and not yet started
@@ -94,7 +95,7 @@ class PoolView:
     can_grow: bool = False
     pace: Pace = field(default_factory=Pace)
     replicas: dict[str, ReplicaView] = field(default_factory=dict)
-    serving: list[ReplicaView] = field(default_factory=list)  # those that are not cordoned
+    serving: list[ReplicaView] = field(default_factory=list)  # neither cordoned nor suspect
 
     def observe(self, gateway: str, reports: Mapping[str, Report]) -> None:
         """A replica that has no report here has gone."""
@@ -104,6 +105,13 @@ class PoolView:
             if view.report is not report:
                 view.observe(report)
             self.replicas[replica] = view
-        self.serving = [r for r in self.replicas.values() if not r.report.status.is_cordoned]
+        self.sift()
         if any(measured := [report.status.pace for report in reports.values()]):
             self.pace = Pace.pooled(measured)
+
+    def sift(self) -> None:
+        self.serving = [
+            replica
+            for replica in self.replicas.values()
+            if not replica.report.status.is_cordoned and not replica.is_suspect
+        ]

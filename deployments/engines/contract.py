@@ -42,6 +42,11 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
     json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
 
+    @property
+    def has_state(self) -> bool:
+        """Whether it tells the answer so far from the prompt."""
+        return bool(self.presence_penalty or self.frequency_penalty or self.json_schema is not None)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -55,6 +60,11 @@ class Request:
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()  # one of these is emitted, and ends the answer
     generated: tuple[int, ...] = ()  # delivered by an earlier attempt, and not emitted again
+
+    @property
+    def num_given(self) -> int:
+        """The tokens that an engine reads before it makes one."""
+        return len(self.prompt) + len(self.generated)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class EngineKind:
     max_rank: int | None
     has_host_tier: bool  # else what `prepare` makes is on disk
     has_tensor_parallelism: bool
+    restores_state: bool  # of penalties and schemas, when it resumes an answer
 
     def start(self, settings: EngineSettings) -> Engine[Any]:
         """Blocks until the engine can serve."""
@@ -53,6 +54,7 @@ ENGINES = {
         max_rank=None,
         has_host_tier=True,
         has_tensor_parallelism=False,
+        restores_state=True,
     ),
     "vllm": EngineKind(
         "deployments.engines.vllm.engine:VllmEngine",
@@ -63,6 +65,7 @@ ENGINES = {
         max_rank=512,
         has_host_tier=False,
         has_tensor_parallelism=True,
+        restores_state=False,
     ),
 }
 

@@ -15,7 +15,7 @@ from adapter_store.pruning import Rule
 from cluster.gateway.auth import Authenticator
 from cluster.gateway.controls import Controls
 from cluster.gateway.directory import Directory
-from cluster.gateway.grpc_api.calls import Context, granted
+from cluster.gateway.grpc_api.calls import Context, granted, write
 from cluster.gateway.grpc_api.times import duration
 from cluster.gateway.pulls import Pulls
 from cluster.gateway.pushes import Pushes
@@ -82,16 +82,16 @@ class AdapterService(AdapterServiceServicer):
             )
             return pb.MergeAdaptersResponse(version=version_message(version), relative_error=error)
 
-    async def PullAdapter(
+    async def PullAdapter(  # type: ignore[override]
         self, request: pb.PullAdapterRequest, context: Context
-    ) -> AsyncIterator[pb.PullAdapterResponse]:
+    ) -> None:
         async with self._managing(context, request.model) as grant:
             if request.format not in FORMATS:
                 raise InvalidRequestError("This fleet does not know that format. Choose another.")
             pulling = self.pulls.pull(grant.tenant, request.model, FORMATS[request.format])
             async with aclosing(pulling) as chunks:
                 async for path, chunk in chunks:
-                    yield pb.PullAdapterResponse(path=path, chunk=chunk)
+                    await write(context, pb.PullAdapterResponse(path=path, chunk=chunk))
 
     async def GetPush(self, request: pb.GetPushRequest, context: Context) -> pb.Push:
         async with self._managing(context, request.name) as grant:

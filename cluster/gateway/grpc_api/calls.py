@@ -1,5 +1,6 @@
 """What every RPC shares: a key on the way in, and a rich status on the way out."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -12,7 +13,8 @@ from grpc_status import rpc_status
 from adapter_store.keys import Grant
 from cluster.gateway.auth import Authenticator, Need
 from cluster.gateway.failures import for_the_caller
-from lorafleet.errors import LorafleetError
+from cluster.gateway.request import CLIENT_PATIENCE_S
+from lorafleet.errors import DeadlineExceededError, LorafleetError
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
@@ -28,6 +30,16 @@ async def granted(auth: Authenticator, context: Context, *any_of: Need) -> Async
     except LorafleetError as error:
         rich = rpc_status.to_status(_status(error))
         await context.abort(rich.code, rich.details, rich.trailing_metadata)
+
+
+async def write(context: Context, message: object) -> None:
+    try:
+        async with asyncio.timeout(CLIENT_PATIENCE_S):
+            await context.write(message)
+    except TimeoutError:
+        raise DeadlineExceededError(
+            f"The client read nothing for {CLIENT_PATIENCE_S} s. Read streams as they come."
+        ) from None
 
 
 def _status(error: LorafleetError) -> status_pb2.Status:

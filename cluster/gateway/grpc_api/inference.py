@@ -1,13 +1,12 @@
 """lorafleet.v1.InferenceService. gRPC cancels a handler when its caller leaves or times out."""
 
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from cluster.gateway.auth import Authenticator
-from cluster.gateway.grpc_api.calls import Context, granted
+from cluster.gateway.grpc_api.calls import Context, granted, write
 from cluster.gateway.inference import Inference
 from cluster.gateway.messages import Message, chat_of
-from cluster.gateway.request import Options, Order, Prompt
+from cluster.gateway.request import MAX_ANSWERS, MAX_MESSAGES, Options, Order, Prompt
 from cluster.gateway.wire import given
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError
@@ -32,18 +31,19 @@ class InferenceService(InferenceServiceServicer):
             generating = await self._inference.start(grant, _order(request, is_streamed=False))
             return pb.GenerateResponse(generations=await generating.whole())
 
-    async def StreamGenerate(
+    async def StreamGenerate(  # type: ignore[override]
         self, request: pb.StreamGenerateRequest, context: Context
-    ) -> AsyncIterator[pb.Generation]:
+    ) -> None:
         async with granted(self._auth, context, "infer") as grant:
             generating = await self._inference.start(grant, _order(request, is_streamed=True))
             async with aclosing(generating.parts) as parts:
                 async for part in parts:
-                    yield part
+                    await write(context, part)
 
 
 def _order(request: pb.GenerateRequest | pb.StreamGenerateRequest, is_streamed: bool) -> Order:
     options = request.options
+    _check_counts(request)
     fields = given(options) | {
         "adapters": list(map(given, request.adapters)),
         "stop": list(options.stop),
@@ -54,6 +54,21 @@ def _order(request: pb.GenerateRequest | pb.StreamGenerateRequest, is_streamed: 
     with checking_a_request():
         prompts = list(map(_prompt, request.prompts))
         return Order(request.model, prompts, Options.model_validate(fields), is_streamed)
+
+
+def _check_counts(request: pb.GenerateRequest | pb.StreamGenerateRequest) -> None:
+    """A body can hold a million empty ones, and reading them would hold up every stream."""
+    count = len(request.prompts) + len(request.adapters) + len(request.options.tools)
+    for prompt in request.prompts[:MAX_ANSWERS]:
+        messages = prompt.chat.messages
+        count += len(messages) + sum(len(each.tool_calls) for each in messages[:MAX_MESSAGES])
+        if count > MAX_MESSAGES:
+            break
+    if count > MAX_MESSAGES:
+        raise InvalidRequestError(
+            f"The request has over {MAX_MESSAGES} prompts, messages, tools and calls in all. "
+            "Send fewer."
+        )
 
 
 def _prompt(prompt: pb.Prompt) -> Prompt:

@@ -12,7 +12,7 @@ from cluster.gateway.openai_api.chat_fields import (
     ResponseFormat,
     ToolChoice,
 )
-from cluster.gateway.request import CommonOptions, Json, Options, Order, Prompt
+from cluster.gateway.request import MAX_MESSAGES, CommonOptions, Json, Options, Order, Prompt
 from lorafleet.errors import InvalidRequestError
 
 # Clients send these whether or not their user set them.
@@ -100,7 +100,7 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage]
+    messages: list[ChatMessage] = Field(max_length=MAX_MESSAGES)
     top_logprobs: int = Field(0, ge=0, le=20)  # here `logprobs` says only whether
     tools: list[FunctionTool] = Field([], max_length=128)
     tool_choice: ToolChoice = ToolChoice(type="auto")

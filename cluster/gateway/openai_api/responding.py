@@ -12,7 +12,7 @@ from cluster.gateway.inference import Generating
 from cluster.gateway.openai_api.bodies import Body
 from cluster.gateway.openai_api.errors import error_reply
 from cluster.gateway.openai_api.replies import Replies
-from cluster.gateway.request import Json
+from cluster.gateway.request import CLIENT_PATIENCE_S, Json
 from lorafleet.errors import LorafleetError
 
 STREAM_HEADERS = [
@@ -50,7 +50,13 @@ class AnswerResponse(Response):
     async def _stream(self, send: Send) -> None:
         async def write(text: str, is_last: bool = False) -> None:
             body = text.encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            try:
+                async with asyncio.timeout(CLIENT_PATIENCE_S):
+                    await send(
+                        {"type": "http.response.body", "body": body, "more_body": not is_last}
+                    )
+            except TimeoutError:
+                raise asyncio.CancelledError from None  # as if it had left
 
         replies = self._replies
         async with aclosing(self._generating.parts) as parts:

@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -21,7 +22,7 @@ from cluster.gateway.openai_api.bodies import Body, ChatBody, CompletionBody
 from cluster.gateway.openai_api.errors import error_response, no_route_response
 from cluster.gateway.openai_api.request_ids import RequestIds
 from cluster.gateway.openai_api.responding import AnswerResponse
-from cluster.gateway.request import MAX_BODY_BYTES, Json
+from cluster.gateway.request import CLIENT_PATIENCE_S, MAX_BODY_BYTES, Json
 from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError, LorafleetError
 
@@ -32,12 +33,12 @@ class OpenAiApi:
         auth: Authenticator,
         directory: Directory,
         inference: Inference,
-        is_ready: Callable[[], bool],
+        why_not_ready: Callable[[], str | None],
     ) -> None:
         self._auth = auth
         self._directory = directory
         self._inference = inference
-        self._is_ready = is_ready
+        self._why_not_ready = why_not_ready
         self.app = Starlette(
             routes=[
                 Route("/v1/completions", self._completions, methods=["POST"]),
@@ -90,9 +91,9 @@ class OpenAiApi:
         return PlainTextResponse("ok\n")
 
     async def _readyz(self, request: Request) -> Response:
-        if self._is_ready():
-            return PlainTextResponse("ready\n")
-        return PlainTextResponse("no replica is running\n", status_code=503)
+        if reason := self._why_not_ready():
+            return PlainTextResponse(f"{reason}\n", status_code=503)
+        return PlainTextResponse("ready\n")
 
     async def _grant(self, request: Request) -> Grant:
         return await self._auth.grant(request.headers.get("authorization"), "infer")
@@ -101,10 +102,17 @@ class OpenAiApi:
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise InvalidRequestError(f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it.")
+        async with asyncio.timeout(CLIENT_PATIENCE_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise InvalidRequestError(
+                        f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it."
+                    )
+    except TimeoutError:
+        raise InvalidRequestError(
+            f"The body took over {CLIENT_PATIENCE_S} s to arrive. Send it all at once."
+        ) from None
     except ClientDisconnect:
         raise InvalidRequestError("The connection closed before the body ended.") from None
     return bytes(body)

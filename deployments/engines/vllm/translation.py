@@ -16,9 +16,7 @@ def check_request(request: Request, vocab_size: int, context_length: int) -> Non
     checks.check_request(request, vocab_size, context_length)
     sampling = request.sampling
     # To vLLM, what was generated is a part of the prompt.
-    if request.generated and (
-        sampling.presence_penalty or sampling.frequency_penalty or sampling.json_schema is not None
-    ):
+    if request.generated and sampling.has_state:
         raise InvalidRequestError(
             "vLLM cannot resume an answer that has a presence penalty, a frequency penalty or a "
             "JSON schema. Send the request again from its start."

@@ -12,7 +12,7 @@ TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_toke
 
 
 @pytest.fixture
-def directory_of(store):
+def directory_of(store, contact):
     """A fleet with these bases, and an adapter `twin` of rank 16 that was pushed to `old`."""
 
     async def directory_of(*sources):
@@ -22,7 +22,7 @@ def directory_of(store):
             await catalog.pin(Base(id=name, commit=None, fingerprint="", architecture="", **shape))
         await add_version(store, "twin", "d", base="old", rank=16)
         sources = [BaseSource.model_validate(source) for source in sources]
-        return Directory(sources, catalog, Tenants(store))
+        return Directory(sources, catalog, Tenants(store), contact)
 
     return directory_of
 

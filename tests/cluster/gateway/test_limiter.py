@@ -5,19 +5,24 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from adapter_store.rates import CLAIM_S, Rates
-from adapter_store.tenants import Tenant
-from cluster.gateway.limiter import Limiter
+from adapter_store.rates import CLAIM_S
+from adapter_store.tenants import Tenant, Tenants
 from lorafleet.errors import QuotaExceededError
+from tests.catalog import ACTOR, add_tenant
 
 
 @pytest.fixture
-def gateways(store):
-    return [Limiter(Rates(store)), Limiter(Rates(store))]
+def gateways(new_limiter):
+    return [new_limiter(), new_limiter()]
 
 
 def tenant(name="t", **quotas):
     return Tenant(name=name, quotas=quotas)
+
+
+async def stored(store, **quotas):
+    await add_tenant(store, "t")
+    return await Tenants(store).update("t", lambda _: tenant(**quotas), ACTOR)
 
 
 async def refusal(gateway, tenant, prompt_tokens=1):
@@ -49,7 +54,7 @@ async def test_requests_a_minute(store, gateways):
 
 
 async def test_an_open_streams_tokens_count_and_become_a_debt(store, gateways):
-    limited = tenant(tokens_per_minute=60)
+    limited = await stored(store, tokens_per_minute=60)
     async with gateways[0].claim(limited, 50) as claim:
         assert (await refusal(gateways[1], limited, 40)).quota == "tokens_per_minute"
         claim.unsettled_tokens += 100
@@ -73,7 +78,7 @@ async def test_concurrent_requests(store, gateways):
 
 
 async def test_only_a_dead_gateways_claims_lapse(store, gateways):
-    (alive, dead), limited = gateways, tenant(concurrent_requests=2)
+    (alive, dead), limited = gateways, await stored(store, concurrent_requests=2)
     async with alive.claim(limited, 1), dead.claim(limited, 1):
         for _ in range(3):
             await let_pass(store, CLAIM_S / 2)
@@ -96,3 +101,28 @@ async def test_a_caller_who_leaves_at_any_point_keeps_no_claim(store, gateways, 
 async def test_a_request_that_can_never_fit_is_not_told_to_wait(gateways, quotas):
     error = await refusal(gateways[0], tenant(**quotas), prompt_tokens=10)
     assert (error.quota, error.retry_after) == (*quotas, None)
+
+
+async def test_a_new_quota_holds_for_running_requests(store, gateways):
+    async with gateways[0].claim(await stored(store), 1) as claim:
+        limited = await stored(store, concurrent_requests=1, tokens_per_minute=60)
+        await gateways[0].settle()
+        assert (await refusal(gateways[1], limited)).quota == "concurrent_requests"
+        claim.unsettled_tokens += 100
+    assert (await refusal(gateways[1], limited)).quota == "tokens_per_minute"
+
+
+async def test_a_claim_that_has_lapsed_is_made_again(store, gateways):
+    limited = await stored(store, concurrent_requests=1)
+    async with gateways[0].claim(limited, 1):
+        await let_pass(store, 2 * CLAIM_S)
+        await gateways[0].settle()
+        assert await refusal(gateways[1], limited)
+
+
+async def test_a_check_takes_nothing(gateways):
+    limited = tenant(requests_per_minute=1, concurrent_requests=1)
+    await gateways[0].check(limited)
+    assert await refusal(gateways[0], limited) is None
+    with pytest.raises(QuotaExceededError):
+        await gateways[1].check(limited)

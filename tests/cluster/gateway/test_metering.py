@@ -9,13 +9,11 @@ import redis
 
 from adapter_store.garbage import Garbage
 from adapter_store.paging import PageRequest, every
-from adapter_store.rates import Rates
 from adapter_store.records import Base
 from adapter_store.tenants import Tenant
 from adapter_store.usage import Account, Ledger
 from cluster.gateway.admission import Admission
 from cluster.gateway.directory import Model
-from cluster.gateway.limiter import Limiter
 from cluster.gateway.meter import Meter
 from lorafleet.errors import InvalidRequestError, UnavailableError
 
@@ -84,13 +82,13 @@ async def test_pages_and_ranges(store):
         (False, UnavailableError, False, False),
     ],
 )
-async def test_what_is_billed(store, is_streamed, ending, while_open, at_the_end):
+async def test_what_is_billed(store, new_limiter, is_streamed, ending, while_open, at_the_end):
     async def bill():
         await meter.flush()
         return sum((counts for _, counts in await rows(store)), Counter())
 
     meter = Meter(Ledger(store))
-    admission = Admission(Limiter(Rates(store)), meter, Garbage(store))
+    admission = Admission(new_limiter(), meter, Garbage(store))
     whole = Counter(requests=1, prompt_tokens=7, output_tokens=3)
     with suppress(UnavailableError, asyncio.CancelledError):
         async with admission.admit(Tenant(name="t"), BASE, 7, is_streamed) as tab:

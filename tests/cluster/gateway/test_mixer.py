@@ -29,7 +29,7 @@ ADAPTERS = {
 
 
 @pytest.fixture
-async def new_mixer(store, tmp_path):
+async def new_mixer(store, contact):
     """Each is another gateway's."""
     catalog, tenants = Catalog(store), Tenants(store)
     shape = {"context_length": 9, "vocab_size": 9, "modules": {}, "text": TEXT}
@@ -43,7 +43,7 @@ async def new_mixer(store, tmp_path):
     sources = [BaseSource(model="base", pools=pools), BaseSource(model="second")]
 
     def new_mixer():
-        return Mixer(Directory(sources, catalog, tenants), LiveMixes(store))
+        return Mixer(Directory(sources, catalog, tenants, contact), LiveMixes(store))
 
     return new_mixer
 

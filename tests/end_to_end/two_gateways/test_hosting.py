@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import pytest
 import redis
-from tests.end_to_end.two_gateways.calling import connections, holders, until
 
 import lorafleet
 from tests import models
+from tests.end_to_end.two_gateways.calling import connections, holders, until
 
 pytestmark = pytest.mark.slow
 

@@ -1,0 +1,79 @@
+"""Whether Redis is there, and for how much longer a gateway may carry on without it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import redis
+
+from adapter_store.audit import AuditLog
+
+T = TypeVar("T")
+Subject = tuple[str, str]  # a tenant, and its own name, a key's id or an adapter's name
+
+BEAT_S = 0.5
+SILENT_BEATS = 5  # counted, not timed, so that a gateway's own pause is not taken for Redis's
+
+
+class Contact:
+    """Follows the audit log, which is both a heartbeat and the news of every change."""
+
+    def __init__(self, log: AuditLog, outage_s: float) -> None:
+        self.listeners: list[Callable[[set[Subject]], Awaitable[None]]] = []
+        self.last_heard = -math.inf
+        self._log = log
+        self._outage_s = outage_s
+        self._position = ""
+        self._silence: asyncio.Future[None] = asyncio.Future()
+
+    @property
+    def is_lost(self) -> bool:
+        """Too much may have changed to go by what is known."""
+        return time.monotonic() - self.last_heard > self._outage_s
+
+    async def ask(self, question: Callable[[], Awaitable[T]], otherwise: Callable[[], T]) -> T:
+        """Once contact is lost there is no otherwise, so the fleet fails closed."""
+        if self.is_lost:
+            return await question()
+        if self._silence.done():
+            return otherwise()
+        asking = asyncio.ensure_future(question())
+        try:
+            await asyncio.wait([asking, self._silence], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            is_unanswered = asking.cancel()
+        if is_unanswered or isinstance(asking.exception(), redis.RedisError):
+            return otherwise()
+        return asking.result()
+
+    async def keep_listening(self) -> None:
+        while True:
+            hearing = asyncio.create_task(self._hear())
+            try:
+                for _ in range(SILENT_BEATS):
+                    await asyncio.wait([hearing], timeout=BEAT_S)
+                if not hearing.done():
+                    self._fall_silent()
+                await hearing
+            except redis.RedisError:  # the mirror logs it
+                self._fall_silent()
+                await asyncio.sleep(BEAT_S)
+            finally:
+                hearing.cancel()
+
+    async def _hear(self) -> None:
+        if self._position:
+            events, self._position = await self._log.follow(self._position, BEAT_S)
+        else:
+            events, self._position = [], await self._log.end()
+        self.last_heard = time.monotonic()
+        if self._silence.done():
+            self._silence = asyncio.Future()
+        if changed := {(event.tenant, event.target.partition("@")[0]) for event in events}:
+            await asyncio.gather(*(listener(changed) for listener in self.listeners))
+
+    def _fall_silent(self) -> None:
+        if not self._silence.done():
+            self._silence.set_result(None)

@@ -1,0 +1,80 @@
+"""Carries one attempt's replies from a replica, and notices when that has died or hung."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+
+from adapter_store.records import Content
+from cluster.gateway.failures import for_the_caller
+from cluster.ray_internals import PoolHandle
+from cluster.scheduling.scheduler import Scheduler
+from cluster.scheduling.view import ReplicaView
+from deployments.engines.contract import Request
+from deployments.replica import Reply
+from deployments.settings import Pool
+from lorafleet.errors import UnavailableError
+
+PING_GAP_S = 0.5
+
+
+class ReplicaError(UnavailableError):
+    """Another replica may do better."""
+
+
+class Relay:
+    def __init__(self, handles: Mapping[str, PoolHandle], gateway: str) -> None:
+        self._handles = handles
+        self._gateway = gateway
+        self._pinging: set[asyncio.Task[None]] = set()
+
+    async def replies(
+        self,
+        scheduler: Scheduler,
+        pool: Pool,
+        target: str,
+        request: Request,
+        content: Content | None,
+    ) -> AsyncGenerator[Reply, None]:
+        """The last has a finish reason."""
+        replies = self._handles[pool.name].generate(request, content, self._gateway, target)
+        try:
+            with for_the_caller():
+                async with aclosing(replies):
+                    while True:
+                        if reply := await _next(replies, pool.stall_s):
+                            target = reply.replica
+                            yield reply
+                            if reply.output.finish_reason:
+                                return
+        except UnavailableError as error:
+            if replica := scheduler.pools[pool.name].replicas.get(target):
+                self._suspect(scheduler, pool, replica)
+            raise ReplicaError(str(error)) from error
+
+    def _suspect(self, scheduler: Scheduler, pool: Pool, replica: ReplicaView) -> None:
+        """Serve takes seconds to notice a death. Until then, nothing more is sent there."""
+
+        async def until_it_answers() -> None:
+            handle = self._handles[pool.name]
+            while replica in scheduler.pools[pool.name].replicas.values():
+                with suppress(Exception):
+                    async with asyncio.timeout(pool.stall_s):
+                        if await handle.call("ping", replica.id) == replica.id:
+                            scheduler.suspect(replica, False)
+                            return
+                await asyncio.sleep(PING_GAP_S)
+
+        if not replica.is_suspect:
+            scheduler.suspect(replica, True)
+            self._pinging.add(task := asyncio.create_task(until_it_answers()))
+            task.add_done_callback(self._pinging.discard)
+
+
+async def _next(replies: AsyncGenerator[Reply | None, None], stall_s: float) -> Reply | None:
+    try:
+        async with asyncio.timeout(stall_s):
+            return await anext(replies)
+    except TimeoutError:
+        raise UnavailableError(f"A replica was silent for {stall_s:g} s. Try again.") from None
+    except StopAsyncIteration:
+        raise UnavailableError("The replica ended the answer early. Try again.") from None

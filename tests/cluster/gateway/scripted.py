@@ -1,0 +1,148 @@
+"""A whole gateway in this process, on real sockets and a real Redis, before scripted replicas."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from unittest.mock import patch
+
+import httpx
+from ray.exceptions import RayActorError
+
+import lorafleet
+from adapter_store.blobs import BASES, Blobs
+from adapter_store.catalog import Catalog
+from adapter_store.keys import Keys, hash_key
+from adapter_store.paging import every
+from adapter_store.placement import Lease, Status
+from adapter_store.records import Base
+from adapter_store.usage import Ledger
+from adapter_store.work import Limits
+from cluster.config import FleetConfig
+from cluster.gateway.assembly import assemble
+from cluster.gateway.grpc_api.server import serving_grpc
+from cluster.gateway.openai_api.server import serving_http
+from deployments.engines.contract import Output, Token
+from deployments.replica import Reply
+from tests.cluster.gateway.test_answer import byte_level
+from tests.fleet import free_ports
+
+KEY = "the-operators-key"
+CONTEXT = 100_000
+CODEC = byte_level()
+LETTERS = CODEC.tokenizer.encode("abcdefghijklmnopqrstuvwxyz").ids
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110 (it may be any condition)
+            await asyncio.sleep(0.01)
+
+
+class Replicas:
+    """Each answers with the alphabet. `faults` befall the attempts in turn, after three tokens."""
+
+    def __init__(self, names):
+        self.names = names
+        self.faults = []
+        self.unwell = set()
+        self.attempts = []  # (replica, request)
+        self.num_running = 0
+        self.go = asyncio.Event()
+        self.go.set()
+
+    def replicas(self):
+        return self.names
+
+    async def generate(self, request, content, gateway, target):
+        self.attempts.append((target, request))
+        fault = self.faults.pop(0) if self.faults else None
+        first = len(request.generated)
+        self.num_running += 1
+        try:
+            yield None
+            await self.go.wait()
+            for place in range(first, request.max_tokens):
+                if fault and place == first + (0 if fault == "dies at once" else 3):
+                    self.unwell.add(target)
+                    if fault == "hangs":
+                        await asyncio.Future()
+                    if fault == "ends":
+                        return
+                    raise RayActorError
+                yield Reply(target, None, _output(request, place), {"queued": 1, "fetch": 4})
+                await asyncio.sleep(0)
+        finally:
+            self.num_running -= 1
+
+    async def call(self, method, target):
+        if target in self.unwell:
+            raise RayActorError
+        return target
+
+    def tell(self, *_):
+        pass
+
+
+def _output(request, place):
+    wanted = request.sampling.logprobs
+    top = tuple((each, -1.0) for each in LETTERS[: wanted or 0])
+    token = Token(LETTERS[place % 26], None if wanted is None else -1.0, top)
+    return Output((token,), "length" if place + 1 == request.max_tokens else None)
+
+
+class Gateway:
+    def __init__(self, store, parts, replicas, ports):
+        self.store, self.parts, self.replicas = store, parts, replicas
+        self.grpc_port, self.http_port = ports
+
+    def client(self, key=KEY):
+        return lorafleet.AsyncClient(f"127.0.0.1:{self.grpc_port}", key, 60, max_retries=0)
+
+    def http(self):
+        url, headers = f"http://127.0.0.1:{self.http_port}", {"authorization": f"Bearer {KEY}"}
+        return httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=60)
+
+    async def bill(self):
+        await self.parts.meter.flush()
+        rows = every(partial(Ledger(self.store).page, None, None, None))
+        return sum([counts async for _, counts in rows], Counter())
+
+
+@asynccontextmanager
+async def running_gateway(store, folder, pool=None, gateway=None, quantization=None, places=64):
+    """Its base is `b`, with the replicas r1 and r2, which run `places` requests each."""
+    bases = [{"model": "b", "pools": [{"name": "p"} | (pool or {})]}]
+    config = FleetConfig(bases=bases, gateway=gateway or {})
+    blobs, replicas = Blobs(str(folder / "blobs")), Replicas(["r1", "r2"])
+    CODEC.tokenizer.save(str(folder / "tokenizer.json"))
+    digest = await blobs.put(BASES, folder / "tokenizer.json")
+    text = CODEC.text.model_copy(update={"tokenizer": digest, "stop_token_ids": (0,)})
+    shape = {"context_length": CONTEXT, "vocab_size": 256, "modules": {}, "text": text}
+    names = {"id": "b", "commit": None, "fingerprint": "", "architecture": ""}
+    await Catalog(store).pin(Base(quantization=quantization, **names, **shape))
+    await Keys(store).set_first_key(hash_key(KEY))
+    for name in replicas.names:
+        await Lease(store, "c", name).renew({}, Status(Limits(8, places, 10 * CONTEXT)))
+    with patch.multiple("deployments.identity", cluster_id=lambda: "c", replica_id=lambda: "g"):
+        parts = assemble(config, store, blobs, None, {"p": replicas})
+
+    running = Gateway(store, parts, replicas, free_ports(2))
+    async with AsyncExitStack() as stack:
+        loops = [asyncio.create_task(loop()) for loop in parts.loops]
+        stack.push_async_callback(_end, loops)
+        for server in (
+            serving_grpc(f"127.0.0.1:{running.grpc_port}", parts.services, None, False, 0),
+            serving_http(("127.0.0.1", running.http_port), parts.app, None, False, 0),
+        ):
+            await stack.enter_async_context(server)
+        async with running.http() as http, asyncio.timeout(60):
+            while (await http.get("/readyz")).is_error:
+                pass
+        yield running
+
+
+async def _end(loops):
+    assert not any(loop.done() for loop in loops)
+    while [loop for loop in loops if loop.cancel()]:  # redis-py can swallow a cancellation
+        await asyncio.wait(loops, timeout=0.1)
