@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import redis
 
@@ -40,8 +40,9 @@ class Contact:
         if self._silence.done():
             return otherwise()
         asking = asyncio.ensure_future(question())
+        endings: list[asyncio.Future[Any]] = [asking, self._silence]
         try:
-            await asyncio.wait([asking, self._silence], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             is_unanswered = asking.cancel()
         if is_unanswered or isinstance(asking.exception(), redis.RedisError):
