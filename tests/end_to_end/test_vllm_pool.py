@@ -118,18 +118,27 @@ def test_it_listens_on_loopback_only(vllm_fleet):
     assert vllm_fleet.exposed_sockets() == []
 
 
-def test_killing_one_rank_replaces_the_whole_replica(vllm_fleet, cases):
+def test_killing_one_rank_replaces_the_whole_replica(vllm_fleet, base, cases):
+    """A stream waits for the new one, unless it has state that vLLM cannot restore."""
     (lost,), (actor,) = vllm_fleet.replicas(), titled(vllm_fleet, "ServeReplica:lorafleet:pool")
     family = [actor, *actor.children(recursive=True)]
     ranks = titled(vllm_fleet, "Worker_TP")
     assert set(ranks) < set(family)
 
-    with vllm_fleet.client() as client:
-        parts = client.model("a0").stream_complete([5], ignore_eos=True)
-        next(parts)
+    expected = models.greedy(models.load_peft(base, None), [5], 100)
+    with vllm_fleet.client(timeout=400) as client:
+        penalised = client.model("a0").stream_complete([5], ignore_eos=True, presence_penalty=1)
+        next(penalised)
+        plain = client.model("tiny").stream_complete(
+            [5], ignore_eos=True, temperature=0, max_tokens=100
+        )
+        first = next(plain)
         ranks[1].kill()
-        with pytest.raises(lorafleet.UnavailableError):
-            list(parts)
+        with pytest.raises(lorafleet.UnavailableError, match="cannot resume"):
+            list(penalised)
+        parts = [first, *plain]
+    assert [token for part in parts for token in part.token_ids] == list(expected.token_ids)
+    assert first.served.replica == lost.id != parts[-1].served.replica
 
     wait_until(lambda: [r for r in vllm_fleet.replicas() if r.id != lost.id], 400)
     assert set(family) & set(vllm_fleet.processes()) == set()
