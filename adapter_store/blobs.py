@@ -3,60 +3,80 @@
 bases/DIGEST             a base's tokenizer
 tenants/TENANT/DIGEST    canonical adapters, their tokenizers, and the files as pushed
 uploads/ID/DIGEST        a push's or a pull's files, on their way to or from intake
+partial/ID               in a folder only: a file that is being written
+fleet                    whose blobs these are (`custody.py`)
 """
 
 import asyncio
 import hashlib
 import logging
 import os
+import re
+import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, ObjectStore, from_url
+from obstore.store import LocalStore
 
+from adapter_store import transfers
+from adapter_store.blob_folder import BlobFolder
+from adapter_store.scratch import needing_room
+from adapter_store.transfers import promptly
 from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
-BASES = "bases"
+BASES, TENANTS, UPLOADS = "bases", "tenants", "uploads"
+DISCARD_S = 5
 
 
 def tenant_area(tenant: str) -> str:
-    return f"tenants/{tenant}"
+    return f"{TENANTS}/{tenant}"
 
 
-def upload_area(upload_id: str) -> str:
-    return f"uploads/{upload_id}"
+def new_upload_area() -> str:
+    return f"{UPLOADS}/{uuid.uuid4().hex}"
 
 
 class Blobs:
+    """A store that is down, full or silent raises UnavailableError."""
+
     def __init__(self, location: str, options: Mapping[str, str] | None = None) -> None:
         """`location` is a folder, `s3://bucket/prefix` or `gs://bucket/prefix`."""
         try:
-            self._store = open_store(location, dict(options or {}))
+            self._store = transfers.open_store(location, dict(options or {}))
         except (BaseError, OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise ConfigurationError(
                 f"Cannot open the blob store {location}. Check `blob_store` and `blob_options`: "
                 f"{cause}"
             ) from None
+        self._folder = BlobFolder(self._store) if isinstance(self._store, LocalStore) else None
 
     async def put(self, area: str, file: Path, digest: str | None = None) -> str:
         """Store a file durably, and return its digest. Storing it again mends a damaged copy."""
         digest = digest or await asyncio.to_thread(digest_of, file)
-        with _answering("store a file"):
-            await obstore.put_async(self._store, f"{area}/{digest}", file)
-            if isinstance(self._store, LocalStore) and self._store.prefix:
-                await asyncio.to_thread(_flush, self._store.prefix, f"{area}/{digest}")
+        await self.write(f"{area}/{digest}", file)
         return digest
 
+    async def write(self, path: str, source: Path | bytes) -> None:
+        with _answering("store a file"):
+            if self._folder:
+                await self._folder.write(path, source)
+            else:
+                await transfers.send(self._store, path, source)
+
+    async def read(self, path: str) -> bytes | None:
+        with _answering("fetch a file"), suppress(FileNotFoundError):
+            response = await promptly(obstore.get_async(self._store, path))
+            return bytes(await promptly(response.bytes_async()))
+        return None
+
     async def fetch(self, area: str, digest: str, file: Path) -> None:
-        with _answering("fetch a file"), file.open("wb") as output:
+        with needing_room("a file from the blob store"), file.open("wb") as output:
             async for chunk in self.stream(area, digest):
                 await asyncio.to_thread(output.write, chunk)
 
@@ -65,39 +85,45 @@ class Blobs:
         found = hashlib.sha256()
         with _answering("fetch a file"):
             try:
-                response = await obstore.get_async(self._store, f"{area}/{digest}")
+                response = await promptly(obstore.get_async(self._store, f"{area}/{digest}"))
             except FileNotFoundError:
                 raise CorruptDataError(f"Blob {digest[:12]} is missing from the store.") from None
-            async for chunk in response:
+            async for chunk in transfers.chunks(response):
                 await asyncio.to_thread(found.update, chunk)
-                yield memoryview(chunk)
+                yield chunk
         if found.hexdigest() != digest:
             raise CorruptDataError(
                 f"Blob {digest[:12]} is truncated or damaged: it does not match its digest."
             )
 
+    async def sizes(self, area: str) -> dict[str, int]:
+        """Of all that is below it, by path from there."""
+        with _answering("list its files"):
+            return {
+                path.removeprefix(f"{area}/"): size
+                async for page in transfers.sizes(self._store, area)
+                for path, size in page.items()
+            }
+
+    async def has_any(self, area: str) -> bool:
+        with _answering("list its files"):
+            return bool(await anext(transfers.sizes(self._store, area), None))
+
     async def delete(self, area: str, digests: Iterable[str]) -> None:
         with _answering("delete a file"):
             for digest in set(digests):
                 with suppress(FileNotFoundError):
-                    await obstore.delete_async(self._store, f"{area}/{digest}")
+                    await promptly(obstore.delete_async(self._store, f"{area}/{digest}"))
 
+    async def discard(self, area: str, digests: Iterable[str]) -> None:
+        """For an upload's files. Nobody should wait or fail for it: the collector gets the rest."""
+        with suppress(UnavailableError, TimeoutError):
+            await asyncio.wait_for(self.delete(area, digests), DISCARD_S)
 
-def open_store(location: str, options: Any) -> ObjectStore:
-    if "://" not in location:
-        return LocalStore(location, mkdir=True, automatic_cleanup=True)
-    endpoint = options.get("endpoint") or os.environ.get("AWS_ENDPOINT_URL", "")
-    return from_url(
-        location,
-        config=options,
-        # The default limit is on a whole download, which a large adapter may outlast.
-        client_options={
-            "allow_http": endpoint.startswith("http://"),
-            "timeout": timedelta(minutes=10),
-        },
-        # Requests are waiting, so give up in seconds rather than minutes.
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=20)},
-    )
+    async def clear_partial(self) -> None:
+        if self._folder:
+            with _answering("delete a file"):
+                await self._folder.clear_partial()
 
 
 @contextmanager
@@ -106,21 +132,21 @@ def _answering(action: str) -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        logger.error("The blob store could not %s: %s", action, error)
-        cause = getattr(error, "strerror", None) or "the fleet's log has the cause"
-        raise UnavailableError(f"The blob store could not {action}: {cause}.") from error
+        logger.error("The blob store could not %s: %s", action, str(error) or _cause(error))
+        raise UnavailableError(
+            f"The blob store could not {action}: {_cause(error)}. Try again, or tell the fleet's "
+            "operator."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "it stopped answering"
+    if code := re.search(r"Os \{\s*code: (\d+)", str(error)):  # as the library prints an errno
+        return os.strerror(int(code[1]))
+    return getattr(error, "strerror", None) or "the fleet's log has the cause"
 
 
 def digest_of(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _flush(root: Path, name: str) -> None:
-    """The catalog is about to name this blob, so it must survive a power cut too."""
-    for path in (Path(name), *Path(name).parents):
-        descriptor = os.open(root / path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

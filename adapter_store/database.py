@@ -1,4 +1,7 @@
-"""The connection to Redis, and the record that says whose data it holds and in which format."""
+"""The connection to Redis, and the record that says whose data it holds and in which format.
+
+fleet    hash: format_version, id, and `restoring` during a restore or `restored` after one
+"""
 
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,7 +13,7 @@ import redis.asyncio
 
 from lorafleet.errors import ConfigurationError, UnavailableError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of Redis's keys, a data folder, the blob store's layout and a backup
 TIMEOUT_S = 10
 LOST = (redis.ConnectionError, redis.TimeoutError)
 
@@ -20,6 +23,11 @@ T = TypeVar("T")
 
 # For scripts. Redis's clock is the one that all gateways share.
 NOW = "local time = redis.call('TIME') local now = time[1] + time[2] / 1e6"
+MARK_IF_NEW = """
+if redis.call('EXISTS', KEYS[1]) == 0 then
+    redis.call('HSET', KEYS[1], 'format_version', ARGV[1], 'id', ARGV[2])
+end
+"""
 
 
 def key(*parts: str) -> str:
@@ -27,25 +35,50 @@ def key(*parts: str) -> str:
     return ":".join(("lorafleet", *parts))
 
 
-async def connect(url: str) -> Database:
-    """Open a fleet's data, marking an empty Redis as a new fleet's."""
+def open_unchecked(url: str) -> Database:
     connections = redis.asyncio.BlockingConnectionPool.from_url(
         url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
     )
-    database: Database = redis.asyncio.Redis.from_pool(connections)
-    with reachable():
-        async with database.pipeline() as pipe:
-            pipe.hsetnx(key("fleet"), "format_version", FORMAT_VERSION)
-            pipe.hsetnx(key("fleet"), "id", uuid.uuid4().hex)
-            pipe.hget(key("fleet"), "format_version")
-            *_, stored = await pipe.execute()
-    if int(stored) > FORMAT_VERSION:
+    return redis.asyncio.Redis.from_pool(connections)
+
+
+async def connect(url: str) -> Database:
+    """Open a fleet's data, marking an empty Redis as a new fleet's."""
+    database = open_unchecked(url)
+    try:
+        with reachable():
+            await database.eval(MARK_IF_NEW, 1, key("fleet"), FORMAT_VERSION, uuid.uuid4().hex)
+            await fleet_id(database)
+    except BaseException:
         await database.aclose()
-        raise ConfigurationError(
-            f"The catalog is in format {stored}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade lorafleet."
-        )
+        raise
     return database
+
+
+async def fleet_id(database: Database) -> str:
+    """Refuses data that this release must not touch."""
+    if not (fleet := await database.hgetall(key("fleet"))):
+        raise ConfigurationError("This Redis holds no fleet. Check `redis_url` or --data-dir.")
+    check_format("The catalog", int(fleet.get("format_version", 0)))
+    if "restoring" in fleet:
+        raise ConfigurationError(
+            "A restore into this Redis has not finished, so the catalog is not whole. Wait for "
+            "it, or run `lorafleet restore` again."
+        )
+    return str(fleet["id"])
+
+
+def check_format(what: str, found: int) -> None:
+    if found > FORMAT_VERSION:
+        raise ConfigurationError(
+            f"{what} is in format {found}, and this release reads up to {FORMAT_VERSION}. Nothing "
+            "was changed. Upgrade lorafleet."
+        )
+    if found < FORMAT_VERSION:
+        raise ConfigurationError(
+            f"{what} is in format {found}, from before the first release, and cannot be read. "
+            "Nothing was changed. Start with empty storage, and push the adapters again."
+        )
 
 
 async def transaction(

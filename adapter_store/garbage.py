@@ -1,22 +1,22 @@
-"""Which of tenants' blobs may be deleted. Each is known here as TENANT/DIGEST.
+"""Which blobs may be deleted. A tenant's is known here as TENANT/DIGEST, an upload as /uploads/ID.
 
 blobs         hash: blob -> how many versions name it
 garbage       sorted set: blob -> when it may go, if no version names it by then
-collecting    sorted set: blob -> when another collector may take over its deletion
+collecting    sorted set: blob -> when its deletion can no longer be under way
 collected     how many have been deleted, which replicas watch
+renewing      since when holds have been renewed without a gap, expiring
 
-Only a blob that was put in `garbage` is ever deleted, so an empty Redis costs no blob.
+Only a blob that was put in `garbage` is ever deleted, and `collector.py` does that.
 """
 
 import asyncio
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import redis
 
-from adapter_store.blobs import Blobs, tenant_area
 from adapter_store.database import NOW, Database, key
 from adapter_store.records import Content
 from lorafleet.errors import UnavailableError
@@ -26,20 +26,23 @@ logger = logging.getLogger(__name__)
 PERIOD_S = 1
 GRACE_S = 10  # well above a gateway's memory of a name, and the gap between two renewals
 LEASE_S = 60  # for a commit or a deletion that is under way
-BATCH = 100
+GAP_S = GRACE_S // 2  # without a renewal, after which holds may have lapsed
 
-KEYS = (key("blobs"), key("garbage"), key("collecting"))
-PRELUDE = f"{NOW} local names, garbage, collecting = KEYS[1], KEYS[2], KEYS[3]"
+KEYS = (key("blobs"), key("garbage"), key("collecting"), key("renewing"))
+PRELUDE = f"{NOW} local names, garbage, collecting, renewing = unpack(KEYS)"
 
 RESERVE = f"""{PRELUDE}
 for i = 2, #ARGV do
-    if redis.call('ZSCORE', collecting, ARGV[i]) then return 0 end
+    if tonumber(redis.call('ZSCORE', collecting, ARGV[i]) or 0) > now then return 0 end
+    redis.call('ZREM', collecting, ARGV[i])
     redis.call('ZADD', garbage, 'GT', now + ARGV[1], ARGV[i])
 end
 return 1
 """
 RENEW = f"""{PRELUDE}
 for i = 2, #ARGV do redis.call('ZADD', garbage, 'XX', 'GT', now + ARGV[1], ARGV[i]) end
+redis.call('SET', renewing, now, 'NX')
+redis.call('EXPIRE', renewing, {GAP_S})
 """
 SECURE = f"""{PRELUDE}
 for i = 2, #ARGV do
@@ -51,7 +54,7 @@ end
 return 1
 """
 COUNT_NAMES = f"""{PRELUDE}
-local stored_bytes, grace_s, step = KEYS[4], ARGV[1], tonumber(ARGV[2])
+local stored_bytes, grace_s, step = KEYS[5], ARGV[1], tonumber(ARGV[2])
 for i = 3, #ARGV, 2 do
     local blob, size = ARGV[i], ARGV[i + 1]
     local count = redis.call('HINCRBY', names, blob, step)
@@ -64,30 +67,26 @@ for i = 3, #ARGV, 2 do
     end
 end
 """
-CLAIM = f"""{PRELUDE}
-local function due(set) return redis.call('ZRANGE', set, 0, now, 'BYSCORE', 'LIMIT', 0, ARGV[2]) end
-for _, blob in ipairs(due(garbage)) do
-    redis.call('ZREM', garbage, blob)
-    if not redis.call('HGET', names, blob) then redis.call('ZADD', collecting, 0, blob) end
-end
-local claimed = due(collecting)
-for _, blob in ipairs(claimed) do redis.call('ZADD', collecting, now + ARGV[1], blob) end
-return claimed
-"""
 
 
 class Garbage:
-    """One process's part: it holds the blobs that it needs, and may delete those nobody does."""
+    """One process's part: it holds the blobs that it needs."""
 
     def __init__(self, database: Database, grace_s: float = GRACE_S) -> None:
         self._database = database
         self._grace_s = grace_s
         self._held: Counter[str] = Counter()
 
-    @contextmanager
-    def holding(self, tenant: str, digests: Iterable[str]) -> Iterator[None]:
+    def holding(self, tenant: str, digests: Iterable[str]) -> AbstractContextManager[None]:
         """Keeps blobs, even if their versions are deleted, while `keep_renewing` runs."""
-        blobs = _blobs(tenant, digests)
+        return self._holding(_blobs(tenant, digests))
+
+    def holding_upload(self, area: str) -> AbstractContextManager[None]:
+        """It needs no reserving, since the collector finds uploads in the store."""
+        return self._holding([f"/{area}"])
+
+    @contextmanager
+    def _holding(self, blobs: list[str]) -> Iterator[None]:
         self._held.update(blobs)
         try:
             yield
@@ -101,26 +100,13 @@ class Garbage:
         """Before storing blobs, so that they go again unless a version comes to name them."""
         blobs = _blobs(tenant, digests)
         for _ in range(2 * LEASE_S):
-            if await _run(self._database, RESERVE, self._grace_s, *blobs):
+            if await run(self._database, RESERVE, self._grace_s, *blobs):
                 return
             await asyncio.sleep(PERIOD_S)
         raise UnavailableError("An earlier copy of these files is being deleted. Try again later.")
 
     async def renew(self) -> None:
-        if self._held and await self._database.exists(key("garbage")):
-            await _run(self._database, RENEW, self._grace_s, *self._held)
-
-    async def collect(self, store: Blobs) -> int:
-        """Deletes some of what is due, and returns how many."""
-        claimed = await _run(self._database, CLAIM, LEASE_S, BATCH)
-        # Past its lease, a deletion could meet a blob that has been stored anew.
-        async with asyncio.timeout(LEASE_S / 2):
-            for blob in claimed:
-                tenant, digest = blob.split("/")
-                await store.delete(tenant_area(tenant), [digest])
-                async with self._database.pipeline() as pipe:
-                    await pipe.zrem(key("collecting"), blob).incr(key("collected")).execute()
-        return len(claimed)
+        await run(self._database, RENEW, self._grace_s, *self._held)
 
     async def keep_renewing(self) -> None:
         while True:
@@ -128,15 +114,6 @@ class Garbage:
                 await self.renew()
             except redis.RedisError as error:
                 logger.warning("Could not renew the hold on blobs in use: %s", error)
-            await asyncio.sleep(PERIOD_S)
-
-    async def keep_collecting(self, store: Blobs) -> None:
-        while True:
-            try:
-                while await self.collect(store):
-                    pass
-            except (redis.RedisError, UnavailableError, TimeoutError) as error:
-                logger.warning("Could not delete unused blobs, and will try again: %r", error)
             await asyncio.sleep(PERIOD_S)
 
     async def num_collected(self) -> int:
@@ -149,7 +126,10 @@ class Garbage:
             return []
         async with self._database.pipeline() as pipe:
             pipe.hmget(key("blobs"), blobs).zmscore(key("garbage"), blobs)
-            found = zip(blobs, *await pipe.execute(), strict=True)
+            *listed, has_collected = await pipe.exists(key("collected")).execute()
+        if not has_collected:  # a Redis that has lost its data knows of no blob either
+            return []
+        found = zip(blobs, *listed, strict=True)
         gone = {blob for blob, count, due in found if count is None and due is None}
         return [each for each in contents if gone.intersection(_blobs(each.tenant, each.parts))]
 
@@ -161,7 +141,7 @@ async def unnamed(database: Database, tenant: str, digests: Collection[str]) -> 
 
 async def secure(database: Database, tenant: str, digests: Iterable[str]) -> None:
     """Just before a version names blobs: they are still there, and stay until it does."""
-    if not await _run(database, SECURE, LEASE_S, *_blobs(tenant, digests)):
+    if not await run(database, SECURE, LEASE_S, *_blobs(tenant, digests)):
         raise UnavailableError("The fleet stalled, and dropped this push's files. Push it again.")
 
 
@@ -176,5 +156,5 @@ def _blobs(tenant: str, digests: Iterable[str]) -> list[str]:
     return [f"{tenant}/{digest}" for digest in digests]
 
 
-async def _run(database: Database, script: str, *arguments: object) -> Database:
+async def run(database: Database, script: str, *arguments: object) -> Database:
     return await database.eval(script, len(KEYS), *KEYS, *arguments)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from adapter_store import audit, garbage
 from adapter_store.aliases import write_alias
 from adapter_store.catalog import ALIASES, Adapter, Catalog, adapter_key
 from adapter_store.database import Database, key, transaction
+from adapter_store.keys import Grant, Keys
 from adapter_store.names import DEFAULT_ALIAS, FullName, Reference
 from adapter_store.records import Alias, Content, Origin, Version
 from adapter_store.tenants import Tenants, tenant_key
-from lorafleet.errors import QuotaExceededError
+from lorafleet.errors import AuthenticationError, QuotaExceededError, TenantSuspendedError
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,20 @@ class Versions:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def add(self, name: str, staged: Staged, actor: str, promote: bool = True) -> Version:
-        """Makes no new version if an old one has the same digest."""
+    async def add(
+        self,
+        name: str,
+        staged: Staged,
+        actor: str,
+        promote: bool = True,
+        grant: Grant | None = None,
+    ) -> Version:
+        """Makes no new version if an old one has the same digest. `grant` must still stand."""
         tenant = staged.content.tenant
         last_numbers = key("tenant", tenant, "last_numbers")
 
         async def add(pipe: Database) -> Version:
-            version = known = await _with_the_same_content(pipe, name, staged.content)
-            await Versions(pipe).check_room(tenant, name, {} if known else staged.blobs)
+            version = known = await Versions(pipe).check(name, staged, grant)
             aliases = await Catalog(pipe).aliases(tenant, name)
             if version is None:
                 await garbage.secure(pipe, tenant, staged.blobs)
@@ -50,7 +58,15 @@ class Versions:
 
         counts = (key("tenant", tenant, "adapters"), key("tenant", tenant, "stored_bytes"))
         watched = (tenant_key(tenant), adapter_key(tenant, name), last_numbers, *counts)
-        return await transaction(self._database, add, *watched)
+        return await transaction(self._database, add, *watched, key("tenant", tenant, "keys"))
+
+    async def check(self, name: str, staged: Staged, grant: Grant | None) -> Version | None:
+        """Refuses what `add` would. Returns the version that already has this content."""
+        if grant:
+            await _check_standing(self._database, grant)
+        known = await _with_the_same_content(self._database, name, staged.content)
+        await self.check_room(staged.content.tenant, name, {} if known else staged.blobs)
+        return known
 
     async def check_room(self, tenant: str, name: str, blobs: dict[str, int]) -> None:
         """For these blobs under this name, within the tenant's quotas."""
@@ -104,6 +120,23 @@ class Versions:
             return adapter is not None
 
         return await transaction(self._database, delete, adapter_key(tenant, name))
+
+
+async def _check_standing(database: Database, grant: Grant) -> None:
+    """A push may end an hour after its key was accepted."""
+    keys = Keys(database)
+    key_hash = await keys.hash_of(grant.tenant, grant.id)
+    has_expired = grant.expires and grant.expires <= datetime.now(UTC)
+    if has_expired or not key_hash or await keys.grant(key_hash) != grant:
+        raise AuthenticationError(
+            "The API key was revoked or expired during the push, so no version was added. Push "
+            "again with another key."
+        )
+    if (await Tenants(database).living(grant.tenant)).state == "suspended":
+        raise TenantSuspendedError(
+            f"The tenant {grant.tenant} was suspended during the push, so no version was added. "
+            "Ask the operator."
+        )
 
 
 async def _with_the_same_content(pipe: Database, name: str, content: Content) -> Version | None:

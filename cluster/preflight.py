@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from adapter_store import custody
 from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.database import Database
@@ -10,8 +11,8 @@ from adapter_store.records import Version
 from adapter_store.tenants import Tenants
 from cluster.config import FleetConfig
 from deployments import tensor_parallel
-from deployments.settings import BaseSource, Pool
-from lorafleet.errors import ConfigurationError
+from deployments.settings import BaseSource, Pool, Storage
+from lorafleet.errors import ConfigurationError, UnavailableError
 
 
 async def check(config: FleetConfig, store: Database, say: Callable[[str], None]) -> set[str]:
@@ -36,6 +37,14 @@ async def check(config: FleetConfig, store: Database, say: Callable[[str], None]
         say("These adapters stay stored, but this configuration does not serve them:")
         say("\n".join(f"  {version.full_name}  {reason}" for version, reason in stranded))
     return {version.content.base for version, _ in stranded} - set(sources)
+
+
+async def check_custody(store: Database, storage: Storage, say: Callable[[str], None]) -> None:
+    """Marks a new blob store as this fleet's. A fleet can serve while its deletions are paused."""
+    try:
+        await custody.confirm(store, storage.open_blobs())
+    except (custody.PausedError, UnavailableError) as error:
+        say(str(error))
 
 
 def _why_stranded(version: Version, source: BaseSource | None) -> str | None:

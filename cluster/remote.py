@@ -63,6 +63,7 @@ async def _check(
     async with await database.connect(storage.redis_url) as store:
         if not (await store.info("persistence")).get("aof_enabled"):
             say("Redis has no append-only file, so a crash may lose pushes. Set `appendonly yes`.")
+        await preflight.check_custody(store, storage, say)
         current = await Keys(store).hash_of(DEFAULT_TENANT, FIRST_KEY)
         if not admin_key.configured() and current not in (None, key_hash):
             raise ConfigurationError(

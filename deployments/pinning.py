@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from adapter_store.base_files import fingerprint, locate
@@ -9,7 +10,7 @@ from adapter_store.blobs import BASES, Blobs
 from adapter_store.catalog import Catalog
 from adapter_store.records import Base
 from deployments.settings import BaseSource
-from lorafleet.errors import ConfigurationError
+from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
 
 
 def download(source: BaseSource, pinned: Base | None, token: str | None) -> tuple[Path, str | None]:
@@ -30,7 +31,19 @@ async def open_base(
             "to, so its adapters would answer wrongly. Restore the old weights, or serve the new "
             "ones under another `id`."
         )
+    if await _is_spoilt(pinned.text.tokenizer, blobs):  # no push would bring it back
+        await _describe(source.id, folder, commit, found, blobs)
     return pinned, folder
+
+
+async def _is_spoilt(tokenizer: str, blobs: Blobs) -> bool:
+    try:
+        with suppress(UnavailableError):  # a replica can serve the base without the store
+            async for _ in blobs.stream(BASES, tokenizer):
+                pass
+    except CorruptDataError:
+        return True
+    return False
 
 
 async def _describe(

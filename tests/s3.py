@@ -34,7 +34,7 @@ def running_s3(folder):
 
     def takes_a_file():
         with suppress(BaseError, OSError):
-            return obstore.put(bucket(options), "probe", b"")  # which also makes the bucket
+            return obstore.put(bucket(options), "probe", bytes(1 << 20))  # makes bucket and volumes
 
     with (
         (folder / "log").open("w") as log,

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from adapter_store.audit import AuditLog
 from adapter_store.blobs import Blobs
 from adapter_store.catalog import Catalog
+from adapter_store.collector import Collector
 from adapter_store.database import Database
 from adapter_store.garbage import Garbage
 from adapter_store.keys import Keys
@@ -96,7 +97,7 @@ def assemble(
         limiter.keep_settling,
         meter.keep_flushing,
         garbage.keep_renewing,
-        partial(garbage.keep_collecting, blobs),
+        Collector(store, blobs).keep_collecting,
     )
     app = OpenAiApi(auth, directory, inference, partial(_why_not_ready, contact, dispatcher)).app
     last_steps = (meter.try_to_flush, pushes.states.drain, codecs.close)

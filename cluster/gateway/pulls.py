@@ -1,17 +1,15 @@
 """Streams a version as files, which intake writes in the format that was asked for."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.blobs import Blobs, new_upload_area, tenant_area
 from adapter_store.garbage import Garbage
 from adapter_store.records import Version
 from cluster.gateway.directory import Directory
-from deployments.intake.orders import Uploaded
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import PullFormat
 
@@ -52,14 +50,10 @@ class Pulls:
             yield tenant_area(version.content.tenant), version.origin.files
             return
         base = await self._directory.base(version.content.base)
-        exporting = asyncio.ensure_future(self._intake.export.remote(version, base, format))
-        try:
-            export = await asyncio.shield(exporting)
-            yield export.area, export.files
-        finally:
-            await asyncio.shield(self._discard(exporting))
-
-    async def _discard(self, exporting: Awaitable[Uploaded]) -> None:
-        with suppress(Exception):  # its caller has been told, or has gone
-            export = await exporting
-            await self._blobs.delete(export.area, export.files.values())
+        area = new_upload_area()
+        with self._garbage.holding_upload(area):
+            files = await self._intake.export.remote(version, base, format, area)
+            try:
+                yield area, files
+            finally:
+                await self._blobs.discard(area, files.values())

@@ -1,6 +1,7 @@
 """Runs a push to its end and records how that went, whether or not its caller stays."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ from adapter_store.catalog import Catalog
 from adapter_store.records import Push, Version
 from cluster.gateway.failures import for_the_caller
 from lorafleet.errors import LorafleetError
+
+logger = logging.getLogger(__name__)
 
 RUNNING_KEPT_S = 30  # unless renewed, so that "running" does not outlast a gateway's death
 
@@ -22,11 +25,16 @@ class PushStates:
     async def run(self, tenant: str, name: str, work: Callable[[], Awaitable[Version]]) -> Version:
         task = asyncio.create_task(self._recorded(tenant, name, work))
         self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        task.add_done_callback(self._forget)
         return await asyncio.shield(task)
 
     async def drain(self) -> None:
         await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _forget(self, task: asyncio.Task[Version]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it, if the caller has left
 
     async def _recorded(
         self, tenant: str, name: str, work: Callable[[], Awaitable[Version]]
@@ -37,13 +45,19 @@ class PushStates:
             with for_the_caller():
                 version = await work()
         except LorafleetError as error:
-            await self._catalog.note_push(tenant, Push(name=name, state="failed", error=str(error)))
+            await self._note_ending(tenant, Push(name=name, state="failed", error=str(error)))
             raise
         finally:
             renewing.cancel()
-        ending = Push(name=name, state="succeeded", version=version.number)
-        await self._catalog.note_push(tenant, ending)
+        await self._note_ending(tenant, Push(name=name, state="succeeded", version=version.number))
         return version
+
+    async def _note_ending(self, tenant: str, push: Push) -> None:
+        """The outcome stands even if it cannot be noted. Then "running" just lapses."""
+        try:
+            await self._catalog.note_push(tenant, push)
+        except redis.RedisError as error:
+            logger.warning("Could not note that a push to %s %s: %s", push.name, push.state, error)
 
     async def _keep_renewing(self, tenant: str, name: str) -> None:
         while True:

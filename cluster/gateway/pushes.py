@@ -1,12 +1,11 @@
 """Pushes and merges: checks them, has intake store their blobs, and releases the result."""
 
-import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from adapter_store.blobs import Blobs, upload_area
+from adapter_store.blobs import Blobs, new_upload_area
 from adapter_store.catalog import Catalog
 from adapter_store.garbage import Garbage
 from adapter_store.keys import Grant
@@ -14,15 +13,14 @@ from adapter_store.mixing import plan
 from adapter_store.mixing.recipe import Recipe
 from adapter_store.names import check_name, quoted
 from adapter_store.records import Version
-from cluster.gateway import upload
 from cluster.gateway.directory import Directory
 from cluster.gateway.push_states import PushStates
 from cluster.gateway.releases import Releases
 from cluster.gateway.request import ScaledAdapter
+from cluster.gateway.upload import Uploads
 from deployments.intake import listing
 from deployments.intake.orders import Destination, Remote, Uploaded
 from deployments.settings import BaseSource
-from deployments.turns import Turns
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
 
@@ -41,10 +39,9 @@ class Pushes:
         self._directory = directory
         self._catalog = catalog
         self._releases = releases
-        self._blobs = blobs
         self._garbage = garbage
         self._intake: Any = intake
-        self._uploads = Turns(in_all=32, for_each=4)  # each is spooled on this disk
+        self._uploads = Uploads(blobs)
 
     async def push(
         self, grant: Grant, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest]
@@ -53,10 +50,13 @@ class Pushes:
             raise InvalidRequestError("A push begins with a header that has either files or a uri.")
         await self._check_name(grant, header.name)
         to = await self._destination(grant.tenant, header.name, header.base)
-        source = await self._receive(grant.tenant, header, chunks)
+        area = new_upload_area()
+        with self._garbage.holding_upload(area):
+            source = await self._receive(grant.tenant, header, chunks, area)
 
         async def push() -> Version:
-            staged = await self._intake.push.remote(to, source)
+            with self._garbage.holding_upload(area):
+                staged = await self._intake.push.remote(to, source)
             return await self._releases.add(grant, header.name, staged, not header.no_promote)
 
         return await self.states.run(grant.tenant, header.name, push)
@@ -86,15 +86,13 @@ class Pushes:
         return await self.states.run(grant.tenant, name, merge), relative_error
 
     async def _receive(
-        self, tenant: str, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest]
+        self, tenant: str, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest], area: str
     ) -> Remote | Uploaded:
         if header.uri:
             allowed = (await self._directory.tenant(tenant)).sources
             return Remote(header.uri, allowed, header.hub_token or None)
         listing.check([(file.path, file.size_bytes) for file in header.files])
-        area = upload_area(uuid.uuid4().hex)
-        async with self._uploads.take(tenant):
-            return Uploaded(area, await upload.receive(header.files, chunks, self._blobs, area))
+        return Uploaded(area, await self._uploads.receive(tenant, header.files, chunks, area))
 
     async def _check_name(self, grant: Grant, name: str) -> None:
         if self._directory.find_base(check_name(name)):

@@ -36,8 +36,9 @@ class Releases:
     async def add(self, grant: Grant, name: str, staged: Staged, promote: bool) -> Version:
         with self._garbage.holding(grant.tenant, staged.blobs):
             if promote:
+                await self._versions.check(name, staged, grant)  # warming evicts others' adapters
                 await self._prepare(grant.tenant, Reference(name), [staged.content])
-            version = await self._versions.add(name, staged, grant.actor, promote)
+            version = await self._versions.add(name, staged, grant.actor, promote, grant)
         self._directory.forget()
         return version
 

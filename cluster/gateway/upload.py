@@ -1,47 +1,103 @@
 """Receives a push's files, and leaves them in the blob store for intake."""
 
 import asyncio
-import tempfile
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from adapter_store.blobs import Blobs
 from adapter_store.names import quoted
-from lorafleet.errors import AdapterRefusedError, DeadlineExceededError, InvalidRequestError
-from lorafleet.v1.adapters_pb2 import PushAdapterRequest, UploadedFile
+from adapter_store.scratch import clear_abandoned, needing_room, scratch_folder
+from deployments.turns import Turns
+from lorafleet.errors import (
+    AdapterRefusedError,
+    DeadlineExceededError,
+    InvalidRequestError,
+    OverloadedError,
+)
+from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader, UploadedFile
 
 TIME_LIMIT_S = 3600
+IDLE_S = 30
+MIN_BYTES_PER_S = 64 << 10
+MAX_OPEN = 64  # for each tenant, with those that wait for a turn: gRPC buffers for each
 
 
-async def receive(
-    files: Sequence[UploadedFile],
-    messages: AsyncIterator[PushAdapterRequest],
-    blobs: Blobs,
-    area: str,
-) -> dict[str, str]:
-    """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
-    with tempfile.TemporaryDirectory(prefix="lorafleet-upload-") as scratch:
-        copies = {file.path: Path(scratch, str(index)) for index, file in enumerate(files)}
+class Uploads:
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
+        self._turns = Turns(in_all=32, for_each=4)  # each is spooled on this disk
+        self._open: Counter[str] = Counter()
+        clear_abandoned()
+
+    async def receive(
+        self,
+        tenant: str,
+        files: Sequence[UploadedFile],
+        messages: AsyncIterator[PushAdapterRequest],
+        area: str,
+    ) -> dict[str, str]:
+        """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
+        if self._open[tenant] >= MAX_OPEN:
+            raise OverloadedError(
+                f"This tenant has {MAX_OPEN} uploads open. Push again when some have ended.",
+                retry_after=IDLE_S,
+            )
+        self._open[tenant] += 1
         try:
-            async with asyncio.timeout(TIME_LIMIT_S):
-                for file in files:
-                    await _receive_file(file, messages, copies[file.path])
-                async for message in messages:
-                    if message.chunk:
-                        raise InvalidRequestError("The upload has more bytes than it listed.")
-        except TimeoutError:
+            async with self._turns.take(tenant):
+                with needing_room("the upload"), scratch_folder() as spool:
+                    copies = await _spool(files, _Paced(messages), spool)
+                    return {path: await self._blobs.put(area, c) for path, c in copies.items()}
+        finally:
+            self._open -= Counter([tenant])
+
+
+async def header_of(messages: AsyncIterator[PushAdapterRequest]) -> PushHeader:
+    return (await _Paced(messages).next() or PushAdapterRequest()).header
+
+
+class _Paced:
+    """Waiting spends an allowance of time, and bytes earn it back. Our own delays cost nothing."""
+
+    def __init__(self, messages: AsyncIterator[PushAdapterRequest]) -> None:
+        self._messages = messages
+        self._allowance_s: float = IDLE_S
+        self._end = time.monotonic() + TIME_LIMIT_S
+
+    async def next(self) -> PushAdapterRequest | None:
+        if (start := time.monotonic()) > self._end:
             raise DeadlineExceededError(
                 f"The upload took over {TIME_LIMIT_S} s. Push it from the hub or from a bucket."
+            )
+        try:
+            async with asyncio.timeout(self._allowance_s):
+                message = await anext(self._messages, None)
+        except TimeoutError:
+            raise DeadlineExceededError(
+                f"The upload stalled: it fell {IDLE_S} s behind the least rate of "
+                f"{MIN_BYTES_PER_S >> 10} KiB/s. Push it again, or from the hub or a bucket."
             ) from None
-        return {path: await blobs.put(area, copy) for path, copy in copies.items()}
+        earned_s = len(message.chunk) / MIN_BYTES_PER_S if message else 0
+        self._allowance_s = min(self._allowance_s + earned_s - (time.monotonic() - start), IDLE_S)
+        return message
 
 
-async def _receive_file(
-    file: UploadedFile, messages: AsyncIterator[PushAdapterRequest], copy: Path
-) -> None:
+async def _spool(files: Sequence[UploadedFile], messages: _Paced, spool: Path) -> dict[str, Path]:
+    copies = {file.path: spool / str(index) for index, file in enumerate(files)}
+    for file in files:
+        await _receive_file(file, messages, copies[file.path])
+    while (message := await messages.next()) is not None:
+        if message.chunk:
+            raise InvalidRequestError("The upload has more bytes than it listed.")
+    return copies
+
+
+async def _receive_file(file: UploadedFile, messages: _Paced, copy: Path) -> None:
     with copy.open("wb") as output:
         while output.tell() < file.size_bytes:
-            message = await anext(messages, None)
+            message = await messages.next()
             if message is None:
                 raise AdapterRefusedError(
                     f"The upload is truncated: it ended after {output.tell():,} of the "

@@ -2,11 +2,9 @@
 
 import asyncio
 import signal
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from types import FrameType
 
 from adapter_store import database
@@ -16,8 +14,8 @@ from adapter_store.records import Base
 from cluster import admin_key, preflight
 from cluster.config import FleetConfig
 from cluster.local import machine
+from cluster.local.data_folder import DataFolder
 from cluster.local.ray_cluster import running_ray, silence_ray
-from cluster.local.redis_server import find_redis, running_redis
 from deployments.pinning import download
 from deployments.settings import Storage
 
@@ -30,16 +28,16 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
     if config.tls:
         config.tls.check()
     config = machine.share_cores(config)
-    folder = config.data_dir.expanduser().resolve()
+    folder = DataFolder(config)
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        stack.enter_context(machine.locked(folder))
+        stack.enter_context(folder.locked())
         _check_and_download(config, folder, say)
-        key, key_hint = admin_key.choose(folder, config.grpc_port)
+        key, key_hint = admin_key.choose(folder.path, config.grpc_port)
 
-        say(f"Starting {_describe(config)}, with data in {folder}")
+        say(f"Starting {_describe(config)}, with data in {folder.path}")
         _stop_on_signals()
-        scratch, storage = stack.enter_context(_open_storage(config, folder))
+        scratch, storage = stack.enter_context(folder.opened())
         home = silence_ray(scratch)
         from cluster.deploy import deploy, flush_usage  # imports Ray, so only now
 
@@ -54,31 +52,19 @@ def run(config: FleetConfig, say: Callable[[str], None]) -> None:
             time.sleep(0.2)
 
 
-@contextmanager
-def _open_storage(config: FleetConfig, folder: Path) -> Iterator[tuple[Path, Storage]]:
-    """Gives a scratch folder too."""
-    # Under /tmp whatever TMPDIR says, since a socket's path may be only about 100 bytes long.
-    with (
-        tempfile.TemporaryDirectory(prefix="lf-", dir="/tmp") as scratch,
-        nullcontext(config.redis_url)
-        if config.redis_url
-        else running_redis(find_redis(), folder / "redis", Path(scratch, "redis.sock")) as url,
-    ):
-        blob_store = config.blob_store or str(folder / "blobs")
-        cache_dir = (config.cache_dir or folder / "cache").expanduser().resolve()
-        yield Path(scratch), Storage(url, blob_store, config.blob_options, cache_dir)
-
-
-def _check_and_download(config: FleetConfig, folder: Path, say: Callable[[str], None]) -> None:
+def _check_and_download(
+    config: FleetConfig, folder: DataFolder, say: Callable[[str], None]
+) -> None:
     """Replicas would download their bases themselves, but here the user sees the progress."""
 
-    async def check_and_read_pins(redis_url: str) -> list[Base | None]:
-        async with await database.connect(redis_url) as store:
+    async def check_and_read_pins(storage: Storage) -> list[Base | None]:
+        async with await database.connect(storage.redis_url) as store:
+            await preflight.check_custody(store, storage, say)
             await preflight.check(config, store, say)
             return [await Catalog(store).base(source.id) for source in config.bases]
 
-    with _open_storage(config, folder) as (_, storage):
-        pins = asyncio.run(check_and_read_pins(storage.redis_url))
+    with folder.opened() as (_, storage):
+        pins = asyncio.run(check_and_read_pins(storage))
     # A download's threads cannot be interrupted. Nothing else is running, so Ctrl-C may just kill.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for source, pinned in zip(config.bases, pins, strict=True):

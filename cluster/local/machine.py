@@ -1,37 +1,15 @@
-"""What a local fleet takes of this machine: a folder, two ports, cores and devices."""
+"""What a local fleet takes of this machine: two ports, cores and devices."""
 
-import fcntl
 import os
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 
 import psutil
 
 from cluster.config import FleetConfig
 from deployments.hardware import HARDWARE
 from lorafleet.errors import ConfigurationError
-
-
-@contextmanager
-def locked(data_dir: Path) -> Iterator[None]:
-    try:
-        data_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-        lock = (data_dir / "lock").open("w")
-    except OSError as error:
-        raise ConfigurationError(
-            f"Cannot write to {data_dir}: {error.strerror}. Choose another --data-dir."
-        ) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigurationError(
-                f"Another fleet is using {data_dir}. Stop it, or choose another --data-dir."
-            ) from None
-        yield
 
 
 def require_free_ports(config: FleetConfig) -> None:

@@ -49,6 +49,7 @@ def running_redis(program: str, folder: Path, socket: Path) -> Iterator[str]:
         "dir": folder,
         "appendonly": "yes",
         "appendfsync": "always",  # an acknowledged push is on disk
+        "aof-use-rdb-preamble": "no",  # an older Redis, or Valkey, may not read a newer RDB
         "save": "",
     }
     options = [word for name, value in settings.items() for word in (f"--{name}", str(value))]

@@ -12,8 +12,10 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
-from adapter_store.blobs import open_store
+from adapter_store import transfers
 from adapter_store.names import quoted
+from adapter_store.scratch import needing_room
+from adapter_store.transfers import open_store, promptly
 from deployments.intake import listing
 from deployments.intake.capped import TIME_LIMIT_S
 from lorafleet.errors import (
@@ -99,25 +101,26 @@ def _is_under(uri: str, prefix: str) -> bool:
 async def _list(store: ObjectStore, source: Location) -> dict[str, int]:
     """A single object comes alone, since its neighbours may lie outside the tenant's prefix."""
     sizes: dict[str, int] = {}
-    async for page in obstore.list(store, source.path or None, chunk_size=1000):
-        sizes |= {meta["path"]: meta["size"] for meta in page if meta["path"] != source.path}
+    async for page in transfers.sizes(store, source.path or None):
+        sizes |= {path: size for path, size in page.items() if path != source.path}
         if len(sizes) > MAX_LISTED:
             raise AdapterRefusedError(
                 f"{source} has over {MAX_LISTED:,} objects. Name the adapter's own folder."
             )
     if not sizes and source.path:
         with suppress(FileNotFoundError):
-            sizes[source.path] = (await obstore.head_async(store, source.path))["size"]
+            sizes[source.path] = (await promptly(obstore.head_async(store, source.path)))["size"]
     if not sizes:
         raise AdapterRefusedError(f"There is nothing at {source}. Check the spelling.")
     return sizes
 
 
 async def _copy(store: ObjectStore, path: str, size: int, file: Path) -> None:
-    response = await obstore.get_async(store, path)
+    response = await promptly(obstore.get_async(store, path))
     if response.meta["size"] != size:  # the limits were checked against the listing
         raise AdapterRefusedError(f"{quoted(path)} changed during the push. Push it again.")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("wb") as output:
-        async for chunk in response:
-            await asyncio.to_thread(output.write, chunk)
+    with needing_room("the download"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("wb") as output:
+            async for chunk in transfers.chunks(response):
+                await asyncio.to_thread(output.write, chunk)

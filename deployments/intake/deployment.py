@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
-import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from adapter_store import database
-from adapter_store.blobs import BASES, digest_of, tenant_area, upload_area
+from adapter_store.blobs import BASES, digest_of, tenant_area
 from adapter_store.capabilities import why_none
 from adapter_store.catalog import Catalog
 from adapter_store.garbage import Garbage
 from adapter_store.mixing import plan
 from adapter_store.mixing.recipe import Recipe
 from adapter_store.records import Base, Content, Origin, Version
+from adapter_store.scratch import clear_abandoned, needing_room, scratch_folder
 from adapter_store.versions import Staged
 from deployments.intake import bucket, capped
 from deployments.intake.base_folders import BaseFolders
@@ -42,18 +41,16 @@ class Intake:
         self._buckets = bucket.Buckets(storage.blob_store, storage.blob_options)
         self._bases = BaseFolders(sources, Catalog(store), self._blobs)
         self._turns = Turns(JOBS_AT_ONCE, JOBS_FOR_A_TENANT)
+        clear_abandoned()
         logging.getLogger("ray.serve").addFilter(_concerns_the_operator)
 
     async def push(self, to: Destination, source: Uploaded | Remote) -> Staged:
-        async def push() -> Staged:
-            try:
-                async with self._scratch(to.tenant) as scratch:
-                    return await self._take_in(to, source, scratch)
-            finally:
-                if isinstance(source, Uploaded):
-                    await self._blobs.delete(source.area, source.files.values())
-
-        return await asyncio.shield(push())
+        try:
+            async with self._scratch(to.tenant) as scratch:
+                return await self._take_in(to, source, scratch)
+        finally:
+            if isinstance(source, Uploaded):
+                await self._blobs.discard(source.area, source.files.values())
 
     async def merge(
         self, to: Destination, terms: Sequence[plan.Term], recipe: Recipe
@@ -75,9 +72,10 @@ class Intake:
         return Staged(content, origin, blobs), result.relative_error
 
     async def export(
-        self, version: Version, base: Base, format: Literal["peft", "gguf", "litert"]
-    ) -> Uploaded:
-        content, area = version.content, upload_area(uuid.uuid4().hex)
+        self, version: Version, base: Base, format: Literal["peft", "gguf", "litert"], area: str
+    ) -> dict[str, str]:
+        """Leaves the files in that area of the blob store. Returns each path's digest."""
+        content = version.content
         async with self._scratch(content.tenant) as scratch:
             job = Export(**_on(base, scratch), format=format, folder=scratch / "files")
             await self._blobs.fetch(tenant_area(content.tenant), content.digest, job.adapter)
@@ -85,8 +83,7 @@ class Intake:
             owner = BASES if tokenizer == base.text.tokenizer else tenant_area(content.tenant)
             await self._blobs.fetch(owner, tokenizer, job.tokenizer)
             result = await capped.run(job, partial(self._bases.folder, base.id))
-            files = {path: await self._blobs.put(area, job.folder / path) for path in result.files}
-            return Uploaded(area, files)
+            return {path: await self._blobs.put(area, job.folder / path) for path in result.files}
 
     async def _take_in(self, to: Destination, source: Uploaded | Remote, scratch: Path) -> Staged:
         job = Convert(**_on(to.base, scratch), tenant=to.tenant, folder=scratch / "files")
@@ -125,9 +122,9 @@ class Intake:
     @asynccontextmanager
     async def _scratch(self, tenant: str) -> AsyncIterator[Path]:
         async with self._turns.take(tenant):
-            with tempfile.TemporaryDirectory(prefix="lorafleet-intake-") as scratch:
-                await asyncio.to_thread(Path(scratch, "files").mkdir)
-                yield Path(scratch)
+            with needing_room("intake's work"), scratch_folder() as scratch:
+                (scratch / "files").mkdir()
+                yield scratch
 
 
 def _concerns_the_operator(record: logging.LogRecord) -> bool:

@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
 )
 
 from adapter_store.formats.messages import quoted
+from adapter_store.scratch import needing_room
 from deployments.intake import listing
 from lorafleet.errors import AdapterRefusedError, LorafleetError, UnavailableError
 
@@ -55,7 +56,7 @@ def download(uri: str, folder: Path, token: str | None = None) -> str:
     """Fills the folder with the adapter's files, and returns the URI pinned to their commit."""
     source = parse(uri)
     api = HfApi(token=token or False)  # with None, it would find and use the operator's
-    with _explained_failures(source):
+    with _explained_failures(source), needing_room("the download"):
         info = api.model_info(source.repo, revision=source.revision, timeout=TIMEOUT_S)
         source = replace(source, revision=str(info.sha))
         is_file = any(file.rfilename == source.path for file in info.siblings or ())

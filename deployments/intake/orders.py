@@ -17,7 +17,7 @@ class Destination:
 
 @dataclass(frozen=True)
 class Uploaded:
-    """Files that wait in the blob store. Whoever reads them deletes them."""
+    """Files that wait in the blob store, held by the gateway. Intake deletes them."""
 
     area: str
     files: dict[str, str]  # checked path -> digest

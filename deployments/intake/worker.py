@@ -3,19 +3,21 @@
 import resource
 import signal
 import sys
+import tempfile
 from contextlib import redirect_stdout
 
 from pydantic import TypeAdapter
 
 from adapter_store.base_weights import WeightsNeededError
+from adapter_store.scratch import needing_room
 from deployments.intake.capped import Reply
-from deployments.intake.jobs import Job
+from deployments.intake.jobs import Job, OnBase
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 
 
 def answer(job: Job, memory_limit_bytes: int) -> Reply:
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), needing_room(f"the {job.kind} step"):
             return Reply(result=job.run())
     except WeightsNeededError:
         return Reply(needs_weights=True, error="The base's weights are needed.")
@@ -36,6 +38,8 @@ def main(time_limit_s: int, memory_limit_bytes: int) -> None:
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_DATA, (memory_limit_bytes, memory_limit_bytes))
     job = TypeAdapter[Job](Job).validate_json(sys.stdin.buffer.read())
+    if isinstance(job, OnBase):  # its parent clears that folder, even if this process is killed
+        tempfile.tempdir = str(job.adapter.parent)
     sys.stdout.buffer.write(answer(job, memory_limit_bytes).model_dump_json().encode())
 
 

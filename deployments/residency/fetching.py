@@ -7,6 +7,7 @@ from pathlib import Path
 from adapter_store.blobs import Blobs, tenant_area
 from adapter_store.mixing.exact import write_sum
 from adapter_store.records import Content
+from adapter_store.scratch import needing_room
 
 
 async def fetch(content: Content, blobs: Blobs, on_disk: Mapping[str, Path], file: Path) -> None:
@@ -22,7 +23,8 @@ async def fetch(content: Content, blobs: Blobs, on_disk: Mapping[str, Path], fil
         else:
             await blobs.fetch(area, digest, file.with_name(digest))
     parts = [(file.with_name(digest), scale) for digest, scale in content.mix]
-    await asyncio.to_thread(_sum_and_tidy, parts, file)
+    with needing_room("a mix in a replica's cache"):
+        await asyncio.to_thread(_sum_and_tidy, parts, file)
 
 
 def _sum_and_tidy(parts: list[tuple[Path, float]], file: Path) -> None:

@@ -10,22 +10,34 @@ from pathlib import Path
 
 @contextmanager
 def claim_folder(root: Path) -> Iterator[Path]:
-    """Take and empty the first folder that no live replica holds.
+    """Take the first folder that no live replica holds, and empty all such.
 
     The lock ends with its process, so a killed replica's files go to its successor to clear.
     """
     root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    for lock in root.glob("[0-9]*.lock"):
+        with _emptied(lock.with_suffix("")):
+            pass
     for number in itertools.count():
-        with (root / f"{number}.lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            folder = root / str(number)
+        with _emptied(folder := root / str(number)) as is_ours:
+            if is_ours:
+                folder.mkdir()
+                try:
+                    yield folder
+                finally:
+                    shutil.rmtree(folder, ignore_errors=True)
+                return
+
+
+@contextmanager
+def _emptied(folder: Path) -> Iterator[bool]:
+    """Gives False, and leaves it alone, if a replica holds it."""
+    with folder.with_suffix(".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_free = False
+        else:
+            is_free = True
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                yield folder
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-            return
+        yield is_free

@@ -168,11 +168,14 @@ async def test_the_audit_log_has_each_change_and_nothing_else(store):
         await AuditLog(store).page("t", PageRequest(token="0-0"))
 
 
-async def test_a_newer_format_is_refused_and_left_alone(store, redis_url):
-    await store.hset("lorafleet:fleet", "format_version", 99)
-    with pytest.raises(ConfigurationError, match="format 99"):
+@pytest.mark.parametrize(("found", "remedy"), [(99, "Upgrade"), (1, "push the adapters again")])
+async def test_another_format_is_refused_and_left_alone(store, redis_url, found, remedy):
+    await store.delete("lorafleet:fleet")
+    await store.hset("lorafleet:fleet", "format_version", found)
+    with pytest.raises(ConfigurationError, match=f"format {found}.*{remedy}"):
         await database.connect(redis_url)
-    assert await store.hget("lorafleet:fleet", "format_version") == "99"
+    assert await store.keys() == ["lorafleet:fleet"]
+    assert await store.hgetall("lorafleet:fleet") == {"format_version": str(found)}
 
 
 async def test_an_absent_redis_is_unavailable(tmp_path):

@@ -1,55 +1,23 @@
 """Deleted bytes go, and no others. Time passes by moving deadlines back."""
 
 import asyncio
-import hashlib
 
 import pytest
 
 from adapter_store import garbage as garbage_module
-from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.blobs import new_upload_area
 from adapter_store.garbage import GRACE_S, LEASE_S, Garbage
-from adapter_store.tenants import Tenants
 from adapter_store.versions import Versions
 from adapter_store.warmth import Warmth
 from lorafleet.errors import QuotaExceededError, UnavailableError
-from tests.catalog import ACTOR, add_tenant, staged
-
-
-class World:
-    def __init__(self, store, folder):
-        self.store, self.folder = store, folder
-        self.garbage, self.blobs = Garbage(store), Blobs(str(folder / "blobs"))
-
-    async def stage(self, *texts):
-        sizes = {hashlib.sha256(text.encode()).hexdigest(): len(text) for text in texts}
-        await self.garbage.reserve("t", sizes)
-        for text in texts:
-            (self.folder / "file").write_text(text)
-            await self.blobs.put(tenant_area("t"), self.folder / "file")
-        return staged(next(iter(sizes)), sizes)
-
-    async def push(self, name, *texts):
-        return await Versions(self.store).add(name, await self.stage(*texts), ACTOR)
-
-    async def delete(self, name):
-        await Versions(self.store).delete_adapter("t", name, ACTOR)
-
-    async def left_after(self, seconds):
-        for deadlines in ("lorafleet:garbage", "lorafleet:collecting"):
-            for blob in await self.store.zrange(deadlines, 0, -1):
-                await self.store.zincrby(deadlines, -seconds, blob)
-        await self.garbage.renew()
-        await Garbage(self.store).collect(self.blobs)
-        return {file.read_text() for file in (self.folder / "blobs").glob("tenants/t/*")}
-
-    async def stored_bytes(self):
-        return (await Tenants(self.store).holdings(["t"]))[0].stored_bytes
+from tests.catalog import ACTOR, add_tenant
+from tests.stored import World
 
 
 @pytest.fixture
 async def world(store, tmp_path):
     await add_tenant(store, "t", quotas={"stored_bytes": 20})
-    return World(store, tmp_path)
+    return await World.new(store, tmp_path)
 
 
 async def test_a_blob_goes_with_the_last_version_that_names_it(world):
@@ -113,13 +81,60 @@ async def test_a_push_waits_for_a_deletion_that_is_under_way(world, monkeypatch)
     assert await world.left_after(999) == {"aaa"}
 
 
-async def test_a_deletion_that_failed_is_tried_again(world, monkeypatch):
-    await world.stage("aaa")
-    with monkeypatch.context() as patch:
-        patch.delattr(Blobs, "delete")
-        with pytest.raises(AttributeError):
-            await world.left_after(GRACE_S)
-    assert await world.left_after(LEASE_S) == set()
+async def test_a_blob_that_cannot_be_deleted_holds_up_no_other_and_is_tried_again(world):
+    stuck = world.file_of(min((await world.stage("aaa", "bbb", "ccc")).blobs))
+    stuck.unlink()
+    stuck.mkdir()
+    assert await world.left_after(GRACE_S) == set()
+    assert stuck.exists()
+    stuck.rmdir()
+    stuck.write_text("stuck")
+    assert await world.left_after(LEASE_S + GRACE_S) == set()
+
+
+async def test_a_deletion_that_was_abandoned_yields_to_a_push(world):
+    (digest,) = (await world.stage("aaa")).blobs
+    await world.store.zadd("lorafleet:collecting", {f"t/{digest}": 1})
+    await world.push("a", "aaa")
+    await world.store.zadd("lorafleet:collecting", {f"t/{digest}": 1})
+    assert await world.left_after(999) == {"aaa"}
+
+
+async def test_uploads_go_once_nobody_holds_them(world):
+    async def left():
+        await world.collector.find_leftovers()
+        await world.left_after(GRACE_S)
+        return {f"uploads/{each.name}" for each in world.root.glob("uploads/*")}
+
+    held, abandoned = new_upload_area(), new_upload_area()
+    with world.garbage.holding_upload(held):
+        for area in (held, abandoned):
+            await world.put(area, "aaa")
+            await world.put(area, "bbb")
+        await world.collector.find_leftovers()
+        assert await world.collector.collect() == 0
+        assert await left() == {held}
+    assert await left() == set()
+
+
+async def test_holders_get_a_whole_grace_once_redis_is_back(world):
+    content = (await world.push("a", "aaa")).content
+    with world.garbage.holding("t", content.parts):
+        await world.delete("a")
+        await world.pass_time(GRACE_S)
+        assert 0 < await world.store.ttl("lorafleet:renewing") < GRACE_S
+        await world.store.delete("lorafleet:renewing")  # as it expires in an outage
+        assert await world.collector.collect() == 0
+        await Garbage(world.store).renew()  # another process is back first
+        assert await world.collector.collect() == 0
+        assert await world.left_after(GRACE_S) == {"aaa"}
+    assert await world.left_after(GRACE_S) == set()
+
+
+async def test_replicas_drop_nothing_because_redis_is_empty(world):
+    content = (await world.push("a", "aaa")).content
+    await world.store.flushall()
+    assert await world.garbage.collected([content]) == []
 
 
 async def test_the_quota_of_bytes_counts_a_shared_blob_once(world):

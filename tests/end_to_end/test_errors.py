@@ -124,7 +124,7 @@ def assert_push_refused(fleet, refused, name, folder, cause):
             client.model(name).push(folder)
         assert error.value.grpc_code == "INVALID_ARGUMENT"
         assert client.model(name).last_push().state == "failed"
-    assert set((fleet.data_dir / "blobs").rglob("*/*/*")) == blobs
+    assert set((fleet.data_dir / "blobs").rglob("*/*/*")) - blobs == set()
     refused(Code.NOT_FOUND, 404, cause, model=name)
 
 

@@ -112,11 +112,11 @@ def test_buckets_are_closed_until_the_operator_opens_one(client):
 
 def test_a_refusal_leaves_nothing_stored(fleet, client, adapter, tmp_path):
     def blobs():
-        return {file for file in (fleet.data_dir / "blobs").rglob("*") if file.is_file()}
+        return set((fleet.data_dir / "blobs").glob("*/*/*"))
 
     folder, before = shutil.copytree(adapter, tmp_path / "adapter"), blobs()
     (folder / "chat_template.jinja").write_text("{% never closed")
     with pytest.raises(lorafleet.AdapterRefusedError, match="template"):
         client.model("broken").push(folder)
-    assert blobs() == before != set()
+    assert blobs() - before == set() != before  # other tests' garbage may go meanwhile
     assert "AdapterRefusedError" not in fleet.log.read_text()

@@ -21,6 +21,7 @@ from cluster.gateway.pulls import Pulls
 from cluster.gateway.pushes import Pushes
 from cluster.gateway.releases import Releases
 from cluster.gateway.request import Mix
+from cluster.gateway.upload import header_of
 from cluster.gateway.wire import (
     adapter_message,
     alias_message,
@@ -64,7 +65,7 @@ class AdapterService(AdapterServiceServicer):
         self, request_iterator: AsyncIterator[pb.PushAdapterRequest], context: Context
     ) -> pb.Version:
         async with self._managing(context) as grant:
-            header = (await anext(request_iterator, pb.PushAdapterRequest())).header
+            header = await header_of(request_iterator)
             grant.check_use(header.name)
             return version_message(await self.pushes.push(grant, header, request_iterator))
 

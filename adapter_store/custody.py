@@ -1,0 +1,97 @@
+"""Whether this Redis knows all that the blob store's blobs are needed for.
+
+The store's file `fleet` names a fleet and a recent event in its audit log. A Redis that is empty or
+another fleet's lacks the id, and an older copy lacks the event, whatever it has added since.
+"""
+
+import uuid
+from contextlib import suppress
+
+from pydantic import Field, ValidationError
+
+from adapter_store import audit
+from adapter_store.blobs import TENANTS, Blobs
+from adapter_store.database import FORMAT_VERSION, Database, check_format, key
+from adapter_store.names import DEFAULT_TENANT
+from adapter_store.records import Record
+from lorafleet.errors import UnavailableError
+
+MARK = "fleet"
+ACTOR = "command-line"  # which needs no key, as it can reach Redis
+
+
+class Mark(Record):
+    format_version: int = FORMAT_VERSION
+    id: str
+    event: str = Field("", pattern=r"^([0-9]{1,18}-[0-9]{1,18})?$")  # empty: there was none yet
+
+
+class PausedError(Exception):
+    """Nothing may be deleted until an operator has looked."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(
+            f"Deleting unused blobs is paused: {cause}. {remedy}If this catalog is the one to "
+            "keep, and no other fleet uses the blob store, run `lorafleet blobs --resume`."
+        )
+
+
+async def confirm(database: Database, store: Blobs) -> Mark:
+    """Brings the store's mark up to date and returns it, or raises PausedError."""
+    stored = await read_mark(store)  # first, so that Redis is read at a later moment
+    async with database.pipeline() as pipe:
+        event = (stored and stored.event) or "0-1"
+        pipe.hgetall(key("fleet")).xrange(key("audit"), event, event)
+        fleet, has_event, newest = await pipe.xrevrange(key("audit"), count=1).execute()
+
+    if "id" not in fleet:
+        raise PausedError("Redis has lost the catalog", "Stop the fleet and restore a backup. ")
+    if "restored" in fleet:
+        raise PausedError(f"the catalog was restored from a backup of {fleet['restored']}")
+    if stored is None and await store.has_any(TENANTS):
+        raise PausedError("the blob store has adapters, and does not say which fleet's they are")
+    if stored and stored.id != fleet["id"]:
+        raise PausedError(
+            f"the blob store belongs to the fleet {stored.id}, and Redis to {fleet['id']}",
+            "Check `redis_url` and `blob_store`, or restore a backup if Redis has been emptied. ",
+        )
+    if stored and stored.event and not has_event:
+        raise PausedError(
+            "Redis is an older copy, which lacks changes that the blob store has seen",
+            "Go back to a newer copy if there is one. ",
+        )
+    mark = Mark(id=fleet["id"], event=newest[0][0] if newest else "")
+    if stored is None:
+        await _write(store, mark)
+    elif stored != mark:
+        with suppress(UnavailableError):  # a store that is full needs deletions most
+            await _write(store, mark)
+    return mark
+
+
+async def take(database: Database, store: Blobs) -> None:
+    """Under a new id, so that every other copy of this catalog stops deleting."""
+    await read_mark(store)
+    await _write(store, mark := Mark(id=uuid.uuid4().hex))
+    async with database.pipeline() as pipe:
+        pipe.hset(key("fleet"), "id", mark.id).hdel(key("fleet"), "restored")
+        audit.note(pipe, DEFAULT_TENANT, ACTOR, "blobs.resume", mark.id)
+        await pipe.execute()
+
+
+class _Format(Record):
+    format_version: int
+
+
+async def read_mark(store: Blobs) -> Mark | None:
+    """A damaged one counts as none."""
+    stored = await store.read(MARK) or b""
+    try:
+        check_format("The blob store", _Format.model_validate_json(stored).format_version)
+        return Mark.model_validate_json(stored)
+    except ValidationError:
+        return None
+
+
+async def _write(store: Blobs, mark: Mark) -> None:
+    await store.write(MARK, mark.model_dump_json().encode())

@@ -1,0 +1,244 @@
+"""A gateway's pushes and pulls through a real intake, in one process, when things go wrong."""
+
+import asyncio
+import gc
+import tempfile
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import pytest
+import redis
+
+from adapter_store.audit import AuditLog
+from adapter_store.blobs import BASES
+from adapter_store.catalog import Catalog
+from adapter_store.garbage import GRACE_S
+from adapter_store.keys import Grant, Keys
+from adapter_store.tenants import Quotas, Tenants
+from cluster.gateway import upload
+from cluster.gateway.contact import Contact
+from cluster.gateway.directory import Directory
+from cluster.gateway.pulls import Pulls
+from cluster.gateway.pushes import Pushes
+from cluster.gateway.releases import Releases
+from deployments.intake.capped import run
+from deployments.intake.deployment import Intake
+from deployments.settings import BaseSource, Storage
+from lorafleet import errors
+from lorafleet._upload import Upload
+from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
+from tests.catalog import ACTOR, staged
+from tests.disk import ROOM_BYTES, full_disk
+from tests.stored import World
+
+ONE_FILE = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 2 * ROOM_BYTES}])
+
+
+class Gateway(World):
+    async def start(self, base, storage, adapter):
+        self.adapter, self.catalog, self.warmed = adapter, Catalog(self.store), []
+        text = base.text.model_copy(update={"tokenizer": await self.put(BASES, "{}")})
+        await self.catalog.pin(base.model_copy(update={"text": text}))
+        self.grant = Grant(tenant="t", scopes={"manage"})
+        await Keys(self.store).create(self.grant, ACTOR)
+
+        self.real_intake = object.__new__(Intake)
+        await self.real_intake.__init__(storage, [])
+        self.intake = SimpleNamespace(
+            push=SimpleNamespace(remote=self.real_intake.push),
+            export=SimpleNamespace(remote=self.real_intake.export),
+        )
+        sources, contact = [BaseSource(model=base.id)], Contact(AuditLog(self.store), outage_s=0)
+        directory = Directory(sources, self.catalog, Tenants(self.store), contact)
+        releases = Releases(self.store, self.garbage, directory, self)
+        shared = (self.blobs, self.garbage, self.intake)
+        self.pushes = Pushes(directory, self.catalog, releases, *shared)
+        self.pulls = Pulls(directory, *shared)
+
+    async def warm_beside(self, old, new):
+        self.warmed += new
+
+    async def upload(self):
+        first, *rest = Upload("a", self.adapter, None, None).messages()
+        return await self.pushes.push(self.grant, first.header, stream(rest))
+
+    def while_in_intake(self, event):
+        """In place of its work, which these tests have no need of."""
+
+        async def push(to, source):
+            await event()
+            stored = await self.stage("aaa")
+            return staged(stored.content.digest, stored.blobs, base=to.base.id)
+
+        self.intake.push.remote = push
+
+    async def change_tenant(self, **fields):
+        await Tenants(self.store).update("t", lambda old: old.model_copy(update=fields), ACTOR)
+
+    async def uploads_after_a_grace(self):
+        await self.collector.find_leftovers()
+        await self.left_after(GRACE_S)
+        return list(self.root.glob("uploads/*/*"))
+
+
+async def stream(messages, then=None):
+    for message in messages:
+        yield message
+    if then:
+        await then.wait()
+
+
+@pytest.fixture
+async def gateway(store, redis_url, job, save_adapter, tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    gateway = await Gateway.new(store, tmp_path)
+    storage = Storage(redis_url, str(gateway.root), {}, tmp_path / "cache")
+    await gateway.start(job.base, storage, save_adapter(tmp_path / "adapter"))
+    yield gateway
+    gateway.real_intake._renewing.cancel()
+    assert list((tmp_path / "scratch").iterdir()) == []
+
+
+async def test_a_push_is_kept_for_intake_and_collected_if_intake_dies(gateway, caplog):
+    async def die():
+        has_begun.set()
+        await may_die.wait()
+        raise errors.UnavailableError("Intake died.")
+
+    has_begun, may_die = asyncio.Event(), asyncio.Event()
+    gateway.while_in_intake(die)
+    caller = asyncio.create_task(gateway.upload())
+    await has_begun.wait()
+    caller.cancel()
+    await asyncio.wait([caller])
+    assert len(await gateway.uploads_after_a_grace()) == 2
+
+    may_die.set()
+    await asyncio.wait(gateway.pushes.states._running)
+    assert await gateway.uploads_after_a_grace() == []
+    assert (await gateway.catalog.last_push("t", "a")).error == "Intake died."
+    del caller
+    gc.collect()
+    assert "never retrieved" not in caplog.text
+
+
+async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
+    async def export_and_die(*arguments):
+        await gateway.real_intake.export(*arguments)
+        raise errors.UnavailableError("Intake died.")
+
+    await gateway.upload()
+    pulling = gateway.pulls.pull("t", "a", "peft")
+    await anext(pulling)
+    assert await gateway.uploads_after_a_grace()
+    await pulling.aclose()
+    assert list(gateway.root.glob("uploads/*")) == []
+
+    gateway.intake.export.remote = export_and_die
+    with pytest.raises(errors.UnavailableError):
+        await anext(gateway.pulls.pull("t", "a", "peft"))
+    assert list(gateway.root.glob("uploads/*"))
+    assert await gateway.uploads_after_a_grace() == []
+
+
+@pytest.mark.parametrize("moment", ["in intake", "while warming"])
+@pytest.mark.parametrize("refusal", [errors.AuthenticationError, errors.TenantSuspendedError])
+async def test_a_push_does_not_outlive_its_key_or_its_tenant(gateway, refusal, moment):
+    async def shut_out(*_):
+        if refusal is errors.AuthenticationError:
+            await Keys(gateway.store).revoke("t", gateway.grant.id, ACTOR)
+        else:
+            await gateway.change_tenant(state="suspended")
+
+    gateway.while_in_intake(shut_out if moment == "in intake" else gateway.store.ping)
+    if moment == "while warming":
+        gateway.warm_beside = shut_out
+    with pytest.raises(refusal, match="during the push"):
+        await gateway.upload()
+    assert (await gateway.catalog.adapter("t", "a"), gateway.warmed) == (None, [])
+    assert await gateway.left_after(GRACE_S) == set()
+
+
+async def test_a_push_does_not_outlast_its_keys_expiry(gateway):
+    gateway.grant = Grant(tenant="t", scopes={"manage"}, expires=datetime.now(UTC))
+    await Keys(gateway.store).create(gateway.grant, ACTOR)
+    gateway.while_in_intake(gateway.store.ping)
+    with pytest.raises(errors.AuthenticationError, match="expired"):
+        await gateway.upload()
+
+
+async def test_nothing_is_warmed_for_a_push_that_has_no_room(gateway):
+    gateway.while_in_intake(gateway.store.ping)
+    await gateway.change_tenant(quotas=Quotas(stored_bytes=2))
+    with pytest.raises(errors.QuotaExceededError):
+        await gateway.upload()
+    assert gateway.warmed == []
+    await gateway.change_tenant(quotas=Quotas(stored_bytes=3))
+    assert [(await gateway.upload()).content] == gateway.warmed
+
+
+async def test_a_committed_push_succeeds_though_its_state_cannot_be_noted(gateway):
+    async def unreachable(*_):
+        raise redis.ConnectionError
+
+    async def cut_off():
+        gateway.catalog.note_push = unreachable
+
+    gateway.while_in_intake(cut_off)
+    assert (await gateway.upload()).number == 1
+
+
+async def test_a_full_spool(gateway):
+    chunks = [PushAdapterRequest(chunk=bytes(ROOM_BYTES))] * 2
+    with full_disk(), pytest.raises(errors.UnavailableError, match="no room on disk for the upl"):
+        await gateway.pushes.push(gateway.grant, ONE_FILE, stream(chunks))
+
+
+async def test_a_full_scratch_disk(job, save_adapter):
+    save_adapter(job.folder, rank=ROOM_BYTES // 30)
+    with full_disk(), pytest.raises(errors.UnavailableError, match="no room on disk for the conv"):
+        await run(job)
+
+
+async def test_stalled_uploads_lose_their_turns(gateway, monkeypatch):
+    def stall():
+        return gateway.pushes.push(gateway.grant, ONE_FILE, stream([], then=asyncio.Event()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(upload, "IDLE_S", 0.05)
+        header = upload.header_of(stream([], then=asyncio.Event()))
+        calls = [header, *(stall() for _ in range(9))]
+        for error in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(error, errors.DeadlineExceededError)
+    gateway.while_in_intake(gateway.store.ping)
+    assert (await gateway.upload()).number == 1
+
+
+async def test_a_tenant_can_keep_only_so_many_uploads_open(gateway, monkeypatch):
+    monkeypatch.setattr(upload, "MAX_OPEN", 1)
+    pushes = [
+        asyncio.create_task(gateway.pushes.push(gateway.grant, ONE_FILE, stream([], then=ending)))
+        for ending in [asyncio.Event()] * 2
+    ]
+    (refused,), (held,) = await asyncio.wait(pushes, return_when=asyncio.FIRST_COMPLETED)
+    assert isinstance(refused.exception(), errors.OverloadedError)
+    held.cancel()
+    await asyncio.wait([held])
+    gateway.while_in_intake(gateway.store.ping)
+    await gateway.upload()
+
+
+@pytest.mark.parametrize(("share", "outcome"), [(1, "truncated"), (0.5, "64 KiB/s")])
+async def test_an_upload_must_keep_up_the_least_rate(gateway, monkeypatch, share, outcome):
+    async def a_chunk_a_second():
+        for _ in range(3 * upload.IDLE_S):
+            clock.now += 1
+            await asyncio.sleep(0)
+            yield PushAdapterRequest(chunk=bytes(int(share * upload.MIN_BYTES_PER_S)))
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(upload, "time", clock)
+    header = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 1 << 30}])
+    with pytest.raises(errors.LorafleetError, match=outcome):
+        await gateway.pushes.push(gateway.grant, header, a_chunk_a_second())

@@ -1,0 +1,74 @@
+"""A replica's own disk: when it is full, and what it must not keep."""
+
+import asyncio
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.garbage import Garbage
+from adapter_store.records import Content
+from adapter_store.work import Limits
+from deployments.residency import sweeping
+from deployments.residency.folder import claim_folder
+from deployments.residency.tiers import Residency
+from lorafleet.errors import UnavailableError
+from tests.disk import ROOM_BYTES, full_disk
+
+
+class IdleEngine:
+    limits = Limits(2, requests=9, kv_tokens=9)
+
+    async def prepare(self, digest, file):
+        return file
+
+    async def unload(self, digest):
+        pass
+
+
+async def test_a_full_cache_fails_only_what_does_not_fit(tmp_path):
+    async def stored(size):
+        (tmp_path / "file").write_bytes(bytes(size))
+        digest = await blobs.put(tenant_area("t"), tmp_path / "file")
+        return Content(tenant="t", base="b", digest=digest, size_bytes=size, rank=1)
+
+    blobs = Blobs(str(tmp_path / "blobs"))
+    small, large = await stored(1), await stored(2 * ROOM_BYTES)
+    with claim_folder(tmp_path / "cache") as folder:
+        sizes = {"host_bytes": None, "disk_bytes": 3 * ROOM_BYTES}
+        residency = Residency(IdleEngine(), blobs, folder, **sizes, on_change=list)
+        with full_disk():
+            with pytest.raises(UnavailableError, match="no room on disk"):
+                await residency.warm(large)
+            await residency.warm(small)
+        assert [each.name for each in folder.iterdir()] == [small.digest]
+        await residency.warm(large)
+
+
+def test_every_killed_replicas_folder_is_cleared(tmp_path):
+    with claim_folder(tmp_path) as live:
+        (live / "in-use").touch()
+        (tmp_path / "7/left").mkdir(parents=True)
+        (tmp_path / "7.lock").touch()
+        with claim_folder(tmp_path):
+            assert list(tmp_path.glob("*/*")) == [live / "in-use"]
+
+
+async def test_sweeping_outlives_an_error(store, monkeypatch, caplog):
+    async def remove(digest):
+        if not caplog.records:
+            raise OSError("cannot remove it")
+        removed.set_result(digest)
+        return True
+
+    monkeypatch.setattr(sweeping, "PERIOD_S", 0)
+    caplog.set_level(logging.ERROR)
+    await store.set("lorafleet:collected", 1)
+    removed = asyncio.get_running_loop().create_future()
+    content = Content(tenant="t", base="b", digest="gone", size_bytes=1, rank=1)
+    residency = SimpleNamespace(contents={"gone": content}, remove=remove)
+    task = asyncio.create_task(sweeping.keep_sweeping(residency, Garbage(store)))
+    await asyncio.wait([task, removed], return_when=asyncio.FIRST_COMPLETED)
+    task.cancel()
+    assert removed.result() == "gone"

@@ -1,0 +1,67 @@
+"""A tenant's blobs in a real folder, with a collector. Time passes by moving deadlines back."""
+
+import hashlib
+from pathlib import Path
+
+from adapter_store import custody
+from adapter_store.blobs import Blobs, tenant_area
+from adapter_store.collector import Collector
+from adapter_store.garbage import Garbage
+from adapter_store.tenants import Tenants
+from adapter_store.versions import Versions
+from tests.catalog import ACTOR, add_tenant, staged
+
+
+class World:
+    def __init__(self, store, folder):
+        self.store, self.folder, self.root = store, folder, folder / "blobs"
+        self.garbage, self.blobs = Garbage(store), Blobs(str(self.root))
+        self.collector = Collector(store, self.blobs)
+
+    @classmethod
+    async def new(cls, store, folder):
+        world = cls(store, folder)
+        await add_tenant(store, "t")
+        await custody.confirm(store, world.blobs)
+        await world.garbage.renew()
+        return world
+
+    async def put(self, area, text):
+        (self.folder / "file").write_text(text)
+        return await self.blobs.put(area, self.folder / "file")
+
+    async def stage(self, *texts):
+        sizes = {hashlib.sha256(text.encode()).hexdigest(): len(text) for text in texts}
+        await self.garbage.reserve("t", sizes)
+        for text in texts:
+            await self.put(tenant_area("t"), text)
+        return staged(next(iter(sizes)), sizes)
+
+    async def push(self, name, *texts):
+        return await Versions(self.store).add(name, await self.stage(*texts), ACTOR)
+
+    async def delete(self, name):
+        await Versions(self.store).delete_adapter("t", name, ACTOR)
+
+    async def pass_time(self, seconds):
+        for deadlines in ("lorafleet:garbage", "lorafleet:collecting"):
+            for blob in await self.store.zrange(deadlines, 0, -1):
+                await self.store.zincrby(deadlines, -seconds, blob)
+        await Garbage(self.store).renew()
+        await self.store.incrbyfloat("lorafleet:renewing", -seconds)
+
+    async def left_after(self, seconds):
+        await self.pass_time(seconds)
+        await self.garbage.renew()
+        await self.collector.collect()
+        return self.left()
+
+    def left(self):
+        files = filter(Path.is_file, self.root.glob("tenants/t/*"))
+        return {file.read_text(errors="replace") for file in files}
+
+    def file_of(self, digest):
+        return self.root / tenant_area("t") / digest
+
+    async def stored_bytes(self):
+        return (await Tenants(self.store).holdings(["t"]))[0].stored_bytes
