@@ -13,10 +13,11 @@ from functools import partial
 
 from pydantic import TypeAdapter
 
-from adapter_store.database import Database, key
+from adapter_store.database import Database, key, transaction
 from adapter_store.names import DEFAULT_ALIAS, FullName, Reference
 from adapter_store.paging import Page, PageRequest, every, page_of_names
 from adapter_store.records import Alias, Base, Push, Version
+from adapter_store.tenants import Tenants, tenant_key
 
 PUSH_KEPT_S = 24 * 3600
 ALIASES = TypeAdapter(dict[str, Alias])
@@ -102,7 +103,18 @@ class Catalog:
         return every(partial(self.page, tenant))
 
     async def note_push(self, tenant: str, push: Push, keep_s: int = PUSH_KEPT_S) -> None:
-        await self._database.set(_push_key(tenant, push.name), push.model_dump_json(), ex=keep_s)
+        async def note(pipe: Database) -> None:
+            owner = await Tenants(pipe).get(tenant)
+            pipe.multi()
+            if not (owner and owner.is_gone):  # a push may end after its tenant has
+                pipe.set(_push_key(tenant, push.name), push.model_dump_json(), ex=keep_s)
+
+        await transaction(self._database, note, tenant_key(tenant))
+
+    async def forget_pushes(self, tenant: str) -> None:
+        """It scans all keys, since a failed push's name is on no list."""
+        async for stored in self._database.scan_iter(_push_key(tenant, "*"), count=1000):
+            await self._database.delete(stored)
 
     async def keep_push(self, tenant: str, name: str, keep_s: int) -> None:
         await self._database.expire(_push_key(tenant, name), keep_s, gt=True)

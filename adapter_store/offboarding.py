@@ -19,6 +19,7 @@ async def delete_tenant(database: Database, name: str, actor: str) -> None:
     await Warmth(database).forget(name)
     async for adapter in Catalog(database).adapters(name):
         await Versions(database).delete_adapter(name, adapter.name, actor)
+    await Catalog(database).forget_pushes(name)
 
     deleted = tenant.model_copy(update={"state": "deleted", "sources": ()})
     async with database.pipeline() as pipe:

@@ -21,8 +21,8 @@ class Rule:
             raise InvalidRequestError("Give a keep_last and an older_than of 0 or more.")
 
     def choose(self, adapter: Adapter, pinned: Collection[int] = ()) -> list[Version]:
-        """Never one that an alias points at, or would after one rollback."""
-        spared = {*pinned, *sorted(adapter.versions, reverse=True)[: self.keep_last or 0]}
+        """Never the newest, or one that an alias points at or would after one rollback."""
+        spared = {*pinned, *sorted(adapter.versions, reverse=True)[: self.keep_last or 1]}
         for alias in adapter.aliases.values():
             spared.update(alias.weights, alias.history[-1:])
         now = datetime.now(UTC)

@@ -132,19 +132,22 @@ class Version(Record):
 
 class Alias(Record):
     weights: dict[int, float]  # version number -> its share of the requests
-    history: tuple[int, ...] = ()  # versions that once had all of them, the latest last
+    history: tuple[int, ...] = ()  # where rollbacks go, the next one last
 
     @classmethod
     def after(cls, old: "Alias | None", weights: Mapping[int, float]) -> "Alias":
         """A split is a step on the way, so a rollback never returns to one."""
-        history = old.history if old else ()
+        new, history = cls(weights=dict(sorted(weights.items()))), old.history if old else ()
         if old and len(old.weights) == 1:
-            history += (old.main,)
+            # A split that hands the lead back to an older version makes a canary of the newer.
+            safe = min(old.main, new.main) if old.main in weights else old.main
+            history = (*(number for number in history if number != safe), safe)
         history = tuple(number for number in history if [number] != list(weights))
-        return cls(weights=dict(sorted(weights.items())), history=history[-ROLLBACKS:])
+        return cls(weights=new.weights, history=history[-ROLLBACKS:])
 
     @property
     def main(self) -> int:
+        """The version with the largest share. Of equals, the oldest."""
         return max(self.weights, key=self.weights.__getitem__)
 
     def without(self, pruned: Collection[int]) -> "Alias":

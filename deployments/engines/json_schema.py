@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Container, Iterator
 from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,7 +23,8 @@ MAX_PATTERN_LENGTH = 1000  # a token's cost can grow with its square, unseen by 
 MAX_INTEGER = 2**53  # llguidance would round a larger one
 
 # llguidance ignores keywords that it does not know, so those that it enforces are listed.
-HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+COMBINE = {"anyOf", "oneOf", "allOf"}
+HOLD_SCHEMAS = {"items", "prefixItems", "additionalProperties"} | COMBINE
 HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 HOLD_VALUES = {"$ref", "type", "const", "enum", "required", "maxProperties", "minItems", "maxItems"}
 HOLD_VALUES |= {"minLength", "maxLength", "pattern", "format", "multipleOf"}
@@ -86,6 +88,7 @@ def _enforced_part(root: dict[str, Any]) -> dict[str, Any]:
             for keyword in [k for k in schema if k in NOTES or k.startswith("x-")]:
                 del schema[keyword]
             _check_keywords(schema, place, schemas)
+    _check_loops(schemas)
     return root
 
 
@@ -107,6 +110,24 @@ def _check_keywords(schema: dict[str, Any], place: str, places: Container[str]) 
             f"The JSON schema has a pattern of over {MAX_PATTERN_LENGTH} characters at "
             f"{quoted(place)}. Shorten it."
         )
+
+
+def _check_loops(schemas: dict[str, Any]) -> None:
+    """llguidance would meet a loop only when an answer reaches it, and name no cause."""
+    of_one_value: TopologicalSorter[str] = TopologicalSorter()
+    for place, schema in schemas.items():
+        for keyword, value in schema.items() if isinstance(schema, dict) else ():
+            if keyword == "$ref":
+                of_one_value.add(place, unquote(str(value)))
+            elif keyword in COMBINE and isinstance(value, list):
+                of_one_value.add(place, *(f"{place}/{keyword}/{n}" for n in range(len(value))))
+    try:
+        of_one_value.prepare()
+    except CycleError as error:
+        raise InvalidRequestError(
+            f"The JSON schema at {quoted(error.args[1][0])} is defined as itself, by $ref. Let it "
+            "refer to itself only inside properties or items."
+        ) from None
 
 
 def _check_integer(digits: str) -> None:

@@ -65,7 +65,7 @@ class Managing(Handle[Via]):
 
     @verb
     def rollback(self) -> Call[Alias]:
-        """Points this alias back at the last version that had all of its traffic."""
+        """Ends this alias's canary, or undoes its last promotion: see `Alias.previous`."""
         request = pb.RollBackAliasRequest(alias=self.name)
         return Call("RollBackAlias", request, one(Alias), may_retry=False)
 

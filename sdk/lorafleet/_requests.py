@@ -37,6 +37,13 @@ def checked_name(name: str) -> str:
     return name
 
 
+def tenant_name(name: str | None) -> str:
+    """The fleet reads an empty name as the caller's own or as all, so only None may mean that."""
+    if name == "":
+        raise InvalidRequestError("The tenant's name is empty. Give one.", param="tenant")
+    return "" if name is None else name
+
+
 def choice(field: str, value: str, choices: Sequence[str]) -> str:
     """The name of the enum's value."""
     if value not in choices:

@@ -4,13 +4,14 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Generator
 from datetime import datetime
+from types import EllipsisType
 from typing import Self
 
 from lorafleet._calls import Call, Pages
 from lorafleet._endpoint import find_endpoint
 from lorafleet._push_all import find_entries, pushing
 from lorafleet._replies import each, nothing, one
-from lorafleet._requests import build, timestamp
+from lorafleet._requests import build, tenant_name, timestamp
 from lorafleet._tls import Tls
 from lorafleet._transport import AsyncTransport, Settings, Transport
 from lorafleet._verbs import HasTransport, Via, verb
@@ -62,7 +63,7 @@ class _ClientVerbs(HasTransport[Via]):
         """Tokens in each hour that overlaps the time. By default, of every tenant you may see."""
         request = build(
             tenants_pb2.ListUsageRequest,
-            tenant=tenant,
+            tenant=tenant_name(tenant),
             start_time=timestamp("start", start),
             end_time=timestamp("end", end),
             page_size=1000,  # a bill reads them all
@@ -72,7 +73,7 @@ class _ClientVerbs(HasTransport[Via]):
     @verb
     def audit(self, tenant: str | None = None) -> Pages[AuditEvent]:
         """Who changed what, newest first. By default, in every tenant you may see."""
-        request = build(tenants_pb2.ListAuditEventsRequest, tenant=tenant)
+        request = build(tenants_pb2.ListAuditEventsRequest, tenant=tenant_name(tenant))
         return Pages("ListAuditEvents", request, each(AuditEvent, "events"))
 
     @verb
@@ -84,7 +85,8 @@ class _ClientVerbs(HasTransport[Via]):
     @verb
     def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> Call[None]:
         """Keeps an adapter warm as replicas come and go, or stops at 0. Needs an operator's key."""
-        request = build(fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=tenant)
+        owner = tenant_name(tenant)
+        request = build(fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=owner)
         return Call("KeepWarm", request, nothing, may_retry=True)
 
     @verb
@@ -115,7 +117,7 @@ class Client(_ClientVerbs[Transport]):
         """`support`, `support@3`, `support@canary` or a base model's id. Makes no call."""
         return Model(self._transport, name)
 
-    def tenant(self, name: str = "") -> TenantHandle:
+    def tenant(self, name: str | EllipsisType = ...) -> TenantHandle:
         """By default, the caller's own. Makes no call."""
         return TenantHandle(self._transport, name)
 
@@ -153,7 +155,7 @@ class AsyncClient(_ClientVerbs[AsyncTransport]):
     def model(self, name: str) -> AsyncModel:
         return AsyncModel(self._transport, name)
 
-    def tenant(self, name: str = "") -> AsyncTenantHandle:
+    def tenant(self, name: str | EllipsisType = ...) -> AsyncTenantHandle:
         return AsyncTenantHandle(self._transport, name)
 
     async def push_all(

@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from types import EllipsisType
 from typing import Any, Unpack, get_args
 
 from lorafleet._calls import Call, Pages
 from lorafleet._replies import each, nothing, one
-from lorafleet._requests import build, choice, listed, tenant_settings, timestamp
+from lorafleet._requests import (
+    build,
+    checked_name,
+    choice,
+    listed,
+    tenant_name,
+    tenant_settings,
+    timestamp,
+)
 from lorafleet._transport import AsyncTransport, Transport
 from lorafleet._verbs import Handle, Via, verb
 from lorafleet.errors import InvalidRequestError
@@ -16,6 +25,9 @@ from lorafleet.v1 import tenants_pb2 as pb
 
 
 class _TenantVerbs(Handle[Via]):
+    def __init__(self, transport: Via, name: str | EllipsisType) -> None:
+        super().__init__(transport, "" if name is ... else tenant_name(checked_name(name)))
+
     @verb
     def create(self, **settings: Unpack[TenantSettings]) -> Call[Tenant]:
         """Makes the tenant, with no keys yet. Needs an operator's key."""

@@ -78,9 +78,14 @@ async def test_a_version_that_is_not_promoted_answers_only_to_its_number(store):
         ([{1: 1}, {2: 1}, {2: 0.9, 3: 0.1}, {2: 1}], [1]),
         ([{1: 1}, {2: 1}, {2: 1}], [1]),
         ([{1: 0.5, 2: 0.5}], []),
+        ([{1: 1}, {1: 0.1, 2: 0.9}], [1]),
+        ([{1: 1}, {2: 1}, {1: 0.9, 2: 0.1}], [1]),
+        ([{1: 1}, {2: 1}, {3: 1}, {2: 0.5, 3: 0.5}, {2: 0.1, 3: 0.9}], [2, 1]),
+        ([{1: 1}, {2: 1}, {1: 0.9, 2: 0.1}, {2: 1}], [1]),
+        ([{3: 1}, {1: 0.1, 3: 0.9}, {1: 0.9, 3: 0.1}], [3]),
     ],
 )
-async def test_a_rollback_goes_to_the_last_version_that_had_all_traffic(store, moves, rollbacks):
+async def test_a_rollback_ends_a_canary_or_undoes_a_promotion(store, moves, rollbacks):
     await add_versions(store, 3, promote=False)
     for weights in moves:
         await Aliases(store).set("t", A, weights, ACTOR)
@@ -111,15 +116,15 @@ async def test_aliases_point_only_at_versions_and_are_bounded(store):
 @pytest.mark.parametrize(
     ("rule", "pruned"),
     [
-        (Rule(keep_last=0), [1, 4, 7, 8]),
-        (Rule(keep_last=1), [1, 4, 7]),
+        (Rule(keep_last=0), [1, 4, 7]),
+        (Rule(keep_last=2), [1, 4]),
         (Rule(keep_last=99), []),
-        (Rule(older_than=timedelta()), [1, 4, 7, 8]),
+        (Rule(older_than=timedelta()), [1, 4, 7]),
         (Rule(keep_last=0, older_than=timedelta(days=1)), []),
     ],
 )
 async def test_pruning_spares_what_is_in_use(store, rule, pruned):
-    """6 is current, 5 is its rollback, 3 is the canary, and 2 is pinned."""
+    """6 is current, 5 is its rollback, 3 is the canary, 2 is pinned, and 8 is the newest."""
     await add_versions(store, 6)
     for digest in "xy":
         await add_version(store, "a", digest, promote=False)
@@ -153,7 +158,7 @@ async def test_the_audit_log_has_each_change_and_nothing_else(store):
     first = await AuditLog(store).page("t", PageRequest(2))
     rest = await AuditLog(store).page("t", PageRequest(5, first.next_token))
     assert [(e.actor, e.action, e.target, e.detail) for e in first.items + rest.items] == [
-        ("t/key", "alias.rollback", "a", "1 (75%) + 2 (25%) -> 2"),
+        ("t/key", "alias.rollback", "a", "1 (75%) + 2 (25%) -> 1"),
         ("t/key", "alias.set", "a", "2 -> 1 (75%) + 2 (25%)"),
         (ACTOR, "alias.set", "a", "1 -> 2"),
         (ACTOR, "version.push", "a@2", "digest-2 from an upload"),

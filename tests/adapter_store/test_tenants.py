@@ -1,8 +1,10 @@
 import pytest
 
+from adapter_store.catalog import Catalog
 from adapter_store.keys import FIRST_KEY, Grant, Keys, hash_key
 from adapter_store.offboarding import delete_tenant
 from adapter_store.paging import PageRequest
+from adapter_store.records import Push
 from adapter_store.tenants import Tenant, Tenants
 from adapter_store.versions import Versions
 from adapter_store.warmth import Kept, Warmth
@@ -47,6 +49,7 @@ async def test_an_interrupted_deletion_can_be_finished_and_leaves_only_records(s
     for tenant in ("t", "t2"):
         await add_version(store, "a", "digest", tenant=tenant)
         await Warmth(store).keep(Kept(tenant, "a", 1))
+        await Catalog(store).note_push(tenant, Push(name="refused", state="failed"))
     secret = await new_key(store)
 
     with monkeypatch.context() as patch:
@@ -57,7 +60,9 @@ async def test_an_interrupted_deletion_can_be_finished_and_leaves_only_records(s
         with pytest.raises(NotFoundError, match="no tenant t"):
             await addition
     await delete_tenant(store, "t", ACTOR)
+    await Catalog(store).note_push("t", Push(name="late", state="failed"))
 
+    assert await Catalog(store).last_push("t2", "refused")
     assert await Keys(store).grant(hash_key(secret)) is None
     assert await store.keys("lorafleet:tenant:t:*") == ["lorafleet:tenant:t:audit"]
     assert await Warmth(store).kept() == [Kept("t2", "a", 1)]

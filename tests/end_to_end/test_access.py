@@ -141,8 +141,8 @@ def test_the_table_has_every_rpc_and_route(walker):
 
 
 def test_no_key_an_unknown_one_a_revoked_one_and_an_expired_one(walker, operator):
-    revoked = operator.tenant().create_key(sorted(SCOPES))
-    expired = operator.tenant().create_key(sorted(SCOPES), expires=timedelta(seconds=2))
+    revoked = operator.tenant("default").create_key(sorted(SCOPES))
+    expired = operator.tenant("default").create_key(sorted(SCOPES), expires=timedelta(seconds=2))
     assert walker.call("ListTenants", revoked.secret)[0] == "OK"
     operator.tenant().revoke_key(revoked.key.id)
     wait_until(lambda: "expired" in walker.call("ListBases", expired.secret)[1])

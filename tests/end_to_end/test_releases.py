@@ -51,7 +51,7 @@ def answering(client, name):
     return client.model(name).complete(PROMPT, max_tokens=1).model
 
 
-def test_a_release_from_the_command_line(cli, shop, folder):
+def test_a_release_from_the_command_line(cli, shop, folder, base, tmp_path):
     assert {a.name: a.current for a in shop.adapters()} == {"first": None, "second": None}
     with pytest.raises(lorafleet.NotFoundError, match="No version of first has been promoted"):
         answering(shop, "first")
@@ -65,6 +65,8 @@ def test_a_release_from_the_command_line(cli, shop, folder):
 
     assert shop.model("first").prune(keep_last=0) == []
     shop.model("first@canary").delete()
+    assert shop.model("first").prune(keep_last=0) == []  # 2 is the newest
+    shop.model("first").push(models.make_adapter(base, tmp_path, seed=702), promote=False)
     before = shop.tenant().get().stored_bytes
     assert [version.number for version in shop.model("first").prune(0, dry_run=True)] == [2]
     assert answering(shop, "first@2") == "first@2"
@@ -143,6 +145,9 @@ def test_refusals_name_their_cause(client, cli):
         (client.tenant("default").suspend, invalid, "operator's keys"),
         (lambda: shop.update(quotas={"adapters": -1}), invalid, "adapters"),
         (lambda: shop.update(weight=math.nan), invalid, "weight"),
+        (lambda: client.tenant().create_key(["admin"]), invalid, "name the tenant `default`"),
+        (lambda: client.tenant().update(weight=2), invalid, "needs a tenant's name"),
+        (client.tenant().delete, invalid, "needs a tenant's name"),
         (lambda: shop.create_key(["admin"], adapter="a"), invalid, "cannot be limited"),
         (lambda: shop.create_key(expires=timedelta(-1)), invalid, "expired already"),
         (lambda: shop.create_key(label="x" * 129), invalid, "label"),

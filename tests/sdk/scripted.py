@@ -32,6 +32,7 @@ class ScriptedFleet(grpc.GenericRpcHandler):
             inference_pb2.Generation(text="!", finish_reason=inference_pb2.FINISH_REASON_STOP),
         ]
         self.names = []
+        self.aliases = []  # of each adapter in a listing
         self.warnings = []
         self.fleet_status = fleet_pb2.FleetStatus()
         version = {"name": "a", "number": 3, "create_time": {"seconds": 60}}
@@ -117,7 +118,9 @@ class ScriptedFleet(grpc.GenericRpcHandler):
         self._begin(request, context)
         start = int(request.page_token or 0)
         return adapters_pb2.ListAdaptersResponse(
-            adapters=[adapters_pb2.Adapter(name=name) for name in self.names[start : start + 2]],
+            adapters=[
+                {"name": name, "aliases": self.aliases} for name in self.names[start : start + 2]
+            ],
             next_page_token=str(start + 2) if start + 2 < len(self.names) else "",
         )
 

@@ -1,5 +1,6 @@
 import io
 import json
+import shlex
 
 import pytest
 from grpc import StatusCode
@@ -41,6 +42,13 @@ def test_versions_show_their_aliases(scripted, run):
     assert run("versions", "a")[1].endswith("a (10%), a@canary\n")
 
 
+def test_adapters_show_their_splits(scripted, run):
+    scripted.names = ["a", "b"]
+    scripted.aliases = [{"name": "a", "weights": {2: 0.9, 3: 0.1}}]
+    _, split, unpromoted = run("adapters")[1].splitlines()
+    assert ("2 (90%), 3 (10%)" in split, unpromoted.split()[:2]) == (True, ["b", "-"])
+
+
 def test_push_all_fails_if_any_did(scripted, run, tmp_path):
     for name in ("a.zip", "b.zip"):
         (tmp_path / name).write_text("x")
@@ -80,6 +88,15 @@ def test_audit_reads_no_further_than_its_limit(scripted, run):
         "tenants update t --adapters many",
         "keys create --expires 30",
         "keys create --scope root",
+        "keys create --tenant '' --scope admin",
+        "keys list --tenant ''",
+        "keys revoke k --tenant ''",
+        "tenants update '' --weight 2",
+        "tenants show ''",
+        "tenants delete '' --yes",
+        "usage --tenant ''",
+        "audit --tenant ''",
+        "keep-warm a --tenant ''",
         "promote a",
         "split a 2",
         "split a 2=1 2=3",
@@ -93,6 +110,6 @@ def test_audit_reads_no_further_than_its_limit(scripted, run):
     ],
 )
 def test_a_slip_is_explained_and_sends_nothing(scripted, run, command):
-    code, out, err = run(*command.split())
+    code, out, err = run(*shlex.split(command))
     assert (code, out, scripted.requests) == (1, "", [])
     assert err.startswith("Error: ")

@@ -18,7 +18,7 @@ def test_zero_is_sent_and_none_is_not(scripted, client):
 
 
 def test_an_answer_arrives_as_plain_values(scripted, client):
-    token = {"token_id": 7, "text": "Hi", "logprob": -0.5}
+    token = {"token_id": 7, "text": "Hi", "logprob": -0.5, "utf8": b"Hi", "text_offset": 4}
     scripted.parts = [
         inference_pb2.Generation(
             request_id="r",

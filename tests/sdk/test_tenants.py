@@ -50,6 +50,10 @@ async def test_listings_cross_pages_even_empty_ones(scripted, ask):
     ("verb", "complaint"),
     [
         (lambda c: c.tenant(None), "name must be a string"),
+        (lambda c: c.tenant(""), "tenant's name is empty"),
+        (lambda c: c.usage(""), "tenant's name is empty"),
+        (lambda c: c.audit(""), "tenant's name is empty"),
+        (lambda c: c.keep_warm("a", tenant=""), "tenant's name is empty"),
         (lambda c: c.tenant("t").update(wieght=2), "Unknown option 'wieght'"),
         (lambda c: c.tenant("t").update(quotas={"bytes": None}), "stored_bytes"),
         (lambda c: c.tenant().create_key([]), "at least one scope"),

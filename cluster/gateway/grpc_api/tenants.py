@@ -8,7 +8,7 @@ from google.protobuf.empty_pb2 import Empty
 from adapter_store.audit import AuditLog
 from adapter_store.database import Database
 from adapter_store.keys import Grant, Keys
-from adapter_store.names import check_name
+from adapter_store.names import DEFAULT_TENANT, check_name
 from adapter_store.offboarding import delete_tenant
 from adapter_store.paging import PageRequest
 from adapter_store.tenants import Tenant, Tenants, no_tenant
@@ -18,6 +18,7 @@ from cluster.gateway.grpc_api import tenant_messages as messages
 from cluster.gateway.grpc_api.calls import Context, granted
 from cluster.gateway.grpc_api.times import timestamp
 from cluster.gateway.meter import Meter
+from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import tenants_pb2 as pb
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceServicer
 
@@ -32,7 +33,7 @@ class TenantService(TenantServiceServicer):
 
     async def CreateTenant(self, request: pb.CreateTenantRequest, context: Context) -> pb.Tenant:
         async with granted(self._auth, context, "operator") as grant:
-            tenant = Tenant(name=check_name(request.name, "a tenant's"))
+            tenant = Tenant(name=_named(request.name))
             tenant = messages.with_settings(tenant, request.settings)
             await self._tenants.create(tenant, grant.actor)
             return (await self._describe([tenant]))[0]
@@ -56,20 +57,25 @@ class TenantService(TenantServiceServicer):
     async def UpdateTenant(self, request: pb.UpdateTenantRequest, context: Context) -> pb.Tenant:
         async with granted(self._auth, context, "operator") as grant:
             change = partial(messages.with_settings, settings=request.settings)
-            tenant = await self._tenants.update(grant.reach(request.name), change, grant.actor)
+            tenant = await self._tenants.update(_named(request.name), change, grant.actor)
             self._auth.forget()
             return (await self._describe([tenant]))[0]
 
     async def DeleteTenant(self, request: pb.DeleteTenantRequest, context: Context) -> Empty:
         async with granted(self._auth, context, "operator") as grant:
-            name = grant.reach(request.name)
-            await asyncio.shield(delete_tenant(self._database, name, grant.actor))
+            await asyncio.shield(delete_tenant(self._database, _named(request.name), grant.actor))
             self._auth.forget()
             return Empty()
 
     async def CreateKey(self, request: pb.CreateKeyRequest, context: Context) -> pb.NewKey:
         async with granted(self._auth, context, "admin") as grant:
             new = messages.requested_grant(grant.reach(request.tenant), request)
+            if new.is_operator and not request.tenant:
+                raise InvalidRequestError(
+                    "This would be an operator's key, with power over every tenant. To make one, "
+                    f"name the tenant `{DEFAULT_TENANT}`. Otherwise name the key's own.",
+                    param="tenant",
+                )
             secret = await self._keys.create(new, grant.actor)
             return pb.NewKey(key=messages.key_message(new), secret=secret)
 
@@ -120,3 +126,10 @@ class TenantService(TenantServiceServicer):
     async def _describe(self, tenants: list[Tenant]) -> list[pb.Tenant]:
         holdings = await self._tenants.holdings([tenant.name for tenant in tenants])
         return list(map(messages.tenant_message, tenants, holdings))
+
+
+def _named(name: str) -> str:
+    """For an operator's changes, where an empty name must not stand for `default`."""
+    if not name:
+        raise InvalidRequestError("This call needs a tenant's name. Give one.", param="name")
+    return check_name(name, "a tenant's")

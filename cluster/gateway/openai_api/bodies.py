@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from typing import Any
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from cluster.gateway.messages import chat_of
 from cluster.gateway.openai_api.chat_fields import (
     ChatMessage,
     FunctionTool,
+    Lenient,
     ResponseFormat,
     ToolChoice,
 )
@@ -44,7 +45,9 @@ ALWAYS_HARMLESS = {
 }
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Lenient):
+    model_config = ConfigDict(extra="ignore")  # none of the others changes the answer
+
     include_usage: bool = False
 
 

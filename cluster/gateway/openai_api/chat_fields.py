@@ -10,7 +10,7 @@ from cluster.gateway.request import Checked, Json, JsonObject, Tool
 
 
 class Lenient(Checked):
-    """Clients send a reply back as they got it: with empty fields, and some of their own."""
+    """Clients send null for what is unset, and send a reply back with some fields of their own."""
 
     ignored: ClassVar[tuple[str, ...]] = ()
 
@@ -51,7 +51,7 @@ class Definition(Tool, Lenient):
     ignored = ("strict",)
 
 
-class FunctionTool(Checked):
+class FunctionTool(Lenient):
     type: Literal["function"] = "function"
     function: Definition
 

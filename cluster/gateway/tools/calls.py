@@ -28,7 +28,7 @@ def read_call(text: str, start: int, names: Container[str]) -> tuple[pb.ToolCall
     The arguments stay as the model wrote them, since parsing would round their numbers.
     """
     try:
-        members, end = _members(text, start)
+        members, end = members_of(text, start)
         arguments = members.pop("arguments" if "arguments" in members else "parameters", "{}")
         if arguments.startswith('"'):  # Granite quotes them, as OpenAI's API does
             arguments = from_json(arguments).strip()
@@ -42,7 +42,7 @@ def read_call(text: str, start: int, names: Container[str]) -> tuple[pb.ToolCall
     return pb.ToolCall(id=f"call_{secrets.token_hex(12)}", name=name, arguments=arguments), end
 
 
-def _members(text: str, start: int) -> tuple[dict[str, str], int]:
+def members_of(text: str, start: int) -> tuple[dict[str, str], int]:
     """A JSON object's values, as text."""
     members, last = {}, _expect(OPENING, text, start)
     while not last[0].endswith("}"):

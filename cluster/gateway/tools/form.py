@@ -1,14 +1,20 @@
 """The form of a request's answers: free text, JSON, or calls."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from cluster.gateway.codec import Codec
 from cluster.gateway.request import Chat, Json, Options, Order, Prompt, Tool
 from cluster.gateway.tools.dialect import Dialect, dialect_of
-from cluster.gateway.tools.readers import JsonReader, Reader, TagReader
+from cluster.gateway.tools.readers import (
+    CallOrValueReader,
+    ForcedReader,
+    JsonReader,
+    Reader,
+    TagReader,
+)
 from cluster.gateway.tools.schemas import one_call, several_calls
 from lorafleet.errors import InvalidRequestError
 
@@ -58,6 +64,8 @@ def _callable_tools(order: Order) -> list[Tool]:
         raise InvalidRequestError("Tools are for a chat. Send messages.", param="tools")
     if len({tool.name for tool in options.tools}) < len(options.tools):
         raise InvalidRequestError("Two tools have the same name. Rename one.", param="tools")
+    for tool in options.tools:
+        _check_takes_an_object(tool)
     if options.tool_choice == "none" and not options.forced_tool:
         return []
     tools = [tool for tool in options.tools if options.forced_tool in (None, tool.name)]
@@ -70,9 +78,19 @@ def _callable_tools(order: Order) -> list[Tool]:
     return tools
 
 
+def _check_takes_an_object(tool: Tool) -> None:
+    kinds = tool.parameters.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise InvalidRequestError(
+            f'The parameters of the tool {tool.name} must have the type "object". Make this '
+            "schema one of an object's properties.",
+            param="tools",
+        )
+
+
 def _way_of_calling(
     tools: list[Tool], options: Options, dialect: Dialect
-) -> tuple[Json | None, type[Reader]]:
+) -> tuple[Json | None, Callable[[Collection[str], bool], Reader]]:
     # With nothing to choose, the schema says enough.
     if not dialect.shows_tools and not (_must_call(options) and len(tools) == 1):
         raise InvalidRequestError(
@@ -83,9 +101,10 @@ def _way_of_calling(
     key = "parameters" if dialect.style == "llama" else "arguments"
     if _must_call(options):
         is_one = options.forced_tool or not options.parallel_tool_calls
-        return (one_call if is_one else several_calls)(tools, key), JsonReader
+        return (one_call if is_one else several_calls)(tools, key), ForcedReader
     if options.json_schema is not None:
-        return one_call(tools, key, otherwise=options.json_schema), JsonReader
+        schema = one_call(tools, key, otherwise=options.json_schema)
+        return schema, partial(CallOrValueReader, key=key)
     if dialect.style is None:
         raise InvalidRequestError(
             "This model's chat template writes tool calls in a style that lorafleet cannot read. "

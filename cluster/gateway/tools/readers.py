@@ -4,10 +4,10 @@ What may yet become a call is kept back. If it does not, it is given as content.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from cluster.gateway.stops import unmatched_length
-from cluster.gateway.tools.calls import read_call
+from cluster.gateway.tools.calls import members_of, read_call
 from lorafleet.v1 import inference_pb2 as pb
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -90,7 +90,7 @@ class TagReader(Reader):
 
 
 class JsonReader(Reader):
-    """Llama's style, and that of forced calls: the answer begins with one call or several."""
+    """Llama's style: the answer begins with one call or several."""
 
     _is_content = False
 
@@ -115,10 +115,34 @@ class JsonReader(Reader):
         gap = BEFORE_A_CALL.match(self._unsent)
         if gap and (found := read_call(self._unsent, gap.end(), self._names)):
             call, end = found
-            self._add_call(call, part)
-            self._unsent = self._unsent[end:]
-            return True
+            if self._is_call(members_of(self._unsent, gap.end())[0]):
+                self._add_call(call, part)
+                self._unsent = self._unsent[end:]
+                return True
         return False
+
+    def _is_call(self, members: Mapping[str, str]) -> bool:
+        """With no tag around it, a name alone is only data."""
+        return "arguments" in members or "parameters" in members
+
+
+class ForcedReader(JsonReader):
+    """For an answer that a schema holds to calls."""
+
+    def finish(self, part: pb.Generation) -> None:
+        """What is left is the schema's punctuation or a call cut short, and neither is content."""
+
+
+class CallOrValueReader(JsonReader):
+    """For one call or one JSON value. Only the very form that the schema gives a call is one."""
+
+    def __init__(self, names: Collection[str], is_parallel: bool, *, key: str) -> None:
+        super().__init__(names, is_parallel)
+        self._key = key
+
+    def _is_call(self, members: Mapping[str, str]) -> bool:
+        has_the_keys = self._unsent.startswith("{") and list(members) == ["name", self._key]
+        return has_the_keys and members[self._key].startswith("{")
 
 
 def _ends_in_a_string(json_text: str) -> bool:

@@ -5,11 +5,11 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Argument
 
-from lorafleet.cli.results import AsJson, show, show_table, utc
+from lorafleet.cli.results import AsJson, share, show, show_table, utc
 from lorafleet.client import Client
 from lorafleet.types import Adapter, Version
 
-_HEADINGS = ("VERSION", "RANK", "SIZE", "PUSHED", "BASE")
+_HEADINGS = ("RANK", "SIZE", "PUSHED", "BASE")
 
 
 def bases(as_json: AsJson = False) -> None:
@@ -33,12 +33,12 @@ def bases(as_json: AsJson = False) -> None:
 
 
 def adapters(as_json: AsJson = False) -> None:
-    """List your adapters."""
+    """List your adapters. Of a split, the details are those of its largest share."""
     with Client() as client:
         found = list(client.adapters())
-    rows = ((each.name, *_describe(each.current)) for each in found)
+    rows = ((each.name, _traffic(each), *_describe(each.current)) for each in found)
     if_empty = "No adapters yet. Add one with `lorafleet push NAME FOLDER`."
-    show_table(found, as_json, ["NAME", *_HEADINGS], rows, if_empty)
+    show_table(found, as_json, ["NAME", "VERSION", *_HEADINGS], rows, if_empty)
 
 
 def versions(
@@ -47,8 +47,12 @@ def versions(
     """List an adapter's versions, with the aliases that point at them."""
     with Client() as client:
         adapter = client.model(name).get()
-    rows = ((*_describe(each), _aliases(adapter, each.number)) for each in adapter.versions)
-    show_table(adapter, as_json, [*_HEADINGS, "ALIASES"], rows, f"{name} has no versions.")
+    rows = (
+        (each.number, *_describe(each), _aliases(adapter, each.number)) for each in adapter.versions
+    )
+    show_table(
+        adapter, as_json, ["VERSION", *_HEADINGS, "ALIASES"], rows, f"{name} has no versions."
+    )
 
 
 def delete(
@@ -64,13 +68,16 @@ def _describe(version: Version | None) -> tuple[object, ...]:
     if version is None:
         return ("-",) * len(_HEADINGS)
     size = decimal(version.size_bytes)
-    return version.number, version.rank, size, utc(version.create_time), version.base
+    return version.rank, size, utc(version.create_time), version.base
+
+
+def _traffic(adapter: Adapter) -> str:
+    own = (alias for alias in adapter.aliases if alias.name == adapter.name)
+    return ", ".join(f"{n}{share(alias, n)}" for alias in own for n in alias.weights) or "-"
 
 
 def _aliases(adapter: Adapter, number: int) -> str:
     names = (
-        alias.name + f" ({100 * alias.weights[number]:.4g}%)" * (len(alias.weights) > 1)
-        for alias in adapter.aliases
-        if number in alias.weights
+        alias.name + share(alias, number) for alias in adapter.aliases if number in alias.weights
     )
     return ", ".join(names) or "-"

@@ -6,19 +6,20 @@ from typing import Annotated, cast
 from typer import Argument, Option, Typer
 
 from lorafleet.cli.results import AsJson, show, show_table, utc
+from lorafleet.cli.tenants import tenant_or_own
 from lorafleet.cli.terminal import say
 from lorafleet.cli.values import moment
 from lorafleet.client import Client
 from lorafleet.types import Scope
 
-Owner = Annotated[str, Option(help="Whose keys.", show_default="yours")]
+Owner = Annotated[str | None, Option(help="Whose keys.", show_default="yours")]
 
 commands = Typer(help="Manage API keys.", no_args_is_help=True)
 
 
 @commands.command()
 def create(
-    tenant: Owner = "",
+    tenant: Owner = None,
     scope: Annotated[
         list[str] | None,
         Option(help="infer, manage or admin. May be repeated.", show_default="infer and manage"),
@@ -34,17 +35,19 @@ def create(
     scopes = cast("list[Scope]", scope or ["infer", "manage"])  # the SDK checks them
     end = None if expires is None else moment(expires, ahead=True)
     with Client() as client:
-        new = client.tenant(tenant).create_key(scopes, adapter=adapter, label=label, expires=end)
+        new = tenant_or_own(client, tenant).create_key(
+            scopes, adapter=adapter, label=label, expires=end
+        )
     show(new, as_json, new.secret)
     note = f"Made the key {new.key.id} for {new.key.tenant}. Its secret is not shown again."
     say(note, file=sys.stderr)
 
 
 @commands.command("list")
-def list_keys(tenant: Owner = "", as_json: AsJson = False) -> None:
+def list_keys(tenant: Owner = None, as_json: AsJson = False) -> None:
     """List keys, without their secrets."""
     with Client() as client:
-        found = list(client.tenant(tenant).keys())
+        found = list(tenant_or_own(client, tenant).keys())
     rows = (
         (
             key.id,
@@ -63,10 +66,10 @@ def list_keys(tenant: Owner = "", as_json: AsJson = False) -> None:
 @commands.command()
 def revoke(
     id: Annotated[str, Argument(help="From `lorafleet keys list`.")],
-    tenant: Owner = "",
+    tenant: Owner = None,
     as_json: AsJson = False,
 ) -> None:
     """Stop a key from working, within 2 s."""
     with Client() as client:
-        client.tenant(tenant).revoke_key(id)
+        tenant_or_own(client, tenant).revoke_key(id)
     show({"revoked": id}, as_json, f"Revoked {id}.")

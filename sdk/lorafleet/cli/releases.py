@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from lorafleet.cli import values
-from lorafleet.cli.results import AsJson, say_json, show
+from lorafleet.cli.results import AsJson, say_json, share, show
 from lorafleet.cli.terminal import say
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError, NotFoundError
@@ -44,7 +44,7 @@ def split(
 
 
 def rollback(name: AliasName, as_json: AsJson = False) -> None:
-    """Go back to the last version that had all the traffic."""
+    """End a canary, or go back to the version that had all the traffic before."""
     with Client() as client:
         _show(client.model(name).rollback(), as_json)
 
@@ -90,9 +90,6 @@ def _show_pruned(gone: list[Version], dry_run: bool, as_json: bool) -> None:
 
 
 def _show(alias: Alias, as_json: bool) -> None:
-    shares = (
-        f"version {number}" + f" ({100 * share:.4g}%)" * (len(alias.weights) > 1)
-        for number, share in alias.weights.items()
-    )
+    shares = (f"version {number}{share(alias, number)}" for number in alias.weights)
     back = f" A rollback would go to version {alias.previous}." if alias.previous else ""
     show(alias, as_json, f"{alias.name} points at {', '.join(shares)}.{back}")

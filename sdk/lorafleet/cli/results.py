@@ -10,6 +10,7 @@ from typer import Option
 
 from lorafleet.cli.terminal import say, say_table
 from lorafleet.errors import LorafleetError
+from lorafleet.types import Alias
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 
@@ -53,3 +54,8 @@ def _plain(value: object) -> object:
     if isinstance(value, LorafleetError):
         return {"reason": value.reason, "message": str(value)}
     raise TypeError(f"A {type(value).__name__} has no form in JSON.")
+
+
+def share(alias: Alias, number: int) -> str:
+    """What follows a version's number: its part of the traffic, if there is a split."""
+    return f" ({100 * alias.weights[number]:.4g}%)" if len(alias.weights) > 1 else ""

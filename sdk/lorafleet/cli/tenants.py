@@ -12,6 +12,7 @@ from lorafleet.cli.values import count_limit, size_limit
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError
 from lorafleet.options import TenantSettings
+from lorafleet.tenant import TenantHandle
 from lorafleet.types import Quota, Tenant
 
 Name = Annotated[str, Argument(help="The tenant's name.")]
@@ -80,12 +81,12 @@ def list_tenants(as_json: AsJson = False) -> None:
 
 @commands.command("show")
 def show_tenant(
-    name: Annotated[str, Argument(help="The tenant's name.", show_default="yours")] = "",
+    name: Annotated[str | None, Argument(help="The tenant's name.", show_default="yours")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a tenant's settings, and how much it stores."""
     with Client() as client:
-        _show(client.tenant(name).get(), as_json)
+        _show(tenant_or_own(client, name).get(), as_json)
 
 
 @commands.command()
@@ -119,6 +120,10 @@ def delete(
     with Client() as client:
         client.tenant(name).delete()
     show({"deleted": name}, as_json, f"Deleted {name}.")
+
+
+def tenant_or_own(client: Client, name: str | None) -> TenantHandle:
+    return client.tenant() if name is None else client.tenant(name)
 
 
 def _show(tenant: Tenant, as_json: bool) -> None:

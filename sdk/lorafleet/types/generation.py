@@ -53,6 +53,8 @@ class TokenLogprob:
     text: str
     logprob: float
     top: list["TokenLogprob"]  # the likeliest tokens at this position, likeliest first
+    utf8: bytes  # may be part of a character, which `text` shows as U+FFFD
+    text_offset: int  # where it begins in the whole answer's text, in characters; 0 in `top`
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,7 @@ class AdapterServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RollBackAlias(self, request, context):
-        """Points an alias back at the last version that had all of its traffic.
+        """Ends an alias's canary, or undoes its last promotion. It goes to `Alias.previous`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -168,7 +168,7 @@ class AdapterServiceServicer(object):
 
     def PruneVersions(self, request, context):
         """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
-        that is kept warm, or that is in a pool's fixed set.
+        that is kept warm, that is in a pool's fixed set, or that is the newest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -72,7 +72,7 @@ class AdapterServiceStub:
         lorafleet.v1.adapters_pb2.RollBackAliasRequest,
         lorafleet.v1.adapters_pb2.Alias,
     ]
-    """Points an alias back at the last version that had all of its traffic."""
+    """Ends an alias's canary, or undoes its last promotion. It goes to `Alias.previous`."""
 
     DeleteAlias: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAliasRequest,
@@ -84,7 +84,7 @@ class AdapterServiceStub:
         lorafleet.v1.adapters_pb2.PruneVersionsResponse,
     ]
     """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
-    that is kept warm, or that is in a pool's fixed set.
+    that is kept warm, that is in a pool's fixed set, or that is the newest.
     """
 
     DeleteAdapter: grpc.UnaryUnaryMultiCallable[
@@ -152,7 +152,7 @@ class AdapterServiceAsyncStub:
         lorafleet.v1.adapters_pb2.RollBackAliasRequest,
         lorafleet.v1.adapters_pb2.Alias,
     ]
-    """Points an alias back at the last version that had all of its traffic."""
+    """Ends an alias's canary, or undoes its last promotion. It goes to `Alias.previous`."""
 
     DeleteAlias: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAliasRequest,
@@ -164,7 +164,7 @@ class AdapterServiceAsyncStub:
         lorafleet.v1.adapters_pb2.PruneVersionsResponse,
     ]
     """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
-    that is kept warm, or that is in a pool's fixed set.
+    that is kept warm, that is in a pool's fixed set, or that is the newest.
     """
 
     DeleteAdapter: grpc.aio.UnaryUnaryMultiCallable[
@@ -248,7 +248,7 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         request: lorafleet.v1.adapters_pb2.RollBackAliasRequest,
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.adapters_pb2.Alias, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.Alias]]:
-        """Points an alias back at the last version that had all of its traffic."""
+        """Ends an alias's canary, or undoes its last promotion. It goes to `Alias.previous`."""
 
     @abc.abstractmethod
     def DeleteAlias(
@@ -264,7 +264,7 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lorafleet.v1.adapters_pb2.PruneVersionsResponse, collections.abc.Awaitable[lorafleet.v1.adapters_pb2.PruneVersionsResponse]]:
         """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
-        that is kept warm, or that is in a pool's fixed set.
+        that is kept warm, that is in a pool's fixed set, or that is the newest.
         """
 
     @abc.abstractmethod

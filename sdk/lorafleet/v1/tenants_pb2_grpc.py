@@ -30,7 +30,8 @@ class TenantServiceStub(object):
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     def __init__(self, channel):
@@ -95,7 +96,8 @@ class TenantServiceServicer(object):
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     def CreateTenant(self, request, context):
@@ -234,7 +236,8 @@ class TenantService(object):
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     @staticmethod

@@ -22,7 +22,8 @@ class TenantServiceStub:
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -92,7 +93,8 @@ class TenantServiceAsyncStub:
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     CreateTenant: grpc.aio.UnaryUnaryMultiCallable[
@@ -161,7 +163,8 @@ class TenantServiceServicer(metaclass=abc.ABCMeta):
     """Manages tenants and their keys, and reads what they did.
 
     An operator's key is one with the scope `admin` in the tenant `default`. Only such a key may name
-    another tenant than its own. Where a tenant's name is left empty, it is the caller's.
+    another tenant than its own. Where a tenant's name is left empty, it is the caller's. It must be
+    given to create, update or delete a tenant, and to make an operator's key.
     """
 
     @abc.abstractmethod

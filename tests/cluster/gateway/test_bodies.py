@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from openai import types
 
 from cluster.gateway.openai_api.bodies import ChatBody, CompletionBody
 from cluster.validation import checking_a_request
@@ -27,6 +28,24 @@ def test_parameters_that_change_nothing_are_accepted():
     labels = {"metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
     defaults = {"n": 1, "best_of": 1, "seed": None, "tools": [], "stop": None, "store": False}
     assert chat(response_format={"type": "text"}, **labels, **defaults) == chat()
+
+
+def test_null_means_unset_at_every_depth():
+    def nulls(shape, **given):
+        return dict.fromkeys(shape.__annotations__) | given
+
+    message = {"role": "assistant", "content": "Hi"}
+    sent = nulls(
+        types.chat.completion_create_params.CompletionCreateParamsStreaming,
+        model="m",
+        messages=[nulls(types.chat.ChatCompletionAssistantMessageParam, **message)],
+        stream_options=nulls(types.chat.ChatCompletionStreamOptionsParam),
+        tools=[{"type": None, "function": nulls(types.FunctionDefinition, name="f")}],
+        response_format={"type": "text", "json_schema": None},
+    )
+    assert chat(**sent) == chat(messages=[message], tools=[{"function": {"name": "f"}}])
+    sent = nulls(types.completion_create_params.CompletionCreateParamsStreaming, prompt="Hi")
+    assert order(CompletionBody, **sent | {"model": "m"}) == order(CompletionBody, prompt="Hi")
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def read(reader, text, size):
         (TagReader, f"{TAG_F}\n{TAG_G}\n", "", [F, G]),
         (TagReader, f"One moment.\n{TAG_F} Done.", "One moment. Done.", [F]),
         (TagReader, f"<tool_call>{JSON_F}", "", [F]),
+        (TagReader, '<tool_call>{"name": "g"}</tool_call>', "", [G]),
         (TagReader, TAG_F.replace(F[1], QUOTING), "", [("f", QUOTING)]),
         (TagReader, TAG_F.replace(F[1], json.dumps(F[1])), "", [F]),
         (TagReader, f"<tool_call>{{]</tool_call>{TAG_G}", "<tool_call>{]</tool_call>", [G]),
@@ -64,6 +65,7 @@ def test_calls_are_found_however_the_text_is_cut(kind, text, content, calls):
         TAG_F.replace(F[1], '"{"'),
         JSON_F[:-1],
         JSON_F.replace('"f"', '"unknown"'),
+        '{"name": "f"}',
         '{"name": "f", "age": 3}',
         f"Send {JSON_F}",
         '{"name": "f", "arguments": ' + "[" * 3000 + "}",
@@ -126,6 +128,32 @@ async def test_forced_calls_need_no_known_style():
     assert (await form(PLAIN, forced_tool="time")).schema
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"name": "time"},
+        {"name": "time", "parameters": {}},
+        {"name": "time", "arguments": "{}"},
+        {"name": "time", "arguments": {}, "type": "clock"},
+        [{"name": "time", "arguments": {}}],
+    ],
+    ids=json.dumps,
+)
+async def test_json_output_beside_tools_is_a_call_only_in_a_calls_own_form(value):
+    reader, text = (await form(HERMES, json_schema={})).reader, json.dumps(value)
+    assert read(reader(), text, 3) == (text, [])
+    assert read(reader(), '{"name":"time", "arguments": {}}', 3) == ("", [("time", "{}")])
+
+
+async def test_forced_calls_that_are_cut_short_leave_no_content():
+    reader = (await form(HERMES, tool_choice="required")).reader
+    call = '{"name": "time", "arguments": {}}'
+    text = f"[{call}, {call}]"
+    for length in range(len(text) + 1):
+        calls = [("time", "{}")] * text[:length].count(call)
+        assert read(reader(), text[:length], 3) == ("", calls)
+
+
 CALLED = Chat([{"role": "assistant", "content": "", "tool_calls": [{}]}])
 
 
@@ -139,6 +167,7 @@ CALLED = Chat([{"role": "assistant", "content": "", "tool_calls": [{}]}])
         ("no such tool", HERMES, {"forced_tool": "other"}),
         ("no such tool", HERMES, {"tool_choice": "required", "tools": []}),
         ("same name", HERMES, {"tools": [WEATHER, WEATHER]}),
+        ('type "object"', HERMES, {"tools": [{"name": "f", "parameters": {"type": "array"}}]}),
         ("for a chat", HERMES, {"prompt": "Hello"}),
         ("ignore_eos", HERMES, {"tool_choice": "required", "ignore_eos": True}),
     ],

@@ -106,9 +106,12 @@ def bill(operator, tenant):
     return counts
 
 
-def files_of(fleet, tenant, versions):
-    cached = [path for v in versions for path in fleet.data_dir.glob(f"cache/*/{v.digest}")]
-    return cached + list(fleet.data_dir.glob(f"blobs/tenants/{tenant}/*"))
+def blobs_in(fleet, area):
+    return {file.name for file in (fleet.data_dir / "blobs" / area).rglob("*") if file.is_file()}
+
+
+def is_on_a_replica(fleet, version):
+    return any(fleet.data_dir.glob(f"cache/*/{version.digest}")) or holders(fleet, version)
 
 
 async def test_from_onboarding_to_offboarding(fleet, client, base, folders):
@@ -159,18 +162,22 @@ async def test_from_onboarding_to_offboarding(fleet, client, base, folders):
         # Offboarding, with a stream open. It is billed as it goes, and its bytes wait for it.
         fleet.wait_until_idle()
         generated, billed = fleet.total("output_tokens"), bill(operator, "acme")
-        parts = app.model("support").stream_complete(PROMPT, ignore_eos=True)
+        # It is too large for gRPC's buffers, so it stays open while unread, at any engine's speed.
+        parts = app.model("support").stream_complete(PROMPT, ignore_eos=True, logprobs=20)
         received = len((await anext(parts)).token_ids)
         await until(lambda: bill(operator, "acme") != billed)
         acme.delete()
-        await until(lambda: not files_of(fleet, "acme", [two])[1:] and not holders(fleet, two))
-        assert files_of(fleet, "acme", [one])
-        for _ in range(3):
+        await until(lambda: blobs_in(fleet, "tenants/acme") == {one.digest})
+        await until(lambda: not is_on_a_replica(fleet, two))
+        assert is_on_a_replica(fleet, one)
+        sent = (bill(operator, "acme") - billed)["support@1", "output_tokens"]
+        while received <= sent:
             received += len((await anext(parts)).token_ids)
         await parts.aclose()
         assert {(await customer.post()).status_code for _ in range(20)} == {401}
 
-    await until(lambda: not files_of(fleet, "acme", [one, two]) and not holders(fleet, one))
+    await until(lambda: not blobs_in(fleet, "tenants/acme") and not is_on_a_replica(fleet, one))
+    assert blobs_in(fleet, "uploads") == set()
     extra = bill(operator, "acme") - billed
     generated = fleet.total("output_tokens") - generated
     assert received <= extra.pop(("support@1", "output_tokens")) <= generated
