@@ -75,9 +75,8 @@ class Inference:
         """Spans the whole request."""
         order, unbilled = plan.order, dict(enumerate(plan.prompt_lengths))
         unfinished, prompt_tokens = len(plan.answers), sum(plan.prompt_lengths)
-        async with self._admission.admit(
-            tenant, plan.model, prompt_tokens, order.is_streamed
-        ) as tab:
+        admitted = self._admission.admit(tenant, plan.model, prompt_tokens, order.is_streamed)
+        async with admitted as tab:
             await self._mixer.admit(plan.model)
             streams = [self._parts_of(answer, grant, tenant, plan, tab) for answer in plan.answers]
             async with aclosing(interleaved(streams)) as parts:
@@ -115,10 +114,8 @@ def _describe(
     part: pb.Generation, delivery: Delivery, model: Model, is_first: bool, grant: Grant
 ) -> None:
     dispatch, served = delivery.dispatch, part.served
-    served.pool, served.quantization = (
-        dispatch.pool.name,
-        dispatch.pool.quantization_for(model.base),
-    )
+    served.pool = dispatch.pool.name
+    served.quantization = dispatch.pool.quantization_for(model.base)
     served.replica, served.tier = delivery.reply.replica, TIERS[delivery.reply.tier]
     served.digest = model.content.digest if model.content else ""
     if dispatch.route and is_first:
