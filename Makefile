@@ -1,7 +1,7 @@
 # scripts/setup.sh puts missing tools in .tools/bin. Some systems keep redis-server in /usr/sbin.
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: run test quick conformance lint stubs
+.PHONY: run test quick conformance lint stubs baseline
 
 # Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
 run:
@@ -31,10 +31,15 @@ lint:
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	@if command -v buf >/dev/null; then set -x; buf lint proto; fi
+	@if command -v buf >/dev/null; then set -x; scripts/contract.sh; fi
 	scripts/stubs.sh --check
 
 # Regenerate sdk/lorafleet/v1 from proto/.
 stubs:
 	@scripts/setup.sh uv
 	scripts/stubs.sh
+
+# At a release: make today's proto/ the contract that `make lint` lets no later change break.
+baseline:
+	@scripts/setup.sh buf
+	buf build proto --exclude-source-info --output proto/baseline.binpb
