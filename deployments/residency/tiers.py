@@ -13,6 +13,7 @@ from adapter_store.blobs import Blobs
 from adapter_store.pace import Measure, Stopwatch, effort
 from adapter_store.placement import Tier
 from adapter_store.records import Content
+from adapter_store.scratch import needing_room
 from deployments.engines.contract import Engine
 from deployments.residency import fetching
 from deployments.residency.cache import Cache
@@ -160,7 +161,8 @@ class Residency:
 
     async def _fetch(self, content: Content) -> Path:
         file = self._folder / content.digest / "adapter.safetensors"
-        file.parent.mkdir()
+        with needing_room("a replica's cache"):
+            file.parent.mkdir()
         self.contents[content.digest] = content
         try:
             await fetching.fetch(content, self._blobs, self._disk.loaded, file)
