@@ -58,6 +58,9 @@ class Catalog:
         stored = await self._database.hget(key("bases"), base_id)
         return Base.model_validate_json(stored) if stored else None
 
+    async def bases(self) -> list[Base]:
+        return list(map(Base.model_validate_json, await self._database.hvals(key("bases"))))
+
     async def resolve(self, tenant: str, reference: Reference) -> Split:
         """Empty if there is no such thing."""
         if isinstance(reference.selector, int):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 
 import redis
 
@@ -69,8 +70,13 @@ class Collector:
     async def find_leftovers(self) -> None:
         """In the store itself, so that it misses nothing that a crash of Redis has forgotten."""
         await self._store.clear_partial()
-        if ids := {path.partition("/")[0] for path in await self._store.sizes(UPLOADS)}:
-            await garbage.run(self._database, LIST, *(f"/{UPLOADS}/{each}" for each in ids))
+        ids = {path.partition("/")[0] for path in await self._store.sizes(UPLOADS)}
+        await self.list_as_garbage([f"/{UPLOADS}/{each}" for each in ids])
+
+    async def list_as_garbage(self, blobs: Sequence[str]) -> None:
+        """Each still stays if a version names it, or somebody holds it."""
+        for start in range(0, len(blobs), BATCH):
+            await garbage.run(self._database, LIST, *blobs[start : start + BATCH])
 
     async def keep_collecting(self) -> None:
         next_search, next_reminder, last_problem = 0.0, 0.0, ""

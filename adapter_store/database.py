@@ -35,9 +35,9 @@ def key(*parts: str) -> str:
     return ":".join(("lorafleet", *parts))
 
 
-def open_unchecked(url: str) -> Database:
+def open_unchecked(url: str, timeout_s: float = TIMEOUT_S) -> Database:
     connections = redis.asyncio.BlockingConnectionPool.from_url(
-        url, decode_responses=True, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S
+        url, decode_responses=True, socket_timeout=timeout_s, socket_connect_timeout=TIMEOUT_S
     )
     return redis.asyncio.Redis.from_pool(connections)
 
@@ -115,6 +115,8 @@ def reachable() -> Iterator[None]:
             cause = "its memory is full"
         elif "MISCONF" in str(error):
             cause = "it cannot write to its disk"
+        elif str(error).startswith("BUSY"):
+            cause = "it is busy with a long script, such as a backup"
         else:
             raise
         raise UnavailableError(f"Redis takes no changes: {cause}. Tell the operator.") from error

@@ -1,12 +1,20 @@
 """Commands that need the server's packages. They import those only when run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from lorafleet.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from cluster.config import FleetConfig
+
+DataDir = Annotated[
+    Path | None, Option(help="Where adapters are kept.", show_default="~/.local/share/lorafleet")
+]
+Config = Annotated[Path | None, Option(help="A YAML file. Flags override it.")]
 
 
 def serve(
@@ -23,15 +31,12 @@ def serve(
     dtype: Annotated[
         str | None, Option(help="The arithmetic's precision.", show_default="float32 on a CPU")
     ] = None,
-    data_dir: Annotated[
-        Path | None,
-        Option(help="Where adapters are kept.", show_default="~/.local/share/lorafleet"),
-    ] = None,
+    data_dir: DataDir = None,
     grpc_port: Annotated[int | None, Option(show_default="50051")] = None,
     http_port: Annotated[int | None, Option(show_default="8080")] = None,
     tls_cert: Annotated[Path | None, Option(help="A PEM certificate, for both ports.")] = None,
     tls_key: Annotated[Path | None, Option(help="Its private key.")] = None,
-    config: Annotated[Path | None, Option(help="A YAML file. Flags override it.")] = None,
+    config: Config = None,
     ray_address: Annotated[
         str | None, Option(help="Deploy on this running Ray cluster, and return.")
     ] = None,
@@ -54,3 +59,47 @@ def serve(
         remote.run(settings, ray_address, typer.echo)
     else:
         fleet.run(settings, typer.echo)
+
+
+def backup(
+    file: Annotated[Path, Argument(help="The file to write.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Write the catalog, tenants, keys, usage and audit log to a file. The fleet may be running."""
+    from cluster import upkeep
+
+    upkeep.back_up(_settings(config, data_dir), file, typer.echo)
+
+
+def restore(
+    file: Annotated[Path, Argument(help="A file from `lorafleet backup`.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Fill a new data folder or an empty Redis from a backup."""
+    from cluster import upkeep
+
+    upkeep.restore(_settings(config, data_dir), file, typer.echo)
+
+
+def blobs(
+    resume: Annotated[
+        bool, Option("--resume", help="End a pause in deleting: this catalog owns the blob store.")
+    ] = False,
+    delete_unnamed: Annotated[
+        bool, Option("--delete-unnamed", help="Delete every blob that this catalog does not name.")
+    ] = False,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Compare the blob store with the catalog, and say whether deleting is paused."""
+    from cluster import upkeep
+
+    upkeep.check_blobs(_settings(config, data_dir), resume, delete_unnamed, typer.echo)
+
+
+def _settings(config: Path | None, data_dir: Path | None) -> "FleetConfig":
+    from cluster.config import load
+
+    return load(config, None, {}, {"data_dir": data_dir})

@@ -1,0 +1,1 @@
+"""Carries a fleet's durable records from one Redis to another, through a file."""

@@ -1,0 +1,222 @@
+"""From one real Redis to an empty one, through a file."""
+
+import ast
+import asyncio
+import itertools
+import stat
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import redis
+
+from adapter_store import custody, database
+from adapter_store.audit import AuditLog
+from adapter_store.backup import restoring, taking
+from adapter_store.backup.file import read
+from adapter_store.backup.restoring import restore
+from adapter_store.backup.taking import back_up
+from adapter_store.inventory import all_versions
+from adapter_store.keys import Grant, Keys
+from adapter_store.usage import Account, Ledger
+from lorafleet.errors import ConfigurationError, CorruptDataError, LorafleetError, UnavailableError
+from tests.catalog import ACTOR, add_tenant
+from tests.disk import ROOM_BYTES, full_disk
+from tests.stored import World
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("adapter_store", "cluster", "deployments")
+
+
+@pytest.fixture
+async def world(store, tmp_path):
+    world = await World.new(store, tmp_path)
+    await world.push("a", "aaa", "shared")
+    await world.push("b", "bbb", "shared")
+    await add_tenant(store, "usage")  # a name that is also a part of other keys
+    await Keys(store).create(Grant(tenant="usage", scopes={"infer"}, label="ü\u2028\n"), ACTOR)
+    usage = {Account("2026-01-02T03", "t", "b", "a", 1): Counter(requests=2**60)}
+    await Ledger(store).record("gateway", 1, usage)
+    return world
+
+
+@pytest.fixture
+async def file(world, store, tmp_path):
+    await back_up(store, tmp_path / "backup")
+    return tmp_path / "backup"
+
+
+@pytest.fixture
+async def empty(redis_url):
+    async with database.open_unchecked(f"{redis_url}?db=1") as other:
+        yield other
+
+
+async def contents(store):
+    """By name, without the prefix."""
+    readers = {
+        "string": store.get,
+        "hash": store.hgetall,
+        "zset": lambda name: store.zrange(name, 0, -1, withscores=True),
+        "stream": store.xrange,
+    }
+    return {
+        name.removeprefix("lorafleet:"): await readers[await store.type(name)](name)
+        for name in await store.keys()
+    }
+
+
+async def assert_restored(store, copy):
+    before, after = await contents(store), await contents(copy)
+    assert after.pop("fleet")["id"] != before.pop("fleet")["id"]
+    assert after["audit"].pop()[1] == after.pop("tenant:default:audit")[0][1]
+    for name in ("garbage", "renewing", "usage:sender:gateway"):
+        before.pop(name, None)
+    assert after == before
+
+
+async def test_everything_durable_is_carried(world, store, empty, tmp_path, monkeypatch):
+    monkeypatch.setattr(taking, "PAGE", 2)
+    monkeypatch.setattr(restoring, "BATCH", 3)
+    await back_up(store, file := tmp_path / "backup")
+    await restore(empty, read(file))
+    await assert_restored(store, empty)
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+
+def keys_in_the_source():
+    """Every call of `key`, with x for what varies."""
+    return {
+        ":".join(part.value if isinstance(part, ast.Constant) else "x" for part in node.args)
+        for package in PACKAGES
+        for file in (ROOT / package).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "key"
+    }
+
+
+async def test_no_key_is_left_out_unless_it_is_named_here(store, empty, tmp_path):
+    names = keys_in_the_source() - {"", "*", "x", "fleet"}
+    for name in names - {"audit"}:
+        await store.hset(f"lorafleet:{name}", "field", "value")
+    await AuditLog(store).record("t", ACTOR, "action", "target")
+    await back_up(store, tmp_path / "backup")
+    await restore(empty, read(tmp_path / "backup"))
+    assert {"keys", "tenant:x:usage:x"} < names
+    assert names - set(await contents(empty)) == {"garbage", "collecting", "collected", "hot:x"}
+
+
+async def test_a_type_that_it_cannot_hold_is_not_dropped_silently(store, tmp_path):
+    await store.sadd("lorafleet:new", "member")
+    with pytest.raises(LorafleetError, match="lorafleet:new is a set"):
+        await back_up(store, tmp_path / "backup")
+
+
+async def test_a_busy_fleets_backup_is_of_one_moment(world, store, empty, tmp_path, monkeypatch):
+    async def churn():
+        for number in itertools.count():
+            await world.push(f"n{number}", f"own {number}", "shared")
+            await world.delete(f"n{number - 2}")
+
+    monkeypatch.setattr(taking, "PAGE", 1)
+    churning = asyncio.create_task(churn())
+    for _ in range(5):
+        await back_up(store, tmp_path / "backup")
+        await empty.flushdb()
+        await restore(empty, read(tmp_path / "backup"))
+        versions = [version async for version in all_versions(empty)]
+        counts = Counter(f"t/{digest}" for version in versions for digest in version.blobs)
+        assert await empty.hgetall("lorafleet:blobs") == {b: str(n) for b, n in counts.items()}
+        actions = Counter(event["action"] for _, event in await empty.xrange("lorafleet:audit"))
+        assert actions["version.push"] - actions["adapter.delete"] == len(versions)
+    churning.cancel()
+    await asyncio.wait([churning])
+    assert actions["version.push"] > 2
+
+
+async def test_a_backup_that_fails_leaves_the_last_one(store, file, monkeypatch):
+    async def lose_everything(*arguments, **options):
+        await store.flushall()
+        return []
+
+    before = file.read_bytes(), set(file.parent.iterdir())
+    await store.set("lorafleet:large", "x" * ROOM_BYTES)
+    with full_disk(), pytest.raises(ConfigurationError, match="File too large"):
+        await back_up(store, file)
+    with pytest.raises(ConfigurationError, match="not a plain file"):
+        await back_up(store, file.parent)
+    monkeypatch.setattr(store, "xrange", lose_everything)
+    with pytest.raises(UnavailableError, match="lost data"):
+        await back_up(store, file)
+    with pytest.raises(ConfigurationError, match="holds no fleet"):
+        await back_up(store, file)
+    assert (file.read_bytes(), set(file.parent.iterdir())) == before
+
+
+def test_any_truncation_or_damage_is_refused(file):
+    whole = file.read_bytes()
+    line_ends = [place + 1 for place, byte in enumerate(whole[:-1]) if byte == ord("\n")]
+    for place in (*range(0, len(whole) - 1, 37), *line_ends):
+        flipped = whole[:place] + bytes([whole[place] ^ 0x80]) + whole[place + 1 :]
+        for spoilt in (whole[:place], flipped):
+            file.write_bytes(spoilt)
+            with pytest.raises(CorruptDataError):
+                read(file)
+
+
+def test_a_copy_with_other_line_endings_is_the_same_backup(file):
+    before = read(file)
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert read(file) == before
+
+
+def test_a_newer_backup_is_refused_whatever_follows_its_first_field(tmp_path):
+    (tmp_path / "backup").write_bytes(b'{"lorafleet_backup": 99}\n\xff\x00')
+    with pytest.raises(ConfigurationError, match=r"format 99.*Upgrade"):
+        read(tmp_path / "backup")
+
+
+async def test_a_redis_that_is_not_empty_is_left_alone(store, empty, file):
+    await empty.set("somebodys", "data")
+    await store.delete("lorafleet:renewing")
+    for target in (store, empty):
+        before = await contents(target)
+        with pytest.raises(ConfigurationError, match="not empty"):
+            await restore(target, read(file))
+        assert await contents(target) == before
+
+
+async def test_an_interrupted_restore_is_not_served(store, empty, file, redis_url, monkeypatch):
+    async def cut_off(*_):
+        await empty.set("lorafleet:from-another-backup", 1)
+        raise redis.ConnectionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring, "_finish", cut_off)
+        with pytest.raises(redis.ConnectionError):
+            await restore(empty, read(file))
+    for use in (database.connect(f"{redis_url}?db=1"), back_up(empty, file)):
+        with pytest.raises(ConfigurationError, match="has not finished"):
+            await use
+    await restore(empty, read(file))
+    await assert_restored(store, empty)
+
+
+async def test_of_two_restores_at_once_one_stops(store, empty, file, monkeypatch):
+    monkeypatch.setattr(restoring, "BATCH", 1)
+    both = [restore(empty, read(file)) for _ in range(2)]
+    (error,) = filter(None, await asyncio.gather(*both, return_exceptions=True))
+    assert "another restore" in str(error)
+    await assert_restored(store, empty)
+
+
+async def test_a_restored_catalog_deletes_nothing_until_it_is_resumed(world, empty, file, tmp_path):
+    await restore(empty, read(file))
+    restored = World(empty, tmp_path)
+    await restored.delete("a")
+    with pytest.raises(custody.PausedError, match="restored from a backup"):
+        await restored.left_after(999)
+    assert await world.left_after(999) == {"aaa", "bbb", "shared"}
+
+    await custody.take(empty, restored.blobs)
+    assert await restored.left_after(999) == {"bbb", "shared"}

@@ -1,0 +1,127 @@
+"""What earlier releases wrote is still whole. `make.py` tells what was done to each fleet."""
+
+import asyncio
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from adapter_store import custody, database
+from adapter_store.audit import AuditLog
+from adapter_store.blobs import BASES, tenant_area
+from adapter_store.catalog import Catalog
+from adapter_store.formats.canonical import Adapter
+from adapter_store.inventory import all_versions, take_inventory
+from adapter_store.keys import Keys, hash_key
+from adapter_store.paging import PageRequest
+from adapter_store.tenants import Quotas, Tenants
+from adapter_store.usage import Ledger, start_of
+from adapter_store.warmth import Kept, Warmth
+from cluster import preflight, upkeep
+from cluster.config import load
+from cluster.local.data_folder import DataFolder
+from deployments.pinning import open_base
+from tests.catalog import add_version
+from tests.deployments.engines.harness import read_updates
+
+FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+ALL = PageRequest(1000)
+
+
+def test_the_current_format_is_kept():
+    assert f"format-{database.FORMAT_VERSION}" in [kept.name for kept in FORMATS]
+
+
+@pytest.mark.parametrize("source", ["data folder", "backup"])
+@pytest.mark.parametrize("kept", FORMATS, ids=lambda kept: kept.name)
+def test_it_is_whole(kept, source, tmp_path):
+    config = load(None, str(kept / "tiny"), {}, {"data_dir": tmp_path / "data"})
+    if source == "backup":
+        shutil.copytree(kept / "data/blobs", config.data_dir / "blobs")
+        upkeep.restore(config, kept / "backup.jsonl", print)
+    else:
+        shutil.copytree(kept / "data", config.data_dir)
+    expected = json.loads((kept / "expected.json").read_text())
+
+    async def check(storage):
+        async with await database.connect(storage.redis_url) as store:
+            blobs = storage.open_blobs()
+            assert await preflight.check(config, store, pytest.fail) == set()
+            await check_tenants(store, expected)
+            await check_records(store, expected, num_new_events=int(source == "backup"))
+            await check_blobs(store, blobs, config.bases[0], tmp_path)
+            await check_catalog(store, expected)
+            if source == "data folder":
+                await custody.confirm(store, blobs)
+
+    with DataFolder(config).visited() as storage:
+        asyncio.run(check(storage))
+
+
+async def check_tenants(store, expected):
+    tenants = Tenants(store)
+    states = {tenant.name: tenant.state for tenant in (await tenants.page(ALL)).items}
+    assert states == {"acme": "active", "default": "active", "suspended": "suspended"}
+    assert (await tenants.get("gone")).state == "deleted"
+    acme, (holdings,) = await tenants.get("acme"), await tenants.holdings(["acme"])
+    assert (acme.weight, acme.sources) == (2, ("s3://acme/trained",))
+    assert acme.quotas == Quotas(adapters=10, stored_bytes=10**9)
+    assert (holdings.adapters, holdings.stored_bytes) == (2, expected["stored_bytes"])
+
+    for secret, key_id in expected["keys"].items():
+        grant = await Keys(store).grant(hash_key(secret))
+        assert (grant and grant.id) == key_id
+    assert {
+        (grant.adapter, grant.scopes, grant.expires and grant.expires.year)
+        for grant in (await Keys(store).page("acme", ALL)).items
+    } == {(None, frozenset({"infer", "manage"}), None), ("support", frozenset({"infer"}), 2999)}
+
+
+async def check_records(store, expected, num_new_events):
+    for tenant in (None, "acme"):
+        rows = (await Ledger(store).page(tenant, None, None, ALL)).items
+        usage = [a._asdict() | counts | {"hour": str(start_of(a.hour))} for a, counts in rows]
+        assert usage == expected["usage"] != []
+
+    async def events(tenant):
+        page = await AuditLog(store).page(tenant, ALL)
+        return [asdict(event) | {"time": str(event.time)} for event in page.items]
+
+    assert (await events(None))[num_new_events:] == expected["audit"] != []
+    own = [event for event in await events(None) if event["tenant"] == "acme"]
+    assert [e | {"time": 0} for e in await events("acme")] == [e | {"time": 0} for e in own]
+
+
+async def check_blobs(store, blobs, source, scratch):
+    inventory = await take_inventory(store, blobs)
+    assert (inventory.broken, inventory.unnamed) == ([], {})
+    await blobs.fetch(BASES, (await Catalog(store).base("tiny")).text.tokenizer, scratch / "file")
+    base, _ = await open_base(source, None, Catalog(store), blobs)
+
+    async for version in all_versions(store):
+        (folder := scratch / version.label).mkdir()
+        for path, digest in (version.origin.files | {"canonical": version.content.digest}).items():
+            await blobs.fetch(tenant_area("acme"), digest, folder / path)
+        adapter = Adapter(folder / "canonical")
+        assert (adapter.header.base_fingerprint, len(adapter)) == (base.fingerprint, 7)
+        for module, pushed in (read_updates(folder) if version.origin.files else {}).items():
+            stored = adapter[module]
+            np.testing.assert_allclose(stored.b @ stored.a, pushed.b @ pushed.a, atol=1e-6)
+
+
+async def check_catalog(store, expected):
+    versions = [version async for version in all_versions(store)]
+    assert {version.label: version.content.digest for version in versions} == expected["versions"]
+    aliases = await Catalog(store).aliases("acme", "support")
+    assert {name: (alias.weights, alias.history) for name, alias in aliases.items()} == {
+        "default": ({1: 0.9, 2: 0.1}, (1, 2)),
+        "canary": ({2: 1}, ()),
+    }
+    assert await Warmth(store).kept() == [Kept("acme", "support", 1)]
+    names = [f"acme/{digest}" for version in versions for digest in version.blobs]
+    assert await store.hgetall("lorafleet:blobs") == {n: str(names.count(n)) for n in names}
+    for name, next_number in [("support", 3), ("deleted", 2)]:
+        assert (await add_version(store, name, "new", tenant="acme")).number == next_number
