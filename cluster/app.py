@@ -28,6 +28,7 @@ from deployments.settings import BaseSource, Pool, Scaled, Storage
 
 APP_NAME = "lorafleet"
 CLEAN_UP_S = 20
+ONE_MORE = 1  # percent, which Serve rounds up to a whole replica
 SLOWEST_HEALTHY_S = 5  # to answer a health check, on a machine with no core to spare
 
 COMMON: dict[str, Any] = {
@@ -52,19 +53,25 @@ def build(
         for pool in base.pools
     }
     intake = serve.deployment(
-        name="intake", ray_actor_options={"num_cpus": 0}, graceful_shutdown_timeout_s=120, **COMMON
+        name="intake",
+        ray_actor_options={"num_cpus": 0},
+        graceful_shutdown_timeout_s=config.gateway.drain_s + CLEAN_UP_S,
+        **COMMON,
     )(Intake)
+    gateways, before = config.gateway, deployed.get("gateway")
     gateway = serve.deployment(
         name="gateway",
-        # On a cluster, one for each node, so that a load balancer gives each the same share.
-        max_replicas_per_node=config.gateway.max_replicas if is_local else 1,
-        ray_actor_options=_gateway_options(config.gateway),
         health_check_timeout_s=_health_timeout_s(min(pool.stall_s for pool in config.pools)),
-        **_lifetime_options(config.gateway, deployed.get("gateway")),
+        **gateway_placement(gateways, _count_running(before), is_local),
+        **_lifetime_options(gateways, before, gateways.notice_s),
         **COMMON,
     )(Gateway)
     sources = [(base, base.read_token()) for base in config.bases]
-    return gateway.bind(config, storage, admin_key_hash, intake.bind(storage, sources), pools)
+    # Only where it is needed, since a second fleet could then silently take their connections.
+    shares_ports = gateways.max_replicas > 1 or not is_local
+    return gateway.bind(
+        config, storage, admin_key_hash, intake.bind(storage, sources), pools, shares_ports
+    )
 
 
 def replica_options(pool: Pool) -> dict[str, Any]:
@@ -80,24 +87,39 @@ def replica_options(pool: Pool) -> dict[str, Any]:
     }
 
 
-def _gateway_options(gateways: Gateways) -> dict[str, Any]:
-    on_the_head = gateways.max_replicas == 1 and not gateways.node_labels  # for clients to find
-    return {
-        "num_cpus": 0,
-        "resources": HEAD_NODE if on_the_head else {},
-        "label_selector": gateways.node_labels,
-        "runtime_env": {"env_vars": GATEWAY_ENVIRONMENT},
+def gateway_placement(gateways: Gateways, running: int, is_local: bool) -> dict[str, Any]:
+    is_single = gateways.max_replicas == 1
+    on_the_head = is_single and not gateways.node_labels  # for clients to find
+    options: dict[str, Any] = {
+        "ray_actor_options": {
+            "num_cpus": 0,
+            "resources": HEAD_NODE if on_the_head else {},
+            "label_selector": gateways.node_labels,
+            "runtime_env": {"env_vars": GATEWAY_ENVIRONMENT},
+        }
     }
+    if not (is_single or is_local):  # so that a load balancer gives each the same share
+        options["max_replicas_per_node"] = 1
+    # A lone gateway waits for its successor. Several take turns, as there may be no spare node.
+    if is_single or (gateways.min_replicas == 1 and running == 1):
+        options["max_surge_percent"] = ONE_MORE
+    return options
+
+
+def _count_running(deployed: DeploymentStatusOverview | None) -> int:
+    states = deployed.replica_states if deployed else {}
+    return sum(count for state, count in states.items() if state == "RUNNING")
 
 
 def _health_timeout_s(stall_s: float) -> float:
     return max(stall_s / HEALTH_STRIKES, SLOWEST_HEALTHY_S)
 
 
-def _lifetime_options(size: Scaled, deployed: DeploymentStatusOverview | None) -> dict[str, Any]:
-    is_running = bool(deployed and "RUNNING" in deployed.replica_states)
-    return size_options(size, is_running) | {
-        "graceful_shutdown_timeout_s": size.drain_s + CLEAN_UP_S
+def _lifetime_options(
+    size: Scaled, deployed: DeploymentStatusOverview | None, notice_s: float = 0
+) -> dict[str, Any]:
+    return size_options(size, _count_running(deployed) > 0) | {
+        "graceful_shutdown_timeout_s": notice_s + size.drain_s + CLEAN_UP_S
     }
 
 
@@ -109,6 +131,7 @@ def _replicas(
         ray_actor_options=replica_options(pool),
         request_router_config=pinning_router(),
         health_check_timeout_s=_health_timeout_s(pool.stall_s),
+        max_surge_percent=ONE_MORE if pool.start_first else 0,
         **_lifetime_options(pool, deployed),
         **COMMON,
     )(Replica)
@@ -117,7 +140,7 @@ def _replicas(
     identity = (
         metadata.version("lorafleet"),
         base.model_dump(exclude={"pools"}),
-        pool.model_dump(exclude=set(Scaled.model_fields)),
+        pool.model_dump(exclude={*Scaled.model_fields, "start_first"}),
         asdict(storage),
         token,
         # Serve tries a version that has failed no more, even if the cause has been mended.

@@ -25,6 +25,8 @@ class Gateways(Scaled):
     startup_s: Seconds = 30
     node_labels: dict[str, Text] = Field({})  # with none, a single gateway runs on the head node
     host: str = "127.0.0.1"
+    notice_s: Seconds = 15  # for load balancers to see that a gateway is stopping
+    connection_age_s: Seconds = 60  # after which a gRPC client is asked to reconnect
     max_queued: PositiveInt | None = None  # for each base. None: from the size of its pools
     redis_outage_s: Seconds = 300  # for how long what is known keeps working without Redis
 

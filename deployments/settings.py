@@ -73,6 +73,7 @@ class Pool(Scaled):
     max_rank: PositiveInt
     max_requests: PositiveInt  # in one replica's engine at once
     stall_s: Seconds = 60  # with work and no progress for this long, a replica has hung
+    start_first: bool = False  # at a deploy, a replica's successor starts before it stops
     tensor_parallel: PositiveInt = 1
     context_length: PositiveInt | None = None  # None: the model's
     cpus: PositiveInt | None = None  # for each replica

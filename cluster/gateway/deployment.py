@@ -27,8 +27,9 @@ class Gateway:
         admin_key_hash: str,
         intake: DeploymentHandle[Any],
         pools: dict[str, DeploymentHandle[Any]],
+        shares_ports: bool,
     ) -> None:
-        self._running = AsyncExitStack()
+        self._running, self._grpc, self._http = AsyncExitStack(), AsyncExitStack(), AsyncExitStack()
         if config.tls:
             config.tls.check()
         store = await database.connect(storage.redis_url)
@@ -43,13 +44,8 @@ class Gateway:
         for step in reversed(parts.last_steps):
             self._running.push_async_callback(step)
 
-        host = config.gateway.host
-        shared = (config.tls, config.gateway.max_replicas > 1, config.gateway.drain_s)
-        for server in (
-            serving_grpc(f"{host}:{config.grpc_port}", parts.services, *shared),
-            serving_http((host, config.http_port), parts.app, *shared),
-        ):
-            await self._running.enter_async_context(server)
+        await self._grpc.enter_async_context(serving_grpc(config, parts.services, shares_ports))
+        await self._http.enter_async_context(serving_http(config, parts.app, shares_ports))
         self._clocks = (time.thread_time(), time.monotonic())
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
@@ -66,4 +62,5 @@ class Gateway:
 
     async def __del__(self) -> None:
         """Serve awaits this, which lets open streams finish."""
-        await self._running.aclose()
+        async with self._running:
+            await asyncio.gather(self._grpc.aclose(), self._http.aclose())

@@ -16,6 +16,7 @@ import pytest
 import lorafleet
 from cluster.local.redis_server import find_redis, running_redis
 from tests import models, s3
+from tests.end_to_end.steady_load import SteadyLoad
 from tests.fleet import Fleet
 from tests.hub import commit_of, serve_hub
 
@@ -26,8 +27,9 @@ PROMPT = [5, 6, 7]
 
 
 class Cluster(Fleet):
-    def deploy(self, bases, **settings):
-        self.configure({"bases": bases, **self.storage, **settings})
+    def deploy(self, bases, gateways=1, **settings):
+        gateway = {"replicas": gateways, "connection_age_s": 1}
+        self.configure({"bases": bases, "gateway": gateway, **self.storage, **settings})
         return self.cli("serve", *self.flags, "--ray-address", self.ray_address)
 
 
@@ -113,7 +115,7 @@ def test_an_operator_grows_and_shrinks_a_fleet(cluster, s3_options, base, other_
     tiny = {"model": str(base), "pools": [large, small]}
 
     # Two rank classes.
-    assert_deploys(cluster.deploy([tiny]))
+    assert_deploys(cluster.deploy([tiny], gateways=2))
     with cluster.client() as client:
         digests = [client.model(f"rank-{n}").push(folders[n]).digest for n in (4, 8, 32)]
         assert pool_that_answers(client, "rank-8", base, folders[8]) == "small"
@@ -126,7 +128,7 @@ def test_an_operator_grows_and_shrinks_a_fleet(cluster, s3_options, base, other_
     assert not [name for name in stored if "uploads" in name]
     before = replicas_by_pool(cluster)
 
-    # A gated base, and a pool with a fixed set.
+    # A gated base, a pool with a fixed set, and one new gateway in place of two.
     gated = {"model": "acme/gated", "token_env": "ACME_TOKEN", "pools": [{"name": "g", "cpus": 1}]}
     fixed = {"name": "fixed", "cpus": 1, "adapters": ["rank-4@2"]}
     tiny["pools"].append(fixed)
@@ -134,7 +136,9 @@ def test_an_operator_grows_and_shrinks_a_fleet(cluster, s3_options, base, other_
     fixed["adapters"] = ["rank-4@1"]
     assert_refused(cluster.deploy([tiny, gated]), "ACME_TOKEN, which is not set")
     cluster.env["ACME_TOKEN"] = "hf_operators"
-    assert_deploys(cluster.deploy([tiny, gated]))
+    load = SteadyLoad(cluster, folders[32], base="tiny")  # which only `large` serves
+    with load.running():
+        assert_deploys(cluster.deploy([tiny, gated]))
 
     after = replicas_by_pool(cluster)
     assert [after[name][0].id for name in before] == [before[name][0].id for name in before]
@@ -157,13 +161,18 @@ def test_an_operator_grows_and_shrinks_a_fleet(cluster, s3_options, base, other_
         client.model("theirs").push(theirs, base="acme/gated")
         assert pool_that_answers(client, "theirs", other_base, theirs) == "g"
 
-    # Retiring it.
+    # Retiring it, as the only gateway and two pools' only replicas are replaced.
     unconfirmed = cluster.deploy([tiny])
     assert_refused(unconfirmed, "retired_bases: [acme/gated]")
     assert "default/theirs@1" in unconfirmed.stdout
     assert "rank-" not in unconfirmed.stdout
     assert "g" in replicas_by_pool(cluster)
-    assert_deploys(cluster.deploy([tiny], retired_bases=["acme/gated"]))
+    large["slots"] = 4
+    small |= {"slots": 4, "start_first": True}
+    with load.running():
+        assert_deploys(cluster.deploy([tiny], retired_bases=["acme/gated"]))
+    last = replicas_by_pool(cluster)
+    assert [name for name in last if last[name][0].id == after[name][0].id] == ["fixed"]
     with cluster.client() as client:
         with pytest.raises(lorafleet.ConfigurationError, match="made for acme/gated"):
             client.model("theirs").complete(PROMPT)

@@ -8,15 +8,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from cluster.config import FleetConfig
 from cluster.gateway.grpc_api.adapters import AdapterService
 from cluster.gateway.grpc_api.fleet import FleetService
 from cluster.gateway.grpc_api.inference import InferenceService
 from cluster.gateway.grpc_api.tenants import TenantService
+from cluster.gateway.leaving import leave
 from cluster.gateway.request import MAX_BODY_BYTES
-from cluster.tls import Tls
 from lorafleet.v1 import adapters_pb2_grpc, fleet_pb2_grpc, inference_pb2_grpc, tenants_pb2_grpc
 
-CONNECTION_AGE_S = 60
 SERVICES = [f"lorafleet.v1.{name}Service" for name in ("Inference", "Adapter", "Fleet", "Tenant")]
 
 
@@ -30,13 +30,13 @@ class Services:
 
 @asynccontextmanager
 async def serving_grpc(
-    address: str, services: Services, tls: Tls | None, is_shared: bool, drain_s: float
+    config: FleetConfig, services: Services, is_shared: bool
 ) -> AsyncIterator[None]:
-    # Only where gateways share the port, or a second fleet could silently take its connections.
+    address, tls = f"{config.gateway.host}:{config.grpc_port}", config.tls
     options = [("grpc.so_reuseport", int(is_shared))]
     options += [("grpc.max_receive_message_length", MAX_BODY_BYTES)]
-    if is_shared:  # clients reconnect now and then, so a new gateway gets some. Streams go on.
-        options += [("grpc.max_connection_age_ms", CONNECTION_AGE_S * 1000)]
+    # This brings clients to a new gateway, and takes them off one that is stopping. Streams go on.
+    options += [("grpc.max_connection_age_ms", round(config.gateway.connection_age_s * 1000))]
     server = grpc.aio.server(options=options)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(services.inference, server)
     adapters_pb2_grpc.add_AdapterServiceServicer_to_server(services.adapters, server)
@@ -59,5 +59,5 @@ async def serving_grpc(
     try:
         yield
     finally:
-        await checks.enter_graceful_shutdown()
-        await server.stop(drain_s)
+        left_s = await leave(config.grpc_port, config.gateway, checks.enter_graceful_shutdown)
+        await server.stop(left_s)

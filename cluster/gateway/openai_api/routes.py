@@ -52,6 +52,7 @@ class OpenAiApi:
             middleware=[Middleware(RequestIds)],
             exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
         )
+        self.app.state.is_stopping = False
 
     async def _completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody)
@@ -91,6 +92,8 @@ class OpenAiApi:
         return PlainTextResponse("ok\n")
 
     async def _readyz(self, request: Request) -> Response:
+        if self.app.state.is_stopping:
+            return PlainTextResponse("this gateway is stopping\n", status_code=503)
         if reason := self._why_not_ready():
             return PlainTextResponse(f"{reason}\n", status_code=503)
         return PlainTextResponse("ready\n")

@@ -1,6 +1,7 @@
 """The gateway's own HTTP socket."""
 
 import asyncio
+import math
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -8,7 +9,8 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.applications import Starlette
 
-from cluster.tls import Tls
+from cluster.config import FleetConfig
+from cluster.gateway.leaving import leave
 
 
 class EmbeddedServer(uvicorn.Server):
@@ -18,15 +20,16 @@ class EmbeddedServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(
-    address: tuple[str, int], app: Starlette, tls: Tls | None, is_shared: bool, drain_s: int
-) -> AsyncIterator[None]:
+async def serving_http(fleet: FleetConfig, app: Starlette, is_shared: bool) -> AsyncIterator[None]:
+    async def warn() -> None:
+        app.state.is_stopping = True
+
+    address, tls = (fleet.gateway.host, fleet.http_port), fleet.tls
     config = uvicorn.Config(
         app,
         lifespan="off",
         log_level="warning",
         timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
-        timeout_graceful_shutdown=drain_s,
         ssl_certfile=tls.cert_file if tls else None,
         ssl_keyfile=tls.key_file if tls else None,
     )
@@ -38,5 +41,8 @@ async def serving_http(
         try:
             yield
         finally:
+            config.encoded_headers.append((b"connection", b"close"))
+            left_s = await leave(fleet.http_port, fleet.gateway, warn)
+            config.timeout_graceful_shutdown = math.ceil(left_s)
             server.should_exit = True
             await running

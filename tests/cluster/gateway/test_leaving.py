@@ -1,0 +1,144 @@
+"""A gateway's real sockets as it stops, with no other gateway on its ports."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from unittest.mock import Mock
+
+import grpc
+import httpx
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from starlette.responses import StreamingResponse
+
+from cluster.app import gateway_placement
+from cluster.config import FleetConfig, Gateways
+from cluster.gateway import leaving
+from cluster.gateway.grpc_api.server import serving_grpc
+from cluster.gateway.openai_api.routes import OpenAiApi
+from cluster.gateway.openai_api.server import serving_http
+from tests.fleet import free_ports
+
+
+def configuration(**gateway):
+    grpc_port, http_port = free_ports(2)
+    gateway = {"notice_s": 0.01, "connection_age_s": 0.1} | gateway
+    return FleetConfig(
+        bases=[{"model": "any"}], grpc_port=grpc_port, http_port=http_port, gateway=gateway
+    )
+
+
+async def started(server):
+    stack = AsyncExitStack()
+    await stack.enter_async_context(server)
+    return stack
+
+
+def http_client(config):
+    return httpx.AsyncClient(base_url=f"http://127.0.0.1:{config.http_port}", trust_env=False)
+
+
+def grpc_channel(config):
+    options = [("grpc.enable_http_proxy", 0)]
+    return grpc.aio.insecure_channel(f"127.0.0.1:{config.grpc_port}", options)
+
+
+def app_with_a_stream(may_end):
+    async def parts():
+        yield "begun, "
+        await may_end.wait()
+        yield "ended"
+
+    app = OpenAiApi(Mock(), Mock(), Mock(), lambda: None).app
+    app.add_route("/stream", lambda request: StreamingResponse(parts()))
+    return app
+
+
+async def test_readiness_fails_while_both_ports_still_answer(monkeypatch):
+    async def held_in_notice(port, settings, warn):
+        async def warn_and_hold():
+            await warn()
+            await warned.wait()
+            await seen.wait()
+
+        return await leaving.leave(port, settings, warn_and_hold)
+
+    for api in ("grpc_api", "openai_api"):
+        monkeypatch.setattr(f"cluster.gateway.{api}.server.leave", held_in_notice)
+    config, warned, seen = configuration(), asyncio.Barrier(3), asyncio.Event()
+    servers = [
+        serving_grpc(config, Mock(), True),
+        serving_http(config, app_with_a_stream(seen), True),
+    ]
+    stacks = [await started(server) for server in servers]
+
+    async with http_client(config) as http, grpc_channel(config) as channel:
+
+        async def checks():
+            health = await HealthStub(channel).Check(HealthCheckRequest())
+            codes = [(await http.get(path)).status_code for path in ("/readyz", "/healthz")]
+            return health.status, codes
+
+        assert await checks() == (HealthCheckResponse.SERVING, [200, 200])
+        stopping = asyncio.gather(*(stack.aclose() for stack in stacks))
+        await warned.wait()
+        assert await checks() == (HealthCheckResponse.NOT_SERVING, [503, 200])
+        seen.set()
+    await stopping
+
+
+async def test_a_kept_connection_outlives_the_listener_until_a_reply_closes_it():
+    config, may_end = configuration(), asyncio.Event()
+    stack = await started(serving_http(config, app_with_a_stream(may_end), True))
+    async with http_client(config) as http:
+        async with http.stream("GET", "/stream") as reply:
+            stopping = asyncio.create_task(stack.aclose())
+            with pytest.raises(httpx.TransportError):  # noqa: PT012
+                while True:
+                    await http.get("/healthz", headers={"connection": "close"})
+            may_end.set()
+            assert await reply.aread() == b"begun, ended"
+        while (await http.get("/healthz")).headers.get("connection") != "close":
+            pass
+        await stopping
+
+
+async def test_a_stream_that_never_ends_is_cut_after_drain_s():
+    config = configuration(drain_s=1)
+    stack = await started(serving_http(config, app_with_a_stream(asyncio.Event()), True))
+    async with http_client(config) as http, http.stream("GET", "/stream") as reply:
+        await stack.aclose()
+        with pytest.raises(httpx.RemoteProtocolError):
+            await reply.aread()
+
+
+async def test_no_grpc_call_is_cancelled_as_the_server_stops():
+    async def call_until_refused():
+        try:
+            while True:
+                await check(HealthCheckRequest())
+        except grpc.RpcError as error:
+            return error.code()
+
+    config = configuration()
+    stack = await started(serving_grpc(config, Mock(), True))
+    async with grpc_channel(config) as channel:
+        check = HealthStub(channel).Check
+        await check(HealthCheckRequest())
+        *codes, _ = await asyncio.gather(*(call_until_refused() for _ in range(16)), stack.aclose())
+    assert set(codes) == {grpc.StatusCode.UNAVAILABLE}
+
+
+@pytest.mark.parametrize(
+    ("size", "running", "starts_first"),
+    [
+        ({}, 1, True),
+        ({}, 2, True),
+        ({"max_replicas": 3}, 1, True),
+        ({"max_replicas": 3}, 3, False),
+        ({"replicas": 2}, 1, False),
+    ],
+)
+def test_a_successor_starts_first_unless_it_might_find_no_node(size, running, starts_first):
+    options = gateway_placement(Gateways(**size), running, is_local=False)
+    assert ("max_surge_percent" in options) == starts_first
