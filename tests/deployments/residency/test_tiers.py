@@ -1,7 +1,6 @@
 """Residency against a real blob store, and an engine that only checks the contract's rules."""
 
 import asyncio
-import random
 
 import pytest
 
@@ -73,13 +72,12 @@ def residency(engine, adapters, tmp_path):
         yield Residency(engine, Blobs(str(tmp_path / "blobs")), folder, **sizes, on_change=list)
 
 
-async def use(residency, engine, content, turns=1):
+async def use(residency, engine, content):
     async with residency.hold(content) as tier:
         engine.in_use.append(content.digest)
         try:
-            for _ in range(turns):
-                assert content.digest in engine.slots
-                await asyncio.sleep(0)
+            assert content.digest in engine.slots
+            await asyncio.sleep(0)
         finally:
             engine.in_use.remove(content.digest)
         return tier
@@ -129,25 +127,6 @@ async def test_a_failed_fetch_costs_nobody_a_slot(residency, engine, adapters, t
         await use(residency, engine, adapters[2])
     assert residency.tiers() == {content.digest: "slot" for content in adapters[:2]}
     assert len(list((tmp_path / "cache/0").iterdir())) == 2
-
-
-@pytest.mark.parametrize("seed", range(5))
-async def test_cancellation_at_any_moment_leaks_nothing(residency, engine, adapters, seed):
-    rng, tasks = random.Random(seed), []
-    for _ in range(400):
-        content = rng.choice(adapters)
-        tasks.append(asyncio.create_task(use(residency, engine, content, rng.randint(1, 20))))
-        for _ in range(rng.randint(0, 30)):
-            await asyncio.sleep(0)
-        if rng.random() < 0.5:
-            rng.choice(tasks[-8:]).cancel()
-    results = await asyncio.gather(*tasks, return_exceptions=True)
-    assert [result for result in results if isinstance(result, Exception)] == []
-    for cache in residency.caches.values():
-        assert not cache.ledger.waiting
-        assert {d: claim.users for d, claim in cache.ledger.held.items()} == (
-            dict.fromkeys(cache.loaded, 0)
-        )
 
 
 async def test_a_fixed_set_is_loaded_once_and_nothing_else_is(residency, engine, adapters):

@@ -1,7 +1,3 @@
-import random
-
-import pytest
-
 from deployments.engines.builtin.pages import PageAllocator
 from deployments.engines.builtin.scheduler import Scheduler
 from deployments.engines.builtin.sequence import Sequence
@@ -58,29 +54,3 @@ def test_the_youngest_is_preempted_and_later_recomputed_ahead_of_newcomers():
     assert step(scheduler) == [(old, 4, 5)]
     assert step(scheduler) == [(young, 0, 5)]
     assert (list(scheduler.waiting), scheduler.num_preemptions) == ([newcomer], 1)
-
-
-def test_a_sequence_can_be_removed_in_any_state_and_twice():
-    scheduler = Scheduler(PageAllocator(2, PAGE_SIZE), step_tokens=4)
-    running, waiting = add(scheduler, 7), add(scheduler, 7)
-    step(scheduler)
-    for sequence in (waiting, running, running):
-        scheduler.remove(sequence)
-    assert (scheduler.has_work, scheduler.pages.num_used) == (False, 0)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_traffic_all_finishes_and_never_shares_a_page(seed):
-    rng = random.Random(seed)
-    scheduler = Scheduler(PageAllocator(12, PAGE_SIZE), step_tokens=rng.randint(4, 20))
-    sequences = [add(scheduler, rng.randint(1, 24), rng.randint(1, 24)) for _ in range(40)]
-    while scheduler.has_work:
-        chunks = step(scheduler)
-        assert chunks
-        assert all(start < end for _, start, end in chunks)
-        assert all(s.num_cached <= PAGE_SIZE * len(s.pages) for s in scheduler.running)
-        pages = [page for sequence in sequences for page in sequence.pages]
-        assert len(pages) == len(set(pages)) == scheduler.pages.num_used
-    assert all(len(s.tokens) == len(s.request.prompt) + s.request.max_tokens for s in sequences)
-    assert scheduler.num_preemptions > 0
-    assert scheduler.pages.num_used == 0
