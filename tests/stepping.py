@@ -62,9 +62,10 @@ class SteppedLoop(asyncio.SelectorEventLoop):
             self.run_forever()
 
     def open_all(self):
+        """Newest first, which is the order that code least expects."""
         self.turn()
         while gates := self.gates:
-            self.open(gates[0])
+            self.open(gates[-1])
             self.turn()
 
     async def run_in_executor(self, executor, function, *args):

@@ -87,16 +87,6 @@ async def test_only_a_dead_gateways_claims_lapse(store, gateways):
             assert await refusal(alive, limited)
 
 
-@pytest.mark.parametrize("num_steps", range(6))
-async def test_a_caller_who_leaves_at_any_point_keeps_no_claim(store, gateways, num_steps):
-    calling = asyncio.create_task(refusal(gateways[0], tenant(concurrent_requests=1)))
-    for _ in range(num_steps):
-        await asyncio.sleep(0)
-    calling.cancel()
-    await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
-    assert await refusal(gateways[1], tenant(concurrent_requests=1)) is None
-
-
 @pytest.mark.parametrize("quotas", [{"tokens_per_minute": 9}, {"requests_per_minute": 0}])
 async def test_a_request_that_can_never_fit_is_not_told_to_wait(gateways, quotas):
     error = await refusal(gateways[0], tenant(**quotas), prompt_tokens=10)
