@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import httpx
 from ray.exceptions import RayActorError
@@ -131,11 +131,13 @@ async def running_gateway(store, folder, pool=None, gateway=None, quantization=N
     async with AsyncExitStack() as stack:
         loops = [asyncio.create_task(loop()) for loop in parts.loops]
         stack.push_async_callback(_end, loops)
-        for server in (
-            serving_grpc(f"127.0.0.1:{running.grpc_port}", parts.services, None, False, 0),
-            serving_http(("127.0.0.1", running.http_port), parts.app, None, False, 0),
-        ):
-            await stack.enter_async_context(server)
+        for api in ("grpc_api", "openai_api"):  # so that it stops at once
+            leave = AsyncMock(return_value=0)
+            stack.enter_context(patch(f"cluster.gateway.{api}.server.leave", leave))
+        ports = {"grpc_port": running.grpc_port, "http_port": running.http_port}
+        config = config.model_copy(update=ports)
+        await stack.enter_async_context(serving_grpc(config, parts.services, False))
+        await stack.enter_async_context(serving_http(config, parts.app, False))
         async with running.http() as http, asyncio.timeout(60):
             while (await http.get("/readyz")).is_error:
                 pass
