@@ -28,6 +28,7 @@ async def serving_http(fleet: FleetConfig, app: Starlette, is_shared: bool) -> A
     config = uvicorn.Config(
         app,
         lifespan="off",
+        log_config=None,  # its own would close Serve's log file, whose lines then pile up in memory
         log_level="warning",
         timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
         ssl_certfile=tls.cert_file if tls else None,
