@@ -79,8 +79,7 @@ class Fleet:
     @contextmanager
     def serving(self, *flags):
         with self.started(*flags):
-            wait_until(lambda: "Ready." in self.log.read_text() or self.has_exited(), 400)
-            assert not self.has_exited(), self.log.read_text()
+            self.wait_until_ready()
             yield self
 
     @contextmanager
@@ -100,6 +99,10 @@ class Fleet:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
                 print(self.log.read_text())  # pytest shows it if the test failed
+
+    def wait_until_ready(self):
+        wait_until(lambda: "Ready." in self.log.read_text() or self.has_exited(), 400)
+        assert not self.has_exited(), self.log.read_text()
 
     def has_exited(self):
         return self.process.poll() is not None

@@ -1,0 +1,120 @@
+"""What a chaos run did and saw. Times are seconds on one monotonic clock."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field, fields
+
+
+@dataclass
+class Reference:
+    """The right answer to one case, from one of the run's adapters."""
+
+    case: str
+    weights: int  # which of those adapters
+    prompt_tokens: int
+    token_ids: list
+    text: str
+    finish_reason: str
+
+
+@dataclass(kw_only=True)
+class Operation:
+    tenant: str
+    name: str
+    began: float
+    ended: float = math.inf
+    error: str = ""  # its class
+    message: str = ""
+
+    def overlaps(self, start, end):
+        return self.began <= end and start <= self.ended
+
+
+@dataclass(kw_only=True)
+class Call(Operation):
+    case: str
+    is_streamed: bool
+    is_cancelled: bool = False
+    gateway: str = ""  # like all that follows, not known until a part has come
+    replicas: list = field(default_factory=list)  # in the order in which they served it
+    number: int = 0  # of the version that answered
+    digest: str = ""
+    token_ids: list = field(default_factory=list)
+    text: str = ""
+    finish_reason: str = ""
+    usage: list = field(default_factory=list)  # the prompt's tokens, and the answer's
+
+
+@dataclass(kw_only=True)
+class Write(Operation):
+    """One that ended in an error may have taken effect all the same."""
+
+    verb: str  # push, stage (a push that is not promoted), promote or delete
+    weights: int | None = None
+    number: int = 0
+    digest: str = ""
+
+
+@dataclass
+class Fault:
+    kind: str
+    target: str  # replica, gateway, redis or everything
+    victim: str  # a replica's or a gateway's id
+    began: float
+    ended: float = math.inf  # when the process was dead, or at work again
+
+    def kills_gateway(self, gateway):
+        """A call that has had no reply may have been at any gateway."""
+        is_that_one = self.target == "gateway" and gateway in ("", self.victim)
+        return is_that_one or self.target == "everything"
+
+
+@dataclass
+class Audit:
+    """The fleet's state with nothing under way."""
+
+    time: float
+    versions: list  # [tenant, name, number, digest, whether the name points at it]
+    ledger: list  # [tenant, name, number, counter, amount]
+    damaged_blobs: list  # that a version names
+    leftovers: dict  # what should have returned to zero -> how many there are
+
+
+KINDS = {kind.__name__: kind for kind in (Reference, Call, Write, Fault, Audit)}
+
+
+@dataclass
+class History:
+    references: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+    writes: list = field(default_factory=list)
+    faults: list = field(default_factory=list)
+    audits: list = field(default_factory=list)
+
+    def add(self, event):
+        self.list_of(type(event)).append(event)
+        return event
+
+    def list_of(self, kind):
+        return getattr(self, f"{kind.__name__.lower()}s")
+
+    def reference(self, case, weights):
+        return next(r for r in self.references if (r.case, r.weights) == (case, weights))
+
+    def writes_to(self, tenant, name):
+        return [write for write in self.writes if (write.tenant, write.name) == (tenant, name)]
+
+    def faults_of(self, *targets):
+        return [fault for fault in self.faults if fault.target in targets]
+
+    def save(self, file):
+        events = [event for each in fields(self) for event in getattr(self, each.name)]
+        file.write_text("".join(json.dumps({type(e).__name__: asdict(e)}) + "\n" for e in events))
+
+    @classmethod
+    def load(cls, file):
+        history = cls()
+        for line in file.read_text().splitlines():
+            ((kind, values),) = json.loads(line).items()
+            history.add(KINDS[kind](**values))
+        return history

@@ -1,0 +1,35 @@
+"""One of each fault, on a real fleet."""
+
+import json
+
+import pytest
+
+from adapter_store.catalog import adapter_key
+from adapter_store.database import key
+from tests.chaos.audit import read_store
+from tests.chaos.checker import check, summary
+from tests.chaos.run import SHORT, prepared
+from tests.chaos.workload import KEPT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+async def test_nothing_is_lost_and_the_checker_would_have_noticed(tmp_path):
+    async with prepared(tmp_path, seed=1) as run:
+        async with run.serving():
+            for kind in SHORT:
+                await run.round(kind)
+            await run.delete_and_audit()
+            await run.crash()
+        print(summary(run.history))
+        assert check(run.history) == []
+
+        tenant = KEPT[0]
+        with run.fleet.redis.client() as store:
+            assert store.delete(adapter_key(tenant, "last"))
+            hour, _ = store.zrange(key("tenant", tenant, "usage"), 0, 0)[0].split()
+            row = json.dumps(["tiny", "steady", 1, "prompt_tokens"])
+            store.hincrby(key("tenant", tenant, "usage", hour), row, 1)
+        run.history.add(await read_store(run.fleet, {}))
+        rules = {finding.partition(":")[0] for finding in check(run.history)}
+        assert rules == {"lost_writes", "overbilling"}
