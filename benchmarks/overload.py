@@ -1,0 +1,127 @@
+"""How much useful work a fleet does when it is offered more than it can serve.
+
+Run it from the repository's root: .venv/bin/python -m benchmarks.overload
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import lorafleet
+from benchmarks.fleet import Fleet, serving
+from cluster.config import DEFAULT_MODEL
+
+EXAMPLES = sorted(Path("examples/adapters").iterdir())
+FACTORS = (0.5, 1, 2, 5, 10)
+PLACES = 16  # in the replica. With more, a step would be too short for the queue to settle
+PROMPT_TOKENS, NEW_TOKENS = 16, range(16, 49)  # answers differ, or they would end in waves
+TIMEOUT_S = 60  # an answer that comes later is of no use
+SETTLING = 0.25  # of each step, which is not counted
+
+
+@dataclass(frozen=True)
+class Outcome:
+    began: float
+    ended: float
+    tokens: int = 0
+    error: lorafleet.LorafleetError | None = None
+
+
+class Load:
+    def __init__(self, models: list[lorafleet.AsyncModel], seconds: float) -> None:
+        self._models = models
+        self._seconds = seconds
+        self._rng = random.Random(0)
+
+    async def closed(self) -> list[Outcome]:
+        """Enough callers to keep the replica full, and too few to be refused."""
+
+        async def keep_asking() -> None:
+            while time.monotonic() < start + self._seconds:
+                outcomes.append(await self._ask(time.monotonic()))
+
+        start, outcomes = time.monotonic(), list[Outcome]()
+        await asyncio.gather(*(keep_asking() for _ in range(PLACES * 3 // 2)))
+        return self._counted(outcomes, start)
+
+    async def open(self, rate: float) -> list[Outcome]:
+        """Poisson arrivals, which wait for no answer. Latency counts from when each was due."""
+        start = due = time.monotonic()
+        tasks = []
+        while (due := due + self._rng.expovariate(rate)) < start + self._seconds:
+            await asyncio.sleep(due - time.monotonic())
+            tasks.append(asyncio.create_task(self._ask(due)))
+        return self._counted(await asyncio.gather(*tasks), start)
+
+    def tokens_a_second(self, outcomes: list[Outcome]) -> float:
+        return sum(outcome.tokens for outcome in outcomes) / (self._seconds * (1 - SETTLING))
+
+    def _counted(self, outcomes: list[Outcome], start: float) -> list[Outcome]:
+        return [each for each in outcomes if SETTLING < (each.ended - start) / self._seconds <= 1]
+
+    async def _ask(self, began: float) -> Outcome:
+        model, length = self._rng.choice(self._models), self._rng.choice(NEW_TOKENS)
+        prompt = self._rng.choices(range(100, 10_000), k=PROMPT_TOKENS)
+        try:
+            answer = await model.complete(prompt, max_tokens=length, temperature=0, ignore_eos=True)
+        except lorafleet.LorafleetError as error:
+            return Outcome(began, time.monotonic(), error=error)
+        return Outcome(began, time.monotonic(), len(answer.token_ids))
+
+
+def latency(outcomes: list[Outcome]) -> str:
+    if not outcomes:
+        return ""
+    median, slow = np.percentile([1000 * (each.ended - each.began) for each in outcomes], [50, 99])
+    return f"{median:,.0f} ({slow:,.0f})"
+
+
+async def measure(fleet: Fleet, seconds: float) -> None:
+    async with lorafleet.AsyncClient(fleet.address, fleet.key, TIMEOUT_S, max_retries=0) as client:
+        models = [client.model(folder.name) for folder in EXAMPLES]
+        for model, folder in zip(models, EXAMPLES, strict=True):
+            await model.push(folder)
+            await model.warm()
+        load = Load(models, seconds)
+        capacity = load.tokens_a_second(await load.closed())
+        rate = capacity / float(np.mean(NEW_TOKENS))
+        print(f"Capacity: {capacity:.0f} tokens or {rate:.1f} requests a second", flush=True)
+        steps = {factor: await load.open(factor * rate) for factor in FACTORS}
+
+    peak = max(capacity, *map(load.tokens_a_second, steps.values()))
+    print(
+        "| Offered | Useful tokens/s | Of the peak | Completed | Refused | Failed "
+        "| Refusal, ms (p99) | Completed, ms (p99) |\n|---|---|---|---|---|---|---|---|"
+    )
+    for factor, outcomes in steps.items():
+        useful = load.tokens_a_second(outcomes)
+        completed = [each for each in outcomes if not each.error]
+        refused = [each for each in outcomes if isinstance(each.error, lorafleet.OverloadedError)]
+        num_failed = len(outcomes) - len(completed) - len(refused)
+        print(
+            f"| {factor} | {useful:.0f} | {useful / peak:.0%} | {len(completed)} | {len(refused)} "
+            f"| {num_failed} | {latency(refused)} | {latency(completed)} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=40, help="of each step")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch, "fleet.yaml")
+        base = {"model": DEFAULT_MODEL, "pools": [{"max_requests": PLACES}]}
+        config.write_text(json.dumps({"bases": [base]}))
+        with serving(Path(scratch, "data"), ["--config", str(config)]) as fleet:
+            asyncio.run(measure(fleet, arguments.seconds))
+
+
+if __name__ == "__main__":
+    main()
