@@ -23,7 +23,7 @@ from obstore.store import LocalStore
 
 from adapter_store import transfers
 from adapter_store.blob_folder import BlobFolder
-from adapter_store.scratch import needing_room
+from adapter_store.scratch import StorageError, needing_room
 from adapter_store.transfers import promptly
 from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
 
@@ -133,7 +133,7 @@ def _answering(action: str) -> Iterator[None]:
         yield
     except (BaseError, OSError) as error:
         logger.error("The blob store could not %s: %s", action, str(error) or _cause(error))
-        raise UnavailableError(
+        raise StorageError(
             f"The blob store could not {action}: {_cause(error)}. Try again, or tell the fleet's "
             "operator."
         ) from error

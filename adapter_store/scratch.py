@@ -19,6 +19,10 @@ LOCK = ".lorafleet-lock"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class StorageError(UnavailableError):
+    """A disk or the blob store has failed, and whoever reports it is well."""
+
+
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A temporary folder. If its process is killed, whoever makes the next one removes it."""
@@ -62,7 +66,7 @@ def needing_room(what: str) -> Iterator[None]:
         if error.errno not in NO_ROOM:
             raise
         logger.error("There is no room on disk for %s: %s", what, error)
-        raise UnavailableError(
+        raise StorageError(
             f"The fleet has no room on disk for {what}: {os.strerror(error.errno)}. Try again, or "
             "tell its operator."
         ) from None

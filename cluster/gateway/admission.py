@@ -24,8 +24,11 @@ class Tab:
         self._is_streamed = is_streamed
         self._is_counted = False
 
-    def count(self, prompt_tokens: int, output_tokens: int) -> None:
+    def spend(self, output_tokens: int) -> None:
+        """Against the quota, which counts tokens that were made, read or not."""
         self._claim.unsettled_tokens += output_tokens
+
+    def count(self, prompt_tokens: int, output_tokens: int) -> None:
         requests, self._is_counted = int(not self._is_counted), True
         self.unbilled.update(
             requests=requests, prompt_tokens=prompt_tokens, output_tokens=output_tokens

@@ -100,7 +100,7 @@ def assemble(
         Collector(store, blobs).keep_collecting,
     )
     app = OpenAiApi(auth, directory, inference, partial(_why_not_ready, contact, dispatcher)).app
-    last_steps = (meter.try_to_flush, pushes.states.drain, codecs.close)
+    last_steps = (meter.close, pushes.states.drain, codecs.close)
     return Parts(services, app, loops, meter, last_steps)
 
 

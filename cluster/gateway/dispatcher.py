@@ -1,9 +1,8 @@
 """Carries out the scheduler's decisions: waits for a request's turn, and streams its replies."""
 
 import asyncio
-import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +10,7 @@ from adapter_store.placement import Report
 from adapter_store.work import Work
 from cluster.gateway.directory import Model
 from cluster.gateway.relay import Relay
+from cluster.gateway.room import Room
 from cluster.gateway.wire import route_message
 from cluster.ray_internals import PoolHandle
 from cluster.scheduling.job import Job
@@ -21,19 +21,18 @@ from deployments.engines.contract import Request
 from deployments.replica import Reply
 from deployments.settings import BaseSource, Pool
 from deployments.workload import QUEUE_NOTE_S
-from lorafleet.errors import OverloadedError, UnavailableError
+from lorafleet.errors import UnavailableError
 from lorafleet.v1.inference_pb2 import Route
 
 PATIENCE = 4  # start-ups for which a request waits while its pools have no replica
-QUEUED_BATCHES, LEAST_QUEUE = 8, 256  # for a queue's size, unless it is configured
-LONGEST_RETRY_S = 10
 
 
 @dataclass(frozen=True)
 class Terms:
     weight: float  # its tenant's
-    explain: bool = False
-    is_new: bool = True  # else its request has been let in already, and no queue is too full
+    explain: bool
+    on_tokens: Callable[[int], None]  # as they come, however slowly they are read
+    room_for: int  # answers. 0: its request has been let in already
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,11 @@ class Dispatcher:
         max_queued: int | None,
     ) -> None:
         self.views: dict[str, PoolView] = {}
+        self.rooms: dict[str, Room] = {}  # by base
         self._handles = handles
         self._gateway = gateway
         self._relay = Relay(handles, gateway)
         self._pools: dict[str, Pool] = {}
-        self._queue_sizes: dict[str, int] = {}  # by base
         self._schedulers: dict[str, Scheduler] = {}  # by base, since only its pools are shared
         self._tickets: dict[Job, _Ticket] = {}
         self._to_wake: set[str] = set()
@@ -76,25 +75,14 @@ class Dispatcher:
             self._schedulers[source.id] = Scheduler(gateway, views, self._send)
             self._pools |= {pool.name: pool for pool in source.pools}
             self.views |= {view.name: view for view in views}
-            batch = sum(pool.max_requests * pool.max_replicas for pool in source.pools)
-            self._queue_sizes[source.id] = max_queued or max(QUEUED_BATCHES * batch, LEAST_QUEUE)
-
-    def check_room(self, tenant: str, model: Model) -> None:
-        base = model.base.id
-        if not self._schedulers[base].has_room(tenant, self._queue_sizes[base]):
-            hold_s = min(self.views[pool.name].pace.hold for pool in model.pools)
-            wait_s = min(math.ceil(hold_s), LONGEST_RETRY_S)  # a whole batch has ended by then
-            raise OverloadedError(
-                f"The queue for {base} has no more room for this tenant. Try again in {wait_s} s.",
-                retry_after=wait_s,
-            )
+            self.rooms[source.id] = Room(source, self._schedulers[source.id], max_queued)
 
     @asynccontextmanager
     async def dispatch(
         self, model: Model, request: Request, terms: Terms
     ) -> AsyncIterator[Dispatch]:
-        if terms.is_new:
-            self.check_room(request.tenant, model)
+        if terms.room_for:
+            self.rooms[model.base.id].check(request.tenant, model, terms.room_for)
         job, scheduler = _job(model, request, terms.weight), self._schedulers[model.base.id]
         route = Route(gateway=self._gateway) if terms.explain else None
         ticket = self._tickets[job] = _Ticket(scheduler, route)
@@ -104,7 +92,7 @@ class Dispatcher:
             if not ticket.replica.done():
                 await self._wait_in_the_queue(job, ticket, model.label)
             replica = ticket.replica.result()
-            async with aclosing(self._replies(job, replica, request, model)) as replies:
+            async with aclosing(self._replies(job, replica, request, model, terms)) as replies:
                 yield Dispatch(self._pools[replica.pool], replies, route, ticket.queued_s)
         finally:
             del self._tickets[job]
@@ -168,7 +156,7 @@ class Dispatcher:
             await asyncio.wait([ticket.replica], timeout=patience_s / 16)
 
     async def _replies(
-        self, job: Job, replica: ReplicaView, request: Request, model: Model
+        self, job: Job, replica: ReplicaView, request: Request, model: Model, terms: Terms
     ) -> AsyncGenerator[Reply, None]:
         pool, scheduler = self._pools[replica.pool], self._schedulers[model.base.id]
         room = pool.context_for(model.base) - len(request.prompt)
@@ -178,6 +166,7 @@ class Dispatcher:
         async with aclosing(replies):
             async for reply in replies:
                 scheduler.advance(job, len(reply.output.tokens))
+                terms.on_tokens(len(reply.output.tokens))
                 yield reply
 
 

@@ -13,10 +13,9 @@ from cluster.gateway.directory import Directory, Model
 from cluster.gateway.dispatcher import Dispatcher, Terms
 from cluster.gateway.interleaving import interleaved
 from cluster.gateway.mixer import Mixer
-from cluster.gateway.planning import Plan, make_plan
+from cluster.gateway.planning import Plan, Planner
 from cluster.gateway.request import Order
 from cluster.gateway.resuming import Delivery, deliveries
-from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.wire import TIERS, timings_message
 from deployments.reading_ahead import read_ahead
 from lorafleet.v1 import inference_pb2 as pb
@@ -57,42 +56,46 @@ class Inference:
         self._codecs = codecs
         self._admission = admission
         self._dispatcher = dispatcher
-        self._schemas = SchemaChecks()
+        self._planner = Planner()
 
     async def start(self, grant: Grant, order: Order) -> Generating:
         adapters, user = order.options.adapters, order.options.user
         grant.check_generation(order.model, [(each.name, each.scale) for each in adapters])
         model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
         tenant = await self._directory.tenant(grant.tenant)
-        self._dispatcher.check_room(tenant.name, model)  # both again later, but before the work
-        await self._admission.check(tenant)
-        codec = await self._codecs.get(tenant.name, model.base, model.own_text)
-        plan = await make_plan(tenant.name, model, codec, order, self._schemas)
+        room = self._dispatcher.rooms[model.base.id]
+        with room.holding(tenant.name, model):
+            room.check(tenant.name, model, 1)  # both again later, but these come before the work
+            await self._admission.check(tenant)
+            codec = await self._codecs.get(tenant.name, model.base, model.own_text)
+            plan = await self._planner.plan(tenant.name, model, codec, order)
         prompts = [answer.request.prompt for answer in plan.answers]
         return Generating(prompts, self._parts(grant, tenant, plan))
 
     async def _parts(self, grant: Grant, tenant: Tenant, plan: Plan) -> Parts:
         """Spans the whole request."""
-        order, unbilled = plan.order, dict(enumerate(plan.prompt_lengths))
+        n, unbilled = plan.order.options.n, dict(enumerate(plan.prompt_lengths))
         unfinished, prompt_tokens = len(plan.answers), sum(plan.prompt_lengths)
-        admitted = self._admission.admit(tenant, plan.model, prompt_tokens, order.is_streamed)
-        async with admitted as tab:
-            await self._mixer.admit(plan.model)
-            streams = [self._parts_of(answer, grant, tenant, plan, tab) for answer in plan.answers]
-            async with aclosing(interleaved(streams)) as parts:
-                async for part in parts:
-                    tab.count(unbilled.pop(part.index // order.options.n, 0), len(part.token_ids))
-                    unfinished -= bool(part.finish_reason)
-                    if not unfinished:
-                        break
-                    yield part
+        admitted = self._admission.admit(tenant, plan.model, prompt_tokens, plan.order.is_streamed)
+        with self._dispatcher.rooms[plan.model.base.id].holding(tenant.name, plan.model):
+            async with admitted as tab:
+                await self._mixer.admit(plan.model)
+                streams = [self._parts_of(each, grant, tenant, plan, tab) for each in plan.answers]
+                async with aclosing(interleaved(streams)) as parts:
+                    async for part in parts:
+                        tab.count(unbilled.pop(part.index // n, 0), len(part.token_ids))
+                        unfinished -= bool(part.finish_reason)
+                        if not unfinished:
+                            break
+                        yield part
         yield part  # only now, so that a caller's next request finds this one's load gone
 
     async def _parts_of(
         self, answer: Answer, grant: Grant, tenant: Tenant, plan: Plan, tab: Tab
     ) -> Parts:
         model, order = plan.model_for(answer), plan.order
-        terms = Terms(tenant.weight, order.options.explain, is_new=answer.index == 0)
+        room_for = len(plan.answers) if answer.index == 0 else 0
+        terms = Terms(tenant.weight, order.options.explain, tab.spend, room_for)
         coming = deliveries(self._dispatcher, model, answer.request, terms, order.is_streamed)
         async with aclosing(read_ahead(coming)) as arrived:
             async for delivery in arrived:

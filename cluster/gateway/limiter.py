@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import redis
+from cachetools import TTLCache
 
-from adapter_store.rates import Rates, is_limited
+from adapter_store.rates import CLAIM_S, Rates, is_limited
 from adapter_store.tenants import Tenant
 from cluster.gateway.contact import Contact
 from cluster.gateway.shares import Shares
@@ -45,6 +46,8 @@ class Limiter:
         self._contact = contact
         self._current = current
         self._open: dict[str, set[Claim]] = {}  # by tenant
+        # Ended while Redis was away, where they would hold a place until they lapsed.
+        self._untold: TTLCache[Claim, None] = TTLCache(100_000, ttl=CLAIM_S)
 
     async def check(self, tenant: Tenant) -> None:
         """Refuses early what `claim` would, and takes nothing."""
@@ -70,7 +73,8 @@ class Limiter:
 
     async def settle(self) -> None:
         """Renews open requests' claims, even lapsed ones, and counts their tokens so far."""
-        await asyncio.gather(*map(self._renew, list(self._open)))
+        endings = [self._settle(each.tenant, [], each) for each in list(self._untold)]
+        await asyncio.gather(*endings, *map(self._renew, list(self._open)))
 
     async def keep_settling(self) -> None:
         while True:
@@ -104,16 +108,23 @@ class Limiter:
         self._remove(claim)
         if claim.renewal:
             await asyncio.wait([claim.renewal])  # or it could bring the claim back
-        await self._settle(claim.tenant, [claim], ended=claim.id)
+        await self._settle(claim.tenant, [claim], ended=claim)
 
-    async def _settle(self, tenant: Tenant, claims: Collection[Claim], ended: str = "") -> None:
+    async def _settle(
+        self, tenant: Tenant, claims: Collection[Claim], ended: Claim | None = None
+    ) -> None:
         tokens, running = sum(claim.take_tokens() for claim in claims), [c.id for c in claims]
+
+        async def tell_redis() -> None:
+            await self._rates.settle(tenant, tokens, running, ended.id if ended else "")
+            if ended:
+                self._untold.pop(ended, None)
+
+        if ended:
+            self._untold.setdefault(ended)
         try:
             if ended or is_limited(tenant):
-                await self._contact.ask(
-                    lambda: self._rates.settle(tenant, tokens, running, ended),
-                    lambda: self._shares.settle(tenant, tokens),
-                )
+                await self._contact.ask(tell_redis, lambda: self._shares.settle(tenant, tokens))
         except redis.RedisError as error:
             logger.warning("Could not count requests against their quotas: %s", error)
 

@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 import redis
 
@@ -13,6 +14,7 @@ from adapter_store.usage import Account, Counts, Ledger
 logger = logging.getLogger(__name__)
 
 PERIOD_S = 1
+LAST_FLUSH_S = 10
 
 
 class Meter:
@@ -38,6 +40,19 @@ class Meter:
             await self.flush()
         except redis.RedisError as error:
             logger.warning("Holding usage, as Redis failed: %s", error)
+
+    async def close(self) -> None:
+        """What Redis does not take in time is logged, so that it can still be billed by hand."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_FLUSH_S):
+                await self.try_to_flush()
+                while self._batch:
+                    await asyncio.sleep(LAST_FLUSH_S / 20)
+                    await self.try_to_flush()
+        for account, counts in self._batch.items():
+            logger.error("Usage that may not be recorded: %s %s", account, dict(counts))
+        for account, counts in self._unsent.items():
+            logger.error("Usage that is not recorded: %s %s", account, dict(counts))
 
     async def keep_flushing(self) -> None:
         while True:

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from cluster.gateway.answer import Answer
@@ -14,11 +15,13 @@ from cluster.gateway.schema_checks import SchemaChecks
 from cluster.gateway.tools.form import form_of
 from cluster.gateway.tools.readers import Reader
 from deployments.engines.contract import Request, Sampling
+from deployments.turns import Turns
 from lorafleet.errors import ContextLengthError, InvalidRequestError
 
 AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
 MAX_PROMPT_LOGPROBS = 500_000  # in one reply, alternatives included
 MAX_TOKEN_LENGTH = 32  # characters, on average over a whole context
+LONG_PROMPT = 2000  # characters; a shorter one takes under a millisecond
 
 
 @dataclass(frozen=True)
@@ -38,36 +41,54 @@ class Plan:
         return replace(model, pools=pools)
 
 
-async def make_plan(
-    tenant: str, model: Model, codec: Codec, order: Order, schemas: SchemaChecks
-) -> Plan:
-    options = order.options
-    _check(order, model)
-    form = await form_of(order, codec)
-    if form.schema:
-        await schemas.check(tenant, form.schema, "tools" if form.has_calls else "json_schema")
-    sampling = _sampling(options, model, form.schema)
-    stop_token_ids = frozenset(() if options.ignore_eos else model.text.stop_token_ids)
-    lengths: list[int] = []
-    answers: list[Answer] = []
-    for prompt in order.prompts:
-        ids = tuple(await codec.encode(form.shown_in(prompt)))
-        max_tokens = _max_tokens(ids, model, options)
-        lengths.append(len(ids))
-        echo = Echo(codec, prompt if isinstance(prompt, str) else ids) if options.echo else None
-        for place in range(options.n):
-            request = Request(
-                id=f"{order.id}-{len(answers)}",
-                tenant=tenant,
-                digest=model.content.digest if model.content else None,
-                prompt=ids,
-                max_tokens=max_tokens,
-                sampling=replace(sampling, seed=_seed(options.seed, place)),
-                stop_token_ids=stop_token_ids,
+class Planner:
+    def __init__(self) -> None:
+        self._schemas = SchemaChecks()
+        self._long_prompts = Turns(in_all=4, for_each=2)  # of the loop's threads, at least five
+
+    async def plan(self, tenant: str, model: Model, codec: Codec, order: Order) -> Plan:
+        options = order.options
+        _check(order, model)
+        form = await form_of(order, codec)
+        if form.schema:
+            await self._schemas.check(
+                tenant, form.schema, "tools" if form.has_calls else "json_schema"
             )
-            answers.append(Answer(len(answers), request, codec, options, form.reader(), echo))
-    _check_prompt_logprobs(sum(lengths) * options.n, sampling)
-    return Plan(order, model, lengths, answers, form.reader)
+        sampling = _sampling(options, model, form.schema)
+        stop_token_ids = frozenset(() if options.ignore_eos else model.text.stop_token_ids)
+        lengths: list[int] = []
+        answers: list[Answer] = []
+        for prompt in order.prompts:
+            ids = tuple(await self._encode(tenant, model, codec, form.shown_in(prompt)))
+            max_tokens = _max_tokens(ids, model, options)
+            lengths.append(len(ids))
+            echo = Echo(codec, prompt if isinstance(prompt, str) else ids) if options.echo else None
+            for place in range(options.n):
+                request = Request(
+                    id=f"{order.id}-{len(answers)}",
+                    tenant=tenant,
+                    digest=model.content.digest if model.content else None,
+                    prompt=ids,
+                    max_tokens=max_tokens,
+                    sampling=replace(sampling, seed=_seed(options.seed, place)),
+                    stop_token_ids=stop_token_ids,
+                )
+                answers.append(Answer(len(answers), request, codec, options, form.reader(), echo))
+        _check_prompt_logprobs(sum(lengths) * options.n, sampling)
+        return Plan(order, model, lengths, answers, form.reader)
+
+    async def _encode(self, tenant: str, model: Model, codec: Codec, prompt: Prompt) -> list[int]:
+        """The largest body takes seconds to tokenize, so its length is checked first."""
+        length = 0 if isinstance(prompt, list) else len(str(prompt))
+        context = max(pool.context_for(model.base) for pool in model.pools)
+        if length > (most := LONG_PROMPT + MAX_TOKEN_LENGTH * context):
+            raise ContextLengthError(
+                f"The prompt has over {most:,} characters, which is too many for the context of "
+                f"{context} tokens. Shorten it.",
+                param="prompt",
+            )
+        async with self._long_prompts.take(tenant) if length > LONG_PROMPT else nullcontext():
+            return await codec.encode(prompt)
 
 
 def _check(order: Order, model: Model) -> None:
@@ -85,23 +106,6 @@ def _check(order: Order, model: Model) -> None:
     if options.max_tokens == 0 and not options.echo:
         raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
     _check_ids("logit_bias", tuple(options.logit_bias), model)
-    for prompt in order.prompts:
-        _check_length(prompt, model)
-
-
-def _check_length(prompt: Prompt, model: Model) -> None:
-    """Before it is rendered and tokenized, which takes seconds for the largest body."""
-    context = max(pool.context_for(model.base) for pool in model.pools)
-    if isinstance(prompt, Chat):
-        length = sum(MAX_TOKEN_LENGTH + len(each.get("content") or "") for each in prompt.messages)
-    else:
-        length = len(prompt) if isinstance(prompt, str) else 0
-    if length > MAX_TOKEN_LENGTH * context:
-        raise ContextLengthError(
-            f"The prompt has over {MAX_TOKEN_LENGTH * context:,} characters, which is too many "
-            f"for the context of {context} tokens. Shorten it.",
-            param="prompt",
-        )
 
 
 def _check_ids(param: str, ids: tuple[int, ...], model: Model) -> None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 
 from adapter_store.records import Content
+from adapter_store.scratch import StorageError
 from cluster.gateway.failures import for_the_caller
 from cluster.ray_internals import PoolHandle
 from cluster.scheduling.scheduler import Scheduler
@@ -46,6 +47,8 @@ class Relay:
                             yield reply
                             if reply.output.finish_reason:
                                 return
+        except StorageError:
+            raise
         except UnavailableError as error:
             if replica := scheduler.pools[pool.name].replicas.get(target):
                 self._suspect(scheduler, pool, replica)

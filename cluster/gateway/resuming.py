@@ -43,7 +43,7 @@ async def deliveries(
         model, request = _second_attempt(model, request, generated, is_streamed, error)
 
     begins_again = len(request.generated) < len(generated)
-    async with dispatcher.dispatch(model, request, replace(terms, is_new=False)) as second:
+    async with dispatcher.dispatch(model, request, replace(terms, room_for=0)) as second:
         second = replace(second, queued_s=first.queued_s + second.queued_s)
         async for reply in second.replies:
             yield Delivery(second, reply, begins_again, seconds)

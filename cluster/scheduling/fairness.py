@@ -54,10 +54,10 @@ class FairQueue:
         account.num_queued += 1
         self._num_queued += 1
 
-    def has_room(self, tenant: str, size: int) -> bool:
+    def has_room(self, tenant: str, size: int, num_jobs: int = 1) -> bool:
         """A tenant may hold as much as is still free, so a flood always leaves room for others."""
         account = self._waiting.get(tenant)
-        return (account.num_queued if account else 0) < size - self._num_queued
+        return (account.num_queued + num_jobs if account else 1) <= size - self._num_queued
 
     def first(self, fits: Callable[[Job], bool]) -> Job | None:
         """The next job among those that fit. Looking past the others leaves no room idle."""

@@ -29,8 +29,8 @@ class Scheduler:
         if not self._dispatch(job):
             self._queue.push(job)
 
-    def has_room(self, tenant: str, queue_size: int) -> bool:
-        return self._queue.has_room(tenant, queue_size)
+    def has_room(self, tenant: str, queue_size: int, num_jobs: int = 1) -> bool:
+        return self._queue.has_room(tenant, queue_size, num_jobs)
 
     def advance(self, job: Job, num_tokens: int) -> None:
         replica, is_first = self._sent[job], not job.output_tokens

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 
 from cluster.config import FleetConfig
 from cluster.gateway.leaving import leave
+from cluster.gateway.request import CLIENT_PATIENCE_S
 
 
 class EmbeddedServer(uvicorn.Server):
@@ -38,6 +39,9 @@ async def serving_http(fleet: FleetConfig, app: Starlette, is_shared: bool) -> A
     # Bound here, so that a port in use fails the start rather than a task in the background.
     with socket.create_server(address, backlog=config.backlog, reuse_port=is_shared) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # uvicorn would keep a connection, and what it has yet to send, until the client read it.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(1000 * CLIENT_PATIENCE_S))
         running = asyncio.create_task(server.serve([listener]))
         try:
             yield

@@ -63,6 +63,8 @@ class Replicas:
             yield None
             await self.go.wait()
             for place in range(first, request.max_tokens):
+                if isinstance(fault, Exception):
+                    raise fault
                 if fault and place == first + (0 if fault == "dies at once" else 3):
                     self.unwell.add(target)
                     if fault == "hangs":

@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from unittest.mock import AsyncMock
 
 import pytest
+import redis
 
-from adapter_store.rates import CLAIM_S
+from adapter_store.rates import CLAIM_S, Rates
 from adapter_store.tenants import Tenant, Tenants
 from lorafleet.errors import QuotaExceededError
 from tests.catalog import ACTOR, add_tenant
@@ -116,3 +118,13 @@ async def test_a_check_takes_nothing(gateways):
     assert await refusal(gateways[0], limited) is None
     with pytest.raises(QuotaExceededError):
         await gateways[1].check(limited)
+
+
+async def test_an_ending_that_redis_missed_is_told_later(store, gateways, monkeypatch):
+    limited = await stored(store, concurrent_requests=1)
+    async with gateways[0].claim(limited, 1):
+        monkeypatch.setattr(Rates, "settle", AsyncMock(side_effect=redis.ConnectionError))
+    monkeypatch.undo()
+    assert await refusal(gateways[1], limited)
+    await gateways[0].settle()
+    assert await refusal(gateways[1], limited) is None

@@ -3,6 +3,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
+from unittest.mock import AsyncMock
 
 import pytest
 import redis
@@ -44,6 +45,19 @@ async def test_a_batch_counts_once_whether_it_or_its_answer_was_lost(store, is_r
     other.add(ACCOUNT, {"output_tokens": 1000})
     await other.flush()
     assert await rows(store) == [(ACCOUNT, {"output_tokens": 1111})]
+
+
+@pytest.mark.parametrize(("num_failures", "patience_s"), [(1, 4), (1000, 0.1)])
+async def test_a_stopping_meter_tries_again_and_logs_what_is_lost(
+    store, monkeypatch, caplog, num_failures, patience_s
+):
+    record = AsyncMock(side_effect=[redis.ConnectionError] * num_failures + [None])
+    monkeypatch.setattr(Ledger, "record", record)
+    monkeypatch.setattr("cluster.gateway.meter.LAST_FLUSH_S", patience_s)
+    meter = Meter(Ledger(store))
+    meter.add(ACCOUNT, {"output_tokens": 123})
+    await meter.close()
+    assert ("'output_tokens': 123" in caplog.text) == (num_failures > 1)
 
 
 async def test_pages_and_ranges(store):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from unittest.mock import patch
 
 import grpc
+import psutil
 import pytest
 
 from cluster.gateway.codec import Codec
@@ -63,14 +64,51 @@ async def test_a_request_is_let_in_with_all_its_answers(gateway):
         assert len(await client.model("b").complete_many(["Hi"], max_tokens=2, n=50)) == 50
 
 
+async def test_many_answers_leave_room_for_others_too(store, tmp_path):
+    async with running_gateway(store, tmp_path, places=1) as gateway, gateway.client() as client:
+        gateway.replicas.go.clear()
+        calls = [client.model("b").complete_many(["Hi"], max_tokens=1, n=128) for _ in range(4)]
+        tasks = list(map(asyncio.ensure_future, calls))
+        await until(lambda: sum(task.done() for task in tasks) >= 2)
+        gateway.replicas.go.set()
+        await asyncio.wait(tasks)
+    assert (
+        sum(isinstance(task.exception(), OverloadedError) for task in tasks) == 2
+    )  # of 512 places
+
+
+async def test_long_prompts_are_bounded_and_leave_threads_for_others(gateway):
+    begun, go = [], asyncio.Event()
+
+    async def encode(_, prompt):
+        begun.append(prompt)
+        if len(prompt) > 2:
+            await go.wait()
+        return [1]
+
+    async with gateway.client() as client:
+        await client.tenant("other").create()
+        secret = (await client.tenant("other").create_key()).secret
+        with patch.object(Codec, "encode", encode):
+            calls = [client.model("b").complete("a" * 3000, max_tokens=1) for _ in range(80)]
+            tasks = list(map(asyncio.ensure_future, calls))
+            await until(lambda: sum(task.done() for task in tasks) == 80 - 8 - 64)
+            assert all("requests open" in str(task.exception()) for task in tasks if task.done())
+            async with gateway.client(secret) as other:
+                await other.model("b").complete("Hi", max_tokens=1)
+            assert len(begun) == 2 + 1
+            go.set()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def test_limits_come_before_tokenizing(gateway):
     async with gateway.client() as client:
         model = client.model("b")
         with no_tokenizing():
             with pytest.raises(ContextLengthError, match="characters"):
-                await model.complete("a" * (32 * CONTEXT + 1))
+                await model.complete("a" * 33 * CONTEXT)
             with pytest.raises(ContextLengthError, match="characters"):
-                await model.chat([{"role": "user", "content": "a" * CONTEXT}] * 32)
+                await model.chat([{"role": "user", "name": "a" * CONTEXT, "content": ""}] * 33)
             with pytest.raises(InvalidRequestError, match="8192"):
                 await model.chat([{"role": "user", "content": "a"}] * 8193)
         await client.tenant("default").update(quotas={"requests_per_minute": 1})
@@ -109,6 +147,33 @@ async def test_a_slow_reader_holds_no_place_and_loses_nothing(gateway):
         assert len([await call.read() for _ in range(399)][-1].token_ids) == 1
         assert await call.read() is grpc.aio.EOF
         assert await call.code() == grpc.StatusCode.OK
+
+
+async def test_unread_tokens_count_against_the_quota(gateway):
+    async with gateway.client() as client:
+        await client.tenant("default").update(quotas={"tokens_per_minute": 300})
+        channel, _ = await call_over_grpc(gateway, 1000)
+        async with channel:
+            await until(lambda: not gateway.replicas.num_running)
+            async with asyncio.timeout(60):
+                bucket = "lorafleet:tenant:default:rate:tokens_per_minute"
+                while float(await gateway.store.hget(bucket, "amount") or 0) < 600:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+            assert (await gateway.bill())["output_tokens"] < 600
+
+
+async def test_an_unread_whole_answer_is_let_go(store, tmp_path, monkeypatch):
+    def is_connected():
+        sockets = psutil.Process().net_connections("tcp")
+        return any(each.raddr and each.laddr.port == gateway.http_port for each in sockets)
+
+    monkeypatch.setattr("cluster.gateway.openai_api.server.CLIENT_PATIENCE_S", 0.5)
+    async with running_gateway(store, tmp_path) as gateway:
+        body = json.dumps({"model": "b", "prompt": "Hi", "max_tokens": 2000, "logprobs": 20})
+        reader, writer = await post(gateway, body, len(body))
+        assert b"200" in await reader.readline()
+        await until(lambda: not is_connected())
+        writer.close()
 
 
 async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):

@@ -5,6 +5,7 @@ from string import ascii_lowercase
 
 import pytest
 
+from adapter_store.scratch import StorageError
 from lorafleet.errors import UnavailableError
 from tests.cluster.gateway.scripted import LETTERS, running_gateway, until
 
@@ -54,6 +55,15 @@ async def test_there_is_no_third_attempt(gateway):
         await streamed(gateway, parts := [])
     assert "".join(part.text for part in parts) == ascii_lowercase[:6]
     assert len(gateway.replicas.attempts) == 2
+
+
+async def test_a_failure_of_storage_is_not_the_replicas(gateway):
+    gateway.replicas.faults = [StorageError("The blob store is down.")]
+    gateway.replicas.unwell = set(gateway.replicas.names)  # so a suspicion would last
+    with pytest.raises(UnavailableError, match="blob store"):
+        await streamed(gateway, [])
+    answers = await gateway.model.complete_many(["Hi"], max_tokens=9, n=20)
+    assert len({answer.served.replica for answer in answers}) == 2
 
 
 async def test_a_replica_that_has_failed_gets_nothing_until_it_answers(gateway):
