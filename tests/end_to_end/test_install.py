@@ -1,14 +1,16 @@
 """The distribution, installed away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.fleet import Fleet
+from tests.fleet import Fleet, is_loopback
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,26 +19,25 @@ pytestmark = [
 ]
 
 ROOT = Path(__file__).parents[2]
+AS_INSTALLED = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def uv(*arguments):
     subprocess.run(["uv", "--quiet", *map(str, arguments)], cwd=ROOT, check=True)
 
 
-@pytest.fixture
-def install(tmp_path):
+@contextmanager
+def installed(requirement, folder):
     """Installs what the package itself declares, at the locked versions."""
-
-    def install(requirement):
-        venv, locked = tmp_path / "venv", tmp_path / "locked.txt"
+    venv, locked = folder / "venv", folder / "locked.txt"
+    try:
         uv("export", "--frozen", "--no-hashes", "--no-dev", "--no-emit-project", "-o", locked)
         uv("venv", "--python", sys.executable, venv)
         flags = ["--python", venv, "--constraints", locked, "--no-compile-bytecode"]
         uv("pip", "install", *flags, requirement)
-        return venv / "bin"
-
-    yield install
-    shutil.rmtree(tmp_path / "venv", ignore_errors=True)
+        yield venv / "bin"
+    finally:
+        shutil.rmtree(venv, ignore_errors=True)
 
 
 def build(project, folder):
@@ -44,23 +45,46 @@ def build(project, folder):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_serve_and_push(install, source, base, adapter, tmp_path):
-    programs = install(build(ROOT, tmp_path) if source == "wheel" else f"git+file://{ROOT}")
-    env = {"PYTHONDONTWRITEBYTECODE": ""}
-    fleet = Fleet(tmp_path / "fleet", env=env, program=[programs / "lorafleet"])
-    with fleet.serving("--model", base):
-        assert fleet.cli("push", "mine", adapter).returncode == 0
-        assert fleet.cli("chat", "mine", "Hello", "--max-tokens", 4).returncode == 0
-        assert fleet.interrupt_another_thread() == 0
+def push_and_chat(fleet, adapter):
+    for command in (["push", "mine", adapter], ["chat", "mine", "Hello", "--max-tokens", 4]):
+        done = fleet.cli(*command)
+        assert done.returncode == 0, done.stderr
 
 
-def test_the_sdk_alone(install, fleet, tmp_path):
-    programs = install(build(ROOT / "sdk", tmp_path))
+def test_the_sdk_alone(fleet, tmp_path):
     code = (
         "import importlib.util as modules, lorafleet\n"
         "assert not modules.find_spec('ray') and not modules.find_spec('torch')\n"
         "print(lorafleet.Client().model('support').complete('Hi', max_tokens=1).model)"
     )
-    output = subprocess.check_output([programs / "python", "-c", code], env=fleet.env, cwd=tmp_path)
+    with installed(build(ROOT / "sdk", tmp_path), tmp_path) as programs:
+        command = [programs / "python", "-c", code]
+        output = subprocess.check_output(command, env=fleet.env | AS_INSTALLED, cwd=tmp_path)
     assert output == b"support@1\n"
+
+
+@pytest.mark.head_start
+@pytest.mark.skipif(not (shutil.which("strace") or os.getenv("CI")), reason="needs strace")
+def test_from_a_wheel_it_serves_and_contacts_nothing(samples, tmp_path):
+    trace = tmp_path / "trace"
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-I", "never", "-s0", "-e", calls, "-o", trace]
+    env = AS_INSTALLED | {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
+    with installed(build(ROOT, tmp_path), tmp_path) as programs:
+        fleet = Fleet(tmp_path / "fleet", env=env, program=[*strace, programs / "lorafleet"])
+        with fleet.serving("--model", samples.base):
+            push_and_chat(fleet, samples.adapter)
+            assert fleet.press_ctrl_c() == 0
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
+    assert len(addresses) > 50
+    assert "htons(9)" not in trace.read_text()
+    assert {address for address in addresses if not is_loopback(address)} == set()
+
+
+@pytest.mark.head_start
+def test_from_git_it_serves_and_stops_on_any_threads_signal(samples, tmp_path):
+    with installed(f"git+file://{ROOT}", tmp_path) as programs:
+        fleet = Fleet(tmp_path / "fleet", env=AS_INSTALLED, program=[programs / "lorafleet"])
+        with fleet.serving("--model", samples.base):
+            push_and_chat(fleet, samples.adapter)
+            assert fleet.interrupt_another_thread() == 0

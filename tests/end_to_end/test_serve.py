@@ -1,7 +1,5 @@
 """`lorafleet serve`: starting, stopping, and what it does to the machine."""
 
-import os
-import re
 import shutil
 import socket
 import stat
@@ -13,9 +11,8 @@ import psutil
 import pytest
 
 import lorafleet
-from tests import models
 from tests.certificates import make_certificate
-from tests.fleet import LORAFLEET, Fleet, is_loopback, wait_until
+from tests.fleet import Fleet, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -48,22 +45,6 @@ def test_ray_is_not_imported_before_it_is_silenced():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.skipif(not (shutil.which("strace") or os.getenv("CI")), reason="needs strace")
-def test_it_contacts_nothing(base, adapter, tmp_path):
-    trace = tmp_path / "trace"
-    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
-    strace = ["strace", "-f", "--seccomp-bpf", "-I", "never", "-s0", "-e", calls, "-o", trace]
-    proxy = {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
-    fleet = Fleet(tmp_path, env=proxy, program=(*strace, LORAFLEET))
-    with fleet.serving("--model", base), fleet.client() as client:
-        client.model("a").push(adapter)
-        client.model("a").complete([5], max_tokens=2)
-    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
-    assert len(addresses) > 50
-    assert "htons(9)" not in trace.read_text()
-    assert {address for address in addresses if not is_loopback(address)} == set()
-
-
 def assert_both_ports_need_tls(fleet):
     with fleet.http() as http:
         assert http.get("/v1/models").status_code == 200
@@ -74,13 +55,14 @@ def assert_both_ports_need_tls(fleet):
         plain.bases()
 
 
-def test_a_fleets_life(adapter, tmp_path):
+@pytest.mark.head_start
+def test_a_fleets_life(samples, tmp_path):
     def answer(client):
         return client.model("kept").complete([5, 6], max_tokens=8, temperature=0).token_ids
 
-    base, fleet = models.make_base(tmp_path / "tiny"), Fleet(tmp_path / "fleet")
+    base, fleet = shutil.copytree(samples.base, tmp_path / "tiny"), Fleet(tmp_path / "fleet")
     with fleet.serving("--model", base), fleet.client() as client:
-        client.model("kept").push(adapter)
+        client.model("kept").push(samples.adapter)
         expected, first_key = answer(client), fleet.key
         last = client.model("kept").complete([5] * 500, ignore_eos=True)
         assert (last.usage.output_tokens, last.finish_reason) == (12, "length")
@@ -106,7 +88,7 @@ def test_a_fleets_life(adapter, tmp_path):
         fleet.process.kill()
         wait_until(lambda: all(p.status() == psutil.STATUS_ZOMBIE for p in fleet.processes()), 120)
 
-    models.make_base(base, seed=1)
+    shutil.copytree(samples.retrained, base, dirs_exist_ok=True)
     assert "are not those that the base tiny was pinned to" in refusal(fleet, "--model", base)
 
 
