@@ -1,16 +1,18 @@
 # scripts/setup.sh puts missing tools in .tools/bin. Some systems keep redis-server in /usr/sbin.
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: run test quick conformance lint stubs baseline
+.PHONY: run test quick conformance lint conventions stubs baseline
 
 # Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
 run:
 	@scripts/setup.sh runtime redis
 	@exec .venv/bin/python examples/demo.py $(ARGS)
 
-test: lint
+# With no cache, mypy takes a core for over a minute. So it fills one beside the first tests.
+test: conventions
 	@scripts/setup.sh redis grpcurl strace weed llama.cpp producers
-	.venv/bin/pytest
+	.venv/bin/mypy >/dev/null & .venv/bin/pytest
+	.venv/bin/mypy
 
 quick:
 	@scripts/setup.sh development redis
@@ -25,11 +27,13 @@ conformance:
 	CONFORMANCE_DEVICE=$(DEVICE) CONFORMANCE_DTYPE=$(DTYPE) CONFORMANCE_TP=$(TP) \
 		$(or $(PYTHON),.venv/bin/python) -m pytest --timeout 3600 tests/deployments/engines/test_conformance.py
 
-lint:
+lint: conventions
+	.venv/bin/mypy
+
+conventions:
 	@scripts/setup.sh extras buf
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy
 	.venv/bin/lint-imports
 	@if command -v buf >/dev/null; then set -x; scripts/contract.sh; fi
 	scripts/stubs.sh --check
