@@ -20,7 +20,7 @@ from cluster.config import DEFAULT_MODEL
 
 EXAMPLES = sorted(Path("examples/adapters").iterdir())
 FACTORS = (0.5, 1, 2, 5, 10)
-PLACES = 16  # in the replica. With more, a step would be too short for the queue to settle
+PLACES = 16  # in the replica. With more, too few batches would end within a step
 PROMPT_TOKENS, NEW_TOKENS = 16, range(16, 49)  # answers differ, or they would end in waves
 TIMEOUT_S = 60  # an answer that comes later is of no use
 SETTLING = 0.25  # of each step, which is not counted
@@ -34,13 +34,34 @@ class Outcome:
     error: lorafleet.LorafleetError | None = None
 
 
+@dataclass(frozen=True)
+class Step:
+    start: float
+    seconds: float
+    outcomes: list[Outcome]
+
+    @property
+    def tokens_a_second(self) -> float:
+        """Of what ended while the load was on."""
+        tokens = sum(each.tokens for each in self.outcomes if self._counts(each.ended))
+        return tokens / (self.seconds * (1 - SETTLING))
+
+    @property
+    def offered(self) -> list[Outcome]:
+        """However late they ended, or the slowest would be left out."""
+        return [each for each in self.outcomes if self._counts(each.began)]
+
+    def _counts(self, time: float) -> bool:
+        return SETTLING < (time - self.start) / self.seconds <= 1
+
+
 class Load:
     def __init__(self, models: list[lorafleet.AsyncModel], seconds: float) -> None:
         self._models = models
         self._seconds = seconds
         self._rng = random.Random(0)
 
-    async def closed(self) -> list[Outcome]:
+    async def closed(self) -> Step:
         """Enough callers to keep the replica full, and too few to be refused."""
 
         async def keep_asking() -> None:
@@ -49,22 +70,16 @@ class Load:
 
         start, outcomes = time.monotonic(), list[Outcome]()
         await asyncio.gather(*(keep_asking() for _ in range(PLACES * 3 // 2)))
-        return self._counted(outcomes, start)
+        return Step(start, self._seconds, outcomes)
 
-    async def open(self, rate: float) -> list[Outcome]:
+    async def open(self, rate: float) -> Step:
         """Poisson arrivals, which wait for no answer. Latency counts from when each was due."""
         start = due = time.monotonic()
         tasks = []
         while (due := due + self._rng.expovariate(rate)) < start + self._seconds:
             await asyncio.sleep(due - time.monotonic())
             tasks.append(asyncio.create_task(self._ask(due)))
-        return self._counted(await asyncio.gather(*tasks), start)
-
-    def tokens_a_second(self, outcomes: list[Outcome]) -> float:
-        return sum(outcome.tokens for outcome in outcomes) / (self._seconds * (1 - SETTLING))
-
-    def _counted(self, outcomes: list[Outcome], start: float) -> list[Outcome]:
-        return [each for each in outcomes if SETTLING < (each.ended - start) / self._seconds <= 1]
+        return Step(start, self._seconds, await asyncio.gather(*tasks))
 
     async def _ask(self, began: float) -> Outcome:
         model, length = self._rng.choice(self._models), self._rng.choice(NEW_TOKENS)
@@ -90,18 +105,18 @@ async def measure(fleet: Fleet, seconds: float) -> None:
             await model.push(folder)
             await model.warm()
         load = Load(models, seconds)
-        capacity = load.tokens_a_second(await load.closed())
+        capacity = (await load.closed()).tokens_a_second
         rate = capacity / float(np.mean(NEW_TOKENS))
         print(f"Capacity: {capacity:.0f} tokens or {rate:.1f} requests a second", flush=True)
         steps = {factor: await load.open(factor * rate) for factor in FACTORS}
 
-    peak = max(capacity, *map(load.tokens_a_second, steps.values()))
+    peak = max(capacity, *(step.tokens_a_second for step in steps.values()))
     print(
         "| Offered | Useful tokens/s | Of the peak | Completed | Refused | Failed "
         "| Refusal, ms (p99) | Completed, ms (p99) |\n|---|---|---|---|---|---|---|---|"
     )
-    for factor, outcomes in steps.items():
-        useful = load.tokens_a_second(outcomes)
+    for factor, step in steps.items():
+        useful, outcomes = step.tokens_a_second, step.offered
         completed = [each for each in outcomes if not each.error]
         refused = [each for each in outcomes if isinstance(each.error, lorafleet.OverloadedError)]
         num_failed = len(outcomes) - len(completed) - len(refused)
