@@ -110,10 +110,11 @@ class Faults:
         return {call.case for call in streams} == set(SAMPLING)
 
     def _young_streams(self):
-        """Those that have begun, and have at least half of their way to go."""
+        """Those that have begun, have at least half of their way to go, and mean to stay."""
         references = self._history.references
         half = {c: min(len(r.token_ids) for r in references if r.case == c) / 2 for c in SAMPLING}
-        return [call for call in self._open_calls() if 0 < len(call.token_ids) < half[call.case]]
+        staying = [call for call in self._open_calls() if call.patience_s is None]
+        return [call for call in staying if 0 < len(call.token_ids) < half[call.case]]
 
     def _open_calls(self):
         return [call for call in self._history.calls if call.ended == math.inf]

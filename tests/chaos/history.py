@@ -34,6 +34,7 @@ class Operation:
 class Call(Operation):
     case: str
     is_streamed: bool
+    patience_s: float | None = None  # after which its caller leaves
     is_cancelled: bool = False
     gateway: str = ""  # like all that follows, not known until a part has come
     replicas: list = field(default_factory=list)  # in the order in which they served it

@@ -90,12 +90,12 @@ class Workload:
     async def _call(self, client, tenant, name, rng):
         case, is_streamed = rng.choice(list(self._cases)), rng.random() < 0.8
         call = Call(tenant=tenant, name=name, began=monotonic(), case=case, is_streamed=is_streamed)
-        leaves = tenant in LEAVERS and rng.random() < 0.3
-        patience = asyncio.timeout(rng.expovariate(2) if leaves else None)
+        if tenant in LEAVERS and rng.random() < 0.3:
+            call.patience_s = rng.expovariate(2)
         model, arguments = client.model(name), self._cases[case] | {"explain": True}
         with self._recording(call):
             try:
-                async with patience:
+                async with asyncio.timeout(call.patience_s):
                     if is_streamed:
                         async with aclosing(model.stream_complete(**arguments)) as parts:
                             async for part in parts:
