@@ -63,6 +63,11 @@ class Grant(Record):
                 "`adapters` out."
             )
 
+    def check_use_of_a_base(self) -> None:
+        """One may have the name of the key's adapter as its id."""
+        if self.adapter:
+            raise self._limited()
+
     def reach(self, tenant: str) -> str:
         """The tenant that a call about a whole tenant is for. Empty means the key's own."""
         if self.adapter:

@@ -62,6 +62,8 @@ class Inference:
         adapters, user = order.options.adapters, order.options.user
         grant.check_generation(order.model, [(each.name, each.scale) for each in adapters])
         model = await self._mixer.resolve(grant.tenant, order.model, adapters, user)
+        if not model.content:
+            grant.check_use_of_a_base()
         tenant = await self._directory.tenant(grant.tenant)
         room = self._dispatcher.rooms[model.base.id]
         with room.holding(tenant.name, model):

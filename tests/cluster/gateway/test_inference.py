@@ -1,5 +1,6 @@
 import pytest
 
+from lorafleet.errors import PermissionDeniedError
 from tests.cluster.gateway.scripted import running_gateway
 
 
@@ -22,3 +23,11 @@ async def test_a_quantized_pool_is_named_in_replies(store, tmp_path, checkpoint,
         body = {"model": "b", "prompt": "Hi", "max_tokens": 1}
         served = (await http.post("/v1/completions", json=body)).json()["served"]
     assert served["quantization"] == named
+
+
+async def test_a_key_for_one_adapter_does_not_reach_a_base_of_that_name(store, tmp_path):
+    async with running_gateway(store, tmp_path) as gateway, gateway.client() as operator:
+        key = await operator.tenant("default").create_key(scopes=["infer"], adapter="b")
+        async with gateway.client(key.secret) as limited:
+            with pytest.raises(PermissionDeniedError):
+                await limited.model("b").complete("Hi", max_tokens=1)
