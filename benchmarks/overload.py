@@ -23,6 +23,7 @@ FACTORS = (0.5, 1, 2, 5, 10)
 PLACES = 16  # in the replica. With more, too few batches would end within a step
 PROMPT_TOKENS, NEW_TOKENS = 16, range(16, 49)  # answers differ, or they would end in waves
 TIMEOUT_S = 60  # an answer that comes later is of no use
+ROUNDS, TURN_S = 10, 8  # the machine's speed drifts, so the highest load also takes turns with 1
 SETTLING = 0.25  # of each step, which is not counted
 
 
@@ -74,12 +75,31 @@ class Load:
 
     async def open(self, rate: float) -> Step:
         """Poisson arrivals, which wait for no answer. Latency counts from when each was due."""
+        start = time.monotonic()
+        tasks = await self._offer(rate, self._seconds)
+        return Step(start, self._seconds, await asyncio.gather(*tasks))
+
+    async def in_turns(self, rates: tuple[float, float]) -> list[list[float]]:
+        """Useful tokens a second in each turn, by rate. The queue never empties between them."""
+        tasks, starts = await self._offer(max(rates), TURN_S), list[float]()
+        for rate in rates * ROUNDS:
+            starts.append(time.monotonic())
+            tasks += await self._offer(rate, TURN_S)
+        outcomes = await asyncio.gather(*tasks)
+        useful = [
+            sum(each.tokens for each in outcomes if 0 < each.ended - start <= TURN_S) / TURN_S
+            for start in starts
+        ]
+        return [useful[0::2], useful[1::2]]
+
+    async def _offer(self, rate: float, seconds: float) -> list[asyncio.Task[Outcome]]:
         start = due = time.monotonic()
         tasks = []
-        while (due := due + self._rng.expovariate(rate)) < start + self._seconds:
+        while (due := due + self._rng.expovariate(rate)) < start + seconds:
             await asyncio.sleep(due - time.monotonic())
             tasks.append(asyncio.create_task(self._ask(due)))
-        return Step(start, self._seconds, await asyncio.gather(*tasks))
+        await asyncio.sleep(start + seconds - time.monotonic())
+        return tasks
 
     async def _ask(self, began: float) -> Outcome:
         model, length = self._rng.choice(self._models), self._rng.choice(NEW_TOKENS)
@@ -109,6 +129,7 @@ async def measure(fleet: Fleet, seconds: float) -> None:
         rate = capacity / float(np.mean(NEW_TOKENS))
         print(f"Capacity: {capacity:.0f} tokens or {rate:.1f} requests a second", flush=True)
         steps = {factor: await load.open(factor * rate) for factor in FACTORS}
+        full, flooded = await load.in_turns((rate, FACTORS[-1] * rate))
 
     peak = max(capacity, *(step.tokens_a_second for step in steps.values()))
     print(
@@ -124,6 +145,12 @@ async def measure(fleet: Fleet, seconds: float) -> None:
             f"| {factor} | {useful:.0f} | {useful / peak:.0%} | {len(completed)} | {len(refused)} "
             f"| {num_failed} | {latency(refused)} | {latency(completed)} |"
         )
+    ratios = np.divide(flooded, full)
+    print(
+        f"In turns: {np.mean(full):.0f} tokens/s at capacity, and {np.mean(flooded):.0f} at "
+        f"{FACTORS[-1]} times it, which is {sum(flooded) / sum(full):.0%} "
+        f"({ratios.min():.0%} to {ratios.max():.0%} in single rounds)"
+    )
 
 
 def main() -> None:

@@ -27,8 +27,8 @@ NUM_TENANTS, NUM_CALLERS, NUM_SAMPLES = 20, 32, 20
 PLATEAU = slice(4, 7)  # of the samples. By then the caches are full
 END = slice(-3, None)
 TOLERANCE = 0.05
-# Less is no growth either. Pools of connections fill slowly, and Ray logs its state each minute.
-FLOORS = {"MiB of memory": 2, "open files": 10, "MiB of disk": 1, "keys": 0}
+# Less is no growth either. Ray logs its own state each minute, whatever the load.
+FLOORS = {"MiB of memory": 2, "open files": 2, "MiB of disk": 1, "keys": 0}
 POOL = {"slots": 32, "host_cache": 64 * tiny.ADAPTER_BYTES, "disk_cache": 128 * tiny.ADAPTER_BYTES}
 
 
