@@ -156,10 +156,12 @@ async def measure(fleet: Fleet, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=40, help="of each step")
+    parser.add_argument("--cpus", type=int, help="for the replica. By default it takes them all")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "fleet.yaml")
-        base = {"model": DEFAULT_MODEL, "pools": [{"max_requests": PLACES}]}
+        pool = {"max_requests": PLACES, "cpus": arguments.cpus}
+        base = {"model": DEFAULT_MODEL, "pools": [pool]}
         config.write_text(json.dumps({"bases": [base]}))
         with serving(Path(scratch, "data"), ["--config", str(config)]) as fleet:
             asyncio.run(measure(fleet, arguments.seconds))
