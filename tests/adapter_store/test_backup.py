@@ -24,6 +24,8 @@ from tests.catalog import ACTOR, add_tenant
 from tests.disk import ROOM_BYTES, full_disk
 from tests.stored import World
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("adapter_store", "cluster", "deployments")
 

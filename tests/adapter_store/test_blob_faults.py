@@ -18,6 +18,8 @@ from tests import s3
 from tests.disk import full_disk
 from tests.fleet import free_ports
 
+pytestmark = pytest.mark.slow
+
 LARGE = random.Random(0).randbytes(2 * transfers.PART_BYTES + 1)
 SMALL = b"small"
 
@@ -66,7 +68,6 @@ def files(tmp_path):
     return tmp_path / "large", tmp_path / "small", tmp_path / "copy"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("limit", [0, 2 << 20], ids=["at once", "midway"])
 async def test_a_silent_store_fails_each_call_until_it_is_back(proxied, files, monkeypatch, limit):
     (proxy, blobs), (large, small, copy) = proxied, files
@@ -84,7 +85,6 @@ async def test_a_silent_store_fails_each_call_until_it_is_back(proxied, files, m
     assert copy.read_bytes() == LARGE
 
 
-@pytest.mark.slow
 async def test_slow_fetches_hold_up_no_other(proxied, files, tmp_path):
     (proxy, blobs), (large, small, copy) = proxied, files
     slow, quick, proxy.limit = await blobs.put("a", large), await blobs.put("a", small), 1 << 16

@@ -18,6 +18,8 @@ from lorafleet.cli import main
 from tests.fleet import free_ports
 from tests.stored import World
 
+pytestmark = pytest.mark.slow
+
 KEPT = Path(__file__).parents[1] / f"released/format-{database.FORMAT_VERSION}"
 BACKUP = KEPT / "backup.jsonl"
 

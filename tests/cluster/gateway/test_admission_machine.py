@@ -32,6 +32,8 @@ from cluster.gateway.shares import Shares
 from lorafleet.errors import QuotaExceededError, UnavailableError
 from tests.stepping import ALL, PICKS, TURNS, SteppedLoop, pick, repeatable
 
+pytestmark = pytest.mark.slow
+
 QUOTA, SHARE, CLAIMS = 2, 1, "lorafleet:tenant:t:running"
 LIMITED, UNLIMITED = Tenant(name="t", quotas={"concurrent_requests": QUOTA}), Tenant(name="t")
 MODEL = SimpleNamespace(

@@ -3,6 +3,8 @@ import pytest
 from lorafleet.errors import PermissionDeniedError
 from tests.cluster.gateway.scripted import running_gateway
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("checkpoint", "options", "named"),

@@ -19,6 +19,8 @@ from cluster.gateway.openai_api.routes import OpenAiApi
 from cluster.gateway.openai_api.server import serving_http
 from tests.fleet import free_ports
 
+pytestmark = pytest.mark.slow
+
 
 def configuration(**gateway):
     grpc_port, http_port = free_ports(2)

@@ -13,6 +13,8 @@ from lorafleet.errors import QuotaExceededError, UnavailableError
 from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 
+pytestmark = pytest.mark.slow
+
 
 class Link:
     def __init__(self, redis_url):

@@ -19,6 +19,8 @@ from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway, until
 
+pytestmark = pytest.mark.slow
+
 RUNNING = 2 * (1 + 3)  # on each replica: one in its engine, and three waiting beside it
 
 

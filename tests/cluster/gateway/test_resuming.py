@@ -9,6 +9,8 @@ from adapter_store.scratch import StorageError
 from lorafleet.errors import UnavailableError
 from tests.cluster.gateway.scripted import LETTERS, running_gateway, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def gateway(store, tmp_path, request):

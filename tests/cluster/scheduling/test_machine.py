@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -10,6 +11,8 @@ from cluster.scheduling.scheduler import Scheduler
 from cluster.scheduling.view import PoolView, depth
 from tests.cluster.scheduling.gateway import job, report
 from tests.stepping import PICKS, pick, repeatable
+
+pytestmark = pytest.mark.slow
 
 LIMITS, QUEUE_SIZE = Limits(slots=1, requests=3, kv_tokens=40), 6
 POOLS = {"small": ["small-1", "small-2"], "large": ["large-1"]}

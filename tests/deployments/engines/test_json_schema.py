@@ -7,6 +7,8 @@ import pytest
 from deployments.engines.json_schema import check_schema
 from lorafleet.errors import InvalidRequestError
 
+pytestmark = pytest.mark.slow
+
 # Compiling this overflows llguidance's stack, which ends the process.
 CHAIN = {
     "$ref": "#/$defs/0",

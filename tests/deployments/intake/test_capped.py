@@ -13,6 +13,8 @@ from deployments.intake import capped
 from deployments.intake.capped import run
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 
+pytestmark = pytest.mark.slow
+
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
 RUNAWAY = {"(.*)*(.*)*!": 2}
 
@@ -38,14 +40,12 @@ async def test_a_refusal_carries_its_reason_and_writes_nothing(job, save_adapter
     assert not job.adapter.exists()
 
 
-@pytest.mark.slow
 async def test_a_runaway_pattern_is_refused_in_seconds(job, save_adapter):
     save_adapter(job.folder, rank_pattern=RUNAWAY)
     with pytest.raises(AdapterRefusedError, match="rank_pattern"):
         await asyncio.wait_for(run(job), 30)
 
 
-@pytest.mark.slow
 async def test_the_time_limit(job, save_adapter, monkeypatch):
     monkeypatch.setattr(capped, "TIME_LIMIT_S", 1)
     save_adapter(job.folder, rank_pattern=RUNAWAY)
@@ -53,7 +53,6 @@ async def test_the_time_limit(job, save_adapter, monkeypatch):
         await run(job)
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 async def test_the_memory_limit(job, save_adapter, monkeypatch):
     monkeypatch.setattr(capped, "MEMORY_LIMIT_BYTES", 128 * 2**20)

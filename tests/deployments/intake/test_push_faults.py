@@ -31,6 +31,8 @@ from tests.catalog import ACTOR, staged
 from tests.disk import ROOM_BYTES, full_disk
 from tests.stored import World
 
+pytestmark = pytest.mark.slow
+
 ONE_FILE = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 2 * ROOM_BYTES}])
 
 

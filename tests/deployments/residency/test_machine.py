@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -13,6 +14,8 @@ from adapter_store.records import Content
 from adapter_store.work import Limits
 from deployments.residency.tiers import Residency
 from tests.stepping import PICKS, TURNS, SteppedLoop, pick, repeatable
+
+pytestmark = pytest.mark.slow
 
 SIZES = {"a": 1, "b": 1, "c": 1, "d": 2, "e": 3}
 DISK = 4

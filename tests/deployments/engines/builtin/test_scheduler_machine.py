@@ -1,5 +1,6 @@
 """The scheduler and its pages, under any order of arrivals, steps and aborts."""
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -8,6 +9,8 @@ from deployments.engines.builtin.scheduler import Scheduler
 from deployments.engines.builtin.sequence import Sequence
 from deployments.engines.contract import Request
 from tests.stepping import PICKS, pick, repeatable
+
+pytestmark = pytest.mark.slow
 
 PAGE_SIZE, LONGEST = 4, 8  # of a prompt and of an answer, so any one sequence fits in four pages
 
