@@ -37,6 +37,13 @@ class Contact:
     def is_silent(self) -> bool:
         return self._silence.done()
 
+    async def begin(self) -> None:
+        """Every change made after this returns will be heard of."""
+        if not self._position:
+            end = await self._log.end()
+            self._position = self._position or end  # another caller may have been quicker
+            self.last_heard = time.monotonic()
+
     async def ask(self, question: Callable[[], Awaitable[T]], otherwise: Callable[[], T]) -> T:
         """Once contact is lost there is no otherwise, so the fleet fails closed."""
         if self.is_lost:
@@ -69,10 +76,8 @@ class Contact:
                 hearing.cancel()
 
     async def _hear(self) -> None:
-        if self._position:
-            events, self._position = await self._log.follow(self._position, BEAT_S)
-        else:
-            events, self._position = [], await self._log.end()
+        await self.begin()
+        events, self._position = await self._log.follow(self._position, BEAT_S)
         self.last_heard = time.monotonic()
         if self.is_silent:
             self._silence = asyncio.Future()

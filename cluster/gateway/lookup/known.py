@@ -40,8 +40,8 @@ class Known(Generic[K, V]):
         return await self._contact.ask(partial(self._learn, key), partial(self._recall, key))
 
     async def _learn(self, key: K) -> V:
+        await self._contact.begin()  # a new gateway's first calls can outrun its first beat
         changed = self._asking[token := object()] = set()
-        can_keep = not self._contact.is_lost
         try:
             value = await self._look_up(key)
         except LorafleetError:
@@ -49,7 +49,7 @@ class Known(Generic[K, V]):
             raise
         finally:
             del self._asking[token]
-        if can_keep and (subject := self._subject_of(key, value)) not in changed:
+        if (subject := self._subject_of(key, value)) not in changed:
             self._subjects[key] = subject
             self._answers.setdefault(subject, {})[key] = value
         return value
