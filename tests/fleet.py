@@ -18,6 +18,7 @@ import yaml
 
 import lorafleet
 from tests.certificates import make_certificate
+from tests.processes import those
 
 LORAFLEET = Path(sys.executable).with_name("lorafleet")
 MARK = "LORAFLEET_TEST_FLEET"
@@ -117,11 +118,13 @@ class Fleet:
 
     def interrupt_another_thread(self):
         """Linux may hand a process's signal to any thread, and prefers the one that is named."""
-        threads = Path(f"/proc/{self.process.pid}/task").iterdir()
-        willing = (t for t in threads if f"SigBlk:\t{0:016}" in (t / "status").read_text())
-        other = next(int(t.name) for t in willing if int(t.name) != self.process.pid)
-        os.kill(other, signal.SIGINT)
-        return self.process.wait(90)
+        for thread in Path(f"/proc/{self.process.pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+                is_willing = f"SigBlk:\t{0:016}" in (thread / "status").read_text()
+                if is_willing and int(thread.name) != self.process.pid:
+                    os.kill(int(thread.name), signal.SIGINT)
+                    return self.process.wait(90)
+        raise AssertionError("No other thread takes signals.")
 
     def processes(self):
         """All that this fleet started, orphans included."""
@@ -135,13 +138,20 @@ class Fleet:
                     found.append(process)
         return found
 
+    def named(self, name):
+        return those(self.processes(), lambda process: process.name() == name)
+
     def blobs(self, *areas):
         """The store removes emptied folders at any moment, which Path.glob does not survive."""
         walks = (os.walk(self.data_dir / "blobs" / area) for area in areas)
         return {Path(top, name) for walk in walks for top, _, names in walk for name in names}
 
     def sockets(self):
-        return [c.laddr for p in self.processes() for c in p.net_connections() if not c.raddr]
+        found = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [each.laddr for each in process.net_connections() if not each.raddr]
+        return found
 
     def exposed_sockets(self):
         return [address for address in self.sockets() if not is_loopback(address.ip)]
@@ -154,7 +164,7 @@ class Fleet:
 
     @property
     def redis_url(self):
-        (server,) = [p for p in self.processes() if p.name() == "redis-server"]
+        (server,) = self.named("redis-server")
         return "unix://" + next(c.laddr for c in server.net_connections("unix") if c.laddr)
 
     def client(self, kind=lorafleet.Client, **options):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import psutil
 
 
@@ -7,3 +9,13 @@ def is_dead(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def those(processes, condition):
+    """One that has died since it was listed is left out."""
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if condition(process):
+                found.append(process)
+    return found

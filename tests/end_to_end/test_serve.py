@@ -11,7 +11,7 @@ import pytest
 import lorafleet
 from tests import models
 from tests.fleet import Fleet, wait_until
-from tests.processes import is_dead
+from tests.processes import is_dead, those
 
 pytestmark = pytest.mark.slow
 
@@ -34,18 +34,21 @@ def test_the_key_is_its_owners_alone(fleet):
     assert fleet.key not in fleet.log.read_text()
 
 
+def with_torch(fleet):
+    return those(fleet.processes(), lambda process: "libtorch" in str(process.memory_maps()))
+
+
 def test_only_replicas_load_torch(fleet):
-    with_torch = [p for p in fleet.processes() if "libtorch" in str(p.memory_maps())]
-    assert len(with_torch) == 2
+    assert len(with_torch(fleet)) == 2
 
 
 def test_replicas_have_the_priority_of_the_command_that_started_them(fleet):
-    replicas = [p for p in fleet.processes() if "libtorch" in str(p.memory_maps())]
+    replicas = with_torch(fleet)
     assert {replica.nice() for replica in replicas} == {psutil.Process(fleet.process.pid).nice()}
 
 
 def test_rays_logs_are_rotated(fleet):
-    (raylet,) = [p for p in fleet.processes() if p.name() == "raylet"]
+    (raylet,) = fleet.named("raylet")
     assert raylet.environ()["RAY_ROTATION_MAX_BYTES"] == str(16 << 20)
 
 
@@ -87,7 +90,7 @@ def test_a_fleets_life(adapter, tmp_path):
         with fleet.client(api_key=first_key) as old, pytest.raises(lorafleet.AuthenticationError):
             answer(old)
 
-        (replica,) = [p for p in fleet.processes() if "libtorch" in str(p.memory_maps())]
+        (replica,) = with_torch(fleet)
         (lost,) = fleet.replicas()
         replica.kill()
         wait_until(lambda: [r for r in fleet.replicas() if r.id != lost.id], 180)
@@ -102,7 +105,7 @@ def test_a_fleets_life(adapter, tmp_path):
 
 def test_it_stops_when_ray_dies(base, tmp_path):
     with Fleet(tmp_path).serving("--model", base) as fleet:
-        (control_plane,) = [p for p in fleet.processes() if p.name() == "gcs_server"]
+        (control_plane,) = fleet.named("gcs_server")
         control_plane.kill()
         assert fleet.process.wait(120) == 1
         assert [p for p in fleet.processes() if not is_dead(p)] == []

@@ -1,10 +1,8 @@
 """The real vLLM over two ranks, behind the gateway and Ray Serve."""
 
 import asyncio
-from contextlib import suppress
 
 import openai
-import psutil
 import pytest
 
 import lorafleet
@@ -14,6 +12,7 @@ from tests.end_to_end.test_many_adapters import NUM_TOKENS, Case, ask
 from tests.end_to_end.test_openai import MESSAGES
 from tests.end_to_end.test_openai_tools import Trip
 from tests.fleet import Fleet, wait_until
+from tests.processes import those
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -62,12 +61,7 @@ def assert_all_at_once_match_peft(fleet, cases):
 
 
 def titled(fleet, title):
-    found = []
-    for process in fleet.processes():
-        with suppress(psutil.Error):
-            if title in " ".join(process.cmdline()):
-                found.append(process)
-    return found
+    return those(fleet.processes(), lambda process: title in " ".join(process.cmdline()))
 
 
 def test_more_adapters_than_slots_give_pefts_answers(vllm_fleet, cases):

@@ -21,7 +21,7 @@ from cluster.gateway.tools.form import form_of
 from lorafleet.errors import ContextLengthError, InvalidRequestError, UnavailableError
 from tests.adapter_store.sandbox.test_process import FOREVER
 from tests.models import CHAT_TEMPLATE, make_tokenizer
-from tests.processes import is_dead
+from tests.processes import those
 
 pytestmark = pytest.mark.slow
 
@@ -39,8 +39,7 @@ async def closing(thing):
 
 def workers():
     children = psutil.Process().children()
-    alive = (child for child in children if not is_dead(child))
-    return [child for child in alive if "adapter_store.sandbox.worker" in child.cmdline()]
+    return those(children, lambda child: "adapter_store.sandbox.worker" in child.cmdline())
 
 
 @pytest.fixture
