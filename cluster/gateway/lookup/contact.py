@@ -41,8 +41,8 @@ class Contact:
         """Every change made after this returns will be heard of."""
         if not self._position:
             end = await self._log.end()
-            self._position = self._position or end  # another caller may have been quicker
-            self.last_heard = time.monotonic()
+            if not self._position:  # another caller may have been quicker
+                self._reach(end)
 
     async def ask(self, question: Callable[[], Awaitable[T]], otherwise: Callable[[], T]) -> T:
         """Once contact is lost there is no otherwise, so the fleet fails closed."""
@@ -77,12 +77,15 @@ class Contact:
 
     async def _hear(self) -> None:
         await self.begin()
-        events, self._position = await self._log.follow(self._position, BEAT_S)
-        self.last_heard = time.monotonic()
-        if self.is_silent:
-            self._silence = asyncio.Future()
+        events, position = await self._log.follow(self._position, BEAT_S)
+        self._reach(position)
         if changed := {(event.tenant, event.target.partition("@")[0]) for event in events}:
             await asyncio.gather(*(listener(changed) for listener in self.listeners))
+
+    def _reach(self, position: str) -> None:
+        self._position, self.last_heard = position, time.monotonic()
+        if self.is_silent:
+            self._silence = asyncio.Future()
 
     def _fall_silent(self) -> None:
         if not self.is_silent:

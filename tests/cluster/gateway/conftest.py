@@ -10,7 +10,7 @@ from cluster.gateway.quotas.shares import Shares
 
 @pytest.fixture
 async def contact(store):
-    """It never listens, so everything is asked of Redis."""
+    """It never listens, so it takes Redis to be there until a call fails."""
     return Contact(AuditLog(store), outage_s=300)
 
 

@@ -1,8 +1,10 @@
+import asyncio
 import time
 
 import pytest
 import redis
 
+from adapter_store.audit import AuditLog
 from adapter_store.tenants import Tenants
 from cluster.gateway.lookup.known import Known
 from tests.catalog import ACTOR, add_tenant
@@ -31,6 +33,10 @@ async def settings(store, contact):
     return Settings(store, contact)
 
 
+async def suspend(store):
+    await Tenants(store).update("t", lambda t: t.model_copy(update={"state": "suspended"}), ACTOR)
+
+
 async def test_what_is_served_before_the_first_beat_is_known(settings):
     tenant = await settings.known.get("t")
     assert await settings.in_an_outage("t") == tenant
@@ -38,7 +44,7 @@ async def test_what_is_served_before_the_first_beat_is_known(settings):
 
 async def test_a_change_before_the_first_beat_is_heard_of(settings, store, contact):
     await settings.known.get("t")
-    await Tenants(store).update("t", lambda t: t.model_copy(update={"state": "suspended"}), ACTOR)
+    await suspend(store)
     await contact._hear()
     assert (await settings.in_an_outage("t")).state == "suspended"
 
@@ -46,7 +52,34 @@ async def test_a_change_before_the_first_beat_is_heard_of(settings, store, conta
 async def test_what_is_served_as_a_long_outage_ends_is_known(settings, store, contact):
     await contact.begin()
     contact.last_heard = time.monotonic() - 301
-    tenant = await settings.known.get("t")
-    await add_tenant(store, "news")  # so that the beat does not wait
+    await settings.known.get("t")
+    await suspend(store)
     await contact._hear()
-    assert await settings.in_an_outage("t") == tenant
+    assert (await settings.in_an_outage("t")).state == "suspended"
+
+
+async def test_a_slower_beginning_skips_no_change(settings, store, contact, monkeypatch):
+    go, end = asyncio.Event(), AuditLog.end
+
+    async def delayed(log):
+        monkeypatch.setattr(AuditLog, "end", end)
+        await go.wait()
+        return await end(log)
+
+    monkeypatch.setattr(AuditLog, "end", delayed)
+    slower = asyncio.create_task(contact.begin())
+    await asyncio.sleep(0)
+    await settings.known.get("t")
+    heard = contact.last_heard
+    await suspend(store)
+    go.set()
+    await slower
+    assert contact.last_heard == heard
+    await contact._hear()
+    assert (await settings.in_an_outage("t")).state == "suspended"
+
+
+async def test_a_beginning_ends_the_silence_before_it(contact):
+    contact._fall_silent()
+    await contact.begin()
+    assert (contact.is_silent, contact.is_lost) == (False, False)
