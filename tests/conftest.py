@@ -9,7 +9,7 @@ from adapter_store import database
 from cluster.local.redis_server import find_redis, running_redis
 from tests.s3 import running_s3
 
-pytest_plugins = ["tests.lanes"]
+pytest_plugins = ["tests.default_model", "tests.lanes"]
 
 # Triton reads this as it is imported, which transformers does. `make conformance` may have a GPU.
 if os.environ.get("CONFORMANCE_DEVICE") != "cuda":

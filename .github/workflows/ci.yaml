@@ -22,6 +22,7 @@ jobs:
     timeout-minutes: 90
     env:
       RAYSERVICE_CRD: /tmp/ray.io_rayservices.yaml
+      PYTEST_ADDOPTS: -W "error:The hub withholds"  # no stand-in for the default model
     steps:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}

@@ -1,13 +1,12 @@
-"""Follows the manual on the fleet that `make run` starts, with its real model and adapters."""
+"""Follows the manual on the fleet that `make run` starts, with its model and adapters."""
 
+import json
 import os
 import re
 import shutil
 
 import pytest
-import yaml
 
-from adapter_store.base_files import locate
 from cluster.config import DEFAULT_MODEL
 from tests.docs.pages import PAGES, ROOT, run
 from tests.fleet import Fleet, wait_until
@@ -22,11 +21,11 @@ ON_THE_FLEET = [page for page in PAGES.values() if page.script and page.name not
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
+def demo(default_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ADAPTERS / "poet", folder / "repository" / "final")
     # A short context bounds the answers that are sampled with no limit.
-    base = {"model": str(locate(DEFAULT_MODEL)[0]), "id": DEFAULT_MODEL}
+    base = {"model": str(default_model), "id": DEFAULT_MODEL}
     config = {"bases": [base | {"pools": [{"context_length": 192}]}]}
     with serve_hub({"acme/support-lora": folder / "repository"}) as hub:
         demo = Fleet(folder, config, {"HF_ENDPOINT": hub, "MAKEFLAGS": ""}, MAKE_RUN)
@@ -66,7 +65,8 @@ def test_make_run_shows_its_adapters_and_calls_that_work(demo, follow):
 
     calls = re.findall(r"\n\n((?:LORAFLEET_API_KEY=|curl |echo ).+?)\n\n", log, re.DOTALL)
     by_sdk, by_curl, key = map(follow, calls)
-    assert yaml.safe_load(by_curl)["choices"][0]["message"]["content"].strip() == by_sdk.strip()
+    assert by_sdk.strip()
+    assert json.loads(by_curl)["choices"][0]["message"]["content"].strip() == by_sdk.strip()
     assert key.strip() == demo.key
 
 

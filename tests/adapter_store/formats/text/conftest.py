@@ -15,9 +15,9 @@ from adapter_store.formats.upload import Upload
 from adapter_store.records import Base
 from adapter_store.sandbox.process import Limits, Sandbox
 from lorafleet.errors import AdapterRefusedError
+from tests.default_model import GPT2
 from tests.models import make_base
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Call <tool> at 10, Ana! <|start|> é 字"
 CHAT = [{"role": "user", "content": PROMPT}]
 NAMED = [{"name": "rag", "template": "Documents"}, {"name": "default", "template": "Hi"}]
@@ -52,8 +52,9 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def smollm2(tmp_path_factory):
-    return against(locate(SMOLLM2)[0], tmp_path_factory.mktemp("blobs"))
+def published(published_default, tmp_path_factory):
+    folder = published_default or locate(GPT2)[0]
+    return against(folder, tmp_path_factory.mktemp("blobs"))
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from tests.models import CHAT_TEMPLATE, VOCAB_SIZE, make_family_base, make_token
 pytestmark = pytest.mark.slow
 
 
-def test_a_trainers_copy_of_a_real_tokenizer_is_settled_without_transformers(smollm2, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(smollm2.folder)
+def test_a_trainers_copy_of_a_real_tokenizer_is_settled_without_transformers(published, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(published.folder)
     tokenizer.pad_token = tokenizer.unk_token
     tokenizer("Training leaves these set.", padding="max_length", truncation=True, max_length=16)
     tokenizer.save_pretrained(tmp_path)
@@ -31,15 +31,15 @@ folder, tokenizer = map(pathlib.Path, sys.argv[1:])
 base = Base.model_validate_json(sys.stdin.read())
 assert read_text(Upload(folder), pathlib.PurePosixPath(), base, tokenizer) == OwnText()
 """
-    command = [sys.executable, "-c", script, tmp_path, smollm2.tokenizer]
-    subprocess.run(command, input=smollm2.base.model_dump_json(), text=True, check=True)
+    command = [sys.executable, "-c", script, tmp_path, published.tokenizer]
+    subprocess.run(command, input=published.base.model_dump_json(), text=True, check=True)
 
 
-def test_the_publishers_own_files_from_an_older_transformers(smollm2, tmp_path):
-    for path in smollm2.folder.glob("*.json"):
+def test_the_publishers_own_files_from_an_older_transformers(published, tmp_path):
+    for path in published.folder.glob("*.json"):
         shutil.copy(path, tmp_path)
-    assert smollm2.read(tmp_path) == OwnText()
-    assert smollm2.upload.warnings == []
+    assert published.read(tmp_path) == OwnText()
+    assert published.upload.warnings == []
 
 
 def add_token(tokenizer):

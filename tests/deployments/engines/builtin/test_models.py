@@ -3,21 +3,21 @@
 import json
 import shutil
 import threading
-from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from adapter_store.base_files import locate
 from adapter_store.base_model import describe
 from adapter_store.formats.update import NEVER, Update
 from deployments.engines.builtin import checkpoint
 from deployments.engines.contract import Sampling
 from lorafleet.errors import ConfigurationError
+from tests.default_model import GPT2
 from tests.deployments.engines.builtin.tuning import WINDOW, assert_exact, make_featured_base, tune
 from tests.deployments.engines.harness import (
     answer_all,
@@ -133,12 +133,14 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
             assert (site.kind, site.shape) == (module.kind, module.shape)
 
 
-@pytest.mark.parametrize(
-    ("model", "family"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", "llama"), ("openai-community/gpt2", "gpt2")],
-)
-async def test_real_weights_give_pefts_answers(start, tmp_path, model, family):
-    base = Path(snapshot_download(model, allow_patterns=["config.json", "model.safetensors"]))
+@pytest.fixture
+def gpt2():
+    return locate(GPT2)[0]
+
+
+@pytest.mark.parametrize(("model", "family"), [("default_model", "llama"), ("gpt2", "gpt2")])
+async def test_full_size_models_give_pefts_answers(start, tmp_path, request, model, family):
+    base = request.getfixturevalue(model)
     engine, oracles = start(base), {None: load_peft(base)}
     for rank in (3, 16):
         settings = FAMILY_TARGETS.get(family, {}) | {"lora_alpha": rank / 4}
