@@ -31,7 +31,7 @@ programs:
 
 # Once, or the first replicas and both lanes would each compile them at the same time.
 kernels:
-	.venv/bin/python -c 'import deployments.engines.builtin.kernels.cpu.backend'
+	.venv/bin/python -c 'import lorafleet_deployments.engines.builtin.kernels.cpu.backend'
 
 quick:
 	@scripts/setup.sh development redis

@@ -19,16 +19,16 @@ from pathlib import Path
 import numpy as np
 
 import lorafleet
-from adapter_store.placement import Tier
 from benchmarks.fleet import LORAFLEET, Fleet, serving
 from benchmarks.speed.assets import FULL, Assets
-from cluster.config import DEFAULT_MODEL
-from cluster.simulation.call import Request
-from cluster.simulation.fleet import Fleet as SimulatedFleet
-from cluster.simulation.hardware import Hardware, Move, Step
-from cluster.simulation.policy import LEAST_LOADED, OURS, Policy
-from cluster.simulation.pool import Pool
-from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+from lorafleet_cluster.config import DEFAULT_MODEL
+from lorafleet_cluster.simulation.call import Request
+from lorafleet_cluster.simulation.fleet import Fleet as SimulatedFleet
+from lorafleet_cluster.simulation.hardware import Hardware, Move, Step
+from lorafleet_cluster.simulation.policy import LEAST_LOADED, OURS, Policy
+from lorafleet_cluster.simulation.pool import Pool
+from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+from lorafleet_store.placement import Tier
 
 NAMES, RANK = [f"a{index}" for index in range(32)], FULL.rank
 REPLICAS, SLOTS, CACHED, CLIENTS = 2, 4, 10, 16

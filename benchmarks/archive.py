@@ -17,18 +17,18 @@ from typing import Annotated, Any
 
 import typer
 
-from adapter_store import custody, database
-from adapter_store.archive.archiver import Archiver
-from adapter_store.audit import STREAM
-from adapter_store.backup.taking import snapshot
-from adapter_store.blobs import Blobs
-from adapter_store.journal import Journal
-from adapter_store.paging import Page, PageRequest, every
-from adapter_store.records import Content, Origin
-from adapter_store.tenants import Tenant, Tenants
-from adapter_store.usage import Account, Counts, Ledger, hour_of
-from adapter_store.versions import Staged, Versions
-from cluster.local.redis_server import find_redis, running_redis
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
+from lorafleet_store import custody, database
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.audit import STREAM
+from lorafleet_store.backup.taking import snapshot
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.journal import Journal
+from lorafleet_store.paging import Page, PageRequest, every
+from lorafleet_store.records import Content, Origin
+from lorafleet_store.tenants import Tenant, Tenants
+from lorafleet_store.usage import Account, Counts, Ledger, hour_of
+from lorafleet_store.versions import Staged, Versions
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = ("customer-support", "summaries", "sql-assistant")

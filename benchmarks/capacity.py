@@ -15,10 +15,10 @@ from typing import Any
 
 from benchmarks.capacity_search import TUNING_SEED, Setting, Trial, retune, tune
 from benchmarks.peers import PEERS
-from cluster.simulation.policy import OURS, Policy
-from cluster.simulation.pool import Pool
-from cluster.simulation.trace import read_lengths
-from cluster.simulation.workload import Workload
+from lorafleet_cluster.simulation.policy import OURS, Policy
+from lorafleet_cluster.simulation.pool import Pool
+from lorafleet_cluster.simulation.trace import read_lengths
+from lorafleet_cluster.simulation.workload import Workload
 
 REPLICAS = 16
 WORKLOADS = {

@@ -6,12 +6,12 @@ import multiprocessing
 from collections.abc import Callable, Sequence
 
 from benchmarks.peers import Peer
-from cluster.simulation.fleet import Fleet
-from cluster.simulation.hardware import Hardware
-from cluster.simulation.policy import Policy
-from cluster.simulation.pool import Pool
-from cluster.simulation.results import Target
-from cluster.simulation.workload import Workload, at_rate
+from lorafleet_cluster.simulation.fleet import Fleet
+from lorafleet_cluster.simulation.hardware import Hardware
+from lorafleet_cluster.simulation.policy import Policy
+from lorafleet_cluster.simulation.pool import Pool
+from lorafleet_cluster.simulation.results import Target
+from lorafleet_cluster.simulation.workload import Workload, at_rate
 
 WARM_UP, RAMP, MEASURED = 12_000, 1000, 8000  # requests
 TUNING_SEED = 0

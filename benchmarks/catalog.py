@@ -13,14 +13,14 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapter_store import database
-from adapter_store.catalog import Catalog
-from adapter_store.names import Reference
-from adapter_store.paging import PageRequest
-from adapter_store.records import Content, Origin
-from adapter_store.tenants import Tenant, Tenants
-from adapter_store.versions import Staged, Versions
-from cluster.local.redis_server import find_redis, running_redis
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
+from lorafleet_store import database
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.names import Reference
+from lorafleet_store.paging import PageRequest
+from lorafleet_store.records import Content, Origin
+from lorafleet_store.tenants import Tenant, Tenants
+from lorafleet_store.versions import Staged, Versions
 
 ROUNDS, PAGE = 1000, 50
 

@@ -16,12 +16,12 @@ from statistics import median
 from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, WORK, Assets
 from benchmarks.speed.report import table
-from cluster.bench.answers import Answer
-from cluster.bench.client import Target
-from cluster.bench.figures import spread
-from cluster.bench.workloads import Ask
-from cluster.config import DEFAULT_MODEL
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.bench.answers import Answer
+from lorafleet_cluster.bench.client import Target
+from lorafleet_cluster.bench.figures import spread
+from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_cluster.config import DEFAULT_MODEL
 
 NUM_COLD = 8  # adapters, which take turns in the one place that the streams leave in memory
 LOADED, CACHED, UNCACHED = "Loaded", "On disk, in the page cache", "On disk alone"

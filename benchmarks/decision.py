@@ -6,13 +6,13 @@ Run it from the repository's root: .venv/bin/python -m benchmarks.decision
 import random
 import time
 
-from adapter_store.placement import Report, Status, Tier
-from adapter_store.work import Limits, Work
-from cluster.percentile import percentile
-from cluster.scheduling.job import Job
-from cluster.scheduling.prefixes import hash_prefixes
-from cluster.scheduling.scheduler import Scheduler
-from cluster.scheduling.view import PoolView
+from lorafleet_cluster.percentile import percentile
+from lorafleet_cluster.scheduling.job import Job
+from lorafleet_cluster.scheduling.prefixes import hash_prefixes
+from lorafleet_cluster.scheduling.scheduler import Scheduler
+from lorafleet_cluster.scheduling.view import PoolView
+from lorafleet_store.placement import Report, Status, Tier
+from lorafleet_store.work import Limits, Work
 
 LIMITS = Limits(slots=32, requests=256, kv_tokens=400_000)
 DECISIONS, PROMPT_TOKENS = 2000, 1024

@@ -15,20 +15,20 @@ from typing import Any
 
 import psutil
 
-from adapter_store.names import DEFAULT_TENANT
 from benchmarks import tiny
 from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, Assets
 from benchmarks.speed.report import table
 from benchmarks.speed.server import Server
-from cluster.bench.client import Target
-from cluster.bench.figures import Figures, spread
-from cluster.bench.workloads import Ask
-from cluster.config import validate
-from cluster.local.machine import share_cores
-from cluster.percentile import percentile
-from deployments.engines.contract import Engine, Request
-from deployments.engines.kinds import ENGINES
+from lorafleet_cluster.bench.client import Target
+from lorafleet_cluster.bench.figures import Figures, spread
+from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_cluster.config import validate
+from lorafleet_cluster.local.machine import share_cores
+from lorafleet_cluster.percentile import percentile
+from lorafleet_deployments.engines.contract import Engine, Request
+from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_store.names import DEFAULT_TENANT
 
 PROMPT_TOKENS, NEW_TOKENS, STREAMS = 16, 512, (1, 8, 32)
 PAUSE_S = 0.01  # so that a request's aftermath is not in the next one's way

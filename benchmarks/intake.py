@@ -18,10 +18,10 @@ import yaml
 from safetensors.torch import save_file
 
 import lorafleet
-from adapter_store.base_files import locate
-from adapter_store.formats.safetensors_io import Safetensors
 from benchmarks.fleet import Fleet, serving
-from cluster.config import DEFAULT_MODEL
+from lorafleet_cluster.config import DEFAULT_MODEL
+from lorafleet_store.base_files import locate
+from lorafleet_store.formats.safetensors_io import Safetensors
 
 SIZE_BYTES = 10**9
 QUIET_S = 10

@@ -2,18 +2,18 @@
 
 from unittest import mock
 
-from cluster.local import ray_cluster
-from cluster.local.loopback import bind_to_loopback
 from lorafleet.cli import main
+from lorafleet_cluster.local import ray_cluster
+from lorafleet_cluster.local.loopback import bind_to_loopback
 
 
 def set_up_worker() -> None:
     bind_to_loopback()
-    from cluster.simulation.clock import Clock
-    from cluster.simulation.policy import Gateway, LeastLoaded
+    from lorafleet_cluster.simulation.clock import Clock
+    from lorafleet_cluster.simulation.policy import Gateway, LeastLoaded
 
     mock.patch(
-        "cluster.gateway.dispatch.dispatcher.Scheduler",
+        "lorafleet_cluster.gateway.dispatch.dispatcher.Scheduler",
         lambda name, pools, send: LeastLoaded(Gateway(name, pools, send, Clock())),
     ).start()
 

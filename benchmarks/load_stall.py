@@ -17,16 +17,16 @@ from pathlib import Path
 
 import numpy as np
 
-from adapter_store import base_files
-from adapter_store.base_model import linear_modules
-from adapter_store.formats import canonical
-from adapter_store.formats.update import Update
-from cluster.config import DEFAULT_MODEL
-from cluster.telemetry import NO_TELEMETRY
-from deployments.engines.contract import EngineSettings, Request
-from deployments.engines.vllm.engine import VllmEngine
-from deployments.engines.vllm.pacing import Pacer
-from deployments.hardware import HARDWARE
+from lorafleet_cluster.config import DEFAULT_MODEL
+from lorafleet_cluster.telemetry import NO_TELEMETRY
+from lorafleet_deployments.engines.contract import EngineSettings, Request
+from lorafleet_deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.engines.vllm.pacing import Pacer
+from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_store import base_files
+from lorafleet_store.base_model import linear_modules
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.update import Update
 
 NUM_STREAMS, NUM_LOADS, RANK, QUIET_STEPS, CONTEXT_LENGTH = 4, 16, 16, 12, 2048
 PROMPT = tuple(range(100, 132))

@@ -16,7 +16,7 @@ import numpy as np
 
 import lorafleet
 from benchmarks.fleet import Fleet, serving
-from cluster.config import DEFAULT_MODEL
+from lorafleet_cluster.config import DEFAULT_MODEL
 
 EXAMPLES = sorted(Path("examples/adapters").iterdir())
 FACTORS = (0.5, 1, 2, 5, 10)

@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from adapter_store.placement import Tier
-from cluster.scheduling.job import Job
-from cluster.scheduling.routing import by_lot
-from cluster.scheduling.view import ReplicaView, stable_hash
-from cluster.simulation.policy import Gateway, LeastLoaded, Policy
+from lorafleet_cluster.scheduling.job import Job
+from lorafleet_cluster.scheduling.routing import by_lot
+from lorafleet_cluster.scheduling.view import ReplicaView, stable_hash
+from lorafleet_cluster.simulation.policy import Gateway, LeastLoaded, Policy
+from lorafleet_store.placement import Tier
 
 HOST_ENTRIES = 128  # about as many adapters as a replica's memory holds
 

@@ -16,12 +16,12 @@ from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 import lorafleet
-from adapter_store import database
-from adapter_store.blobs import Blobs
-from adapter_store.catalog import Catalog
 from benchmarks import tiny
 from benchmarks.fleet import Fleet, serving
 from benchmarks.gauges import Gauges, Sample
+from lorafleet_store import database
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.catalog import Catalog
 
 NUM_TENANTS, NUM_CALLERS, NUM_SAMPLES = 20, 32, 20
 PLATEAU = slice(4, 7)  # of the samples. By then the caches are full

@@ -7,14 +7,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from adapter_store.blobs import Blobs, digest_of, tenant_area
-from adapter_store.database import Database
-from adapter_store.formats import canonical
-from adapter_store.formats.update import Update
-from adapter_store.garbage import Garbage
-from adapter_store.records import Base, Content, Origin
-from adapter_store.versions import Staged, Versions
-from deployments.intake.jobs import INTAKE_VERSION
+from lorafleet_deployments.intake.jobs import INTAKE_VERSION
+from lorafleet_store.blobs import Blobs, digest_of, tenant_area
+from lorafleet_store.database import Database
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.update import Update
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.records import Base, Content, Origin
+from lorafleet_store.versions import Staged, Versions
 
 VOCAB_SIZE, WIDTH, LAYERS, RANK = 256, 128, 2, 8
 MODULES = [f"model.layers.{n}.self_attn.{p}_proj" for n in range(LAYERS) for p in "qkvo"]

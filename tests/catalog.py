@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from adapter_store.catalog import Catalog
-from adapter_store.names import Reference
-from adapter_store.records import Content, Origin
-from adapter_store.tenants import Tenant, Tenants
-from adapter_store.versions import Staged, Versions
 from lorafleet.errors import AlreadyExistsError
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.names import Reference
+from lorafleet_store.records import Content, Origin
+from lorafleet_store.tenants import Tenant, Tenants
+from lorafleet_store.versions import Staged, Versions
 
 ACTOR = "default/admin"
 A = Reference("a")

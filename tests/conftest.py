@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from adapter_store import database
+from lorafleet_store import database
 from tests.s3 import running_s3
 from tests.temporary_redis import temporary_redis
 

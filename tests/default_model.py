@@ -4,9 +4,9 @@ import warnings
 
 import pytest
 
-from adapter_store.base_files import locate
-from cluster.config import DEFAULT_MODEL
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.config import DEFAULT_MODEL
+from lorafleet_store.base_files import locate
 
 GPT2 = "openai-community/gpt2"
 # The default model's layers, which the example adapters must fit.

@@ -3,12 +3,12 @@
 import hashlib
 from pathlib import Path
 
-from adapter_store import custody
-from adapter_store.blobs import Blobs, tenant_area
-from adapter_store.collector import Collector
-from adapter_store.garbage import Garbage
-from adapter_store.tenants import Tenants
-from adapter_store.versions import Versions
+from lorafleet_store import custody
+from lorafleet_store.blobs import Blobs, tenant_area
+from lorafleet_store.collector import Collector
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.tenants import Tenants
+from lorafleet_store.versions import Versions
 from tests.catalog import ACTOR, add_tenant, staged
 
 

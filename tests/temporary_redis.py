@@ -4,7 +4,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from cluster.local.redis_server import find_redis, running_redis
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from benchmarks.floods.kinds import FLOODS, Scene
 from benchmarks.floods.measuring import Durations, Result, Trial
 from benchmarks.speed.assets import FULL, WORK, Assets
 from benchmarks.speed.report import OURS, SERVERS, table
-from cluster.config import DEFAULT_MODEL
-from deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.config import DEFAULT_MODEL
+from lorafleet_deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES
 
 LARGE_RANK = 128
 MOST_SLOWDOWN, LEAST_THROUGHPUT = 3, 0.9  # the targets

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from benchmarks.floods.traffic import Caller, Json, Push, Request, Traffic
 from benchmarks.speed.assets import FULL, LIGHT, WEIGHTS, Assets, Kind
-from deployments.hardware import HARDWARE
-from deployments.intake.deployment import JOBS_AT_ONCE
-from deployments.settings import Pool
+from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.intake.deployment import JOBS_AT_ONCE
+from lorafleet_deployments.settings import Pool
 
 PLACES = HARDWARE["cpu"].max_requests  # the built-in engine has as many slots
 CROWD = PLACES * 3 // 2

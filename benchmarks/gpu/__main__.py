@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.models import BASE, SHAPES, Ask, Ours, add_adapters, make_base, updates_of
-from deployments.engines.builtin.kernels.devices import start_kernels
-from deployments.engines.builtin.model import Model
-from deployments.engines.contract import EngineSettings, Sampling, Token
 from lorafleet.errors import LorafleetError
+from lorafleet_deployments.engines.builtin.kernels.devices import start_kernels
+from lorafleet_deployments.engines.builtin.model import Model
+from lorafleet_deployments.engines.contract import EngineSettings, Sampling, Token
 
 LARGEST_RATIO = 2  # of the engine's error to PEFT's own at that precision
 CHECKED_TOKENS, ALTERNATIVES = 8, 20

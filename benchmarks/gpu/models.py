@@ -9,12 +9,12 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from adapter_store.formats.update import Update
-from deployments.engines.builtin.batch import Adapter
-from deployments.engines.builtin.model import Model
-from deployments.engines.builtin.runner import Runner
-from deployments.engines.builtin.sequence import Sequence as Answering
-from deployments.engines.contract import Output, Request, Sampling, Token
+from lorafleet_deployments.engines.builtin.batch import Adapter
+from lorafleet_deployments.engines.builtin.model import Model
+from lorafleet_deployments.engines.builtin.runner import Runner
+from lorafleet_deployments.engines.builtin.sequence import Sequence as Answering
+from lorafleet_deployments.engines.contract import Output, Request, Sampling, Token
+from lorafleet_store.formats.update import Update
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (256, 64, 96, 1, 4)}  # Llama 3.1 8B's

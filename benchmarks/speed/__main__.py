@@ -23,10 +23,10 @@ from benchmarks.speed import machine, others, ours, report
 from benchmarks.speed.assets import FULL, LIGHT, WORK, Assets, Kind, making
 from benchmarks.speed.demand import demand
 from benchmarks.speed.server import Needs, Server, num_cores
-from cluster.bench.figures import Figures
-from cluster.bench.workloads import Ask, Workload, choose
-from cluster.config import DEFAULT_MODEL
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.bench.figures import Figures
+from lorafleet_cluster.bench.workloads import Ask, Workload, choose
+from lorafleet_cluster.config import DEFAULT_MODEL
 
 
 def parse() -> argparse.Namespace:

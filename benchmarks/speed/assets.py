@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from adapter_store import base_files
-from adapter_store.formats import canonical
-from adapter_store.formats.update import Floats, Update
-from adapter_store.names import DEFAULT_TENANT
-from adapter_store.records import Base, Module
+from lorafleet_store import base_files
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.update import Floats, Update
+from lorafleet_store.names import DEFAULT_TENANT
+from lorafleet_store.records import Base, Module
 
 WORK = Path.home() / ".cache/lorafleet-benchmarks"
 BASE_ID = "base"
@@ -41,7 +41,7 @@ class Assets:
         self.folder = work.resolve() / fingerprint[:12]
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (record := self.folder / "base.json").exists():
-            from adapter_store.base_model import describe  # loads torch
+            from lorafleet_store.base_model import describe  # loads torch
 
             with making(record) as file:
                 base, _ = describe(BASE_ID, self.model, commit, fingerprint)

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from adapter_store.base_files import weight_files
 from benchmarks.speed.assets import FULL, Assets, Kind
-from cluster.bench.workloads import Ask
+from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_store.base_files import weight_files
 
 
 def demand(assets: Assets, kind: Kind, asks: Sequence[Ask], concurrency: int) -> dict[str, float]:

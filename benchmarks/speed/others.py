@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from adapter_store.formats import canonical
-from adapter_store.formats.export import llama_cpp as gguf_adapter
 from benchmarks.speed.assets import BASE_ID, FULL, WEIGHTS, Assets, making
 from benchmarks.speed.server import HOST, Needs, Server, free_port, running
-from cluster.bench.client import Target
-from deployments.engines.contract import EngineSettings
-from deployments.engines.vllm.arguments import environment
+from lorafleet_cluster.bench.client import Target
+from lorafleet_deployments.engines.contract import EngineSettings
+from lorafleet_deployments.engines.vllm.arguments import environment
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.export import llama_cpp as gguf_adapter
 
 VLLM_KV_CACHE_BYTES = 2**30
 

@@ -8,18 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from adapter_store import database
-from adapter_store.blobs import digest_of, tenant_area
-from adapter_store.garbage import Garbage
-from adapter_store.names import DEFAULT_TENANT
-from adapter_store.records import Content, Origin
-from adapter_store.versions import Staged, Versions
 from benchmarks.fleet import Fleet, serving
 from benchmarks.gauges import Gauges
 from benchmarks.speed.assets import BASE_ID, WEIGHTS, Assets
 from benchmarks.speed.server import Server
-from cluster.bench.client import Target
-from deployments.intake.jobs import INTAKE_VERSION
+from lorafleet_cluster.bench.client import Target
+from lorafleet_deployments.intake.jobs import INTAKE_VERSION
+from lorafleet_store import database
+from lorafleet_store.blobs import digest_of, tenant_area
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.names import DEFAULT_TENANT
+from lorafleet_store.records import Content, Origin
+from lorafleet_store.versions import Staged, Versions
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from statistics import median
 from typing import Any
 
 from benchmarks.speed import chart
-from cluster.bench.figures import HEADINGS, Figures, cells, spread
-from cluster.bench.workloads import WORKLOADS
+from lorafleet_cluster.bench.figures import HEADINGS, Figures, cells, spread
+from lorafleet_cluster.bench.workloads import WORKLOADS
 
 SERVERS = {"lorafleet": "lorafleet", "llama.cpp": "llama.cpp", "vllm": "vLLM", "peft": "PEFT"}
 OURS, ORACLE = "lorafleet", "peft"

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from cluster.bench.client import Target
-from cluster.bench.workloads import Ask
-from cluster.telemetry import NO_TELEMETRY
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.bench.client import Target
+from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_cluster.telemetry import NO_TELEMETRY
 
 HOST = "127.0.0.1"
 START_S, THAW_S = 900, 60

@@ -1,9 +1,9 @@
 import time
 from collections import Counter
 
-from adapter_store import activity
-from adapter_store.activity import KEPT_S, REQUESTS_KEPT, STEPS_KEPT, STEPS_S, Activity, Batch
-from adapter_store.offboarding import delete_tenant
+from lorafleet_store import activity
+from lorafleet_store.activity import KEPT_S, REQUESTS_KEPT, STEPS_KEPT, STEPS_S, Activity, Batch
+from lorafleet_store.offboarding import delete_tenant
 from tests.catalog import ACTOR, add_tenant
 
 

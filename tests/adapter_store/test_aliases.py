@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from adapter_store.aliases import MAX_ALIASES, Aliases, Expected
-from adapter_store.names import Reference
 from lorafleet.errors import (
     AliasMovedError,
     InvalidRequestError,
     NotFoundError,
 )
+from lorafleet_store.aliases import MAX_ALIASES, Aliases, Expected
+from lorafleet_store.names import Reference
 from tests.catalog import ACTOR, add_versions, shares
 
 A, CANARY = Reference("a"), Reference("a", "canary")

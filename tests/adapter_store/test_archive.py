@@ -12,16 +12,16 @@ import duckdb
 import pytest
 import redis
 
-from adapter_store import custody, journal
-from adapter_store.archive import archiver, audit, usage
-from adapter_store.archive.archiver import Archiver
-from adapter_store.audit import STREAM, AuditLog, Event
-from adapter_store.blobs import Blobs
-from adapter_store.collector import Collector
-from adapter_store.journal import Journal
-from adapter_store.paging import PageRequest, every
-from adapter_store.usage import Account, Ledger, hour_of
 from lorafleet.errors import CorruptDataError, InvalidRequestError
+from lorafleet_store import custody, journal
+from lorafleet_store.archive import archiver, audit, usage
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.audit import STREAM, AuditLog, Event
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.collector import Collector
+from lorafleet_store.journal import Journal
+from lorafleet_store.paging import PageRequest, every
+from lorafleet_store.usage import Account, Ledger, hour_of
 
 DAY, HOUR = timedelta(days=1), timedelta(hours=1)
 FIRST = datetime(2026, 1, 1, tzinfo=UTC)

@@ -1,13 +1,13 @@
 import pytest
 
-from adapter_store.aliases import Aliases
-from adapter_store.archive.audit import AuditArchive
-from adapter_store.blobs import Blobs
-from adapter_store.names import Reference
-from adapter_store.paging import PageRequest
 from lorafleet.errors import (
     InvalidRequestError,
 )
+from lorafleet_store.aliases import Aliases
+from lorafleet_store.archive.audit import AuditArchive
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.names import Reference
+from lorafleet_store.paging import PageRequest
 from tests.catalog import ACTOR, add_version, add_versions
 
 A = Reference("a")

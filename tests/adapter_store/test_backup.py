@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 import redis
 
-from adapter_store import custody, database
-from adapter_store.archive.archiver import Archiver
-from adapter_store.audit import AuditLog
-from adapter_store.backup import restoring, taking
-from adapter_store.backup.file import read, write
-from adapter_store.backup.sources import Sources
-from adapter_store.inventory import all_versions
-from adapter_store.keys import Grant, Keys
-from adapter_store.paging import PageRequest
-from adapter_store.usage import Account, Ledger
 from lorafleet.errors import ConfigurationError, CorruptDataError, LorafleetError, UnavailableError
+from lorafleet_store import custody, database
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.audit import AuditLog
+from lorafleet_store.backup import restoring, taking
+from lorafleet_store.backup.file import read, write
+from lorafleet_store.backup.sources import Sources
+from lorafleet_store.inventory import all_versions
+from lorafleet_store.keys import Grant, Keys
+from lorafleet_store.paging import PageRequest
+from lorafleet_store.usage import Account, Ledger
 from tests.catalog import ACTOR, add_tenant
 from tests.disk import ROOM_BYTES, full_disk
 from tests.stored import World

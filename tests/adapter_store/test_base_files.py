@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import pytest
 from huggingface_hub import constants
 
-from adapter_store import base_files
-from adapter_store.base_files import fingerprint, locate
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_store import base_files
+from lorafleet_store.base_files import fingerprint, locate
 from tests.hub import commit_of, point_clients_at, serve_hub
 
 NEEDED = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -147,7 +147,7 @@ def test_the_fingerprint_covers_weights_and_config(model, tmp_path, name):
 
 def test_no_heavy_imports(model):
     code = (
-        f"import sys, adapter_store.base_files as b; b.locate({str(model)!r}); "
+        f"import sys, lorafleet_store.base_files as b; b.locate({str(model)!r}); "
         "assert not {'torch', 'transformers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, MixtralConfig, MixtralForCausalLM
 
-from adapter_store.base_model import describe
-from adapter_store.records import Base, Module
 from lorafleet.errors import ConfigurationError
+from lorafleet_store.base_model import describe
+from lorafleet_store.records import Base, Module
 from tests.models import CHAT_TEMPLATE, CONTEXT_LENGTH, VOCAB_SIZE, make_base, make_tokenizer
 
 pytestmark = pytest.mark.slow

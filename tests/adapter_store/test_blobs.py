@@ -6,8 +6,8 @@ import obstore
 import pytest
 from obstore.store import LocalStore
 
-from adapter_store.blobs import Blobs
 from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
+from lorafleet_store.blobs import Blobs
 from tests import s3
 
 DATA = random.Random(0).randbytes(12 << 20)  # several parts of a multipart upload

@@ -1,12 +1,12 @@
 import asyncio
 
-from adapter_store.catalog import Catalog
-from adapter_store.names import Reference
-from adapter_store.paging import PageRequest
-from adapter_store.versions import Versions
 from lorafleet.errors import (
     QuotaExceededError,
 )
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.names import Reference
+from lorafleet_store.paging import PageRequest
+from lorafleet_store.versions import Versions
 from tests.catalog import ACTOR, add_tenant, add_version, add_versions, shares
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from adapter_store import custody, database
-from adapter_store.custody import PausedError
 from lorafleet.errors import ConfigurationError
+from lorafleet_store import custody, database
+from lorafleet_store.custody import PausedError
 from tests.catalog import add_tenant
 from tests.stored import World
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import redis
 
-from adapter_store import database
-from adapter_store.audit import AuditLog
-from adapter_store.database import reachable, transaction
-from cluster.local.redis_server import find_redis, running_redis
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
+from lorafleet_store import database
+from lorafleet_store.audit import AuditLog
+from lorafleet_store.database import reachable, transaction
 
 
 async def increment(pipe):

@@ -1,4 +1,4 @@
-from adapter_store.file_lock import try_lock
+from lorafleet_store.file_lock import try_lock
 
 
 def test_a_lock_has_one_holder_until_its_file_is_closed(tmp_path):

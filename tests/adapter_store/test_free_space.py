@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapter_store.blobs import BASES, Blobs
-from adapter_store.free_space import FloorError, claiming, spare_bytes
 from lorafleet.errors import UnavailableError
+from lorafleet_store.blobs import BASES, Blobs
+from lorafleet_store.free_space import FloorError, claiming, spare_bytes
 from tests.disk import SmallDisk
 
 MB, GIB = 10**6, 1 << 30

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from adapter_store import garbage as garbage_module
-from adapter_store.blobs import new_upload_area
-from adapter_store.garbage import GRACE_S, LEASE_S, Garbage
-from adapter_store.versions import Versions
-from adapter_store.warmth import Warmth
 from lorafleet.errors import QuotaExceededError, UnavailableError
+from lorafleet_store import garbage as garbage_module
+from lorafleet_store.blobs import new_upload_area
+from lorafleet_store.garbage import GRACE_S, LEASE_S, Garbage
+from lorafleet_store.versions import Versions
+from lorafleet_store.warmth import Warmth
 from tests.catalog import ACTOR, add_tenant
 from tests.stored import World
 

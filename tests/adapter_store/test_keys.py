@@ -1,7 +1,7 @@
 import pytest
 
-from adapter_store.keys import Grant
 from lorafleet.errors import PermissionDeniedError
+from lorafleet_store.keys import Grant
 
 UNLIMITED = Grant(tenant="t", scopes={"infer"})
 LIMITED = Grant(tenant="t", scopes={"infer"}, adapter="own")

@@ -1,5 +1,5 @@
-from adapter_store.placement import Lease, Status, Tier, read_reports
-from adapter_store.work import Limits, Work
+from lorafleet_store.placement import Lease, Status, Tier, read_reports
+from lorafleet_store.work import Limits, Work
 
 IDLE = Status(Limits(slots=2, requests=8, kv_tokens=99))
 BUSY = Status(IDLE.limits, {"gateway": Work(1, 9, 9, {"c": 1})}, {"hold": 0.5}, is_cordoned=True)

@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from adapter_store.aliases import Aliases
-from adapter_store.catalog import Catalog
-from adapter_store.names import Reference
-from adapter_store.pruning import Rule
-from adapter_store.versions import Versions
+from lorafleet_store.aliases import Aliases
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.names import Reference
+from lorafleet_store.pruning import Rule
+from lorafleet_store.versions import Versions
 from tests.catalog import ACTOR, add_version, add_versions
 
 CANARY = Reference("a", "canary")

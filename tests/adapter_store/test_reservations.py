@@ -3,9 +3,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from adapter_store import reservations
-from adapter_store.reservations import LEASE_S, Reservation, Reservations
 from lorafleet.errors import QuotaExceededError
+from lorafleet_store import reservations
+from lorafleet_store.reservations import LEASE_S, Reservation, Reservations
 from tests.catalog import add_tenant
 
 RESERVED = "lorafleet:tenant:t:reserved"

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from adapter_store.scratch import scratch_folder
+from lorafleet_store.scratch import scratch_folder
 
 
 @pytest.mark.slow
 def test_a_killed_processs_scratch_folder_goes_and_no_other(tmp_path):
     code = """if True:
         import os, pathlib, sys
-        from adapter_store.scratch import scratch_folder
+        from lorafleet_store.scratch import scratch_folder
         with scratch_folder(pathlib.Path(sys.argv[1])) as folder:
             (folder / "half-written").touch()
             os.kill(os.getpid(), 9)

@@ -1,14 +1,14 @@
 import pytest
 
-from adapter_store.catalog import Catalog
-from adapter_store.keys import FIRST_KEY, Grant, Keys, hash_key
-from adapter_store.offboarding import delete_tenant
-from adapter_store.paging import PageRequest
-from adapter_store.records import Push
-from adapter_store.tenants import Tenant, Tenants
-from adapter_store.versions import Versions
-from adapter_store.warmth import Kept, Warmth
 from lorafleet.errors import AlreadyExistsError, InvalidRequestError, NotFoundError
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.keys import FIRST_KEY, Grant, Keys, hash_key
+from lorafleet_store.offboarding import delete_tenant
+from lorafleet_store.paging import PageRequest
+from lorafleet_store.records import Push
+from lorafleet_store.tenants import Tenant, Tenants
+from lorafleet_store.versions import Versions
+from lorafleet_store.warmth import Kept, Warmth
 from tests.catalog import ACTOR, add_tenant, add_version
 
 

@@ -11,9 +11,9 @@ from threading import Thread
 import obstore
 import pytest
 
-from adapter_store import transfers
-from adapter_store.blobs import Blobs
 from lorafleet.errors import UnavailableError
+from lorafleet_store import transfers
+from lorafleet_store.blobs import Blobs
 from tests import s3
 from tests.disk import full_disk
 from tests.fleet import free_ports

@@ -5,14 +5,14 @@ from collections import Counter
 from functools import partial
 from time import monotonic, sleep
 
-from adapter_store import database
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.blobs import Blobs, tenant_area
-from adapter_store.catalog import Catalog
-from adapter_store.names import DEFAULT_ALIAS
-from adapter_store.paging import every
-from adapter_store.usage_spool import UsageSpool
 from lorafleet import AsyncClient, CorruptDataError, UnavailableError
+from lorafleet_store import database
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.blobs import Blobs, tenant_area
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.names import DEFAULT_ALIAS
+from lorafleet_store.paging import every
+from lorafleet_store.usage_spool import UsageSpool
 from tests.chaos.history import Audit
 from tests.chaos.tenants import EVERYONE
 from tests.chaos.waiting import until

@@ -13,8 +13,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from adapter_store.usage_spool import SPOOL
-from cluster.local.redis_server import find_redis
+from lorafleet_cluster.local.redis_server import find_redis
+from lorafleet_store.usage_spool import SPOOL
 from tests.fleet import Fleet, wait_until
 
 SIZE = 2  # of the gateways, and of the pool

@@ -7,10 +7,10 @@ import string
 import torch
 from transformers import AutoTokenizer
 
-from deployments.engines.builtin.sampler import sample
-from deployments.engines.builtin.steering import Steering
-from deployments.engines.constraint import Vocabulary
-from deployments.engines.contract import Request, Sampling
+from lorafleet_deployments.engines.builtin.sampler import sample
+from lorafleet_deployments.engines.builtin.steering import Steering
+from lorafleet_deployments.engines.constraint import Vocabulary
+from lorafleet_deployments.engines.contract import Request, Sampling
 from tests import models
 from tests.chaos.history import Reference
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from adapter_store.catalog import adapter_key
-from adapter_store.database import key
+from lorafleet_store.catalog import adapter_key
+from lorafleet_store.database import key
 from tests.chaos.audit import audit_stopped
 from tests.chaos.checker import check, summary
 from tests.chaos.run import SHORT, prepared

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from cluster.autoscaling import Policy, size_options
-from deployments.settings import Pool
+from lorafleet_cluster.autoscaling import Policy, size_options
+from lorafleet_deployments.settings import Pool
 
 
 def decide(policy, seconds, replicas, running=None, target=None):

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from cluster.local import redis_server
+from lorafleet_cluster.local import redis_server
 from tests.certificates import make_certificate
 from tests.fleet import free_ports
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.config import DEFAULT_MODEL, load
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.config import DEFAULT_MODEL, load
 
 FILE = "# café\ngrpc_port: 1\nbases:\n- model: a/b\n  pools:\n  - {slots: 2, host_cache: 1GiB}\n"
 

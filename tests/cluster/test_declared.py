@@ -3,10 +3,10 @@ import traceback
 
 import pytest
 
-from adapter_store.keys import hash_key
-from cluster import declared
-from cluster.local.redis_server import find_redis, running_redis
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_cluster import declared
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
+from lorafleet_store.keys import hash_key
 from tests.catalog import add_version
 from tests.fleet import wait_until
 

@@ -1,9 +1,9 @@
 import pytest
 
-from cluster import preflight
-from cluster.config import validate
-from cluster.local.redis_server import find_redis, running_redis
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster import preflight
+from lorafleet_cluster.config import validate
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
 from tests.catalog import add_version
 from tests.fleet import free_ports
 

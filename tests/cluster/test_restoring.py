@@ -11,24 +11,24 @@ from functools import partial
 import pytest
 import yaml
 
-from adapter_store import custody
-from adapter_store.aliases import Aliases
-from adapter_store.archive.archiver import Archiver
-from adapter_store.backup import repository
-from adapter_store.blobs import Blobs
-from adapter_store.catalog import Catalog
-from adapter_store.database import open_unchecked
-from adapter_store.inventory import all_versions
-from adapter_store.journal import Journal
-from adapter_store.keys import Grant, Keys, hash_key
-from adapter_store.names import Reference
-from adapter_store.offboarding import delete_tenant
-from adapter_store.paging import every
-from adapter_store.tenants import Tenant, Tenants
-from adapter_store.usage import Account, Ledger, hour_of
-from adapter_store.usage_spool import UsageSpool
-from adapter_store.versions import Versions
 from lorafleet.errors import AlreadyExistsError
+from lorafleet_store import custody
+from lorafleet_store.aliases import Aliases
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.backup import repository
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.database import open_unchecked
+from lorafleet_store.inventory import all_versions
+from lorafleet_store.journal import Journal
+from lorafleet_store.keys import Grant, Keys, hash_key
+from lorafleet_store.names import Reference
+from lorafleet_store.offboarding import delete_tenant
+from lorafleet_store.paging import every
+from lorafleet_store.tenants import Tenant, Tenants
+from lorafleet_store.usage import Account, Ledger, hour_of
+from lorafleet_store.usage_spool import UsageSpool
+from lorafleet_store.versions import Versions
 from tests.catalog import ACTOR, add_tenant, shares
 from tests.s3 import BUCKET
 from tests.stored import World

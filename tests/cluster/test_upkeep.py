@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import redis
 
-from adapter_store import database
-from adapter_store.blobs import Blobs
-from adapter_store.catalog import Catalog
-from cluster import preflight
-from cluster.config import load
-from cluster.local.data_folder import DataFolder
-from deployments.pinning import open_base
+from lorafleet_cluster import preflight
+from lorafleet_cluster.config import load
+from lorafleet_cluster.local.data_folder import DataFolder
+from lorafleet_deployments.pinning import open_base
+from lorafleet_store import database
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.catalog import Catalog
 from tests.fleet import free_ports
 from tests.stored import World
 

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from cluster import versions
-from cluster.config import FleetConfig
-from cluster.plan import Plan
-from cluster.ray_internals import Deployed
-from deployments.settings import Storage
+from lorafleet_cluster import versions
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.plan import Plan
+from lorafleet_cluster.ray_internals import Deployed
+from lorafleet_deployments.settings import Storage
 
 NEW = Deployed()
 STORAGE = Storage("redis://r", "/blobs", {}, Path("/cache"))

@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from adapter_store.blobs import Blobs, tenant_area
-from adapter_store.records import Content
-from adapter_store.work import Limits
-from deployments.answering import Answering
-from deployments.engines.contract import Output, Request, Sampling, Token
-from deployments.observing.tracing import Tracing
-from deployments.reporting.workload import Workload
-from deployments.residency.tiers import Residency
+from lorafleet_deployments.answering import Answering
+from lorafleet_deployments.engines.contract import Output, Request, Sampling, Token
+from lorafleet_deployments.observing.tracing import Tracing
+from lorafleet_deployments.reporting.workload import Workload
+from lorafleet_deployments.residency.tiers import Residency
+from lorafleet_store.blobs import Blobs, tenant_area
+from lorafleet_store.records import Content
+from lorafleet_store.work import Limits
 
 
 class EndlessEngine:
@@ -106,7 +106,7 @@ class CountingEngine:
 async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
     tmp_path, slots, places, host_bytes, disk_bytes, monkeypatch
 ):
-    monkeypatch.setattr("deployments.residency.holds.GRACE_S", 0.01)
+    monkeypatch.setattr("lorafleet_deployments.residency.holds.GRACE_S", 0.01)
     engine, blobs = CountingEngine(Limits(slots, places, 99)), Blobs(str(tmp_path / "blobs"))
     sizes = {"host_bytes": host_bytes, "disk_bytes": disk_bytes}
     residency = Residency(engine, blobs, tmp_path, **sizes, on_change=list)

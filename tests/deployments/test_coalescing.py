@@ -2,8 +2,8 @@ from unittest import mock
 
 import pytest
 
-from deployments.coalescing import coalesced
-from deployments.engines.contract import Output, Token
+from lorafleet_deployments.coalescing import coalesced
+from lorafleet_deployments.engines.contract import Output, Token
 
 PROMPT = (Token(8), Token(9, -1.0))
 
@@ -17,7 +17,7 @@ async def test_a_busy_replica_sends_fewer_and_longer_messages(num_streams, sizes
             time.monotonic.return_value = 0.048 * step
             yield Output((Token(step),), "length" if step == 7 else None, () if step else PROMPT)
 
-    with mock.patch("deployments.coalescing.time") as time:
+    with mock.patch("lorafleet_deployments.coalescing.time") as time:
         outputs = [output async for output in coalesced(every_48_ms(), lambda: num_streams)]
     assert [len(output.tokens) for output in outputs] == sizes
     assert [token.id for output in outputs for token in output.tokens] == list(range(8))

@@ -1,7 +1,7 @@
 import pytest
 
-from deployments.hardware import local_hardware_for
-from deployments.tensor_parallel import possible_sizes
+from lorafleet_deployments.hardware import local_hardware_for
+from lorafleet_deployments.tensor_parallel import possible_sizes
 
 
 @pytest.mark.parametrize(

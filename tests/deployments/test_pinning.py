@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import redis
 
-from adapter_store.blobs import Blobs
-from adapter_store.catalog import Catalog
-from adapter_store.database import key
-from cluster import preflight
-from cluster.config import FleetConfig
-from deployments.pinning import open_base
-from deployments.settings import BaseSource
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster import preflight
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_deployments.pinning import open_base
+from lorafleet_deployments.settings import BaseSource
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.database import key
 
 pytestmark = pytest.mark.slow
 

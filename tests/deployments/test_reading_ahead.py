@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from deployments.reading_ahead import read_ahead
+from lorafleet_deployments.reading_ahead import read_ahead
 
 
 async def test_the_stream_ends_before_its_reader_and_its_error_comes_last():

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from cluster.config import DEFAULT_MODEL
+from lorafleet_cluster.config import DEFAULT_MODEL
 from tests.docs.pages import PAGES, ROOT, run
 from tests.fleet import Fleet, wait_until
 from tests.hub import serve_hub

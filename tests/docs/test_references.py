@@ -9,9 +9,9 @@ from subprocess import check_output
 import pytest
 import yaml
 
-from cluster import config
-from cluster.simulation.hardware import Hardware
 from lorafleet.cli import main
+from lorafleet_cluster import config
+from lorafleet_cluster.simulation.hardware import Hardware
 from tests.docs.pages import PAGES, ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES.values(), ids=repr)

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from cluster.local.ray_cluster import silence_ray
+from lorafleet_cluster.local.ray_cluster import silence_ray
 
 NODES = {
     "head": {"num_cpus": 0, "include_dashboard": False, "dashboard_host": "127.0.0.1"},
@@ -25,7 +25,7 @@ def start(scratch):
     os.environ["RAY_TMPDIR"] = scratch
     clients_env = dict(os.environ.items() - before.items())
     os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
-        "cluster.local.loopback.bind_to_loopback"
+        "lorafleet_cluster.local.loopback.bind_to_loopback"
     )
     from ray.cluster_utils import Cluster
 
@@ -41,8 +41,8 @@ def probe(address, pools):
     import ray
     from ray import serve
 
-    from cluster.app import replica_options
-    from deployments.settings import Pool
+    from lorafleet_cluster.app import replica_options
+    from lorafleet_deployments.settings import Pool
 
     class Probe:
         def __call__(self):

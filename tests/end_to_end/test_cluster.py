@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import lorafleet
-from cluster.local.redis_server import find_redis, running_redis
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
 from tests import models, s3
 from tests.end_to_end.steady_load import SteadyLoad
 from tests.fleet import Fleet

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from adapter_store import database
+from lorafleet_store import database
 from tests import models
 from tests.catalog import add_version
 from tests.end_to_end.browser import GREEDY

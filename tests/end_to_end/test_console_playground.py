@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from cluster.gateway.openai_api.errors import error_reply
-from cluster.gateway.request import Chat
-from cluster.gateway.text.codec import Codec
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.openai_api.errors import error_reply
+from lorafleet_cluster.gateway.request import Chat
+from lorafleet_cluster.gateway.text.codec import Codec
 from tests.end_to_end.browser import GREEDY
 
 pytestmark = pytest.mark.slow

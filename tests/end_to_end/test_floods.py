@@ -19,7 +19,7 @@ from benchmarks.floods.kinds import FLOODS, KV_ANSWERS, PLACES, Scene
 from benchmarks.floods.traffic import Call, Tenant, comes_true, sending
 from benchmarks.speed import ours
 from benchmarks.speed.assets import BASE_ID, Assets
-from deployments.engines.builtin.kernels.interface import PAGE_SIZE
+from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from tests import models
 from tests.fleet import Fleet, wait_until
 

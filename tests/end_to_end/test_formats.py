@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import lorafleet
-from cluster.tools import verifying
+from lorafleet_cluster.tools import verifying
 from tests import models
 from tests.end_to_end.test_adapters import tokens
 

@@ -17,7 +17,7 @@ import pytest
 import redis
 
 import lorafleet
-from cluster.gateway.port_claims import Owner
+from lorafleet_cluster.gateway.port_claims import Owner
 from tests import models
 from tests.fleet import Fleet, wait_until
 from tests.processes import is_dead, those
@@ -71,7 +71,7 @@ def test_a_gateway_can_be_told_by_its_raylet_as_one_of_an_older_release_must(fle
 
 
 def test_ray_is_not_imported_before_it_is_silenced():
-    code = "import sys, cluster.cli, cluster.local.fleet; sys.exit('ray' in sys.modules)"
+    code = "import sys, lorafleet_cluster.cli, lorafleet_cluster.local.fleet; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from cluster.tools import verifying
+from lorafleet_cluster.tools import verifying
 from tests import models
 from tests.adapter_store.formats.readers.conftest import require_producers
 from tests.end_to_end import trl_notebook

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import pre_tokenizers, processors
 
 import lorafleet
-from cluster.tools import verifying
+from lorafleet_cluster.tools import verifying
 from tests import models
 from tests.adapter_store.formats.readers.peft.tinker_cases import download
 from tests.adapter_store.formats.readers.peft.training import change_config, resize, train

@@ -14,8 +14,8 @@ import httpx
 import psutil
 import yaml
 
-from cluster.local.ray_cluster import WORKER_SETUP, silence_ray
-from cluster.local.redis_server import find_redis
+from lorafleet_cluster.local.ray_cluster import WORKER_SETUP, silence_ray
+from lorafleet_cluster.local.redis_server import find_redis
 from tests.fleet import Fleet, free_ports, wait_until
 from tests.helm.chart import ROOT
 

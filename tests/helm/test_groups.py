@@ -6,9 +6,9 @@ import tomllib
 import pytest
 import yaml
 
-from cluster.config import load
-from cluster.telemetry import LOG_ROTATION, NO_TELEMETRY
-from deployments.hardware import HARDWARE
+from lorafleet_cluster.config import load
+from lorafleet_cluster.telemetry import LOG_ROTATION, NO_TELEMETRY
+from lorafleet_deployments.hardware import HARDWARE
 from tests.helm.chart import (
     EXAMPLES,
     EXTRAS,
@@ -68,7 +68,7 @@ def test_each_pool_has_pods_that_fit_one_replica(name, values, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "values"), CASES)
 def test_a_pod_outlasts_its_drain(name, values, tmp_path):
-    from cluster.app import CLEAN_UP_S  # which imports Ray
+    from lorafleet_cluster.app import CLEAN_UP_S  # which imports Ray
 
     manifests = render(name, values)
     config = as_serve_reads_it(manifests, tmp_path)

@@ -6,11 +6,11 @@ import re
 import pytest
 import yaml
 
-from adapter_store.records import SamplingDefaults
-from cluster.config import FleetConfig, Gateways
-from deployments.engines.kinds import ENGINES
-from deployments.hardware import HARDWARE
-from deployments.settings import BaseSource, Pool
+from lorafleet_cluster.config import FleetConfig, Gateways
+from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.settings import BaseSource, Pool
+from lorafleet_store.records import SamplingDefaults
 from tests.helm.chart import CHART, EXTRAS, RefusedError, example, helm, needs, render, with_pools
 
 pytestmark = needs("helm")

@@ -12,9 +12,9 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from adapter_store.archive.archiver import Archiver
-from adapter_store.blobs import Blobs
-from adapter_store.database import FORMAT_VERSION, open_unchecked
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.database import FORMAT_VERSION, open_unchecked
 from tests import models
 from tests.fleet import Fleet, wait_until
 

@@ -11,21 +11,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from adapter_store import custody, database
-from adapter_store.archive.archiver import Archiver
-from adapter_store.blobs import BASES, tenant_area
-from adapter_store.catalog import Catalog
-from adapter_store.formats.canonical import Adapter
-from adapter_store.inventory import all_versions, take_inventory
-from adapter_store.keys import Keys, hash_key
-from adapter_store.paging import PageRequest
-from adapter_store.tenants import Quotas, Tenants
-from adapter_store.usage import start_of
-from adapter_store.warmth import Kept, Warmth
-from cluster import preflight, upkeep
-from cluster.config import load
-from cluster.local.data_folder import DataFolder
-from deployments.pinning import open_base
+from lorafleet_cluster import preflight, upkeep
+from lorafleet_cluster.config import load
+from lorafleet_cluster.local.data_folder import DataFolder
+from lorafleet_deployments.pinning import open_base
+from lorafleet_store import custody, database
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.blobs import BASES, tenant_area
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.formats.canonical import Adapter
+from lorafleet_store.inventory import all_versions, take_inventory
+from lorafleet_store.keys import Keys, hash_key
+from lorafleet_store.paging import PageRequest
+from lorafleet_store.tenants import Quotas, Tenants
+from lorafleet_store.usage import start_of
+from lorafleet_store.warmth import Kept, Warmth
 from tests.catalog import add_version
 from tests.deployments.engines.harness import read_updates
 

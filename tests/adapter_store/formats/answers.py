@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 
-from adapter_store.base_weights import BaseWeights
-from adapter_store.formats.export import export
+from lorafleet_store.base_weights import BaseWeights
+from lorafleet_store.formats.export import export
 from tests.models import FAMILY_TARGETS, PROJECTIONS, load_base, random_prompt
 
 PROMPT = random_prompt(seed=0, length=12)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from adapter_store.base_weights import BaseWeights
-from adapter_store.formats.convert import Target, read_adapter
-from adapter_store.records import Base, PushOptions
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.base_weights import BaseWeights
+from lorafleet_store.formats.convert import Target, read_adapter
+from lorafleet_store.records import Base, PushOptions
 
 GEMMA = {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
@@ -78,7 +78,7 @@ class Saved:
 
 @pytest.fixture(scope="session")
 def make_reader(tmp_path_factory):
-    from adapter_store.base_model import describe
+    from lorafleet_store.base_model import describe
 
     def make(base_id, folder):
         base, tokenizer_json = describe(base_id, folder, None, "weights")

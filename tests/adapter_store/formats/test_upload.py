@@ -4,8 +4,8 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from adapter_store.formats.upload import Upload
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.upload import Upload
 
 
 def upload_with_adapters_in(root, *folders):

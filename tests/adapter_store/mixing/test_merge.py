@@ -6,13 +6,13 @@ import torch
 from peft.utils import merge_utils
 from pydantic import ValidationError
 
-from adapter_store.formats import canonical
-from adapter_store.formats.canonical import Adapter, Header
-from adapter_store.formats.update import NEVER, Update
-from adapter_store.mixing.exact import write_sum
-from adapter_store.mixing.merge import write_merge
-from adapter_store.mixing.recipe import Recipe
 from lorafleet.errors import InvalidRequestError
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.canonical import Adapter, Header
+from lorafleet_store.formats.update import NEVER, Update
+from lorafleet_store.mixing.exact import write_sum
+from lorafleet_store.mixing.merge import write_merge
+from lorafleet_store.mixing.recipe import Recipe
 
 HEADER = Header(tenant="t", base_fingerprint="f")
 # Only the first adapter has `lone`. `wide` is larger than the sketch, and `experts` has three.

@@ -11,8 +11,8 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from adapter_store.sandbox.process import Limits, OverLimitError, Sandbox, SandboxError
-from adapter_store.sandbox.spelling import Spelling, take_apart
+from lorafleet_store.sandbox.process import Limits, OverLimitError, Sandbox, SandboxError
+from lorafleet_store.sandbox.spelling import Spelling, take_apart
 from tests.processes import is_dead
 
 pytestmark = pytest.mark.slow
@@ -172,7 +172,7 @@ def test_a_huge_id_costs_no_table():
 def test_a_worker_has_no_secrets_and_ends_with_its_owner():
     script = """
 import os
-from adapter_store.sandbox.process import Limits, Sandbox
+from lorafleet_store.sandbox.process import Limits, Sandbox
 os.environ["LORAFLEET_ADMIN_KEY"] = "secret"
 sandbox = Sandbox(Limits())
 sandbox.check("")

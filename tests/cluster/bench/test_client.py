@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import pytest
 
-from cluster.bench.answers import Recording, read_answer
-from cluster.bench.client import Target
-from cluster.bench.figures import Figures, cells
-from cluster.bench.workloads import Ask
 from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
+from lorafleet_cluster.bench.answers import Recording, read_answer
+from lorafleet_cluster.bench.client import Target
+from lorafleet_cluster.bench.figures import Figures, cells
+from lorafleet_cluster.bench.workloads import Ask
 from tests.cluster.gateway.scripted import KEY, LETTERS, running_gateway
 from tests.fleet import free_ports
 

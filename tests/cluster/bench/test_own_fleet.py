@@ -1,8 +1,8 @@
 import pytest
 
-from cluster.bench.own_fleet import usual_url
 from lorafleet._endpoint import find_endpoint
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.bench.own_fleet import usual_url
 
 
 def test_the_http_port_is_assumed_only_beside_the_usual_grpc_port():

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from cluster.bench.workloads import WORKLOADS, choose
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.bench.workloads import WORKLOADS, choose
 
 IDS = range(32, 96)
 

@@ -1,11 +1,11 @@
 import pytest
 
-from adapter_store.audit import AuditLog
-from adapter_store.rates import Rates
-from adapter_store.tenants import Tenants
-from cluster.gateway.lookup.contact import Contact
-from cluster.gateway.quotas.limiter import Limiter
-from cluster.gateway.quotas.shares import Shares
+from lorafleet_cluster.gateway.lookup.contact import Contact
+from lorafleet_cluster.gateway.quotas.limiter import Limiter
+from lorafleet_cluster.gateway.quotas.shares import Shares
+from lorafleet_store.audit import AuditLog
+from lorafleet_store.rates import Rates
+from lorafleet_store.tenants import Tenants
 
 
 @pytest.fixture

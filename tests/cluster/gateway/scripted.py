@@ -10,20 +10,20 @@ import httpx
 from ray.exceptions import RayActorError
 
 import lorafleet
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.blobs import BASES, Blobs
-from adapter_store.catalog import Catalog
-from adapter_store.keys import Keys, hash_key
-from adapter_store.paging import every
-from adapter_store.placement import Lease, Status
-from adapter_store.records import Base
-from adapter_store.work import Limits
-from cluster.config import FleetConfig
-from cluster.gateway.assembly import assemble
-from cluster.gateway.grpc_api.server import serving_grpc
-from cluster.gateway.openai_api.server import serving_http
-from deployments.answering import Reply
-from deployments.engines.contract import Output, Token
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.gateway.assembly import assemble
+from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
+from lorafleet_cluster.gateway.openai_api.server import serving_http
+from lorafleet_deployments.answering import Reply
+from lorafleet_deployments.engines.contract import Output, Token
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.blobs import BASES, Blobs
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.keys import Keys, hash_key
+from lorafleet_store.paging import every
+from lorafleet_store.placement import Lease, Status
+from lorafleet_store.records import Base
+from lorafleet_store.work import Limits
 from tests.cluster.gateway.text.test_answer import byte_level
 from tests.fleet import free_ports
 from tests.scraping import Scrape
@@ -137,7 +137,9 @@ async def running_gateway(store, folder, pool=None, gateway=None, quantization=N
     await Keys(store).set_first_key(hash_key(KEY))
     for name in replicas.names:
         await Lease(store, "c", name).renew({}, Status(Limits(8, places, 10 * CONTEXT)))
-    with patch.multiple("deployments.identity", cluster_id=lambda: "c", replica_id=lambda: "g"):
+    with patch.multiple(
+        "lorafleet_deployments.identity", cluster_id=lambda: "c", replica_id=lambda: "g"
+    ):
         parts = assemble(config, store, blobs, None, {"p": replicas})
 
     running = Gateway(store, parts, replicas, free_ports(2))
@@ -146,7 +148,7 @@ async def running_gateway(store, folder, pool=None, gateway=None, quantization=N
         stack.push_async_callback(_end, loops)
         for api in ("grpc_api", "openai_api"):  # so that it stops at once
             leave = AsyncMock(return_value=0)
-            stack.enter_context(patch(f"cluster.gateway.{api}.server.leave", leave))
+            stack.enter_context(patch(f"lorafleet_cluster.gateway.{api}.server.leave", leave))
         ports = {"grpc_port": running.grpc_port, "http_port": running.http_port}
         config = config.model_copy(update=ports)
         await stack.enter_async_context(serving_grpc(config, parts.services, False))

@@ -11,15 +11,15 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.keys import hash_key
-from adapter_store.paging import every
-from cluster.config import FleetConfig
-from cluster.gateway import deployment
-from cluster.gateway.port_claims import Owner, claiming
-from cluster.gateway.quotas.meter import Meter
-from deployments.settings import Storage
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.gateway import deployment
+from lorafleet_cluster.gateway.port_claims import Owner, claiming
+from lorafleet_cluster.gateway.quotas.meter import Meter
+from lorafleet_deployments.settings import Storage
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.keys import hash_key
+from lorafleet_store.paging import every
 from tests.cluster.gateway import scripted
 from tests.cluster.gateway.scripted import KEY, running_gateway, until
 from tests.cluster.gateway.test_leaving import grpc_channel
@@ -46,8 +46,8 @@ async def deployed(store, redis_url, tmp_path, monkeypatch):
         replicas = earlier.replicas
     monkeypatch.setattr(deployment, "PoolHandle", lambda handle: handle)
     monkeypatch.setattr(deployment, "logs", Mock())
-    monkeypatch.setattr("deployments.identity.cluster_id", lambda: "c")
-    monkeypatch.setattr("deployments.identity.replica_id", lambda: "g")
+    monkeypatch.setattr("lorafleet_deployments.identity.cluster_id", lambda: "c")
+    monkeypatch.setattr("lorafleet_deployments.identity.replica_id", lambda: "g")
     monkeypatch.setattr(replicas, "generate", partial(paced, replicas.generate))
     storage = Storage(redis_url, str(tmp_path / "blobs"), {}, tmp_path)
 
@@ -132,7 +132,8 @@ async def test_a_drain_refuses_new_work_and_finishes_and_bills_the_rest(deployed
 async def test_a_drain_waits_for_a_push_whose_caller_has_left(deployed, monkeypatch):
     has_ended = asyncio.Event()
     monkeypatch.setattr(
-        "cluster.gateway.adapters.push_states.PushStates.drain", lambda _: has_ended.wait()
+        "lorafleet_cluster.gateway.adapters.push_states.PushStates.drain",
+        lambda _: has_ended.wait(),
     )
     async with deployed() as (gateway, *_):
         assert not await gateway.drain()

@@ -9,13 +9,13 @@ from string import ascii_lowercase
 import grpc
 import pytest
 
-from cluster.gateway.openai_api import logprobs as written
-from cluster.gateway.openai_api.responding import AnswerResponse
-from cluster.gateway.text import logprobs as made
-from cluster.gateway.text.answer import PART_LOGPROBS
-from deployments.answering import Reply
-from deployments.engines.contract import Output, Token
 from lorafleet.errors import TenantSuspendedError
+from lorafleet_cluster.gateway.openai_api import logprobs as written
+from lorafleet_cluster.gateway.openai_api.responding import AnswerResponse
+from lorafleet_cluster.gateway.text import logprobs as made
+from lorafleet_cluster.gateway.text.answer import PART_LOGPROBS
+from lorafleet_deployments.answering import Reply
+from lorafleet_deployments.engines.contract import Output, Token
 from tests.cluster.gateway import scripted
 from tests.cluster.gateway.scripted import CODEC, KEY, LETTERS, running_gateway
 
@@ -39,7 +39,7 @@ async def all_at_once(request, *_):
 async def gateway(store, tmp_path, monkeypatch):
     text = CODEC.text.model_copy(update={"chat_template": "{{ messages[0].content }}"})
     monkeypatch.setattr(scripted, "CODEC", replace(CODEC, text=text))
-    monkeypatch.setattr("cluster.gateway.timesharing.SLICE_S", 1e-9)
+    monkeypatch.setattr("lorafleet_cluster.gateway.timesharing.SLICE_S", 1e-9)
     async with running_gateway(store, tmp_path) as gateway, in_pieces(monkeypatch):
         gateway.replicas.generate = all_at_once
         yield gateway

@@ -11,13 +11,13 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from starlette.responses import StreamingResponse
 
-from cluster.app import gateway_placement
-from cluster.config import FleetConfig, Gateways
-from cluster.gateway import leaving
-from cluster.gateway.grpc_api.server import serving_grpc
-from cluster.gateway.openai_api.routes import OpenAiApi
-from cluster.gateway.openai_api.server import serving_http
-from cluster.gateway.readiness import Readiness
+from lorafleet_cluster.app import gateway_placement
+from lorafleet_cluster.config import FleetConfig, Gateways
+from lorafleet_cluster.gateway import leaving
+from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
+from lorafleet_cluster.gateway.openai_api.routes import OpenAiApi
+from lorafleet_cluster.gateway.openai_api.server import serving_http
+from lorafleet_cluster.gateway.readiness import Readiness
 from tests.fleet import free_ports
 
 pytestmark = pytest.mark.slow
@@ -75,7 +75,7 @@ async def test_readiness_fails_while_both_ports_still_answer(monkeypatch):
         return await leaving.leave(port, settings, warn_and_hold)
 
     for api in ("grpc_api", "openai_api"):
-        monkeypatch.setattr(f"cluster.gateway.{api}.server.leave", held_in_notice)
+        monkeypatch.setattr(f"lorafleet_cluster.gateway.{api}.server.leave", held_in_notice)
     config, warned, seen = configuration(), asyncio.Barrier(3), asyncio.Event()
     app = app_with_a_stream(seen)
     servers = [

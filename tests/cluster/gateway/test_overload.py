@@ -9,8 +9,6 @@ import grpc
 import psutil
 import pytest
 
-from cluster.gateway.planning import MAX_ANSWER_LOGPROBS
-from cluster.gateway.text.codec import Codec
 from lorafleet.errors import (
     ContextLengthError,
     InvalidRequestError,
@@ -19,6 +17,8 @@ from lorafleet.errors import (
 )
 from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+from lorafleet_cluster.gateway.planning import MAX_ANSWER_LOGPROBS
+from lorafleet_cluster.gateway.text.codec import Codec
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -171,7 +171,7 @@ async def test_an_unread_whole_answer_is_let_go(store, tmp_path, monkeypatch):
         sockets = psutil.Process().net_connections("tcp")
         return any(each.raddr and each.laddr.port == gateway.http_port for each in sockets)
 
-    monkeypatch.setattr("cluster.gateway.openai_api.server.CLIENT_PATIENCE_S", 0.5)
+    monkeypatch.setattr("lorafleet_cluster.gateway.openai_api.server.CLIENT_PATIENCE_S", 0.5)
     async with running_gateway(store, tmp_path) as gateway:
         body = json.dumps({"model": "b", "prompt": "Hi", "max_tokens": 2000, "logprobs": 20})
         reader, writer = await post(gateway, body, len(body))
@@ -190,7 +190,7 @@ async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):
                 await asyncio.sleep(0.01)
 
     for module in ("grpc_api.calls", "openai_api.responding"):
-        monkeypatch.setattr(f"cluster.gateway.{module}.CLIENT_PATIENCE_S", 0.3)
+        monkeypatch.setattr(f"lorafleet_cluster.gateway.{module}.CLIENT_PATIENCE_S", 0.3)
     async with gateway.client() as client:
         await client.tenant("default").update(quotas={"concurrent_requests": 9})
 
@@ -213,7 +213,7 @@ async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):
 
 
 async def test_a_body_that_never_ends_is_refused(gateway, monkeypatch):
-    monkeypatch.setattr("cluster.gateway.openai_api.generation.CLIENT_PATIENCE_S", 0.1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.openai_api.generation.CLIENT_PATIENCE_S", 0.1)
     reader, writer = await post(gateway, "{", length=100)
     assert b"to arrive" in await reader.readuntil(b"}}")
     writer.close()

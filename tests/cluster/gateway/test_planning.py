@@ -1,12 +1,12 @@
 import pytest
 
-from adapter_store.records import Base, SamplingDefaults
-from cluster.gateway.lookup.directory import Model
-from cluster.gateway.planning import Planner
-from cluster.gateway.request import Options, Order
-from cluster.gateway.sampling import NO_DEFAULTS, defaults_of
-from deployments.settings import BaseSource, Pool
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.lookup.directory import Model
+from lorafleet_cluster.gateway.planning import Planner
+from lorafleet_cluster.gateway.request import Options, Order
+from lorafleet_cluster.gateway.sampling import NO_DEFAULTS, defaults_of
+from lorafleet_deployments.settings import BaseSource, Pool
+from lorafleet_store.records import Base, SamplingDefaults
 from tests.cluster.gateway.scripted import CODEC
 
 BASE = Base.model_construct(context_length=100, vocab_size=256, text=CODEC.text)
@@ -47,7 +47,7 @@ async def test_options_that_no_pool_honours_are_refused_before_they_queue():
     [({}, 98), ({"logprobs": 0}, 98), ({"logprobs": 4}, 40), ({"logprobs": 4, "n": 4}, 10)],
 )
 async def test_answers_end_at_the_limit_on_their_logprobs(monkeypatch, options, most):
-    monkeypatch.setattr("cluster.gateway.planning.MAX_ANSWER_LOGPROBS", 200)
+    monkeypatch.setattr("lorafleet_cluster.gateway.planning.MAX_ANSWER_LOGPROBS", 200)
     for max_tokens in (None, most):
         plan = await plan_for(max_tokens=max_tokens, **options)
         assert {answer.request.max_tokens for answer in plan.answers} == {most}

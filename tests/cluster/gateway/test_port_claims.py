@@ -9,8 +9,8 @@ from contextlib import AsyncExitStack, contextmanager
 import psutil
 import pytest
 
-from cluster.gateway.port_claims import Owner, claiming
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.gateway.port_claims import Owner, claiming
 from tests.fleet import free_ports, wait_until
 from tests.processes import is_dead
 
@@ -25,7 +25,7 @@ sys.stdin.read()
 """
 CLAIM = """
 import asyncio, os, sys
-from cluster.gateway.port_claims import Owner, claiming
+from lorafleet_cluster.gateway.port_claims import Owner, claiming
 async def hold():
     async with claiming("127.0.0.1", int(sys.argv[1]), "", Owner("other", "other"), True):
         print(os.getpid(), flush=True)

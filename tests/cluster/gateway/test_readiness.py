@@ -7,9 +7,9 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from adapter_store.placement import Lease, Status
-from adapter_store.work import Limits
-from cluster.gateway.grpc_api.server import SERVICES
+from lorafleet_cluster.gateway.grpc_api.server import SERVICES
+from lorafleet_store.placement import Lease, Status
+from lorafleet_store.work import Limits
 from tests.cluster.gateway.scripted import running_gateway
 from tests.cluster.gateway.test_leaving import grpc_channel
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from deployments.settings import BaseSource
 from lorafleet.errors import ContextLengthError, OverloadedError
+from lorafleet_deployments.settings import BaseSource
 from tests.cluster.gateway.scripted import running_gateway, until
 
 

@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from adapter_store import journal
-from adapter_store.archive.archiver import Archiver
-from adapter_store.audit import Position
-from adapter_store.blobs import Blobs
-from adapter_store.journal import Journal
-from adapter_store.usage import Account, Ledger, hour_of
-from adapter_store.usage_spool import UsageSpool
+from lorafleet_store import journal
+from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.audit import Position
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.journal import Journal
+from lorafleet_store.usage import Account, Ledger, hour_of
+from lorafleet_store.usage_spool import UsageSpool
 from tests.catalog import add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 

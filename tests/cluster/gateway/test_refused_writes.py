@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from adapter_store import database
-from adapter_store.keys import Keys, hash_key
-from adapter_store.placement import Lease, Report, Status, Tier
-from adapter_store.work import Limits
-from cluster.gateway.observing.write_probe import WriteProbe
+from lorafleet_cluster.gateway.observing.write_probe import WriteProbe
+from lorafleet_store import database
+from lorafleet_store.keys import Keys, hash_key
+from lorafleet_store.placement import Lease, Report, Status, Tier
+from lorafleet_store.work import Limits
 from tests.cluster.gateway.observing.test_fleet_metrics import once_risen
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway
 from tests.temporary_redis import temporary_redis

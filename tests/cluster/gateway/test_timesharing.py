@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from cluster.gateway import timesharing
-from cluster.gateway.timesharing import LONG_BODY, SLICE_S, Processors
-from deployments.sharing.shares import Share
+from lorafleet_cluster.gateway import timesharing
+from lorafleet_cluster.gateway.timesharing import LONG_BODY, SLICE_S, Processors
+from lorafleet_deployments.sharing.shares import Share
 from tests.deployments.sharing.test_turns import Clock
 
 A, B = Share("a"), Share("b")

@@ -5,10 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.paging import Page
-from deployments.sharing.shares import Share
-from deployments.sharing.turns import Turns
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_deployments.sharing.turns import Turns
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.paging import Page
 from tests.cluster.gateway.scripted import running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -30,8 +30,8 @@ async def test_a_request_takes_each_turn_with_its_tenants_weight(gateway, monkey
 
     taken, begin = set(), Turns._begin
     monkeypatch.setattr(Turns, "_begin", noting)
-    monkeypatch.setattr("cluster.gateway.timesharing.SLICE_S", 1e-9)
-    monkeypatch.setattr("cluster.gateway.text.schema_checks.check_schema", bool)
+    monkeypatch.setattr("lorafleet_cluster.gateway.timesharing.SLICE_S", 1e-9)
+    monkeypatch.setattr("lorafleet_cluster.gateway.text.schema_checks.check_schema", bool)
     await gateway.own.model("b").complete("a" * 20_000, max_tokens=1, json_schema={})
     # Its body, its schema, its prompt and its slices.
     assert [share for _, share in taken] == [Share("t", 7)] * 4

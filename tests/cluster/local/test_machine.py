@@ -3,9 +3,9 @@ import os
 import psutil
 import pytest
 
-from cluster.config import validate
-from cluster.local import machine
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.config import validate
+from lorafleet_cluster.local import machine
 
 
 def config_with(*pools, **settings):

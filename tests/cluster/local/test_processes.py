@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from cluster.local import processes
 from lorafleet.errors import UnavailableError
+from lorafleet_cluster.local import processes
 from tests.processes import is_dead
 
 pytestmark = pytest.mark.slow

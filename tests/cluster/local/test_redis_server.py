@@ -5,9 +5,9 @@ import psutil
 import pytest
 import redis
 
-from cluster.local import redis_server
-from cluster.local.redis_server import find_redis, running_redis
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.local import redis_server
+from lorafleet_cluster.local.redis_server import find_redis, running_redis
 
 
 def script(file, text):

@@ -1,10 +1,10 @@
 """A scheduler with hand-written reports, and a record of where it sent each job."""
 
-from adapter_store.placement import Report, Status, Tier
-from adapter_store.work import Limits
-from cluster.scheduling.job import Job
-from cluster.scheduling.scheduler import Scheduler
-from cluster.scheduling.view import PoolView
+from lorafleet_cluster.scheduling.job import Job
+from lorafleet_cluster.scheduling.scheduler import Scheduler
+from lorafleet_cluster.scheduling.view import PoolView
+from lorafleet_store.placement import Report, Status, Tier
+from lorafleet_store.work import Limits
 
 LIMITS = Limits(slots=8, requests=64, kv_tokens=100_000)
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from adapter_store.work import Limits, Work
-from cluster.scheduling.fairness import OUTPUT_COST
-from cluster.scheduling.view import depth
+from lorafleet_cluster.scheduling.fairness import OUTPUT_COST
+from lorafleet_cluster.scheduling.view import depth
+from lorafleet_store.work import Limits, Work
 from tests.cluster.scheduling.gateway import Gateway, job, report
 
 LONGEST_PROMPT, LONGEST_OUTPUT, PLACES = 40, 8, 6

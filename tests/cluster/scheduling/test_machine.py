@@ -6,9 +6,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from adapter_store.work import Limits, Task, Work
-from cluster.scheduling.scheduler import Scheduler
-from cluster.scheduling.view import PoolView, depth
+from lorafleet_cluster.scheduling.scheduler import Scheduler
+from lorafleet_cluster.scheduling.view import PoolView, depth
+from lorafleet_store.work import Limits, Task, Work
 from tests.cluster.scheduling.gateway import job, report
 from tests.stepping import PICKS, pick, repeatable
 

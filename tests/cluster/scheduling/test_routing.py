@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from adapter_store.work import Limits, Work
-from cluster.scheduling.prefixes import hash_prefixes
-from cluster.scheduling.routing import TERMS
-from cluster.scheduling.view import PoolView, depth
+from lorafleet_cluster.scheduling.prefixes import hash_prefixes
+from lorafleet_cluster.scheduling.routing import TERMS
+from lorafleet_cluster.scheduling.view import PoolView, depth
+from lorafleet_store.work import Limits, Work
 from tests.cluster.scheduling.gateway import LIMITS, Gateway, job, report
 
 

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from adapter_store.pace import Pace
-from adapter_store.work import Limits, Work
-from cluster.scheduling.scaling import Scaler
-from deployments.reporting.demand import Demand, demand
+from lorafleet_cluster.scheduling.scaling import Scaler
+from lorafleet_deployments.reporting.demand import Demand, demand
+from lorafleet_store.pace import Pace
+from lorafleet_store.work import Limits, Work
 
 STARTUP_S, CALM_S = 120, 300
 

@@ -2,10 +2,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from cluster.simulation.cli import simulate
-from cluster.simulation.hardware import Hardware, Move, Step, read_hardware
-from cluster.simulation.trace import read_lengths
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.simulation.cli import simulate
+from lorafleet_cluster.simulation.hardware import Hardware, Move, Step, read_hardware
+from lorafleet_cluster.simulation.trace import read_lengths
 
 app = typer.Typer()
 app.command()(simulate)

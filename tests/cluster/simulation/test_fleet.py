@@ -5,14 +5,14 @@ from statistics import median
 
 import pytest
 
-from adapter_store.placement import Tier
-from cluster.simulation.call import Request
-from cluster.simulation.fleet import Fleet
-from cluster.simulation.hardware import Hardware, Move, Step
-from cluster.simulation.policy import LEAST_LOADED, OURS, Policy
-from cluster.simulation.pool import Pool
-from cluster.simulation.workload import Workload, at_rate
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.simulation.call import Request
+from lorafleet_cluster.simulation.fleet import Fleet
+from lorafleet_cluster.simulation.hardware import Hardware, Move, Step
+from lorafleet_cluster.simulation.policy import LEAST_LOADED, OURS, Policy
+from lorafleet_cluster.simulation.pool import Pool
+from lorafleet_cluster.simulation.workload import Workload, at_rate
+from lorafleet_store.placement import Tier
 
 STEP = Step(tokens=100, fixed_s=0.01, token_s=0.001, adapter_s=0.002, context_s=1e-6)
 FREE = {"fetch": Move(), "prepare": Move(), "load": Move()}

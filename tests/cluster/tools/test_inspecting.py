@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from cluster.tools.inspecting import report
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError
+from lorafleet_cluster.tools.inspecting import report
 from tests import models
 
 pytestmark = pytest.mark.slow

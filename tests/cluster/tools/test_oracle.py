@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from cluster.tools.oracle import Oracle, Sample
+from lorafleet_cluster.tools.oracle import Oracle, Sample
 from tests.adapter_store.formats.readers.peft.training import resize, train
 from tests.models import VOCAB_SIZE, greedy, make_base
 

@@ -4,9 +4,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
-from cluster.tools.text_files import TextFiles
-from cluster.tools.text_oracle import TextOracle
 from lorafleet import Defaults
+from lorafleet_cluster.tools.text_files import TextFiles
+from lorafleet_cluster.tools.text_oracle import TextOracle
 
 PIECES = ["</s>", "▁Hi", "▁there", "\n", "<think>", "</think>"]
 HI, THERE, NEWLINE, OPEN, CLOSE = range(1, 6)

@@ -12,11 +12,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from adapter_store.formats import canonical
-from adapter_store.formats.update import Update
-from cluster.telemetry import NO_TELEMETRY
-from deployments.engines.contract import EngineSettings, Request, Sampling
-from deployments.hardware import HARDWARE
+from lorafleet_cluster.telemetry import NO_TELEMETRY
+from lorafleet_deployments.engines.contract import EngineSettings, Request, Sampling
+from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.update import Update
 from tests.models import CONTEXT_LENGTH, greedy, load_peft
 
 # What the conformance suite runs on. `make conformance` sets these.

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from deployments.engines.json_schema import check_schema
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.json_schema import check_schema
 
 pytestmark = pytest.mark.slow
 
@@ -60,5 +60,5 @@ def test_a_refusal_names_its_cause(schema, cause):
 
 
 def test_a_gateway_can_check_schemas_without_torch():
-    code = "import sys, deployments.engines.json_schema; sys.exit('torch' in sys.modules)"
+    code = "import sys, lorafleet_deployments.engines.json_schema; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

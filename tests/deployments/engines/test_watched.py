@@ -4,8 +4,8 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from deployments.engines.watched import Watched
 from lorafleet.errors import UnavailableError
+from lorafleet_deployments.engines.watched import Watched
 
 
 class Puppet:
@@ -30,7 +30,7 @@ class Puppet:
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("deployments.engines.watched.time", clock)
+    monkeypatch.setattr("lorafleet_deployments.engines.watched.time", clock)
     return clock
 
 

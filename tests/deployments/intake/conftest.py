@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from adapter_store.records import Base, Module, TextFormat
-from deployments.intake.jobs import Convert
+from lorafleet_deployments.intake.jobs import Convert
+from lorafleet_store.records import Base, Module, TextFormat
 
 MODULE = "model.layers.0.self_attn.q_proj"
 BASE = Base(

@@ -1,8 +1,6 @@
 import obstore
 import pytest
 
-from deployments.intake import listing
-from deployments.intake.bucket import Buckets, Location
 from lorafleet.errors import (
     AdapterRefusedError,
     InvalidRequestError,
@@ -10,6 +8,8 @@ from lorafleet.errors import (
     QuotaExceededError,
     UnavailableError,
 )
+from lorafleet_deployments.intake import listing
+from lorafleet_deployments.intake.bucket import Buckets, Location
 from tests.s3 import bucket, proxied
 
 BLOB_STORE = "s3://fleet/store"
@@ -71,8 +71,8 @@ async def test_a_failure_does_not_show_the_endpoint(s3_options, tmp_path):
 @pytest.mark.parametrize(
     ("limit", "cause"),
     [
-        ("adapter_store.transfers.SILENCE_S", "it stopped answering"),
-        ("deployments.intake.bucket.TIME_LIMIT_S", "it took over 0.5 s"),
+        ("lorafleet_store.transfers.SILENCE_S", "it stopped answering"),
+        ("lorafleet_deployments.intake.bucket.TIME_LIMIT_S", "it took over 0.5 s"),
     ],
 )
 async def test_the_time_limits(s3_options, tmp_path, monkeypatch, carried, limit, cause):

@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 import pytest
 
-from adapter_store.formats import canonical
-from deployments.intake import capped
-from deployments.intake.capped import run
 from lorafleet.errors import AdapterRefusedError, LorafleetError
+from lorafleet_deployments.intake import capped
+from lorafleet_deployments.intake.capped import run
+from lorafleet_store.formats import canonical
 
 pytestmark = pytest.mark.slow
 
@@ -88,5 +88,5 @@ async def test_the_servers_own_fault_is_logged_and_not_shown(job, save_adapter, 
     ("module", "heavy"), [("capped", "numpy"), ("worker", "torch"), ("worker", "huggingface_hub")]
 )
 def test_imports_stay_light(module, heavy):
-    code = f"import sys, deployments.intake.{module}; assert {heavy!r} not in sys.modules"
+    code = f"import sys, lorafleet_deployments.intake.{module}; assert {heavy!r} not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -14,32 +14,32 @@ import pytest
 import redis
 from safetensors.numpy import save_file
 
-from adapter_store.audit import AuditLog
-from adapter_store.blobs import BASES
-from adapter_store.catalog import Catalog
-from adapter_store.garbage import GRACE_S
-from adapter_store.journal import Journal
-from adapter_store.keys import Grant, Keys
-from adapter_store.mixing.recipe import Recipe
-from adapter_store.reservations import Reservations
-from adapter_store.tenants import Quotas, Tenants
-from cluster.gateway.adapters import upload
-from cluster.gateway.adapters.pulls import Pulls
-from cluster.gateway.adapters.pushes import Pushes
-from cluster.gateway.adapters.releases import Releases
-from cluster.gateway.lookup.contact import Contact
-from cluster.gateway.lookup.directory import Directory
-from cluster.gateway.lookup.permit import Permit
-from cluster.gateway.request import ScaledAdapter
-from deployments.intake import capped
-from deployments.intake.base_folders import BaseFolders
-from deployments.intake.capped import run
-from deployments.intake.deployment import Intake
-from deployments.settings import BaseSource, Storage
-from deployments.sharing.turns import Turns
 from lorafleet import errors
 from lorafleet._upload import Upload
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
+from lorafleet_cluster.gateway.adapters import upload
+from lorafleet_cluster.gateway.adapters.pulls import Pulls
+from lorafleet_cluster.gateway.adapters.pushes import Pushes
+from lorafleet_cluster.gateway.adapters.releases import Releases
+from lorafleet_cluster.gateway.lookup.contact import Contact
+from lorafleet_cluster.gateway.lookup.directory import Directory
+from lorafleet_cluster.gateway.lookup.permit import Permit
+from lorafleet_cluster.gateway.request import ScaledAdapter
+from lorafleet_deployments.intake import capped
+from lorafleet_deployments.intake.base_folders import BaseFolders
+from lorafleet_deployments.intake.capped import run
+from lorafleet_deployments.intake.deployment import Intake
+from lorafleet_deployments.settings import BaseSource, Storage
+from lorafleet_deployments.sharing.turns import Turns
+from lorafleet_store.audit import AuditLog
+from lorafleet_store.blobs import BASES
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.garbage import GRACE_S
+from lorafleet_store.journal import Journal
+from lorafleet_store.keys import Grant, Keys
+from lorafleet_store.mixing.recipe import Recipe
+from lorafleet_store.reservations import Reservations
+from lorafleet_store.tenants import Quotas, Tenants
 from tests.catalog import ACTOR, staged
 from tests.cluster.gateway.scripted import until
 from tests.disk import ROOM_BYTES, SmallDisk, full_disk
@@ -80,7 +80,7 @@ class Gateway(World):
         await Keys(self.store).create(self.grant, ACTOR)
 
         self.real_intake = object.__new__(Intake)
-        with patch("deployments.identity.replica_id", str):
+        with patch("lorafleet_deployments.identity.replica_id", str):
             await self.real_intake.__init__(storage, [])
         methods = ("push", "merge", "export")
         self.intake = SimpleNamespace(**{m: Method(getattr(self.real_intake, m)) for m in methods})
@@ -260,7 +260,7 @@ async def test_stalled_uploads_lose_their_turns(gateway, monkeypatch):
 
 
 async def test_a_tenant_can_keep_only_so_many_uploads_open(gateway, monkeypatch):
-    monkeypatch.setattr("cluster.gateway.adapters.pushes.MAX_OPEN", 1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.adapters.pushes.MAX_OPEN", 1)
     pushes = [
         asyncio.create_task(
             gateway.pushes.push(gateway.permit(), ONE_FILE, stream([], then=ending))
@@ -343,7 +343,7 @@ async def test_the_bases_config_is_fetched_once_and_without_its_weights(
 
 
 async def test_the_cap_on_open_pushes_lasts_until_they_end(gateway, monkeypatch):
-    monkeypatch.setattr("cluster.gateway.adapters.pushes.MAX_OPEN", 1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.adapters.pushes.MAX_OPEN", 1)
     may_end = await leave_a_push_in_intake(gateway)
     with pytest.raises(errors.OverloadedError):
         await asyncio.wait_for(gateway.upload(), 30)

@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from deployments.intake.disk_cap import MARGIN_BYTES, NO_ROOM_STATUS
+from lorafleet_deployments.intake.disk_cap import MARGIN_BYTES, NO_ROOM_STATUS
 
 SIZE = 10 * MARGIN_BYTES
 WRITER = f"""
 import sys
 from pathlib import Path
-from deployments.intake.disk_cap import capped_by_the_floor
+from lorafleet_deployments.intake.disk_cap import capped_by_the_floor
 from tests.disk import SmallDisk
 
 folder, chunk = Path(sys.argv[1]), bytes(int(sys.argv[2]))

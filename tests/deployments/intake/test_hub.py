@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from deployments.intake import capped, hub, listing
-from deployments.intake.capped import run
-from deployments.intake.jobs import Download
 from lorafleet.errors import AdapterRefusedError, UnavailableError
+from lorafleet_deployments.intake import capped, hub, listing
+from lorafleet_deployments.intake.capped import run
+from lorafleet_deployments.intake.jobs import Download
 from tests.hub import PAGE, commit_of, point_clients_at, serve_hub
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]

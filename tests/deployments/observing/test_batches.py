@@ -1,4 +1,4 @@
-from deployments.observing.batches import Batches
+from lorafleet_deployments.observing.batches import Batches
 
 
 def test_answers_and_distinct_adapters_are_summed_over_the_time_that_they_run():

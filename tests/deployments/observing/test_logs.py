@@ -5,11 +5,11 @@ import os
 import pytest
 from opentelemetry.trace import INVALID_SPAN
 
-from cluster.gateway.failures import for_the_caller
-from deployments.observing import logs
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.gateway.failures import for_the_caller
+from lorafleet_deployments.observing import logs
 
-logger = logging.getLogger("deployments.anything")
+logger = logging.getLogger("lorafleet_deployments.anything")
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_each_event_is_one_line_whatever_its_text(start, tmp_path):
     assert first.pop("time") <= second["time"]
     assert first == {
         "level": "WARNING",
-        "logger": "deployments.anything",
+        "logger": "lorafleet_deployments.anything",
         "message": 'Of two\n{"lines": "\udc80"}',
         "component": "replica",
         "instance": "r1",

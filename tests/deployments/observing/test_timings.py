@@ -1,7 +1,7 @@
 import itertools
 import time
 
-from deployments.observing.timings import Laps
+from lorafleet_deployments.observing.timings import Laps
 
 
 def test_periods_follow_each_other_with_one_for_each_stay_in_a_stage():

@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from adapter_store.blobs import Blobs, tenant_area
-from adapter_store.records import Content
-from adapter_store.work import Limits
-from deployments.residency.folder import claim_folder
-from deployments.residency.tiers import Residency
+from lorafleet_deployments.residency.folder import claim_folder
+from lorafleet_deployments.residency.tiers import Residency
+from lorafleet_store.blobs import Blobs, tenant_area
+from lorafleet_store.records import Content
+from lorafleet_store.work import Limits
 
 SLOTS, SIZE = 2, 100
 

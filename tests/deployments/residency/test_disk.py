@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapter_store.blobs import Blobs, tenant_area
-from adapter_store.garbage import Garbage
-from adapter_store.records import Content
-from adapter_store.work import Limits
-from deployments.residency import sweeping
-from deployments.residency.folder import claim_folder
-from deployments.residency.tiers import Residency
 from lorafleet.errors import UnavailableError
+from lorafleet_deployments.residency import sweeping
+from lorafleet_deployments.residency.folder import claim_folder
+from lorafleet_deployments.residency.tiers import Residency
+from lorafleet_store.blobs import Blobs, tenant_area
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.records import Content
+from lorafleet_store.work import Limits
 from tests.disk import ROOM_BYTES, SmallDisk, full_disk
 
 

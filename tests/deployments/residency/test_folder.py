@@ -1,4 +1,4 @@
-from deployments.residency.folder import claim_folder
+from lorafleet_deployments.residency.folder import claim_folder
 
 
 def test_replicas_on_one_disk_get_separate_folders_and_clear_leftovers(tmp_path):

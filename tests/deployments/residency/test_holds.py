@@ -1,8 +1,8 @@
 import asyncio
 
-from deployments.residency.holds import Holder, Holds
-from deployments.residency.ledger import Ledger, Standing
-from deployments.sharing.shares import Share
+from lorafleet_deployments.residency.holds import Holder, Holds
+from lorafleet_deployments.residency.ledger import Ledger, Standing
+from lorafleet_deployments.sharing.shares import Share
 
 
 async def test_one_that_has_backed_off_may_pause_others_again():
@@ -23,7 +23,7 @@ async def test_one_that_has_backed_off_may_pause_others_again():
 
 
 async def test_a_grace_ends_by_itself(monkeypatch):
-    monkeypatch.setattr("deployments.residency.holds.GRACE_S", 0.01)
+    monkeypatch.setattr("lorafleet_deployments.residency.holds.GRACE_S", 0.01)
     ledger, paused = Ledger(2, worth=lambda key: 0), asyncio.Event()
     holds, flood = Holds(ledger, on_idle=lambda key: None), Holder(Share("flood"), paused.set)
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from deployments.residency.heat import HALF_LIFE, Heat
-from deployments.residency.ledger import (
+from lorafleet_deployments.residency.heat import HALF_LIFE, Heat
+from lorafleet_deployments.residency.ledger import (
     ARRIVING,
     PATIENCE,
     WARMING,
@@ -12,7 +12,7 @@ from deployments.residency.ledger import (
     Ledger,
     Pause,
 )
-from deployments.sharing.shares import Share
+from lorafleet_deployments.sharing.shares import Share
 
 FLOOD, QUIET = Share("flood"), Share("quiet")
 

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from adapter_store.records import Content
-from adapter_store.work import Limits
-from deployments.residency.holds import pausable
-from deployments.residency.ledger import ARRIVING, Standing
-from deployments.residency.tiers import Residency
-from deployments.sharing.shares import Share
+from lorafleet_deployments.residency.holds import pausable
+from lorafleet_deployments.residency.ledger import ARRIVING, Standing
+from lorafleet_deployments.residency.tiers import Residency
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_store.records import Content
+from lorafleet_store.work import Limits
 from tests.stepping import PICKS, TURNS, SteppedLoop, pick, repeatable
 
 pytestmark = pytest.mark.slow

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from deployments.observing.timings import Laps
 from lorafleet.errors import CorruptDataError, UnavailableError
+from lorafleet_deployments.observing.timings import Laps
 from tests.deployments.residency.conftest import SIZE
 from tests.fleet import wait_until
 

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from adapter_store.garbage import Garbage
-from adapter_store.warmth import Kept, Warmth
-from deployments.residency.warming import Warming
-from deployments.settings import Pool
+from lorafleet_deployments.residency.warming import Warming
+from lorafleet_deployments.settings import Pool
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.warmth import Kept, Warmth
 from tests.deployments.residency.conftest import SIZE
 
 

@@ -3,7 +3,14 @@ from collections import Counter
 
 import pytest
 
-from deployments.sharing.shares import Holding, Service, Share, furthest_ahead, giving_way, in_turn
+from lorafleet_deployments.sharing.shares import (
+    Holding,
+    Service,
+    Share,
+    furthest_ahead,
+    giving_way,
+    in_turn,
+)
 
 FLOOD, QUIET = Share("flood"), Share("quiet")
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from deployments.sharing.shares import Share
-from deployments.sharing.turns import Turns
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_deployments.sharing.turns import Turns
 
 A, B = Share("a"), Share("b")
 

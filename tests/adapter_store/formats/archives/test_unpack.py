@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapter_store.formats.archives.unpack import unpack
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.archives.unpack import unpack
 
 WEIGHTS = "adapter_model.safetensors"
 ADAPTER = {
@@ -198,9 +198,9 @@ def test_limits(kind, monkeypatch):
 
     zeros = {WEIGHTS: bytes(2 * MIB)}
     assert unpacked(pack(kind, zeros)) == zeros
-    monkeypatch.setattr("adapter_store.formats.archives.expansion.FREE_BYTES", MIB)
+    monkeypatch.setattr("lorafleet_store.formats.archives.expansion.FREE_BYTES", MIB)
     assert "times its size" in refusal(pack(kind, zeros))
-    monkeypatch.setattr("adapter_store.formats.archives.members.MAX_MEMBERS", 5)
+    monkeypatch.setattr("lorafleet_store.formats.archives.members.MAX_MEMBERS", 5)
     assert "limit of 5 members" in refusal(pack(kind, ADAPTER | CLUTTER))
 
 

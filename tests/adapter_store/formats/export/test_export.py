@@ -5,12 +5,12 @@ import pytest
 from peft import PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
-from adapter_store.base_weights import BaseWeights, WeightsNeededError
-from adapter_store.formats.canonical import Adapter, Header, write
-from adapter_store.formats.export import export
-from adapter_store.formats.update import Update
-from adapter_store.records import SamplingDefaults
 from lorafleet.errors import InvalidRequestError
+from lorafleet_store.base_weights import BaseWeights, WeightsNeededError
+from lorafleet_store.formats.canonical import Adapter, Header, write
+from lorafleet_store.formats.export import export
+from lorafleet_store.formats.update import Update
+from lorafleet_store.records import SamplingDefaults
 from tests.adapter_store.formats.answers import PROMPT, logits, pull, tuned
 from tests.models import VOCAB_SIZE, load_base, make_tokenizer
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from adapter_store.formats.export.tflite_file import write_tflite
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.export.tflite_file import write_tflite
 from tests.adapter_store.formats.readers import samples
 
 SEEDED = settings(max_examples=60, derandomize=True, database=None, deadline=None)

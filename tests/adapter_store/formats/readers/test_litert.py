@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from peft.tuners.lora import LoraLayer
 
-from adapter_store.formats.export.tflite_file import write_tflite
+from lorafleet_store.formats.export.tflite_file import write_tflite
 from tests.adapter_store.formats.answers import assert_answers_as, logits, pull, tuned
 from tests.adapter_store.formats.readers import producers
 from tests.models import PROJECTIONS

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from transformers.activations import GELUTanh
 
-from adapter_store.formats.readers.llama_cpp_names import ARCHITECTURES
 from lorafleet.errors import InvalidRequestError
+from lorafleet_store.formats.readers.llama_cpp_names import ARCHITECTURES
 from tests.adapter_store.formats.answers import (
     assert_answers_as,
     base_model,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from adapter_store.formats.readers.mlx import FAMILIES
+from lorafleet_store.formats.readers.mlx import FAMILIES
 from tests.adapter_store.formats.answers import (
     PROMPT,
     assert_answers_as,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from adapter_store.formats.readers.torchtune import INTERLEAVES
+from lorafleet_store.formats.readers.torchtune import INTERLEAVES
 from tests.adapter_store.formats.answers import (
     PROMPT,
     assert_answers_as,

@@ -8,13 +8,13 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from adapter_store.base_files import locate
-from adapter_store.base_model import describe
-from adapter_store.formats.text.own_text import read_text
-from adapter_store.formats.upload import Upload
-from adapter_store.records import Base, Defaults
-from adapter_store.sandbox.process import Limits, Sandbox
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.base_files import locate
+from lorafleet_store.base_model import describe
+from lorafleet_store.formats.text.own_text import read_text
+from lorafleet_store.formats.upload import Upload
+from lorafleet_store.records import Base, Defaults
+from lorafleet_store.sandbox.process import Limits, Sandbox
 from tests.default_model import GPT2
 from tests.models import make_base
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 from transformers import GenerationConfig
 
-from adapter_store.formats.export import text as exported
-from adapter_store.formats.text.own_text import OwnText
-from adapter_store.option_types import MAX_DEFAULT_BYTES
-from adapter_store.records import SamplingDefaults
+from lorafleet_store.formats.export import text as exported
+from lorafleet_store.formats.text.own_text import OwnText
+from lorafleet_store.option_types import MAX_DEFAULT_BYTES
+from lorafleet_store.records import SamplingDefaults
 from tests.adapter_store.formats.text.conftest import amend
 from tests.models import CHAT_TEMPLATE, CONTEXT_LENGTH, make_tokenizer
 

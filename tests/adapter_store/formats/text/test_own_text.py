@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from adapter_store.formats.text.own_text import OwnText
-from adapter_store.sandbox.chat_template import compiled
-from adapter_store.sandbox.process import MAX_TEMPLATE_BYTES
+from lorafleet_store.formats.text.own_text import OwnText
+from lorafleet_store.sandbox.chat_template import compiled
+from lorafleet_store.sandbox.process import MAX_TEMPLATE_BYTES
 from tests.adapter_store.formats.text.conftest import CHAT, NAMED, amend
 from tests.models import VOCAB_SIZE, make_tokenizer
 

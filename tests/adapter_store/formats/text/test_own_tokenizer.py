@@ -20,8 +20,8 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer
 
-from adapter_store.formats.export import text as exported
-from adapter_store.formats.text.own_text import OwnText
+from lorafleet_store.formats.export import text as exported
+from lorafleet_store.formats.text.own_text import OwnText
 from tests.adapter_store.formats.text.conftest import NAMED, PROMPT, against, amend
 from tests.models import CHAT_TEMPLATE, VOCAB_SIZE, make_base, make_family_base, make_tokenizer
 
@@ -36,7 +36,7 @@ def test_a_trainers_copy_of_a_real_tokenizer_is_settled_without_transformers(pub
     script = """
 import pathlib, sys
 sys.modules["transformers"] = None
-from adapter_store.formats.text.own_text import Base, OwnText, Upload, read_text
+from lorafleet_store.formats.text.own_text import Base, OwnText, Upload, read_text
 folder, tokenizer = map(pathlib.Path, sys.argv[1:])
 base = Base.model_validate_json(sys.stdin.read())
 assert read_text(Upload(folder), pathlib.PurePosixPath(), base, tokenizer) == OwnText()

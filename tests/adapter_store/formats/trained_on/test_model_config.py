@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from adapter_store.formats.trained_on.model_config import other_quantization, other_settings
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.trained_on.model_config import other_quantization, other_settings
 from tests.models import random_prompt
 
 pytestmark = pytest.mark.slow
@@ -79,7 +79,7 @@ def test_a_published_config_saved_again_passes_without_torch(default_model, tmp_
     config.save_pretrained(tmp_path)
     script = f"""
 import sys
-from adapter_store.formats.trained_on.model_config import other_settings
+from lorafleet_store.formats.trained_on.model_config import other_settings
 assert other_settings({config_of(tmp_path)}, {config_of(default_model)}, "llama") == []
 assert "torch" not in sys.modules
 """

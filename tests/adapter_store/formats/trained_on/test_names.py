@@ -2,8 +2,8 @@
 
 import pytest
 
-from adapter_store.formats.draft import Saved
-from adapter_store.formats.trained_on.check import other_model
+from lorafleet_store.formats.draft import Saved
+from lorafleet_store.formats.trained_on.check import other_model
 from tests.deployments.intake.conftest import BASE
 
 LLAMA, QWEN = "meta-llama/Llama-3.1-8B-Instruct", "Qwen/Qwen2.5-7B-Instruct"

@@ -2,8 +2,8 @@ from functools import partial
 
 import pytest
 
-from adapter_store.formats.draft import Saved
-from adapter_store.formats.trained_on.check import other_model
+from lorafleet_store.formats.draft import Saved
+from lorafleet_store.formats.trained_on.check import other_model
 from tests.deployments.intake.conftest import BASE
 from tests.hub import commit_of, point_clients_at, serve_hub
 

@@ -1,9 +1,9 @@
 import pytest
 
-from adapter_store.records import Defaults
-from cluster.gateway.adapters.options import options_of
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1.adapters_pb2 import PushHeader
+from lorafleet_cluster.gateway.adapters.options import options_of
+from lorafleet_store.records import Defaults
 
 
 def test_zero_and_empty_are_not_unset():

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from adapter_store.catalog import Catalog
-from adapter_store.keys import Grant, Keys
 from lorafleet.v1 import adapters_pb2 as pb
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.keys import Grant, Keys
 from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.lookup.test_permits import delete, ended, revoke, suspend
 from tests.cluster.gateway.scripted import running_gateway, until

@@ -5,9 +5,9 @@ import asyncio
 import grpc
 import pytest
 
-from cluster.gateway.adapters import upload
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet_cluster.gateway.adapters import upload
 from tests.cluster.gateway.scripted import KEY, running_gateway
 
 HEADER = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 100}])

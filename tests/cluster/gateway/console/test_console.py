@@ -7,22 +7,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapter_store.activity import Activity
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.catalog import Catalog
-from adapter_store.database import open_unchecked
-from adapter_store.paging import Page
-from adapter_store.placement import Report, Status, Tier
-from adapter_store.tenants import Tenants
-from adapter_store.work import Limits, Work
-from cluster.config import FleetConfig
-from cluster.gateway.console import load, usage
-from cluster.gateway.console.placement import SHOWN, Placement
-from cluster.gateway.console.recorder import Recorder
-from cluster.gateway.observing.summary import Summary
-from cluster.scheduling.view import PoolView
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import tenants_pb2 as pb
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.gateway.console import load, usage
+from lorafleet_cluster.gateway.console.placement import SHOWN, Placement
+from lorafleet_cluster.gateway.console.recorder import Recorder
+from lorafleet_cluster.gateway.observing.summary import Summary
+from lorafleet_cluster.scheduling.view import PoolView
+from lorafleet_store.activity import Activity
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.database import open_unchecked
+from lorafleet_store.paging import Page
+from lorafleet_store.placement import Report, Status, Tier
+from lorafleet_store.tenants import Tenants
+from lorafleet_store.work import Limits, Work
 from tests.catalog import add_tenant, add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 

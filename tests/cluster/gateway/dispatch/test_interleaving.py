@@ -3,7 +3,7 @@ from contextlib import aclosing
 
 import pytest
 
-from cluster.gateway.dispatch.interleaving import interleaved
+from lorafleet_cluster.gateway.dispatch.interleaving import interleaved
 
 
 class Source:

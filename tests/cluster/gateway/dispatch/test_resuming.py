@@ -5,8 +5,8 @@ from string import ascii_lowercase
 
 import pytest
 
-from adapter_store.scratch import StorageError
 from lorafleet.errors import UnavailableError
+from lorafleet_store.scratch import StorageError
 from tests.cluster.gateway.scripted import LETTERS, running_gateway, until
 
 pytestmark = pytest.mark.slow

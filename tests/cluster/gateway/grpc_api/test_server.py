@@ -5,9 +5,9 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from cluster.gateway.grpc_api.server import serving_grpc
 from lorafleet.v1.fleet_pb2 import ListBasesRequest
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
+from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
 from tests.cluster.gateway.test_leaving import configuration, grpc_channel, mock_services
 
 pytestmark = pytest.mark.slow

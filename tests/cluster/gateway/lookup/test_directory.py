@@ -1,12 +1,12 @@
 import pytest
 import redis
 
-from adapter_store.catalog import Catalog
-from adapter_store.records import Base, SamplingDefaults, TextFormat
-from adapter_store.tenants import Tenants
-from cluster.gateway.lookup.directory import Directory
-from deployments.settings import BaseSource
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.gateway.lookup.directory import Directory
+from lorafleet_deployments.settings import BaseSource
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.records import Base, SamplingDefaults, TextFormat
+from lorafleet_store.tenants import Tenants
 from tests.catalog import add_version
 
 TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_token_ids=())

@@ -4,9 +4,9 @@ import time
 import pytest
 import redis
 
-from adapter_store.audit import AuditLog
-from adapter_store.tenants import Tenants
-from cluster.gateway.lookup.known import Known
+from lorafleet_cluster.gateway.lookup.known import Known
+from lorafleet_store.audit import AuditLog
+from lorafleet_store.tenants import Tenants
 from tests.catalog import ACTOR, add_tenant
 
 

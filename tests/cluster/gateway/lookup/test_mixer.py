@@ -1,15 +1,15 @@
 import pytest
 
-from adapter_store.catalog import Catalog
-from adapter_store.database import key
-from adapter_store.mixing.live import LiveMixes
-from adapter_store.records import Base, Feature, TextFormat
-from adapter_store.tenants import Tenants
-from cluster.gateway.lookup.directory import Directory
-from cluster.gateway.lookup.mixer import Mixer
-from cluster.gateway.request import ScaledAdapter
-from deployments.settings import BaseSource
 from lorafleet.errors import InvalidRequestError, NotFoundError, QuotaExceededError
+from lorafleet_cluster.gateway.lookup.directory import Directory
+from lorafleet_cluster.gateway.lookup.mixer import Mixer
+from lorafleet_cluster.gateway.request import ScaledAdapter
+from lorafleet_deployments.settings import BaseSource
+from lorafleet_store.catalog import Catalog
+from lorafleet_store.database import key
+from lorafleet_store.mixing.live import LiveMixes
+from lorafleet_store.records import Base, Feature, TextFormat
+from lorafleet_store.tenants import Tenants
 from tests.catalog import add_tenant, add_version
 
 TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_token_ids=())

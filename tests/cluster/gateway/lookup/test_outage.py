@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from adapter_store import database
-from adapter_store.keys import Grant, Keys
-from adapter_store.versions import Versions
-from cluster.gateway.lookup import contact
 from lorafleet.errors import QuotaExceededError, UnavailableError
+from lorafleet_cluster.gateway.lookup import contact
+from lorafleet_store import database
+from lorafleet_store.keys import Grant, Keys
+from lorafleet_store.versions import Versions
 from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 
@@ -42,7 +42,7 @@ async def gateway(store, redis_url, tmp_path, monkeypatch):
         contacts.append(contact.Contact(*args))
         return contacts[0]
 
-    monkeypatch.setattr("cluster.gateway.assembly.Contact", remembered)
+    monkeypatch.setattr("lorafleet_cluster.gateway.assembly.Contact", remembered)
     link = Link(redis_url)
     async with AsyncExitStack() as stack:
         stack.callback((await asyncio.start_unix_server(link.serve, tmp_path / "s")).close)

@@ -11,17 +11,17 @@ import grpc
 import pytest
 import redis
 
-from adapter_store.keys import Grant, Keys
-from adapter_store.offboarding import delete_tenant
-from adapter_store.tenants import Tenants
-from cluster.gateway.generating import Generating
-from cluster.gateway.lookup.directory import Directory
-from cluster.gateway.planning import MAX_ANSWER_LOGPROBS
-from cluster.gateway.text.codec import Codec
-from deployments.observing.logs import current_request_id
 from lorafleet.errors import LorafleetError, TenantSuspendedError
 from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
+from lorafleet_cluster.gateway.generating import Generating
+from lorafleet_cluster.gateway.lookup.directory import Directory
+from lorafleet_cluster.gateway.planning import MAX_ANSWER_LOGPROBS
+from lorafleet_cluster.gateway.text.codec import Codec
+from lorafleet_deployments.observing.logs import current_request_id
+from lorafleet_store.keys import Grant, Keys
+from lorafleet_store.offboarding import delete_tenant
+from lorafleet_store.tenants import Tenants
 from tests.catalog import ACTOR, add_tenant, add_versions, shares
 from tests.cluster.gateway.scripted import running_gateway, until
 
@@ -127,7 +127,7 @@ async def test_so_does_a_key_that_expires(gateway):
     await until(lambda: gateway.replicas.num_running == RUNNING)
     expires = datetime.now(UTC) + timedelta(hours=1)
     key = await new_key(gateway.store, "brief", expires=expires)
-    with patch("cluster.gateway.lookup.permits.datetime") as clock:
+    with patch("lorafleet_cluster.gateway.lookup.permits.datetime") as clock:
         clock.now.return_value = expires - timedelta(seconds=0.2)
         assert await ended(over_grpc(gateway, key), over_http(gateway, key)) == [INVALID] * 2
     gateway.replicas.go.set()

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from adapter_store.records import Version
-from cluster.gateway.lookup.splitting import choose
+from lorafleet_cluster.gateway.lookup.splitting import choose
+from lorafleet_store.records import Version
 from tests.catalog import staged
 
 

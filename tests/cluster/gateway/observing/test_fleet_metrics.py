@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from adapter_store.database import key
-from adapter_store.placement import Lease, Status
-from adapter_store.work import Limits
+from lorafleet_store.database import key
+from lorafleet_store.placement import Lease, Status
+from lorafleet_store.work import Limits
 from tests.cluster.gateway.scripted import running_gateway
 
 pytestmark = pytest.mark.slow

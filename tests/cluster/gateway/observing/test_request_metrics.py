@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from adapter_store.keys import Grant, Keys
-from adapter_store.tenants import Tenant, Tenants
 from lorafleet.errors import CorruptDataError, LorafleetError, QuotaExceededError
+from lorafleet_store.keys import Grant, Keys
+from lorafleet_store.tenants import Tenant, Tenants
 from tests.cluster.gateway.scripted import running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -54,7 +54,7 @@ async def test_a_second_attempt_counts_even_if_it_gives_nothing(gateway, caplog)
 
 
 async def test_a_resumed_answer_is_logged_as_it_is_billed(gateway, caplog):
-    caplog.set_level("INFO", "cluster")
+    caplog.set_level("INFO", "lorafleet_cluster")
     gateway.replicas.faults = ["dies"]
     async with gateway.http() as http:
         await http.post("/v1/completions", json=BODY)

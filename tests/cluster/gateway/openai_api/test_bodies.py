@@ -4,9 +4,9 @@ import pytest
 from openai import types
 from pydantic import ValidationError
 
-from cluster.gateway.openai_api.bodies import ChatBody, CompletionBody
-from cluster.validation import checking_a_request
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.openai_api.bodies import ChatBody, CompletionBody
+from lorafleet_cluster.validation import checking_a_request
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 

@@ -3,9 +3,9 @@ import json
 import openai
 import pytest
 
-from adapter_store.scratch import StorageError
-from cluster.gateway.openai_api.errors import error_response
 from lorafleet.errors import ConfigurationError, CorruptDataError, QuotaExceededError
+from lorafleet_cluster.gateway.openai_api.errors import error_response
+from lorafleet_store.scratch import StorageError
 from tests.cluster.gateway.scripted import KEY, running_gateway
 
 

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.gateway.openai_api.json_pieces import json_pieces, written
+from lorafleet_cluster.gateway.openai_api.json_pieces import json_pieces, written
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text('"\\,[]é', max_size=3),

@@ -6,7 +6,7 @@ from logging.handlers import BufferingHandler, MemoryHandler
 import pytest
 from starlette.responses import Response
 
-from cluster.gateway.openai_api.server import serving_http
+from lorafleet_cluster.gateway.openai_api.server import serving_http
 from tests.cluster.gateway.test_leaving import bare_app, configuration, http_client
 
 

@@ -22,14 +22,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from adapter_store.garbage import Garbage
-from adapter_store.rates import CLAIM_S, Rates
-from adapter_store.tenants import Tenant
-from cluster.gateway.lookup.contact import Contact
-from cluster.gateway.quotas.admission import Admission
-from cluster.gateway.quotas.limiter import Limiter
-from cluster.gateway.quotas.shares import Shares
 from lorafleet.errors import QuotaExceededError, UnavailableError
+from lorafleet_cluster.gateway.lookup.contact import Contact
+from lorafleet_cluster.gateway.quotas.admission import Admission
+from lorafleet_cluster.gateway.quotas.limiter import Limiter
+from lorafleet_cluster.gateway.quotas.shares import Shares
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.rates import CLAIM_S, Rates
+from lorafleet_store.tenants import Tenant
 from tests.stepping import ALL, PICKS, TURNS, SteppedLoop, pick, repeatable
 
 pytestmark = pytest.mark.slow

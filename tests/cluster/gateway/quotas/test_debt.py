@@ -8,8 +8,8 @@ from unittest.mock import AsyncMock
 import pytest
 import redis
 
-from adapter_store.rates import Rates
 from lorafleet.errors import TenantSuspendedError
+from lorafleet_store.rates import Rates
 from tests.cluster.gateway.scripted import running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ async def gateway(store, tmp_path, monkeypatch, request):
                 gateway.most_running = max(gateway.most_running, gateway.replicas.num_running)
                 yield reply
 
-    monkeypatch.setattr("cluster.gateway.quotas.limiter.PERIOD_S", 0.02)
+    monkeypatch.setattr("lorafleet_cluster.gateway.quotas.limiter.PERIOD_S", 0.02)
     places = getattr(request, "param", 64)
     async with running_gateway(store, tmp_path, places=places) as gateway, gateway.client() as op:
         generate, gateway.replicas.generate = gateway.replicas.generate, halting

@@ -7,9 +7,9 @@ from unittest.mock import AsyncMock
 import pytest
 import redis
 
-from adapter_store.rates import CLAIM_S, Rates
-from adapter_store.tenants import Tenant, Tenants
 from lorafleet.errors import QuotaExceededError
+from lorafleet_store.rates import CLAIM_S, Rates
+from lorafleet_store.tenants import Tenant, Tenants
 from tests.catalog import ACTOR, add_tenant
 
 

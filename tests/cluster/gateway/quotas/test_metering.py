@@ -8,19 +8,19 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 import redis
 
-from adapter_store import custody
-from adapter_store.archive.usage import UsageArchive
-from adapter_store.blobs import Blobs
-from adapter_store.garbage import Garbage
-from adapter_store.paging import PageRequest, every
-from adapter_store.records import Base
-from adapter_store.tenants import Tenant
-from adapter_store.usage import Account, Ledger
-from adapter_store.usage_spool import UsageSpool
-from cluster.gateway.lookup.directory import Model
-from cluster.gateway.quotas.admission import Admission
-from cluster.gateway.quotas.meter import Meter
 from lorafleet.errors import InvalidRequestError, UnavailableError
+from lorafleet_cluster.gateway.lookup.directory import Model
+from lorafleet_cluster.gateway.quotas.admission import Admission
+from lorafleet_cluster.gateway.quotas.meter import Meter
+from lorafleet_store import custody
+from lorafleet_store.archive.usage import UsageArchive
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.garbage import Garbage
+from lorafleet_store.paging import PageRequest, every
+from lorafleet_store.records import Base
+from lorafleet_store.tenants import Tenant
+from lorafleet_store.usage import Account, Ledger
+from lorafleet_store.usage_spool import UsageSpool
 
 ACCOUNT = Account("2026-01-02T03", "t", "base", "a", 1)
 BASE = Model("base", Base.model_construct(id="base"), None, ())
@@ -73,7 +73,7 @@ async def hang(*_):
 
 @pytest.mark.parametrize("fault", [redis.ConnectionError, redis.OutOfMemoryError, hang])
 async def test_usage_held_in_an_outage_outlives_its_gateway(store, spool, monkeypatch, fault):
-    monkeypatch.setattr("cluster.gateway.quotas.meter.REDIS_PATIENCE_S", 0.01)
+    monkeypatch.setattr("lorafleet_cluster.gateway.quotas.meter.REDIS_PATIENCE_S", 0.01)
     doomed = Meter(Mock(record=AsyncMock(side_effect=fault)), spool)
     for tokens in (1, 10):
         doomed.add(ACCOUNT, {"output_tokens": tokens})
@@ -98,7 +98,7 @@ async def test_a_stopping_meter_tries_again_and_logs_what_is_lost(
     monkeypatch, caplog, num_failures, patience_s
 ):
     record = AsyncMock(side_effect=[redis.ConnectionError] * num_failures + [None])
-    monkeypatch.setattr("cluster.gateway.quotas.meter.LAST_FLUSH_S", patience_s)
+    monkeypatch.setattr("lorafleet_cluster.gateway.quotas.meter.LAST_FLUSH_S", patience_s)
     meter = Meter(Mock(record=record), Mock(put=AsyncMock(side_effect=UnavailableError)))
     meter.add(ACCOUNT, {"output_tokens": 123})
     await meter.close()

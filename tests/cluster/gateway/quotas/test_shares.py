@@ -1,14 +1,14 @@
 import pytest
 
-from adapter_store.tenants import Tenant
-from cluster.gateway.quotas.shares import Shares
 from lorafleet.errors import QuotaExceededError
+from lorafleet_cluster.gateway.quotas.shares import Shares
+from lorafleet_store.tenants import Tenant
 
 
 @pytest.fixture
 def clock(monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr("cluster.gateway.quotas.shares.monotonic", lambda: now[0])
+    monkeypatch.setattr("lorafleet_cluster.gateway.quotas.shares.monotonic", lambda: now[0])
     return now
 
 

@@ -5,18 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from adapter_store.records import TextFormat
-from cluster.gateway.request import Chat, Options
-from cluster.gateway.text.answer import Answer
-from cluster.gateway.text.codec import Codec
-from cluster.gateway.text.detokenizing import MAX_UNTOLD, Decoder
-from cluster.gateway.text.echo import Echo
-from cluster.gateway.timesharing import Processors
-from cluster.gateway.tools.readers import Reader
-from deployments.engines.contract import Output, Request, Token
-from deployments.sharing.shares import Share
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import inference_pb2 as pb
+from lorafleet_cluster.gateway.request import Chat, Options
+from lorafleet_cluster.gateway.text.answer import Answer
+from lorafleet_cluster.gateway.text.codec import Codec
+from lorafleet_cluster.gateway.text.detokenizing import MAX_UNTOLD, Decoder
+from lorafleet_cluster.gateway.text.echo import Echo
+from lorafleet_cluster.gateway.timesharing import Processors
+from lorafleet_cluster.gateway.tools.readers import Reader
+from lorafleet_deployments.engines.contract import Output, Request, Token
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_store.records import TextFormat
 
 
 def codec_of(tokenizer, template=None):

@@ -2,16 +2,16 @@
 
 import pytest
 
-from adapter_store.records import Base
-from cluster.gateway.lookup.directory import Model
-from cluster.gateway.openai_api.bodies import ChatBody
-from cluster.gateway.planning import Planner
-from cluster.gateway.text.chats import with_defaults
-from cluster.gateway.text.codec import Codec
-from cluster.gateway.timesharing import Processors
-from deployments.settings import Pool
-from deployments.sharing.shares import Share
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.lookup.directory import Model
+from lorafleet_cluster.gateway.openai_api.bodies import ChatBody
+from lorafleet_cluster.gateway.planning import Planner
+from lorafleet_cluster.gateway.text.chats import with_defaults
+from lorafleet_cluster.gateway.text.codec import Codec
+from lorafleet_cluster.gateway.timesharing import Processors
+from lorafleet_deployments.settings import Pool
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_store.records import Base
 from tests.cluster.gateway.scripted import CODEC
 from tests.models import VOCAB_SIZE, make_tokenizer
 from tests.templates import HERMES

@@ -10,19 +10,19 @@ import psutil
 import pytest
 from tokenizers import decoders
 
-from adapter_store.blobs import BASES, Blobs, tenant_area
-from adapter_store.records import Base, TextFormat
-from adapter_store.sandbox.process import Limits
-from cluster.gateway.request import Chat, Options, Order
-from cluster.gateway.text import chats
-from cluster.gateway.text import codecs as codecs_module
-from cluster.gateway.text.codecs import Codecs
-from cluster.gateway.text.detokenizing import Decoder
-from cluster.gateway.text.sandboxes import Sandboxes
-from cluster.gateway.timesharing import Processors
-from cluster.gateway.tools.form import form_of
-from deployments.sharing.shares import Share
 from lorafleet.errors import ContextLengthError, InvalidRequestError, UnavailableError
+from lorafleet_cluster.gateway.request import Chat, Options, Order
+from lorafleet_cluster.gateway.text import chats
+from lorafleet_cluster.gateway.text import codecs as codecs_module
+from lorafleet_cluster.gateway.text.codecs import Codecs
+from lorafleet_cluster.gateway.text.detokenizing import Decoder
+from lorafleet_cluster.gateway.text.sandboxes import Sandboxes
+from lorafleet_cluster.gateway.timesharing import Processors
+from lorafleet_cluster.gateway.tools.form import form_of
+from lorafleet_deployments.sharing.shares import Share
+from lorafleet_store.blobs import BASES, Blobs, tenant_area
+from lorafleet_store.records import Base, TextFormat
+from lorafleet_store.sandbox.process import Limits
 from tests.adapter_store.sandbox.test_process import FOREVER
 from tests.models import CHAT_TEMPLATE, make_tokenizer
 from tests.processes import those
@@ -43,7 +43,7 @@ async def closing(thing):
 
 def workers():
     children = psutil.Process().children()
-    return those(children, lambda child: "adapter_store.sandbox.worker" in child.cmdline())
+    return those(children, lambda child: "lorafleet_store.sandbox.worker" in child.cmdline())
 
 
 @pytest.fixture

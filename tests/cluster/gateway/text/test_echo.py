@@ -4,8 +4,8 @@ from contextlib import aclosing
 
 import pytest
 
-from adapter_store.scratch import StorageError
 from lorafleet.errors import UnavailableError
+from lorafleet_store.scratch import StorageError
 from tests.cluster.gateway.scripted import running_gateway, until
 
 pytestmark = pytest.mark.slow

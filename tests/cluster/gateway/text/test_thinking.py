@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.gateway.text.thinking import Splitter
-from cluster.gateway.tools.readers import TagReader
-from deployments.engines.contract import Reasoning
+from lorafleet_cluster.gateway.text.thinking import Splitter
+from lorafleet_cluster.gateway.tools.readers import TagReader
+from lorafleet_deployments.engines.contract import Reasoning
 from tests.cluster.gateway.text.test_answer import byte_level, ids, stream
 
 PIECES = st.sampled_from(["<think>", "</think>", "</th", "<", "a", " ", "\n"])

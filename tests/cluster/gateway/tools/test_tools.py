@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster.gateway.request import Chat, Options, Order
-from cluster.gateway.tools.form import form_of
-from cluster.gateway.tools.readers import JsonReader, TagReader
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1 import inference_pb2 as pb
+from lorafleet_cluster.gateway.request import Chat, Options, Order
+from lorafleet_cluster.gateway.tools.form import form_of
+from lorafleet_cluster.gateway.tools.readers import JsonReader, TagReader
 from tests.cluster.gateway.text.test_answer import byte_level, codec_of, ids, stream
 from tests.templates import HERMES, LLAMA, WEATHER, XML
 

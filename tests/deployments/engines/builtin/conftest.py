@@ -12,7 +12,7 @@ def base(tmp_path_factory):
 @pytest.fixture
 async def start():
     """Start engines, and close them afterwards."""
-    from deployments.engines.builtin.engine import BuiltinEngine  # compiles the kernels
+    from lorafleet_deployments.engines.builtin.engine import BuiltinEngine  # compiles the kernels
 
     engines = []
 

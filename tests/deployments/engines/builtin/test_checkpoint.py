@@ -1,6 +1,6 @@
 import pytest
 
-from deployments.engines.builtin.checkpoint import read_model
+from lorafleet_deployments.engines.builtin.checkpoint import read_model
 from tests.models import make_base
 
 pytestmark = pytest.mark.slow

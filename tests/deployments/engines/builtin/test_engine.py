@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from adapter_store.formats.update import Update
-from deployments.engines.builtin import runner
-from deployments.engines.builtin.sampler import sample
-from deployments.engines.builtin.scheduler import Chunk
-from deployments.engines.builtin.sequence import Sequence
-from deployments.engines.contract import Sampling
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
+from lorafleet_deployments.engines.builtin import runner
+from lorafleet_deployments.engines.builtin.sampler import sample
+from lorafleet_deployments.engines.builtin.scheduler import Chunk
+from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_store.formats.update import Update
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,
@@ -168,7 +168,7 @@ async def test_a_crash_fails_every_stream_and_the_health_check(start, base, monk
         raise MemoryError("no room")
 
     engine = start(base)
-    monkeypatch.setattr("deployments.engines.builtin.model.Model.forward", crash)
+    monkeypatch.setattr("lorafleet_deployments.engines.builtin.model.Model.forward", crash)
     streams = [collect(engine.generate(make_request(None, PROMPT, 5))) for _ in range(3)]
     for outcome in await asyncio.gather(*streams, return_exceptions=True):
         assert isinstance(outcome, LorafleetError)

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from adapter_store.base_files import locate
-from adapter_store.base_model import describe
-from adapter_store.formats.update import NEVER, Update
-from deployments.engines.builtin import checkpoint
-from deployments.engines.contract import Sampling
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin import checkpoint
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_store.base_files import locate
+from lorafleet_store.base_model import describe
+from lorafleet_store.formats.update import NEVER, Update
 from tests.default_model import GPT2
 from tests.deployments.engines.builtin.tuning import WINDOW, assert_exact, make_featured_base, tune
 from tests.deployments.engines.harness import (

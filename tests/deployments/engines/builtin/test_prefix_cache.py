@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from adapter_store.formats.update import Update
-from deployments.engines.contract import Sampling
 from lorafleet.errors import LorafleetError
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_store.formats.update import Update
 from tests.deployments.engines.builtin.tuning import assert_exact, tune
 from tests.deployments.engines.harness import (
     answer_all,

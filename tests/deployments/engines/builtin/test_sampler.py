@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from deployments.engines.builtin.sampler import sample
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.builtin.sampler import sample
+from lorafleet_deployments.engines.contract import Sampling
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,11 +2,11 @@ import itertools
 from collections import Counter
 from types import SimpleNamespace
 
-from deployments.engines.builtin.pages import PageAllocator
-from deployments.engines.builtin.scheduler import Scheduler
-from deployments.engines.builtin.sequence import Sequence
-from deployments.engines.contract import Request, Sampling
-from deployments.sharing.shares import LEAST_RUN
+from lorafleet_deployments.engines.builtin.pages import PageAllocator
+from lorafleet_deployments.engines.builtin.scheduler import Scheduler
+from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.contract import Request, Sampling
+from lorafleet_deployments.sharing.shares import LEAST_RUN
 
 PAGE_SIZE, ACTIVATION, ANSWER = 4, 2, 1
 ADAPTERS = {

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from deployments.engines.builtin.pages import PageAllocator
-from deployments.engines.builtin.scheduler import Scheduler
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.builtin.pages import PageAllocator
+from lorafleet_deployments.engines.builtin.scheduler import Scheduler
+from lorafleet_deployments.engines.contract import Sampling
 from tests.deployments.engines.builtin.test_scheduler import ACTIVATION, new_sequence
 from tests.stepping import PICKS, pick, repeatable
 

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import layer as lora
 from transformers.pytorch_utils import Conv1D
 
-from adapter_store.formats.update import Update
+from lorafleet_store.formats.update import Update
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,

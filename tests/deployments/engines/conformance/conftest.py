@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from deployments.engines.kinds import ENGINES
-from deployments.hardware import HARDWARE
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_deployments.hardware import HARDWARE
 from tests.deployments.engines.harness import (
     TARGET,
     Oracle,

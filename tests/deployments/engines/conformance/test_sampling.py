@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.contract import Sampling
 from tests.deployments.engines.conformance.common import PROMPT
 from tests.deployments.engines.harness import (
     GREEDY,

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pydantic
 import pytest
 
-from deployments.engines.contract import Reasoning, Token
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.contract import Reasoning, Token
 from tests.deployments.engines.conformance.common import (
     ALL_AT_ONCE,
     FAVOURED,

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from adapter_store.formats.update import Update
+from lorafleet_store.formats.update import Update
 from tests.deployments.engines.harness import write_canonical
 
 QUERY = "model.layers.1.self_attn.q_proj"

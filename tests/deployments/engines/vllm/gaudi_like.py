@@ -3,7 +3,7 @@
 from lorafleet_vllm_cpu.worker import TorchWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
-from deployments.engines.vllm.gaudi_additions import GaudiAdditions
+from lorafleet_deployments.engines.vllm.gaudi_additions import GaudiAdditions
 
 
 class WithoutLoraCalls(TorchWorker):

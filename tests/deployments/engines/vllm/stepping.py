@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from deployments.engines.vllm import translation
-from deployments.engines.vllm.scheduler import shared_by_weight
+from lorafleet_deployments.engines.vllm import translation
+from lorafleet_deployments.engines.vllm.scheduler import shared_by_weight
 from tests.deployments.engines.harness import make_request
 from tests.models import VOCAB_SIZE
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from adapter_store.formats.update import Update
-from deployments.engines.vllm.adapters import Preparer
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.engines.vllm.adapters import Preparer
+from lorafleet_store.formats.update import Update
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from deployments.engines.vllm import arguments
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.vllm import arguments
 from tests.deployments.engines.harness import engine_settings
 
 

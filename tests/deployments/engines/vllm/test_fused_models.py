@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from tests.deployments.engines import harness
 from tests.models import FAMILY_TARGETS, load_peft, make_adapter, make_family_base, random_prompt
 

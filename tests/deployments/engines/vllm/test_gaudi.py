@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import pytest_asyncio
 
-from deployments.engines.vllm.engine import VllmEngine
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from tests.deployments.engines.harness import (
     SharedEngine,
     assert_matches_peft,

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from deployments.engines.contract import Sampling
-from deployments.engines.vllm.engine import VllmEngine
 from lorafleet.errors import (
     AdapterRefusedError,
     InvalidRequestError,
     LorafleetError,
     UnavailableError,
 )
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from tests.deployments.engines.harness import (
     SharedEngine,
     assert_matches_peft,

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from deployments.engines.vllm.pacing import Pacer
+from lorafleet_deployments.engines.vllm.pacing import Pacer
 
 HOUR_S = 3600
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from deployments.engines.vllm import raw_logprobs
+from lorafleet_deployments.engines.vllm import raw_logprobs
 
 
 def test_a_token_is_drawn_under_the_mask_and_the_logits_are_then_put_back():

@@ -3,7 +3,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from deployments.engines.vllm.tally import Tally
+from lorafleet_deployments.engines.vllm.tally import Tally
 from tests.deployments.engines.vllm.stepping import (
     BLOCK,
     BUDGET,

@@ -1,7 +1,7 @@
 import threading
 from types import SimpleNamespace
 
-from deployments.engines.vllm.schema_threads import SchemaThreads
+from lorafleet_deployments.engines.vllm.schema_threads import SchemaThreads
 
 
 def request_of(tenant, is_aborted=False):

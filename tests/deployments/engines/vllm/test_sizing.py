@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaConfig
 
-from adapter_store.base_files import WEIGHTS_INDEX
-from deployments.engines.vllm.sizing import affordable_slots
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.vllm.sizing import affordable_slots
+from lorafleet_store.base_files import WEIGHTS_INDEX
 from tests.deployments.engines.harness import engine_settings
 
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from deployments.engines.contract import Sampling
-from deployments.engines.vllm.translation import check_request
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.vllm.translation import check_request
 from tests.deployments.engines.harness import engine_settings, make_request
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from adapter_store.base_files import WEIGHTS, WEIGHTS_INDEX
-from deployments.engines.vllm.weights import without_strays
+from lorafleet_deployments.engines.vllm.weights import without_strays
+from lorafleet_store.base_files import WEIGHTS, WEIGHTS_INDEX
 
 
 def write(folder, names):

@@ -9,7 +9,7 @@ from peft.tuners.lora import BdLoraConfig, KasaConfig, LoraLayer, MontecloraConf
 from peft.tuners.lora.variants import QALoraLinearVariant
 from safetensors.torch import save_file
 
-from adapter_store.records import Feature
+from lorafleet_store.records import Feature
 from tests.adapter_store.formats.readers.peft.training import (
     PADDED_SIZE,
     WEIGHTS,

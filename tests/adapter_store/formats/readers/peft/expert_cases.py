@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from safetensors.torch import load_file
 
-from adapter_store.records import Feature
+from lorafleet_store.records import Feature
 from tests.adapter_store.formats.readers.peft.cases import Case, peft, without
 from tests.adapter_store.formats.readers.peft.training import (
     WEIGHTS,

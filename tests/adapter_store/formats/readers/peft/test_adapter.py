@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 
-from adapter_store.records import Feature
+from lorafleet_store.records import Feature
 from tests.adapter_store.formats.conftest import Saved
 from tests.models import load_base, load_peft, make_adapter
 

@@ -6,15 +6,15 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from adapter_store.formats.readers.peft.config import (
+from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.readers.peft.config import (
     KEYS_WITHOUT_EFFECT,
     REFUSED_TASKS,
     REFUSED_VARIANTS,
     Config,
     read_config,
 )
-from adapter_store.formats.upload import Upload
-from lorafleet.errors import AdapterRefusedError
+from lorafleet_store.formats.upload import Upload
 
 
 def read(root, folder="", **settings):

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 
-from adapter_store.formats.readers.peft.config import Config
-from deployments.engines.fit import fitting_updates
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.engines.fit import fitting_updates
+from lorafleet_store.formats.readers.peft.config import Config
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from peft.tuners.lora.corda import preprocess_corda
 from peft.tuners.lora.loraga import preprocess_loraga
 from transformers import AutoModelForSequenceClassification
 
-from adapter_store.formats.readers.peft import scales
+from lorafleet_store.formats.readers.peft import scales
 from tests.adapter_store.formats.readers.peft.training import resize, train
 from tests.models import VOCAB_SIZE, load_base, make_adapter, make_base
 

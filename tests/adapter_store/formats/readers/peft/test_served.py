@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.contract import Sampling
 from tests.adapter_store.formats.readers.peft.cases import GEMMA, GPT2, LLAMA, PROMPT, across
 from tests.adapter_store.formats.readers.peft.expert_cases import MIXTRAL, QWEN3_MOE
 from tests.adapter_store.formats.readers.peft.tinker_cases import TINKER_EXPERTS, TINKER_TIED
@@ -42,7 +42,7 @@ def largest_error(tokens, model, request):
 
 @pytest.mark.parametrize("family", CASES)
 async def test_one_mixed_batch_is_exact_and_not_if_a_feature_is_ignored(family, readers, tmp_path):
-    from deployments.engines.builtin.engine import BuiltinEngine  # compiles the kernels
+    from lorafleet_deployments.engines.builtin.engine import BuiltinEngine  # compiles the kernels
 
     reader, cases = readers(family), CASES[family]
     models, features, files = {None: load_base(reader.base_folder)}, {}, {}

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from adapter_store.records import Feature
+from lorafleet_store.records import Feature
 from tests.adapter_store.formats.readers.peft.cases import Case, without
 from tests.adapter_store.formats.readers.peft.training import WEIGHTS
 from tests.models import load_base

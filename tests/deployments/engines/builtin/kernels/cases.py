@@ -2,8 +2,8 @@
 
 import torch
 
-from deployments.engines.builtin.kernels.interface import Terms
-from deployments.engines.builtin.kernels.operations import Scoring
+from lorafleet_deployments.engines.builtin.kernels.interface import Terms
+from lorafleet_deployments.engines.builtin.kernels.operations import Scoring
 
 RANKS = [1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 128]
 # Each run's number of rows, and its adapter's index in RANKS.

@@ -6,8 +6,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from deployments.engines.contract import Sampling
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.contract import Sampling
 from tests.deployments.engines.builtin.tuning import assert_exact, largest_error, tune
 from tests.deployments.engines.harness import TOLERANCE, answer_all, collect, ids, make_request
 from tests.models import (

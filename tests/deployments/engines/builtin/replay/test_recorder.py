@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from deployments.engines.builtin.kernels.reference import ReferenceKernels
-from deployments.engines.builtin.layers.layer import Context
-from deployments.engines.builtin.replay.checking import checked_player
-from deployments.engines.builtin.replay.recorder import record
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
+from lorafleet_deployments.engines.builtin.layers.layer import Context
+from lorafleet_deployments.engines.builtin.replay.checking import checked_player
+from lorafleet_deployments.engines.builtin.replay.recorder import record
+from lorafleet_deployments.engines.contract import Sampling
 from tests.deployments.engines.builtin.tuning import tune
 from tests.deployments.engines.harness import answer_all, make_request
 from tests.models import random_prompt

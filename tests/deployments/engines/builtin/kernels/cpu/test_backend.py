@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span, Terms
-from deployments.engines.builtin.kernels.operations import (
+from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span, Terms
+from lorafleet_deployments.engines.builtin.kernels.operations import (
     Map,
     Normalise,
     Product,
     Products,
     Scoring,
 )
-from deployments.engines.builtin.kernels.reference import ReferenceKernels
+from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from tests.deployments.engines.builtin.kernels.cases import (
     RANKS,
     SCORINGS,
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", params=[1, 3], ids="{} threads".format)
 def kernels(request):
-    from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+    from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 
     kernels = CpuKernels(request.param)
     yield kernels

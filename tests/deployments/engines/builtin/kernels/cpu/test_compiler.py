@@ -12,13 +12,13 @@ pytestmark = pytest.mark.slow
 
 USE_KERNELS = """
 import torch
-from deployments.engines.builtin.kernels.cpu.backend import CpuKernels
+from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 kernels, weight = CpuKernels(1), torch.arange(6.0).view(2, 3)
 assert torch.equal(kernels.linear(torch.eye(3), kernels.pack_weight(weight)), weight.T)
 """
 RUN_KERNEL_TESTS = """
 import sys, pytest
-from deployments.engines.builtin.kernels.cpu.compiler import LANES
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import LANES
 assert LANES == int(sys.argv[2])
 sys.exit(pytest.main(["-q", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]]))
 """

@@ -7,9 +7,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from deployments.engines.builtin.kernels.cuda import device
-from deployments.engines.builtin.kernels.interface import Span, Terms
-from deployments.engines.builtin.kernels.operations import Normalise, Scoring
+from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.kernels.interface import Span, Terms
+from lorafleet_deployments.engines.builtin.kernels.operations import Normalise, Scoring
 
 
 class Driver:
@@ -35,7 +35,7 @@ def compile_instead(kernel, run, *args, warmup, **kwargs):
 
 
 def launch_all(dtype, hidden, heads, kv_heads, size, scoring, is_centred):
-    from deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+    from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 
     kernels, x = CudaKernels(dtype), torch.zeros(2, hidden, dtype=dtype)
     adapter = kernels.pack_adapter([Terms(torch.zeros(16, hidden), torch.zeros(1024, 16))])

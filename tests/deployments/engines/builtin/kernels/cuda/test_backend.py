@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from deployments.engines.builtin.kernels.interface import Span, Terms
-from deployments.engines.builtin.kernels.operations import Normalise, Scoring
-from deployments.engines.builtin.kernels.reference import ReferenceKernels
+from lorafleet_deployments.engines.builtin.kernels.interface import Span, Terms
+from lorafleet_deployments.engines.builtin.kernels.operations import Normalise, Scoring
+from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from tests.deployments.engines.builtin.kernels.cases import (
     RANKS,
     SCORINGS,
@@ -20,7 +20,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def new_kernels(dtype):
-    from deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+    from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 
     return CudaKernels(dtype)
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from deployments.engines.builtin import support
-from deployments.engines.builtin.caches import make_caches
-from deployments.engines.builtin.checkpoint import read_config
-from deployments.engines.builtin.layers.layer import Context
-from deployments.engines.contract import Sampling
-from deployments.engines.kinds import ENGINES
-from deployments.settings import Pool
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin import support
+from lorafleet_deployments.engines.builtin.caches import make_caches
+from lorafleet_deployments.engines.builtin.checkpoint import read_config
+from lorafleet_deployments.engines.builtin.layers.layer import Context
+from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_deployments.settings import Pool
 from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
 from tests.deployments.engines.harness import (
     LARGEST_RATIO,
@@ -58,7 +58,7 @@ async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
-    from deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+    from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 
     base = make_featured_base(tmp_path / "base", "llama", **ONE_LAYER)
     folder = make_adapter(base, tmp_path / "adapter", seed=1)
@@ -95,7 +95,7 @@ async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
     ],
 )
 def test_the_cache_leaves_the_adapters_their_room(monkeypatch, base, free, settings, pages):
-    from deployments.engines.builtin.kernels.cuda import backend
+    from lorafleet_deployments.engines.builtin.kernels.cuda import backend
 
     monkeypatch.setattr(backend, "free_bytes", lambda: free * PAGE_BYTES)
     context = Context(backend.CudaKernels(torch.float16))

@@ -4,13 +4,19 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from deployments.engines.builtin.kernels.cuda import attention, backend, device, lora, norm
-from deployments.engines.builtin.model import Model
-from deployments.engines.builtin.replay import recorder
-from deployments.engines.builtin.replay.translation import translate
-from deployments.engines.builtin.runner import Runner
-from deployments.engines.builtin.sequence import Sequence
-from deployments.engines.contract import Sampling
+from lorafleet_deployments.engines.builtin.kernels.cuda import (
+    attention,
+    backend,
+    device,
+    lora,
+    norm,
+)
+from lorafleet_deployments.engines.builtin.model import Model
+from lorafleet_deployments.engines.builtin.replay import recorder
+from lorafleet_deployments.engines.builtin.replay.translation import translate
+from lorafleet_deployments.engines.builtin.runner import Runner
+from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.contract import Sampling
 from tests.deployments.engines.builtin.kernels.cuda.pretended import GPU, PretendedGpu, is_on_gpu
 from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced

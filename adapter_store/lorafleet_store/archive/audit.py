@@ -1,0 +1,162 @@
+"""Moves days of the audit log from Redis to the blob store, and lists events from both."""
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+import polars as pl
+
+from lorafleet_store import journal
+from lorafleet_store.archive.files import NUM_SHARDS, Files, Part, manifest_entry, manifest_key
+from lorafleet_store.archive.listing import Listings, Row, Scan
+from lorafleet_store.audit import CURSORS, START, STREAM, Event, Position
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.database import EVEN_IF_FULL, Database
+from lorafleet_store.paging import Page, PageRequest, bad_token
+
+EVENTS_AT_ONCE = 1000  # in one script, during which Redis serves nobody else
+FIELDS = ("tenant", "actor", "action", "target", "detail")
+ORDER = ("time", "sequence")
+SCHEMA = pl.Schema(
+    {"time": pl.Datetime("ms", "UTC"), "sequence": pl.Int64()} | dict.fromkeys(FIELDS, pl.String())
+)
+
+# Goes back from ARGV[1]. Gives the last position that it saw, and one tenant's events.
+READ = f"""
+local entries = redis.call('XREVRANGE', KEYS[1], ARGV[1], '-', 'COUNT', {EVENTS_AT_ONCE})
+local found = {{}}
+for _, entry in ipairs(entries) do
+    local event = {{position = entry[1]}}
+    for i = 1, #entry[2], 2 do event[entry[2][i]] = entry[2][i + 1] end
+    if ARGV[2] == '' or event.tenant == ARGV[2] then found[#found + 1] = event end
+end
+return {{#entries > 0 and entries[#entries][1], cjson.encode(found)}}
+"""
+COMMIT = f"""{EVEN_IF_FULL}
+if redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2]) == 1 then
+    redis.call('XTRIM', '{STREAM}', 'MINID', ARGV[3])
+    redis.call('HSET', '{CURSORS}', 'archive', ARGV[4])
+end
+"""
+
+
+class AuditArchive:
+    def __init__(self, database: Database, store: Blobs) -> None:
+        self._database = database
+        self._store = store
+        self._files = Files("audit", SCHEMA, database, store)
+        self._listings = Listings(lambda row: str(_position(row)))
+
+    async def page(self, tenant: str | None, wanted: PageRequest) -> Page[Event]:
+        """Newest first. With no tenant, everybody's."""
+        page = await self._listings.page(tenant, wanted, partial(self._scan, tenant))
+        return Page(list(map(_event, page.items)), page.next_token)
+
+    async def back_to(self, start: Position) -> AsyncIterator[Event]:
+        """Everybody's events after a position, newest first."""
+        async for rows in self._scan(None, "", start):
+            for row in rows.iter_rows():
+                if _position(row) <= start:
+                    return
+                yield _event(row)
+
+    async def oldest_day(self) -> str | None:
+        """The first that Redis has anything of."""
+        oldest = await self._database.xrange(STREAM, count=1)
+        return _day(Position.parse(oldest[0][0])) if oldest else None
+
+    async def move_day(self, day: str) -> None:
+        """Moves the oldest day. Many gateways may do this at once, and die at any step."""
+        await self._move(await self._files.next_part(day))
+
+    async def adopt(self) -> None:
+        """Takes in the files that Redis does not know of, with what it has of the same parts."""
+        for part in await self._files.unlisted():
+            while (day := await self.oldest_day()) and day < part.day:  # a stream loses its start
+                await self.move_day(day)
+            await self._move(part)
+
+    async def _move(self, part: Part) -> None:
+        midnight = datetime.fromisoformat(part.day).replace(tzinfo=UTC) + timedelta(days=1)
+        end = Position(1000 * int(midnight.timestamp()), 0)
+        frames = [rows async for rows, _ in self._in_redis(None, end)]
+        rows = pl.concat([SCHEMA.to_frame(), *frames])
+        if not (shards := await self._files.write(part, rows, _each_once)):
+            return  # another gateway has just moved the day
+        moved = _position(rows.row(0)) if len(rows) else Position(0, 0)
+        cursor = max(
+            _position(_each_once(await self._files.read({part: shards}, None)).row(-1)),
+            await self._archived(),
+        )
+        kept = Position(moved.milliseconds, moved.sequence + 1)
+        entry = manifest_entry(part, shards)
+        await self._database.eval(COMMIT, 1, manifest_key("audit"), *entry, str(kept), str(cursor))
+
+    async def trim_journal(self) -> None:
+        await journal.trim(self._store, await self._archived())
+
+    async def _archived(self) -> Position:
+        return Position.parse(await self._database.hget(CURSORS, "archive") or START)
+
+    async def _scan(self, tenant: str | None, position: str, start: Position | None = None) -> Scan:
+        """Reads no file that has only events up to `start`."""
+        if not re.fullmatch(r"([1-9][0-9]{0,13}-[0-9]{1,18})?", position):
+            raise bad_token()
+        before = Position.parse(position) if position else None
+        async for rows, reached in self._in_redis(tenant, before):
+            before = reached
+            yield rows
+        if start and await self._archived() <= start:
+            return
+        # Second, so it lists any day that left Redis as that was being read.
+        manifest = await self._files.manifest()
+        days = sorted({day for day, _ in manifest if not before or day <= _day(before)})
+        days = [day for day in days if not start or day >= _day(start)]
+        at_once = NUM_SHARDS if tenant else 1
+        while some := days[-at_once:]:
+            del days[-at_once:]
+            parts = {part: shards for part, shards in manifest.items() if part.day in some}
+            yield await asyncio.to_thread(_listed, await self._files.read(parts, tenant), before)
+
+    async def _in_redis(
+        self, tenant: str | None, before: Position | None
+    ) -> AsyncIterator[tuple[pl.DataFrame, Position]]:
+        """Newest first, each lot with the position that the search has reached."""
+        while True:
+            high = f"({before}" if before else "+"
+            reached, text = await self._database.eval_ro(READ, 1, STREAM, high, tenant or "")
+            if not reached:
+                return
+            before = Position.parse(reached)
+            rows = [
+                (*Position.parse(event["position"]), *map(event.get, FIELDS))
+                for event in json.loads(text)
+            ]
+            yield pl.DataFrame(rows, SCHEMA, orient="row"), before
+
+
+def _each_once(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.unique(ORDER).sort(ORDER)
+
+
+def _listed(rows: pl.DataFrame, before: Position | None) -> pl.DataFrame:
+    if before:
+        time, (milliseconds, sequence) = pl.col("time").dt.epoch("ms"), before
+        is_just_before = (time == milliseconds) & (pl.col("sequence") < sequence)
+        rows = rows.filter((time < milliseconds) | is_just_before)
+    return rows.sort(ORDER, descending=True)
+
+
+def _position(row: Row) -> Position:
+    return Position(round(1000 * row[0].timestamp()), row[1])
+
+
+def _event(row: Row) -> Event:
+    return Event(row[0].astimezone(UTC), *row[2:])
+
+
+def _day(position: Position) -> str:
+    return position.time.date().isoformat()

@@ -1,0 +1,164 @@
+"""The archive's files, `KIND/DAY/PART-SHARD.parquet`. docs/tenants.md gives their columns.
+
+archive:KIND    hash: `DAY PART` -> the shards that it has files for
+
+A part is in the archive once it is in this hash, and until then Redis has all of it. A day has one
+part, and more only if records came after it had been moved. All of a tenant's rows are in one
+shard, so reading them takes a sixteenth of the bytes.
+"""
+
+import asyncio
+import hashlib
+import io
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, NamedTuple
+
+import polars as pl
+
+from lorafleet.errors import CorruptDataError
+from lorafleet_store.blobs import Blobs
+from lorafleet_store.database import Database, key
+
+Kind = Literal["usage", "audit"]
+KINDS: tuple[Kind, ...] = ("usage", "audit")
+NUM_SHARDS = 16  # part of the stored format
+NAME = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})/([0-9]+)-([0-9]{2})\.parquet")
+# Parquet has no checksum of a whole file. Ours is in the footer, and taken with this in its place.
+BLANK = b"sha256:" + b"0" * 64
+
+
+class Part(NamedTuple):
+    day: str  # in UTC, as 2027-01-31
+    number: int
+
+
+Parts = dict[Part, list[int]]  # each with its shards
+
+
+def shard_of(tenant: str) -> int:
+    return zlib.crc32(tenant.encode()) % NUM_SHARDS
+
+
+def manifest_key(kind: Kind) -> str:
+    return key("archive", kind)
+
+
+def path_of(kind: Kind, part: Part, shard: int) -> str:
+    return f"{kind}/{part.day}/{part.number}-{shard:02}.parquet"
+
+
+def parse_manifest(fields: Mapping[str, str]) -> Parts:
+    return {
+        Part(field[:10], int(field[11:])): list(map(int, shards.split()))
+        for field, shards in fields.items()
+    }
+
+
+def paths_of(kind: Kind, manifest: Mapping[str, str]) -> set[str]:
+    parts = parse_manifest(manifest)
+    return {path_of(kind, part, shard) for part, shards in parts.items() for shard in shards}
+
+
+def manifest_entry(part: Part, shards: Iterable[int]) -> tuple[str, str]:
+    return f"{part.day} {part.number}", " ".join(map(str, sorted(shards)))
+
+
+class Files:
+    def __init__(self, kind: Kind, schema: pl.Schema, database: Database, store: Blobs) -> None:
+        self._kind = kind
+        self._schema = schema
+        self._database = database
+        self._store = store
+
+    async def manifest(self) -> Parts:
+        return parse_manifest(await self._database.hgetall(manifest_key(self._kind)))
+
+    async def next_part(self, day: str) -> Part:
+        """The first of that day which is not in the archive."""
+        part, archived = Part(day, 0), await self.manifest()
+        while part in archived:
+            part = Part(day, part.number + 1)
+        return part
+
+    async def unlisted(self) -> list[Part]:
+        """Parts with files that Redis does not know of, as after a restore. Oldest first."""
+        return sorted((await self._stored()).keys() - (await self.manifest()).keys())
+
+    async def read(self, parts: Parts, tenant: str | None) -> pl.DataFrame:
+        """Their rows, in no order. With no tenant, everybody's."""
+
+        async def read(path: str) -> pl.DataFrame:
+            content = await self._store.read(path)
+            return await asyncio.to_thread(_decode, path, content, tenant)
+
+        paths = [
+            path_of(self._kind, part, shard)
+            for part, shards in parts.items()
+            for shard in shards
+            if tenant is None or shard == shard_of(tenant)
+        ]
+        return pl.concat([self._schema.to_frame(), *await asyncio.gather(*map(read, paths))])
+
+    async def write(
+        self, part: Part, rows: pl.DataFrame, merge: Callable[[pl.DataFrame], pl.DataFrame]
+    ) -> list[int]:
+        """Stores a part's rows, and returns the shards that it has.
+
+        A file may be there already, from a move that was cut off or from before a restore.
+        `merge` makes one sorted row of each that both have, so a file never loses anything.
+        """
+        existing = (await self._stored(part.day)).get(part, [])
+        shards = {tenant: shard_of(tenant) for tenant in rows["tenant"].unique()}
+        for shard in set(shards.values()):
+            old = await self.read({part: [shard]} if shard in existing else {}, None)
+            tenants = [tenant for tenant, each in shards.items() if each == shard]
+            both = pl.concat([old, rows.filter(pl.col("tenant").is_in(tenants))])
+            if not (new := await asyncio.to_thread(merge, both)).equals(old):
+                content = await asyncio.to_thread(_encode, new)
+                await self._store.write(path_of(self._kind, part, shard), content)
+        return sorted({*existing, *shards.values()})
+
+    async def _stored(self, day: str = "") -> Parts:
+        parts: Parts = {}
+        for name in await self._store.sizes(f"{self._kind}/{day}" if day else self._kind):
+            if match := NAME.fullmatch(f"{day}/{name}" if day else name):
+                parts.setdefault(Part(match[1], int(match[2])), []).append(int(match[3]))
+        return parts
+
+
+async def missing_files(database: Database, store: Blobs) -> list[str]:
+    """The paths of those that the archive should have, and the store does not list."""
+    missing: list[str] = []
+    for kind in KINDS:
+        paths = paths_of(kind, await database.hgetall(manifest_key(kind)))
+        missing += sorted(paths - {f"{kind}/{name}" for name in await store.sizes(kind)})
+    return missing
+
+
+def is_whole(content: bytes) -> bool:
+    """Whether a file matches the checksum in its footer."""
+    start = content.rfind(b"sha256:")
+    found, blank = content[start : start + len(BLANK)], BLANK + content[start + len(BLANK) :]
+    return found == _checksum(content[:start] + blank)
+
+
+def _checksum(blank: bytes) -> bytes:
+    return b"sha256:" + hashlib.sha256(blank).hexdigest().encode()
+
+
+def _encode(rows: pl.DataFrame) -> bytes:
+    rows.write_parquet(file := io.BytesIO(), metadata={"lorafleet.checksum": BLANK.decode()})
+    before, _, after = (blank := file.getvalue()).rpartition(BLANK)
+    return before + _checksum(blank) + after
+
+
+def _decode(path: str, content: bytes | None, tenant: str | None) -> pl.DataFrame:
+    if content is None or not is_whole(content):
+        raise CorruptDataError(
+            f"The archive's file {path} is {'missing' if content is None else 'damaged'}. The "
+            "operator can copy it back into the blob store from a backup."
+        )
+    rows = pl.read_parquet(content)
+    return rows.filter(tenant=tenant) if tenant else rows

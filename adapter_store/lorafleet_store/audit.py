@@ -1,0 +1,79 @@
+"""Who changed what. An event is written in the same transaction as its change.
+
+audit             stream of every tenant's recent events. `archive/audit.py` moves and lists them
+audit:cursors     hash: `journal` and `archive` -> the position of the last event that each has
+"""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple, Self
+
+from lorafleet_store.database import Database, key
+
+STREAM, CURSORS = key("audit"), key("audit", "cursors")
+START = "0-0"  # before any event
+
+Entry = tuple[str, dict[str, str]]  # a position and an event's fields, as the stream has them
+
+
+class Position(NamedTuple):
+    """An event's id in the stream, in a form that sorts."""
+
+    milliseconds: int
+    sequence: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        milliseconds, sequence = text.split("-")
+        return cls(int(milliseconds), int(sequence))
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromtimestamp(self.milliseconds / 1000, UTC)
+
+    def __str__(self) -> str:
+        return f"{self.milliseconds}-{self.sequence}"
+
+
+@dataclass(frozen=True)
+class Event:
+    time: datetime
+    tenant: str
+    actor: str
+    action: str
+    target: str
+    detail: str
+
+
+def note(
+    pipe: Database, tenant: str, actor: str, action: str, target: str, detail: str = ""
+) -> None:
+    fields = {"actor": actor, "action": action, "target": target, "detail": detail}
+    pipe.xadd(STREAM, fields | {"tenant": tenant})
+
+
+class AuditLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def record(
+        self, tenant: str, actor: str, action: str, target: str, detail: str = ""
+    ) -> None:
+        """For a change that is not made in a transaction."""
+        async with self._database.pipeline() as pipe:
+            note(pipe, tenant, actor, action, target, detail)
+            await pipe.execute()
+
+    async def end(self) -> str:
+        """The position of the newest event, which may have been archived."""
+        async with self._database.pipeline(transaction=False) as pipe:
+            pipe.xrevrange(STREAM, count=1).hget(CURSORS, "archive")
+            newest, archived = await pipe.execute()
+        return str(newest[0][0] if newest else archived or START)
+
+    async def follow(self, position: str, wait_s: float) -> tuple[list[Event], str]:
+        """Everybody's events after a position, as soon as there are any, and the new position."""
+        found = await self._database.xread({STREAM: position}, block=int(1000 * wait_s))
+        entries = found[0][1] if found else []
+        events = [Event(Position.parse(each).time, **fields) for each, fields in entries]
+        return events, entries[-1][0] if entries else position

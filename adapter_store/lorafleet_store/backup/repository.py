@@ -1,0 +1,203 @@
+"""A folder or a bucket's prefix that holds one fleet's whole backups. They share their blobs.
+
+backup.json             whose backups these are
+catalogs/TIME.jsonl     each backup's records from Redis. It is written last, and makes the backup
+blobs/                  the blobs that those name, the archive and the journal, as in the blob store
+"""
+
+import asyncio
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from lorafleet.errors import ConfigurationError, CorruptDataError
+from lorafleet_store import custody, journal
+from lorafleet_store.archive.files import KINDS, is_whole
+from lorafleet_store.backup import file as backup_file
+from lorafleet_store.backup.file import Backup
+from lorafleet_store.backup.taking import snapshot
+from lorafleet_store.blobs import BASES, TENANTS, Blobs
+from lorafleet_store.database import Database, check_format
+from lorafleet_store.scratch import needing_room, scratch_folder
+
+OWNER, CATALOGS, BLOBS = "backup.json", "catalogs", "blobs"
+CATALOG = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z\.jsonl")
+RECORDS = (journal.JOURNAL, *KINDS)  # in the order that events move, so that none is missed
+COPIES_AT_ONCE = 4
+MOST_RETAKES = 10
+
+
+@dataclass
+class Copied:
+    num_files: int = 0
+    num_bytes: int = 0
+
+    def count(self, size: int) -> None:
+        self.num_files += 1
+        self.num_bytes += size
+
+
+class Repository:
+    def __init__(self, location: str, options: Mapping[str, str]) -> None:
+        self.location = location.rstrip("/")
+        self._options = options
+        self._root = Blobs(location, options)
+
+    @property
+    def blobs(self) -> Blobs:
+        return Blobs(f"{self.location}/{BLOBS}", self._options)
+
+    async def catalogs(self) -> list[str]:
+        """Their names, oldest first."""
+        return sorted(filter(CATALOG.fullmatch, await self._root.sizes(CATALOGS)))
+
+    async def read(self, catalog: str) -> Backup:
+        path = f"{CATALOGS}/{catalog}"
+        if (content := await self._root.read(path)) is None:
+            raise ConfigurationError(f"{self.location} has no {path}. Check the name.")
+        return backup_file.parse(content, f"{self.location}/{path}")
+
+    async def back_up(
+        self, database: Database, store: Blobs, store_location: str
+    ) -> tuple[Backup, Copied, list[str]]:
+        """Copies what it does not have yet. Also returns the files that the store has lost."""
+        backup = await snapshot(database, store_location)
+        await self._claim(backup.lineage)
+        await self._check_history(backup)
+        blobs, copied = self.blobs, Copied()
+        lost = await copy_blobs(backup.blobs(), [store], blobs, copied)
+        for _ in range(MOST_RETAKES):
+            if not lost:
+                break
+            # Their versions may just have been deleted. Those that are still named are really lost.
+            backup, earlier = await snapshot(database, store_location), lost
+            if (lost := await copy_blobs(backup.blobs(), [store], blobs, copied)) <= earlier:
+                break
+        await copy_records(RECORDS, store, blobs, copied, replaces=True)
+        present = {f"{kind}/{name}" for kind in KINDS for name in await blobs.sizes(kind)}
+        lost |= backup.archive_files() - present
+
+        name = f"{stamp(backup.header.created)}.jsonl"
+        await self._write_catalog(name, backup)
+        await journal.trim(blobs, backup.archived)
+        return backup, copied, sorted(lost)
+
+    async def prune(self, keep: int) -> int:
+        """Deletes all but the newest backups, and the blobs that only they name. Says how many."""
+        blobs = self.blobs
+        unnamed, catalogs = set(await _blob_sizes(blobs)), await self.catalogs()
+        for catalog in catalogs[-keep:]:
+            unnamed -= (await self.read(catalog)).blobs().keys()
+        await self._root.delete(CATALOGS, catalogs[:-keep])
+        for area, _, name in (path.partition("/") for path in unnamed):
+            await blobs.delete(area, [name])
+        return len(catalogs[:-keep])
+
+    async def _claim(self, lineage: str) -> None:
+        for path in (custody.MARK, f"{BLOBS}/{custody.MARK}"):
+            if await self._is_file(path):
+                raise ConfigurationError(
+                    f"{self.location} holds a fleet's own data. Back up somewhere else."
+                )
+        if (stored := await self._root.read(OWNER)) is None:
+            await self._root.write(OWNER, custody.Mark(id=lineage).model_dump_json().encode())
+            return
+        try:
+            owner = custody.Mark.model_validate_json(stored)
+        except ValidationError:
+            raise CorruptDataError(
+                f"{self.location}/{OWNER} is damaged or not ours. Back up somewhere else."
+            ) from None
+        check_format(f"The backup in {self.location}", owner.format_version)
+        if owner.id != lineage:
+            raise ConfigurationError(
+                f"{self.location} holds the backups of another fleet, or Redis has been emptied "
+                "since. Nothing was changed. Restore from it, or back up somewhere else."
+            )
+
+    async def _check_history(self, backup: Backup) -> None:
+        """Two fleets that went separate ways would apply each other's deletions at a restore."""
+        for catalog in (await self.catalogs())[-1:]:
+            with suppress(CorruptDataError):  # a damaged one must not stop the next
+                if not backup.includes((await self.read(catalog)).position):
+                    raise ConfigurationError(
+                        f"The newest backup in {self.location} has changes that this fleet lacks, "
+                        "so a copy of the fleet wrote it, or Redis has lost writes. Nothing was "
+                        "changed. Back up somewhere else."
+                    )
+
+    async def _is_file(self, path: str) -> bool:
+        if "://" not in self.location:
+            return await asyncio.to_thread(Path(self.location, path).is_file)
+        return await self._root.read(path) is not None
+
+    async def _write_catalog(self, name: str, backup: Backup) -> None:
+        with scratch_folder() as scratch:
+            backup_file.write(backup, scratch / name)
+            await self._root.write(f"{CATALOGS}/{name}", scratch / name)
+
+
+def stamp(time: datetime) -> str:
+    """A time in UTC, as a name that sorts."""
+    return f"{time:%Y%m%dT%H%M%S.%f}Z"
+
+
+async def copy_blobs(
+    wanted: Mapping[str, int | None], sources: Sequence[Blobs], target: Blobs, copied: Copied
+) -> set[str]:
+    """Brings each path that the target lacks from the first source that has it whole.
+
+    Returns those that none has. A size of None is not known.
+    """
+    present, lost = await _blob_sizes(target), set[str]()
+    missing = (
+        p for p, size in wanted.items() if p not in present or size not in (None, present[p])
+    )
+
+    async def copy(path: str, file: Path) -> None:
+        area, _, digest = path.rpartition("/")
+        for source in sources:
+            try:
+                await source.fetch(area, digest, file)
+            except CorruptDataError:
+                continue
+            await target.put(area, file, digest)
+            copied.count((await asyncio.to_thread(file.stat)).st_size)
+            return
+        lost.add(path)
+
+    async def work() -> None:
+        with needing_room("a copy of a blob"), scratch_folder() as scratch:
+            for path in missing:
+                await copy(path, scratch / "blob")
+
+    await asyncio.gather(*(work() for _ in range(COPIES_AT_ONCE)))
+    return lost
+
+
+async def copy_records(
+    areas: Collection[str], source: Blobs, target: Blobs, copied: Copied, replaces: bool = False
+) -> None:
+    """Brings the files that the target lacks, and with `replaces` those whose size differs."""
+    for area in areas:
+        present = await target.sizes(area)
+        for name, size in (await source.sizes(area)).items():
+            if name in present and (not replaces or present[name] == size):
+                continue
+            content = await source.read(f"{area}/{name}")
+            if content is not None and (area not in KINDS or is_whole(content)):
+                await target.write(f"{area}/{name}", content)
+                copied.count(len(content))
+
+
+async def _blob_sizes(store: Blobs) -> dict[str, int]:
+    return {
+        f"{area}/{name}": size
+        for area in (BASES, TENANTS)
+        for name, size in (await store.sizes(area)).items()
+    }

@@ -1,0 +1,239 @@
+"""The catalog's vocabulary. Records are stored as JSON, so a new field needs a default."""
+
+from collections.abc import Collection, Mapping
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_serializer
+
+from lorafleet.types import Acceptable
+from lorafleet_store.names import FullName
+from lorafleet_store.option_types import (
+    Probability,
+    RepetitionPenalty,
+    Temperature,
+    TemplateVariables,
+    TopK,
+)
+
+ROLLBACKS = 16  # how far back an alias remembers
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Feature(StrEnum):
+    """What an adapter may need of an engine, beyond LoRA on the decoder's linear layers."""
+
+    GAIN = "output gains (DoRA)"
+    BIAS = "biases"
+    EMBEDDING = "LoRA on the embedding"
+    HEAD = "LoRA on the head"
+    EXPERTS = "LoRA on experts"
+    REPLACEMENT = "replaced modules"
+    ROWS = "replaced or added token rows"
+    ACTIVATION = "activation tokens (aLoRA)"
+
+
+BY_TOKEN = ("embedding", "head")  # the kinds of module that have a row for each token
+
+
+class Module(Record):
+    """A module of a base model that an adapter can change."""
+
+    kind: Literal["linear", "embedding", "head", "experts", "norm", "other"]  # other: only compared
+    # [out, in] for a linear layer or head, however the checkpoint stores it; [vocabulary, hidden]
+    # for an embedding; [experts, out, in], or [experts, in] for their router; [hidden] for a norm.
+    shape: tuple[int, ...]
+    has_bias: bool = False
+    is_transposed: bool = False  # the checkpoint has its last two axes the other way round
+
+    @property
+    def is_stack(self) -> bool:
+        """Of experts' matrices."""
+        return self.kind == "experts" and len(self.shape) == 3
+
+
+def _is_unset(value: Any) -> bool:
+    """Such a field is not stored, so the same files keep the digest that they had without it."""
+    return value is None or value == {}
+
+
+# The API's own defaults, which leave a model's probabilities as they are.
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class SamplingDefaults(Record):
+    """For what a request leaves unset. Where these are None too, the API's defaults hold."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def over(self, others: "SamplingDefaults") -> "SamplingDefaults":
+        return others.model_copy(update=self.given())
+
+
+class Defaults(Record):
+    """What a push sets for its version's requests, over whatever its files say."""
+
+    sampling: SamplingDefaults = SamplingDefaults()
+    template_variables: TemplateVariables = {}
+    system_prompt: str | None = None  # "": none, though its files have one
+
+    def over(self, others: "Defaults") -> "Defaults":
+        variables = others.template_variables | self.template_variables
+        prompt = others.system_prompt if self.system_prompt is None else self.system_prompt
+        return Defaults(
+            sampling=self.sampling.over(others.sampling),
+            template_variables=dict(sorted(variables.items())),  # one digest, whatever their order
+            system_prompt=prompt,
+        )
+
+
+class PushOptions(Record):
+    """What a push asks for, beside its files."""
+
+    accept: tuple[Acceptable, ...] = ()
+    defaults: Defaults = Defaults()
+
+
+class TextFormat(Record):
+    """How text becomes a model's tokens, how its answers are drawn, and where they end."""
+
+    tokenizer: str  # digest of the blob that holds its tokenizer.json
+    chat_template: str | None
+    special_tokens: dict[str, str]  # the template's variables, such as bos_token
+    stop_token_ids: tuple[int, ...]
+    # A version's go over its base's. A base has None only if an earlier release pinned it.
+    sampling: SamplingDefaults | None = Field(None, exclude_if=_is_unset)
+    # A request's `chat_template_kwargs` go over these.
+    template_variables: TemplateVariables = Field({}, exclude_if=_is_unset)
+    system_prompt: str | None = Field(None, exclude_if=_is_unset)  # for a chat that has none
+
+
+TokenizerChoice = Literal["transformers", "file"]  # the rebuilt one, or tokenizer.json as it stands
+
+
+class Base(Record):
+    """A base model, pinned so that its adapters always meet the same weights."""
+
+    id: str
+    commit: str | None  # None for a folder
+    fingerprint: str  # of the weights and the configuration
+    architecture: str
+    context_length: int
+    vocab_size: int
+    num_tokens: int | None = None  # the tokenizer's. The vocabulary may be padded beyond them
+    num_heads: int = 1
+    num_kv_heads: int = 1
+    model_type: str = ""  # of the text decoder, as in config.json
+    is_tied: bool = False  # the head shares the embedding's weight
+    quantization: str | None = None  # the checkpoint's own method
+    modules: dict[str, Module]  # by transformers' module path
+    text: TextFormat
+    tokenizer_from: TokenizerChoice = "transformers"
+
+
+class Content(Record):
+    """An adapter in canonical form: all that is needed to route to it and to fetch it."""
+
+    tenant: str
+    base: str
+    digest: str  # SHA-256 of the canonical file, which is also its blob's name; derived, for a mix
+    size_bytes: int
+    rank: int  # the largest among its modules
+    features: frozenset[Feature] = frozenset()
+    text: TextFormat | None = None  # None: the base's
+    vocab_size: int | None = None  # with its added tokens. None: the base's
+    mix: tuple[tuple[str, float], ...] = ()  # digests and scales, if it is not stored but built
+
+    @field_serializer("features")
+    def _in_one_order(self, features: frozenset[Feature]) -> list[Feature]:
+        return sorted(features)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The blobs that a replica makes it from."""
+        return tuple(digest for digest, _ in self.mix) or (self.digest,)
+
+    def for_replicas(self) -> "Content":
+        """They have no use for its template, which may be long."""
+        return self.model_copy(update={"text": None})
+
+
+class Origin(Record):
+    """What a version was made from, kept so that a reader's mistake can be mended later."""
+
+    files: dict[str, str]  # path in the pushed folder -> blob digest
+    intake_version: int
+    uri: str | None = None
+    recipe: str | None = None  # of a merge, for people to read
+
+
+class Version(Record):
+    name: str
+    number: int
+    content: Content
+    origin: Origin
+    blobs: dict[str, int]  # digest -> bytes, of all that it keeps in its tenant's area
+    warnings: tuple[str, ...] = ()
+    other_base: str = ""  # how its trainer's base differs from ours, if its push accepted that
+    created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.number}"
+
+    @property
+    def full_name(self) -> FullName:
+        return FullName(self.content.tenant, self.name, self.number)
+
+
+class Alias(Record):
+    weights: dict[int, float]  # version number -> its share of the requests
+    history: tuple[int, ...] = ()  # where rollbacks go, the next one last
+
+    @classmethod
+    def after(cls, old: "Alias | None", weights: Mapping[int, float]) -> "Alias":
+        """A split is a step on the way, so a rollback never returns to one."""
+        new, history = cls(weights=dict(sorted(weights.items()))), old.history if old else ()
+        if old and len(old.weights) == 1:
+            # A split that hands the lead back to an older version makes a canary of the newer.
+            safe = min(old.main, new.main) if old.main in weights else old.main
+            history = (*(number for number in history if number != safe), safe)
+        history = tuple(number for number in history if [number] != list(weights))
+        return cls(weights=new.weights, history=history[-ROLLBACKS:])
+
+    @property
+    def main(self) -> int:
+        """The version with the largest share. Of equals, the oldest."""
+        return max(self.weights, key=self.weights.__getitem__)
+
+    def without(self, pruned: Collection[int]) -> "Alias":
+        history = tuple(number for number in self.history if number not in pruned)
+        return Alias(weights=self.weights, history=history)
+
+    def __str__(self) -> str:
+        if len(self.weights) == 1:
+            return str(self.main)
+        return " + ".join(f"{n} ({100 * share:.3g}%)" for n, share in self.weights.items())
+
+
+class Push(Record):
+    """The state of the latest push to a name."""
+
+    name: str
+    state: Literal["running", "succeeded", "failed"]
+    version: int | None = None
+    error: str | None = None

@@ -1,0 +1,155 @@
+"""The fleet's configuration: a YAML file, with the command line's flags laid over it."""
+
+import os
+import re
+from collections import Counter
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
+from redis.connection import parse_url
+
+from lorafleet.errors import ConfigurationError
+from lorafleet.local import default_data_dir
+from lorafleet_cluster.tls import Tls
+from lorafleet_cluster.validation import explain
+from lorafleet_cluster.yaml_file import read_mapping
+from lorafleet_deployments.setting_types import Seconds, Text
+from lorafleet_deployments.settings import BaseSource, Pool, Scaled, Settings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Gateways(Scaled):
+    min_replicas: PositiveInt  # somebody must hear the request that wakes a pool
+    startup_s: Seconds = 30
+    node_labels: dict[str, Text] = Field({})  # with none, a single gateway runs on the head node
+    host: str = "127.0.0.1"
+    notice_s: Seconds = 15  # for load balancers to see that a gateway is stopping
+    connection_age_s: Seconds = 60  # after which a gRPC client is asked to reconnect
+    max_queued: PositiveInt | None = None  # for each base. None: from the size of its pools
+    redis_outage_s: Seconds = 300  # for how long what is known keeps working without Redis
+
+
+class Intake(Settings):
+    node_labels: dict[str, Text] = Field({})  # with none, it runs on any node
+
+
+class FleetConfig(Settings):
+    bases: tuple[BaseSource, ...] = Field(min_length=1)
+    retired_bases: tuple[Text, ...] = ()
+    gateway: Gateways = Gateways.model_validate({})
+    intake: Intake = Intake.model_validate({})
+    grpc_port: Port = 50051
+    http_port: Port = 8080
+    tls: Tls | None = None  # for both ports
+    metrics_port: Port | None = None  # for Prometheus, with no key and no TLS
+    data_dir: Path = Field(default_factory=default_data_dir)
+    redis_url: str | None = Field(None, repr=False)
+    blob_store: str | None = None
+    blob_options: dict[str, Text] = Field({}, repr=False)
+    cache_dir: Path | None = None
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [pool for base in self.bases for pool in base.pools]
+
+    @field_validator("redis_url")
+    @classmethod
+    def _check_the_url(cls, url: str | None) -> str | None:
+        try:
+            if url is not None:
+                parse_url(url)
+        except ValueError:  # whose own message may quote the password
+            raise ValueError(
+                "write it as redis://USER:PASSWORD@HOST:6379, or with rediss:// or unix://. "
+                "Percent-encode any punctuation in the password"
+            ) from None
+        return url
+
+    @field_validator("blob_store")
+    @classmethod
+    def _check_the_store(cls, store: str | None) -> str | None:
+        if store is not None and not re.match("s3://.|gs://.|/", store):
+            raise ValueError("give s3://bucket/prefix, gs://bucket/prefix or an absolute path")
+        return store
+
+    @model_validator(mode="after")
+    def _no_repeats(self) -> Self:
+        if self.grpc_port == self.http_port:
+            raise ValueError("grpc_port and http_port must differ")
+        if self.metrics_port in (self.grpc_port, self.http_port):
+            raise ValueError("metrics_port must differ from grpc_port and http_port")
+        if both := {base.id for base in self.bases} & set(self.retired_bases):
+            raise ValueError(f"{min(both)!r} is in both bases and retired_bases; keep it in one")
+        for kind, names in [
+            ("bases have the id", [base.id for base in self.bases]),
+            ("pools have the name", [pool.name for pool in self.pools]),
+        ]:
+            name, count = Counter(names).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{count} {kind} {name!r}; give each its own")
+        return self
+
+
+PLACES: dict[str, type[Settings]] = {
+    "at the top level": FleetConfig,
+    "in an item of `bases`": BaseSource,
+    "in an item of a base's `pools`": Pool,
+    "under `gateway`": Gateways,
+    "under `intake`": Intake,
+    "under `tls`": Tls,
+}
+
+
+def load(
+    file: Path | None,
+    model: str | None,
+    pool_flags: dict[str, Any],
+    fleet_flags: dict[str, Any],
+    host: str | None = None,
+) -> FleetConfig:
+    """Flags that were not given are None. A pool's flags apply to every pool."""
+    settings = read_mapping(file, "bases: [{model: ...}]") if file else {}
+    if model and "bases" in settings:
+        raise ConfigurationError(f"{file} already names the bases. Leave out --model.")
+    settings.setdefault("bases", [{"model": model or DEFAULT_MODEL}])
+    for base in _mappings(settings["bases"]):
+        for pool in _mappings(base.setdefault("pools", [{}])):
+            pool.update(_given(pool_flags))
+    if host and isinstance(gateway := settings.setdefault("gateway", {}), dict):
+        gateway["host"] = host
+    return validate(settings | _given(fleet_flags))
+
+
+def validate(settings: dict[str, Any]) -> FleetConfig:
+    secrets = {"redis_url": os.environ.get("LORAFLEET_REDIS_URL") or None}
+    try:
+        return FleetConfig.model_validate(settings | _given(secrets))
+    except ValidationError as error:
+        raise ConfigurationError(
+            f"The configuration is not valid. {explain(error)}{_where_it_goes(error)}"
+        ) from None
+
+
+def _where_it_goes(error: ValidationError) -> str:
+    """For the first unknown key that is a setting, misplaced or misspelt."""
+    known = {name for kind in PLACES.values() for name in kind.model_fields}
+    unknown = (str(each["loc"][-1]) for each in error.errors() if each["type"] == "extra_forbidden")
+    for key in unknown:
+        for name in get_close_matches(key, known, n=1, cutoff=0.8):
+            places = (place for place, kind in PLACES.items() if name in kind.model_fields)
+            return f" `{name}` goes {', or '.join(places)}."
+    return ""
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _mappings(items: Any) -> list[dict[str, Any]]:
+    """Whatever else the file has there is left for validation to name."""
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

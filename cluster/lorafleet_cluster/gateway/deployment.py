@@ -1,0 +1,127 @@
+"""The gateway as a Serve deployment: runs its parts, and opens its sockets."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.gateway.assembly import assemble
+from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
+from lorafleet_cluster.gateway.observing.scraping import serving_metrics
+from lorafleet_cluster.gateway.openai_api.server import serving_http
+from lorafleet_cluster.gateway.port_claims import Owner, claiming
+from lorafleet_cluster.ray_internals import PoolHandle
+from lorafleet_deployments import identity
+from lorafleet_deployments.observing import logs
+from lorafleet_deployments.settings import BaseSource, Storage
+from lorafleet_store import database
+from lorafleet_store.keys import Keys
+
+FULL_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
+DRAIN_POLL_S = 0.5
+
+
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self,
+        config: FleetConfig,
+        storage: Storage,
+        admin_key_hash: str,
+        intake: DeploymentHandle[Any],
+        pools: dict[str, DeploymentHandle[Any]],
+        shares_ports: bool,
+    ) -> None:
+        self._running, self._grpc, self._http = AsyncExitStack(), AsyncExitStack(), AsyncExitStack()
+        self._metrics, self._last_steps = AsyncExitStack(), AsyncExitStack()
+        self._release_brakes: Callable[[], None] = lambda: None  # even a failed start is closed
+        logs.start("gateway", identity.replica_id())
+        if config.tls:
+            config.tls.check()
+        store = await database.connect(storage.redis_url)
+        owner = Owner(identity.cluster_id(), storage.redis_url + await database.fleet_id(store))
+        for setting in ("grpc_port", "http_port", "metrics_port"):
+            if port := getattr(config, setting):
+                claim = claiming(config.gateway.host, port, setting, owner, shares_ports)
+                await self._running.enter_async_context(claim)
+        await Keys(store).set_first_key(admin_key_hash)
+        handles = {name: PoolHandle(handle) for name, handle in pools.items()}
+        parts = assemble(config, store, storage.open_blobs(), intake, handles)
+
+        self._parts, self._release_brakes = parts, parts.release_brakes
+        self._loops = [asyncio.create_task(loop()) for loop in parts.loops]
+        for task in self._loops:
+            self._running.callback(task.cancel)
+        self._running.push_async_callback(parts.finish_pushes)
+        for step in reversed(parts.last_steps):
+            self._last_steps.push_async_callback(step)
+
+        self._draining: asyncio.Task[None] | None = None
+        self._in_flight = [
+            await self._grpc.enter_async_context(
+                serving_grpc(config, parts.services, shares_ports)
+            ),
+            await self._http.enter_async_context(serving_http(config, parts.app, shares_ports)),
+        ]
+        for each in self._in_flight:
+            each.abort_work = parts.abort_work
+        if port := config.metrics_port:
+            metrics = serving_metrics(config.gateway.host, port, parts.metrics, shares_ports)
+            await self._metrics.enter_async_context(metrics)
+        self._clocks = (time.thread_time(), time.monotonic())
+
+    async def reconfigure(self, bases: list[dict[str, Any]]) -> None:
+        """Serve calls this when a pool's settings change, in place of a restart."""
+        for base in bases:
+            self._parts.reconfigure(BaseSource.model_validate(base))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
+        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / FULL_SHARE}
+
+    async def give_notice(self) -> None:
+        """Fails its readiness checks, and serves on. This and the next two stop a local fleet."""
+        await self._parts.services.readiness.fail()
+
+    async def drain(self) -> bool:
+        """Refuses new work, and waits a moment for the rest. Returns whether that has finished."""
+        await self._refuse_work()
+        self._draining = self._draining or asyncio.create_task(self._finish_work())
+        await asyncio.wait([self._draining], timeout=DRAIN_POLL_S)
+        return self._draining.done()
+
+    async def stop(self) -> None:
+        """Cuts what is open, and records its usage."""
+        await self._refuse_work()
+        await self._close()
+
+    async def check_health(self) -> None:
+        for task in self._loops:
+            if task.done():
+                task.result()
+
+    async def __del__(self) -> None:
+        """Serve awaits this, which lets open streams finish."""
+        async with self._running:
+            await self._close()
+
+    async def _refuse_work(self) -> None:
+        await self.give_notice()
+        self._release_brakes()
+        for each in self._in_flight:
+            each.is_refusing = True
+
+    async def _finish_work(self) -> None:
+        for each in self._in_flight:
+            await each.wait()
+        await self._parts.finish_pushes()
+
+    async def _close(self) -> None:
+        """The last usage is flushed only when no request is left to add to it."""
+        async with self._last_steps:
+            self._release_brakes()
+            await self._metrics.aclose()  # first, or scrapes would flit between it and a successor
+            await asyncio.gather(self._grpc.aclose(), self._http.aclose())

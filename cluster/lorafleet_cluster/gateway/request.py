@@ -1,0 +1,188 @@
+"""A generation request, as both protocols hand it over."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json, to_json
+
+from lorafleet.errors import InvalidRequestError
+from lorafleet_store.option_types import (
+    Probability,
+    RepetitionPenalty,
+    Temperature,
+    TemplateVariables,
+    TopK,
+)
+
+MAX_BODY_BYTES = 4 << 20
+MAX_ANSWERS = 128
+MAX_MESSAGES = 8192
+MAX_FIELDS = 100  # of one object, since each unknown one would be an error of its own
+MAX_BIASES = 1024
+MAX_SCHEMA_BYTES = 1 << 20  # of a request's tools and schema, which are walked on the event loop
+CLIENT_PATIENCE_S = 60  # for a body to arrive, and for each part of a stream to be taken
+
+Json = dict[str, Any]
+
+
+def _parsed(value: object) -> object:
+    return from_json(value or "{}", allow_inf_nan=False) if isinstance(value, str) else value
+
+
+JsonObject = Annotated[Json, BeforeValidator(_parsed)]  # which may come as text
+
+
+@dataclass(frozen=True)
+class Chat:
+    """In the form that transformers gives to chat templates."""
+
+    messages: list[Json]
+    tools: list[Json] | None = None
+    variables: Json = field(default_factory=dict)
+    prefill: str = ""  # follows what the template writes
+
+
+Prompt = str | Chat | list[int]
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _narrowed(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > MAX_FIELDS:
+            raise ValueError(
+                f"There are over {MAX_FIELDS} fields. Leave out those that are unknown"
+            )
+        return cls._as_meant(fields)
+
+    @classmethod
+    def _as_meant(cls, fields: Json) -> Json:
+        return fields
+
+
+class ScaledAdapter(Checked):
+    name: str
+    scale: float = Field(1.0, ge=-100, le=100)
+
+
+class Mix(Checked):
+    adapters: list[ScaledAdapter] = Field([], max_length=16)
+
+
+class Tool(Checked):
+    model_config = ConfigDict(extra="ignore")  # such as `return`, which only a template reads
+
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str = ""
+    parameters: JsonObject = {}  # a schema. Empty: it takes no arguments
+    _as_sent: Json
+
+    @property
+    def as_sent(self) -> Json:
+        """Templates print it as JSON, so even the order of its keys is part of the prompt."""
+        return self._as_sent
+
+    def note_sent_in(self, wrapper: Json) -> None:
+        given = wrapper | {"function": self._as_sent["function"]}
+        self._as_sent = given if "type" in given else self._as_sent | given
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remembered(cls, fields: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = check(fields)
+        if isinstance(fields, dict):
+            schemas = [k for k, v in fields.items() if isinstance(v, dict) and "properties" in v]
+            if misnamed := [k for k in schemas if k != "return" and "parameters" not in fields]:
+                raise ValueError(f"A tool's schema goes in parameters, not in {misnamed[0][:60]}")
+            is_text = isinstance(fields.get("parameters"), str)
+            function = fields | {"parameters": tool.parameters} if is_text else fields
+            given = {name: value for name, value in function.items() if value is not None}
+            tool._as_sent = {"type": "function", "function": given}
+        return tool
+
+
+class CommonOptions(Mix):
+    """Those that gRPC and OpenAI's API spell alike."""
+
+    # Where these six are None, the model's defaults hold.
+    max_tokens: int | None = Field(None, ge=0)
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
+    stop_token_ids: list[int] = Field([], max_length=64, fail_fast=True)
+    skip_special_tokens: bool | None = None  # None: the base's, but not an adapter's own
+    chat_template_kwargs: Annotated[TemplateVariables, BeforeValidator(_parsed)] = {}
+    reasoning_effort: str = Field("", pattern=r"^[a-z]{0,16}$")
+    logprobs: int | None = Field(None, ge=0, le=20)
+    ignore_eos: bool = False
+    explain: bool = False
+    n: int = Field(1, ge=1, le=MAX_ANSWERS)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    echo: bool = False
+    parallel_tool_calls: bool = True
+    user: str = Field("", max_length=256)
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_enough(cls, biases: Any) -> Any:
+        """Pydantic would check each before it counted them."""
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"Send at most {MAX_BIASES} token ids")
+        return biases
+
+
+class Options(CommonOptions):
+    json_schema: JsonObject | None = None
+    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None
+    return_prompt_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _has_small_schemas(self) -> Self:
+        if not (self.tools or self.json_schema):
+            return self
+        schemas = [self.json_schema, *(tool.as_sent for tool in self.tools)]
+        if len(to_json(schemas)) > MAX_SCHEMA_BYTES:
+            raise InvalidRequestError(
+                f"The schemas are over {MAX_SCHEMA_BYTES >> 20} MiB in all. Shorten them.",
+                param="tools" if self.tools else "json_schema",
+            )
+        return self
+
+
+def new_request_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Order:
+    """Each of its prompts gets `options.n` answers."""
+
+    model: str
+    prompts: Sequence[Prompt]
+    options: Options
+    is_streamed: bool
+    id: str = field(default_factory=new_request_id)
+    default_max_tokens: int | None = None  # if the model has none. None: until the context is full

@@ -1,0 +1,81 @@
+"""A private Ray cluster that listens on loopback and tells nobody about itself."""
+
+import logging
+import os
+import secrets
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorafleet_cluster.local.processes import Processes
+from lorafleet_cluster.local.signals import shielding_children
+from lorafleet_cluster.telemetry import LOG_ROTATION, NO_TELEMETRY
+
+WORKER_SETUP = "lorafleet_cluster.local.loopback.bind_to_loopback"
+LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by dialling 8.8.8.8
+    "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
+    "no_grpc_proxy": "127.0.0.1,localhost",  # or Ray talks to itself through http_proxy
+    "RAY_worker_niceness": "0",  # at Ray's 15, other programs starve a replica until it seems hung
+    # At their defaults of 0.1 s, these two loops take cores from the engines.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # of the node's figures, for a dashboard that is off
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # in workers, where they would garble the log
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Ray warning about its own calls
+}
+
+
+def silence_ray(scratch: Path) -> Path:
+    """Call this before Ray is imported, which reads some of these. Returns the user's own home."""
+    # Ray probes the clouds' metadata addresses unless ~/ray_bootstrap_config.yaml exists, and no
+    # variable stops it. So its own processes get a home that has one.
+    users_home, home = Path.home(), scratch / "home"
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    token = scratch / "ray-token"
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ.update(
+        NO_TELEMETRY | LOG_ROTATION | LOCAL,
+        HOME=str(home),
+        PYTHONUSERBASE=site.getuserbase(),
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN_PATH=str(token),
+    )
+    return users_home
+
+
+@contextmanager
+def running_ray(
+    scratch: Path, users_home: Path, num_cpus: int
+) -> Iterator[tuple[dict[str, float], Processes]]:
+    """Gives the resources that Ray has found, and its processes."""
+    import ray
+
+    from lorafleet_cluster.ray_internals import kill_own_cluster
+
+    processes = Processes()
+    try:
+        with shielding_children():
+            ray.init(
+                address="local",
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(scratch / "ray"),
+                include_dashboard=False,
+                dashboard_host="127.0.0.1",
+                num_cpus=num_cpus,
+                object_store_memory=80 << 20,  # we pass nothing through it
+                logging_level=logging.ERROR,
+                runtime_env={
+                    "env_vars": {"HOME": str(users_home)},  # for workers' caches and credentials
+                    "worker_process_setup_hook": WORKER_SETUP,
+                },
+            )
+        processes.find_vital()
+        yield ray.cluster_resources(), processes
+    finally:
+        with processes.ending():  # agents and workers are slow to notice that Ray has gone
+            kill_own_cluster()

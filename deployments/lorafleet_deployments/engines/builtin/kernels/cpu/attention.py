@@ -1,0 +1,203 @@
+"""Causal attention over a paged cache. A task is a few tokens and one key-value head."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import native, task
+from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import (
+    BLOCKS,
+    FLOAT,
+    NUM_BLOCKS,
+    NUM_BLOCKS_TO_STORE,
+    Instruction,
+    place,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
+    float_from_bits,
+    floats_at,
+    integers_at,
+    unpack,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
+    PANEL,
+    TILE_ROWS,
+    multiply_float32,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.packing import allocate
+from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import as_bits, exponentiate, soften
+from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span
+from lorafleet_deployments.engines.builtin.kernels.operations import Attend
+
+BLOCK_TOKENS = TILE_ROWS  # whole tiles, however many query heads share a key-value head
+ONE = np.float32(1)
+
+
+def new_cache(num_pages: int, num_heads: int, head_size: int) -> Tensor:
+    """For each page and head, keys as [size, tokens] and then values as [tokens, size].
+
+    Both are then the right-hand side of a product as they stand.
+    """
+    count = num_pages * num_heads * 2 * head_size * PAGE_SIZE
+    # Reading the last value may run a panel past it.
+    return allocate(count + PANEL, torch.float32, huge_pages=True)
+
+
+class Blocks:
+    """A step's spans, cut into blocks of a few tokens."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self._pages = np.array([page for span in spans for page in span.pages], np.int64)
+        blocks, row, pages = [], 0, self._pages.ctypes.data
+        for span in spans:
+            for done in range(0, span.length, BLOCK_TOKENS):
+                count = min(BLOCK_TOKENS, span.length - done)
+                blocks.append((row + done, count, span.start + done, pages))
+            row, pages = row + span.length, pages + 8 * len(span.pages)
+        self._table = np.array(blocks, np.int64)
+        # Where one block reads what another writes, all must be stored before any attends.
+        num_to_store = len(blocks) if len(blocks) > len(spans) else 0
+        self.words = self._table.ctypes.data, len(blocks), num_to_store
+
+
+def instructions(each: Attend) -> list[Instruction]:
+    _, num_heads, size = each.key.shape
+    shared = each.cache.data_ptr(), num_heads, size, *place(each.key), *place(each.value)
+    scale, cap, window = each.scoring
+    own = *place(each.query), *place(each.y), each.query.shape[1] // num_heads
+    scoring = as_bits(scale), as_bits(cap or 0), window or sys.maxsize
+    return [
+        Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads),
+        Instruction(_attend_block, (*shared, *own, *scoring), NUM_BLOCKS, num_heads),
+    ]
+
+
+@native
+def _copy(source: int, destination: int, count: int, step: int, factor: np.float32) -> None:
+    values, into = floats_at(source), floats_at(destination)
+    for i in range(count):
+        into[i * step] = values[i] * factor
+
+
+@native
+def _keys_at(cache: tuple[int, int, int], position: int) -> int:
+    """The address of one head's keys in the page that holds a position."""
+    first_page, page_stride, pages = cache
+    page: int = integers_at(pages)[position // PAGE_SIZE]
+    return first_page + page * page_stride
+
+
+@native
+def _values_at(cache: tuple[int, int, int], position: int, size: int) -> int:
+    return _keys_at(cache, position) + FLOAT * size * PAGE_SIZE
+
+
+@native
+def _score(
+    queries: int, rows: int, size: int, cache: Any, seen: Any, scores: int, stride: int
+) -> None:
+    begin, end = seen
+    for position in range(begin, end, PANEL):
+        keys, output = _keys_at(cache, position), scores + FLOAT * position
+        # Pages are scattered, so fetch the next by name. After the last keys come the first values.
+        following = position + PAGE_SIZE
+        ahead = _keys_at(cache, following) if following < end else _values_at(cache, begin, size)
+        offset = FLOAT * (position % PAGE_SIZE)
+        inputs = rows, queries, FLOAT * size, keys + offset, FLOAT * PAGE_SIZE, size
+        multiply_float32(*inputs, output, stride, 0, (ahead + offset, FLOAT * PAGE_SIZE, keys, 0))
+
+
+@native
+def _mix(
+    scores: int, stride: int, rows: int, size: int, cache: Any, seen: Any, mixed: int, width: int
+) -> None:
+    begin, end = seen
+    for position in range(begin, end, PAGE_SIZE):
+        values = _values_at(cache, position, size)
+        ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), size)
+        # Past the end lie another sequence's old values, and zero times its NaN would be NaN.
+        depth = min(PAGE_SIZE, end - position)
+        for offset in range(0, FLOAT * size, FLOAT * PANEL):
+            inputs = rows, scores + FLOAT * position, stride, values + offset, FLOAT * size, depth
+            fetched = ahead + offset, FLOAT * size, values, 0
+            multiply_float32(*inputs, mixed + offset, width, position - begin, fetched)
+
+
+@native
+def _weigh(arguments: Any, scores: int, position: int, seen: Any) -> np.float32:
+    """Turn one query's scores into softmax's numerators, and return its denominator."""
+    scale_bits, cap_bits, window = unpack(arguments, 12, 3)
+    scale, first = float_from_bits(scale_bits), max(0, position + 1 - window)
+    for hidden in range(seen[0], first):
+        floats_at(scores)[hidden] = 0
+    for hidden in range(position + 1, seen[1]):
+        floats_at(scores)[hidden] = 0
+    if cap_bits:
+        soften(scores + FLOAT * first, position + 1 - first, scale, float_from_bits(cap_bits))
+    return exponentiate(scores + FLOAT * first, position + 1 - first, ONE if cap_bits else scale)
+
+
+@native
+def _block(arguments: Any, step: Any, index: int) -> tuple[int, int, int, int, Any]:
+    """A task's first row, number of rows, first position, head and cache."""
+    storage, num_heads, size = unpack(arguments, 0, 3)
+    block, head = divmod(index, num_heads)
+    first_row, count, start, pages = unpack(integers_at(step[BLOCKS]), 4 * block, 4)
+    head_stride = 2 * FLOAT * size * PAGE_SIZE
+    cache = storage + head * head_stride, num_heads * head_stride, pages
+    return first_row, count, start, head, cache
+
+
+@native
+def _store(arguments: Any, step: Any, index: int) -> None:
+    size, key, key_stride, value, value_stride = unpack(arguments, 2, 5)
+    first_row, count, start, head, cache = _block(arguments, step, index)
+    key, value = key + FLOAT * size * head, value + FLOAT * size * head
+    for token in range(count):
+        row, keys, slot = (
+            first_row + token,
+            _keys_at(cache, start + token),
+            (start + token) % PAGE_SIZE,
+        )
+        _copy(key + row * key_stride, keys + FLOAT * slot, size, PAGE_SIZE, ONE)
+        _copy(value + row * value_stride, keys + FLOAT * size * (PAGE_SIZE + slot), size, 1, ONE)
+
+
+@task
+def _store_block(arguments: Any, step: Any, index: int) -> None:
+    _store(arguments, step, index)
+
+
+@task
+def _attend_block(arguments: Any, step: Any, index: int) -> None:
+    if not step[NUM_BLOCKS_TO_STORE]:
+        _store(arguments, step, index)
+    query, query_stride, output, output_stride, group = unpack(arguments, 7, 5)
+    first_row, count, start, head, cache = _block(arguments, step, index)
+    size, window = arguments[2], arguments[14]
+    query += first_row * query_stride + FLOAT * size * group * head
+    output += first_row * output_stride + FLOAT * size * group * head
+
+    # One row for each token and each query head of the group.
+    rows, end = count * group, start + count
+    seen = max(0, start + 1 - window) // PAGE_SIZE * PAGE_SIZE, end
+    score_stride, mixed_stride = FLOAT * (end + PANEL), FLOAT * (size + PANEL)
+    totals = np.empty(rows * (1 + size + (score_stride + mixed_stride) // FLOAT), np.float32)
+    queries = np.int64(totals.ctypes.data) + FLOAT * rows  # the rest of that array is scratch
+    scores = queries + FLOAT * size * rows
+    mixed = scores + score_stride * rows
+
+    for token in range(count):
+        source = query + token * query_stride
+        _copy(source, queries + FLOAT * size * group * token, size * group, 1, ONE)
+    _score(queries, rows, size, cache, seen, scores, score_stride)
+    for row in range(rows):
+        totals[row] = _weigh(arguments, scores + row * score_stride, start + row // group, seen)
+    _mix(scores, score_stride, rows, size, cache, seen, mixed, mixed_stride)
+    for row in range(rows):
+        destination = output + row // group * output_stride + row % group * FLOAT * size
+        _copy(mixed + row * mixed_stride, destination, size, 1, ONE / totals[row])

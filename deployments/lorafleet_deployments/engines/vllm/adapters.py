@@ -1,0 +1,67 @@
+"""From a canonical file to a folder that vLLM reads, refusing what vLLM would get wrong."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.engines.contract import EngineSettings
+from lorafleet_deployments.engines.fit import fitting_updates
+from lorafleet_store.base_model import linear_modules
+from lorafleet_store.formats import canonical
+from lorafleet_store.formats.update import Update
+
+# Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
+# NaN in everybody's rows just by being loaded. Values this small leave that product ample room.
+LARGEST_ON_GAUDI = 2.0**16
+
+
+class Preparer:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._modules = linear_modules(settings.model)
+        self._max_rank = settings.max_rank
+        self._largest = torch.finfo(getattr(torch, settings.dtype)).max
+        if settings.device == "hpu":
+            self._largest = LARGEST_ON_GAUDI
+
+    def prepare(self, digest: str, file: Path) -> Path:
+        adapter = canonical.Adapter(file)
+        if adapter.header.activation_tokens:
+            raise AdapterRefusedError("The vLLM engine does not apply activation tokens.")
+        if not adapter:
+            raise AdapterRefusedError("The adapter changes no module.")
+        if adapter.rank > self._max_rank:
+            raise AdapterRefusedError(
+                f"Its rank is {adapter.rank}, and this pool's max_rank is {self._max_rank}."
+            )
+        for module, update in fitting_updates(adapter, self._modules):
+            self._check(module, update)
+
+        # Absolute, since vLLM takes a relative path that is missing for a repository to download.
+        folder = file.resolve().parent / f"vllm-{digest}"
+        folder.mkdir(exist_ok=True)
+        weights = folder / "adapter_model.safetensors"
+        weights.unlink(missing_ok=True)
+        weights.symlink_to(file.resolve())
+        # vLLM scales every module by lora_alpha / r, and the scale is already in B.
+        config = {
+            "r": adapter.rank,
+            "lora_alpha": adapter.rank,
+            "target_modules": [*adapter],
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+        return folder
+
+    def _check(self, module: str, update: Update) -> None:
+        for part, tensor in vars(update).items():
+            if tensor is None:
+                continue
+            if part not in ("a", "b"):
+                raise AdapterRefusedError(f"The vLLM engine does not apply the {part} of {module}.")
+            if not float(np.abs(tensor).max()) <= self._largest:
+                raise AdapterRefusedError(
+                    f"{module} has values that are not finite, or above this pool's "
+                    f"{self._largest:g}."
+                )
