@@ -22,13 +22,13 @@ import lorafleet
 from benchmarks.fleet import LORAFLEET, Fleet, serving
 from benchmarks.speed.assets import FULL, Assets
 from lorafleet_cluster.config import DEFAULT_MODEL
-from lorafleet_cluster.simulation.call import Request
-from lorafleet_cluster.simulation.fleet import Fleet as SimulatedFleet
-from lorafleet_cluster.simulation.hardware import Hardware, Move, Step
-from lorafleet_cluster.simulation.policy import LEAST_LOADED, OURS, Policy
-from lorafleet_cluster.simulation.pool import Pool
+from lorafleet_cluster.simulator.fleet import PoolSpec
+from lorafleet_cluster.simulator.fleet import SimulatedFleet as SimulatedFleet
+from lorafleet_cluster.simulator.hardware import HardwareModel, StepModel, TransferModel
+from lorafleet_cluster.simulator.routers import LEAST_LOADED, OURS, RoutingPolicy
+from lorafleet_cluster.simulator.workload import WorkloadRequest
 from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
-from lorafleet_store.placement import Tier
+from lorafleet_store.fleet.placement import Tier
 
 NAMES, RANK = [f"a{index}" for index in range(32)], FULL.rank
 REPLICAS, SLOTS, CACHED, CLIENTS = 2, 4, 10, 16
@@ -51,13 +51,15 @@ class Run:
     fetches: int
 
 
-def traffic(seed: int, count: int) -> list[Request]:
+def traffic(seed: int, count: int) -> list[WorkloadRequest]:
     rng, zipf = random.Random(seed), [1 / n for n in range(1, len(NAMES) + 1)]
     names = rng.choices(NAMES, zipf, k=count)
-    return [Request(name, rng.randint(8, 40), rng.randint(8, 32), RANK) for name in names]
+    return [WorkloadRequest(name, rng.randint(8, 40), rng.randint(8, 32), RANK) for name in names]
 
 
-def send(fleet: Fleet, requests: Sequence[Request], clients: int) -> tuple[float, dict[str, int]]:
+def send(
+    fleet: Fleet, requests: Sequence[WorkloadRequest], clients: int
+) -> tuple[float, dict[str, int]]:
     """The seconds that it takes, and how far the replicas' counters move."""
 
     async def keep_asking(client: lorafleet.AsyncClient) -> None:
@@ -83,7 +85,7 @@ def send(fleet: Fleet, requests: Sequence[Request], clients: int) -> tuple[float
     return asyncio.run(measure())
 
 
-def measure_hardware(fleet: Fleet) -> Hardware:
+def measure_hardware(fleet: Fleet) -> HardwareModel:
     """With both replicas at work, since they share the cores with the gateway."""
     with lorafleet.Client(fleet.address, fleet.key) as client:
         held = {a.model for replica in client.status().pools[0].replicas for a in replica.adapters}
@@ -100,17 +102,19 @@ def measure_hardware(fleet: Fleet) -> Hardware:
     amounts, seconds = [], []
     for count, prompt, output in PROBES * PROBE_ROUNDS:
         names = itertools.islice(itertools.cycle(NAMES[:SLOTS]), count)
-        elapsed, moved = send(fleet, [Request(name, prompt, output) for name in names], count)
+        elapsed, moved = send(
+            fleet, [WorkloadRequest(name, prompt, output) for name in names], count
+        )
         amounts.append([moved["steps"], count * (prompt + output - 1), count * (output - 1)])
         seconds.append(REPLICAS * elapsed)
     fixed_s, token_s, decode_s = np.linalg.lstsq(amounts, seconds)[0].clip(min=0).tolist()
     # Fetching and packing have no core to themselves here, so they take the engine's time.
-    half = Move(fixed_s=statistics.median(moves) / 2, stalls=True)
-    return Hardware(
-        step=Step(tokens=STEP_TOKENS, fixed_s=fixed_s, token_s=token_s, decode_s=decode_s),
+    half = TransferModel(fixed_s=statistics.median(moves) / 2, stalls=True)
+    return HardwareModel(
+        step=StepModel(tokens=STEP_TOKENS, fixed_s=fixed_s, token_s=token_s, decode_s=decode_s),
         fetch=half,
         prepare=half,
-        load=Move(),
+        load=TransferModel(),
         requests=64,
         rank_kv_tokens=0,
         rank_bytes=size_bytes / RANK,
@@ -119,13 +123,13 @@ def measure_hardware(fleet: Fleet) -> Hardware:
     )
 
 
-def compare(fleet: Fleet, policy: Policy, seed: int) -> tuple[Run, Run]:
+def compare(fleet: Fleet, policy: RoutingPolicy, seed: int) -> tuple[Run, Run]:
     """A real run, and its prediction from probes that came before it."""
     hardware = measure_hardware(fleet)
     warm_up, measured = traffic(1000 + seed, NUM_WARM_UP), traffic(seed, NUM_MEASURED)
     send(fleet, warm_up, CLIENTS)
     seconds, moved = send(fleet, measured, CLIENTS)
-    model = SimulatedFleet(hardware, [Pool(REPLICAS, SLOTS)], policy, gateways=1)
+    model = SimulatedFleet(hardware, [PoolSpec(REPLICAS, SLOTS)], policy, gateways=1)
     model.run(warm_up, clients=CLIENTS)
     results = model.run(measured, clients=CLIENTS)
     return (

@@ -18,17 +18,18 @@ from typing import Annotated, Any
 import typer
 
 from lorafleet_cluster.local.redis_server import find_redis, running_redis
-from lorafleet_store import custody, database
+from lorafleet_store import database
 from lorafleet_store.archive.archiver import Archiver
+from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.audit import STREAM
-from lorafleet_store.backup.taking import snapshot
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.journal import Journal
-from lorafleet_store.paging import Page, PageRequest, every
+from lorafleet_store.backup.snapshot import take_snapshot
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.catalog.versions import StagedVersion, Versions
+from lorafleet_store.database import Page, PageRequest, iter_pages
 from lorafleet_store.records import Content, Origin
-from lorafleet_store.tenants import Tenant, Tenants
-from lorafleet_store.usage import Account, Counts, Ledger, hour_of
-from lorafleet_store.versions import Staged, Versions
+from lorafleet_store.tenants.tenants import Tenant, Tenants
+from lorafleet_store.tenants.usage import UsageCounts, UsageKey, UsageLedger, hour_of
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = ("customer-support", "summaries", "sql-assistant")
@@ -37,7 +38,7 @@ HOUR, MONTH = timedelta(hours=1), timedelta(days=30)
 
 
 class Fleet:
-    def __init__(self, store: database.Database, blobs: Blobs, num_tenants: int) -> None:
+    def __init__(self, store: database.Database, blobs: BlobStore, num_tenants: int) -> None:
         self.store, self.blobs = store, blobs
         self.tenants = [f"tenant-{number:05}" for number in range(num_tenants)]
         self.billed: Counter[str] = Counter()  # the first tenant's output tokens, by hour
@@ -51,14 +52,14 @@ class Fleet:
             for name in ADAPTERS:
                 digest = self._rng.randbytes(32).hex()
                 content = Content(tenant=tenant, base=BASE, digest=digest, size_bytes=1, rank=16)
-                staged = Staged(content, Origin(files={}, intake_version=1), blobs={})
+                staged = StagedVersion(content, Origin(files={}, intake_version=1), blobs={})
                 await Versions(self.store).add(name, staged, "benchmark")
-        await custody.confirm(self.store, self.blobs)
+        await ownership.confirm_ownership(self.store, self.blobs)
 
     async def work(self, now: datetime) -> None:
         """An hour in which every adapter is used."""
         hour = hour_of(now)
-        accounts = [Account(hour, t, BASE, name, 1) for t in self.tenants for name in ADAPTERS]
+        accounts = [UsageKey(hour, t, BASE, name, 1) for t in self.tenants for name in ADAPTERS]
         counts = self._rng.choices(self._counts, k=len(accounts))
         await self.record(dict(zip(accounts, counts, strict=True)))
         self.billed[hour] = sum(each["output_tokens"] for each in counts[: len(ADAPTERS)])
@@ -71,11 +72,11 @@ class Fleet:
                 pipe.xadd(STREAM, fields, id=f"{int(now.timestamp()) * 1000 + number}-0")
             await pipe.execute()
 
-    async def record(self, batch: dict[Account, Counts]) -> None:
+    async def record(self, batch: dict[UsageKey, UsageCounts]) -> None:
         self._num_batches += 1
-        await Ledger(self.store).record("gateway", self._num_batches, batch)
+        await UsageLedger(self.store).record("gateway", self._num_batches, batch)
 
-    def _some_counts(self) -> Counts:
+    def _some_counts(self) -> UsageCounts:
         requests = int(self._rng.lognormvariate(3, 2)) + 1
         prompt, output = (int(requests * self._rng.uniform(20, most)) for most in (2000, 500))
         return Counter(requests=requests, prompt_tokens=prompt, output_tokens=output)
@@ -83,7 +84,7 @@ class Fleet:
 
 async def listed(name: str, read: Callable[[PageRequest], Awaitable[Page[Any]]]) -> list[Any]:
     start = time.perf_counter()
-    rows = [row async for row in every(read)]
+    rows = [row async for row in iter_pages(read)]
     print(f"| {name} | {len(rows):,} | {time.perf_counter() - start:.2f} |")
     return rows
 
@@ -96,7 +97,7 @@ async def longest_command_ms(store: database.Database, work: Awaitable[object]) 
 
 async def measure(fleet: Fleet, days: int) -> None:
     store, blobs = fleet.store, fleet.blobs
-    archiver, journal = Archiver(store, blobs), Journal(store, blobs)
+    archiver, journal = Archiver(store, blobs), AuditJournal(store, blobs)
     now = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)
     empty, peak = (await store.info("memory"))["used_memory"], 0
     print("| Day | Redis's peak, MB | With no archive (extrapolated), MB |\n|---|---|---|")
@@ -124,12 +125,12 @@ async def measure(fleet: Fleet, days: int) -> None:
         read = partial(fresh().usage.page, None, start, start + 24 * HOUR)
         await listed(f"Everybody's day, {name}", read)
 
-    backup_ms = await longest_command_ms(store, snapshot(store))
+    backup_ms = await longest_command_ms(store, take_snapshot(store))
     move_ms = await longest_command_ms(store, archiver.archive(now + 2 * HOUR))
     for size in (2000, 20_000):
         tenant, counts = f"busy-{size}", Counter(requests=1, prompt_tokens=1, output_tokens=1)
         await fleet.record(
-            {Account(hour_of(now), tenant, BASE, "a", n): counts for n in range(size)}
+            {UsageKey(hour_of(now), tenant, BASE, "a", n): counts for n in range(size)}
         )
         await listed("One tenant's one hour", partial(fresh().usage.page, tenant, now, None))
 
@@ -143,7 +144,7 @@ async def run(folder: Path, tenants: int, days: int) -> None:
         async with await database.connect(url) as store:
             await store.config_set("appendonly", "no")  # a year's log would only slow the run
             await store.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 10_000)
-            fleet = Fleet(store, Blobs(str(folder / "blobs")), tenants)
+            fleet = Fleet(store, BlobStore(str(folder / "blobs")), tenants)
             await fleet.open()
             await measure(fleet, days)
 

@@ -13,21 +13,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.capacity_search import TUNING_SEED, Setting, Trial, retune, tune
+from benchmarks.capacity_search import TUNING_SEED, Setting, WarmedFleet, retune, tune
 from benchmarks.peers import PEERS
-from lorafleet_cluster.simulation.policy import OURS, Policy
-from lorafleet_cluster.simulation.pool import Pool
-from lorafleet_cluster.simulation.trace import read_lengths
-from lorafleet_cluster.simulation.workload import Workload
+from lorafleet_cluster.simulator.fleet import PoolSpec
+from lorafleet_cluster.simulator.routers import OURS, RoutingPolicy
+from lorafleet_cluster.simulator.workload import SyntheticWorkload, read_lengths
 
 REPLICAS = 16
 WORKLOADS = {
-    "zipf": Workload(),
-    "zipf, bursts": Workload(burstiness=4),
-    "shift": Workload(shift_every=8000),
-    "shift, bursts": Workload(shift_every=8000, burstiness=4),
-    "uniform": Workload(skew=0),
-    "uniform, bursts": Workload(skew=0, burstiness=4),
+    "zipf": SyntheticWorkload(),
+    "zipf, bursts": SyntheticWorkload(burstiness=4),
+    "shift": SyntheticWorkload(shift_every=8000),
+    "shift, bursts": SyntheticWorkload(shift_every=8000, burstiness=4),
+    "uniform": SyntheticWorkload(skew=0),
+    "uniform, bursts": SyntheticWorkload(skew=0, burstiness=4),
 }
 FEWER = ("zipf", "shift, bursts", "uniform")
 CELLS = [(16, name) for name in WORKLOADS] + [(n, name) for n in (8, 32, 64) for name in FEWER]
@@ -45,11 +44,11 @@ class Benchmark:
         self._last: dict[str, tuple[Setting, float]] = {}  # where a peer's next search starts
 
     def ours(self, slots: int, workload: str) -> list[float]:
-        key, pools = f"{slots} {workload}: ours", [Pool(REPLICAS, slots)]
+        key, pools = f"{slots} {workload}: ours", [PoolSpec(REPLICAS, slots)]
         return self._measure(key, workload, pools, lambda: OURS, self._guess(slots, workload))
 
     def peer(self, name: str, slots: int, workload: str) -> list[float]:
-        key, pools, peer = f"{slots} {workload}: {name}", [Pool(REPLICAS, slots)], PEERS[name]
+        key, pools, peer = f"{slots} {workload}: {name}", [PoolSpec(REPLICAS, slots)], PEERS[name]
         guess = self._guess(slots, workload)
         start, ratio = self._last.get(name, (peer.start, 0.8))
         trial = partial(self._trial, workload, pools, TUNING_SEED)
@@ -63,8 +62,8 @@ class Benchmark:
     def rank_classes(self, workload: str) -> tuple[dict[int, int], list[float]]:
         """The split that is best on the tuning seed, and its capacity."""
 
-        def pools(split: dict[int, int]) -> list[Pool]:
-            return [Pool(count, 16 * 64 // rank, rank) for rank, count in split.items()]
+        def pools(split: dict[int, int]) -> list[PoolSpec]:
+            return [PoolSpec(count, 16 * 64 // rank, rank) for rank, count in split.items()]
 
         def tuned(split: dict[int, int]) -> Any:
             trial = partial(self._trial, workload, pools(split), TUNING_SEED, OURS, guess)
@@ -76,20 +75,29 @@ class Benchmark:
         return best, self._measure(key, workload, pools(best), lambda: OURS, tuned(best))
 
     def _guess(self, slots: int, workload: str) -> Any:
-        trial = partial(self._trial, workload, [Pool(REPLICAS, slots)], TUNING_SEED, OURS)
+        trial = partial(self._trial, workload, [PoolSpec(REPLICAS, slots)], TUNING_SEED, OURS)
         rough = 30 * slots**0.55 * (1 if WORKLOADS[workload].skew else 0.7)
         return self._once(f"{slots} {workload}: guess", lambda: trial(rough).capacity())
 
     def _measure(
-        self, key: str, workload: str, pools: list[Pool], policy: Callable[[], Policy], rate: float
+        self,
+        key: str,
+        workload: str,
+        pools: list[PoolSpec],
+        policy: Callable[[], RoutingPolicy],
+        rate: float,
     ) -> list[float]:
         def capacity(seed: int) -> float:
             return self._trial(workload, pools, seed, policy(), rate).capacity()
 
         return [self._once(f"{key}, seed {seed}", partial(capacity, seed)) for seed in self._seeds]
 
-    def _trial(self, name: str, pools: list[Pool], seed: int, policy: Policy, rate: float) -> Trial:
-        return Trial(replace(WORKLOADS[name], lengths=self._lengths), pools, policy, seed, rate)
+    def _trial(
+        self, name: str, pools: list[PoolSpec], seed: int, policy: RoutingPolicy, rate: float
+    ) -> WarmedFleet:
+        return WarmedFleet(
+            replace(WORKLOADS[name], lengths=self._lengths), pools, policy, seed, rate
+        )
 
     def _once(self, key: str, compute: Callable[[], Any]) -> Any:
         if key not in self._known:

@@ -6,26 +6,29 @@ import multiprocessing
 from collections.abc import Callable, Sequence
 
 from benchmarks.peers import Peer
-from lorafleet_cluster.simulation.fleet import Fleet
-from lorafleet_cluster.simulation.hardware import Hardware
-from lorafleet_cluster.simulation.policy import Policy
-from lorafleet_cluster.simulation.pool import Pool
-from lorafleet_cluster.simulation.results import Target
-from lorafleet_cluster.simulation.workload import Workload, at_rate
+from lorafleet_cluster.simulator.fleet import LatencyTarget, PoolSpec, SimulatedFleet
+from lorafleet_cluster.simulator.hardware import HardwareModel
+from lorafleet_cluster.simulator.routers import RoutingPolicy
+from lorafleet_cluster.simulator.workload import SyntheticWorkload, at_rate
 
 WARM_UP, RAMP, MEASURED = 12_000, 1000, 8000  # requests
 TUNING_SEED = 0
-LATE = 1 - Target().share
+LATE = 1 - LatencyTarget().share
 STEP = 1.06  # the widest gap between two rates that is interpolated over
 
 Setting = tuple[float, ...]
 
 
-class Trial:
+class WarmedFleet:
     """A fleet warmed once. Every rate starts from a copy of it, and gets the same requests."""
 
     def __init__(
-        self, workload: Workload, pools: Sequence[Pool], policy: Policy, seed: int, rate: float
+        self,
+        workload: SyntheticWorkload,
+        pools: Sequence[PoolSpec],
+        policy: RoutingPolicy,
+        seed: int,
+        rate: float,
     ) -> None:
         """`rate` is a guess at the capacity. Runs on the tuning seed are half as long."""
         shorter = 2 if seed == TUNING_SEED else 1
@@ -33,7 +36,7 @@ class Trial:
         warm_up = list(itertools.islice(stream, WARM_UP))[-WARM_UP // shorter :]
         self._requests = list(itertools.islice(stream, RAMP + MEASURED // shorter))
         self._guess = rate
-        self._fleet = Fleet(Hardware(), pools, policy)
+        self._fleet = SimulatedFleet(HardwareModel(), pools, policy)
         self._fleet.run(at_rate(warm_up, 0.9 * rate))
 
     def late(self, rate: float) -> float:
@@ -72,7 +75,7 @@ class Trial:
 
 
 def retune(
-    peer: Peer, setting: Setting, rate: float, trial: Callable[[Policy, float], Trial]
+    peer: Peer, setting: Setting, rate: float, trial: Callable[[RoutingPolicy, float], WarmedFleet]
 ) -> tuple[Setting, float]:
     """Search again from each of the peer's other starts that does better than `setting`."""
     for start in peer.restarts:
@@ -83,7 +86,7 @@ def retune(
 
 
 def tune(
-    peer: Peer, setting: Setting, rate: float, trial: Callable[[Policy, float], Trial]
+    peer: Peer, setting: Setting, rate: float, trial: Callable[[RoutingPolicy, float], WarmedFleet]
 ) -> tuple[Setting, float]:
     """Climb the grid, one knob at a time, to the fewest late requests at about the capacity."""
     best = trial(peer.policy(setting), rate)

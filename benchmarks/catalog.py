@@ -15,12 +15,12 @@ from pathlib import Path
 
 from lorafleet_cluster.local.redis_server import find_redis, running_redis
 from lorafleet_store import database
-from lorafleet_store.catalog import Catalog
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.versions import StagedVersion, Versions
+from lorafleet_store.database import PageRequest
 from lorafleet_store.names import Reference
-from lorafleet_store.paging import PageRequest
 from lorafleet_store.records import Content, Origin
-from lorafleet_store.tenants import Tenant, Tenants
-from lorafleet_store.versions import Staged, Versions
+from lorafleet_store.tenants.tenants import Tenant, Tenants
 
 ROUNDS, PAGE = 1000, 50
 
@@ -50,7 +50,7 @@ async def fill(store: database.Database, size: Size) -> None:
         await Tenants(store).create(Tenant(name=f"t{number:05}"), "benchmark")
     for number, (tenant, name) in enumerate(size.names()):
         content = Content(tenant=tenant, base="b", digest=f"{number:064x}", size_bytes=1, rank=16)
-        staged = Staged(content, Origin(files={}, intake_version=1), blobs={})
+        staged = StagedVersion(content, Origin(files={}, intake_version=1), blobs={})
         await Versions(store).add(name, staged, "benchmark")
 
 

@@ -17,10 +17,9 @@ from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, WORK, Assets
 from benchmarks.speed.report import table
 from lorafleet.errors import LorafleetError
-from lorafleet_cluster.bench.answers import Answer
-from lorafleet_cluster.bench.client import Target
-from lorafleet_cluster.bench.figures import spread
-from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_cluster.bench.client import BenchClient, TimedCompletion
+from lorafleet_cluster.bench.metrics import spread
+from lorafleet_cluster.bench.workloads import BenchRequest
 from lorafleet_cluster.config import DEFAULT_MODEL
 
 NUM_COLD = 8  # adapters, which take turns in the one place that the streams leave in memory
@@ -28,13 +27,13 @@ LOADED, CACHED, UNCACHED = "Loaded", "On disk, in the page cache", "On disk alon
 
 
 @dataclass(frozen=True)
-class Trial:
+class LoadTiming:
     first_token_s: float
     usual_gap_s: float  # in the other streams
     longest_gap_s: float  # of theirs, from the request to its first token
 
     @classmethod
-    def of(cls, probe: Answer, streams: list[Answer]) -> "Trial":
+    def of(cls, probe: TimedCompletion, streams: list[TimedCompletion]) -> "LoadTiming":
         start, end = probe.sent, probe.times[0]
         if any(stream.times[0] > start or stream.times[-1] < end for stream in streams):
             raise LorafleetError("The other streams did not span the load. Raise --stream-tokens.")
@@ -52,22 +51,22 @@ def drop_from_page_cache(folder: Path) -> None:
 
 
 async def measure(
-    target: Target, token_ids: range, cache: Path, length: int, flags: argparse.Namespace
-) -> dict[str, list[Trial]]:
-    def ask(adapter: int, prompt_tokens: int, new_tokens: int) -> Ask:
-        return Ask(adapter, rng.choices(token_ids, k=prompt_tokens), new_tokens)
+    target: BenchClient, token_ids: range, cache: Path, length: int, flags: argparse.Namespace
+) -> dict[str, list[LoadTiming]]:
+    def ask(adapter: int, prompt_tokens: int, new_tokens: int) -> BenchRequest:
+        return BenchRequest(adapter, rng.choices(token_ids, k=prompt_tokens), new_tokens)
 
-    async def stream() -> list[Answer]:
+    async def stream() -> list[TimedCompletion]:
         asks = [ask(NUM_COLD + n, 4, flags.stream_tokens) for n in range(flags.streams)]
         return await target.run(asks, flags.streams)
 
-    async def trial(adapter: int, tier: str) -> Trial:
+    async def trial(adapter: int, tier: str) -> LoadTiming:
         streaming = asyncio.create_task(stream())
         await asyncio.sleep(lead_s * rng.uniform(1, 1.2))  # at any point of a step
         (probe,) = await target.run([ask(adapter, length, 1)], 1)
         if probe.tier != tier:
             raise LorafleetError(f"An adapter was found in the tier {probe.tier}, not {tier}.")
-        return Trial.of(probe, await streaming)
+        return LoadTiming.of(probe, await streaming)
 
     rng, trials, turns = random.Random(0), defaultdict(list), cycle(range(NUM_COLD))
     await target.run([ask(n, 4, 1) for n in range(NUM_COLD)], 1)  # brings them to the disk
@@ -90,7 +89,7 @@ def read_into_page_cache(folder: Path) -> None:
         path.read_bytes()
 
 
-def report(trials: dict[str, list[Trial]]) -> str:
+def report(trials: dict[str, list[LoadTiming]]) -> str:
     rows, loaded_s = [], median(trial.first_token_s for trial in trials[LOADED])
     for case in (LOADED, CACHED, UNCACHED):
         firsts = [trial.first_token_s for trial in trials[case]]

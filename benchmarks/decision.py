@@ -6,24 +6,23 @@ Run it from the repository's root: .venv/bin/python -m benchmarks.decision
 import random
 import time
 
-from lorafleet_cluster.percentile import percentile
-from lorafleet_cluster.scheduling.job import Job
-from lorafleet_cluster.scheduling.prefixes import hash_prefixes
-from lorafleet_cluster.scheduling.scheduler import Scheduler
-from lorafleet_cluster.scheduling.view import PoolView
-from lorafleet_store.placement import Report, Status, Tier
-from lorafleet_store.work import Limits, Work
+from lorafleet_cluster.bench.metrics import percentile
+from lorafleet_cluster.scheduling.routing import hash_prefixes
+from lorafleet_cluster.scheduling.scheduler import GatewayScheduler
+from lorafleet_cluster.scheduling.view import PoolView, ScheduledRequest
+from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad
+from lorafleet_store.fleet.placement import ReplicaReport, ReplicaStats, Tier
 
-LIMITS = Limits(slots=32, requests=256, kv_tokens=400_000)
+LIMITS = ReplicaLimits(slots=32, requests=256, kv_tokens=400_000)
 DECISIONS, PROMPT_TOKENS = 2000, 1024
 
 
-def report(rng: random.Random, digests: list[str], num_held: int) -> Report:
+def report(rng: random.Random, digests: list[str], num_held: int) -> ReplicaReport:
     held = rng.sample(digests, num_held)
     running = dict.fromkeys(held[: rng.randint(16, LIMITS.slots)], 2)
     tiers = dict.fromkeys(held, Tier.DISK) | dict.fromkeys(running, Tier.SLOT)
-    work = Work(2 * len(running), 2500 * len(running), rng.randrange(4000), running)
-    return Report(Status(LIMITS, {"another": work}), tiers)
+    work = ReplicaLoad(2 * len(running), 2500 * len(running), rng.randrange(4000), running)
+    return ReplicaReport(ReplicaStats(LIMITS, {"another": work}), tiers)
 
 
 def microseconds(num_replicas: int, num_adapters: int) -> list[float]:
@@ -31,14 +30,14 @@ def microseconds(num_replicas: int, num_adapters: int) -> list[float]:
     rng = random.Random(0)
     digests = [rng.randbytes(32).hex() for _ in range(num_adapters)]
     num_held = min(num_adapters, max(64, 2 * num_adapters // num_replicas))
-    scheduler = Scheduler("gateway", [PoolView("pool", 64)], lambda job, replica: None)
+    scheduler = GatewayScheduler("gateway", [PoolView("pool", 64)], lambda job, replica: None)
     reports = {f"r{number}": report(rng, digests, num_held) for number in range(num_replicas)}
     scheduler.observe({"pool": reports})
     times = []
     for number in range(DECISIONS):
         digest = rng.choice(digests) if number % 2 else rng.randbytes(32).hex()
         prefixes = hash_prefixes("tenant", digest, tuple(range(number, number + PROMPT_TOKENS)))
-        job = Job(
+        job = ScheduledRequest(
             digest,
             PROMPT_TOKENS,
             tenant="tenant",

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorafleet_store.keys import new_key
+from lorafleet_store.tenants.api_keys import new_key
 
 LORAFLEET = (str(Path(sys.executable).with_name("lorafleet")),)
 

@@ -15,36 +15,39 @@ from typing import Any
 
 import psutil
 
-from benchmarks import tiny
+from benchmarks import tiny_model
 from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, Assets
 from benchmarks.speed.report import table
 from benchmarks.speed.server import Server
-from lorafleet_cluster.bench.client import Target
-from lorafleet_cluster.bench.figures import Figures, spread
-from lorafleet_cluster.bench.workloads import Ask
-from lorafleet_cluster.config import validate
-from lorafleet_cluster.local.machine import share_cores
-from lorafleet_cluster.percentile import percentile
-from lorafleet_deployments.engines.contract import Engine, Request
-from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_cluster.bench.client import BenchClient
+from lorafleet_cluster.bench.metrics import RunMetrics, percentile, spread
+from lorafleet_cluster.bench.workloads import BenchRequest
+from lorafleet_cluster.config import validate_config
+from lorafleet_cluster.local.fleet import share_cores
+from lorafleet_deployments.engines.registry import ENGINES
+from lorafleet_deployments.protocol import Engine, EngineRequest
 from lorafleet_store.names import DEFAULT_TENANT
 
 PROMPT_TOKENS, NEW_TOKENS, STREAMS = 16, 512, (1, 8, 32)
 PAUSE_S = 0.01  # so that a request's aftermath is not in the next one's way
 
 
-def ask(rng: random.Random, adapter: int, new_tokens: int) -> Ask:
-    return Ask(adapter, rng.choices(range(tiny.VOCAB_SIZE), k=PROMPT_TOKENS), new_tokens)
+def ask(rng: random.Random, adapter: int, new_tokens: int) -> BenchRequest:
+    return BenchRequest(
+        adapter, rng.choices(range(tiny_model.VOCAB_SIZE), k=PROMPT_TOKENS), new_tokens
+    )
 
 
-async def first_tokens(engine: Engine[Any], adapter: Path, target: Target, count: int) -> str:
+async def first_tokens(engine: Engine[Any], adapter: Path, target: BenchClient, count: int) -> str:
     """One request at a time, to the same engine with and without the fleet, in turn."""
     await engine.load("a", await engine.prepare("a", adapter / WEIGHTS))
     rng, alone, through = random.Random(0), [], []
     for number in range(count):
         each = ask(rng, 0, 1)
-        request = Request(str(number), DEFAULT_TENANT, "a", tuple(each.prompt), each.new_tokens)
+        request = EngineRequest(
+            str(number), DEFAULT_TENANT, "a", tuple(each.prompt), each.new_tokens
+        )
         start = time.perf_counter()
         async for _ in engine.generate(request):
             alone.append(1000 * (time.perf_counter() - start))
@@ -74,7 +77,7 @@ async def streaming(server: Server, runs: int) -> str:
             before = cpu_s()
             answers = await server.target.run(asks, streams)
             spent = cpu_s() - before
-            rates.append(Figures.of(answers).tokens_per_s)
+            rates.append(RunMetrics.of(answers).tokens_per_s)
             tokens.append(sum(answer.num_tokens for answer in answers) / spent)
             chunks.append(sum(len(answer.times) for answer in answers) / spent)
         rows.append([str(streams), spread(rates), spread(tokens), spread(chunks)])
@@ -93,9 +96,9 @@ def main() -> None:
     parser.add_argument("--pool", type=json.loads, default={}, help="the pool's settings, as JSON")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        assets = Assets(str(tiny.make_model(Path(scratch, "tiny"))), Path(scratch))
+        assets = Assets(str(tiny_model.make_model(Path(scratch, "tiny"))), Path(scratch))
         adapters = assets.adapters(FULL, max(STREAMS))
-        config = validate({"bases": [{"model": str(assets.model), "pools": [flags.pool]}]})
+        config = validate_config({"bases": [{"model": str(assets.model), "pools": [flags.pool]}]})
         (pool,) = share_cores(config).pools
         settings = pool.engine_settings(assets.model, pool.context_for(assets.base))
         with ours.lorafleet(assets, adapters, flags.pool) as (server, _):

@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 import lorafleet
 from benchmarks.fleet import Fleet, serving
 from lorafleet_cluster.config import DEFAULT_MODEL
-from lorafleet_store.base_files import locate
-from lorafleet_store.formats.safetensors_io import Safetensors
+from lorafleet_deployments.models.files import locate_model
+from lorafleet_store.tensors.safetensors_io import SafetensorsFile
 
 SIZE_BYTES = 10**9
 QUIET_S = 10
@@ -34,7 +34,7 @@ CASES: list[tuple[str, torch.dtype, Any, str]] = [
 
 def make_factors(dtype: torch.dtype) -> tuple[int, dict[str, torch.Tensor]]:
     """At the rank that brings the base's linear layers to the size."""
-    base = Safetensors(locate(DEFAULT_MODEL)[0] / "model.safetensors")
+    base = SafetensorsFile(locate_model(DEFAULT_MODEL)[0] / "model.safetensors")
     shapes = {key: shape for key, shape in base.shapes.items() if key.endswith("_proj.weight")}
     rank = SIZE_BYTES // (dtype.itemsize * sum(map(sum, shapes.values())))
     tensors = {}

@@ -4,17 +4,17 @@ from unittest import mock
 
 from lorafleet.cli import main
 from lorafleet_cluster.local import ray_cluster
-from lorafleet_cluster.local.loopback import bind_to_loopback
+from lorafleet_cluster.local.ray_cluster import bind_to_loopback
 
 
 def set_up_worker() -> None:
     bind_to_loopback()
-    from lorafleet_cluster.simulation.clock import Clock
-    from lorafleet_cluster.simulation.policy import Gateway, LeastLoaded
+    from lorafleet_cluster.simulator.clock import Clock
+    from lorafleet_cluster.simulator.routers import LeastLoaded, SimulatedGateway
 
     mock.patch(
-        "lorafleet_cluster.gateway.dispatch.dispatcher.Scheduler",
-        lambda name, pools, send: LeastLoaded(Gateway(name, pools, send, Clock())),
+        "lorafleet_cluster.gateway.routing.dispatcher.Scheduler",
+        lambda name, pools, send: LeastLoaded(SimulatedGateway(name, pools, send, Clock())),
     ).start()
 
 

@@ -18,26 +18,26 @@ from pathlib import Path
 import numpy as np
 
 from lorafleet_cluster.config import DEFAULT_MODEL
-from lorafleet_cluster.telemetry import NO_TELEMETRY
-from lorafleet_deployments.engines.contract import EngineSettings, Request
+from lorafleet_cluster.environment import NO_TELEMETRY
+from lorafleet_deployments.engines.vllm.adapters import LoadThrottle
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
-from lorafleet_deployments.engines.vllm.pacing import Pacer
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_store import base_files
-from lorafleet_store.base_model import linear_modules
-from lorafleet_store.formats import canonical
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.models import files
+from lorafleet_deployments.models.describe import linear_modules
+from lorafleet_deployments.protocol import EngineRequest, EngineSettings
+from lorafleet_store.tensors import canonical
+from lorafleet_store.tensors.canonical import ModuleUpdate
 
 NUM_STREAMS, NUM_LOADS, RANK, QUIET_STEPS, CONTEXT_LENGTH = 4, 16, 16, 12, 2048
 PROMPT = tuple(range(100, 132))
 RUNNING = "running"
 
 
-class Unpaced(Pacer):
+class Unpaced(LoadThrottle):
     """Every load goes to vLLM as soon as it is asked for."""
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def acquire(self) -> AsyncIterator[None]:
         yield
 
 
@@ -53,19 +53,19 @@ class Burst:
 def write_adapter(model: Path, file: Path) -> None:
     random = np.random.default_rng(0)
     updates = {
-        path: Update(
+        path: ModuleUpdate(
             a=random.normal(0, 0.01, (RANK, module.shape[1])).astype(np.float32),
             b=random.normal(0, 0.01, (module.shape[0], RANK)).astype(np.float32),
         )
         for path, module in linear_modules(model).items()
     }
-    header = canonical.Header(tenant="default", base_fingerprint="")
-    canonical.write(header, updates.items(), file)
+    header = canonical.CanonicalHeader(tenant="default", base_fingerprint="")
+    canonical.write_canonical(header, updates.items(), file)
 
 
 async def measure(engine: VllmEngine, folders: dict[str, Path]) -> Burst:
     async def decode(times: list[float]) -> None:
-        request = Request("stream", "default", RUNNING, PROMPT, CONTEXT_LENGTH - len(PROMPT))
+        request = EngineRequest("stream", "default", RUNNING, PROMPT, CONTEXT_LENGTH - len(PROMPT))
         async with aclosing(engine.generate(request)) as outputs:
             async for output in outputs:
                 times += [time.perf_counter()] * len(output.tokens)
@@ -118,10 +118,10 @@ async def compare(settings: EngineSettings, file: Path, num_runs: int) -> dict[s
         await engine.load(RUNNING, await engine.prepare(RUNNING, file))
         folders = {f"a{n}": await engine.prepare(f"a{n}", file) for n in range(NUM_LOADS)}
         await measure(engine, folders)  # warms up
-        pacers = {"Unpaced": Unpaced(lambda: True), "Paced": engine._pacer}
+        pacers = {"Unpaced": Unpaced(lambda: True), "Paced": engine._load_throttle}
         bursts: dict[str, list[Burst]] = {label: [] for label in pacers}
         for _, label in itertools.product(range(num_runs), pacers):
-            engine._pacer = pacers[label]
+            engine._load_throttle = pacers[label]
             bursts[label].append(await measure(engine, folders))
         return bursts
     finally:
@@ -139,7 +139,7 @@ def main() -> None:
         os.environ["LORAFLEET_VLLM_CPU"] = "1"  # the tests' platform plugin
 
     settings = EngineSettings(
-        model=base_files.locate(arguments.model)[0],
+        model=files.locate_model(arguments.model)[0],
         device=arguments.device,
         dtype=HARDWARE[arguments.device].dtypes[0],
         slots=NUM_LOADS + 1,

@@ -11,11 +11,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from lorafleet_cluster.scheduling.job import Job
-from lorafleet_cluster.scheduling.routing import by_lot
-from lorafleet_cluster.scheduling.view import ReplicaView, stable_hash
-from lorafleet_cluster.simulation.policy import Gateway, LeastLoaded, Policy
-from lorafleet_store.placement import Tier
+from lorafleet_cluster.scheduling.routing import rendezvous_order
+from lorafleet_cluster.scheduling.view import ReplicaView, ScheduledRequest, stable_hash
+from lorafleet_cluster.simulator.routers import LeastLoaded, RoutingPolicy, SimulatedGateway
+from lorafleet_store.fleet.placement import Tier
 
 HOST_ENTRIES = 128  # about as many adapters as a replica's memory holds
 
@@ -26,12 +25,14 @@ class Ray(LeastLoaded):
     Its cache is as large as the slots. With `has_host`, which Ray lacks, memory counts too.
     """
 
-    def __init__(self, gateway: Gateway, has_host: bool, max_ongoing: float) -> None:
+    def __init__(self, gateway: SimulatedGateway, has_host: bool, max_ongoing: float) -> None:
         super().__init__(gateway)
         self._held = (Tier.SLOT, Tier.HOST) if has_host else (Tier.SLOT,)
         self._max_ongoing = max_ongoing
 
-    def submit(self, job: Job, attempt: int = 0, deadline: float | None = None) -> None:
+    def submit(
+        self, job: ScheduledRequest, attempt: int = 0, deadline: float | None = None
+    ) -> None:
         clock, replicas = self.gateway.clock, self.candidates(job)
         deadline = deadline or clock.now + self.rng.uniform(1, 2)
         digest = job.digest or ""
@@ -57,13 +58,15 @@ class LlmD(LeastLoaded):
     The released adapter scorer knows only what is in flight. The residency scorer is a proposal.
     """
 
-    def __init__(self, gateway: Gateway, knows_tiers: bool, queue: float, kv: float) -> None:
+    def __init__(
+        self, gateway: SimulatedGateway, knows_tiers: bool, queue: float, kv: float
+    ) -> None:
         super().__init__(gateway)
         self._adapter_score = self._residency if knows_tiers else self._released
         self._queue_weight, self._kv_weight = queue, kv  # the adapter's is 1
         self._unanswered: Counter[str] = Counter()  # by replica
 
-    def score(self, job: Job, replicas: list[ReplicaView]) -> list[float]:
+    def score(self, job: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
         queues = []
         for replica in replicas:
             reported = replica.report.status.counters
@@ -77,11 +80,11 @@ class LlmD(LeastLoaded):
             for replica, queue in zip(replicas, queues, strict=True)
         ]
 
-    def send(self, job: Job, replica: ReplicaView) -> None:
+    def send(self, job: ScheduledRequest, replica: ReplicaView) -> None:
         super().send(job, replica)
         self._unanswered[replica.id] += 1
 
-    def advance(self, job: Job, num_tokens: int) -> None:
+    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
         self._unanswered[self.sent[job].id] -= not job.output_tokens
         super().advance(job, num_tokens)
 
@@ -122,7 +125,7 @@ class Placement:
 
     def assigned(self, digest: str, replicas: list[ReplicaView], now: float) -> list[str]:
         if digest not in self._orders:
-            order = [replica.id for replica in by_lot(digest, replicas)]
+            order = [replica.id for replica in rendezvous_order(digest, replicas)]
             full = len(self._orders) // len(order) + 1
             order.sort(key=lambda replica: self._homes[replica] >= full)
             self._homes[order[0]] += 1
@@ -154,28 +157,28 @@ class Placement:
 class Dynamo(LeastLoaded):
     """Among an adapter's assigned replicas, the least prefill and decode work."""
 
-    def __init__(self, gateway: Gateway, placement: Placement, prefill: float) -> None:
+    def __init__(self, gateway: SimulatedGateway, placement: Placement, prefill: float) -> None:
         super().__init__(gateway)
         self._placement, self._prefill_weight = placement, prefill
 
-    def candidates(self, job: Job) -> list[ReplicaView]:
+    def candidates(self, job: ScheduledRequest) -> list[ReplicaView]:
         [pool] = self.gateway.pools
         assigned = self._placement.assigned(job.digest or "", pool.serving, self.gateway.clock.now)
         return [pool.replicas[name] for name in assigned]
 
-    def score(self, job: Job, replicas: list[ReplicaView]) -> list[float]:
+    def score(self, job: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
         return [-self._prefill_weight * r.prefill_tokens - r.kv_tokens for r in replicas]
 
 
 class BoundedLoads(LeastLoaded):
     """Consistent hashing: the first replica round the ring that is not too far above the mean."""
 
-    def __init__(self, gateway: Gateway, factor: float) -> None:
+    def __init__(self, gateway: SimulatedGateway, factor: float) -> None:
         super().__init__(gateway)
         self._factor = factor
         self._ring: list[tuple[int, int]] = []
 
-    def candidates(self, job: Job) -> list[ReplicaView]:
+    def candidates(self, job: ScheduledRequest) -> list[ReplicaView]:
         replicas = super().candidates(job)
         self._ring = self._ring or sorted(
             (stable_hash(f"{replica.id} {point}"), number)
@@ -193,22 +196,24 @@ class BoundedLoads(LeastLoaded):
 class Peer:
     """A router for any setting, the values to try for each of its knobs, and where to start."""
 
-    router: Callable[..., Callable[[Gateway], LeastLoaded]]
+    router: Callable[..., Callable[[SimulatedGateway], LeastLoaded]]
     grid: Sequence[Sequence[float]] = ()
     start: tuple[float, ...] = ()
     restarts: Sequence[tuple[float, ...]] = ()  # in case the search is stuck on a plateau
 
-    def policy(self, setting: Sequence[float]) -> Policy:
-        return Policy(self.router(*setting), has_plain_replicas=True)
+    def policy(self, setting: Sequence[float]) -> RoutingPolicy:
+        return RoutingPolicy(self.router(*setting), has_plain_replicas=True)
 
 
 def _with(
     router: Callable[..., LeastLoaded], *fixed: bool
-) -> Callable[..., Callable[[Gateway], LeastLoaded]]:
+) -> Callable[..., Callable[[SimulatedGateway], LeastLoaded]]:
     return lambda *setting: lambda gateway: router(gateway, *fixed, *setting)
 
 
-def _dynamo(budget: float, window_s: float, prefill: float) -> Callable[[Gateway], LeastLoaded]:
+def _dynamo(
+    budget: float, window_s: float, prefill: float
+) -> Callable[[SimulatedGateway], LeastLoaded]:
     return functools.partial(Dynamo, placement=Placement(budget, window_s), prefill=prefill)
 
 

@@ -16,12 +16,12 @@ from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 import lorafleet
-from benchmarks import tiny
+from benchmarks import tiny_model
 from benchmarks.fleet import Fleet, serving
-from benchmarks.gauges import Gauges, Sample
+from benchmarks.resource_usage import ResourceUsage, Sample
 from lorafleet_store import database
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.catalog import Catalog
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.catalog.reads import Catalog
 
 NUM_TENANTS, NUM_CALLERS, NUM_SAMPLES = 20, 32, 20
 PLATEAU = slice(4, 7)  # of the samples. By then the caches are full
@@ -29,7 +29,11 @@ END = slice(-3, None)
 TOLERANCE = 0.05
 # Less is no growth either. Ray logs its own state each minute, whatever the load.
 FLOORS = {"MiB of memory": 2, "open files": 2, "MiB of disk": 1, "keys": 0}
-POOL = {"slots": 32, "host_cache": 64 * tiny.ADAPTER_BYTES, "disk_cache": 128 * tiny.ADAPTER_BYTES}
+POOL = {
+    "slots": 32,
+    "host_cache": 64 * tiny_model.ADAPTER_BYTES,
+    "disk_cache": 128 * tiny_model.ADAPTER_BYTES,
+}
 
 
 async def add_tenants(fleet: Fleet, stack: AsyncExitStack) -> list[lorafleet.AsyncClient]:
@@ -46,16 +50,16 @@ async def add_tenants(fleet: Fleet, stack: AsyncExitStack) -> list[lorafleet.Asy
 
 
 async def add_adapters(count: int, redis_url: str, data_dir: Path) -> None:
-    blobs, file = Blobs(str(data_dir / "blobs")), data_dir.with_name("canonical")
+    blobs, file = BlobStore(str(data_dir / "blobs")), data_dir.with_name("canonical")
     async with await database.connect(redis_url) as store:
         base = await Catalog(store).base("tiny")
         assert base
         for n in range(count):
-            await tiny.add_adapter(store, blobs, base, f"t{n % NUM_TENANTS}", f"a{n}", file)
+            await tiny_model.add_adapter(store, blobs, base, f"t{n % NUM_TENANTS}", f"a{n}", file)
 
 
 async def ask(model: lorafleet.AsyncModel, rng: random.Random) -> str:
-    prompt, draw = rng.choices(range(tiny.VOCAB_SIZE), k=rng.randint(4, 24)), rng.random()
+    prompt, draw = rng.choices(range(tiny_model.VOCAB_SIZE), k=rng.randint(4, 24)), rng.random()
     if draw < 0.45:
         await model.complete(prompt, max_tokens=4, ignore_eos=True)
         return "whole"
@@ -84,7 +88,7 @@ async def ask_all(models: list[lorafleet.AsyncModel], rng: random.Random) -> Cou
 
 
 async def soak(fleet: Fleet, data_dir: Path, requests: int, adapters: int) -> list[Sample]:
-    gauges, rng = Gauges(fleet.pid, data_dir), random.Random(0)
+    gauges, rng = ResourceUsage(fleet.pid, data_dir), random.Random(0)
     samples, outcomes = [], Counter[str]()
     async with AsyncExitStack() as stack:
         clients = await add_tenants(fleet, stack)
@@ -129,7 +133,7 @@ def main() -> None:
     parser.add_argument("--adapters", type=int, default=1000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        model = tiny.make_model(Path(scratch, "tiny"))
+        model = tiny_model.make_model(Path(scratch, "tiny"))
         config, data_dir = Path(scratch, "fleet.yaml"), Path(scratch, "data")
         pool = POOL | {"cpus": 1}  # the gateway and the callers need the other
         config.write_text(json.dumps({"bases": [{"model": str(model), "pools": [pool]}]}))

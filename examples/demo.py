@@ -17,7 +17,7 @@ from contextlib import closing
 from pathlib import Path
 
 import lorafleet
-from lorafleet.cli.terminal import say
+from lorafleet.cli.output import echo
 from lorafleet.local import key_file
 
 HOST = "127.0.0.1"
@@ -83,28 +83,28 @@ def push_examples(client: lorafleet.Client) -> list[str]:
         try:
             version = client.model(folder.name).push(folder)
         except lorafleet.InvalidRequestError as error:  # as when --model names another base
-            say(f"Could not push {folder.name}: {error}")
+            echo(f"Could not push {folder.name}: {error}")
             continue
         outcome = "was already there" if before.get(folder.name) == version.digest else "is pushed"
-        say(f"{version.name}@{version.number} {outcome}.")
+        echo(f"{version.name}@{version.number} {outcome}.")
         names.append(version.name)
     return names
 
 
 def show_answers(client: lorafleet.Client, names: list[str]) -> None:
-    say(f'\nAsking each "{PROMPT}"')
+    echo(f'\nAsking each "{PROMPT}"')
     for name in names:
-        say(f"\n{name}:\n    ", end="")
+        echo(f"\n{name}:\n    ", end="")
         for part in client.model(name).stream_chat(PROMPT, temperature=0, max_tokens=60):
-            say(part.text.replace("\n", "\n    "), end="")
-        say(" ..." if part.finish_reason == "length" else "")
+            echo(part.text.replace("\n", "\n    "), end="")
+        echo(" ..." if part.finish_reason == "length" else "")
 
 
 def show_calls(name: str, address: str, http_port: int, shell_key: str) -> None:
     question = "Tell me about the sea."
     message = {"role": "user", "content": question}
     body = json.dumps({"model": name, "messages": [message], "temperature": 0, "max_tokens": 60})
-    say(f"""
+    echo(f"""
 Try it from another terminal, with the SDK:
 
 LORAFLEET_API_KEY="{shell_key}" {shlex.quote(sys.executable)} -c '
@@ -151,7 +151,7 @@ def main() -> int:
         status = fleet.process.wait()
     except lorafleet.LorafleetError as error:
         if not fleet.told_to_stop:
-            say(f"Error: {error}", file=sys.stderr)
+            echo(f"Error: {error}", file=sys.stderr)
         status = 1
     finally:
         fleet.process.terminate()

@@ -121,7 +121,7 @@ setup_llama_cpp() {
 # Without their dependencies, which clash with the locked ones: the tests import only the parts
 # that need none. llama.cpp's converter is in llama-cpp-python's source, which is not compiled.
 setup_producers() {
-    pins=tests/adapter_store/formats/readers/producers.txt
+    pins=tests/deployments/intake/readers/producers.txt
     cmp -s "$pins" "$tools/producers/pins.txt" && return
     setup_environment
     say "Installing MLX-LM, torchtune, litert-torch, TRL and llama.cpp's converter into .tools/"

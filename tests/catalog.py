@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from lorafleet.errors import AlreadyExistsError
-from lorafleet_store.catalog import Catalog
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.names import Reference
 from lorafleet_store.records import Content, Origin
-from lorafleet_store.tenants import Tenant, Tenants
-from lorafleet_store.versions import Staged, Versions
+from lorafleet_store.tenants.tenants import Tenant, Tenants
 
 ACTOR = "default/admin"
 A = Reference("a")
@@ -20,7 +20,7 @@ async def add_tenant(store, name, **settings):
 
 def staged(digest, blobs=None, **fields):
     plain = {"tenant": "t", "base": "b", "digest": digest, "size_bytes": 1, "rank": 1}
-    return Staged(Content(**plain | fields), Origin(files={}, intake_version=1), blobs or {})
+    return StagedVersion(Content(**plain | fields), Origin(files={}, intake_version=1), blobs or {})
 
 
 async def add_version(store, name, digest, promote=True, **fields):

@@ -6,7 +6,7 @@ import pytest
 
 from lorafleet.errors import LorafleetError
 from lorafleet_cluster.config import DEFAULT_MODEL
-from lorafleet_store.base_files import locate
+from lorafleet_deployments.models.files import locate_model
 
 GPT2 = "openai-community/gpt2"
 # The default model's layers, which the example adapters must fit.
@@ -23,7 +23,7 @@ LAYERS = {
 def published_default():
     """Its folder, or None if the hub withholds it. Any other failure to download is an error."""
     try:
-        return locate(DEFAULT_MODEL)[0]
+        return locate_model(DEFAULT_MODEL)[0]
     except LorafleetError as error:
         if _http_status(error) not in (403, 404):
             raise
@@ -43,7 +43,7 @@ def _make_stand_in(folder):
 
     from tests.models import CHAT_TEMPLATE, make_base
 
-    tokenizer = AutoTokenizer.from_pretrained(locate(GPT2)[0], chat_template=CHAT_TEMPLATE)
+    tokenizer = AutoTokenizer.from_pretrained(locate_model(GPT2)[0], chat_template=CHAT_TEMPLATE)
     vocabulary = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     make_base(folder, initializer_range=0.02, **LAYERS, **vocabulary)
     tokenizer.save_pretrained(folder)

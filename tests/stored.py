@@ -3,27 +3,26 @@
 import hashlib
 from pathlib import Path
 
-from lorafleet_store import custody
-from lorafleet_store.blobs import Blobs, tenant_area
-from lorafleet_store.collector import Collector
-from lorafleet_store.garbage import Garbage
-from lorafleet_store.tenants import Tenants
-from lorafleet_store.versions import Versions
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.garbage_collection import BlobLeases, GarbageCollector
+from lorafleet_store.blobs.store import BlobStore, tenant_area
+from lorafleet_store.catalog.versions import Versions
+from lorafleet_store.tenants.tenants import Tenants
 from tests.catalog import ACTOR, add_tenant, staged
 
 
 class World:
     def __init__(self, store, folder):
         self.store, self.folder, self.root = store, folder, folder / "blobs"
-        self.garbage, self.blobs = Garbage(store), Blobs(str(self.root))
-        self.collector = Collector(store, self.blobs)
+        self.blob_leases, self.blobs = BlobLeases(store), BlobStore(str(self.root))
+        self.collector = GarbageCollector(store, self.blobs)
 
     @classmethod
     async def new(cls, store, folder):
         world = cls(store, folder)
         await add_tenant(store, "t")
-        await custody.confirm(store, world.blobs)
-        await world.garbage.renew()
+        await ownership.confirm_ownership(store, world.blobs)
+        await world.blob_leases.renew()
         return world
 
     async def put(self, area, text):
@@ -32,7 +31,7 @@ class World:
 
     async def stage(self, *texts):
         sizes = {hashlib.sha256(text.encode()).hexdigest(): len(text) for text in texts}
-        await self.garbage.reserve("t", sizes)
+        await self.blob_leases.reserve("t", sizes)
         for text in texts:
             await self.put(tenant_area("t"), text)
         return staged(next(iter(sizes)), sizes)
@@ -47,12 +46,12 @@ class World:
         for deadlines in ("lorafleet:garbage", "lorafleet:collecting"):
             for blob in await self.store.zrange(deadlines, 0, -1):
                 await self.store.zincrby(deadlines, -seconds, blob)
-        await Garbage(self.store).renew()
+        await BlobLeases(self.store).renew()
         await self.store.incrbyfloat("lorafleet:renewing", -seconds)
 
     async def left_after(self, seconds):
         await self.pass_time(seconds)
-        await self.garbage.renew()
+        await self.blob_leases.renew()
         await self.collector.collect()
         return self.left()
 
@@ -64,4 +63,4 @@ class World:
         return self.root / tenant_area("t") / digest
 
     async def stored_bytes(self):
-        return (await Tenants(self.store).holdings(["t"]))[0].stored_bytes
+        return (await Tenants(self.store).storage_usage(["t"]))[0].stored_bytes

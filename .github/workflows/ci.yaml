@@ -50,4 +50,4 @@ jobs:
         run: |
           docker run --rm --network none --read-only --cap-drop ALL --tmpfs /tmp \
             --tmpfs /home/lorafleet:uid=10001 --env TORCH_DEVICE_BACKEND_AUTOLOAD=0 \
-            --entrypoint python lorafleet -c 'import lorafleet_cluster.app'
+            --entrypoint python lorafleet -c 'import lorafleet_cluster.serve.app'

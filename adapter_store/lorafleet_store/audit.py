@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
-from lorafleet_store.database import Database, key
+from lorafleet_store.database import Database, redis_key
 
-STREAM, CURSORS = key("audit"), key("audit", "cursors")
+STREAM, CURSORS = redis_key("audit"), redis_key("audit", "cursors")
 START = "0-0"  # before any event
 
-Entry = tuple[str, dict[str, str]]  # a position and an event's fields, as the stream has them
+StreamEntry = tuple[str, dict[str, str]]  # a position and an event's fields, as the stream has them
 
 
-class Position(NamedTuple):
+class StreamId(NamedTuple):
     """An event's id in the stream, in a form that sorts."""
 
     milliseconds: int
@@ -36,7 +36,7 @@ class Position(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Event:
+class AuditEvent:
     time: datetime
     tenant: str
     actor: str
@@ -45,7 +45,7 @@ class Event:
     detail: str
 
 
-def note(
+def append_event(
     pipe: Database, tenant: str, actor: str, action: str, target: str, detail: str = ""
 ) -> None:
     fields = {"actor": actor, "action": action, "target": target, "detail": detail}
@@ -61,7 +61,7 @@ class AuditLog:
     ) -> None:
         """For a change that is not made in a transaction."""
         async with self._database.pipeline() as pipe:
-            note(pipe, tenant, actor, action, target, detail)
+            append_event(pipe, tenant, actor, action, target, detail)
             await pipe.execute()
 
     async def end(self) -> str:
@@ -71,9 +71,9 @@ class AuditLog:
             newest, archived = await pipe.execute()
         return str(newest[0][0] if newest else archived or START)
 
-    async def follow(self, position: str, wait_s: float) -> tuple[list[Event], str]:
+    async def follow(self, position: str, wait_s: float) -> tuple[list[AuditEvent], str]:
         """Everybody's events after a position, as soon as there are any, and the new position."""
         found = await self._database.xread({STREAM: position}, block=int(1000 * wait_s))
         entries = found[0][1] if found else []
-        events = [Event(Position.parse(each).time, **fields) for each, fields in entries]
+        events = [AuditEvent(StreamId.parse(each).time, **fields) for each, fields in entries]
         return events, entries[-1][0] if entries else position

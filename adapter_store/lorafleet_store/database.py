@@ -1,13 +1,10 @@
-"""The connection to Redis, and the record that says whose data it holds and in which format.
-
-fleet    hash: format_version, id, and `restoring` during a restore or `restored` after one. Once
-         the id has changed, `lineage` is the first that it had
-"""
+"""The Redis connection: keys, transactions, format versions and pagination."""
 
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import redis
 import redis.asyncio
@@ -15,7 +12,13 @@ from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet.errors import ConfigurationError, InvalidRequestError, UnavailableError
+
+# The connection to Redis, and the record that says whose data it holds and in which format.
+#
+# fleet    hash: format_version, id, and `restoring` during a restore or `restored` after one. Once
+#          the id has changed, `lineage` is the first that it had
+
 
 FORMAT_VERSION = 3  # of Redis's keys, a data folder, the blob store's layout and a backup
 FIRST_RELEASED_FORMAT = 2
@@ -49,7 +52,7 @@ end
 """
 
 
-def key(*parts: str) -> str:
+def redis_key(*parts: str) -> str:
     """Every part must be a checked name, which has no colon, so that keys cannot collide."""
     return ":".join(("lorafleet", *parts))
 
@@ -70,8 +73,10 @@ async def connect(url: str) -> Database:
     """Open a fleet's data, marking an empty Redis as a new fleet's."""
     database = open_unchecked(url)
     try:
-        with reachable():
-            await database.eval(MARK_IF_NEW, 1, key("fleet"), FORMAT_VERSION, uuid.uuid4().hex)
+        with translate_redis_errors():
+            await database.eval(
+                MARK_IF_NEW, 1, redis_key("fleet"), FORMAT_VERSION, uuid.uuid4().hex
+            )
             await fleet_id(database)
     except BaseException:
         await database.aclose()
@@ -81,7 +86,7 @@ async def connect(url: str) -> Database:
 
 async def fleet_id(database: Database) -> str:
     """Refuses data that this release must not touch."""
-    if not (fleet := await database.hgetall(key("fleet"))):
+    if not (fleet := await database.hgetall(redis_key("fleet"))):
         raise ConfigurationError("This Redis holds no fleet. Check `redis_url` or --data-dir.")
     check_format("The catalog", int(fleet.get("format_version", 0)))
     if "restoring" in fleet:
@@ -99,10 +104,10 @@ def lineage_of(fleet: Mapping[str, str]) -> str:
 
 async def migrate(database: Database) -> None:
     """Brings format 2 up to 3, which has an archive and one stream of audit events for all."""
-    if await database.hget(key("fleet"), "format_version") == "2":
-        async for copy in database.scan_iter(key("tenant", "*", "audit"), 1000, "stream"):
+    if await database.hget(redis_key("fleet"), "format_version") == "2":
+        async for copy in database.scan_iter(redis_key("tenant", "*", "audit"), 1000, "stream"):
             await database.unlink(copy)
-        await database.eval(SET_FORMAT, 1, key("fleet"), 3)
+        await database.eval(SET_FORMAT, 1, redis_key("fleet"), 3)
 
 
 def check_format(what: str, found: int) -> None:
@@ -145,7 +150,7 @@ def refusal_kind(error: redis.ResponseError) -> type[Exception] | str:
 
 
 @contextmanager
-def reachable() -> Iterator[None]:
+def translate_redis_errors() -> Iterator[None]:
     """Turn a lost connection into an error that a caller may see: one without Redis's address."""
     try:
         yield
@@ -160,3 +165,51 @@ def reachable() -> Iterator[None]:
         if not (cause := REFUSALS.get(refusal_kind(error))):
             raise
         raise UnavailableError(f"Redis takes no changes: {cause}. Tell the operator.") from error
+
+
+# Lists, a page at a time. A token is a position, so changes between pages repeat nothing.
+
+
+DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE = 100, 1000
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    next_token: str  # empty on the last page
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    size: int = DEFAULT_PAGE_SIZE
+    token: str = ""
+
+    @classmethod
+    def checked(cls, size: int, token: str) -> "PageRequest":
+        if size < 0:
+            raise InvalidRequestError("Give a page_size of 0 or more.", param="page_size")
+        return cls(min(size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE), token)
+
+    def next_token(self, positions: Sequence[str]) -> str:
+        """`positions` has one more than a page, if there is more."""
+        return positions[self.size - 1] if len(positions) > self.size else ""
+
+
+def invalid_page_token() -> InvalidRequestError:
+    return InvalidRequestError("Give no page_token but one from this call.", param="page_token")
+
+
+async def page_of_names(database: Database, names: str, wanted: PageRequest) -> Page[str]:
+    """`names` is the key of a sorted set whose scores are all 0."""
+    found = await database.zrangebylex(names, f"({wanted.token}", "+", 0, wanted.size + 1)
+    return Page(found[: wanted.size], wanted.next_token(found))
+
+
+async def iter_pages(read: Callable[[PageRequest], Awaitable[Page[T]]]) -> AsyncIterator[T]:
+    token = ""
+    while True:
+        page = await read(PageRequest(MAX_PAGE_SIZE, token))
+        for item in page.items:
+            yield item
+        if not (token := page.next_token):
+            return

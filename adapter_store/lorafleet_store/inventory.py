@@ -5,13 +5,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from lorafleet_store.archive.files import missing_files
-from lorafleet_store.blobs import BASES, TENANTS, Blobs
-from lorafleet_store.catalog import Catalog
-from lorafleet_store.database import Database
+from lorafleet_store.blobs.store import BASES, TENANTS, BlobStore
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.database import Database, iter_pages
 from lorafleet_store.names import NAME, FullName
-from lorafleet_store.paging import every
 from lorafleet_store.records import Version
-from lorafleet_store.tenants import Tenants
+from lorafleet_store.tenants.tenants import Tenants
 
 BLOB = re.compile(NAME + "/[0-9a-f]{64}")  # anything else in the store is not ours
 
@@ -25,7 +24,7 @@ class Inventory:
     missing_from_archive: list[str]  # paths
 
 
-async def take_inventory(database: Database, store: Blobs) -> Inventory:
+async def take_inventory(database: Database, store: BlobStore) -> Inventory:
     catalog = Catalog(database)
     versions = [version async for version in all_versions(database)]
     stored, tokenizers = await store.sizes(TENANTS), await store.sizes(BASES)
@@ -47,7 +46,7 @@ async def take_inventory(database: Database, store: Blobs) -> Inventory:
 
 async def all_versions(database: Database) -> AsyncIterator[Version]:
     catalog = Catalog(database)
-    async for tenant in every(Tenants(database).page):
+    async for tenant in iter_pages(Tenants(database).page):
         async for summary in catalog.adapters(tenant.name):
             if adapter := await catalog.adapter(tenant.name, summary.name):
                 for version in adapter.versions.values():

@@ -8,11 +8,16 @@ from lorafleet.errors import InvalidRequestError
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 DEFAULT_ALIAS = "default"
 DEFAULT_TENANT = "default"
+MAX_QUOTED_LENGTH = 160
 
 
-def quoted(text: str) -> str:
-    """Users' text, made safe and short enough for an error message."""
-    return repr(text if len(text) <= 80 else text[:80] + "…")
+def quoted(value: object) -> str:
+    """A tenant's value, made safe for a message: short, and with no control characters."""
+    text = repr(value)
+    if len(text) <= MAX_QUOTED_LENGTH:
+        return text
+    half = MAX_QUOTED_LENGTH // 2
+    return f"{text[:half]}...{text[-half:]}"
 
 
 def check_name(name: str, whose: str = "an adapter's") -> str:

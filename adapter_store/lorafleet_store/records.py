@@ -17,7 +17,7 @@ from lorafleet_store.option_types import (
     TopK,
 )
 
-ROLLBACKS = 16  # how far back an alias remembers
+MAX_ROLLBACKS = 16  # how far back an alias remembers
 
 
 class Record(BaseModel):
@@ -37,7 +37,7 @@ class Feature(StrEnum):
     ACTIVATION = "activation tokens (aLoRA)"
 
 
-BY_TOKEN = ("embedding", "head")  # the kinds of module that have a row for each token
+VOCABULARY_KINDS = ("embedding", "head")  # the kinds of module that have a row for each token
 
 
 class Module(Record):
@@ -62,7 +62,13 @@ def _is_unset(value: Any) -> bool:
 
 
 # The API's own defaults, which leave a model's probabilities as they are.
-NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 class SamplingDefaults(Record):
@@ -213,7 +219,7 @@ class Alias(Record):
             safe = min(old.main, new.main) if old.main in weights else old.main
             history = (*(number for number in history if number != safe), safe)
         history = tuple(number for number in history if [number] != list(weights))
-        return cls(weights=new.weights, history=history[-ROLLBACKS:])
+        return cls(weights=new.weights, history=history[-MAX_ROLLBACKS:])
 
     @property
     def main(self) -> int:

@@ -18,8 +18,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.floods import servers
-from benchmarks.floods.kinds import FLOODS, Scene
-from benchmarks.floods.measuring import Durations, Result, Trial
+from benchmarks.floods.kinds import FLOODS, FloodScenario
+from benchmarks.floods.measurement import Durations, FloodMeasurement, FloodResult
 from benchmarks.speed.assets import FULL, WORK, Assets
 from benchmarks.speed.report import OURS, SERVERS, table
 from lorafleet.errors import LorafleetError
@@ -56,7 +56,7 @@ def parse() -> argparse.Namespace:
 
 
 def start(
-    server: str, scene: Scene, flags: argparse.Namespace
+    server: str, scene: FloodScenario, flags: argparse.Namespace
 ) -> AbstractContextManager[servers.Tenants]:
     if server == "llama.cpp":
         return servers.llama_cpp(scene, flags.llama_server, flags.llama_source)
@@ -69,9 +69,9 @@ def kv_tokens(assets: Assets) -> int:
     return CPU_KV_CACHE_BYTES // (2 * 4 * keys)
 
 
-def measure(trial: Trial, names: Sequence[str]) -> Iterator[tuple[str, Result]]:
+def measure(trial: FloodMeasurement, names: Sequence[str]) -> Iterator[tuple[str, FloodResult]]:
     """The neighbour comes both before and after each flood, so that a steady drift cancels."""
-    pairs = [(FLOODS[name], Result()) for name in names]
+    pairs = [(FLOODS[name], FloodResult()) for name in names]
     asyncio.run(trial.beside_a_neighbour(pairs[:1]))
     for place, (flood, result) in enumerate(pairs):
         asyncio.run(trial.under(flood, result))
@@ -79,7 +79,7 @@ def measure(trial: Trial, names: Sequence[str]) -> Iterator[tuple[str, Result]]:
         yield flood.name, result
 
 
-def cells(result: Result, wait_s: float) -> list[str]:
+def cells(result: FloodResult, wait_s: float) -> list[str]:
     def seconds(waits: list[float]) -> str:
         middle = median(waits)
         return f"{middle:.2f} ({len(waits)})" if middle < math.inf else f"over {wait_s:g}"
@@ -127,9 +127,9 @@ def main() -> None:
         fill_s = flags.fill if server == OURS else flags.wait  # some floods never fill the others
         durations = Durations(fill_s, flags.wait, flags.window, flags.rounds)
         with tempfile.TemporaryDirectory(dir=assets.folder) as scratch:
-            scene = Scene(assets, kv_tokens(assets), LARGE_RANK, Path(scratch))
+            scene = FloodScenario(assets, kv_tokens(assets), LARGE_RANK, Path(scratch))
             with start(server, scene, flags) as tenants:
-                for name, result in measure(Trial(scene, *tenants, durations), names):
+                for name, result in measure(FloodMeasurement(scene, *tenants, durations), names):
                     rows[name, server] = row = cells(result, flags.wait)
                     elapsed = time.monotonic() - began
                     print(f"{elapsed:5.0f} s  {name}, {server}: {row}", file=sys.stderr)

@@ -9,22 +9,22 @@ from functools import cached_property
 from itertools import count, repeat
 from pathlib import Path
 
-from benchmarks.floods.traffic import Caller, Json, Push, Request, Traffic
-from benchmarks.speed.assets import FULL, LIGHT, WEIGHTS, Assets, Kind
+from benchmarks.floods.traffic import Caller, FloodPush, FloodRequest, Json, Traffic
+from benchmarks.speed.assets import FULL, LIGHT, WEIGHTS, AdapterShape, Assets
+from lorafleet_deployments.config import Pool
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_deployments.intake.deployment import JOBS_AT_ONCE
-from lorafleet_deployments.settings import Pool
+from lorafleet_deployments.intake.deployment import MAX_CONCURRENT_JOBS
 
-PLACES = HARDWARE["cpu"].max_requests  # the built-in engine has as many slots
-CROWD = PLACES * 3 // 2
+MAX_BATCH_SIZE = HARDWARE["cpu"].max_requests  # the built-in engine has as many slots
+CROWD = MAX_BATCH_SIZE * 3 // 2
 LONG_PROMPT, ENDLESS = 2000, 1000  # tokens
 NUM_LONG_PROMPTS = 30
-KV_ANSWERS = PLACES * 5 // 8  # that fill the KV cache, and so leave places free
+KV_ANSWERS = MAX_BATCH_SIZE * 5 // 8  # that fill the KV cache, and so leave places free
 LARGE_REPLY_BYTES = 5_000_000
 
 
 @dataclass
-class Scene:
+class FloodScenario:
     """What floods are made of. Adapters are made when they are first named."""
 
     assets: Assets
@@ -46,7 +46,7 @@ class Scene:
     @cached_property
     def large(self) -> list[Path]:
         """Likewise."""
-        return self.assets.adapters(Kind(f"all-r{self.large_rank}", self.large_rank), 2)
+        return self.assets.adapters(AdapterShape(f"all-r{self.large_rank}", self.large_rank), 2)
 
     @property
     def mixes_that_fit(self) -> int:
@@ -59,32 +59,34 @@ class Scene:
         adapter: Path | None = None,
         scale: float = 1,
         **fields: object,
-    ) -> Request:
+    ) -> FloodRequest:
         """No prompt comes twice, so no prefix cache helps."""
         prompt = self.rng.choices(self.assets.token_ids, k=prompt_length)
         usual = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-        return Request((adapter or self.usual[0]).name, usual | fields, scale)
+        return FloodRequest((adapter or self.usual[0]).name, usual | fields, scale)
 
     def ordinary(self, num_callers: int) -> list[Caller]:
         """Short prompts and bounded answers, one to a request, that end at different times."""
         return _callers(num_callers, lambda: self.request(16, self.rng.randint(32, 160)))
 
 
-def _plain(scene: Scene, max_tokens: int) -> Request:
+def _plain(scene: FloodScenario, max_tokens: int) -> FloodRequest:
     return scene.request(16, max_tokens, scene.usual[1])
 
 
 @dataclass(frozen=True)
 class Flood:
     name: str
-    callers: Callable[[Scene], list[Caller]]
-    is_full: Callable[[Scene, Traffic], bool]
+    callers: Callable[[FloodScenario], list[Caller]]
+    is_full: Callable[[FloodScenario, Traffic], bool]
     # Ordinary callers that the same tenant adds, where the flood alone would leave the engine idle.
     num_ordinary: int = 0
-    quiet_request: Callable[[Scene, int], Request] = _plain  # from its number of tokens
+    quiet_request: Callable[[FloodScenario, int], FloodRequest] = (
+        _plain  # from its number of tokens
+    )
 
 
-def _callers(num_callers: int, make: Callable[[], Request | Push]) -> list[Caller]:
+def _callers(num_callers: int, make: Callable[[], FloodRequest | FloodPush]) -> list[Caller]:
     return [(make() for _ in count()) for _ in range(num_callers)]
 
 
@@ -100,55 +102,57 @@ def _holds(room: int, traffic: Traffic) -> bool:
     return _num_begun(traffic) >= room and _num_waiting(traffic) > 0
 
 
-def _holds_the_places(scene: Scene, traffic: Traffic) -> bool:
-    return _holds(PLACES, traffic)
+def _holds_the_places(scene: FloodScenario, traffic: Traffic) -> bool:
+    return _holds(MAX_BATCH_SIZE, traffic)
 
 
-def _is_backed_up(scene: Scene, traffic: Traffic) -> bool:
+def _is_backed_up(scene: FloodScenario, traffic: Traffic) -> bool:
     """Some have had their turn, and many wait for theirs though there are places for all."""
     waiting = _num_waiting(traffic)
     has_begun = any(call.arrivals for call in traffic.calls)
-    return has_begun and waiting >= 16 and waiting + _num_begun(traffic) < PLACES
+    return has_begun and waiting >= 16 and waiting + _num_begun(traffic) < MAX_BATCH_SIZE
 
 
-def _large_n(scene: Scene) -> list[Caller]:
-    return _callers(2, lambda: scene.request(8, ENDLESS, n=PLACES))
+def _large_n(scene: FloodScenario) -> list[Caller]:
+    return _callers(2, lambda: scene.request(8, ENDLESS, n=MAX_BATCH_SIZE))
 
 
-def _no_max_tokens(scene: Scene) -> list[Caller]:
+def _no_max_tokens(scene: FloodScenario) -> list[Caller]:
     chat = {"messages": [{"role": "user", "content": "A story"}], "ignore_eos": True}
-    return [repeat(Request(scene.usual[0].name, chat)) for _ in range(CROWD)]
+    return [repeat(FloodRequest(scene.usual[0].name, chat)) for _ in range(CROWD)]
 
 
-def _long_prompts(scene: Scene) -> list[Caller]:
+def _long_prompts(scene: FloodScenario) -> list[Caller]:
     return _callers(NUM_LONG_PROMPTS, lambda: scene.request(LONG_PROMPT, 1))
 
 
-def _kv_pressure(scene: Scene) -> list[Caller]:
-    return _callers(PLACES - 8, lambda: scene.request(scene.kv_tokens // KV_ANSWERS, ENDLESS))
+def _kv_pressure(scene: FloodScenario) -> list[Caller]:
+    return _callers(
+        MAX_BATCH_SIZE - 8, lambda: scene.request(scene.kv_tokens // KV_ANSWERS, ENDLESS)
+    )
 
 
-def _outgrows_the_kv_cache(scene: Scene, traffic: Traffic) -> bool:
+def _outgrows_the_kv_cache(scene: FloodScenario, traffic: Traffic) -> bool:
     """To within one of its prompts, which is all that an engine can start."""
     prompt = scene.kv_tokens // KV_ANSWERS
     held = sum(prompt + call.num_tokens for call in traffic.open if call.begun)
     return held > scene.kv_tokens - prompt and _num_waiting(traffic) > 0
 
 
-def _many_adapters(scene: Scene) -> list[Caller]:
+def _many_adapters(scene: FloodScenario) -> list[Caller]:
     return [repeat(scene.request(4, ENDLESS, adapter)) for adapter in scene.many]
 
 
-def _large_mixes(scene: Scene) -> list[Caller]:
+def _large_mixes(scene: FloodScenario) -> list[Caller]:
     scales = [0.5 + n / 256 for n in range(scene.mixes_that_fit + 4)]
     return [repeat(scene.request(4, ENDLESS, scene.large[0], scale)) for scale in scales]
 
 
-def _holds_host_memory(scene: Scene, traffic: Traffic) -> bool:
+def _holds_host_memory(scene: FloodScenario, traffic: Traffic) -> bool:
     return _holds(scene.mixes_that_fit, traffic)
 
 
-def _with_large_adapter(scene: Scene, max_tokens: int) -> Request:
+def _with_large_adapter(scene: FloodScenario, max_tokens: int) -> FloodRequest:
     """A small one would fit in what the mixes leave."""
     return scene.request(16, max_tokens, scene.large[1])
 
@@ -160,8 +164,8 @@ def _following(items: Json) -> Json:
     return {"response_format": response_format, "ignore_eos": False}
 
 
-def _costly_schemas(scene: Scene) -> list[Caller]:
-    def request() -> Request:
+def _costly_schemas(scene: FloodScenario) -> list[Caller]:
+    def request() -> FloodRequest:
         """Each is new, and takes about a fifth of the CPU time that one may take to compile."""
         bounds = ((scene.rng.randrange(10**8), scene.rng.randrange(10**14)) for _ in range(500))
         ranges = {
@@ -174,34 +178,34 @@ def _costly_schemas(scene: Scene) -> list[Caller]:
     return _callers(4, request)
 
 
-def _with_schema(scene: Scene, max_tokens: int) -> Request:
+def _with_schema(scene: FloodScenario, max_tokens: int) -> FloodRequest:
     return scene.request(16, max_tokens, scene.usual[1], 1, **_following({"type": "boolean"}))
 
 
-def _pushes(scene: Scene) -> list[Caller]:
-    def push() -> Push:
+def _pushes(scene: FloodScenario) -> list[Caller]:
+    def push() -> FloodPush:
         """With a scale of its own, since intake knows files that it has converted before."""
         source, folder = scene.usual[0], Path(tempfile.mkdtemp(dir=scene.scratch))
         config = json.loads((source / "adapter_config.json").read_text())
         config["lora_alpha"] *= 1 + scene.rng.random()
         (folder / "adapter_config.json").write_text(json.dumps(config))
         (folder / WEIGHTS).hardlink_to(source / WEIGHTS)
-        return Push("pushed", folder)
+        return FloodPush("pushed", folder)
 
-    return _callers(JOBS_AT_ONCE + 2, push)
-
-
-def _fills_intake(scene: Scene, traffic: Traffic) -> bool:
-    return sum(bool(call.num_bytes) for call in traffic.open) > JOBS_AT_ONCE
+    return _callers(MAX_CONCURRENT_JOBS + 2, push)
 
 
-def _large_replies(scene: Scene) -> list[Caller]:
+def _fills_intake(scene: FloodScenario, traffic: Traffic) -> bool:
+    return sum(bool(call.num_bytes) for call in traffic.open) > MAX_CONCURRENT_JOBS
+
+
+def _large_replies(scene: FloodScenario) -> list[Caller]:
     """Each has 480,000 log-probabilities, and all but the gateway's work on it takes one step."""
     fields: Json = {"n": 128, "echo": True, "logprobs": 20, "stream": False}
     return _callers(2, lambda: scene.request(180, 0, **fields))
 
 
-def _has_large_replies(scene: Scene, traffic: Traffic) -> bool:
+def _has_large_replies(scene: FloodScenario, traffic: Traffic) -> bool:
     return any(call.num_bytes > LARGE_REPLY_BYTES for call in traffic.calls)
 
 
@@ -214,8 +218,8 @@ FLOODS = {
         Flood("kv-pressure", _kv_pressure, _outgrows_the_kv_cache),
         Flood("many-adapters", _many_adapters, _holds_the_places),
         Flood("large-mixes", _large_mixes, _holds_host_memory, 0, _with_large_adapter),
-        Flood("costly-schemas", _costly_schemas, _is_backed_up, PLACES - 33, _with_schema),
-        Flood("pushes", _pushes, _fills_intake, PLACES - 1),
-        Flood("large-replies", _large_replies, _has_large_replies, PLACES - 3),
+        Flood("costly-schemas", _costly_schemas, _is_backed_up, MAX_BATCH_SIZE - 33, _with_schema),
+        Flood("pushes", _pushes, _fills_intake, MAX_BATCH_SIZE - 1),
+        Flood("large-replies", _large_replies, _has_large_replies, MAX_BATCH_SIZE - 3),
     ]
 }

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.floods.kinds import PLACES, Scene
-from benchmarks.floods.traffic import Json, Request, Tenant
+from benchmarks.floods.kinds import MAX_BATCH_SIZE, FloodScenario
+from benchmarks.floods.traffic import FloodRequest, Json, TenantClient
 from benchmarks.speed import others, ours
-from benchmarks.speed.server import Needs, num_cores
+from benchmarks.speed.server import ServerRequirements, num_cores
 from lorafleet import Client
 
 CONTEXT_LENGTH = 2047  # enough for each flood. llama.cpp sets this much aside for every place
@@ -22,11 +22,11 @@ CANNOT = {  # by server, and then by flood
     "vllm": {"large-mixes": "it cannot scale or mix adapters", "pushes": NO_UPLOADS},
 }
 
-Tenants = tuple[Tenant, Tenant]
+Tenants = tuple[TenantClient, TenantClient]
 
 
 @contextmanager
-def lorafleet(scene: Scene) -> Iterator[Tenants]:
+def lorafleet(scene: FloodScenario) -> Iterator[Tenants]:
     louds = [scene.usual[0], scene.large[0], *scene.many]
     with ours.fleet_of(scene.assets, louds, {}) as (fleet, _):
         with Client(fleet.address, api_key=fleet.key) as operator:
@@ -35,12 +35,12 @@ def lorafleet(scene: Scene) -> Iterator[Tenants]:
         with Client(fleet.address, api_key=key) as client:
             for adapter in (scene.usual[1], scene.large[1]):
                 client.model(adapter.name).push(adapter)
-        yield Tenant(fleet.url, fleet.key, fleet.address), Tenant(fleet.url, key)
+        yield TenantClient(fleet.url, fleet.key, fleet.address), TenantClient(fleet.url, key)
 
 
 @contextmanager
-def llama_cpp(scene: Scene, program: Path, source: Path) -> Iterator[Tenants]:
-    def naming(request: Request) -> Json:
+def llama_cpp(scene: FloodScenario, program: Path, source: Path) -> Iterator[Tenants]:
+    def naming(request: FloodRequest) -> Json:
         fields: Json = {"lora": [{"id": ids[request.adapter], "scale": request.scale}]}
         if response_format := request.fields.get("response_format"):  # which it takes for chats
             fields["json_schema"] = response_format["json_schema"]["schema"]
@@ -48,17 +48,17 @@ def llama_cpp(scene: Scene, program: Path, source: Path) -> Iterator[Tenants]:
 
     adapters = [*scene.usual, *scene.large, *scene.many]
     ids = {adapter.name: place for place, adapter in enumerate(adapters)}
-    flags = ["--threads-http", str(4 * PLACES)]  # or the flood would take every connection
+    flags = ["--threads-http", str(4 * MAX_BATCH_SIZE)]  # or the flood would take every connection
     with others.llama_cpp(scene.assets, _needs(adapters), program, source, flags) as server:
-        tenant = Tenant(server.target.url, naming=naming)
+        tenant = TenantClient(server.target.url, naming=naming)
         yield tenant, tenant
 
 
 @contextmanager
-def vllm(scene: Scene) -> Iterator[Tenants]:
+def vllm(scene: FloodScenario) -> Iterator[Tenants]:
     with others.vllm(scene.assets, _needs([*scene.usual, *scene.many])) as server:
-        yield Tenant(server.target.url), Tenant(server.target.url)
+        yield TenantClient(server.target.url), TenantClient(server.target.url)
 
 
-def _needs(adapters: Sequence[Path]) -> Needs:
-    return Needs(adapters, PLACES, CONTEXT_LENGTH, num_cores())
+def _needs(adapters: Sequence[Path]) -> ServerRequirements:
+    return ServerRequirements(adapters, MAX_BATCH_SIZE, CONTEXT_LENGTH, num_cores())

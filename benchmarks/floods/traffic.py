@@ -25,26 +25,26 @@ AFTER_A_FAILURE_S = 0.5
 
 
 @dataclass(frozen=True)
-class Request:
+class FloodRequest:
     adapter: str
     fields: Json  # a chat's if it has messages. It is streamed unless these say otherwise
     scale: float = 1
 
 
 @dataclass(frozen=True)
-class Push:
+class FloodPush:
     name: str
     folder: Path
 
 
-Caller = Iterator[Request | Push]  # each is sent when the last has ended
+Caller = Iterator[FloodRequest | FloodPush]  # each is sent when the last has ended
 
 
 @dataclass(eq=False)
-class Call:
+class CallProgress:
     """One request or push, and its progress."""
 
-    sent: Request | Push
+    sent: FloodRequest | FloodPush
     sent_at: float
     arrivals: list[tuple[float, int]] = field(default_factory=list)  # when, and how many tokens
     begun: set[int] = field(default_factory=set)  # the answers that have had a token
@@ -57,7 +57,7 @@ class Call:
 
     @property
     def num_waiting(self) -> int:
-        asked = self.sent.fields.get("n", 1) if isinstance(self.sent, Request) else 1
+        asked = self.sent.fields.get("n", 1) if isinstance(self.sent, FloodRequest) else 1
         return 0 if self.has_ended else asked - len(self.begun)
 
     @property
@@ -65,23 +65,23 @@ class Call:
         return self.arrivals[0][0] - self.sent_at
 
 
-def lorafleets_naming(request: Request) -> Json:
+def lorafleets_naming(request: FloodRequest) -> Json:
     mix = [{"name": request.adapter, "scale": request.scale}]
     return {"model": request.adapter} | ({} if request.scale == 1 else {"adapters": mix})
 
 
 @dataclass(frozen=True)
-class Tenant:
+class TenantClient:
     url: str  # which ends in /v1
     key: str = ""
     grpc_address: str = ""  # for pushes
-    naming: Callable[[Request], Json] = lorafleets_naming
+    naming: Callable[[FloodRequest], Json] = lorafleets_naming
     clock: Clock = time.perf_counter
 
-    async def call(self, call: Call) -> Call:
+    async def call(self, call: CallProgress) -> CallProgress:
         """Raises LorafleetError if it fails."""
         try:
-            if isinstance(call.sent, Push):
+            if isinstance(call.sent, FloodPush):
                 await self._push(call.sent, call)
             else:
                 await self._ask(call.sent, call)
@@ -90,7 +90,7 @@ class Tenant:
         call.has_ended = True
         return call
 
-    async def _push(self, push: Push, call: Call) -> None:
+    async def _push(self, push: FloodPush, call: CallProgress) -> None:
         def note(sent: int, total: int) -> None:
             call.num_bytes = total if sent == total else 0
 
@@ -98,7 +98,7 @@ class Tenant:
             await client.model(push.name).push(push.folder, on_progress=note)
         call.arrivals.append((self.clock(), 0))
 
-    async def _ask(self, request: Request, call: Call) -> None:
+    async def _ask(self, request: FloodRequest, call: CallProgress) -> None:
         fields = {"stream": True, "return_token_ids": True} | self.naming(request) | request.fields
         path, rest = "chat/completions" if "messages" in fields else "completions", b""
         async with aclosing(self._post(path, json.dumps(fields).encode())) as pieces:
@@ -114,7 +114,7 @@ class Tenant:
         if not call.arrivals:
             raise LorafleetError("An answer had no tokens.")
 
-    def _note(self, event: bytes, call: Call) -> None:
+    def _note(self, event: bytes, call: CallProgress) -> None:
         if not event.startswith(b"data: {"):
             return
         chunk = json.loads(event.removeprefix(b"data:").decode(errors="replace"))
@@ -150,16 +150,18 @@ class Tenant:
 
 @dataclass
 class Traffic:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallProgress] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
     @property
-    def open(self) -> list[Call]:
+    def open(self) -> list[CallProgress]:
         return [call for call in self.calls if not call.has_ended]
 
 
 @asynccontextmanager
-async def sending(tenant: Tenant, *groups: Sequence[Caller]) -> AsyncIterator[tuple[Traffic, ...]]:
+async def sending(
+    tenant: TenantClient, *groups: Sequence[Caller]
+) -> AsyncIterator[tuple[Traffic, ...]]:
     """Gives each group's traffic. On leaving, requests are dropped and pushes are waited for."""
     is_over = False
 
@@ -167,9 +169,9 @@ async def sending(tenant: Tenant, *groups: Sequence[Caller]) -> AsyncIterator[tu
         for each in islice(caller, MOST_CALLS):
             if is_over:
                 return
-            traffic.calls.append(call := Call(each, tenant.clock()))
+            traffic.calls.append(call := CallProgress(each, tenant.clock()))
             calling = asyncio.create_task(tenant.call(call))
-            if isinstance(each, Request):
+            if isinstance(each, FloodRequest):
                 requests.add(calling)
                 calling.add_done_callback(requests.discard)
             try:
@@ -179,7 +181,7 @@ async def sending(tenant: Tenant, *groups: Sequence[Caller]) -> AsyncIterator[tu
                 traffic.failures.append(str(error))
                 await asyncio.sleep(AFTER_A_FAILURE_S)
 
-    requests: set[asyncio.Task[Call]] = set()
+    requests: set[asyncio.Task[CallProgress]] = set()
     traffics = tuple(Traffic() for _ in groups)
     tasks = [
         asyncio.create_task(keep_calling(caller, traffic))
@@ -197,7 +199,7 @@ async def sending(tenant: Tenant, *groups: Sequence[Caller]) -> AsyncIterator[tu
                 raise outcome
 
 
-async def comes_true(condition: Callable[[], object], seconds: float) -> bool:
+async def wait_for_condition(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -17,9 +17,8 @@ from torch import Tensor
 
 from benchmarks.gpu.models import BASE, SHAPES, Ask, Ours, add_adapters, make_base, updates_of
 from lorafleet.errors import LorafleetError
-from lorafleet_deployments.engines.builtin.kernels.devices import start_kernels
-from lorafleet_deployments.engines.builtin.model import Model
-from lorafleet_deployments.engines.contract import EngineSettings, Sampling, Token
+from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
+from lorafleet_deployments.protocol import EngineSettings, SamplingParams, Token
 
 LARGEST_RATIO = 2  # of the engine's error to PEFT's own at that precision
 CHECKED_TOKENS, ALTERNATIVES = 8, 20
@@ -51,7 +50,7 @@ def new_asks(names: Sequence[str], flags: argparse.Namespace) -> list[Ask]:
 def time_all(ours: Ours, peft: Any, names: list[str], flags: argparse.Namespace) -> None:
     def by_us(adapters: list[str], temperature: float) -> float:
         asks, start = new_asks(adapters, flags), time.perf_counter()
-        ours.answer(asks, flags.new_tokens, Sampling(temperature))
+        ours.answer(asks, flags.new_tokens, SamplingParams(temperature))
         return count * int(flags.new_tokens) / (time.perf_counter() - start)
 
     def by_peft(length: int) -> float:
@@ -96,8 +95,8 @@ def teacher_forced(peft: Any, asks: list[Ask], answers: list[list[Token]]) -> Te
 def check(ours: Ours, peft: Any, asks: list[Ask]) -> bool:
     """It leaves PEFT's model in float32."""
     # So that the graph which is checked was captured for other adapters and pages.
-    ours.answer([(asks[-1][0], prompt[::-1]) for _, prompt in asks], 2, Sampling())
-    answers = ours.answer(asks, CHECKED_TOKENS, Sampling(logprobs=ALTERNATIVES))
+    ours.answer([(asks[-1][0], prompt[::-1]) for _, prompt in asks], 2, SamplingParams())
+    answers = ours.answer(asks, CHECKED_TOKENS, SamplingParams(logprobs=ALTERNATIVES))
     found = torch.tensor([[p for token in each for _, p in token.top] for each in answers])
     rounded = teacher_forced(peft, asks, answers)
     expected = teacher_forced(peft.float(), asks, answers)
@@ -128,7 +127,7 @@ def main() -> None:
         )
         kernels = start_kernels(settings)
         base = make_base(flags.shape, settings.model, kernels.device, kernels.dtype)
-        model = Model(settings, kernels)
+        model = ModelRunner(settings, kernels)
     peft = add_adapters(base, names, flags.rank)
     ours = Ours(model, {name: model.pack(updates_of(peft, name)) for name in names})
 

@@ -9,12 +9,12 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lorafleet_deployments.engines.builtin.batch import Adapter
-from lorafleet_deployments.engines.builtin.model import Model
-from lorafleet_deployments.engines.builtin.runner import Runner
+from lorafleet_deployments.engines.builtin.core import EngineCore
+from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
+from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sequence import Sequence as Answering
-from lorafleet_deployments.engines.contract import Output, Request, Sampling, Token
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
+from lorafleet_store.tensors.canonical import ModuleUpdate
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (256, 64, 96, 1, 4)}  # Llama 3.1 8B's
@@ -52,31 +52,33 @@ def add_adapters(base: Any, names: Sequence[str], rank: int) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def updates_of(peft: Any, name: str) -> Iterator[tuple[str, Update]]:
+def updates_of(peft: Any, name: str) -> Iterator[tuple[str, ModuleUpdate]]:
     for path, layer in peft.get_base_model().named_modules():
         if isinstance(layer, Linear):
             a, b = (each[name].state_dict()["weight"] for each in (layer.lora_A, layer.lora_B))
             scaled = layer.scaling[name] * b.float()
-            yield path, Update(a=a.float().cpu().numpy(), b=scaled.cpu().numpy())
+            yield path, ModuleUpdate(a=a.float().cpu().numpy(), b=scaled.cpu().numpy())
 
 
 class Ours:
     """The engine's loop, without its asyncio front."""
 
-    def __init__(self, model: Model, adapters: dict[str, Adapter]) -> None:
-        self._runner = Runner(model)
+    def __init__(self, model: ModelRunner, adapters: dict[str, PreparedAdapter]) -> None:
+        self._runner = EngineCore(model)
         self._adapters = adapters
 
-    def answer(self, asks: Sequence[Ask], length: int, sampling: Sampling) -> list[list[Token]]:
+    def answer(
+        self, asks: Sequence[Ask], length: int, sampling: SamplingParams
+    ) -> list[list[Token]]:
         answers: dict[Answering, list[Token]] = {}
         for name, prompt in asks:
             digest = None if name == BASE else name
-            request = Request("", "tenant", digest, tuple(prompt), length, sampling)
+            request = EngineRequest("", "tenant", digest, tuple(prompt), length, sampling)
             answers[sequence := Answering(request, self._adapters.get(name))] = []
             self._runner.scheduler.add(sequence)
         while self._runner.scheduler.has_work:
             for result in self._runner.step():
-                if not isinstance(result.outcome, Output):
+                if not isinstance(result.outcome, EngineOutput):
                     raise result.outcome
                 answers[result.sequence] += result.outcome.tokens
         return list(answers.values())

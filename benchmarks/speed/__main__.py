@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed import machine, others, ours, report
-from benchmarks.speed.assets import FULL, LIGHT, WORK, Assets, Kind, making
-from benchmarks.speed.demand import demand
-from benchmarks.speed.server import Needs, Server, num_cores
+from benchmarks.speed.assets import FULL, LIGHT, WORK, AdapterShape, Assets, writing_atomically
+from benchmarks.speed.roofline import work_per_token
+from benchmarks.speed.server import Server, ServerRequirements, num_cores
 from lorafleet.errors import LorafleetError
-from lorafleet_cluster.bench.figures import Figures
-from lorafleet_cluster.bench.workloads import Ask, Workload, choose
+from lorafleet_cluster.bench.metrics import RunMetrics
+from lorafleet_cluster.bench.workloads import BenchRequest, BenchWorkload, select_workloads
 from lorafleet_cluster.config import DEFAULT_MODEL
 
 
@@ -55,18 +55,20 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def kind_of(workload: Workload) -> Kind:
+def kind_of(workload: BenchWorkload) -> AdapterShape:
     return LIGHT if workload.group == "sweep" else FULL
 
 
-def shrink(workload: Workload) -> Workload:
+def shrink(workload: BenchWorkload) -> BenchWorkload:
     count, requests = min(workload.num_adapters, 2), min(workload.num_requests, 2)
     lengths: dict[str, Any] = {"prompt_tokens": (4, 4), "new_tokens": (4, 4)}
     return replace(workload, num_adapters=count, num_requests=requests, **lengths)
 
 
 @contextmanager
-def start(name: str, assets: Assets, needs: Needs, flags: argparse.Namespace) -> Iterator[Server]:
+def start(
+    name: str, assets: Assets, needs: ServerRequirements, flags: argparse.Namespace
+) -> Iterator[Server]:
     with ExitStack() as stack:
         if name == "lorafleet":
             server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, flags.pool))
@@ -79,13 +81,13 @@ def start(name: str, assets: Assets, needs: Needs, flags: argparse.Namespace) ->
         yield server
 
 
-def measure(server: Server, asks: Sequence[Ask], concurrency: int) -> dict[str, Any]:
+def measure(server: Server, asks: Sequence[BenchRequest], concurrency: int) -> dict[str, Any]:
     def short(value: object) -> str:
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
 
     answers = asyncio.run(server.target.run(asks, concurrency))
     return {
-        "figures": asdict(Figures.of(answers)),
+        "figures": asdict(RunMetrics.of(answers)),
         "memory_mib": server.memory_mib(),
         "texts": " ".join(short(answer.text) for answer in answers),
         "tokens": " ".join(short(answer.token_ids) for answer in answers if answer.token_ids),
@@ -98,14 +100,14 @@ def main() -> None:
 
     flags, began = parse(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no server stays frozen
-    workloads = [shrink(w) if flags.trial else w for w in choose(flags.workloads)]
+    workloads = [shrink(w) if flags.trial else w for w in select_workloads(flags.workloads)]
     assets = Assets(flags.model, flags.work)
     full, light = (
         assets.adapters(k, max((w.num_adapters for w in workloads if kind_of(w) == k), default=0))
         for k in (FULL, LIGHT)
     )
     os.sync()  # or new files would be written out during a run
-    needs = Needs(
+    needs = ServerRequirements(
         adapters=full + light,
         concurrency=max(min(w.concurrency, w.num_requests) for w in workloads),
         context_length=max(w.prompt_tokens[1] + w.new_tokens[1] for w in workloads),
@@ -124,7 +126,9 @@ def main() -> None:
         servers: dict[str, Server] = {}
         for name in dict.fromkeys(flags.servers):
             servers[name] = server = stack.enter_context(start(name, assets, needs, flags))
-            loads = [Ask(n, list(assets.token_ids[:4]), 2) for n in [None, *range(len(full))]]
+            loads = [
+                BenchRequest(n, list(assets.token_ids[:4]), 2) for n in [None, *range(len(full))]
+            ]
             asyncio.run(server.target.run(loads, needs.concurrency))  # the sweep's stay cold
             server.freeze()
             say(f"{name} is ready")
@@ -135,9 +139,9 @@ def main() -> None:
                 asks = [replace(ask, adapter=len(full) + (ask.adapter or 0)) for ask in asks]
             with server.turn():
                 measured = measure(server, asks, workload.concurrency)
-            measured["demand"] = demand(assets, kind, asks, workload.concurrency)
+            measured["demand"] = work_per_token(assets, kind, asks, workload.concurrency)
             results["runs"].append({"workload": workload.name, "server": name, **measured})
-            with making(flags.results) as file:
+            with writing_atomically(flags.results) as file:
                 file.write_text(json.dumps(results, indent=1))
             say(f"{workload.name}, {name}: {measured['figures']['tokens_per_s']:.1f} tokens/s")
     print(report.tables(results))

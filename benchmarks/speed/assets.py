@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lorafleet_store import base_files
-from lorafleet_store.formats import canonical
-from lorafleet_store.formats.update import Floats, Update
+from lorafleet_deployments.models import files
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Base, Module
+from lorafleet_store.tensors import canonical
+from lorafleet_store.tensors.canonical import Floats, ModuleUpdate
 
 WORK = Path.home() / ".cache/lorafleet-benchmarks"
 BASE_ID = "base"
@@ -24,27 +24,27 @@ WEIGHTS = "adapter_model.safetensors"  # a canonical file, whose factors have PE
 
 
 @dataclass(frozen=True)
-class Kind:
+class AdapterShape:
     name: str
     rank: int
     projections: tuple[str, ...] = ()  # none: all
 
 
-FULL = Kind("all-r16", 16)
-LIGHT = Kind("qv-r8", 8, ("q_proj", "v_proj"))
+FULL = AdapterShape("all-r16", 16)
+LIGHT = AdapterShape("qv-r8", 8, ("q_proj", "v_proj"))
 
 
 class Assets:
     def __init__(self, model: str, work: Path) -> None:
-        self.model, commit = base_files.locate(model)
-        fingerprint = base_files.fingerprint(self.model)
+        self.model, commit = files.locate_model(model)
+        fingerprint = files.fingerprint(self.model)
         self.folder = work.resolve() / fingerprint[:12]
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (record := self.folder / "base.json").exists():
-            from lorafleet_store.base_model import describe  # loads torch
+            from lorafleet_deployments.models.describe import describe_base  # loads torch
 
-            with making(record) as file:
-                base, _ = describe(BASE_ID, self.model, commit, fingerprint)
+            with writing_atomically(record) as file:
+                base, _ = describe_base(BASE_ID, self.model, commit, fingerprint)
                 file.write_text(base.model_dump_json())
         self.base = Base.model_validate_json(record.read_text())
 
@@ -53,14 +53,14 @@ class Assets:
         """For prompts: ordinary tokens, and none of the special ones."""
         return range(100, min(self.base.vocab_size, 10_000))
 
-    def modules(self, kind: Kind) -> dict[str, Module]:
+    def modules(self, kind: AdapterShape) -> dict[str, Module]:
         return {
             path: module
             for path, module in self.base.modules.items()
             if module.kind == "linear" and path.endswith(kind.projections or "")
         }
 
-    def adapters(self, kind: Kind, count: int) -> list[Path]:
+    def adapters(self, kind: AdapterShape, count: int) -> list[Path]:
         """A folder for each, whose name is the adapter's."""
         folders = [self.folder / "adapters" / f"{kind.name}-{n}" for n in range(count)]
         if missing := [folder for folder in folders if not (folder / WEIGHTS).exists()]:
@@ -69,27 +69,31 @@ class Assets:
             self._make(kind, folder)
         return folders
 
-    def _make(self, kind: Kind, folder: Path) -> None:
+    def _make(self, kind: AdapterShape, folder: Path) -> None:
         rng, modules = np.random.default_rng(zlib.crc32(folder.name.encode())), self.modules(kind)
 
-        def update(rows: int, columns: int) -> Update:
+        def update(rows: int, columns: int) -> ModuleUpdate:
             def evenly(shape: Sequence[int], bound: float) -> Floats:
                 return (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(2 * bound)
 
             a = evenly((kind.rank, columns), 1 / math.sqrt(columns))  # as PEFT starts it
-            return Update(a, evenly((rows, kind.rank), STRENGTH))
+            return ModuleUpdate(a, evenly((rows, kind.rank), STRENGTH))
 
         targets = sorted({path.rpartition(".")[2] for path in modules})
         config = {"r": kind.rank, "lora_alpha": kind.rank, "target_modules": targets}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "adapter_config.json").write_text(json.dumps(config | {"peft_type": "LORA"}))
-        header = canonical.Header(tenant=DEFAULT_TENANT, base_fingerprint=self.base.fingerprint)
-        with making(folder / WEIGHTS) as file:
-            canonical.write(header, ((p, update(*m.shape)) for p, m in modules.items()), file)
+        header = canonical.CanonicalHeader(
+            tenant=DEFAULT_TENANT, base_fingerprint=self.base.fingerprint
+        )
+        with writing_atomically(folder / WEIGHTS) as file:
+            canonical.write_canonical(
+                header, ((p, update(*m.shape)) for p, m in modules.items()), file
+            )
 
 
 @contextmanager
-def making(file: Path) -> Iterator[Path]:
+def writing_atomically(file: Path) -> Iterator[Path]:
     """So that an interruption leaves no half of a file for the next run to trust."""
     partial = file.with_name(f"partial-{file.name}")
     yield partial

@@ -7,18 +7,18 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.assets import BASE_ID, FULL, WEIGHTS, Assets, making
-from benchmarks.speed.server import HOST, Needs, Server, free_port, running
-from lorafleet_cluster.bench.client import Target
-from lorafleet_deployments.engines.contract import EngineSettings
+from benchmarks.speed.assets import BASE_ID, FULL, WEIGHTS, Assets, writing_atomically
+from benchmarks.speed.server import HOST, Server, ServerRequirements, free_port, running
+from lorafleet_cluster.bench.client import BenchClient
 from lorafleet_deployments.engines.vllm.arguments import environment
-from lorafleet_store.formats import canonical
-from lorafleet_store.formats.export import llama_cpp as gguf_adapter
+from lorafleet_deployments.intake.export import gguf as gguf_adapter
+from lorafleet_deployments.protocol import EngineSettings
+from lorafleet_store.tensors import canonical
 
 VLLM_KV_CACHE_BYTES = 2**30
 
 
-class LlamaTarget(Target):
+class LlamaTarget(BenchClient):
     def fields_for(self, adapter: int | None) -> dict[str, Any]:
         """Adapters that the list leaves out get a scale of 0, unless it is empty."""
         chosen = [{"id": adapter or 0, "scale": int(adapter is not None)}] if self.adapters else []
@@ -27,11 +27,11 @@ class LlamaTarget(Target):
 
 
 def llama_cpp(
-    assets: Assets, needs: Needs, program: Path, source: Path, flags: Sequence[str]
+    assets: Assets, needs: ServerRequirements, program: Path, source: Path, flags: Sequence[str]
 ) -> AbstractContextManager[Server]:
     """Its weights and KV cache are float16, and its adapters float32."""
     if not (model := assets.folder / "f16.gguf").exists():
-        with making(model) as file, (assets.folder / "conversion.log").open("w") as log:
+        with writing_atomically(model) as file, (assets.folder / "conversion.log").open("w") as log:
             converter = [sys.executable, str(source / "convert_hf_to_gguf.py"), str(assets.model)]
             converter += ["--outtype", "f16", "--outfile", str(file)]
             if subprocess.run(converter, stdout=log, stderr=log).returncode:
@@ -40,8 +40,8 @@ def llama_cpp(
     command: list[object] = [program.resolve(), "--model", model, "--host", HOST, "--port", port]
     for folder in needs.adapters:
         if not (adapter := folder / "adapter.gguf").exists():
-            with making(adapter) as file:
-                gguf_adapter.write(canonical.Adapter(folder / WEIGHTS), assets.base, file)
+            with writing_atomically(adapter) as file:
+                gguf_adapter.write(canonical.CanonicalAdapter(folder / WEIGHTS), assets.base, file)
     if files := [f"adapters/{folder.name}/adapter.gguf" for folder in needs.adapters]:
         command += ["--lora", ",".join(files)]  # relative, since one argument must hold them all
     command += ["--lora-init-without-apply", "--threads", needs.threads, "--offline", "--no-webui"]
@@ -51,7 +51,7 @@ def llama_cpp(
     return running(command, {}, target, log_file, cwd=assets.folder)
 
 
-def vllm(assets: Assets, needs: Needs) -> AbstractContextManager[Server]:
+def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:
     """Its own server, in float32, on the plugin in tests/vllm_cpu."""
     port, count = free_port(), len(needs.adapters)
     command: list[object] = [Path(sys.executable).with_name("vllm"), "serve", assets.model]
@@ -69,7 +69,7 @@ def vllm(assets: Assets, needs: Needs) -> AbstractContextManager[Server]:
     return running(command, env, _target(port, needs), assets.folder / "vllm.log")
 
 
-def peft(assets: Assets, needs: Needs) -> AbstractContextManager[Server]:
+def peft(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.speed.peft_server", port, assets.model]
     env = {"OMP_NUM_THREADS": str(needs.threads), "HF_HUB_OFFLINE": "1"}
@@ -77,5 +77,7 @@ def peft(assets: Assets, needs: Needs) -> AbstractContextManager[Server]:
     return running([*command, *needs.adapters], env, _target(port, needs), log)
 
 
-def _target(port: int, needs: Needs, kind: type[Target] = Target) -> Target:
+def _target(
+    port: int, needs: ServerRequirements, kind: type[BenchClient] = BenchClient
+) -> BenchClient:
     return kind(f"http://{HOST}:{port}/v1", BASE_ID, [folder.name for folder in needs.adapters])

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.fleet import Fleet, serving
-from benchmarks.gauges import Gauges
+from benchmarks.resource_usage import ResourceUsage
 from benchmarks.speed.assets import BASE_ID, WEIGHTS, Assets
 from benchmarks.speed.server import Server
-from lorafleet_cluster.bench.client import Target
+from lorafleet_cluster.bench.client import BenchClient
 from lorafleet_deployments.intake.jobs import INTAKE_VERSION
 from lorafleet_store import database
-from lorafleet_store.blobs import digest_of, tenant_area
-from lorafleet_store.garbage import Garbage
+from lorafleet_store.blobs.garbage_collection import BlobLeases
+from lorafleet_store.blobs.store import digest_of, tenant_area
+from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Content, Origin
-from lorafleet_store.versions import Staged, Versions
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def lorafleet(
     """Gives its data folder too."""
     with fleet_of(assets, adapters, pool) as (fleet, data_dir):
         names = [folder.name for folder in adapters]
-        yield Server(Target(fleet.url, BASE_ID, names, fleet.key), fleet.pid), data_dir
+        yield Server(BenchClient(fleet.url, BASE_ID, names, fleet.key), fleet.pid), data_dir
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def fleet_of(
         base = {"model": str(assets.model), "id": BASE_ID, "pools": [pool]}
         config.write_text(json.dumps({"bases": [base]}))
         with serving(data_dir, ["--config", str(config)]) as fleet:
-            register(adapters, data_dir, Gauges(fleet.pid, data_dir).redis_url)
+            register(adapters, data_dir, ResourceUsage(fleet.pid, data_dir).redis_url)
             yield fleet, data_dir
 
 
@@ -51,7 +51,7 @@ def register(adapters: Sequence[Path], data_dir: Path, redis_url: str) -> None:
     asyncio.run(_register(staged, redis_url))
 
 
-def _stage(folder: Path, data_dir: Path) -> Staged:
+def _stage(folder: Path, data_dir: Path) -> StagedVersion:
     """As intake would, without the second that a push takes. A link saves copying gigabytes."""
     file = folder / WEIGHTS
     digest, size = digest_of(file), file.stat().st_size
@@ -62,11 +62,11 @@ def _stage(folder: Path, data_dir: Path) -> Staged:
     content = Content(
         tenant=DEFAULT_TENANT, base=BASE_ID, digest=digest, size_bytes=size, rank=rank
     )
-    return Staged(content, Origin(files={}, intake_version=INTAKE_VERSION), {digest: size})
+    return StagedVersion(content, Origin(files={}, intake_version=INTAKE_VERSION), {digest: size})
 
 
-async def _register(staged: Mapping[str, Staged], redis_url: str) -> None:
+async def _register(staged: Mapping[str, StagedVersion], redis_url: str) -> None:
     async with await database.connect(redis_url) as store:
         for name, each in staged.items():
-            await Garbage(store).reserve(DEFAULT_TENANT, [each.content.digest])
+            await BlobLeases(store).reserve(DEFAULT_TENANT, [each.content.digest])
             await Versions(store).add(name, each, "benchmark")

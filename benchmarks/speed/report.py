@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.speed import chart
-from lorafleet_cluster.bench.figures import HEADINGS, Figures, cells, spread
+from lorafleet_cluster.bench.metrics import HEADINGS, RunMetrics, cells, spread
 from lorafleet_cluster.bench.workloads import WORKLOADS
 
 SERVERS = {"lorafleet": "lorafleet", "llama.cpp": "llama.cpp", "vllm": "vLLM", "peft": "PEFT"}
@@ -35,7 +35,7 @@ def tables(results: dict[str, Any]) -> str:
             row.append(spread(own) + lead if own else "")
         rates.append([*row, "{:,.0f} ({})".format(*_limit(machine, by_server))])
         for server, each in by_server.items():
-            figures = cells([Figures(**run["figures"]) for run in each])[1:]
+            figures = cells([RunMetrics(**run["figures"]) for run in each])[1:]
             memory = f"{max(run['memory_mib'] for run in each):,.0f}"
             equal = _equal(each, by_server.get(ORACLE, [])) if server != ORACLE else ""
             details.append([title, SERVERS[server], *figures, memory, equal])

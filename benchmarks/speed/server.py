@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from lorafleet.errors import LorafleetError
-from lorafleet_cluster.bench.client import Target
-from lorafleet_cluster.bench.workloads import Ask
-from lorafleet_cluster.telemetry import NO_TELEMETRY
+from lorafleet_cluster.bench.client import BenchClient
+from lorafleet_cluster.bench.workloads import BenchRequest
+from lorafleet_cluster.environment import NO_TELEMETRY
 
 HOST = "127.0.0.1"
 START_S, THAW_S = 900, 60
@@ -24,7 +24,7 @@ SETTLE_S = 1  # for a thawed server's overdue timers
 
 
 @dataclass(frozen=True)
-class Needs:
+class ServerRequirements:
     """What the chosen workloads ask of a server."""
 
     adapters: Sequence[Path]
@@ -35,7 +35,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Server:
-    target: Target
+    target: BenchClient
     pid: int
 
     def processes(self) -> list[psutil.Process]:
@@ -74,7 +74,7 @@ class Server:
         deadline = time.monotonic() + seconds
         while True:
             try:
-                asyncio.run(self.target.run([Ask(None, [100], 1)], 1))
+                asyncio.run(self.target.run([BenchRequest(None, [100], 1)], 1))
                 return
             except LorafleetError as error:
                 has_ended = psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
@@ -96,7 +96,7 @@ def free_port() -> int:
 def running(
     command: Sequence[object],
     env: Mapping[str, str],
-    target: Target,
+    target: BenchClient,
     log: Path,
     cwd: Path | None = None,
 ) -> Iterator[Server]:

@@ -1,1 +1,1 @@
-"""What decides: configuration, the gateway, scheduling and start-up."""
+"""The control plane: configuration, the gateway, scheduling, and the commands that run a fleet."""

@@ -1,15 +1,26 @@
-"""Commands that need the server's packages. They import those only when run."""
+"""The server's `lorafleet` commands. Each imports its implementation only when it runs."""
 
+import asyncio
+import math
+import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument, BadParameter, Exit, Option
 
+from lorafleet.cli.output import AsJson, echo, show_table
+from lorafleet.cli.push import Accept
+from lorafleet.client import Client
 from lorafleet.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from lorafleet_cluster.config import FleetConfig
+
+
+# Commands that need the server's packages. They import those only when run.
+
 
 DataDir = Annotated[
     Path | None, Option(help="The fleet's data folder.", show_default="~/.local/share/lorafleet")
@@ -49,8 +60,8 @@ def serve(
     ] = None,
 ) -> None:
     """Run a fleet on this machine until Ctrl-C, or deploy one on a Ray cluster."""
-    from lorafleet_cluster import remote
-    from lorafleet_cluster.config import load
+    from lorafleet_cluster.commands import deploy
+    from lorafleet_cluster.config import load_config
     from lorafleet_cluster.local import fleet
     from lorafleet_deployments.hardware import local_hardware_for
 
@@ -61,9 +72,9 @@ def serve(
         raise ConfigurationError("Give --tls-cert and --tls-key together.")
     tls = {"cert_file": tls_cert, "key_file": tls_key} if tls_cert else None
     fleet_flags = {"data_dir": data_dir, "grpc_port": grpc_port, "http_port": http_port, "tls": tls}
-    settings = load(config, model, pool_flags, fleet_flags, host)
+    settings = load_config(config, model, pool_flags, fleet_flags, host)
     if ray_address:
-        remote.run(settings, ray_address, typer.echo)
+        deploy.run(settings, ray_address, typer.echo)
     else:
         fleet.run(settings, typer.echo)
 
@@ -84,7 +95,7 @@ def backup(
     config: Config = None,
 ) -> None:
     """Back up the whole fleet, copying only what is new. The fleet may be running."""
-    from lorafleet_cluster import upkeep
+    from lorafleet_cluster.commands import backup as upkeep
 
     upkeep.back_up(_settings(config, data_dir), destination, typer.echo, keep)
 
@@ -112,7 +123,7 @@ def restore(
     config: Config = None,
 ) -> None:
     """Restore a backup into a new data folder or an empty Redis. Nothing revoked comes back."""
-    from lorafleet_cluster import upkeep
+    from lorafleet_cluster.commands import backup as upkeep
 
     upkeep.restore(_settings(config, data_dir), source, typer.echo, old_store, rehearsal, undelete)
 
@@ -128,12 +139,187 @@ def blobs(
     config: Config = None,
 ) -> None:
     """Compare the blob store with the catalog, and say whether deleting is paused."""
-    from lorafleet_cluster import upkeep
+    from lorafleet_cluster.commands import backup as upkeep
 
     upkeep.check_blobs(_settings(config, data_dir), resume, delete_unnamed, typer.echo)
 
 
 def _settings(config: Path | None, data_dir: Path | None) -> "FleetConfig":
-    from lorafleet_cluster.config import load
+    from lorafleet_cluster.config import load_config
 
-    return load(config, None, {}, {"data_dir": data_dir})
+    return load_config(config, None, {}, {"data_dir": data_dir})
+
+
+# `lorafleet inspect` and `lorafleet verify`. They import what they need only when run.
+
+
+def inspect(
+    source: Annotated[str, Argument(help="Anything that `lorafleet push` takes.")],
+    base: Annotated[
+        str | None,
+        Option(help="The base model's hub id or folder.", show_default="the one that it names"),
+    ] = None,
+    hub_token: Annotated[
+        str | None, Option(envvar="LORAFLEET_HUB_TOKEN", help="For a private hf:// repository.")
+    ] = None,
+    accept: Accept = None,
+) -> None:
+    """Explain an adapter as a push would read it, without a fleet."""
+    from lorafleet_cluster.commands import inspect as inspecting
+
+    for line in asyncio.run(inspecting.report(source, base, hub_token, [accept] if accept else [])):
+        echo(line)
+
+
+def verify(
+    name: Annotated[str, Argument(help="An adapter, or NAME@VERSION.")],
+    base: Annotated[
+        str | None, Option(help="The base model's hub id or folder.", show_default="its id")
+    ] = None,
+    prompt: Annotated[
+        list[str] | None, Option(help="Text to continue. May be repeated.", show_default="a few")
+    ] = None,
+    files: Annotated[
+        Path | None,
+        Option(
+            help="The trainer's folder, to read its tokenizer, template and settings from.",
+            show_default="those that the fleet stored",
+            exists=True,
+            file_okay=False,
+        ),
+    ] = None,
+) -> None:
+    """Compare the fleet's answers with those of PEFT and transformers. Exit 1 if they differ."""
+    from lorafleet_cluster.commands import verify as verifying
+
+    with Client(timeout=None) as client:
+        verdict = verifying.verify(client, name, base, prompt or verifying.PROMPTS, files)
+    echo(str(verdict))
+    raise Exit(0 if verdict.is_exact else 1)
+
+
+# `lorafleet bench`. It imports what it needs only when run.
+
+
+def bench(
+    adapters: Annotated[
+        list[str] | None, Argument(help="Adapters of one base.", show_default="all of yours")
+    ] = None,
+    base: Annotated[str | None, Option(help="The base model, if the fleet has several.")] = None,
+    workload: Annotated[
+        list[str] | None,
+        Option(
+            help="distinct, identical, base, single, uniform, skewed, long or sweep. Repeatable.",
+            show_default="all but the sweep that you have enough adapters for",
+        ),
+    ] = None,
+    runs: Annotated[int, Option(min=1, help="Of each workload.")] = 3,
+    url: Annotated[
+        str | None,
+        Option(help="The fleet's HTTP API.", show_default="port 8080, if gRPC is on 50051"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a fleet's throughput and latency with your adapters. The requests count as usage."""
+    from lorafleet_cluster.bench import metrics
+    from lorafleet_cluster.commands import bench as own_fleet
+
+    note = partial(echo, file=sys.stderr)
+    target = own_fleet.find_target(url, base, adapters or [])
+    workloads = own_fleet.choose_workloads(workload or [], target, note)
+    results = own_fleet.measure(target, workloads, runs, note)
+    rows = ([w.title, *metrics.cells(results[w.name])] for w in workloads)
+    show_table(results, as_json, ["Work", *metrics.HEADINGS], rows, "")
+
+
+# `lorafleet simulate`. It imports the simulator only when run.
+
+
+NUMBERS = "N,N..."
+
+
+def simulate(
+    rate: Annotated[
+        str, Option(metavar=NUMBERS, help="Requests a second. Several follow one another.")
+    ],
+    minutes: Annotated[float, Option(help="How long each rate lasts.")] = 3,
+    adapters: Annotated[int, Option(min=1, max=1_000_000, help="How many are in use.")] = 2000,
+    skew: Annotated[float, Option(help="Zipf's exponent. 0: all are used alike.")] = 1,
+    ranks: Annotated[str, Option(metavar=NUMBERS, help="Each equally likely.")] = "8,16,32,64",
+    trace: Annotated[
+        Path | None, Option(help="A CSV file of request lengths.", show_default="made up")
+    ] = None,
+    hardware: Annotated[
+        Path | None,
+        Option(help="A YAML or JSON file of step and load times.", show_default="8B on one GPU"),
+    ] = None,
+    slots: Annotated[str, Option(metavar=NUMBERS, help="The slot counts to try.")] = "32",
+    replicas: Annotated[
+        int | None,
+        Option(min=0, max=1024, help="How many, or to start with.", show_default="the fewest"),
+    ] = None,
+    autoscale: Annotated[bool, Option("--autoscale", help="Show the pool's size in time.")] = False,
+    first_token: Annotated[float, Option(help="The target for the first token, in s.")] = 1,
+    per_token: Annotated[float, Option(help="The target for each later token, in s.")] = 0.05,
+) -> None:
+    """Estimate how many replicas and slots a workload needs, without running a model."""
+    rates = _numbers("--rate", rate)
+    if not any(rates):
+        raise BadParameter("Give at least one rate above 0.", param_hint="--rate")
+    if not 0 <= skew <= 10:
+        raise BadParameter("Give a number from 0 to 10.", param_hint="--skew")
+    times = {"--minutes": minutes, "--first-token": first_token, "--per-token": per_token}
+    for flag, value in times.items():
+        if not 0 < value <= 1440:
+            raise BadParameter("Give a number above 0, and at most 1440.", param_hint=flag)
+    if replicas == 0 and not autoscale:
+        raise BadParameter("Give at least 1, or add --autoscale.", param_hint="--replicas")
+    slot_counts, adapter_ranks = _counts("--slots", slots), _counts("--ranks", ranks)
+
+    from lorafleet_cluster.commands import simulate as printing
+    from lorafleet_cluster.commands.simulate import CapacityStudy
+    from lorafleet_cluster.simulator.fleet import LatencyTarget
+    from lorafleet_cluster.simulator.hardware import HardwareModel, read_hardware
+    from lorafleet_cluster.simulator.workload import SyntheticWorkload, read_lengths
+
+    lengths = read_lengths(trace) if trace else ()
+    study = CapacityStudy(
+        read_hardware(hardware) if hardware else HardwareModel(),
+        SyntheticWorkload(adapters, skew, ranks=adapter_ranks, lengths=lengths),
+        rates,
+        60 * minutes,
+        LatencyTarget(first_token, per_token),
+    )
+    printing.introduce(study, str(hardware or "assumed figures for an 8B model on one 80 GB GPU"))
+    if autoscale:
+        trials = [
+            study.autoscaled(count, 1 if replicas is None else replicas) for count in slot_counts
+        ]
+        printing.show_sizes(trials)
+    elif replicas:
+        trials = [study.fixed(count, replicas) for count in slot_counts]
+    else:
+        trials = [study.fewest(count) for count in slot_counts]
+    printing.show_results(trials)
+
+
+def _numbers(flag: str, text: str) -> list[float]:
+    # A part such as 000 is most likely the rest of 1,000.
+    parts = [part.strip() for part in text.split(",")]
+    try:
+        numbers = [float(part) for part in parts if not part.startswith("00")]
+    except ValueError:
+        numbers = []
+    if len(numbers) < len(parts) or not all(0 <= number < math.inf for number in numbers):
+        raise BadParameter(
+            f"{text!r} is not a list of numbers of 0 or more. Write it as 1000 or as 16,32.",
+            param_hint=flag,
+        )
+    return numbers
+
+
+def _counts(flag: str, text: str) -> list[int]:
+    numbers = _numbers(flag, text)
+    if not all(number >= 1 and number.is_integer() for number in numbers):
+        raise BadParameter("Give whole numbers of 1 or more.", param_hint=flag)
+    return [int(number) for number in numbers]

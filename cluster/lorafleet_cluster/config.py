@@ -1,29 +1,104 @@
-"""The fleet's configuration: a YAML file, with the command line's flags laid over it."""
+"""The fleet's configuration: its schema, and loading it from a YAML file and flags."""
 
+import hashlib
 import os
 import re
+import ssl
 from collections import Counter
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import yaml
 from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
 from redis.connection import parse_url
 
 from lorafleet.errors import ConfigurationError
 from lorafleet.local import default_data_dir
-from lorafleet_cluster.tls import Tls
-from lorafleet_cluster.validation import explain
-from lorafleet_cluster.yaml_file import read_mapping
-from lorafleet_deployments.setting_types import Seconds, Text
-from lorafleet_deployments.settings import BaseSource, Pool, Scaled, Settings
+from lorafleet_cluster.validation import describe_errors
+from lorafleet_deployments.config import BaseSource, Pool, Scaled, Seconds, Settings, Text
+
+# Reads a YAML file of settings, and refuses what YAML would silently misread.
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"`{key.value}` is given twice. Is a `-` missing before a list's item?",
+                    problem_mark=key.start_mark,
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _integer(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    """YAML takes 0123 for octal, and 1:30 for 90."""
+    digits = node.value.lstrip("+-").replace("_", "")
+    is_plain = digits == "0" or (digits.isdecimal() and not digits.startswith("0"))
+    return loader.construct_yaml_int(node) if is_plain else str(node.value)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def read_yaml_mapping(file: Path, example: str) -> dict[str, Any]:
+    try:
+        settings = yaml.load(file.read_bytes(), _Loader)  # as bytes, so that it finds the encoding
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        cause = str(error).replace('in "<byte string>", ', "at ")
+        raise ConfigurationError(f"{file} is not valid YAML: {cause}") from None
+    if not settings or not isinstance(settings, dict):
+        raise ConfigurationError(f"{file} must hold a mapping, such as `{example}`.")
+    return settings
+
+
+# The certificate that both of a gateway's ports present.
+
+
+class TlsConfig(Settings):
+    cert_file: Path  # PEM, with any intermediate certificates after it
+    key_file: Path
+
+    @field_validator("cert_file", "key_file")
+    @classmethod
+    def _from_anywhere(cls, path: Path) -> Path:
+        """Gateways have another working folder. Links stay, since a renewal may move them."""
+        return path.expanduser().absolute()
+
+    def fingerprint(self) -> str | None:
+        """None if this machine does not have the certificate."""
+        try:
+            return hashlib.sha256(self.cert_file.read_bytes()).hexdigest()
+        except OSError:
+            return None
+
+    def check(self) -> None:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(self.cert_file, self.key_file, password="")  # never prompts
+        except OSError as error:
+            raise ConfigurationError(
+                f"Cannot use {self.cert_file} and {self.key_file} for TLS. Give a PEM certificate "
+                f"and its own unencrypted key. ({error.strerror})"
+            ) from None
+
+
+# The fleet's configuration: a YAML file, with the command line's flags laid over it.
+
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+MIN_REDIS_VERSION = 7
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
-class Gateways(Scaled):
+class GatewayConfig(Scaled):
     min_replicas: PositiveInt  # somebody must hear the request that wakes a pool
     startup_s: Seconds = 30
     node_labels: dict[str, Text] = Field({})  # with none, a single gateway runs on the head node
@@ -34,18 +109,18 @@ class Gateways(Scaled):
     redis_outage_s: Seconds = 300  # for how long what is known keeps working without Redis
 
 
-class Intake(Settings):
+class IntakeConfig(Settings):
     node_labels: dict[str, Text] = Field({})  # with none, it runs on any node
 
 
 class FleetConfig(Settings):
     bases: tuple[BaseSource, ...] = Field(min_length=1)
     retired_bases: tuple[Text, ...] = ()
-    gateway: Gateways = Gateways.model_validate({})
-    intake: Intake = Intake.model_validate({})
+    gateway: GatewayConfig = GatewayConfig.model_validate({})
+    intake: IntakeConfig = IntakeConfig.model_validate({})
     grpc_port: Port = 50051
     http_port: Port = 8080
-    tls: Tls | None = None  # for both ports
+    tls: TlsConfig | None = None  # for both ports
     metrics_port: Port | None = None  # for Prometheus, with no key and no TLS
     data_dir: Path = Field(default_factory=default_data_dir)
     redis_url: str | None = Field(None, repr=False)
@@ -99,13 +174,13 @@ PLACES: dict[str, type[Settings]] = {
     "at the top level": FleetConfig,
     "in an item of `bases`": BaseSource,
     "in an item of a base's `pools`": Pool,
-    "under `gateway`": Gateways,
-    "under `intake`": Intake,
-    "under `tls`": Tls,
+    "under `gateway`": GatewayConfig,
+    "under `intake`": IntakeConfig,
+    "under `tls`": TlsConfig,
 }
 
 
-def load(
+def load_config(
     file: Path | None,
     model: str | None,
     pool_flags: dict[str, Any],
@@ -113,7 +188,7 @@ def load(
     host: str | None = None,
 ) -> FleetConfig:
     """Flags that were not given are None. A pool's flags apply to every pool."""
-    settings = read_mapping(file, "bases: [{model: ...}]") if file else {}
+    settings = read_yaml_mapping(file, "bases: [{model: ...}]") if file else {}
     if model and "bases" in settings:
         raise ConfigurationError(f"{file} already names the bases. Leave out --model.")
     settings.setdefault("bases", [{"model": model or DEFAULT_MODEL}])
@@ -122,16 +197,16 @@ def load(
             pool.update(_given(pool_flags))
     if host and isinstance(gateway := settings.setdefault("gateway", {}), dict):
         gateway["host"] = host
-    return validate(settings | _given(fleet_flags))
+    return validate_config(settings | _given(fleet_flags))
 
 
-def validate(settings: dict[str, Any]) -> FleetConfig:
+def validate_config(settings: dict[str, Any]) -> FleetConfig:
     secrets = {"redis_url": os.environ.get("LORAFLEET_REDIS_URL") or None}
     try:
         return FleetConfig.model_validate(settings | _given(secrets))
     except ValidationError as error:
         raise ConfigurationError(
-            f"The configuration is not valid. {explain(error)}{_where_it_goes(error)}"
+            f"The configuration is not valid. {describe_errors(error)}{_where_it_goes(error)}"
         ) from None
 
 

@@ -15,7 +15,7 @@ PLAINER = {
 }
 
 
-def explain(error: ValidationError) -> str:
+def describe_errors(error: ValidationError) -> str:
     sentences = []
     for problem in error.errors()[:MOST_SHOWN]:
         place = ".".join(str(part)[:60] for part in problem["loc"])
@@ -27,11 +27,11 @@ def explain(error: ValidationError) -> str:
 
 
 @contextmanager
-def checking_a_request() -> Iterator[None]:
+def validating_request() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise InvalidRequestError(explain(error), param=_param(error)) from None
+        raise InvalidRequestError(describe_errors(error), param=_param(error)) from None
 
 
 def _param(error: ValidationError) -> str | None:

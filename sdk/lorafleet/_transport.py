@@ -1,25 +1,127 @@
-"""Carries calls to the fleet, blocking or on an event loop."""
+"""Describes calls, and sends them with retries, blocking or on an event loop."""
 
 import asyncio
+import random
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import grpc
 
-from lorafleet import _replies
-from lorafleet._calls import Call, Pages, Result, Stream
+from lorafleet import _convert
 from lorafleet._endpoint import Endpoint
-from lorafleet._retries import Attempts
+from lorafleet._files import Upload
 from lorafleet._rpc_errors import cut_short, translated
-from lorafleet._upload import Upload
-from lorafleet.errors import InvalidRequestError, LorafleetError
+from lorafleet.errors import (
+    InvalidRequestError,
+    LorafleetError,
+    QuotaExceededError,
+    UnavailableError,
+)
 from lorafleet.types import Version
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
+
+# Descriptions of calls, which either transport can carry out.
+
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class UnaryCall(Generic[Result]):
+    """One request and one reply."""
+
+    rpc: str
+    request: Any
+    parse: Callable[[Any], Result]
+    may_retry: bool = field(kw_only=True)  # it does no harm if it arrives twice
+    timeout: float | None = None  # default: the client's
+
+
+@dataclass(frozen=True)
+class PagedCall(Generic[Result]):
+    """A listing. Each page is a call of its own, made when the one before has been read."""
+
+    rpc: str
+    request: Any
+    parse: Callable[[Any], list[Result]]
+
+    def page(self, token: str) -> UnaryCall[tuple[list[Result], str]]:
+        """A page's items, and the next one's token."""
+        self.request.page_token = token
+        return UnaryCall(
+            self.rpc,
+            self.request,
+            lambda reply: (self.parse(reply), reply.next_page_token),
+            may_retry=True,
+        )
+
+
+@dataclass(frozen=True)
+class StreamCall(Generic[Result]):
+    """One request and many replies. It may be retried until one of them has been delivered."""
+
+    rpc: str
+    request: Any
+    parse: Callable[[Any], Result]
+    answers: int = 0  # how many generations must finish for it to be whole
+    timeout: float | None = None
+
+    def finished_by(self, reply: Any) -> set[int]:
+        return {reply.index} if self.answers and reply.finish_reason else set()
+
+
+# Decides whether a failed call is tried again, and when.
+
+
+FIRST_BACKOFF = 0.5  # seconds; it doubles with each retry
+LONGEST_WAIT = 10.0  # beyond this, the caller should decide whether to wait
+LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows not far beyond, and the call would fail at once
+
+
+class Attempts:
+    """One call's retries, which all share its deadline."""
+
+    def __init__(self, timeout: float | None, retries: int) -> None:
+        self._deadline = None
+        if timeout is not None and timeout < LONGEST_TIMEOUT:
+            self._deadline = time.monotonic() + timeout
+        self._retries_left = retries
+        self._backoff = FIRST_BACKOFF
+
+    def seconds_left(self) -> float | None:
+        return None if self._deadline is None else max(0, self._deadline - time.monotonic())
+
+    def forbid_retries(self) -> None:
+        self._retries_left = 0
+
+    def pause_after(self, error: LorafleetError) -> float:
+        """Seconds to wait before the next attempt. Raises the error if there is to be none."""
+        if self._retries_left <= 0 or not _passes_soon(error):
+            raise error
+        # The jitter keeps clients that failed together from coming back together.
+        pause = (error.retry_after or 0) + self._backoff * random.uniform(0.5, 1)
+        left = self.seconds_left()
+        if left is not None and pause >= left:
+            raise error
+        self._retries_left -= 1
+        self._backoff = min(2 * self._backoff, LONGEST_WAIT)
+        return pause
+
+
+def _passes_soon(error: LorafleetError) -> bool:
+    if error.retry_after is None:
+        return isinstance(error, UnavailableError)
+    is_short = error.retry_after <= LONGEST_WAIT
+    return is_short and isinstance(error, UnavailableError | QuotaExceededError)
+
+
+# Carries calls to the fleet, blocking or on an event loop.
+
 
 _STUBS = (AdapterServiceStub, FleetServiceStub, InferenceServiceStub, TenantServiceStub)
 
@@ -36,7 +138,7 @@ class _Channel:
         self._rpcs = {name: rpc for stub in _STUBS for name, rpc in vars(stub(channel)).items()}
         self._metadata = endpoint.metadata
 
-    def send(self, call: Call[Any] | Stream[Any], attempts: Attempts) -> Any:
+    def send(self, call: UnaryCall[Any] | StreamCall[Any], attempts: Attempts) -> Any:
         rpc = self.rpcs()[call.rpc]
         return rpc(call.request, timeout=attempts.seconds_left(), metadata=self._metadata)
 
@@ -58,23 +160,23 @@ class _Channel:
 
 
 @dataclass(frozen=True)
-class Settings:
+class TransportSettings:
     endpoint: Endpoint
     timeout: float | None
     max_retries: int
 
-    def attempts(self, call: Call[Any] | Stream[Any]) -> Attempts:
-        may_retry = isinstance(call, Stream) or call.may_retry
+    def attempts(self, call: UnaryCall[Any] | StreamCall[Any]) -> Attempts:
+        may_retry = isinstance(call, StreamCall) or call.may_retry
         timeout = self.timeout if call.timeout is None else call.timeout
         return Attempts(timeout, self.max_retries if may_retry else 0)
 
 
 class Transport:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TransportSettings) -> None:
         self.settings = settings
         self._channel = _Channel(grpc, settings.endpoint)
 
-    def call(self, call: Call[Result]) -> Result:
+    def call(self, call: UnaryCall[Result]) -> Result:
         attempts = self.settings.attempts(call)
         while True:
             try:
@@ -83,7 +185,7 @@ class Transport:
             except LorafleetError as error:
                 time.sleep(attempts.pause_after(error))
 
-    def pages(self, pages: Pages[Result]) -> Iterator[Result]:
+    def pages(self, pages: PagedCall[Result]) -> Iterator[Result]:
         token = ""
         while True:
             items, token = self.call(pages.page(token))
@@ -91,7 +193,7 @@ class Transport:
             if not token:
                 return
 
-    def stream(self, stream: Stream[Result]) -> Generator[Result, None, None]:
+    def stream(self, stream: StreamCall[Result]) -> Generator[Result, None, None]:
         attempts, finished = self.settings.attempts(stream), set[int]()
         while True:
             replies = None
@@ -116,7 +218,7 @@ class Transport:
         with translated(self.settings.endpoint):
             call = self._channel.upload(upload, Attempts(self.settings.timeout, retries=0))
             try:
-                return _replies.parse(Version, call.result())
+                return _convert.parse(Version, call.result())
             except grpc.RpcError as failure:
                 raise upload.failure or failure from None
             finally:
@@ -133,7 +235,7 @@ class Transport:
 
 
 class AsyncTransport:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: TransportSettings) -> None:
         self.settings = settings
         self._opened: tuple[asyncio.AbstractEventLoop, _Channel] | None = None
 
@@ -149,7 +251,7 @@ class AsyncTransport:
             )
         return channel
 
-    async def call(self, call: Call[Result]) -> Result:
+    async def call(self, call: UnaryCall[Result]) -> Result:
         attempts = self.settings.attempts(call)
         while True:
             try:
@@ -158,7 +260,7 @@ class AsyncTransport:
             except LorafleetError as error:
                 await asyncio.sleep(attempts.pause_after(error))
 
-    async def pages(self, pages: Pages[Result]) -> AsyncIterator[Result]:
+    async def pages(self, pages: PagedCall[Result]) -> AsyncIterator[Result]:
         token = ""
         while True:
             items, token = await self.call(pages.page(token))
@@ -167,7 +269,7 @@ class AsyncTransport:
             if not token:
                 return
 
-    async def stream(self, stream: Stream[Result]) -> AsyncGenerator[Result, None]:
+    async def stream(self, stream: StreamCall[Result]) -> AsyncGenerator[Result, None]:
         attempts, finished = self.settings.attempts(stream), set[int]()
         while True:
             replies = self._channel.send(stream, attempts)

@@ -19,9 +19,8 @@ from collections.abc import (
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-from lorafleet._calls import Call, Pages, Result, Stream
-from lorafleet._requests import checked_name
-from lorafleet._transport import AsyncTransport, Transport
+from lorafleet._convert import checked_name
+from lorafleet._transport import AsyncTransport, PagedCall, Result, StreamCall, Transport, UnaryCall
 
 Arguments = ParamSpec("Arguments")
 Blocking = TypeVar("Blocking", covariant=True)
@@ -54,25 +53,25 @@ class Verb(Protocol[Arguments, Blocking, Awaited]):
 
 @overload
 def verb(
-    describe: Callable[Concatenate[Any, Arguments], Call[Result]],
+    describe: Callable[Concatenate[Any, Arguments], UnaryCall[Result]],
 ) -> Verb[Arguments, Result, Coroutine[Any, Any, Result]]: ...
 @overload
 def verb(
-    describe: Callable[Concatenate[Any, Arguments], Pages[Result]],
+    describe: Callable[Concatenate[Any, Arguments], PagedCall[Result]],
 ) -> Verb[Arguments, Iterator[Result], AsyncIterator[Result]]: ...
 @overload
 def verb(
-    describe: Callable[Concatenate[Any, Arguments], Stream[Result]],
+    describe: Callable[Concatenate[Any, Arguments], StreamCall[Result]],
 ) -> Verb[Arguments, Generator[Result, None, None], AsyncGenerator[Result, None]]: ...
-def verb(describe: Callable[..., Call[Any] | Pages[Any] | Stream[Any]]) -> Any:
+def verb(describe: Callable[..., UnaryCall[Any] | PagedCall[Any] | StreamCall[Any]]) -> Any:
     @wraps(describe)
     def carry_out(self: HasTransport[Any], /, *arguments: Any, **keywords: Any) -> Any:
         match describe(self, *arguments, **keywords):
-            case Call() as call:
+            case UnaryCall() as call:
                 return self._transport.call(call)
-            case Pages() as pages:
+            case PagedCall() as pages:
                 return self._transport.pages(pages)
-            case Stream() as stream:
+            case StreamCall() as stream:
                 return self._transport.stream(stream)
 
     return carry_out

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from lorafleet.errors import AdapterRefusedError
 
-CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 SHARDS = "adapter_model-*-of-*"
 INDEXES = ("adapter_model.*.index.json", "model.safetensors.index.json")
 # In order of preference. torchtune's own file comes before the PEFT copy that it writes beside
@@ -45,8 +45,8 @@ SWIFT_ARGUMENTS = "args.json"
 LLAMA_FACTORY_ARGUMENTS = "training_args.yaml"
 TRAINER_ARGUMENTS = (SWIFT_ARGUMENTS, LLAMA_FACTORY_ARGUMENTS)
 MODELFILE = "Modelfile"  # Ollama's
-DEFAULTS = "lorafleet_defaults.json"  # a pull writes it, as transformers has no file for them
-RUN_FILES = (MODEL_CONFIG, *TRAINER_ARGUMENTS, MODELFILE, DEFAULTS)
+DEFAULTS_FILE = "lorafleet_defaults.json"  # a pull writes it, as transformers has no file for them
+RUN_FILES = (MODEL_CONFIG, *TRAINER_ARGUMENTS, MODELFILE, DEFAULTS_FILE)
 # verl's two folders, side by side: one for the adapter, and one for the tokenizer and configs.
 VERL_ADAPTER, VERL_TEXT = "lora_adapter", "huggingface"
 # LLaMA-Factory's copies of a PiSSA adapter. Only the folder's name tells which is converted.
@@ -59,7 +59,7 @@ STEP = re.compile(
 )
 
 
-def wanted(paths: Iterable[str]) -> list[str]:
+def select_files(paths: Iterable[str]) -> list[str]:
     """Chooses among relative POSIX paths, and returns the chosen ones sorted: none, if no adapter.
 
     Raises AdapterRefusedError if there are several adapters and none is plainly the one meant.
@@ -70,7 +70,7 @@ def wanted(paths: Iterable[str]) -> list[str]:
 
 
 def find_weights(files: list[PurePosixPath]) -> PurePosixPath | None:
-    """The outermost adapter, or the last checkpoint of a run. Raises as `wanted` does."""
+    """The outermost adapter, or the last checkpoint of a run. Raises as `select_files` does."""
     found = _best(files, WEIGHTS) or _best(files, CONVERTED) or _best(files, ARCHIVES)
     found = [file for file in found if file.parent.name not in BY_PRODUCTS] or found
     converted = {file.parent.parent for file in found if file.parent.name == PISSA_CONVERTED}
@@ -97,7 +97,7 @@ def with_companions(weights: PurePosixPath, files: Iterable[PurePosixPath]) -> s
     """A weights file, and whichever of the files are read along with it."""
     if _matches(weights, ARCHIVES):
         return {weights}
-    beside: tuple[str, ...] = () if _matches(weights, CONVERTED) else (CONFIG,)
+    beside: tuple[str, ...] = () if _matches(weights, CONVERTED) else (ADAPTER_CONFIG,)
     if _matches(weights, (SHARDS,)):
         beside += (SHARDS, *INDEXES)
     folders = run_folders(weights.parent)
@@ -116,9 +116,9 @@ def run_folders(folder: PurePosixPath) -> list[PurePosixPath]:
     return [folder, *beside, *folder.parents]
 
 
-def text_above(chosen: Collection[str], above: Iterable[str]) -> list[str]:
+def select_parent_files(chosen: Collection[str], above: Iterable[str]) -> list[str]:
     """PEFT puts a named adapter in a subfolder, below the tokenizer that it was trained with."""
-    if CONFIG not in chosen:
+    if ADAPTER_CONFIG not in chosen:
         return []
     lacking = tuple(name for name in RUN_FILES if name not in chosen)
     if not any(_matches(PurePosixPath(name), TEXT_FILES) for name in chosen):
@@ -126,8 +126,10 @@ def text_above(chosen: Collection[str], above: Iterable[str]) -> list[str]:
     return sorted(name for name in above if _matches(PurePosixPath(name), lacking))
 
 
-def is_description(file: PurePosixPath) -> bool:
-    return _matches(file, (CONFIG, *INDEXES, *TEXT_FILES, *RUN_FILES)) or _is_named_template(file)
+def is_metadata_file(file: PurePosixPath) -> bool:
+    return _matches(
+        file, (ADAPTER_CONFIG, *INDEXES, *TEXT_FILES, *RUN_FILES)
+    ) or _is_named_template(file)
 
 
 def is_hidden(name: str) -> bool:

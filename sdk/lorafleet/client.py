@@ -2,21 +2,33 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Generator
+import re
+import threading
+from collections.abc import AsyncGenerator, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from types import EllipsisType
 from typing import Self
 
-from lorafleet._calls import Call, Pages
 from lorafleet._checks import INTEGER, SECONDS, check
-from lorafleet._endpoint import find_endpoint
-from lorafleet._push_all import find_entries, pushing
-from lorafleet._push_options import Accept, push_options
-from lorafleet._replies import each, nothing, one
-from lorafleet._requests import build, tenant_name, timestamp
-from lorafleet._tls import Tls
-from lorafleet._transport import AsyncTransport, Settings, Transport
+from lorafleet._convert import (
+    Accept,
+    build,
+    each,
+    nothing,
+    one,
+    push_options,
+    tenant_name,
+    timestamp,
+)
+from lorafleet._endpoint import Tls, find_endpoint
+from lorafleet._files import Upload
+from lorafleet._transport import AsyncTransport, PagedCall, Transport, TransportSettings, UnaryCall
 from lorafleet._verbs import HasTransport, Via, verb
+from lorafleet.adapter_files import ADAPTER_CONFIG, is_hidden
+from lorafleet.errors import InvalidRequestError, LorafleetError, QuotaExceededError
 from lorafleet.model import AsyncModel, Model
 from lorafleet.tenant import AsyncTenantHandle, TenantHandle
 from lorafleet.types import (
@@ -30,6 +42,90 @@ from lorafleet.types import (
     UsageRow,
 )
 from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
+from lorafleet.v1.adapters_pb2 import PushHeader
+
+# Pushes each adapter in a folder under its own name.
+
+
+AT_ONCE = 2  # one uploads while the fleet checks the other
+MOST_WAITS = 120  # of one entry, for other pushes to give back what they have reserved of a quota
+_ADAPTER_FILE = re.compile(
+    r"(.+?)\.(safetensors|bin|pt|npz|gguf|tflite|zip|tgz|tar|tar\.\w+)", re.DOTALL
+)
+
+Entries = dict[str, list[Path]]  # a name -> the entries that would get it
+
+
+def find_entries(path: str | os.PathLike[str]) -> Entries:
+    """Passes over hidden entries, and files that are neither weights nor archives."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise InvalidRequestError(f"There is no folder at {folder}.")
+    if (folder / ADAPTER_CONFIG).exists() and any(folder.glob("adapter_model[.-]*")):
+        raise InvalidRequestError(
+            f"{folder} is itself an adapter. Push it by name, or give the folder that holds it."
+        )
+    entries: Entries = {}
+    for entry in sorted(folder.iterdir()):
+        if name := _name(entry):
+            entries.setdefault(name, []).append(entry)
+    if not entries:
+        raise InvalidRequestError(f"{folder} holds no sub-folders, weights or archives to push.")
+    return dict(sorted(entries.items()))
+
+
+@contextmanager
+def pushing(
+    transport: Transport, entries: Entries, base: str | None, options: PushHeader
+) -> Iterator[list[Future[PushResult]]]:
+    """Leaving ends the uploads that are under way, by closing `transport`, and starts no more."""
+    threads, has_left = ThreadPoolExecutor(AT_ONCE), threading.Event()
+
+    def push(name: str, paths: list[Path]) -> PushResult:
+        for _ in range(MOST_WAITS):
+            result = push_once(name, paths)
+            wait_s = isinstance(result.error, QuotaExceededError) and result.error.retry_after
+            if not wait_s or has_left.wait(wait_s):
+                break
+        return result
+
+    def push_once(name: str, paths: list[Path]) -> PushResult:
+        try:
+            upload = Upload(name, _only(name, paths), base, None, options=options)
+            return PushResult(name, transport.push(upload), None)
+        except LorafleetError as error:
+            return PushResult(name, None, error)
+        except OSError as error:
+            return PushResult(name, None, InvalidRequestError(f"Cannot read {paths[0]}: {error}"))
+
+    try:
+        yield [threads.submit(push, name, paths) for name, paths in entries.items()]
+    finally:
+        has_left.set()
+        threads.shutdown(wait=False, cancel_futures=True)
+        transport.close()
+
+
+def _name(entry: Path) -> str | None:
+    if is_hidden(entry.name):
+        return None
+    if entry.is_dir():
+        return entry.name
+    match = _ADAPTER_FILE.fullmatch(entry.name)
+    return match[1] if match else None
+
+
+def _only(name: str, paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        raise InvalidRequestError(
+            f"{' and '.join(path.name for path in paths)} would each be named {name}, so none of "
+            "them was pushed. Rename or remove all but one."
+        )
+    return paths[0]
+
+
+# The two clients. `AsyncClient` has the verbs of `Client`, to be awaited.
+
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -50,28 +146,32 @@ class _ClientVerbs(HasTransport[Via]):
         if timeout is not None:
             check("timeout", timeout, SECONDS)
         endpoint = find_endpoint(address, api_key, tls)
-        self._transport = self._transport_class(Settings(endpoint, timeout, max_retries))
+        self._transport = self._transport_class(TransportSettings(endpoint, timeout, max_retries))
         self.address = endpoint.address
 
     @verb
-    def adapters(self) -> Pages[Adapter]:
+    def adapters(self) -> PagedCall[Adapter]:
         """Every adapter, in order of name and without its `versions`."""
-        return Pages("ListAdapters", adapters_pb2.ListAdaptersRequest(), each(Adapter, "adapters"))
+        return PagedCall(
+            "ListAdapters", adapters_pb2.ListAdaptersRequest(), each(Adapter, "adapters")
+        )
 
     @verb
-    def bases(self) -> Call[list[Base]]:
+    def bases(self) -> UnaryCall[list[Base]]:
         """The base models that adapters can be pushed to, with their limits."""
-        return Call("ListBases", fleet_pb2.ListBasesRequest(), each(Base, "bases"), may_retry=True)
+        return UnaryCall(
+            "ListBases", fleet_pb2.ListBasesRequest(), each(Base, "bases"), may_retry=True
+        )
 
     @verb
-    def tenants(self) -> Pages[Tenant]:
+    def tenants(self) -> PagedCall[Tenant]:
         """Every tenant, in order of name. Needs an operator's key."""
-        return Pages("ListTenants", tenants_pb2.ListTenantsRequest(), each(Tenant, "tenants"))
+        return PagedCall("ListTenants", tenants_pb2.ListTenantsRequest(), each(Tenant, "tenants"))
 
     @verb
     def usage(
         self, tenant: str | None = None, start: datetime | None = None, end: datetime | None = None
-    ) -> Pages[UsageRow]:
+    ) -> PagedCall[UsageRow]:
         """Tokens in each hour that overlaps the time. By default, of every tenant you may see."""
         request = build(
             tenants_pb2.ListUsageRequest,
@@ -80,32 +180,32 @@ class _ClientVerbs(HasTransport[Via]):
             end_time=timestamp("end", end),
             page_size=1000,  # a bill reads them all
         )
-        return Pages("ListUsage", request, each(UsageRow, "rows"))
+        return PagedCall("ListUsage", request, each(UsageRow, "rows"))
 
     @verb
-    def audit(self, tenant: str | None = None) -> Pages[AuditEvent]:
+    def audit(self, tenant: str | None = None) -> PagedCall[AuditEvent]:
         """Who changed what, newest first. By default, in every tenant you may see."""
         request = build(tenants_pb2.ListAuditEventsRequest, tenant=tenant_name(tenant))
-        return Pages("ListAuditEvents", request, each(AuditEvent, "events"))
+        return PagedCall("ListAuditEvents", request, each(AuditEvent, "events"))
 
     @verb
-    def status(self) -> Call[FleetStatus]:
+    def status(self) -> UnaryCall[FleetStatus]:
         """Every pool's replicas and what they hold. Needs an operator's key."""
         request = fleet_pb2.GetFleetStatusRequest()
-        return Call("GetFleetStatus", request, one(FleetStatus), may_retry=True)
+        return UnaryCall("GetFleetStatus", request, one(FleetStatus), may_retry=True)
 
     @verb
-    def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> Call[None]:
+    def keep_warm(self, model: str, copies: int = 1, tenant: str | None = None) -> UnaryCall[None]:
         """Keeps an adapter warm as replicas come and go, or stops at 0. Needs an operator's key."""
         owner = tenant_name(tenant)
         request = build(fleet_pb2.KeepWarmRequest, model=model, copies=copies, tenant=owner)
-        return Call("KeepWarm", request, nothing, may_retry=True)
+        return UnaryCall("KeepWarm", request, nothing, may_retry=True)
 
     @verb
-    def cordon(self, replica: str, *, undo: bool = False) -> Call[None]:
+    def cordon(self, replica: str, *, undo: bool = False) -> UnaryCall[None]:
         """Stops new requests going to a replica. Needs an operator's key."""
         request = build(fleet_pb2.CordonReplicaRequest, replica=replica, undo=undo)
-        return Call("CordonReplica", request, nothing, may_retry=True)
+        return UnaryCall("CordonReplica", request, nothing, may_retry=True)
 
 
 class Client(_ClientVerbs[Transport]):

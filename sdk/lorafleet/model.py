@@ -1,21 +1,243 @@
-"""Handles on a model's name, with the verbs that move files. They inherit the other verbs."""
+"""Handles on a model's name, with the verbs that generate, push, pull and release."""
 
 import asyncio
 import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
-from typing import get_args
+from typing import Any, Unpack, get_args
 
-from lorafleet import _download
-from lorafleet._calls import Stream
-from lorafleet._generating import Generating
-from lorafleet._managing import Managing
-from lorafleet._push_options import Accept, push_options
-from lorafleet._requests import build, choice
-from lorafleet._transport import AsyncTransport, Transport
-from lorafleet._upload import Upload
-from lorafleet.types import Defaults, OnProgress, PullFormat, Version
+from lorafleet import _convert, _files
+from lorafleet._checks import ADAPTERS, INTEGER, WEIGHTS, check, is_integer
+from lorafleet._convert import (
+    Accept,
+    Chat,
+    Text,
+    build,
+    choice,
+    duration,
+    each,
+    nothing,
+    one,
+    parse,
+    push_options,
+)
+from lorafleet._files import Upload
+from lorafleet._transport import AsyncTransport, Result, StreamCall, Transport, UnaryCall
+from lorafleet._verbs import Handle, Via, verb
+from lorafleet.errors import InvalidRequestError
+from lorafleet.types import (
+    Adapter,
+    Alias,
+    Defaults,
+    Generation,
+    GenerationOptions,
+    Merged,
+    MergeMethod,
+    OnProgress,
+    PullFormat,
+    Push,
+    ScaledAdapter,
+    Version,
+)
+from lorafleet.v1 import adapters_pb2 as pb
 from lorafleet.v1.adapters_pb2 import PullAdapterRequest
+from lorafleet.v1.inference_pb2 import (
+    GenerateRequest,
+    GenerateResponse,
+    Prompt,
+    StreamGenerateRequest,
+)
+
+# The verbs of a model's handle that generate.
+
+
+_all = each(Generation, "generations")
+
+
+def _first(reply: GenerateResponse) -> Generation:
+    return parse(Generation, reply.generations[0])
+
+
+class Generating(Handle[Via]):
+    @verb
+    def complete(self, prompt: Text, **options: Unpack[GenerationOptions]) -> UnaryCall[Generation]:
+        """Continues text or token ids as they stand."""
+        return self._generate([_convert.text_prompt(prompt)], 1, options, _first)
+
+    @verb
+    def chat(self, messages: Chat, **options: Unpack[GenerationOptions]) -> UnaryCall[Generation]:
+        """Answers a conversation, or a string as the user's only message."""
+        return self._generate([_convert.chat_prompt(messages)], 1, options, _first)
+
+    @verb
+    def complete_many(
+        self, prompts: Iterable[Text], n: int = 1, **options: Unpack[GenerationOptions]
+    ) -> UnaryCall[list[Generation]]:
+        """Gives `n` answers to the first prompt, then `n` to the second, and so on."""
+        return self._generate(_convert.prompt_list(_convert.text_prompt, prompts), n, options, _all)
+
+    @verb
+    def chat_many(
+        self, chats: Iterable[Chat], n: int = 1, **options: Unpack[GenerationOptions]
+    ) -> UnaryCall[list[Generation]]:
+        """Gives `n` answers to the first conversation, then `n` to the second, and so on."""
+        return self._generate(_convert.prompt_list(_convert.chat_prompt, chats), n, options, _all)
+
+    @verb
+    def stream_complete(
+        self, prompt: Text, n: int = 1, **options: Unpack[GenerationOptions]
+    ) -> StreamCall[Generation]:
+        """Like `complete`, in parts. Closing or dropping the iterator cancels the request.
+
+        The parts of `n` answers come mixed, and `index` tells them apart.
+        """
+        return self._stream(_convert.text_prompt(prompt), n, options)
+
+    @verb
+    def stream_chat(
+        self, messages: Chat, n: int = 1, **options: Unpack[GenerationOptions]
+    ) -> StreamCall[Generation]:
+        """Like `chat`, in parts, as `stream_complete` gives them."""
+        return self._stream(_convert.chat_prompt(messages), n, options)
+
+    def _generate(
+        self,
+        prompts: list[Prompt],
+        n: int,
+        options: GenerationOptions,
+        read: Callable[[Any], Result],
+    ) -> UnaryCall[Result]:
+        request = _convert.generate_request(GenerateRequest, self.name, prompts, n, options)
+        return UnaryCall("Generate", request, read, options.get("timeout"), may_retry=True)
+
+    def _stream(self, prompt: Prompt, n: int, options: GenerationOptions) -> StreamCall[Generation]:
+        request = _convert.generate_request(StreamGenerateRequest, self.name, [prompt], n, options)
+        return StreamCall("StreamGenerate", request, one(Generation), n, options.get("timeout"))
+
+
+# The verbs of a model's handle that read and change the catalog.
+
+
+class Managing(Handle[Via]):
+    @verb
+    def get(self) -> UnaryCall[Adapter]:
+        """The adapter with all its versions and aliases."""
+        request = pb.GetAdapterRequest(name=self.name)
+        return UnaryCall("GetAdapter", request, one(Adapter), may_retry=True)
+
+    @verb
+    def last_push(self) -> UnaryCall[Push]:
+        """How the latest push went. A fully uploaded push goes on without its client."""
+        return UnaryCall("GetPush", pb.GetPushRequest(name=self.name), one(Push), may_retry=True)
+
+    @verb
+    def merge(
+        self,
+        adapters: Sequence[ScaledAdapter],
+        method: MergeMethod = "sum",
+        *,
+        rank: int | None = None,
+        density: float | None = None,
+        seed: int | None = None,
+        promote: bool = True,
+    ) -> UnaryCall[Merged]:
+        """Adds a version that merges these adapters. Only the method `sum` is exact."""
+        check("adapters", adapters, ADAPTERS)
+        request = build(
+            pb.MergeAdaptersRequest,
+            name=self.name,
+            adapters=[dict(term) for term in adapters],
+            method=choice("method", method, get_args(MergeMethod)),
+            rank=rank,
+            density=density,
+            seed=seed,
+            no_promote=not promote,
+        )
+        return UnaryCall("MergeAdapters", request, one(Merged), may_retry=False)
+
+    @verb
+    def promote(self, version: int) -> UnaryCall[Alias]:
+        """Gives one version all the traffic of this alias: `support` or `support@canary`."""
+        check("version", version, INTEGER)
+        return self._set_alias({version: 1})
+
+    @verb
+    def split(self, weights: Mapping[int, float]) -> UnaryCall[Alias]:
+        """Shares this alias's traffic among versions, as in `{2: 90, 3: 10}`."""
+        check("weights", weights, WEIGHTS)
+        return self._set_alias(dict(weights))
+
+    @verb
+    def rollback(
+        self, expected: Alias | int | Mapping[int, float] | None = None
+    ) -> UnaryCall[Alias]:
+        """Ends this alias's canary, or undoes its last promotion: see `Alias.previous`.
+
+        `expected` is the alias as you last saw it, its one version, or its split. If it has moved
+        since, nothing is done and `AliasMovedError` is raised.
+        """
+        seen = None if expected is None else _alias_fields(expected)
+        request = build(pb.RollBackAliasRequest, alias=self.name, expected=seen)
+        return UnaryCall("RollBackAlias", request, one(Alias), may_retry=False)
+
+    @verb
+    def prune(
+        self,
+        keep_last: int | None = None,
+        older_than: timedelta | None = None,
+        *,
+        dry_run: bool = False,
+    ) -> UnaryCall[list[Version]]:
+        """Deletes the versions that every rule given allows and nothing needs, and returns them."""
+        request = build(
+            pb.PruneVersionsRequest,
+            name=self.name,
+            keep_last=keep_last,
+            older_than=duration("older_than", older_than),
+            dry_run=dry_run,
+        )
+        return UnaryCall("PruneVersions", request, each(Version, "versions"), may_retry=dry_run)
+
+    @verb
+    def warm(self, copies: int = 1) -> UnaryCall[list[str]]:
+        """Brings the adapter to up to this many replicas now, and returns their ids."""
+        request = build(pb.WarmAdapterRequest, model=self.name, copies=copies)
+        return UnaryCall("WarmAdapter", request, lambda reply: list(reply.replicas), may_retry=True)
+
+    @verb
+    def delete(self) -> UnaryCall[None]:
+        """Deletes the adapter with all its versions, or on `support@canary` just that alias."""
+        name, at, suffix = self.name.partition("@")
+        if suffix.isdecimal():
+            raise InvalidRequestError(
+                f"{self.name} is a version, and cannot be deleted by itself. Prune old versions, "
+                f"or delete all of {name}."
+            )
+        if at:
+            alias = pb.DeleteAliasRequest(alias=self.name)
+            return UnaryCall("DeleteAlias", alias, nothing, may_retry=False)
+        return UnaryCall(
+            "DeleteAdapter", pb.DeleteAdapterRequest(name=name), nothing, may_retry=False
+        )
+
+    def _set_alias(self, weights: dict[int, float]) -> UnaryCall[Alias]:
+        request = build(pb.SetAliasRequest, alias=self.name, weights=weights)
+        return UnaryCall("SetAlias", request, one(Alias), may_retry=True)
+
+
+def _alias_fields(expected: Alias | int | Mapping[int, float]) -> dict[str, object]:
+    if isinstance(expected, Alias):
+        return {"weights": expected.weights, "previous": expected.previous}
+    if is_integer(expected):
+        return {"weights": {expected: 1}}
+    is_split, split = WEIGHTS
+    check("expected", expected, (is_split, f"an Alias, a version number or {split}"))
+    return {"weights": expected}
+
+
+# Handles on a model's name, with the verbs that move files. They inherit the other verbs.
 
 
 class Model(Generating[Transport], Managing[Transport]):
@@ -49,9 +271,9 @@ class Model(Generating[Transport], Managing[Transport]):
         """Writes the version into a new or an empty folder, and returns its files."""
         chosen = choice("format", format, get_args(PullFormat))
         request = build(PullAdapterRequest, model=self.name, format=chosen)
-        stream = Stream("PullAdapter", request, lambda reply: reply)
+        stream = StreamCall("PullAdapter", request, lambda reply: reply)
         with closing(self._transport.stream(stream)) as replies:
-            return _download.save(replies, folder)
+            return _files.save_files(replies, folder)
 
 
 class AsyncModel(Generating[AsyncTransport], Managing[AsyncTransport]):

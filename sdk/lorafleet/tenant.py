@@ -5,18 +5,19 @@ from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any, Unpack, get_args
 
-from lorafleet._calls import Call, Pages
-from lorafleet._replies import each, nothing, one
-from lorafleet._requests import (
+from lorafleet._convert import (
     build,
     checked_name,
     choice,
+    each,
     listed,
+    nothing,
+    one,
     tenant_name,
     tenant_settings,
     timestamp,
 )
-from lorafleet._transport import AsyncTransport, Transport
+from lorafleet._transport import AsyncTransport, PagedCall, Transport, UnaryCall
 from lorafleet._verbs import Handle, Via, verb
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import Key, NewKey, Scope, Tenant, TenantSettings
@@ -28,36 +29,38 @@ class _TenantVerbs(Handle[Via]):
         super().__init__(transport, "" if name is ... else tenant_name(checked_name(name)))
 
     @verb
-    def create(self, **settings: Unpack[TenantSettings]) -> Call[Tenant]:
+    def create(self, **settings: Unpack[TenantSettings]) -> UnaryCall[Tenant]:
         """Makes the tenant, with no keys yet. Needs an operator's key."""
         request = build(pb.CreateTenantRequest, name=self.name, settings=tenant_settings(settings))
-        return Call("CreateTenant", request, one(Tenant), may_retry=False)
+        return UnaryCall("CreateTenant", request, one(Tenant), may_retry=False)
 
     @verb
-    def get(self) -> Call[Tenant]:
+    def get(self) -> UnaryCall[Tenant]:
         """Its settings, and how much it stores."""
-        return Call("GetTenant", pb.GetTenantRequest(name=self.name), one(Tenant), may_retry=True)
+        return UnaryCall(
+            "GetTenant", pb.GetTenantRequest(name=self.name), one(Tenant), may_retry=True
+        )
 
     @verb
-    def update(self, **settings: Unpack[TenantSettings]) -> Call[Tenant]:
+    def update(self, **settings: Unpack[TenantSettings]) -> UnaryCall[Tenant]:
         """Changes what is given. Needs an operator's key."""
         return self._update(tenant_settings(settings))
 
     @verb
-    def suspend(self) -> Call[Tenant]:
+    def suspend(self) -> UnaryCall[Tenant]:
         """Refuses its keys, and keeps its data. Needs an operator's key."""
         return self._update({"is_suspended": True})
 
     @verb
-    def resume(self) -> Call[Tenant]:
+    def resume(self) -> UnaryCall[Tenant]:
         """Ends a suspension. Needs an operator's key."""
         return self._update({"is_suspended": False})
 
     @verb
-    def delete(self) -> Call[None]:
+    def delete(self) -> UnaryCall[None]:
         """Deletes its keys and adapters. Its usage and audit log stay. Needs an operator's key."""
         request = pb.DeleteTenantRequest(name=self.name)
-        return Call("DeleteTenant", request, nothing, may_retry=False)
+        return UnaryCall("DeleteTenant", request, nothing, may_retry=False)
 
     @verb
     def create_key(
@@ -67,7 +70,7 @@ class _TenantVerbs(Handle[Via]):
         adapter: str | None = None,
         label: str | None = None,
         expires: datetime | timedelta | None = None,
-    ) -> Call[NewKey]:
+    ) -> UnaryCall[NewKey]:
         """Makes a key, whose secret is given only this once. `adapter` confines it to that one."""
         # The fleet reads empty values as its defaults, which would give more than was asked for.
         if not scopes:
@@ -85,22 +88,22 @@ class _TenantVerbs(Handle[Via]):
             label=label,
             expire_time=timestamp("expires", expires),
         )
-        return Call("CreateKey", request, one(NewKey), may_retry=False)
+        return UnaryCall("CreateKey", request, one(NewKey), may_retry=False)
 
     @verb
-    def keys(self) -> Pages[Key]:
+    def keys(self) -> PagedCall[Key]:
         """Its keys, in order of id and without their secrets."""
-        return Pages("ListKeys", pb.ListKeysRequest(tenant=self.name), each(Key, "keys"))
+        return PagedCall("ListKeys", pb.ListKeysRequest(tenant=self.name), each(Key, "keys"))
 
     @verb
-    def revoke_key(self, id: str) -> Call[None]:
+    def revoke_key(self, id: str) -> UnaryCall[None]:
         """Every gateway refuses the key within 2 s."""
         request = build(pb.RevokeKeyRequest, tenant=self.name, id=id)
-        return Call("RevokeKey", request, nothing, may_retry=False)
+        return UnaryCall("RevokeKey", request, nothing, may_retry=False)
 
-    def _update(self, settings: dict[str, Any]) -> Call[Tenant]:
+    def _update(self, settings: dict[str, Any]) -> UnaryCall[Tenant]:
         request = build(pb.UpdateTenantRequest, name=self.name, settings=settings)
-        return Call("UpdateTenant", request, one(Tenant), may_retry=True)
+        return UnaryCall("UpdateTenant", request, one(Tenant), may_retry=True)
 
 
 class TenantHandle(_TenantVerbs[Transport]):

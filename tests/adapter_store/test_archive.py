@@ -13,15 +13,15 @@ import pytest
 import redis
 
 from lorafleet.errors import CorruptDataError, InvalidRequestError
-from lorafleet_store import custody, journal
-from lorafleet_store.archive import archiver, audit, usage
+from lorafleet_store.archive import archiver, audit, journal, usage
 from lorafleet_store.archive.archiver import Archiver
-from lorafleet_store.audit import STREAM, AuditLog, Event
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.collector import Collector
-from lorafleet_store.journal import Journal
-from lorafleet_store.paging import PageRequest, every
-from lorafleet_store.usage import Account, Ledger, hour_of
+from lorafleet_store.archive.journal import AuditJournal
+from lorafleet_store.audit import STREAM, AuditEvent, AuditLog
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.garbage_collection import GarbageCollector
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import PageRequest, iter_pages
+from lorafleet_store.tenants.usage import UsageKey, UsageLedger, hour_of
 
 DAY, HOUR = timedelta(days=1), timedelta(hours=1)
 FIRST = datetime(2026, 1, 1, tzinfo=UTC)
@@ -34,7 +34,7 @@ class Records:
     """A fleet's records, and plain copies of all that it was given."""
 
     def __init__(self, store, folder):
-        self.store, self.root, self.blobs = store, folder, Blobs(str(folder))
+        self.store, self.root, self.blobs = store, folder, BlobStore(str(folder))
         self.archiver = Archiver(store, self.blobs)
         self.usage, self.events = defaultdict(Counter), []
         self._numbers = itertools.count(1)
@@ -42,8 +42,8 @@ class Records:
     async def use(self, time, tenants=TENANTS, rows=ROWS, base="org/base"):
         number = next(self._numbers)
         counts = Counter(requests=1, output_tokens=number)
-        batch = {Account(hour_of(time), t, base, *row): counts for t in tenants for row in rows}
-        await Ledger(self.store).record("gateway", number, batch)
+        batch = {UsageKey(hour_of(time), t, base, *row): counts for t in tenants for row in rows}
+        await UsageLedger(self.store).record("gateway", number, batch)
         for account in batch:
             self.usage[account] += counts
 
@@ -52,7 +52,7 @@ class Records:
             fields = {"tenant": tenant, "actor": "x", "action": "y", "detail": detail}
             fields["target"] = str(next(self._numbers))
             await self.store.xadd(STREAM, fields, id=f"{int(time.timestamp()) * 1000}-*")
-            self.events.append(Event(time, **fields))
+            self.events.append(AuditEvent(time, **fields))
 
     async def fill(self, days):
         for time in (FIRST + n * DAY + h * HOUR for n in range(days) for h in (0, 23)):
@@ -89,7 +89,7 @@ async def test_closed_days_leave_redis_and_read_the_same(records, store):
     await records.use(FIRST, base=AWKWARD)
     await records.change(FIRST, detail=AWKWARD)
     await records.fill(days=4)
-    await Journal(store, records.blobs).write()
+    await AuditJournal(store, records.blobs).write()
     await records.archiver.archive(FIRST + 3 * DAY + HOUR)
     assert await records.hours_in_redis() == {"2026-01-04T00", "2026-01-04T23"}
     assert await store.zcard("lorafleet:usage") == 2 * len(TENANTS)
@@ -108,7 +108,7 @@ async def test_a_time_range_crosses_the_boundary(records):
     start = datetime(2026, 1, 3, 1, 30, tzinfo=timezone(timedelta(hours=2)))
     for end, hours in [(23, ["02T23", "03T00"]), (0, ["02T23"])]:
         read = partial(records.archiver.usage.page, "t", start, FIRST + 2 * DAY + end * HOUR)
-        found = [account.hour[-5:] async for account, _ in every(read)]
+        found = [account.hour[-5:] async for account, _ in iter_pages(read)]
         assert found == [hour for hour in hours for _ in ROWS]
 
 
@@ -237,9 +237,14 @@ async def test_a_full_redis_is_emptied(records, store):
 
 async def test_nothing_is_moved_into_another_fleets_store(records, store):
     await records.fill(days=1)
-    await records.blobs.write("fleet", custody.Mark(id="another").model_dump_json().encode())
-    for work in (records.archiver.archive(FIRST + 9 * DAY), Journal(store, records.blobs).write()):
-        with pytest.raises(custody.PausedError):
+    await records.blobs.write(
+        "fleet", ownership.OwnerMarker(id="another").model_dump_json().encode()
+    )
+    for work in (
+        records.archiver.archive(FIRST + 9 * DAY),
+        AuditJournal(store, records.blobs).write(),
+    ):
+        with pytest.raises(ownership.OwnershipError):
             await work
     assert [file.name for file in records.root.rglob("*") if file.is_file()] == ["fleet"]
 
@@ -250,18 +255,22 @@ async def test_an_archived_log_still_proves_custody(records, store):
     await records.change(FIRST + DAY)
     end = await AuditLog(store).end()
     await records.archiver.archive(FIRST + 9 * DAY)
-    assert (await custody.confirm(store, records.blobs)).event == end == await AuditLog(store).end()
+    assert (
+        (await ownership.confirm_ownership(store, records.blobs)).event
+        == end
+        == await AuditLog(store).end()
+    )
     await records.blobs.write("uploads/x/y", b"left over")
     await store.zadd("lorafleet:garbage", {"/uploads/x": 0})
     await store.set("lorafleet:renewing", 0)
-    assert await Collector(store, records.blobs).collect() == 1
+    assert await GarbageCollector(store, records.blobs).collect() == 1
 
     await store.flushall()
     for name, value in older.items():
         await store.restore(name, 0, value)
-    with pytest.raises(custody.PausedError, match="older copy"):
+    with pytest.raises(ownership.OwnershipError, match="older copy"):
         await records.archiver.archive(FIRST + 9 * DAY)
-    await custody.take(store, records.blobs)
+    await ownership.take_ownership(store, records.blobs)
     await records.archiver.adopt()
     events = await paged(partial(records.archiver.audit.page, None), 1000)
     assert events[1:] == records.events[::-1]
@@ -295,6 +304,6 @@ async def test_format_2_stays_while_its_release_may_be_serving(
     monkeypatch.setattr(archiver, "UPGRADE_S", archiver.UPGRADE_S - running_s)
     monkeypatch.setattr(archiver, "asyncio", Mock(sleep=AsyncMock(side_effect=InterruptedError)))
     with pytest.raises(InterruptedError):  # after one round
-        await records.archiver.keep_archiving("new")
+        await records.archiver.archive_forever("new")
     assert await store.hget("lorafleet:fleet", "format_version") == ("3" if is_migrated else "2")
     assert bool(await records.hours_in_redis()) != is_migrated

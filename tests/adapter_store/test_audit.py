@@ -3,18 +3,18 @@ import pytest
 from lorafleet.errors import (
     InvalidRequestError,
 )
-from lorafleet_store.aliases import Aliases
 from lorafleet_store.archive.audit import AuditArchive
-from lorafleet_store.blobs import Blobs
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.catalog.aliases import Aliases
+from lorafleet_store.database import PageRequest
 from lorafleet_store.names import Reference
-from lorafleet_store.paging import PageRequest
 from tests.catalog import ACTOR, add_version, add_versions
 
 A = Reference("a")
 
 
 async def test_the_audit_log_has_each_change_and_nothing_else(store, tmp_path):
-    log = AuditArchive(store, Blobs(str(tmp_path)))
+    log = AuditArchive(store, BlobStore(str(tmp_path)))
     await add_versions(store, 2)
     await add_version(store, "a", "digest-2")
     await add_version(store, "a", "theirs", tenant="other")

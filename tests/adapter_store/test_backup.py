@@ -12,16 +12,18 @@ import pytest
 import redis
 
 from lorafleet.errors import ConfigurationError, CorruptDataError, LorafleetError, UnavailableError
-from lorafleet_store import custody, database
+from lorafleet_store import database
 from lorafleet_store.archive.archiver import Archiver
 from lorafleet_store.audit import AuditLog
-from lorafleet_store.backup import restoring, taking
-from lorafleet_store.backup.file import read, write
-from lorafleet_store.backup.sources import Sources
+from lorafleet_store.backup import restore as restoring
+from lorafleet_store.backup import snapshot
+from lorafleet_store.backup.restore import RestoreSources
+from lorafleet_store.backup.snapshot import read_snapshot, write_snapshot
+from lorafleet_store.blobs import ownership
+from lorafleet_store.database import PageRequest
 from lorafleet_store.inventory import all_versions
-from lorafleet_store.keys import Grant, Keys
-from lorafleet_store.paging import PageRequest
-from lorafleet_store.usage import Account, Ledger
+from lorafleet_store.tenants.api_keys import ApiKeys, Grant
+from lorafleet_store.tenants.usage import UsageKey, UsageLedger
 from tests.catalog import ACTOR, add_tenant
 from tests.disk import ROOM_BYTES, full_disk
 from tests.stored import World
@@ -33,11 +35,11 @@ PACKAGES = ("adapter_store", "cluster", "deployments")
 
 
 async def restore(database, backup):
-    await restoring.restore(database, Sources(backup, None, None, {}, []), None)
+    await restoring.restore(database, RestoreSources(backup, None, None, {}, []), None)
 
 
 async def back_up(store, file):
-    write(await taking.snapshot(store), file)
+    write_snapshot(await snapshot.take_snapshot(store), file)
 
 
 @pytest.fixture
@@ -46,9 +48,9 @@ async def world(store, tmp_path):
     await world.push("a", "aaa", "shared")
     await world.push("b", "bbb", "shared")
     await add_tenant(store, "usage")  # a name that is also a part of other keys
-    await Keys(store).create(Grant(tenant="usage", scopes={"infer"}, label="ü\u2028\n"), ACTOR)
-    usage = {Account("2026-01-02T03", "t", "b", "a", 1): Counter(requests=2**60)}
-    await Ledger(store).record("gateway", 1, usage)
+    await ApiKeys(store).create(Grant(tenant="usage", scopes={"infer"}, label="ü\u2028\n"), ACTOR)
+    usage = {UsageKey("2026-01-02T03", "t", "b", "a", 1): Counter(requests=2**60)}
+    await UsageLedger(store).record("gateway", 1, usage)
     return world
 
 
@@ -88,10 +90,10 @@ async def assert_restored(store, copy):
 
 
 async def test_everything_durable_is_carried(world, store, empty, tmp_path, monkeypatch):
-    monkeypatch.setattr(taking, "PAGE", 2)
+    monkeypatch.setattr(snapshot, "PAGE", 2)
     monkeypatch.setattr(restoring, "BATCH", 3)
     await back_up(store, file := tmp_path / "backup")
-    await restore(empty, read(file))
+    await restore(empty, read_snapshot(file))
     await assert_restored(store, empty)
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
 
@@ -114,7 +116,7 @@ async def test_no_key_is_left_out_unless_it_is_named_here(store, empty, tmp_path
         await store.hset(f"lorafleet:{name}", "field", "value")
     await AuditLog(store).record("t", ACTOR, "action", "target")
     await back_up(store, tmp_path / "backup")
-    await restore(empty, read(tmp_path / "backup"))
+    await restore(empty, read_snapshot(tmp_path / "backup"))
     assert {"keys", "usage:sealed"} < names
     hints = {"hot:x", "activity:x", "tenant:x:activity:x"}
     assert names - set(await contents(empty)) == {
@@ -141,13 +143,13 @@ async def test_a_busy_fleets_backup_is_of_one_moment(world, store, empty, tmp_pa
                 return
 
     for limit in ("PAGE", "ITEMS_AT_ONCE"):
-        monkeypatch.setattr(taking, limit, 1)
-    monkeypatch.setattr(taking, "CHANGES_AT_ONCE", 3)
+        monkeypatch.setattr(snapshot, limit, 1)
+    monkeypatch.setattr(snapshot, "CHANGES_AT_ONCE", 3)
     done, churning = asyncio.Event(), asyncio.create_task(churn())
     for _ in range(5):
         await back_up(store, tmp_path / "backup")
         await empty.flushdb()
-        await restore(empty, read(tmp_path / "backup"))
+        await restore(empty, read_snapshot(tmp_path / "backup"))
         versions = [version async for version in all_versions(empty)]
         counts = Counter(f"t/{digest}" for version in versions for digest in version.blobs)
         assert await empty.hgetall("lorafleet:blobs") == {b: str(n) for b, n in counts.items()}
@@ -164,12 +166,12 @@ async def test_no_script_of_a_backup_reads_much(world, store, tmp_path, monkeypa
         return reply
 
     hours = [
-        Account(f"2026-01-01T{n:02}", f"t{t}", "b", "a", 1) for n in range(24) for t in range(50)
+        UsageKey(f"2026-01-01T{n:02}", f"t{t}", "b", "a", 1) for n in range(24) for t in range(50)
     ]
-    await Ledger(store).record("other", 1, {hour: Counter(requests=1) for hour in hours})
+    await UsageLedger(store).record("other", 1, {hour: Counter(requests=1) for hour in hours})
     sizes, run = [], store.eval_ro
     monkeypatch.setattr(store, "eval_ro", counted)
-    monkeypatch.setattr(taking, "ITEMS_AT_ONCE", 100)
+    monkeypatch.setattr(snapshot, "ITEMS_AT_ONCE", 100)
     await back_up(store, tmp_path / "backup")
     assert max(sizes) < sum(sizes) / 10
 
@@ -191,9 +193,9 @@ async def test_a_backup_during_a_move_has_each_row_once(
 
     expected = await records(store)
     monkeypatch.setattr(store, "xrange", move_meanwhile)
-    await restore(empty, await taking.snapshot(store))
+    await restore(empty, await snapshot.take_snapshot(store))
     assert await records(empty) == expected
-    await custody.take(empty, world.blobs)
+    await ownership.take_ownership(empty, world.blobs)
     await Archiver(empty, world.blobs).archive(datetime.now(UTC) + timedelta(days=3))
     assert await records(empty) == expected
 
@@ -225,19 +227,19 @@ def test_any_truncation_or_damage_is_refused(file):
         for spoilt in (whole[:place], flipped):
             file.write_bytes(spoilt)
             with pytest.raises(CorruptDataError):
-                read(file)
+                read_snapshot(file)
 
 
 def test_a_copy_with_other_line_endings_is_the_same_backup(file):
-    before = read(file)
+    before = read_snapshot(file)
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
-    assert read(file) == before
+    assert read_snapshot(file) == before
 
 
 def test_a_newer_backup_is_refused_whatever_follows_its_first_field(tmp_path):
     (tmp_path / "backup").write_bytes(b'{"lorafleet_backup": 99}\n\xff\x00')
     with pytest.raises(ConfigurationError, match=r"format 99.*Upgrade"):
-        read(tmp_path / "backup")
+        read_snapshot(tmp_path / "backup")
 
 
 async def test_a_redis_that_is_not_empty_is_left_alone(store, empty, file):
@@ -246,7 +248,7 @@ async def test_a_redis_that_is_not_empty_is_left_alone(store, empty, file):
     for target in (store, empty):
         before = await contents(target)
         with pytest.raises(ConfigurationError, match="not empty"):
-            await restore(target, read(file))
+            await restore(target, read_snapshot(file))
         assert await contents(target) == before
 
 
@@ -258,17 +260,17 @@ async def test_an_interrupted_restore_is_not_served(store, empty, file, redis_ur
     with monkeypatch.context() as patch:
         patch.setattr(restoring, "_finish", cut_off)
         with pytest.raises(redis.ConnectionError):
-            await restore(empty, read(file))
+            await restore(empty, read_snapshot(file))
     for use in (database.connect(f"{redis_url}?db=1"), back_up(empty, file)):
         with pytest.raises(ConfigurationError, match="has not finished"):
             await use
-    await restore(empty, read(file))
+    await restore(empty, read_snapshot(file))
     await assert_restored(store, empty)
 
 
 async def test_of_two_restores_at_once_one_stops(store, empty, file, monkeypatch):
     monkeypatch.setattr(restoring, "BATCH", 1)
-    both = [restore(empty, read(file)) for _ in range(2)]
+    both = [restore(empty, read_snapshot(file)) for _ in range(2)]
     outcomes = await asyncio.gather(*both, return_exceptions=True)
     (error,) = (each for each in outcomes if isinstance(each, Exception))
     assert "another restore" in str(error)
@@ -276,12 +278,12 @@ async def test_of_two_restores_at_once_one_stops(store, empty, file, monkeypatch
 
 
 async def test_a_restored_catalog_deletes_nothing_until_it_is_resumed(world, empty, file, tmp_path):
-    await restore(empty, read(file))
+    await restore(empty, read_snapshot(file))
     restored = World(empty, tmp_path)
     await restored.delete("a")
-    with pytest.raises(custody.PausedError, match="restored from a backup"):
+    with pytest.raises(ownership.OwnershipError, match="restored from a backup"):
         await restored.left_after(999)
     assert await world.left_after(999) == {"aaa", "bbb", "shared"}
 
-    await custody.take(empty, restored.blobs)
+    await ownership.take_ownership(empty, restored.blobs)
     assert await restored.left_after(999) == {"bbb", "shared"}

@@ -11,7 +11,7 @@ from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_cluster.local.redis_server import find_redis, running_redis
 from lorafleet_store import database
 from lorafleet_store.audit import AuditLog
-from lorafleet_store.database import reachable, transaction
+from lorafleet_store.database import transaction, translate_redis_errors
 
 
 async def increment(pipe):
@@ -35,7 +35,7 @@ async def test_a_transaction_whose_reply_is_lost_is_not_made_twice(store, monkey
         return reply
 
     monkeypatch.setattr(redis.asyncio.client.Pipeline, "parse_response", lose_a_reply)
-    with pytest.raises(UnavailableError, match="whether it was made"), reachable():
+    with pytest.raises(UnavailableError, match="whether it was made"), translate_redis_errors():
         await transaction(store, increment, "count")
     assert await store.get("count") == "1"
 
@@ -70,7 +70,7 @@ async def test_a_redis_that_takes_no_changes_says_why(store, setting, cause):
     await store.config_set(setting, 1)
     try:
         for change in (transaction(store, increment, "count"), store.incr("count")):
-            with pytest.raises(UnavailableError, match=cause), reachable():
+            with pytest.raises(UnavailableError, match=cause), translate_redis_errors():
                 await change
     finally:
         await store.config_set(setting, 0)
@@ -79,18 +79,21 @@ async def test_a_redis_that_takes_no_changes_says_why(store, setting, cause):
 async def test_a_busy_redis_says_so_to_a_pipeline(store):
     async with store.pipeline(transaction=False) as pipe:
         pipe.eval("return redis.error_reply('BUSY Redis is busy running a script.')", 0)
-        with pytest.raises(UnavailableError, match="busy with a long script"), reachable():
+        with (
+            pytest.raises(UnavailableError, match="busy with a long script"),
+            translate_redis_errors(),
+        ):
             await pipe.execute()
 
 
 async def test_a_redis_that_is_loading_says_so(store):
-    with pytest.raises(UnavailableError, match="still loading"), reachable():
+    with pytest.raises(UnavailableError, match="still loading"), translate_redis_errors():
         await store.eval("return redis.error_reply('LOADING Redis is loading the dataset')", 0)
 
 
 async def test_a_fault_of_our_own_is_not_blamed_on_redis(store):
     async with store.pipeline() as pipe:
-        with pytest.raises(redis.ResponseError, match="WRONGTYPE"), reachable():
+        with pytest.raises(redis.ResponseError, match="WRONGTYPE"), translate_redis_errors():
             await pipe.set("MISCONF", 1).hget("MISCONF", "BUSY").execute()
 
 
@@ -110,7 +113,10 @@ async def test_changes_follow_a_failover(store, redis_url, change):
             await fleet.replicaof(*silent.getsockname())
             (folder / "new").symlink_to(redis_url.removeprefix("unix://"))
             (folder / "new").replace(address)
-            with pytest.raises(UnavailableError, match="read-only replica"), reachable():
+            with (
+                pytest.raises(UnavailableError, match="read-only replica"),
+                translate_redis_errors(),
+            ):
                 await change(fleet)
             await change(fleet)
     assert await store.get("count") == "1"

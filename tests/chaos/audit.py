@@ -8,11 +8,11 @@ from time import monotonic, sleep
 from lorafleet import AsyncClient, CorruptDataError, UnavailableError
 from lorafleet_store import database
 from lorafleet_store.archive.usage import UsageArchive
-from lorafleet_store.blobs import Blobs, tenant_area
-from lorafleet_store.catalog import Catalog
+from lorafleet_store.blobs.store import BlobStore, tenant_area
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.database import iter_pages
 from lorafleet_store.names import DEFAULT_ALIAS
-from lorafleet_store.paging import every
-from lorafleet_store.usage_spool import UsageSpool
+from lorafleet_store.tenants.usage import UsageSpool
 from tests.chaos.history import Audit
 from tests.chaos.tenants import EVERYONE
 from tests.chaos.waiting import until
@@ -38,13 +38,13 @@ async def audit(fleet, tenants, deleted=()):
 async def audit_stopped(fleet, tenants):
     """Usage that waits in the blob store counts, since the next gateway would deliver it."""
     async with await database.connect(fleet.redis.url) as store:
-        await UsageSpool(store, Blobs(str(fleet.blob_folder))).deliver()
+        await UsageSpool(store, BlobStore(str(fleet.blob_folder))).deliver()
     return await _read_store(fleet, tenants, {})
 
 
 async def _read_store(fleet, tenants, leftovers):
     """Needs only Redis and the blobs."""
-    blobs = Blobs(str(fleet.blob_folder))
+    blobs = BlobStore(str(fleet.blob_folder))
     versions, aliases, damaged, ledger = [], [], [], Counter()
     async with await database.connect(fleet.redis.url) as store:
         for tenant in tenants:
@@ -57,7 +57,7 @@ async def _read_store(fleet, tenants, leftovers):
                     versions.append([*row, version == adapter.current])
                     damaged += [b for b in version.blobs if not await _is_whole(blobs, tenant, b)]
             usage = partial(UsageArchive(store, blobs).page, tenant, None, None)
-            async for account, counts in every(usage):
+            async for account, counts in iter_pages(usage):
                 for counter, amount in counts.items():
                     ledger[tenant, account.adapter, account.version, counter] += amount
     rows = [[*row, amount] for row, amount in ledger.items()]
@@ -87,7 +87,9 @@ def _leftovers(fleet, deleted):
         replicas = []
     with fleet.redis.client() as store:
         now, _ = store.time()
-        claims = [store.zcount(database.key("tenant", t, "running"), now, "+inf") for t in EVERYONE]
+        claims = [
+            store.zcount(database.redis_key("tenant", t, "running"), now, "+inf") for t in EVERYONE
+        ]
     held = [adapter for replica in replicas for adapter in replica.adapters]
     digests = {digest for _, digest in deleted}
     blobs = [fleet.blob_folder / tenant_area(tenant) / digest for tenant, digest in deleted]

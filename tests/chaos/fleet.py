@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from lorafleet_cluster.local.redis_server import find_redis
-from lorafleet_store.usage_spool import SPOOL
+from lorafleet_store.tenants.usage import SPOOL
 from tests.fleet import Fleet, wait_until
 
 SIZE = 2  # of the gateways, and of the pool

@@ -7,10 +7,9 @@ import string
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet_deployments.engines.builtin.sampler import sample
-from lorafleet_deployments.engines.builtin.steering import Steering
-from lorafleet_deployments.engines.constraint import Vocabulary
-from lorafleet_deployments.engines.contract import Request, Sampling
+from lorafleet_deployments.engines.builtin.sampler import LogitsProcessor, sample
+from lorafleet_deployments.engines.grammar import GrammarCompiler
+from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 from tests import models
 from tests.chaos.history import Reference
 
@@ -56,7 +55,7 @@ class Oracle:
     def __init__(self, base, adapter):
         self._model = models.load_peft(base, adapter)
         self._tokenizer = AutoTokenizer.from_pretrained(base)
-        self._vocabulary = Vocabulary(base, models.VOCAB_SIZE)
+        self._vocabulary = GrammarCompiler(base, models.VOCAB_SIZE)
 
     def decode(self, token_ids):
         return self._tokenizer.decode(token_ids, skip_special_tokens=True)
@@ -64,13 +63,13 @@ class Oracle:
     @torch.inference_mode()
     def generate(self, arguments):
         request = self._request(arguments)
-        steering = Steering(request, models.VOCAB_SIZE, self._vocabulary)
+        logits_processor = LogitsProcessor(request, models.VOCAB_SIZE, self._vocabulary)
         answer, unread, cache = [], list(request.prompt), None
         while len(answer) < request.max_tokens and request.stop_token_ids.isdisjoint(answer[-1:]):
             output = self._model(torch.tensor([unread]), cache=cache, use_cache=True)
-            scores = steering.apply(output.logits[0, -1].numpy())
+            scores = logits_processor.apply(output.logits[0, -1].numpy())
             token_id = _clear_winner(scores, request.sampling, len(request.prompt) + len(answer))
-            steering.advance(token_id)
+            logits_processor.advance(token_id)
             answer.append(token_id)
             unread, cache = [token_id], output.cache
         return answer
@@ -91,7 +90,7 @@ class Oracle:
             sampling["json_schema"] = json.dumps(arguments["json_schema"])
         prompt = tuple(self._tokenizer.encode(arguments["prompt"]))
         stop_ids = frozenset(() if arguments["ignore_eos"] else [EOS])
-        return Request("", "", None, prompt, LENGTH, Sampling(**sampling), stop_ids)
+        return EngineRequest("", "", None, prompt, LENGTH, SamplingParams(**sampling), stop_ids)
 
 
 def _clear_winner(scores, sampling, position):

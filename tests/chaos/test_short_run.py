@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from lorafleet_store.catalog import adapter_key
-from lorafleet_store.database import key
+from lorafleet_store.catalog.reads import adapter_key
+from lorafleet_store.database import redis_key
 from tests.chaos.audit import audit_stopped
 from tests.chaos.checker import check, summary
 from tests.chaos.run import SHORT, prepared
@@ -28,9 +28,9 @@ async def test_nothing_is_lost_and_the_checker_would_have_noticed(tmp_path):
         tenant = KEPT[0]
         with run.fleet.redis.client() as store:
             assert store.delete(adapter_key(tenant, "last"))
-            hour, _ = store.zrange(key("tenant", tenant, "usage"), 0, 0)[0].split()
+            hour, _ = store.zrange(redis_key("tenant", tenant, "usage"), 0, 0)[0].split()
             row = json.dumps(["tiny", "steady", 1, "prompt_tokens"])
-            store.hincrby(key("tenant", tenant, "usage", hour), row, 1)
+            store.hincrby(redis_key("tenant", tenant, "usage", hour), row, 1)
         run.history.add(await audit_stopped(run.fleet, run.tenants))
         rules = {finding.partition(":")[0] for finding in check(run.history)}
         assert rules == {"lost_writes", "overbilling"}

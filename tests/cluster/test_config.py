@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_cluster.config import DEFAULT_MODEL, load
+from lorafleet_cluster.config import DEFAULT_MODEL, load_config
 
 FILE = "# café\ngrpc_port: 1\nbases:\n- model: a/b\n  pools:\n  - {slots: 2, host_cache: 1GiB}\n"
 
@@ -14,18 +14,20 @@ def with_pool(settings):
 
 def load_text(tmp_path, text, encoding="utf-8", model=None, **pool_flags):
     (tmp_path / "fleet.yaml").write_bytes(text.encode(encoding))
-    return load(tmp_path / "fleet.yaml", model, pool_flags, {"http_port": 2, "grpc_port": None})
+    return load_config(
+        tmp_path / "fleet.yaml", model, pool_flags, {"http_port": 2, "grpc_port": None}
+    )
 
 
 def test_no_file_and_no_flags():
-    (base,) = load(None, None, {"slots": None}, {}).bases
+    (base,) = load_config(None, None, {"slots": None}, {}).bases
     assert (base.id, len(base.pools)) == (DEFAULT_MODEL, 1)
 
 
 def test_a_folder_is_named_after_its_last_part(tmp_path, monkeypatch):
     (tmp_path / "tiny").mkdir()
     monkeypatch.chdir(tmp_path)
-    (base,) = load(None, "./tiny/", {}, {}).bases
+    (base,) = load_config(None, "./tiny/", {}, {}).bases
     assert (base.id, base.model) == ("tiny", str(tmp_path / "tiny"))
 
 
@@ -93,7 +95,7 @@ def test_mistakes_are_named(tmp_path, text, cause):
 
 def test_the_host_flag_leaves_the_gateways_other_settings(tmp_path):
     (file := tmp_path / "fleet.yaml").write_text("gateway: {host: 127.0.0.1, replicas: 2}")
-    gateway = load(file, None, {}, {}, host="127.0.0.2").gateway
+    gateway = load_config(file, None, {}, {}, host="127.0.0.2").gateway
     assert (gateway.host, gateway.replicas) == ("127.0.0.2", 2)
 
 
@@ -117,7 +119,7 @@ def test_each_hardware_brings_its_defaults(tmp_path):
 )
 def test_the_examples(name, hardware, devices):
     file = Path(__file__).parents[2] / "examples/configs" / f"{name}.yaml"
-    pools = load(file, None, {}, {}).pools
+    pools = load_config(file, None, {}, {}).pools
     assert {(pool.hardware, pool.tensor_parallel) for pool in pools} == {(hardware, devices)}
 
 

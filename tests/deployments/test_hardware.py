@@ -1,7 +1,7 @@
 import pytest
 
 from lorafleet_deployments.hardware import local_hardware_for
-from lorafleet_deployments.tensor_parallel import possible_sizes
+from lorafleet_deployments.pinning import tensor_parallel_sizes
 
 
 @pytest.mark.parametrize(
@@ -24,4 +24,4 @@ def test_the_engine_flag_finds_this_machines_hardware(tmp_path, device, engine, 
     [(9, 3, [1, 3, 9]), (32, 8, [1, 2, 4, 8, 16, 32]), (28, 4, [1, 2, 4, 28])],
 )
 def test_tensor_parallel_sizes(heads, kv_heads, sizes):
-    assert possible_sizes(heads, kv_heads) == sizes
+    assert tensor_parallel_sizes(heads, kv_heads) == sizes

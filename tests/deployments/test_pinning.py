@@ -8,13 +8,13 @@ import pytest
 import redis
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_cluster import preflight
 from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.serve import preflight
+from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.pinning import open_base
-from lorafleet_deployments.settings import BaseSource
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.catalog import Catalog
-from lorafleet_store.database import key
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.database import redis_key
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,9 @@ def folder(tmp_path):
 def start(folder, store, tmp_path):
     async def start(**settings):
         source = BaseSource(model=str(folder), id="tiny", **settings)
-        return (await open_base(source, None, Catalog(store), Blobs(str(tmp_path / "blobs"))))[0]
+        return (await open_base(source, None, Catalog(store), BlobStore(str(tmp_path / "blobs"))))[
+            0
+        ]
 
     return start
 
@@ -42,7 +44,7 @@ async def test_a_base_from_an_earlier_release_is_completed(start, folder, store,
     assert (whole.text.sampling.given(), whole.text.stop_token_ids) == ({"top_k": 20}, (0, 1))
     old = whole.model_dump(exclude={"tokenizer_from": True, "text": {"sampling"}})
     old["text"]["stop_token_ids"] = [0]
-    await store.hset(key("bases"), "tiny", json.dumps(old))
+    await store.hset(redis_key("bases"), "tiny", json.dumps(old))
 
     async def refuse(*_):
         raise redis.ReadOnlyError
@@ -59,4 +61,4 @@ async def test_its_choice_of_tokenizer_stands(start, folder, store):
         await start()
     config = FleetConfig(bases=[BaseSource(model=str(folder), id="tiny")])
     with pytest.raises(ConfigurationError, match="another `id`"):
-        await preflight.check(config, store, pytest.fail)
+        await preflight.check_catalog(config, store, pytest.fail)

@@ -11,7 +11,7 @@ import yaml
 
 from lorafleet.cli import main
 from lorafleet_cluster import config
-from lorafleet_cluster.simulation.hardware import Hardware
+from lorafleet_cluster.simulator.hardware import HardwareModel
 from tests.docs.pages import PAGES, ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES.values(), ids=repr)
@@ -81,8 +81,8 @@ def test_the_benchmarks_have_its_flags(page):
 def test_its_configurations_are_valid(page):
     for settings in (yaml.safe_load(block.content) for block in page.blocks("yaml")):
         if "step" in settings:
-            Hardware.model_validate(settings)
+            HardwareModel.model_validate(settings)
         elif "pools" in settings:
-            config.validate({"bases": [{"model": "acme/model", **settings}]})
+            config.validate_config({"bases": [{"model": "acme/model", **settings}]})
         else:
-            config.validate(settings)
+            config.validate_config(settings)

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from lorafleet_cluster.local.ray_cluster import silence_ray
+from lorafleet_cluster.local.ray_cluster import isolate_ray
 
 NODES = {
     "head": {"num_cpus": 0, "include_dashboard": False, "dashboard_host": "127.0.0.1"},
@@ -21,11 +21,11 @@ NODES = {
 
 def start(scratch):
     before = dict(os.environ)
-    silence_ray(Path(scratch))
+    isolate_ray(Path(scratch))
     os.environ["RAY_TMPDIR"] = scratch
     clients_env = dict(os.environ.items() - before.items())
     os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
-        "lorafleet_cluster.local.loopback.bind_to_loopback"
+        "lorafleet_cluster.local.ray_cluster.bind_to_loopback"
     )
     from ray.cluster_utils import Cluster
 
@@ -41,8 +41,8 @@ def probe(address, pools):
     import ray
     from ray import serve
 
-    from lorafleet_cluster.app import replica_options
-    from lorafleet_deployments.settings import Pool
+    from lorafleet_cluster.serve.app import replica_options
+    from lorafleet_deployments.config import Pool
 
     class Probe:
         def __call__(self):

@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import lorafleet
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.assembly import assemble
-from lorafleet_cluster.gateway.console.files import file_routes
+from lorafleet_cluster.gateway.api.console.routes import file_routes
+from lorafleet_cluster.gateway.app import assemble
 from tests.fleet import wait_until
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ CALLS = {
 
 async def gateways_routes():
     config = FleetConfig(bases=[{"model": "b", "pools": [{}]}])
-    with patch.multiple("lorafleet_deployments.identity", cluster_id=str, replica_id=str):
+    with patch.multiple("lorafleet_deployments.runtime.identity", cluster_id=str, replica_id=str):
         return assemble(config, Mock(), Mock(), None, {}).app.routes
 
 

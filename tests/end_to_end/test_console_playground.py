@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_cluster.gateway.openai_api.errors import error_reply
+from lorafleet_cluster.gateway.api.errors import error_reply
+from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.request import Chat
-from lorafleet_cluster.gateway.text.codec import Codec
 from tests.end_to_end.browser import GREEDY
 
 pytestmark = pytest.mark.slow
@@ -55,8 +55,8 @@ def test_a_slow_suggestion_stays_out_of_a_field_that_is_being_typed_in(tab, dine
 
 
 def test_the_playground_completes_where_there_is_no_chat_template(tab, diner):
-    """This fleet's base has one, so the refusal is `Codec`'s own, replayed."""
-    codec = Codec(None, SimpleNamespace(chat_template=None), None, None)
+    """This fleet's base has one, so the refusal is `ModelTokenizer`'s own, replayed."""
+    codec = ModelTokenizer(None, SimpleNamespace(chat_template=None), None, None)
     with pytest.raises(InvalidRequestError) as refusal:
         codec._template_for(Chat([{"role": "user"}]))
     reply = {"status": 400, "json": error_reply(refusal.value)}

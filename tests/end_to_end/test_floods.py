@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import lorafleet
-from benchmarks.floods.kinds import FLOODS, KV_ANSWERS, PLACES, Scene
-from benchmarks.floods.traffic import Call, Tenant, comes_true, sending
+from benchmarks.floods.kinds import FLOODS, KV_ANSWERS, MAX_BATCH_SIZE, FloodScenario
+from benchmarks.floods.traffic import CallProgress, TenantClient, sending, wait_for_condition
 from benchmarks.speed import ours
 from benchmarks.speed.assets import BASE_ID, Assets
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
@@ -47,9 +47,9 @@ VLLM = {"engine": "vllm", "kv_cache": 1024 * KV_TOKENS}
 @dataclass
 class Stage:
     fleet: Fleet
-    scene: Scene
-    loud: Tenant
-    quiet: Tenant
+    scene: FloodScenario
+    loud: TenantClient
+    quiet: TenantClient
 
     def counters(self):
         (replica,) = self.fleet.replicas()
@@ -60,7 +60,9 @@ class Stage:
 def staged(folder, family, shape, pool, adapters_of):
     """`adapters_of` gives the loud tenant's and the quiet one's, from the scene."""
     base = models.make_family_base(folder / "model", family, max_position_embeddings=4096, **shape)
-    scene = Scene(Assets(str(base), folder / "assets"), KV_TOKENS, LARGE_RANK, folder, HOST_BYTES)
+    scene = FloodScenario(
+        Assets(str(base), folder / "assets"), KV_TOKENS, LARGE_RANK, folder, HOST_BYTES
+    )
     (steps := folder / "steps").write_bytes(bytes(8))
     with steps.open("r+b") as file:
         count = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
@@ -73,7 +75,7 @@ def staged(folder, family, shape, pool, adapters_of):
         louds, quiets = adapters_of(scene)  # while it starts
         fleet.wait_until_ready()
         ours.register(louds, fleet.data_dir, fleet.redis_url)
-        loud = Tenant(f"{fleet.url}/v1", fleet.key, fleet.address, clock=lambda: count[0])
+        loud = TenantClient(f"{fleet.url}/v1", fleet.key, fleet.address, clock=lambda: count[0])
         yield Stage(fleet, scene, loud, replace(loud, key=new_tenant(fleet, "quiet", quiets)))
 
 
@@ -89,7 +91,7 @@ def new_tenant(fleet, name, adapters):
 
 async def ask(tenant, request):
     """Gives up after many steps, rather than wait for a flood that has no end."""
-    call = Call(request, tenant.clock())
+    call = CallProgress(request, tenant.clock())
     asking = asyncio.create_task(tenant.call(call))
 
     def is_overdue():
@@ -97,7 +99,7 @@ async def ask(tenant, request):
         return tenant.clock() - last > 5 * MOST_STEPS
 
     try:
-        await comes_true(lambda: asking.done() or is_overdue(), PATIENCE_S)
+        await wait_for_condition(lambda: asking.done() or is_overdue(), PATIENCE_S)
         assert asking.done(), f"Token {call.num_tokens + 1} had not come by step {tenant.clock()}."
         return asking.result()
     finally:
@@ -122,15 +124,15 @@ async def check_that_the_quiet_tenant_is_served(stage, flood):
 
     scene, probes = stage.scene, []
     stage.fleet.wait_until_idle()
-    await stage.quiet.call(Call(quiet_request(stage, flood), 0))  # warms its adapter
+    await stage.quiet.call(CallProgress(quiet_request(stage, flood), 0))  # warms its adapter
     # Steps pass only while the engine has work, and without them no wait would be counted.
     ticking = [iter([scene.request(4, 4000)])] if flood.num_ordinary else []
     async with sending(stage.loud, flood.callers(scene), ticking) as (traffic, ordinary):
-        assert await comes_true(is_full, PATIENCE_S), stage.counters()
+        assert await wait_for_condition(is_full, PATIENCE_S), stage.counters()
         start = stage.loud.clock()
         while not has_seen_enough():
             assert len(probes) < 100, "The flood has stalled."
-            assert await comes_true(is_full, PATIENCE_S), stage.counters()
+            assert await wait_for_condition(is_full, PATIENCE_S), stage.counters()
             probes.append(await ask(stage.quiet, quiet_request(stage, flood)))
         assert traffic.failures == ordinary.failures == []
         assert any(when > start for call in traffic.calls for when, _ in call.arrivals)
@@ -156,7 +158,9 @@ class TestBuiltIn:
             tmp_path_factory.mktemp("floods"), "mistral", WIDE, BUILT_IN, adapters_of
         ) as stage:
             assert PAGE_SIZE * stage.counters()["kv_pages"] == KV_TOKENS
-            assert stage.fleet.replicas()[0].slots == PLACES > stage.scene.mixes_that_fit + 4
+            assert (
+                stage.fleet.replicas()[0].slots == MAX_BATCH_SIZE > stage.scene.mixes_that_fit + 4
+            )
             yield stage
 
     @pytest.mark.parametrize("name", FLOODS)
@@ -167,7 +171,7 @@ class TestBuiltIn:
     async def test_paused_answers_are_the_same_and_billed_once(self, stage, temperature):
         fleet, adapter, name = stage.fleet, stage.scene.usual[0], f"paused-{temperature}"
         key, length = new_tenant(fleet, name, [adapter]), 24
-        prompts = [models.random_prompt(seed, 20) for seed in range(PLACES)]
+        prompts = [models.random_prompt(seed, 20) for seed in range(MAX_BATCH_SIZE)]
         options = {"max_tokens": length, "temperature": temperature, "ignore_eos": True}
 
         async def answers(client, begun):
@@ -178,7 +182,7 @@ class TestBuiltIn:
                     begun.add(seed)
                 return tokens
 
-            return await asyncio.gather(*map(answer, range(PLACES)))
+            return await asyncio.gather(*map(answer, range(MAX_BATCH_SIZE)))
 
         def pauses():
             fleet.wait_until_idle()
@@ -189,7 +193,7 @@ class TestBuiltIn:
             expected = await answers(client, set())
             assert pauses() == before
             answering = asyncio.create_task(answers(client, begun := set()))
-            assert await comes_true(lambda: len(begun) == PLACES, PATIENCE_S)
+            assert await wait_for_condition(lambda: len(begun) == MAX_BATCH_SIZE, PATIENCE_S)
             await ask(stage.quiet, stage.scene.request(4, 4, stage.scene.usual[1], n=16))
             assert await answering == expected
         assert pauses() > before
@@ -202,8 +206,12 @@ class TestBuiltIn:
                 ]
             return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
 
-        wait_until(lambda: billed()[0] >= 2 * PLACES)
-        assert billed() == [2 * PLACES, 2 * PLACES * 20, 2 * PLACES * length]
+        wait_until(lambda: billed()[0] >= 2 * MAX_BATCH_SIZE)
+        assert billed() == [
+            2 * MAX_BATCH_SIZE,
+            2 * MAX_BATCH_SIZE * 20,
+            2 * MAX_BATCH_SIZE * length,
+        ]
 
 
 class TestVllm:

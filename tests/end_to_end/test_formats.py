@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import lorafleet
-from lorafleet_cluster.tools import verifying
+from lorafleet_cluster.commands import verify
 from tests import models
 from tests.end_to_end.test_adapters import tokens
 
@@ -96,11 +96,11 @@ def test_what_a_pull_refuses(fleet, client, rich, tmp_path):
 
 
 def test_verify_passes_and_can_fail(client, base, rich, tmp_path):
-    verdict = verifying.verify(client, "rich", str(base), verifying.PROMPTS)
+    verdict = verify.verify(client, "rich", str(base), verify.PROMPTS)
     assert verdict.is_exact, verdict
     assert "as they were pushed" in str(verdict)
     other = models.make_base(tmp_path / "other", seed=1)
-    assert "does NOT match" in str(verifying.verify(client, "support", str(other), ["Hi"]))
+    assert "does NOT match" in str(verify.verify(client, "support", str(other), ["Hi"]))
 
 
 def test_buckets_are_closed_until_the_operator_opens_one(client):

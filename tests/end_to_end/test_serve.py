@@ -17,7 +17,7 @@ import pytest
 import redis
 
 import lorafleet
-from lorafleet_cluster.gateway.port_claims import Owner
+from lorafleet_cluster.gateway.api.port_claims import PortOwner
 from tests import models
 from tests.fleet import Fleet, wait_until
 from tests.processes import is_dead, those
@@ -65,7 +65,7 @@ def test_rays_logs_are_rotated(fleet):
 def test_a_gateway_can_be_told_by_its_raylet_as_one_of_an_older_release_must(fleet):
     (raylet,), (gateway,) = fleet.named("raylet"), fleet.gateways()
     (cluster,) = set(re.findall(r"session_[\d_-]+", " ".join(raylet.cmdline())))
-    claim = f"@lorafleet/{fleet.grpc_port}/127.0.0.1/{Owner(cluster, '').marks[0]}/"
+    claim = f"@lorafleet/{fleet.grpc_port}/127.0.0.1/{PortOwner(cluster, '').marks[0]}/"
     assert claim in Path("/proc/net/unix").read_text()
     assert raylet in gateway.parents()
 

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from lorafleet_cluster.tools import verifying
+from lorafleet_cluster.commands import verify
 from tests import models
-from tests.adapter_store.formats.readers.conftest import require_producers
+from tests.deployments.intake.readers.conftest import require_producers
 from tests.end_to_end import trl_notebook
 
 pytestmark = pytest.mark.slow
@@ -43,5 +43,5 @@ def test_the_chat_route_answers_as_the_trainers_generate(client, api, base, tmp_
         assert reply.choices[0].finish_reason == "stop"
         untuned = client.model("tiny").chat(chat, temperature=0, max_tokens=8)
         assert not answer["text"].startswith(untuned.text)
-    verdict = verifying.verify(client, "tickets", str(base), ["My parcel is late"])
+    verdict = verify.verify(client, "tickets", str(base), ["My parcel is late"])
     assert verdict.is_exact, verdict

@@ -7,10 +7,10 @@ import pytest
 from tokenizers import pre_tokenizers, processors
 
 import lorafleet
-from lorafleet_cluster.tools import verifying
+from lorafleet_cluster.commands import verify
 from tests import models
-from tests.adapter_store.formats.readers.peft.tinker_cases import download
-from tests.adapter_store.formats.readers.peft.training import change_config, resize, train
+from tests.deployments.intake.readers.peft.tinker_cases import download
+from tests.deployments.intake.readers.peft.training import change_config, resize, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -57,9 +57,7 @@ def peculiar(base, tmp_path_factory):
 )
 def test_it_passes_where_the_fleet_departs_on_purpose(client, base, peculiar, defaults):
     client.model("peculiar").push(peculiar, defaults=defaults)
-    verdict = verifying.verify(
-        client, "peculiar", str(base), PROMPTS, peculiar if defaults else None
-    )
+    verdict = verify.verify(client, "peculiar", str(base), PROMPTS, peculiar if defaults else None)
     assert verdict.is_exact, verdict
     assert "2 texts, 2 chats and 5 forced tokens" in str(verdict)
 
@@ -77,7 +75,7 @@ def test_it_passes_where_the_fleet_departs_on_purpose(client, base, peculiar, de
 )
 def test_it_fails_if_the_record_lacks_what_the_files_say(client, base, tmp_path, files, kind):
     write(tmp_path, files)
-    verdict = verifying.verify(client, "support", str(base), PROMPTS, tmp_path)
+    verdict = verify.verify(client, "support", str(base), PROMPTS, tmp_path)
     assert not verdict.is_exact
     assert str(verdict).splitlines()[0].endswith(f"NOT match PEFT and transformers: other {kind}.")
 
@@ -86,7 +84,7 @@ def test_it_names_the_base_the_precision_and_another_base(client, base, adapter,
     folder = shutil.copytree(adapter, tmp_path / "adapter")
     change_config(folder, base_model_name_or_path="unsloth/tiny-bnb-4bit")
     version = client.model("elsewhere").push(folder, accept="other-base")
-    verdict = verifying.verify(client, "elsewhere", str(base), PROMPTS)
+    verdict = verify.verify(client, "elsewhere", str(base), PROMPTS)
     assert verdict.is_exact, verdict
     assert f"on tiny, as read from {base}, in float32. The fleet ran it in float32." in str(verdict)
     assert "bnb-4bit" in version.other_base
@@ -96,6 +94,6 @@ def test_it_names_the_base_the_precision_and_another_base(client, base, adapter,
 def test_it_does_not_trust_peft_with_tensors_that_it_ignores(client, base, tmp_path):
     download()(base, tmp_path / "adapter")
     client.model("tinkered").push(tmp_path / "adapter")
-    verdict = verifying.verify(client, "tinkered", str(base), PROMPTS)
+    verdict = verify.verify(client, "tinkered", str(base), PROMPTS)
     assert verdict.is_exact, verdict
     assert "intake itself is not checked" in str(verdict)

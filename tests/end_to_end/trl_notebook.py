@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from tests.adapter_store.formats.readers import producers
+from tests.deployments.intake.readers import producers
 
 SYSTEM = {"role": "system", "content": "You sort tickets."}
 LESSONS = {"My parcel is late": "<label>shipping", "I was charged twice": "<label>billing, sorry"}

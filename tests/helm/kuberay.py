@@ -14,7 +14,7 @@ import httpx
 import psutil
 import yaml
 
-from lorafleet_cluster.local.ray_cluster import WORKER_SETUP, silence_ray
+from lorafleet_cluster.local.ray_cluster import WORKER_SETUP, isolate_ray
 from lorafleet_cluster.local.redis_server import find_redis
 from tests.fleet import Fleet, free_ports, wait_until
 from tests.helm.chart import ROOT
@@ -29,7 +29,7 @@ class KubeRay(Fleet):
         """`scratch` has a path that is short enough for Ray's sockets."""
         with patch.dict(os.environ):
             before = dict(os.environ)
-            silence_ray(scratch)
+            isolate_ray(scratch)
             self.quiet = dict(os.environ.items() - before.items())
         self.quiet |= {"RAY_TMPDIR": str(scratch)}
         self.quiet |= {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": WORKER_SETUP}

@@ -6,8 +6,8 @@ import tomllib
 import pytest
 import yaml
 
-from lorafleet_cluster.config import load
-from lorafleet_cluster.telemetry import LOG_ROTATION, NO_TELEMETRY
+from lorafleet_cluster.config import load_config
+from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY
 from lorafleet_deployments.hardware import HARDWARE
 from tests.helm.chart import (
     EXAMPLES,
@@ -39,7 +39,7 @@ def as_serve_reads_it(manifests, folder):
     text = manifests.one("ConfigMap", "fleet-config")["data"]["fleet.yaml"]
     assert yaml.safe_load(text) == manifests.settings
     (file := folder / "fleet.yaml").write_text(text)
-    return load(file, None, {}, {})
+    return load_config(file, None, {}, {})
 
 
 def only_group_for(manifests, settings):
@@ -68,7 +68,7 @@ def test_each_pool_has_pods_that_fit_one_replica(name, values, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "values"), CASES)
 def test_a_pod_outlasts_its_drain(name, values, tmp_path):
-    from lorafleet_cluster.app import CLEAN_UP_S  # which imports Ray
+    from lorafleet_cluster.serve.app import CLEANUP_S  # which imports Ray
 
     manifests = render(name, values)
     config = as_serve_reads_it(manifests, tmp_path)
@@ -78,7 +78,7 @@ def test_a_pod_outlasts_its_drain(name, values, tmp_path):
         group = only_group_for(manifests, settings)
         rays = int(environment(container(group))["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         grace = group["template"]["spec"]["terminationGracePeriodSeconds"]
-        assert drain_s + CLEAN_UP_S <= rays < grace
+        assert drain_s + CLEANUP_S <= rays < grace
 
     probe = container(manifests.groups["gateway"])["readinessProbe"]
     assert probe["periodSeconds"] * probe["failureThreshold"] < gateway.notice_s

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 import redis
 
+from lorafleet_cluster.environment import NO_TELEMETRY
 from lorafleet_cluster.local.redis_server import find_redis
-from lorafleet_cluster.telemetry import NO_TELEMETRY
 from tests.certificates import make_certificate
 from tests.fleet import free_ports, wait_until
 from tests.helm.chart import container, environment, needs, render

@@ -6,10 +6,10 @@ import re
 import pytest
 import yaml
 
-from lorafleet_cluster.config import FleetConfig, Gateways
-from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_cluster.config import FleetConfig, GatewayConfig
+from lorafleet_deployments.config import BaseSource, Pool
+from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_deployments.settings import BaseSource, Pool
 from lorafleet_store.records import SamplingDefaults
 from tests.helm.chart import CHART, EXTRAS, RefusedError, example, helm, needs, render, with_pools
 
@@ -23,7 +23,7 @@ PORTS = ["grpc_port", "http_port", "metrics_port"]
     ("name", "model", "the_charts_own"),
     [
         ("fleet", FleetConfig, {"data_dir", "intake", "redis_url", "tls", "cache_dir", *PORTS}),
-        ("gateway", Gateways, {"node_labels", "host"}),
+        ("gateway", GatewayConfig, {"node_labels", "host"}),
         ("base", BaseSource, set()),
         ("sampling", SamplingDefaults, set()),
         ("pool", Pool, {"node_labels"}),

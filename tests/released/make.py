@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from lorafleet_store.archive.archiver import Archiver
-from lorafleet_store.blobs import Blobs
+from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.database import FORMAT_VERSION, open_unchecked
 from tests import models
 from tests.fleet import Fleet, wait_until
@@ -27,7 +27,7 @@ REQUESTS = ["support@1", "support@2", "blend", "tiny"]
 async def archive(fleet):
     """Moves all so far to the blob store, so that the records are in both places."""
     async with open_unchecked(fleet.redis_url) as store:
-        archiver = Archiver(store, Blobs(str(fleet.data_dir / "blobs")))
+        archiver = Archiver(store, BlobStore(str(fleet.data_dir / "blobs")))
         await archiver.archive(datetime(2999, 1, 1, tzinfo=UTC))
 
 

@@ -11,21 +11,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lorafleet_cluster import preflight, upkeep
-from lorafleet_cluster.config import load
+from lorafleet_cluster.commands import backup
+from lorafleet_cluster.config import load_config
 from lorafleet_cluster.local.data_folder import DataFolder
+from lorafleet_cluster.serve import preflight
 from lorafleet_deployments.pinning import open_base
-from lorafleet_store import custody, database
+from lorafleet_store import database
 from lorafleet_store.archive.archiver import Archiver
-from lorafleet_store.blobs import BASES, tenant_area
-from lorafleet_store.catalog import Catalog
-from lorafleet_store.formats.canonical import Adapter
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.store import BASES, tenant_area
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.database import PageRequest
+from lorafleet_store.fleet.warm_adapters import KeepWarmRule, WarmAdapters
 from lorafleet_store.inventory import all_versions, take_inventory
-from lorafleet_store.keys import Keys, hash_key
-from lorafleet_store.paging import PageRequest
-from lorafleet_store.tenants import Quotas, Tenants
-from lorafleet_store.usage import start_of
-from lorafleet_store.warmth import Kept, Warmth
+from lorafleet_store.tenants.api_keys import ApiKeys, hash_key
+from lorafleet_store.tenants.tenants import Quotas, Tenants
+from lorafleet_store.tenants.usage import start_of
+from lorafleet_store.tensors.canonical import CanonicalAdapter
 from tests.catalog import add_version
 from tests.deployments.engines.harness import read_updates
 
@@ -49,12 +51,12 @@ def test_the_current_format_is_kept():
 
 @pytest.mark.parametrize(("kept", "source"), SOURCES)
 def test_it_is_whole(kept, source, tmp_path):
-    config = load(None, str(kept / "tiny"), {}, {"data_dir": tmp_path / "data"})
+    config = load_config(None, str(kept / "tiny"), {}, {"data_dir": tmp_path / "data"})
     if source == "backup":
         shutil.copytree(kept / "data/blobs", config.data_dir / "blobs")
-        upkeep.restore(config, str(kept / "backup.jsonl"), print)
+        backup.restore(config, str(kept / "backup.jsonl"), print)
     elif source == "whole backup":
-        upkeep.restore(config, str(shutil.copytree(kept / "backups", tmp_path / "backups")), print)
+        backup.restore(config, str(shutil.copytree(kept / "backups", tmp_path / "backups")), print)
     else:
         shutil.copytree(kept / "data", config.data_dir)
     expected = json.loads((kept / "expected.json").read_text())
@@ -62,7 +64,7 @@ def test_it_is_whole(kept, source, tmp_path):
     async def check(storage):
         async with await database.connect(storage.redis_url) as store:
             blobs = storage.open_blobs()
-            assert await preflight.check(config, store, pytest.fail) == set()
+            assert await preflight.check_catalog(config, store, pytest.fail) == set()
             await check_tenants(store, expected)
             archiver, num_new_events = Archiver(store, blobs), NEW_EVENTS[source]
             await check_records(archiver, expected, num_new_events)
@@ -74,7 +76,7 @@ def test_it_is_whole(kept, source, tmp_path):
                     k for k in await store.keys() if re.search("tenant:.*:(audit|usage)", k)
                 ]
                 await check_records(archiver, expected, num_new_events)
-                await custody.confirm(store, blobs)
+                await ownership.confirm_ownership(store, blobs)
             await check_catalog(store, expected, ROLLBACKS[kept.name])
 
     with DataFolder(config).visited() as storage:
@@ -86,17 +88,17 @@ async def check_tenants(store, expected):
     states = {tenant.name: tenant.state for tenant in (await tenants.page(ALL)).items}
     assert states == {"acme": "active", "default": "active", "suspended": "suspended"}
     assert (await tenants.get("gone")).state == "deleted"
-    acme, (holdings,) = await tenants.get("acme"), await tenants.holdings(["acme"])
+    acme, (holdings,) = await tenants.get("acme"), await tenants.storage_usage(["acme"])
     assert (acme.weight, acme.sources) == (2, ("s3://acme/trained",))
     assert acme.quotas == Quotas(adapters=10, stored_bytes=10**9)
     assert (holdings.adapters, holdings.stored_bytes) == (2, expected["stored_bytes"])
 
     for secret, key_id in expected["keys"].items():
-        grant = await Keys(store).grant(hash_key(secret))
+        grant = await ApiKeys(store).grant(hash_key(secret))
         assert (grant and grant.id) == key_id
     assert {
         (grant.adapter, grant.scopes, grant.expires and grant.expires.year)
-        for grant in (await Keys(store).page("acme", ALL)).items
+        for grant in (await ApiKeys(store).page("acme", ALL)).items
     } == {(None, frozenset({"infer", "manage"}), None), ("support", frozenset({"infer"}), 2999)}
 
 
@@ -125,7 +127,7 @@ async def check_blobs(store, blobs, source, scratch):
         (folder := scratch / version.label).mkdir()
         for path, digest in (version.origin.files | {"canonical": version.content.digest}).items():
             await blobs.fetch(tenant_area("acme"), digest, folder / path)
-        adapter = Adapter(folder / "canonical")
+        adapter = CanonicalAdapter(folder / "canonical")
         assert (adapter.header.base_fingerprint, len(adapter)) == (base.fingerprint, 7)
         for module, pushed in (read_updates(folder) if version.origin.files else {}).items():
             stored = adapter[module]
@@ -140,7 +142,7 @@ async def check_catalog(store, expected, rollbacks):
         "default": ({1: 0.9, 2: 0.1}, rollbacks),
         "canary": ({2: 1}, ()),
     }
-    assert await Warmth(store).kept() == [Kept("acme", "support", 1)]
+    assert await WarmAdapters(store).kept() == [KeepWarmRule("acme", "support", 1)]
     names = [f"acme/{digest}" for version in versions for digest in version.blobs]
     assert await store.hgetall("lorafleet:blobs") == {n: str(names.count(n)) for n in names}
     for name, next_number in [("support", 3), ("deleted", 2)]:

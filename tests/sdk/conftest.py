@@ -5,7 +5,7 @@ from inspect import isawaitable
 import pytest
 
 import lorafleet
-from lorafleet import _retries
+from lorafleet import _transport
 from lorafleet.cli import main
 from tests.sdk.scripted import serving
 
@@ -16,7 +16,7 @@ def no_ambient_fleet(monkeypatch, tmp_path):
     monkeypatch.delenv("LORAFLEET_ADDRESS", raising=False)
     monkeypatch.delenv("LORAFLEET_API_KEY", raising=False)
     monkeypatch.delenv("LORAFLEET_TLS", raising=False)
-    monkeypatch.setattr(_retries, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(_transport, "FIRST_BACKOFF", 0.001)
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from lorafleet._upload import Upload
-from lorafleet.adapter_files import wanted
+from lorafleet._files import Upload
+from lorafleet.adapter_files import select_files
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
@@ -11,36 +11,38 @@ ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 def test_training_leftovers_stay_behind():
     leftovers = ["optimizer.pt", "training_args.bin", "README.md", "model.safetensors"]
-    assert wanted([*leftovers, *ADAPTER, "tokenizer.json"]) == [*ADAPTER, "tokenizer.json"]
+    assert select_files([*leftovers, *ADAPTER, "tokenizer.json"]) == [*ADAPTER, "tokenizer.json"]
 
 
 @pytest.mark.parametrize("folder", ["", "checkpoint-5/"])
 def test_what_a_trainer_says_of_its_run_goes_too(folder):
     run = ["config.json", "args.json", "training_args.yaml", "Modelfile"]
     files = [*run, "additional_chat_templates/tool_use.jinja", *(folder + n for n in ADAPTER)]
-    assert wanted([*files, "logs/args.json", "trainer_state.json"]) == sorted(files)
+    assert select_files([*files, "logs/args.json", "trainer_state.json"]) == sorted(files)
 
 
 def test_verl_keeps_the_tokenizer_in_a_folder_beside_the_adapters():
     text = [f"actor/huggingface/{name}" for name in ("config.json", "tokenizer.json")]
     files = [*text, *(f"actor/lora_adapter/{name}" for name in ADAPTER)]
-    assert wanted([*files, "critic/huggingface/config.json", "actor/fsdp_config.json"]) == files
+    assert (
+        select_files([*files, "critic/huggingface/config.json", "actor/fsdp_config.json"]) == files
+    )
 
 
 def test_weights_at_the_root_hide_checkpoints():
-    assert wanted([*ADAPTER, *(f"checkpoint-5/{name}" for name in ADAPTER)]) == ADAPTER
+    assert select_files([*ADAPTER, *(f"checkpoint-5/{name}" for name in ADAPTER)]) == ADAPTER
 
 
 def test_subfolders_count_when_the_root_has_no_weights():
     paths = [*(f"final/{name}" for name in ADAPTER), "tokenizer.json"]
-    assert wanted(paths) == paths
+    assert select_files(paths) == paths
 
 
 @pytest.mark.parametrize(
     "path", [".git/adapter_config.json", "a/__MACOSX/adapter_model.bin", "._lora.gguf"]
 )
 def test_hidden_files_never_count(path):
-    assert wanted([path]) == []
+    assert select_files([path]) == []
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_hidden_files_never_count(path):
 def test_only_the_folder_that_will_be_used_goes(folders, chosen):
     names = [*ADAPTER, "optimizer.pt", "tokenizer.json"]
     paths = [f"{folder}/{name}" for folder in folders for name in names]
-    in_folders = [path for path in wanted(paths) if "/" in path]
+    in_folders = [path for path in select_files(paths) if "/" in path]
     assert in_folders == [f"{chosen}/{name}" for name in [*ADAPTER, "tokenizer.json"]]
 
 
@@ -74,17 +76,17 @@ def test_only_the_folder_that_will_be_used_goes(folders, chosen):
 )
 def test_one_weights_file_goes_with_its_config(chosen, others):
     files = {chosen, "adapter_config.json"}
-    assert set(wanted([*others, *files])) == files
+    assert set(select_files([*others, *files])) == files
 
 
 @pytest.mark.parametrize("path", ["a.zip", "a.tar.gz"])
 def test_an_archive_goes_alone(path):
-    assert wanted([path, "adapter_config.json", "tokenizer.json"]) == [path]
+    assert select_files([path, "adapter_config.json", "tokenizer.json"]) == [path]
 
 
 @pytest.mark.parametrize("path", ["lora.gguf", "a.tflite"])
 def test_a_converted_file_goes_with_its_tokenizer(path):
-    assert wanted([path, "adapter_config.json", "tokenizer.json"]) == [path, "tokenizer.json"]
+    assert select_files([path, "adapter_config.json", "tokenizer.json"]) == [path, "tokenizer.json"]
 
 
 @pytest.mark.parametrize("index", ["model", "adapter_model"])
@@ -92,12 +94,12 @@ def test_shards_go_with_their_index_and_every_tokenizer_file(index):
     shards = [f"adapter_model-0000{number}-of-00002.safetensors" for number in (1, 2)]
     text = ["vocab.json", "merges.txt", "tokenizer_config.json", "chat_template.jinja"]
     files = sorted([*shards, *text, "adapter_config.json", f"{index}.safetensors.index.json"])
-    assert wanted([*files, "rng_state.pth"]) == files
+    assert select_files([*files, "rng_state.pth"]) == files
 
 
 def test_a_choice_between_files_is_left_to_the_tenant():
     with pytest.raises(AdapterRefusedError, match=r"\['a.gguf', 'b.gguf'\]. Push the file"):
-        wanted(["b.gguf", "a.gguf"])
+        select_files(["b.gguf", "a.gguf"])
 
 
 def header_of(source, hub_token=None):

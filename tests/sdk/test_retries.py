@@ -3,7 +3,7 @@ from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
 from grpc import StatusCode
 
 import lorafleet
-from lorafleet import _retries
+from lorafleet import _transport
 
 DOWN = (StatusCode.UNAVAILABLE, "UNAVAILABLE", "restarting")
 SAFE = {
@@ -85,10 +85,10 @@ async def test_any_other_quota_is_raised_with_its_details(scripted, ask, seconds
 
 
 def test_pauses_grow_with_jitter_inside_one_deadline(monkeypatch):
-    monkeypatch.setattr(_retries, "FIRST_BACKOFF", 1)
-    monkeypatch.setattr(_retries, "time", clock := type("Clock", (), {"monotonic": lambda: 0}))
-    down, attempts = lorafleet.UnavailableError(), _retries.Attempts(10, retries=5)
-    assert len({_retries.Attempts(10, 1).pause_after(down) for _ in range(5)}) > 1
+    monkeypatch.setattr(_transport, "FIRST_BACKOFF", 1)
+    monkeypatch.setattr(_transport, "time", clock := type("Clock", (), {"monotonic": lambda: 0}))
+    down, attempts = lorafleet.UnavailableError(), _transport.Attempts(10, retries=5)
+    assert len({_transport.Attempts(10, 1).pause_after(down) for _ in range(5)}) > 1
     assert 0.5 <= attempts.pause_after(down) <= 1 <= attempts.pause_after(down) <= 2
     clock.monotonic = lambda: 8
     assert attempts.seconds_left() == 2

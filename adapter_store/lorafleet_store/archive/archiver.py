@@ -12,17 +12,17 @@ from datetime import UTC, datetime, timedelta
 import redis
 
 from lorafleet.errors import LorafleetError
-from lorafleet_store import custody
 from lorafleet_store.archive.audit import AuditArchive
 from lorafleet_store.archive.usage import UsageArchive
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.database import EVEN_IF_FULL, FORMAT_VERSION, Database, key, migrate
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import EVEN_IF_FULL, FORMAT_VERSION, Database, migrate, redis_key
 
 logger = logging.getLogger(__name__)
 
 PERIOD_S = 60
 UPGRADE_S = 3600
-LOCK_KEY, LOCK_S = key("archive", "lock"), 300
+LOCK_KEY, LOCK_S = redis_key("archive", "lock"), 300
 USAGE_STAYS = timedelta(hours=1)  # after its day, so that late counts seldom need a second part
 AUDIT_STAYS = timedelta(days=1)  # for a gateway that was cut off to hear of what changed
 
@@ -33,7 +33,7 @@ return redis.call('SET', KEYS[1], ARGV[1], 'EX', {LOCK_S})
 
 
 class Archiver:
-    def __init__(self, database: Database, store: Blobs) -> None:
+    def __init__(self, database: Database, store: BlobStore) -> None:
         self.is_behind = False
         self.usage = UsageArchive(database, store)
         self.audit = AuditArchive(database, store)
@@ -54,7 +54,7 @@ class Archiver:
         await self.usage.adopt()
         await self.audit.adopt()
 
-    async def keep_archiving(self, cluster: str) -> None:
+    async def archive_forever(self, cluster: str) -> None:
         """`cluster` is the id of this gateway's Ray cluster."""
         started = time.monotonic()
         while True:
@@ -63,7 +63,7 @@ class Archiver:
                 if not await self._is_upgrading(cluster, time.monotonic() - started):
                     await self.archive(datetime.fromtimestamp(seconds, UTC))
                 self.is_behind = False
-            except (custody.PausedError, redis.RedisError, LorafleetError) as error:
+            except (ownership.OwnershipError, redis.RedisError, LorafleetError) as error:
                 if not self.is_behind:
                     logger.warning("Closed days of usage and audit stay in Redis. %s", error)
                 self.is_behind = True
@@ -71,10 +71,15 @@ class Archiver:
 
     async def _is_upgrading(self, cluster: str, running_s: float) -> bool:
         """Whether an earlier release may still be serving this data, or be rolled back to."""
-        if int(await self._database.hget(key("fleet"), "format_version") or 0) >= FORMAT_VERSION:
+        if (
+            int(await self._database.hget(redis_key("fleet"), "format_version") or 0)
+            >= FORMAT_VERSION
+        ):
             return False
-        leases = self._database.scan_iter(key("placement", "*"), 1000)
-        others = [each async for each in leases if not each.startswith(key("placement", cluster))]
+        leases = self._database.scan_iter(redis_key("placement", "*"), 1000)
+        others = [
+            each async for each in leases if not each.startswith(redis_key("placement", cluster))
+        ]
         return running_s < UPGRADE_S or bool(others)
 
     async def _move_days(self, archive: UsageArchive | AuditArchive, end: datetime) -> bool:
@@ -83,7 +88,7 @@ class Archiver:
         while (day := await archive.oldest_day()) and day < first_open:
             if not await self._database.eval(LOCK, 1, LOCK_KEY, self._id):
                 break
-            await custody.confirm(self._database, self._store)
+            await ownership.confirm_ownership(self._database, self._store)
             await archive.move_day(day)
             has_moved = True
         if has_moved:

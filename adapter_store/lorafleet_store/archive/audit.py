@@ -9,13 +9,20 @@ from functools import partial
 
 import polars as pl
 
-from lorafleet_store import journal
-from lorafleet_store.archive.files import NUM_SHARDS, Files, Part, manifest_entry, manifest_key
-from lorafleet_store.archive.listing import Listings, Row, Scan
-from lorafleet_store.audit import CURSORS, START, STREAM, Event, Position
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.database import EVEN_IF_FULL, Database
-from lorafleet_store.paging import Page, PageRequest, bad_token
+from lorafleet_store.archive import journal
+from lorafleet_store.archive.files import (
+    NUM_SHARDS,
+    ArchiveFiles,
+    DayPart,
+    Row,
+    Scan,
+    ScanPaginator,
+    manifest_entry,
+    manifest_key,
+)
+from lorafleet_store.audit import CURSORS, START, STREAM, AuditEvent, StreamId
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import EVEN_IF_FULL, Database, Page, PageRequest, invalid_page_token
 
 EVENTS_AT_ONCE = 1000  # in one script, during which Redis serves nobody else
 FIELDS = ("tenant", "actor", "action", "target", "detail")
@@ -44,18 +51,18 @@ end
 
 
 class AuditArchive:
-    def __init__(self, database: Database, store: Blobs) -> None:
+    def __init__(self, database: Database, store: BlobStore) -> None:
         self._database = database
         self._store = store
-        self._files = Files("audit", SCHEMA, database, store)
-        self._listings = Listings(lambda row: str(_position(row)))
+        self._files = ArchiveFiles("audit", SCHEMA, database, store)
+        self._listings = ScanPaginator(lambda row: str(_position(row)))
 
-    async def page(self, tenant: str | None, wanted: PageRequest) -> Page[Event]:
+    async def page(self, tenant: str | None, wanted: PageRequest) -> Page[AuditEvent]:
         """Newest first. With no tenant, everybody's."""
         page = await self._listings.page(tenant, wanted, partial(self._scan, tenant))
         return Page(list(map(_event, page.items)), page.next_token)
 
-    async def back_to(self, start: Position) -> AsyncIterator[Event]:
+    async def back_to(self, start: StreamId) -> AsyncIterator[AuditEvent]:
         """Everybody's events after a position, newest first."""
         async for rows in self._scan(None, "", start):
             for row in rows.iter_rows():
@@ -66,7 +73,7 @@ class AuditArchive:
     async def oldest_day(self) -> str | None:
         """The first that Redis has anything of."""
         oldest = await self._database.xrange(STREAM, count=1)
-        return _day(Position.parse(oldest[0][0])) if oldest else None
+        return _day(StreamId.parse(oldest[0][0])) if oldest else None
 
     async def move_day(self, day: str) -> None:
         """Moves the oldest day. Many gateways may do this at once, and die at any step."""
@@ -79,33 +86,33 @@ class AuditArchive:
                 await self.move_day(day)
             await self._move(part)
 
-    async def _move(self, part: Part) -> None:
+    async def _move(self, part: DayPart) -> None:
         midnight = datetime.fromisoformat(part.day).replace(tzinfo=UTC) + timedelta(days=1)
-        end = Position(1000 * int(midnight.timestamp()), 0)
+        end = StreamId(1000 * int(midnight.timestamp()), 0)
         frames = [rows async for rows, _ in self._in_redis(None, end)]
         rows = pl.concat([SCHEMA.to_frame(), *frames])
         if not (shards := await self._files.write(part, rows, _each_once)):
             return  # another gateway has just moved the day
-        moved = _position(rows.row(0)) if len(rows) else Position(0, 0)
+        moved = _position(rows.row(0)) if len(rows) else StreamId(0, 0)
         cursor = max(
             _position(_each_once(await self._files.read({part: shards}, None)).row(-1)),
             await self._archived(),
         )
-        kept = Position(moved.milliseconds, moved.sequence + 1)
+        kept = StreamId(moved.milliseconds, moved.sequence + 1)
         entry = manifest_entry(part, shards)
         await self._database.eval(COMMIT, 1, manifest_key("audit"), *entry, str(kept), str(cursor))
 
     async def trim_journal(self) -> None:
         await journal.trim(self._store, await self._archived())
 
-    async def _archived(self) -> Position:
-        return Position.parse(await self._database.hget(CURSORS, "archive") or START)
+    async def _archived(self) -> StreamId:
+        return StreamId.parse(await self._database.hget(CURSORS, "archive") or START)
 
-    async def _scan(self, tenant: str | None, position: str, start: Position | None = None) -> Scan:
+    async def _scan(self, tenant: str | None, position: str, start: StreamId | None = None) -> Scan:
         """Reads no file that has only events up to `start`."""
         if not re.fullmatch(r"([1-9][0-9]{0,13}-[0-9]{1,18})?", position):
-            raise bad_token()
-        before = Position.parse(position) if position else None
+            raise invalid_page_token()
+        before = StreamId.parse(position) if position else None
         async for rows, reached in self._in_redis(tenant, before):
             before = reached
             yield rows
@@ -122,17 +129,17 @@ class AuditArchive:
             yield await asyncio.to_thread(_listed, await self._files.read(parts, tenant), before)
 
     async def _in_redis(
-        self, tenant: str | None, before: Position | None
-    ) -> AsyncIterator[tuple[pl.DataFrame, Position]]:
+        self, tenant: str | None, before: StreamId | None
+    ) -> AsyncIterator[tuple[pl.DataFrame, StreamId]]:
         """Newest first, each lot with the position that the search has reached."""
         while True:
             high = f"({before}" if before else "+"
             reached, text = await self._database.eval_ro(READ, 1, STREAM, high, tenant or "")
             if not reached:
                 return
-            before = Position.parse(reached)
+            before = StreamId.parse(reached)
             rows = [
-                (*Position.parse(event["position"]), *map(event.get, FIELDS))
+                (*StreamId.parse(event["position"]), *map(event.get, FIELDS))
                 for event in json.loads(text)
             ]
             yield pl.DataFrame(rows, SCHEMA, orient="row"), before
@@ -142,7 +149,7 @@ def _each_once(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.unique(ORDER).sort(ORDER)
 
 
-def _listed(rows: pl.DataFrame, before: Position | None) -> pl.DataFrame:
+def _listed(rows: pl.DataFrame, before: StreamId | None) -> pl.DataFrame:
     if before:
         time, (milliseconds, sequence) = pl.col("time").dt.epoch("ms"), before
         is_just_before = (time == milliseconds) & (pl.col("sequence") < sequence)
@@ -150,13 +157,13 @@ def _listed(rows: pl.DataFrame, before: Position | None) -> pl.DataFrame:
     return rows.sort(ORDER, descending=True)
 
 
-def _position(row: Row) -> Position:
-    return Position(round(1000 * row[0].timestamp()), row[1])
+def _position(row: Row) -> StreamId:
+    return StreamId(round(1000 * row[0].timestamp()), row[1])
 
 
-def _event(row: Row) -> Event:
-    return Event(row[0].astimezone(UTC), *row[2:])
+def _event(row: Row) -> AuditEvent:
+    return AuditEvent(row[0].astimezone(UTC), *row[2:])
 
 
-def _day(position: Position) -> str:
+def _day(position: StreamId) -> str:
     return position.time.date().isoformat()

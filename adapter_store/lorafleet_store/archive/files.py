@@ -1,25 +1,29 @@
-"""The archive's files, `KIND/DAY/PART-SHARD.parquet`. docs/tenants.md gives their columns.
-
-archive:KIND    hash: `DAY PART` -> the shards that it has files for
-
-A part is in the archive once it is in this hash, and until then Redis has all of it. A day has one
-part, and more only if records came after it had been moved. All of a tenant's rows are in one
-shard, so reading them takes a sixteenth of the bytes.
-"""
+"""The archive's Parquet files, and the pagination of long scans over them."""
 
 import asyncio
 import hashlib
 import io
 import re
+import secrets
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
+from cachetools import TTLCache
 
 from lorafleet.errors import CorruptDataError
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.database import Database, key
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import Database, Page, PageRequest, redis_key
+
+# The archive's files, `KIND/DAY/PART-SHARD.parquet`. docs/tenants.md gives their columns.
+#
+# archive:KIND    hash: `DAY PART` -> the shards that it has files for
+#
+# A part is in the archive once it is in this hash, and until then Redis has all of it. A day has one
+# part, and more only if records came after it had been moved. All of a tenant's rows are in one
+# shard, so reading them takes a sixteenth of the bytes.
+
 
 Kind = Literal["usage", "audit"]
 KINDS: tuple[Kind, ...] = ("usage", "audit")
@@ -29,12 +33,12 @@ NAME = re.compile(r"([0-9]{4}-[0-9]{2}-[0-9]{2})/([0-9]+)-([0-9]{2})\.parquet")
 BLANK = b"sha256:" + b"0" * 64
 
 
-class Part(NamedTuple):
+class DayPart(NamedTuple):
     day: str  # in UTC, as 2027-01-31
     number: int
 
 
-Parts = dict[Part, list[int]]  # each with its shards
+Manifest = dict[DayPart, list[int]]  # each with its shards
 
 
 def shard_of(tenant: str) -> int:
@@ -42,16 +46,16 @@ def shard_of(tenant: str) -> int:
 
 
 def manifest_key(kind: Kind) -> str:
-    return key("archive", kind)
+    return redis_key("archive", kind)
 
 
-def path_of(kind: Kind, part: Part, shard: int) -> str:
+def path_of(kind: Kind, part: DayPart, shard: int) -> str:
     return f"{kind}/{part.day}/{part.number}-{shard:02}.parquet"
 
 
-def parse_manifest(fields: Mapping[str, str]) -> Parts:
+def parse_manifest(fields: Mapping[str, str]) -> Manifest:
     return {
-        Part(field[:10], int(field[11:])): list(map(int, shards.split()))
+        DayPart(field[:10], int(field[11:])): list(map(int, shards.split()))
         for field, shards in fields.items()
     }
 
@@ -61,32 +65,32 @@ def paths_of(kind: Kind, manifest: Mapping[str, str]) -> set[str]:
     return {path_of(kind, part, shard) for part, shards in parts.items() for shard in shards}
 
 
-def manifest_entry(part: Part, shards: Iterable[int]) -> tuple[str, str]:
+def manifest_entry(part: DayPart, shards: Iterable[int]) -> tuple[str, str]:
     return f"{part.day} {part.number}", " ".join(map(str, sorted(shards)))
 
 
-class Files:
-    def __init__(self, kind: Kind, schema: pl.Schema, database: Database, store: Blobs) -> None:
+class ArchiveFiles:
+    def __init__(self, kind: Kind, schema: pl.Schema, database: Database, store: BlobStore) -> None:
         self._kind = kind
         self._schema = schema
         self._database = database
         self._store = store
 
-    async def manifest(self) -> Parts:
+    async def manifest(self) -> Manifest:
         return parse_manifest(await self._database.hgetall(manifest_key(self._kind)))
 
-    async def next_part(self, day: str) -> Part:
+    async def next_part(self, day: str) -> DayPart:
         """The first of that day which is not in the archive."""
-        part, archived = Part(day, 0), await self.manifest()
+        part, archived = DayPart(day, 0), await self.manifest()
         while part in archived:
-            part = Part(day, part.number + 1)
+            part = DayPart(day, part.number + 1)
         return part
 
-    async def unlisted(self) -> list[Part]:
+    async def unlisted(self) -> list[DayPart]:
         """Parts with files that Redis does not know of, as after a restore. Oldest first."""
         return sorted((await self._stored()).keys() - (await self.manifest()).keys())
 
-    async def read(self, parts: Parts, tenant: str | None) -> pl.DataFrame:
+    async def read(self, parts: Manifest, tenant: str | None) -> pl.DataFrame:
         """Their rows, in no order. With no tenant, everybody's."""
 
         async def read(path: str) -> pl.DataFrame:
@@ -102,7 +106,7 @@ class Files:
         return pl.concat([self._schema.to_frame(), *await asyncio.gather(*map(read, paths))])
 
     async def write(
-        self, part: Part, rows: pl.DataFrame, merge: Callable[[pl.DataFrame], pl.DataFrame]
+        self, part: DayPart, rows: pl.DataFrame, merge: Callable[[pl.DataFrame], pl.DataFrame]
     ) -> list[int]:
         """Stores a part's rows, and returns the shards that it has.
 
@@ -120,15 +124,15 @@ class Files:
                 await self._store.write(path_of(self._kind, part, shard), content)
         return sorted({*existing, *shards.values()})
 
-    async def _stored(self, day: str = "") -> Parts:
-        parts: Parts = {}
+    async def _stored(self, day: str = "") -> Manifest:
+        parts: Manifest = {}
         for name in await self._store.sizes(f"{self._kind}/{day}" if day else self._kind):
             if match := NAME.fullmatch(f"{day}/{name}" if day else name):
-                parts.setdefault(Part(match[1], int(match[2])), []).append(int(match[3]))
+                parts.setdefault(DayPart(match[1], int(match[2])), []).append(int(match[3]))
         return parts
 
 
-async def missing_files(database: Database, store: Blobs) -> list[str]:
+async def missing_files(database: Database, store: BlobStore) -> list[str]:
     """The paths of those that the archive should have, and the store does not list."""
     missing: list[str] = []
     for kind in KINDS:
@@ -137,7 +141,7 @@ async def missing_files(database: Database, store: Blobs) -> list[str]:
     return missing
 
 
-def is_whole(content: bytes) -> bool:
+def matches_checksum(content: bytes) -> bool:
     """Whether a file matches the checksum in its footer."""
     start = content.rfind(b"sha256:")
     found, blank = content[start : start + len(BLANK)], BLANK + content[start + len(BLANK) :]
@@ -155,10 +159,45 @@ def _encode(rows: pl.DataFrame) -> bytes:
 
 
 def _decode(path: str, content: bytes | None, tenant: str | None) -> pl.DataFrame:
-    if content is None or not is_whole(content):
+    if content is None or not matches_checksum(content):
         raise CorruptDataError(
             f"The archive's file {path} is {'missing' if content is None else 'damaged'}. The "
             "operator can copy it back into the blob store from a backup."
         )
     rows = pl.read_parquet(content)
     return rows.filter(tenant=tenant) if tenant else rows
+
+
+# Cuts a long scan into pages. The next page goes on where the last ended, so listing is linear.
+
+
+OPEN_LISTINGS = 32  # each may hold a day of the fleet's rows
+KEPT_S = 60
+
+Row = tuple[Any, ...]
+Scan = AsyncIterator[pl.DataFrame]
+
+
+class ScanPaginator:
+    """A token also has its last row's position, so any gateway can scan on from there."""
+
+    def __init__(self, position_of: Callable[[Row], str]) -> None:
+        self._position_of = position_of
+        self._open: TTLCache[Hashable, tuple[pl.DataFrame, Scan]] = TTLCache(OPEN_LISTINGS, KEPT_S)
+
+    async def page(
+        self, query: Hashable, wanted: PageRequest, scan_after: Callable[[str], Scan]
+    ) -> Page[Row]:
+        """`query` is all that chooses the rows. `scan_after` gets a position, or an empty one."""
+        try:
+            rest, scan = self._open.pop((query, wanted.token))
+        except KeyError:
+            rest, scan = pl.DataFrame(), scan_after(wanted.token.partition(".")[0])
+        while len(rest) <= wanted.size and (more := await anext(scan, None)) is not None:
+            rest = pl.concat([rest, more]) if len(rest) else more
+        rows = rest.head(wanted.size).rows()
+        if len(rest) <= wanted.size:
+            return Page(rows, "")
+        token = f"{self._position_of(rows[-1])}.{secrets.token_hex(8)}"
+        self._open[query, token] = rest.slice(wanted.size), scan
+        return Page(rows, token)

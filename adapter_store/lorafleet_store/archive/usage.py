@@ -10,12 +10,34 @@ from functools import partial
 import polars as pl
 from pydantic import TypeAdapter
 
-from lorafleet_store.archive.files import NUM_SHARDS, Files, Part, manifest_entry, manifest_key
-from lorafleet_store.archive.listing import Listings, Row, Scan
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.database import EVEN_IF_FULL, Database, key
-from lorafleet_store.paging import Page, PageRequest, bad_token
-from lorafleet_store.usage import COUNTERS, INDEX, LOCATE, SEALED, Account, Counts, hour_of
+from lorafleet_store.archive.files import (
+    NUM_SHARDS,
+    ArchiveFiles,
+    DayPart,
+    Row,
+    Scan,
+    ScanPaginator,
+    manifest_entry,
+    manifest_key,
+)
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import (
+    EVEN_IF_FULL,
+    Database,
+    Page,
+    PageRequest,
+    invalid_page_token,
+    redis_key,
+)
+from lorafleet_store.tenants.usage import (
+    COUNTERS,
+    INDEX,
+    LOCATE,
+    SEALED,
+    UsageCounts,
+    UsageKey,
+    hour_of,
+)
 
 HOURS_AT_ONCE = 100  # tenants' hours in one script, during which Redis serves nobody else
 FIELDS_AT_ONCE = 5000  # after which a script reads no further hour
@@ -31,7 +53,7 @@ CELLS = pl.Schema(
     {"hour": pl.String(), "tenant": pl.String(), "part": pl.Int64()}
     | {"field": pl.String(), "count": pl.Int64()}
 )
-ACCOUNT = TypeAdapter(Account)
+ACCOUNT = TypeAdapter(UsageKey)
 
 # Both go through an index from ARGV[1] to ARGV[2], and return the last position that they reached.
 EACH_HOUR = f"""{LOCATE}
@@ -75,21 +97,21 @@ COMMIT = f"{EVEN_IF_FULL} redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])"
 
 
 class UsageArchive:
-    def __init__(self, database: Database, store: Blobs) -> None:
+    def __init__(self, database: Database, store: BlobStore) -> None:
         self._database = database
-        self._files = Files("usage", SCHEMA, database, store)
-        self._listings = Listings(_position)
+        self._files = ArchiveFiles("usage", SCHEMA, database, store)
+        self._listings = ScanPaginator(_position)
 
     async def page(
         self, tenant: str | None, start: datetime | None, end: datetime | None, wanted: PageRequest
-    ) -> Page[tuple[Account, Counts]]:
+    ) -> Page[tuple[UsageKey, UsageCounts]]:
         """The hours that overlap that time. With no tenant, everybody's."""
         first = hour_of(start) if start else ""
         last = hour_of(end - timedelta(microseconds=1)) if end else LAST
         scan = partial(self._scan, tenant, first, last)
         page = await self._listings.page((tenant, first, last), wanted, scan)
         rows = [
-            (Account(*row[:5]), +Counter(dict(zip(COUNTERS, row[5:], strict=True))))
+            (UsageKey(*row[:5]), +Counter(dict(zip(COUNTERS, row[5:], strict=True))))
             for row in page.items
         ]
         return Page(rows, page.next_token)
@@ -110,7 +132,7 @@ class UsageArchive:
         for part in await self._files.unlisted():
             await self._move(part)
 
-    async def _move(self, part: Part) -> None:
+    async def _move(self, part: DayPart) -> None:
         await self._database.eval(SEAL, 1, SEALED, *part)
         rows = await self._in_redis(INDEX, part.day, part.day + LAST)
         rows = rows.filter(part=part.number).select(SCHEMA.names())
@@ -124,8 +146,11 @@ class UsageArchive:
             low = f"({last}"
 
     async def _scan(self, tenant: str | None, first: str, last: str, position: str) -> Scan:
-        after = _account(position) if position else Account("", "", "", "", 0)
-        first, index = max(first, after.hour), key("tenant", tenant, "usage") if tenant else INDEX
+        after = _account(position) if position else UsageKey("", "", "", "", 0)
+        first, index = (
+            max(first, after.hour),
+            redis_key("tenant", tenant, "usage") if tenant else INDEX,
+        )
         days, low = set(), first
         while (day := await self._day_from(index, low)) and day <= last:
             days.add(day)
@@ -179,7 +204,7 @@ def _rows_of(texts: list[str]) -> pl.DataFrame:
     )
     return (
         cells.join(meanings, on="field")
-        .group_by(*Account._fields, "part")
+        .group_by(*UsageKey._fields, "part")
         .agg(**{name: (pl.col("count") * (pl.col("counter") == name)).sum() for name in COUNTERS})
         .with_columns((pl.col("hour") + ":00").str.strptime(pl.Datetime("ms", "UTC"), "%FT%R"))
     )
@@ -187,31 +212,31 @@ def _rows_of(texts: list[str]) -> pl.DataFrame:
 
 def _highest_counts(rows: pl.DataFrame) -> pl.DataFrame:
     """Two copies of a row are the same counts at two moments, and counts only grow."""
-    return rows.group_by(Account._fields).max().sort(Account._fields)
+    return rows.group_by(UsageKey._fields).max().sort(UsageKey._fields)
 
 
-def _listed(rows: pl.DataFrame, after: Account, first: str, last: str) -> pl.DataFrame:
+def _listed(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> pl.DataFrame:
     is_later = pl.lit(False)
     for name, value in reversed(after._asdict().items()):
         is_later = (pl.col(name) > value) | ((pl.col(name) == value) & is_later)
     return (
         rows.with_columns(pl.col("hour").dt.strftime("%FT%H"))
         .filter(pl.col("hour").is_between(pl.lit(first), pl.lit(last)), is_later)
-        .group_by(Account._fields)
+        .group_by(UsageKey._fields)
         .sum()
-        .sort(Account._fields)
+        .sort(UsageKey._fields)
     )
 
 
 def _position(row: Row) -> str:
-    return base64.urlsafe_b64encode(ACCOUNT.dump_json(Account(*row[:5]))).decode()
+    return base64.urlsafe_b64encode(ACCOUNT.dump_json(UsageKey(*row[:5]))).decode()
 
 
-def _account(position: str) -> Account:
+def _account(position: str) -> UsageKey:
     try:
         account = ACCOUNT.validate_json(base64.urlsafe_b64decode(position))
     except ValueError:
-        raise bad_token() from None
+        raise invalid_page_token() from None
     if not 0 <= account.version < 2**63:
-        raise bad_token()
+        raise invalid_page_token()
     return account

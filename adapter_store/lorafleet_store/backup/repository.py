@@ -16,14 +16,14 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from lorafleet.errors import ConfigurationError, CorruptDataError
-from lorafleet_store import custody, journal
-from lorafleet_store.archive.files import KINDS, is_whole
-from lorafleet_store.backup import file as backup_file
-from lorafleet_store.backup.file import Backup
-from lorafleet_store.backup.taking import snapshot
-from lorafleet_store.blobs import BASES, TENANTS, Blobs
+from lorafleet_store.archive import journal
+from lorafleet_store.archive.files import KINDS, matches_checksum
+from lorafleet_store.backup import snapshot as backup_file
+from lorafleet_store.backup.snapshot import Snapshot, take_snapshot
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full
+from lorafleet_store.blobs.store import BASES, TENANTS, BlobStore
 from lorafleet_store.database import Database, check_format
-from lorafleet_store.scratch import needing_room, scratch_folder
 
 OWNER, CATALOGS, BLOBS = "backup.json", "catalogs", "blobs"
 CATALOG = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z\.jsonl")
@@ -33,7 +33,7 @@ MOST_RETAKES = 10
 
 
 @dataclass
-class Copied:
+class CopyStats:
     num_files: int = 0
     num_bytes: int = 0
 
@@ -42,40 +42,40 @@ class Copied:
         self.num_bytes += size
 
 
-class Repository:
+class BackupRepository:
     def __init__(self, location: str, options: Mapping[str, str]) -> None:
         self.location = location.rstrip("/")
         self._options = options
-        self._root = Blobs(location, options)
+        self._root = BlobStore(location, options)
 
     @property
-    def blobs(self) -> Blobs:
-        return Blobs(f"{self.location}/{BLOBS}", self._options)
+    def blobs(self) -> BlobStore:
+        return BlobStore(f"{self.location}/{BLOBS}", self._options)
 
     async def catalogs(self) -> list[str]:
         """Their names, oldest first."""
         return sorted(filter(CATALOG.fullmatch, await self._root.sizes(CATALOGS)))
 
-    async def read(self, catalog: str) -> Backup:
+    async def read(self, catalog: str) -> Snapshot:
         path = f"{CATALOGS}/{catalog}"
         if (content := await self._root.read(path)) is None:
             raise ConfigurationError(f"{self.location} has no {path}. Check the name.")
-        return backup_file.parse(content, f"{self.location}/{path}")
+        return backup_file.parse_snapshot(content, f"{self.location}/{path}")
 
     async def back_up(
-        self, database: Database, store: Blobs, store_location: str
-    ) -> tuple[Backup, Copied, list[str]]:
+        self, database: Database, store: BlobStore, store_location: str
+    ) -> tuple[Snapshot, CopyStats, list[str]]:
         """Copies what it does not have yet. Also returns the files that the store has lost."""
-        backup = await snapshot(database, store_location)
+        backup = await take_snapshot(database, store_location)
         await self._claim(backup.lineage)
         await self._check_history(backup)
-        blobs, copied = self.blobs, Copied()
+        blobs, copied = self.blobs, CopyStats()
         lost = await copy_blobs(backup.blobs(), [store], blobs, copied)
         for _ in range(MOST_RETAKES):
             if not lost:
                 break
             # Their versions may just have been deleted. Those that are still named are really lost.
-            backup, earlier = await snapshot(database, store_location), lost
+            backup, earlier = await take_snapshot(database, store_location), lost
             if (lost := await copy_blobs(backup.blobs(), [store], blobs, copied)) <= earlier:
                 break
         await copy_records(RECORDS, store, blobs, copied, replaces=True)
@@ -99,16 +99,18 @@ class Repository:
         return len(catalogs[:-keep])
 
     async def _claim(self, lineage: str) -> None:
-        for path in (custody.MARK, f"{BLOBS}/{custody.MARK}"):
+        for path in (ownership.MARKER_PATH, f"{BLOBS}/{ownership.MARKER_PATH}"):
             if await self._is_file(path):
                 raise ConfigurationError(
                     f"{self.location} holds a fleet's own data. Back up somewhere else."
                 )
         if (stored := await self._root.read(OWNER)) is None:
-            await self._root.write(OWNER, custody.Mark(id=lineage).model_dump_json().encode())
+            await self._root.write(
+                OWNER, ownership.OwnerMarker(id=lineage).model_dump_json().encode()
+            )
             return
         try:
-            owner = custody.Mark.model_validate_json(stored)
+            owner = ownership.OwnerMarker.model_validate_json(stored)
         except ValidationError:
             raise CorruptDataError(
                 f"{self.location}/{OWNER} is damaged or not ours. Back up somewhere else."
@@ -120,7 +122,7 @@ class Repository:
                 "since. Nothing was changed. Restore from it, or back up somewhere else."
             )
 
-    async def _check_history(self, backup: Backup) -> None:
+    async def _check_history(self, backup: Snapshot) -> None:
         """Two fleets that went separate ways would apply each other's deletions at a restore."""
         for catalog in (await self.catalogs())[-1:]:
             with suppress(CorruptDataError):  # a damaged one must not stop the next
@@ -136,9 +138,9 @@ class Repository:
             return await asyncio.to_thread(Path(self.location, path).is_file)
         return await self._root.read(path) is not None
 
-    async def _write_catalog(self, name: str, backup: Backup) -> None:
+    async def _write_catalog(self, name: str, backup: Snapshot) -> None:
         with scratch_folder() as scratch:
-            backup_file.write(backup, scratch / name)
+            backup_file.write_snapshot(backup, scratch / name)
             await self._root.write(f"{CATALOGS}/{name}", scratch / name)
 
 
@@ -148,7 +150,10 @@ def stamp(time: datetime) -> str:
 
 
 async def copy_blobs(
-    wanted: Mapping[str, int | None], sources: Sequence[Blobs], target: Blobs, copied: Copied
+    wanted: Mapping[str, int | None],
+    sources: Sequence[BlobStore],
+    target: BlobStore,
+    copied: CopyStats,
 ) -> set[str]:
     """Brings each path that the target lacks from the first source that has it whole.
 
@@ -172,7 +177,7 @@ async def copy_blobs(
         lost.add(path)
 
     async def work() -> None:
-        with needing_room("a copy of a blob"), scratch_folder() as scratch:
+        with translate_disk_full("a copy of a blob"), scratch_folder() as scratch:
             for path in missing:
                 await copy(path, scratch / "blob")
 
@@ -181,7 +186,11 @@ async def copy_blobs(
 
 
 async def copy_records(
-    areas: Collection[str], source: Blobs, target: Blobs, copied: Copied, replaces: bool = False
+    areas: Collection[str],
+    source: BlobStore,
+    target: BlobStore,
+    copied: CopyStats,
+    replaces: bool = False,
 ) -> None:
     """Brings the files that the target lacks, and with `replaces` those whose size differs."""
     for area in areas:
@@ -190,12 +199,12 @@ async def copy_records(
             if name in present and (not replaces or present[name] == size):
                 continue
             content = await source.read(f"{area}/{name}")
-            if content is not None and (area not in KINDS or is_whole(content)):
+            if content is not None and (area not in KINDS or matches_checksum(content)):
                 await target.write(f"{area}/{name}", content)
                 copied.count(len(content))
 
 
-async def _blob_sizes(store: Blobs) -> dict[str, int]:
+async def _blob_sizes(store: BlobStore) -> dict[str, int]:
     return {
         f"{area}/{name}": size
         for area in (BASES, TENANTS)

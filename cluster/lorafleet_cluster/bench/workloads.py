@@ -11,14 +11,14 @@ SKEW = 1.5  # in Punica's Skewed, each adapter has this many times the requests 
 
 
 @dataclass(frozen=True)
-class Ask:
+class BenchRequest:
     adapter: int | None  # its place in a list of adapters. None: the base model
     prompt: list[int]
     new_tokens: int
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchWorkload:
     name: str
     group: str
     title: str
@@ -29,11 +29,11 @@ class Workload:
     prompt_tokens: tuple[int, int] = (64, 64)  # the fewest and the most
     new_tokens: tuple[int, int] = (64, 64)
 
-    def asks(self, seed: str, token_ids: range) -> list[Ask]:
+    def asks(self, seed: str, token_ids: range) -> list[BenchRequest]:
         """Lengths never depend on the seed, so that every run does the same work."""
         lengths, rng = random.Random(0), random.Random(f"{self.name} {seed}")
         return [
-            Ask(
+            BenchRequest(
                 adapter,
                 rng.choices(token_ids, k=lengths.randint(*self.prompt_tokens)),
                 lengths.randint(*self.new_tokens),
@@ -55,28 +55,34 @@ class Workload:
         return rng.sample(range(count), len(requests), counts=shares)
 
 
-def _sweep(count: int) -> Workload:
+def _sweep(count: int) -> BenchWorkload:
     """S-LoRA draws adapters evenly, and lengths from 8 to 511. These are a quarter as long."""
     title, lengths = f"128 requests over {count:,} adapters", (8, 127)
-    return Workload(f"sweep-{count}", "sweep", title, count, 128, 32, "random", lengths, lengths)
+    return BenchWorkload(
+        f"sweep-{count}", "sweep", title, count, 128, 32, "random", lengths, lengths
+    )
 
 
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("distinct", "yardstick", "32 requests, 32 adapters", 32),
-        Workload("identical", "yardstick", "32 requests, 1 adapter", 1),
-        Workload("base", "yardstick", "32 requests, base", 0),
-        Workload("single", "yardstick", "1 request, adapter", 1, num_requests=1),
-        Workload("uniform", "punica", "32 requests, 6 adapters (Uniform)", 6),
-        Workload("skewed", "punica", "32 requests, 8 adapters (Skewed)", 8, popularity="skewed"),
-        Workload("long", "long", "8 long prompts, 8 adapters", 8, 8, prompt_tokens=(1024, 1024)),
+        BenchWorkload("distinct", "yardstick", "32 requests, 32 adapters", 32),
+        BenchWorkload("identical", "yardstick", "32 requests, 1 adapter", 1),
+        BenchWorkload("base", "yardstick", "32 requests, base", 0),
+        BenchWorkload("single", "yardstick", "1 request, adapter", 1, num_requests=1),
+        BenchWorkload("uniform", "punica", "32 requests, 6 adapters (Uniform)", 6),
+        BenchWorkload(
+            "skewed", "punica", "32 requests, 8 adapters (Skewed)", 8, popularity="skewed"
+        ),
+        BenchWorkload(
+            "long", "long", "8 long prompts, 8 adapters", 8, 8, prompt_tokens=(1024, 1024)
+        ),
         *map(_sweep, (5, 100, 1000, 2000)),
     ]
 }
 
 
-def choose(names: Iterable[str]) -> list[Workload]:
+def select_workloads(names: Iterable[str]) -> list[BenchWorkload]:
     """Each name is a workload's, or a group's."""
     chosen = []
     for name in names:

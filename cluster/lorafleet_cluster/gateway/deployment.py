@@ -9,17 +9,16 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.assembly import assemble
-from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
-from lorafleet_cluster.gateway.observing.scraping import serving_metrics
-from lorafleet_cluster.gateway.openai_api.server import serving_http
-from lorafleet_cluster.gateway.port_claims import Owner, claiming
-from lorafleet_cluster.ray_internals import PoolHandle
-from lorafleet_deployments import identity
-from lorafleet_deployments.observing import logs
-from lorafleet_deployments.settings import BaseSource, Storage
+from lorafleet_cluster.gateway.api.grpc.server import serve_grpc
+from lorafleet_cluster.gateway.api.http import serve_http
+from lorafleet_cluster.gateway.api.metrics import serving_metrics
+from lorafleet_cluster.gateway.api.port_claims import PortOwner, claim_port
+from lorafleet_cluster.gateway.app import assemble
+from lorafleet_cluster.ray_compat import PoolHandle
+from lorafleet_deployments.config import BaseSource, Storage
+from lorafleet_deployments.runtime import identity, logs
 from lorafleet_store import database
-from lorafleet_store.keys import Keys
+from lorafleet_store.tenants.api_keys import ApiKeys
 
 FULL_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
 DRAIN_POLL_S = 0.5
@@ -37,37 +36,35 @@ class Gateway:
     ) -> None:
         self._running, self._grpc, self._http = AsyncExitStack(), AsyncExitStack(), AsyncExitStack()
         self._metrics, self._last_steps = AsyncExitStack(), AsyncExitStack()
-        self._release_brakes: Callable[[], None] = lambda: None  # even a failed start is closed
-        logs.start("gateway", identity.replica_id())
+        self._stop_throttling: Callable[[], None] = lambda: None  # even a failed start is closed
+        logs.configure("gateway", identity.replica_id())
         if config.tls:
             config.tls.check()
         store = await database.connect(storage.redis_url)
-        owner = Owner(identity.cluster_id(), storage.redis_url + await database.fleet_id(store))
+        owner = PortOwner(identity.cluster_id(), storage.redis_url + await database.fleet_id(store))
         for setting in ("grpc_port", "http_port", "metrics_port"):
             if port := getattr(config, setting):
-                claim = claiming(config.gateway.host, port, setting, owner, shares_ports)
+                claim = claim_port(config.gateway.host, port, setting, owner, shares_ports)
                 await self._running.enter_async_context(claim)
-        await Keys(store).set_first_key(admin_key_hash)
+        await ApiKeys(store).set_admin_key(admin_key_hash)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
         parts = assemble(config, store, storage.open_blobs(), intake, handles)
 
-        self._parts, self._release_brakes = parts, parts.release_brakes
+        self._parts, self._stop_throttling = parts, parts.stop_throttling
         self._loops = [asyncio.create_task(loop()) for loop in parts.loops]
         for task in self._loops:
             self._running.callback(task.cancel)
-        self._running.push_async_callback(parts.finish_pushes)
-        for step in reversed(parts.last_steps):
+        self._running.push_async_callback(parts.wait_for_pushes)
+        for step in reversed(parts.shutdown_steps):
             self._last_steps.push_async_callback(step)
 
         self._draining: asyncio.Task[None] | None = None
         self._in_flight = [
-            await self._grpc.enter_async_context(
-                serving_grpc(config, parts.services, shares_ports)
-            ),
-            await self._http.enter_async_context(serving_http(config, parts.app, shares_ports)),
+            await self._grpc.enter_async_context(serve_grpc(config, parts.services, shares_ports)),
+            await self._http.enter_async_context(serve_http(config, parts.app, shares_ports)),
         ]
         for each in self._in_flight:
-            each.abort_work = parts.abort_work
+            each.abort_requests = parts.abort_requests
         if port := config.metrics_port:
             metrics = serving_metrics(config.gateway.host, port, parts.metrics, shares_ports)
             await self._metrics.enter_async_context(metrics)
@@ -82,7 +79,7 @@ class Gateway:
         (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
         return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / FULL_SHARE}
 
-    async def give_notice(self) -> None:
+    async def fail_readiness(self) -> None:
         """Fails its readiness checks, and serves on. This and the next two stop a local fleet."""
         await self._parts.services.readiness.fail()
 
@@ -109,19 +106,19 @@ class Gateway:
             await self._close()
 
     async def _refuse_work(self) -> None:
-        await self.give_notice()
-        self._release_brakes()
+        await self.fail_readiness()
+        self._stop_throttling()
         for each in self._in_flight:
             each.is_refusing = True
 
     async def _finish_work(self) -> None:
         for each in self._in_flight:
             await each.wait()
-        await self._parts.finish_pushes()
+        await self._parts.wait_for_pushes()
 
     async def _close(self) -> None:
         """The last usage is flushed only when no request is left to add to it."""
         async with self._last_steps:
-            self._release_brakes()
+            self._stop_throttling()
             await self._metrics.aclose()  # first, or scrapes would flit between it and a successor
             await asyncio.gather(self._grpc.aclose(), self._http.aclose())

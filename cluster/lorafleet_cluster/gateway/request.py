@@ -31,7 +31,7 @@ MAX_MESSAGES = 8192
 MAX_FIELDS = 100  # of one object, since each unknown one would be an error of its own
 MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 1 << 20  # of a request's tools and schema, which are walked on the event loop
-CLIENT_PATIENCE_S = 60  # for a body to arrive, and for each part of a stream to be taken
+CLIENT_TIMEOUT_S = 60  # for a body to arrive, and for each part of a stream to be taken
 
 Json = dict[str, Any]
 
@@ -56,7 +56,7 @@ class Chat:
 Prompt = str | Chat | list[int]
 
 
-class Checked(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -75,16 +75,16 @@ class Checked(BaseModel):
         return fields
 
 
-class ScaledAdapter(Checked):
+class ScaledAdapter(StrictModel):
     name: str
     scale: float = Field(1.0, ge=-100, le=100)
 
 
-class Mix(Checked):
+class Mix(StrictModel):
     adapters: list[ScaledAdapter] = Field([], max_length=16)
 
 
-class Tool(Checked):
+class Tool(StrictModel):
     model_config = ConfigDict(extra="ignore")  # such as `return`, which only a template reads
 
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
@@ -186,3 +186,72 @@ class Order:
     is_streamed: bool
     id: str = field(default_factory=new_request_id)
     default_max_tokens: int | None = None  # if the model has none. None: until the context is full
+
+
+# A chat's messages, from either protocol to the form that chat templates read.
+
+
+def _refused(value: object) -> None:
+    if value:
+        raise ValueError("Not supported. Leave it out")
+
+
+Unsupported = Annotated[None, BeforeValidator(_refused)]
+
+
+class FunctionCall(StrictModel):
+    name: str
+    arguments: JsonObject = Field({})  # templates write it with `tojson`, which would quote a text
+
+
+class MessageToolCall(StrictModel):
+    id: str = ""
+    function: FunctionCall
+
+
+class Message(StrictModel):
+    """Any other field goes to the template, as in transformers. Most read none."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: str = ""
+    name: str = ""
+    tool_calls: tuple[MessageToolCall, ...] = ()
+    tool_call_id: str = ""
+    reasoning_content: str | None = None
+    # Other servers act on these, so to pass over one would change the answer.
+    audio: Unsupported = None
+    function_call: Unsupported = None
+    images: Unsupported = None
+    partial: Unsupported = None
+    prefix: Unsupported = None
+
+    @model_validator(mode="after")
+    def _loses_nothing(self) -> Self:
+        others = self.model_extra or {}
+        said = {"content", "tool_calls", "reasoning_content", "reasoning"}
+        if others and said.isdisjoint(self.model_fields_set):
+            raise ValueError(f"It has {min(others)[:60]} but no content. Check the spelling")
+        return self
+
+
+def chat_of(messages: Sequence[Message]) -> Chat:
+    return Chat([_for_templates(message) for message in messages])
+
+
+def _for_templates(message: Message) -> Json:
+    """Templates ask whether a key is there, so empty ones are left out."""
+    extras = {
+        "name": message.name,
+        "tool_calls": [{"type": "function"} | call.model_dump() for call in message.tool_calls],
+        "tool_call_id": message.tool_call_id,
+    }
+    given = {key: value for key, value in extras.items() if value}
+    others = message.model_extra or {}
+    reasoning = (
+        others.get("reasoning") if message.reasoning_content is None else message.reasoning_content
+    )
+    if isinstance(reasoning, str):  # clients have both names for it, and templates mostly this one
+        given["reasoning_content"] = reasoning
+    return {"role": message.role, "content": message.content} | given | others

@@ -8,9 +8,9 @@ from pathlib import Path
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_cluster.config import FleetConfig
 from lorafleet_cluster.local.redis_server import find_redis, running_redis
-from lorafleet_deployments.settings import Storage
+from lorafleet_deployments.config import Storage
 from lorafleet_store import database
-from lorafleet_store.scratch import scratch_folder
+from lorafleet_store.blobs.disk import scratch_folder
 
 
 class InUseError(ConfigurationError):

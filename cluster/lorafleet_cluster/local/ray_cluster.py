@@ -1,4 +1,4 @@
-"""A private Ray cluster that listens on loopback and tells nobody about itself."""
+"""A private Ray cluster that listens only on loopback and reports no usage."""
 
 import logging
 import os
@@ -8,11 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lorafleet_cluster.local.processes import Processes
-from lorafleet_cluster.local.signals import shielding_children
-from lorafleet_cluster.telemetry import LOG_ROTATION, NO_TELEMETRY
+from grpc.aio._server import Server
 
-WORKER_SETUP = "lorafleet_cluster.local.loopback.bind_to_loopback"
+from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY
+from lorafleet_cluster.local.processes import ProcessTree, shielding_children
+
+# A private Ray cluster that listens on loopback and tells nobody about itself.
+
+
+WORKER_SETUP = "lorafleet_cluster.local.ray_cluster.bind_to_loopback"
 LOCAL = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by dialling 8.8.8.8
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
@@ -27,7 +31,7 @@ LOCAL = {
 }
 
 
-def silence_ray(scratch: Path) -> Path:
+def isolate_ray(scratch: Path) -> Path:
     """Call this before Ray is imported, which reads some of these. Returns the user's own home."""
     # Ray probes the clouds' metadata addresses unless ~/ray_bootstrap_config.yaml exists, and no
     # variable stops it. So its own processes get a home that has one.
@@ -51,13 +55,13 @@ def silence_ray(scratch: Path) -> Path:
 @contextmanager
 def running_ray(
     scratch: Path, users_home: Path, num_cpus: int
-) -> Iterator[tuple[dict[str, float], Processes]]:
+) -> Iterator[tuple[dict[str, float], ProcessTree]]:
     """Gives the resources that Ray has found, and its processes."""
     import ray
 
-    from lorafleet_cluster.ray_internals import kill_own_cluster
+    from lorafleet_cluster.ray_compat import kill_local_cluster
 
-    processes = Processes()
+    processes = ProcessTree()
     try:
         with shielding_children():
             ray.init(
@@ -78,4 +82,17 @@ def running_ray(
         yield ray.cluster_resources(), processes
     finally:
         with processes.ending():  # agents and workers are slow to notice that Ray has gone
-            kill_own_cluster()
+            kill_local_cluster()
+
+
+# Runs first in each of a local fleet's workers.
+
+
+def bind_to_loopback() -> None:
+    """Serve opens a port on every interface in each replica, and has no setting for it."""
+    bind = Server.add_insecure_port
+
+    def bind_locally(self: Server, address: str) -> int:
+        return int(bind(self, address.replace("[::]:", "127.0.0.1:")))
+
+    Server.add_insecure_port = bind_locally  # type: ignore[method-assign]

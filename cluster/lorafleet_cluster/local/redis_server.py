@@ -14,9 +14,9 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_cluster.local.signals import shielding_children
+from lorafleet_cluster.config import MIN_REDIS_VERSION
+from lorafleet_cluster.local.processes import shielding_children
 
-OLDEST = 7  # major version
 SBIN = "/usr/sbin"  # where openSUSE installs it, off a user's PATH
 FROM_CONDA = "conda install -c conda-forge redis-server"
 INSTALL_COMMANDS = {
@@ -49,7 +49,7 @@ def find_redis() -> str:
             return program
     if programs:  # as on Ubuntu 22.04 and RHEL 9
         raise ConfigurationError(
-            f"lorafleet needs Redis {OLDEST}.0 or newer, and {programs[0]} is older. Put a newer "
+            f"lorafleet needs Redis {MIN_REDIS_VERSION}.0 or newer, and {programs[0]} is older. Put a newer "
             f"one on PATH, from packages.redis.io or with:\n\n    {FROM_CONDA}\n"
         )
     commands = (command for tool, command in INSTALL_COMMANDS.items() if shutil.which(tool))
@@ -98,7 +98,7 @@ def _is_too_old(program: str) -> bool:
     """If it cannot say, starting it will tell why."""
     said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
     version = re.search(r"v=(\d+)", said)
-    return bool(version and int(version[1]) < OLDEST)
+    return bool(version and int(version[1]) < MIN_REDIS_VERSION)
 
 
 def _answers(socket: Path) -> bool:

@@ -3,50 +3,52 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lorafleet_cluster.scheduling import routing
-from lorafleet_cluster.scheduling.fairness import OUTPUT_COST, FairQueue
-from lorafleet_cluster.scheduling.job import Job
-from lorafleet_cluster.scheduling.prefixes import Prefixes
-from lorafleet_cluster.scheduling.view import PoolView, ReplicaView
-from lorafleet_store.placement import Report
-from lorafleet_store.work import Work
+from lorafleet_cluster.scheduling.fair_queue import OUTPUT_COST, FairQueue
+from lorafleet_cluster.scheduling.routing import PrefixIndex
+from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest
+from lorafleet_store.fleet.load import ReplicaLoad
+from lorafleet_store.fleet.placement import ReplicaReport
 
 
-class Scheduler:
+class GatewayScheduler:
     """After every call, no queued job fits any replica. So a new job that fits wrongs nobody."""
 
     def __init__(
-        self, gateway: str, pools: Iterable[PoolView], send: Callable[[Job, ReplicaView], None]
+        self,
+        gateway: str,
+        pools: Iterable[PoolView],
+        send: Callable[[ScheduledRequest, ReplicaView], None],
     ) -> None:
         """`send` is told of each choice just before it is counted."""
         self.pools = {pool.name: pool for pool in pools}
         self._gateway = gateway
         self._send = send
         self._queue = FairQueue()
-        self._prefixes = Prefixes()
-        self._sent: dict[Job, ReplicaView] = {}
+        self._prefixes = PrefixIndex()
+        self._sent: dict[ScheduledRequest, ReplicaView] = {}
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: ScheduledRequest) -> None:
         if not self._dispatch(job, may_overtake=not self._queue.has_jobs_of(job.tenant)):
             self._queue.push(job)
 
     def has_room(self, tenant: str, queue_size: int, num_jobs: int = 1) -> bool:
         return self._queue.has_room(tenant, queue_size, num_jobs)
 
-    def advance(self, job: Job, num_tokens: int) -> None:
+    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
         replica, is_first = self._sent[job], not job.output_tokens
         replica.advance(job, num_tokens)
         self._queue.advance(job, num_tokens)
         if is_first:
             self._fill([replica])
 
-    def finish(self, job: Job) -> None:
+    def finish(self, job: ScheduledRequest) -> None:
         """It has ended in any way, sent or not."""
         self._queue.remove(job)
         if replica := self._sent.pop(job, None):
             replica.remove(job)
             self._fill([replica])
 
-    def observe(self, reports: Mapping[str, Mapping[str, Report]]) -> None:
+    def observe(self, reports: Mapping[str, Mapping[str, ReplicaReport]]) -> None:
         """Reports by pool, and then by replica."""
         for name, pool in self.pools.items():
             pool.observe(self._gateway, reports.get(name, {}))
@@ -55,26 +57,28 @@ class Scheduler:
         self._queue.max_lead = float(OUTPUT_COST * kv_tokens)
         self._fill(replicas)
 
-    def suspect(self, replica: ReplicaView, is_suspect: bool) -> None:
+    def set_suspect(self, replica: ReplicaView, is_suspect: bool) -> None:
         replica.is_suspect = is_suspect
         pool = self.pools[replica.pool]
-        pool.sift()
+        pool.refresh_serving()
         self._fill(pool.serving)
 
-    def quotes(self, job: Job) -> Iterable[routing.Quote]:
-        return routing.quotes(job, self._pools_of(job), self._prefixes.cached_tokens(job.prefixes))
+    def costs(self, job: ScheduledRequest) -> Iterable[routing.ReplicaCost]:
+        return routing.replica_costs(
+            job, self._pools_of(job), self._prefixes.cached_tokens(job.prefixes)
+        )
 
-    def queued(self) -> dict[str, Work]:
+    def queued(self) -> dict[str, ReplicaLoad]:
         """By the pool that should grow to take it: the smallest rank class that fits and can."""
-        work: dict[str, Work] = {}
+        work: dict[str, ReplicaLoad] = {}
         for job in self._queue:
             pool = min(self._pools_of(job), key=lambda pool: (not pool.can_grow, pool.rank_class))
-            work.setdefault(pool.name, Work()).add(job)
+            work.setdefault(pool.name, ReplicaLoad()).add(job)
         return work
 
-    def _dispatch(self, job: Job, may_overtake: bool) -> bool:
+    def _dispatch(self, job: ScheduledRequest, may_overtake: bool) -> bool:
         cached = self._prefixes.cached_tokens(job.prefixes)
-        replica = routing.choose(job, self._pools_of(job), cached, may_overtake)
+        replica = routing.choose_replica(job, self._pools_of(job), cached, may_overtake)
         if replica:
             self._send(job, replica)
             self._sent[job] = replica
@@ -89,8 +93,8 @@ class Scheduler:
             if not self._dispatch(job, may_overtake=True):
                 return
 
-    def _next_for(self, replicas: Sequence[ReplicaView]) -> Job | None:
-        open_pools = {replica.pool for replica in replicas if replica.takes_any}
+    def _next_for(self, replicas: Sequence[ReplicaView]) -> ScheduledRequest | None:
+        open_pools = {replica.pool for replica in replicas if replica.accepts_any}
         joinable = {
             (replica.pool, digest)
             for replica in replicas
@@ -108,10 +112,12 @@ class Scheduler:
             return None
         owed: dict[tuple[str, tuple[str, ...]], bool] = {}  # a tenant may have many adapters
 
-        def is_owed(job: Job, among: Sequence[ReplicaView]) -> bool:
-            return any(replica.pool in job.pools and replica.owes(job) for replica in among)
+        def is_owed(job: ScheduledRequest, among: Sequence[ReplicaView]) -> bool:
+            return any(
+                replica.pool in job.pools and replica.can_preempt_for(job) for replica in among
+            )
 
-        def fits(job: Job, is_furthest_ahead: bool) -> bool:
+        def fits(job: ScheduledRequest, is_furthest_ahead: bool) -> bool:
             if any(pool in open_pools or (pool, job.digest) in joinable for pool in job.pools):
                 return True
             if is_furthest_ahead:
@@ -122,5 +128,5 @@ class Scheduler:
 
         return self._queue.first(fits)
 
-    def _pools_of(self, job: Job) -> list[PoolView]:
+    def _pools_of(self, job: ScheduledRequest) -> list[PoolView]:
         return [self.pools[name] for name in job.pools]

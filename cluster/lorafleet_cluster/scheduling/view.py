@@ -1,17 +1,29 @@
-"""A gateway's picture of the replicas: their last reports, and all that it has sent them since."""
+"""A gateway's view of its requests and replicas: their last reports, plus what it has sent since."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lorafleet_cluster.scheduling.job import Job
-from lorafleet_store.pace import Pace
-from lorafleet_store.placement import Report, Tier
-from lorafleet_store.work import Limits, Work
+from lorafleet_store.fleet.load import LatencyEstimates, ReplicaLimits, ReplicaLoad, RequestProgress
+from lorafleet_store.fleet.placement import ReplicaReport, Tier
+
+# A request, as scheduling sees it.
 
 
-def depth(limits: Limits) -> int:
+@dataclass(eq=False, slots=True, kw_only=True)
+class ScheduledRequest(RequestProgress):
+    tenant: str
+    pools: tuple[str, ...]  # those that can serve it
+    size_bytes: int = 0  # its adapter's
+    weight: float = 1.0  # its tenant's
+    prefixes: Sequence[int] = ()  # from `prefixes.hash_prefixes`
+
+
+# A gateway's picture of the replicas: their last reports, and all that it has sent them since.
+
+
+def max_waiting(limits: ReplicaLimits) -> int:
     """How many requests a gateway keeps waiting on a full replica. The rest go in its fair queue.
 
     Those few are fetched while they wait, and start without a round trip when room comes. With
@@ -25,14 +37,14 @@ def stable_hash(text: str) -> int:
 
 
 class ReplicaView:
-    def __init__(self, replica: str, pool: str, gateway: str, report: Report) -> None:
+    def __init__(self, replica: str, pool: str, gateway: str, report: ReplicaReport) -> None:
         self.id = replica
         self.pool = pool
         self.seed = stable_hash(replica)
         self.is_suspect = False  # it has failed a request, and not answered since
         self._gateway = gateway
-        self._own = Work()  # exact, so our share of a report is ignored
-        self._waiting: set[Job] = set()  # sent while it was full, and not yet started
+        self._own = ReplicaLoad()  # exact, so our share of a report is ignored
+        self._waiting: set[ScheduledRequest] = set()  # sent while it was full, and not yet started
         self._weights: dict[str, float] = {}  # of the tenants that we have sent work for
         self._num_sent: Counter[str] = Counter()  # by tenant
         self._num_waiting: Counter[str] = Counter()
@@ -41,14 +53,14 @@ class ReplicaView:
         self.tiers = report.tiers.copy()
         self.observe(report)
 
-    def observe(self, report: Report) -> None:
+    def observe(self, report: ReplicaReport) -> None:
         if report.tiers is not self.report.tiers:
             self.tiers = report.tiers.copy()  # `advance` writes to it
         self.report = report
         self.limits = report.status.limits
-        self._depth = depth(self.limits)
+        self._depth = max_waiting(self.limits)
         work = report.status.work
-        self._others = Work.total([work[each] for each in work if each != self._gateway])
+        self._others = ReplicaLoad.total([work[each] for each in work if each != self._gateway])
         self._add_up()
 
     def has_room_for(self, digest: str | None) -> bool:
@@ -57,15 +69,15 @@ class ReplicaView:
             len(self.adapters) < self.limits.slots or digest is None or digest in self.adapters
         )
 
-    def takes(self, digest: str | None) -> bool:
-        return self.takes_any or self.has_room_for(digest)
+    def accepts(self, digest: str | None) -> bool:
+        return self.accepts_any or self.has_room_for(digest)
 
     def can_free(self, needs_slot: bool) -> bool:
         """With a tenant for each place or slot, it may be that nobody has one to spare."""
         has_slots = min(len(self.adapters), len(self._num_with_adapters)) < self.limits.slots
         return len(self._weights) < self.limits.requests and (has_slots or not needs_slot)
 
-    def owes(self, job: Job) -> bool:
+    def can_preempt_for(self, job: ScheduledRequest) -> bool:
         """Whether other tenants have this one's part of the waiting room, which is at least 1.
 
         The job may then go all the same, since only a replica can make another tenant give way.
@@ -75,7 +87,7 @@ class ReplicaView:
         part = job.weight / sum((self._weights | {job.tenant: job.weight}).values())
         return self._num_waiting[job.tenant] < max(part * self._depth, 1)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: ScheduledRequest) -> None:
         if not self.has_room_for(job.digest):
             self._waiting.add(job)
             self._num_waiting[job.tenant] += 1
@@ -86,7 +98,7 @@ class ReplicaView:
         self._own.add(job)
         self._add_up()
 
-    def advance(self, job: Job, num_tokens: int) -> None:
+    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
         is_first = num_tokens > 0 and not job.output_tokens
         self._own.advance(job, num_tokens)
         if is_first:
@@ -95,7 +107,7 @@ class ReplicaView:
                 self.tiers[job.digest] = Tier.SLOT  # ahead of its next report
             self._add_up()
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: ScheduledRequest) -> None:
         self._stop_waiting(job)
         self._num_sent[job.tenant] -= 1
         if not self._num_sent[job.tenant]:
@@ -107,7 +119,7 @@ class ReplicaView:
         self._own.remove(job)
         self._add_up()
 
-    def _stop_waiting(self, job: Job) -> None:
+    def _stop_waiting(self, job: ScheduledRequest) -> None:
         if job in self._waiting:
             self._waiting.remove(job)
             self._num_waiting[job.tenant] -= 1
@@ -120,7 +132,7 @@ class ReplicaView:
         self.kv_tokens = own.kv_tokens + others.kv_tokens
         self.prefill_tokens = own.prefill_tokens + others.prefill_tokens
         self.fullness = max(self.requests / limits.requests, self.kv_tokens / limits.kv_tokens)
-        self.takes_any = len(self._waiting) < self._depth or (
+        self.accepts_any = len(self._waiting) < self._depth or (
             self.fullness < 1 and len(self.adapters) < limits.slots
         )
 
@@ -130,11 +142,11 @@ class PoolView:
     name: str
     rank_class: int  # its largest rank; 0 for a fixed set, which holds its adapters already
     can_grow: bool = False
-    pace: Pace = field(default_factory=Pace)
+    latency: LatencyEstimates = field(default_factory=LatencyEstimates)
     replicas: dict[str, ReplicaView] = field(default_factory=dict)
     serving: list[ReplicaView] = field(default_factory=list)  # neither cordoned nor suspect
 
-    def observe(self, gateway: str, reports: Mapping[str, Report]) -> None:
+    def observe(self, gateway: str, reports: Mapping[str, ReplicaReport]) -> None:
         """A replica that has no report here has gone."""
         known, self.replicas = self.replicas, {}
         for replica, report in sorted(reports.items()):
@@ -142,11 +154,11 @@ class PoolView:
             if view.report is not report:
                 view.observe(report)
             self.replicas[replica] = view
-        self.sift()
-        if any(measured := [report.status.pace for report in reports.values()]):
-            self.pace = Pace.pooled(measured)
+        self.refresh_serving()
+        if any(measured := [report.status.latency for report in reports.values()]):
+            self.latency = LatencyEstimates.pooled(measured)
 
-    def sift(self) -> None:
+    def refresh_serving(self) -> None:
         self.serving = [
             replica
             for replica in self.replicas.values()

@@ -1,12 +1,21 @@
-"""What no engine may be handed. Callers check it too, but one slip could stop every request."""
+"""Rejects requests and adapters that no engine may be handed."""
 
-from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.engines.contract import Request, Sampling
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from lorafleet.errors import AdapterRefusedError, InvalidRequestError
+from lorafleet_deployments.protocol import EngineRequest, SamplingParams
+from lorafleet_store.records import VOCABULARY_KINDS, Module
+from lorafleet_store.tensors.canonical import CanonicalAdapter, ModuleUpdate
+
+# What no engine may be handed. Callers check it too, but one slip could stop every request.
+
 
 MAX_BIASES = 1024  # one more ends vLLM
 
 
-def check_request(request: Request, vocab_size: int, context_length: int) -> None:
+def check_request(request: EngineRequest, vocab_size: int, context_length: int) -> None:
     tokens = request.prompt + request.generated
     if not request.prompt or not 0 <= min(tokens) <= max(tokens) < vocab_size:
         raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
@@ -23,7 +32,7 @@ def check_request(request: Request, vocab_size: int, context_length: int) -> Non
         )
 
 
-def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
+def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     if not (-2 <= sampling.presence_penalty <= 2 and -2 <= sampling.frequency_penalty <= 2):
         raise InvalidRequestError("presence_penalty and frequency_penalty must be from -2 to 2.")
     if not 1e-6 <= sampling.repetition_penalty <= 1e6:  # so that logits stay finite
@@ -38,3 +47,88 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
         raise InvalidRequestError(
             "logit_bias must give ids from the vocabulary biases from -100 to 100."
         )
+
+
+# Whether a canonical file fits the base. Kernels trust shapes, so every engine asks first.
+
+
+Shapes = dict[str, tuple[int, ...]]  # by part
+
+
+def checked_updates(
+    adapter: CanonicalAdapter, modules: Mapping[str, Module]
+) -> Iterator[tuple[str, ModuleUpdate]]:
+    """Read the updates one at a time, refusing the first that does not fit."""
+    num_added = _count_added_tokens(adapter, modules)
+    for path, shapes in adapter.shapes.items():
+        if path not in modules:
+            raise AdapterRefusedError(f"{path} is not one of the modules that this engine adapts.")
+        _check_shapes(path, shapes, modules[path], num_added)
+        update = adapter[path]
+        for part in shapes.keys() - {"row_ids"}:
+            if getattr(update, part).dtype != np.float32:
+                raise AdapterRefusedError(f"The {part} of {path} is not float32.")
+        yield path, update
+
+
+def _count_added_tokens(adapter: CanonicalAdapter, modules: Mapping[str, Module]) -> int:
+    counts = {
+        _count_added_rows(adapter, path, module.shape[0])
+        for path, module in modules.items()
+        if module.kind in VOCABULARY_KINDS
+    }
+    if len(counts) > 1:
+        raise AdapterRefusedError("Added tokens need rows in both the embedding and the head.")
+    return max(counts, default=0)
+
+
+def _count_added_rows(adapter: CanonicalAdapter, path: str, vocab_size: int) -> int:
+    if "row_ids" not in adapter.shapes.get(path, {}):
+        return 0
+    ids = adapter.read(path, "row_ids")
+    if ids.dtype != np.int64 or ids.ndim != 1 or not len(ids) or (ids < 0).any():
+        raise AdapterRefusedError(f"The row_ids of {path} are not a list of token ids.")
+    num_added = int((ids >= vocab_size).sum())
+    if (np.diff(ids) <= 0).any() or ids[-1] >= vocab_size + num_added:
+        raise AdapterRefusedError(
+            f"The row_ids of {path} must rise, and leave no gap after the base's vocabulary."
+        )
+    return num_added
+
+
+def _check_shapes(path: str, shapes: Shapes, module: Module, num_added: int) -> None:
+    if ("a" in shapes) != ("b" in shapes):
+        raise AdapterRefusedError(f"{path} has only one of its two factors.")
+    if ("rows" in shapes) != ("row_ids" in shapes):
+        raise AdapterRefusedError(f"{path} has only one of its rows and its row_ids.")
+    expected = _expected_shapes(shapes, module, num_added)
+    for part, shape in shapes.items():
+        if part not in expected:
+            raise AdapterRefusedError(f"{path} is of the kind {module.kind}, which has no {part}.")
+        if shape != expected[part] or 0 in shape:
+            raise AdapterRefusedError(
+                f"The tensors of {path} do not fit {module.shape}: its {part} is {shape}."
+            )
+
+
+def _expected_shapes(found: Shapes, module: Module, num_added: int) -> Shapes:
+    """Of each part that the module may have, at the rank and number of rows that were found."""
+    expected: Shapes = {"replacement": module.shape}
+    if module.kind == "norm":
+        return expected | {"bias_delta": module.shape}
+
+    *experts, outputs, inputs = module.shape
+    if module.kind in VOCABULARY_KINDS:
+        count = found.get("row_ids", ())
+        expected |= {"row_ids": count, "rows": (*count, inputs)}
+        outputs += num_added
+    if module.kind == "embedding":
+        outputs, inputs = inputs, outputs
+    else:
+        expected["bias_delta"] = (*experts, outputs)
+    rank = found.get("b", ())[-1:]
+    return expected | {
+        "a": (*experts, *rank, inputs),
+        "b": (*experts, outputs, *(rank or (0,))),
+        "gain": (*experts, outputs),
+    }

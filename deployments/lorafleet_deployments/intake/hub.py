@@ -19,9 +19,9 @@ from huggingface_hub.errors import (
 from huggingface_hub.hf_api import HfApi, RepoFile
 
 from lorafleet.errors import AdapterRefusedError, LorafleetError, UnavailableError
-from lorafleet_deployments.intake import listing
-from lorafleet_store.formats.messages import quoted
-from lorafleet_store.scratch import needing_room
+from lorafleet_deployments.intake import sources
+from lorafleet_store.blobs.disk import translate_disk_full
+from lorafleet_store.names import quoted
 
 # No segment starts with a dot, so none can climb out of the repository's URL or the job's folder.
 SEGMENT = r"\w[\w.+=-]{0,127}"
@@ -35,7 +35,7 @@ TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
-class Source:
+class HubUri:
     repo: str
     revision: str
     path: str  # of a folder or a file; empty at the root
@@ -44,13 +44,13 @@ class Source:
         return f"hf://{self.repo}@{quote(self.revision, safe='')}/{self.path}".rstrip("/")
 
 
-def parse(uri: str) -> Source:
+def parse(uri: str) -> HubUri:
     if not (match := URI.fullmatch(uri)):
         raise AdapterRefusedError(
             f"{quoted(uri)} is not a source that the fleet fetches. Use "
             "hf://owner/repo[@revision][/path], s3:// or gs://, or upload the adapter's folder."
         )
-    return Source(match["repo"], unquote(match["revision"] or "main"), match["path"][1:])
+    return HubUri(match["repo"], unquote(match["revision"] or "main"), match["path"][1:])
 
 
 def measure(uri: str, token: str | None = None) -> tuple[str, int]:
@@ -58,16 +58,18 @@ def measure(uri: str, token: str | None = None) -> tuple[str, int]:
     source = parse(uri)
     with _explained_failures(source):
         source, sizes = _list(_api(token), source)
-    return str(source), sum(sizes[path] for path in listing.choose(sizes, source.path).values())
+    return str(source), sum(
+        sizes[path] for path in sources.select_source_files(sizes, source.path).values()
+    )
 
 
 def download(uri: str, folder: Path, token: str | None = None) -> str:
     """Fills the folder with the adapter's files, and returns the URI pinned to their commit."""
     source, api = parse(uri), _api(token)
-    with _explained_failures(source), needing_room("the download"):
+    with _explained_failures(source), translate_disk_full("the download"):
         source, sizes = _list(api, source)
         with TemporaryDirectory(dir=folder) as scratch:
-            for name, path in listing.choose(sizes, source.path).items():
+            for name, path in sources.select_source_files(sizes, source.path).items():
                 copy = api.hf_hub_download(
                     source.repo,
                     path,
@@ -84,7 +86,7 @@ def _api(token: str | None) -> HfApi:
     return HfApi(token=token or False)  # with None, it would find and use the operator's
 
 
-def _list(api: HfApi, source: Source) -> tuple[Source, dict[str, int]]:
+def _list(api: HfApi, source: HubUri) -> tuple[HubUri, dict[str, int]]:
     """The source at its commit, and the sizes of the files in and around it."""
     info = api.model_info(source.repo, revision=source.revision, timeout=TIMEOUT_S)
     is_file = any(file.rfilename == source.path for file in info.siblings or ())
@@ -97,7 +99,7 @@ def _list(api: HfApi, source: Source) -> tuple[Source, dict[str, int]]:
 
 
 @contextmanager
-def _explained_failures(source: Source) -> Iterator[None]:
+def _explained_failures(source: HubUri) -> Iterator[None]:
     """The client's own messages stay out of ours: they show the server's paths and endpoint."""
     try:
         yield

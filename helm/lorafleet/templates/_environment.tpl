@@ -1,4 +1,4 @@
-{{/* The same switches as lorafleet_cluster/telemetry.py. */}}
+{{/* The same switches as lorafleet_cluster/environment.py. */}}
 {{- define "lorafleet.quiet" -}}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:1/"}

@@ -8,7 +8,7 @@ every worker group needs its own readiness probe, and the head must be left out 
 proxy_location: Disabled
 applications:
   - name: lorafleet
-    import_path: lorafleet_cluster.builder:build
+    import_path: lorafleet_cluster.serve.builder:build
     route_prefix: null
     args: {{- include "lorafleet.fleetConfig" . | nindent 6 }}
 {{- end -}}

@@ -7,20 +7,12 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import (
-    catalog,
-    chat,
-    controls,
-    keys,
-    merge,
-    pull,
-    push,
-    records,
-    releases,
-    status,
-    tenants,
-)
-from lorafleet.cli.terminal import say
+from lorafleet.cli import adapters, chat, fleet, push, tenants
+from lorafleet.cli import push as merge
+from lorafleet.cli import push as pull
+from lorafleet.cli import tenants as keys
+from lorafleet.cli import tenants as records
+from lorafleet.cli.output import echo
 from lorafleet.errors import LorafleetError
 
 PANELS: dict[str, list[Callable[..., None]]] = {
@@ -30,26 +22,26 @@ PANELS: dict[str, list[Callable[..., None]]] = {
         merge.merge,
         pull.pull,
         chat.chat,
-        catalog.adapters,
-        catalog.bases,
-        catalog.delete,
+        adapters.adapters,
+        adapters.bases,
+        adapters.delete,
     ],
     "Releases": [
-        catalog.versions,
-        releases.promote,
-        releases.split,
-        releases.rollback,
-        releases.prune,
+        adapters.versions,
+        adapters.promote,
+        adapters.split,
+        adapters.rollback,
+        adapters.prune,
     ],
     "Tenants": [records.usage, records.audit],
-    "Fleet": [status.status, controls.warm, controls.keep_warm, controls.cordon],
+    "Fleet": [fleet.status, fleet.warm, fleet.keep_warm, fleet.cordon],
 }
 VERBS = {
     verb.__name__.replace("_", "-"): (verb, panel)
     for panel, verbs in PANELS.items()
     for verb in verbs
 }
-GROUPS = {"tenants": tenants.commands, "keys": keys.commands}
+GROUPS = {"tenants": tenants.tenant_commands, "keys": keys.key_commands}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -67,7 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="lorafleet")
     except (LorafleetError, OSError) as error:
-        say(f"Error: {error}", file=sys.stderr)
+        echo(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
 
 
@@ -78,7 +70,7 @@ def _print_version(wanted: bool) -> None:
         version = metadata.version("lorafleet")
     except metadata.PackageNotFoundError:
         version = metadata.version("lorafleet-client")
-    say(f"lorafleet {version}")
+    echo(f"lorafleet {version}")
     raise typer.Exit
 
 

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli.results import AsJson, say_json
-from lorafleet.cli.terminal import say, say_table
-from lorafleet.cli.values import scaled_adapters
+from lorafleet.cli.output import AsJson, echo, echo_json, echo_table
+from lorafleet.cli.parsing import parse_scaled_adapters
 from lorafleet.client import Client
 from lorafleet.types import Generation, GenerationOptions, Message, Route, Timings
 
@@ -41,7 +40,7 @@ def chat(
     """Talk to an adapter."""
     messages = [] if system is None else [Message(role="system", content=system)]
     options = GenerationOptions(
-        adapters=scaled_adapters(mix or ()),
+        adapters=parse_scaled_adapters(mix or ()),
         temperature=temperature,
         reasoning_effort=reasoning_effort,
         max_tokens=max_tokens,
@@ -54,7 +53,7 @@ def chat(
             messages.append(Message(role="user", content=question))
             if as_json:
                 answer = model.chat(messages, **options)
-                say_json(answer)
+                echo_json(answer)
                 text = answer.text
             else:
                 text = _show(model.stream_chat(messages, **options), explain)
@@ -64,14 +63,14 @@ def chat(
 def _questions() -> Iterator[str]:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        say("Type a message. Ctrl-D leaves.", file=sys.stderr)
+        echo("Type a message. Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            say("> " if at_terminal else "", end="", file=sys.stderr)  # stdout is for answers
+            echo("> " if at_terminal else "", end="", file=sys.stderr)  # stdout is for answers
             question = input()
         except EOFError:
             if at_terminal:
-                say(file=sys.stderr)
+                echo(file=sys.stderr)
             return
         if question.strip():
             yield question
@@ -86,16 +85,16 @@ def _show(parts: Iterable[Generation], explain: bool) -> str:
             if part.served and part.served.timings:
                 timings = part.served.timings
             if part.reasoning_content:  # stdout is for answers
-                say(part.reasoning_content, end="", file=sys.stderr)
+                echo(part.reasoning_content, end="", file=sys.stderr)
                 is_thinking = True
             if is_thinking and (part.text or part.finish_reason):
-                say(file=sys.stderr)
+                echo(file=sys.stderr)
                 is_thinking = False
-            say(part.text, end="")
+            echo(part.text, end="")
             answer += part.text
     finally:
         if answer:  # so that an error midway starts on a line of its own
-            say()
+            echo()
     if explain and timings:
         _show_timings(timings)
     return answer
@@ -106,12 +105,12 @@ def _show_timings(timings: Timings) -> None:
         f"{name.removesuffix('_seconds').replace('_', ' ')} {seconds:.3f}"
         for name, seconds in asdict(timings).items()
     )
-    say(f"Seconds: {', '.join(stages)}.", file=sys.stderr)
+    echo(f"Seconds: {', '.join(stages)}.", file=sys.stderr)
 
 
 def _show_route(route: Route) -> None:
     why = f", for its lower {route.deciding_term} cost" if route.deciding_term else ""
-    say(
+    echo(
         f"After {route.queued_seconds:.2f} s, gateway {route.gateway} chose {route.replica}{why}.",
         file=sys.stderr,
     )
@@ -126,4 +125,4 @@ def _show_route(route: Route) -> None:
         )
         for offer in route.offers
     ]
-    say_table(["REPLICA", "POOL", "COST (S)", *map(str.upper, terms)], rows, file=sys.stderr)
+    echo_table(["REPLICA", "POOL", "COST (S)", *map(str.upper, terms)], rows, file=sys.stderr)

@@ -1,24 +1,45 @@
-"""`lorafleet push` and `lorafleet push-all`."""
+"""`lorafleet push`, `push-all`, `merge` and `pull`."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 from rich.spinner import Spinner
+from typer import Argument, Option
 
-from lorafleet.cli import defaults as flags
-from lorafleet.cli.results import AsJson, say_json, show
-from lorafleet.cli.terminal import say
-from lorafleet.cli.values import json_object
+from lorafleet.cli.output import AsJson, echo, echo_json, show
+from lorafleet.cli.parsing import parse_json_object, parse_scaled_adapters
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import Acceptable, Defaults, OnProgress, Version
+from lorafleet.types import Acceptable, Defaults, MergeMethod, OnProgress, PullFormat, Version
+
+# The flags by which a push sets its version's defaults.
+
+
+def _option(help: str, metavar: str | None = None) -> Any:
+    return Option(help=help, metavar=metavar, rich_help_panel="Defaults for its requests")
+
+
+Temperature = Annotated[float | None, _option("0 is greedy.")]
+TopK = Annotated[int | None, _option("Sample among this many of the likeliest tokens. 0: all.")]
+TopP = Annotated[float | None, _option("Sample among the likeliest, up to this probability.")]
+MinP = Annotated[float | None, _option("Drop tokens less than this share as likely as the best.")]
+RepetitionPenalty = Annotated[float | None, _option("1 is none.")]
+MaxTokens = Annotated[int | None, _option("The most that an answer may have.")]
+TemplateKwargs = Annotated[str | None, _option("Variables for the chat template.", "JSON")]
+System = Annotated[
+    str | None, _option("For a chat with no system prompt. '' drops its files' own.")
+]
+
+
+# `lorafleet push` and `lorafleet push-all`.
+
 
 BaseId = Annotated[str | None, typer.Option(help="The base model's id, if the fleet has several.")]
 NoPromote = Annotated[bool, typer.Option("--no-promote", help="Leave the name where it is.")]
@@ -40,14 +61,14 @@ def push(
     ] = None,
     no_promote: NoPromote = False,
     accept: Accept = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    max_tokens: flags.MaxTokens = None,
-    chat_template_kwargs: flags.TemplateKwargs = None,
-    system: flags.System = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    max_tokens: MaxTokens = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    system: System = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a version of an adapter, and return once it can be called."""
@@ -62,7 +83,7 @@ def push(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         max_tokens=max_tokens,
-        chat_template_kwargs=json_object(chat_template_kwargs or "{}"),
+        chat_template_kwargs=parse_json_object(chat_template_kwargs or "{}"),
         system_prompt=system,
     )
     with Client(timeout=None) as client, _progress() as on_progress:
@@ -76,7 +97,7 @@ def push(
             defaults=defaults,
         )
     for warning in version.warnings:
-        say(f"Warning: {warning}", file=sys.stderr)
+        echo(f"Warning: {warning}", file=sys.stderr)
     show(version, as_json, ready(version, no_promote))
 
 
@@ -85,14 +106,14 @@ def push_all(
     base: BaseId = None,
     no_promote: NoPromote = False,
     accept: Accept = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    max_tokens: flags.MaxTokens = None,
-    chat_template_kwargs: flags.TemplateKwargs = None,
-    system: flags.System = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
+    max_tokens: MaxTokens = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    system: System = None,
     as_json: AsJson = False,
 ) -> None:
     """Push each adapter in a folder, under its own name."""
@@ -103,7 +124,7 @@ def push_all(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         max_tokens=max_tokens,
-        chat_template_kwargs=json_object(chat_template_kwargs or "{}"),
+        chat_template_kwargs=parse_json_object(chat_template_kwargs or "{}"),
         system_prompt=system,
     )
     results = []
@@ -113,16 +134,16 @@ def push_all(
         ):
             results.append(result)
             if result.version is None:
-                say(f"Error: {result.name}: {result.error}", file=sys.stderr)
+                echo(f"Error: {result.name}: {result.error}", file=sys.stderr)
                 continue
             for warning in result.version.warnings:
-                say(f"Warning: {result.name}: {warning}", file=sys.stderr)
+                echo(f"Warning: {result.name}: {warning}", file=sys.stderr)
             if not as_json:
-                say(ready(result.version, no_promote))
+                echo(ready(result.version, no_promote))
     if as_json:
-        say_json(results)
+        echo_json(results)
     if failed := sum(result.version is None for result in results):
-        say(f"{failed} of {len(results)} failed.", file=sys.stderr)
+        echo(f"{failed} of {len(results)} failed.", file=sys.stderr)
         raise typer.Exit(1)
 
 
@@ -150,3 +171,49 @@ def _progress() -> Iterator[OnProgress]:
             live.update(bar if sent < total else checking)
 
         yield update
+
+
+# `lorafleet merge`.
+
+
+def merge(
+    name: Annotated[str, Argument(help="The adapter that gets the new version.")],
+    adapters: Annotated[list[str], Argument(help="What to merge, each as NAME or NAME=SCALE.")],
+    method: Annotated[MergeMethod, Option(help="Only the sum is exact.")] = "sum",
+    rank: Annotated[
+        int | None, Option(help="For all but the sum.", show_default="the adapters' largest")
+    ] = None,
+    density: Annotated[
+        float | None, Option(help="For ties and dare: the share to keep.", show_default="0.5")
+    ] = None,
+    seed: Annotated[int | None, Option(help="For dare.", show_default="0")] = None,
+    no_promote: NoPromote = False,
+    as_json: AsJson = False,
+) -> None:
+    """Store a weighted merge of adapters as a new version."""
+    with Client(timeout=None) as client:
+        merged = client.model(name).merge(
+            parse_scaled_adapters(adapters),
+            method,
+            rank=rank,
+            density=density,
+            seed=seed,
+            promote=not no_promote,
+        )
+    error = f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}."
+    show(merged, as_json, ready(merged.version, no_promote), error)
+
+
+# `lorafleet pull`.
+
+
+def pull(
+    name: Annotated[str, Argument(help="An adapter, or NAME@VERSION.")],
+    folder: Annotated[Path, Argument(help="A new or an empty folder.")],
+    format: Annotated[PullFormat, Option(help="`original` is the files as pushed.")] = "peft",
+    as_json: AsJson = False,
+) -> None:
+    """Write a version out as files."""
+    with Client(timeout=None) as client:
+        files = [str(file) for file in client.model(name).pull(folder, format)]
+    show(files, as_json, *files)

@@ -6,10 +6,9 @@ from itertools import accumulate
 import pytest
 
 from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
-from lorafleet_cluster.bench.answers import Recording, read_answer
-from lorafleet_cluster.bench.client import Target
-from lorafleet_cluster.bench.figures import Figures, cells
-from lorafleet_cluster.bench.workloads import Ask
+from lorafleet_cluster.bench.client import BenchClient, RecordedResponse, parse_response
+from lorafleet_cluster.bench.metrics import RunMetrics, cells
+from lorafleet_cluster.bench.workloads import BenchRequest
 from tests.cluster.gateway.scripted import KEY, LETTERS, running_gateway
 from tests.fleet import free_ports
 
@@ -23,7 +22,7 @@ def recorded(*chunks, cut=0):
     starts = accumulate(map(len, frames), initial=len(HEAD))
     sizes = [start + len(frame) // 2 for start, frame in zip(starts, frames, strict=False)]
     data = HEAD + b"".join(frames)
-    return Recording(0, data[: len(data) - cut], [(size, n) for n, size in enumerate(sizes)])
+    return RecordedResponse(0, data[: len(data) - cut], [(size, n) for n, size in enumerate(sizes)])
 
 
 def chunk(text="x", **choice):
@@ -38,7 +37,10 @@ def usage(count):
 async def test_it_gets_whole_answers_from_a_gateway_and_reports_refusals(store, tmp_path):
     async with running_gateway(store, tmp_path) as gateway:
         url, replicas = f"http://127.0.0.1:{gateway.http_port}/v1", gateway.replicas
-        target, asks = Target(url, "b", ["absent"], KEY), [Ask(None, [n], n) for n in range(1, 8)]
+        target, asks = (
+            BenchClient(url, "b", ["absent"], KEY),
+            [BenchRequest(None, [n], n) for n in range(1, 8)],
+        )
         answers = await target.run(asks, 2)
 
         assert [a.token_ids for a in answers] == [LETTERS[:n] for n in range(1, 8)]
@@ -51,32 +53,36 @@ async def test_it_gets_whole_answers_from_a_gateway_and_reports_refusals(store, 
         ]
 
         with pytest.raises(LorafleetError, match=r"answered 404: .*absent"):
-            await target.run([Ask(0, [1], 1), *asks], 1)
+            await target.run([BenchRequest(0, [1], 1), *asks], 1)
         assert len(replicas.attempts) == len(asks)  # it sent no more
         with pytest.raises(LorafleetError, match="answered 401"):
-            await Target(url, "b", [], "wrong").run(asks, 2)
+            await BenchClient(url, "b", [], "wrong").run(asks, 2)
         with pytest.raises(LorafleetError, match="server's HTTP address"):
-            await Target(f"http://127.0.0.1:{gateway.grpc_port}/v1", "b", []).run(asks, 1)
+            await BenchClient(f"http://127.0.0.1:{gateway.grpc_port}/v1", "b", []).run(asks, 1)
 
 
 async def test_a_wrong_url_is_named():
     with pytest.raises(InvalidRequestError, match="must be like"):
-        Target("localhost:8080", "b", [])
+        BenchClient("localhost:8080", "b", [])
     url = f"http://127.0.0.1:{free_ports(1)[0]}/v1"
     with pytest.raises(UnavailableError, match=f"Cannot reach {url}"):
-        await Target(url, "b", []).run([Ask(None, [1], 1)], 1)
+        await BenchClient(url, "b", []).run([BenchRequest(None, [1], 1)], 1)
 
 
 def test_figures_come_from_when_each_chunk_was_whole_however_many_tokens_it_holds():
     last = chunk(token_ids=[4, 5], finish_reason="length") | {"served": {"tier": "disk"}}
     coalesced = recorded(chunk(token_ids=[1, 2, 3]), chunk("", token_ids=[]), last)
     without_ids = recorded(*[chunk()] * 3, chunk("", finish_reason="length") | usage(3))
-    answers = [read_answer(coalesced, 5), read_answer(without_ids, 3)]
+    answers = [parse_response(coalesced, 5), parse_response(without_ids, 3)]
 
     assert [answer.times for answer in answers] == [[1, 3], [1, 2, 3]]
-    figures = Figures.of(answers)
-    assert figures == Figures(8 / 3, 1000, 750, 2000, {"disk": 1})
-    runs = [figures, Figures(1, 3000, 750, 1, {"slot": 2, "disk": 1}), Figures(9, 2000, 750, 1, {})]
+    figures = RunMetrics.of(answers)
+    assert figures == RunMetrics(8 / 3, 1000, 750, 2000, {"disk": 1})
+    runs = [
+        figures,
+        RunMetrics(1, 3000, 750, 1, {"slot": 2, "disk": 1}),
+        RunMetrics(9, 2000, 750, 1, {}),
+    ]
     rate, first, *_, tiers = cells(runs)
     assert (rate, first, tiers) == ("2.7 (1.0 to 9.0)", "2,000 (1,000 to 3,000)", "2 slot, 2 disk")
 
@@ -90,10 +96,10 @@ def test_figures_come_from_when_each_chunk_was_whole_however_many_tokens_it_hold
         (recorded({"choices": []} | usage(2)), "had 0 tokens, not 2"),
         (recorded(chunk(), {"error": {"message": "It died."}}), "broke off: It died."),
         (recorded(chunk(), chunk(), cut=20), "cut short"),
-        (Recording(0, b"", []), "cut short"),
+        (RecordedResponse(0, b"", []), "cut short"),
         (recorded("ping"), "not a stream of completions"),
     ],
 )
 def test_an_answer_without_all_its_tokens_is_an_error(recording, complaint):
     with pytest.raises(LorafleetError, match=complaint):
-        read_answer(recording, 2)
+        parse_response(recording, 2)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_cluster.bench.workloads import WORKLOADS, choose
+from lorafleet_cluster.bench.workloads import WORKLOADS, select_workloads
 
 IDS = range(32, 96)
 
@@ -39,6 +39,10 @@ def test_the_sweep_varies_the_adapters_and_never_the_lengths():
 
 
 def test_workloads_are_chosen_by_name_or_group():
-    assert [w.name for w in choose(["skewed", "punica", "base"])] == ["skewed", "uniform", "base"]
+    assert [w.name for w in select_workloads(["skewed", "punica", "base"])] == [
+        "skewed",
+        "uniform",
+        "base",
+    ]
     with pytest.raises(InvalidRequestError, match=r"'zipf'. Use yardstick, distinct, "):
-        choose(["zipf"])
+        select_workloads(["zipf"])

@@ -11,20 +11,20 @@ from ray.exceptions import RayActorError
 
 import lorafleet
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.assembly import assemble
-from lorafleet_cluster.gateway.grpc_api.server import serving_grpc
-from lorafleet_cluster.gateway.openai_api.server import serving_http
-from lorafleet_deployments.answering import Reply
-from lorafleet_deployments.engines.contract import Output, Token
+from lorafleet_cluster.gateway.api.grpc.server import serve_grpc
+from lorafleet_cluster.gateway.api.http import serve_http
+from lorafleet_cluster.gateway.app import assemble
+from lorafleet_deployments.protocol import EngineOutput, Token
+from lorafleet_deployments.replica.requests import ReplicaOutput
 from lorafleet_store.archive.usage import UsageArchive
-from lorafleet_store.blobs import BASES, Blobs
-from lorafleet_store.catalog import Catalog
-from lorafleet_store.keys import Keys, hash_key
-from lorafleet_store.paging import every
-from lorafleet_store.placement import Lease, Status
+from lorafleet_store.blobs.store import BASES, BlobStore
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.database import iter_pages
+from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.fleet.placement import PlacementLease, ReplicaStats
 from lorafleet_store.records import Base
-from lorafleet_store.work import Limits
-from tests.cluster.gateway.text.test_answer import byte_level
+from lorafleet_store.tenants.api_keys import ApiKeys, hash_key
+from tests.cluster.gateway.inference.test_postprocess import byte_level
 from tests.fleet import free_ports
 from tests.scraping import Scrape
 
@@ -73,7 +73,9 @@ class Replicas:
                     if fault == "ends":
                         return
                     raise RayActorError
-                yield Reply(target, None, _output(request, place), {"queued": 1, "fetch": 4})
+                yield ReplicaOutput(
+                    target, None, _output(request, place), {"queued": 1, "fetch": 4}
+                )
                 await asyncio.sleep(0)
         finally:
             self.num_running -= 1
@@ -83,7 +85,7 @@ class Replicas:
             raise RayActorError
         return target
 
-    def tell(self, *_):
+    def notify(self, *_):
         pass
 
 
@@ -93,7 +95,7 @@ def _output(request, place):
     token = Token(LETTERS[place % 26], None if wanted is None else -1.0, top)
     is_scored = request.sampling.prompt_logprobs is not None and place == len(request.generated)
     prompt = tuple(Token(each, -2.0) for each in request.prompt) if is_scored else ()
-    return Output((token,), "length" if place + 1 == request.max_tokens else None, prompt)
+    return EngineOutput((token,), "length" if place + 1 == request.max_tokens else None, prompt)
 
 
 class Gateway:
@@ -118,7 +120,7 @@ class Gateway:
 
     async def bill(self):
         await self.parts.meter.flush()
-        rows = every(partial(UsageArchive(self.store, None).page, None, None, None))
+        rows = iter_pages(partial(UsageArchive(self.store, None).page, None, None, None))
         return sum([counts async for _, counts in rows], Counter())
 
 
@@ -127,18 +129,20 @@ async def running_gateway(store, folder, pool=None, gateway=None, quantization=N
     """Its base is `b`, with the replicas r1 and r2, which run `places` requests each."""
     bases = [{"model": "b", "pools": [{"name": "p"} | (pool or {})]}]
     config = FleetConfig(bases=bases, gateway=gateway or {})
-    blobs, replicas = Blobs(str(folder / "blobs")), Replicas(["r1", "r2"])
+    blobs, replicas = BlobStore(str(folder / "blobs")), Replicas(["r1", "r2"])
     CODEC.tokenizer.save(str(folder / "tokenizer.json"))
     digest = await blobs.put(BASES, folder / "tokenizer.json")
     text = CODEC.text.model_copy(update={"tokenizer": digest, "stop_token_ids": (0,)})
     shape = {"context_length": CONTEXT, "vocab_size": 256, "modules": {}, "text": text}
     names = {"id": "b", "commit": None, "fingerprint": "", "architecture": ""}
     await Catalog(store).pin(Base(quantization=quantization, **names, **shape))
-    await Keys(store).set_first_key(hash_key(KEY))
+    await ApiKeys(store).set_admin_key(hash_key(KEY))
     for name in replicas.names:
-        await Lease(store, "c", name).renew({}, Status(Limits(8, places, 10 * CONTEXT)))
+        await PlacementLease(store, "c", name).renew(
+            {}, ReplicaStats(ReplicaLimits(8, places, 10 * CONTEXT))
+        )
     with patch.multiple(
-        "lorafleet_deployments.identity", cluster_id=lambda: "c", replica_id=lambda: "g"
+        "lorafleet_deployments.runtime.identity", cluster_id=lambda: "c", replica_id=lambda: "g"
     ):
         parts = assemble(config, store, blobs, None, {"p": replicas})
 
@@ -146,13 +150,13 @@ async def running_gateway(store, folder, pool=None, gateway=None, quantization=N
     async with AsyncExitStack() as stack:
         loops = [asyncio.create_task(loop()) for loop in parts.loops]
         stack.push_async_callback(_end, loops)
-        for api in ("grpc_api", "openai_api"):  # so that it stops at once
+        for api in ("grpc.server", "http"):  # so that it stops at once
             leave = AsyncMock(return_value=0)
-            stack.enter_context(patch(f"lorafleet_cluster.gateway.{api}.server.leave", leave))
+            stack.enter_context(patch(f"lorafleet_cluster.gateway.api.{api}.drain_port", leave))
         ports = {"grpc_port": running.grpc_port, "http_port": running.http_port}
         config = config.model_copy(update=ports)
-        await stack.enter_async_context(serving_grpc(config, parts.services, False))
-        await stack.enter_async_context(serving_http(config, parts.app, False))
+        await stack.enter_async_context(serve_grpc(config, parts.services, False))
+        await stack.enter_async_context(serve_http(config, parts.app, False))
         async with running.http() as http, asyncio.timeout(60):
             while (await http.get("/readyz")).is_error:
                 pass

@@ -14,15 +14,15 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_cluster.config import FleetConfig
 from lorafleet_cluster.gateway import deployment
-from lorafleet_cluster.gateway.port_claims import Owner, claiming
-from lorafleet_cluster.gateway.quotas.meter import Meter
-from lorafleet_deployments.settings import Storage
+from lorafleet_cluster.gateway.access.metering import UsageMeter
+from lorafleet_cluster.gateway.api.port_claims import PortOwner, claim_port
+from lorafleet_deployments.config import Storage
 from lorafleet_store.archive.usage import UsageArchive
-from lorafleet_store.keys import hash_key
-from lorafleet_store.paging import every
+from lorafleet_store.database import iter_pages
+from lorafleet_store.tenants.api_keys import hash_key
 from tests.cluster.gateway import scripted
+from tests.cluster.gateway.api.test_drain import grpc_channel
 from tests.cluster.gateway.scripted import KEY, running_gateway, until
-from tests.cluster.gateway.test_leaving import grpc_channel
 from tests.fleet import free_ports
 
 pytestmark = pytest.mark.slow
@@ -46,8 +46,8 @@ async def deployed(store, redis_url, tmp_path, monkeypatch):
         replicas = earlier.replicas
     monkeypatch.setattr(deployment, "PoolHandle", lambda handle: handle)
     monkeypatch.setattr(deployment, "logs", Mock())
-    monkeypatch.setattr("lorafleet_deployments.identity.cluster_id", lambda: "c")
-    monkeypatch.setattr("lorafleet_deployments.identity.replica_id", lambda: "g")
+    monkeypatch.setattr("lorafleet_deployments.runtime.identity.cluster_id", lambda: "c")
+    monkeypatch.setattr("lorafleet_deployments.runtime.identity.replica_id", lambda: "g")
     monkeypatch.setattr(replicas, "generate", partial(paced, replicas.generate))
     storage = Storage(redis_url, str(tmp_path / "blobs"), {}, tmp_path)
 
@@ -100,7 +100,7 @@ def streams(http, client, max_tokens, delivered):
 
 
 async def billed(store):
-    rows = every(partial(UsageArchive(store, None).page, None, None, None))
+    rows = iter_pages(partial(UsageArchive(store, None).page, None, None, None))
     return sum([counts["output_tokens"] async for _, counts in rows])
 
 
@@ -132,7 +132,7 @@ async def test_a_drain_refuses_new_work_and_finishes_and_bills_the_rest(deployed
 async def test_a_drain_waits_for_a_push_whose_caller_has_left(deployed, monkeypatch):
     has_ended = asyncio.Event()
     monkeypatch.setattr(
-        "lorafleet_cluster.gateway.adapters.push_states.PushStates.drain",
+        "lorafleet_cluster.gateway.management.push.PushTracker.drain",
         lambda _: has_ended.wait(),
     )
     async with deployed() as (gateway, *_):
@@ -151,8 +151,8 @@ async def test_streams_that_are_cut_have_ended_before_the_last_flush(
         running_at_the_flush.append(outside.replicas.num_running)
         await close(meter)
 
-    delivered, running_at_the_flush, close = Counter(), [], Meter.close
-    monkeypatch.setattr(Meter, "close", close_and_count)
+    delivered, running_at_the_flush, close = Counter(), [], UsageMeter.close
+    monkeypatch.setattr(UsageMeter, "close", close_and_count)
     async with deployed(notice_s=0.01, drain_s=1) as (gateway, outside, http, client):
         running = streams(http, client, ENDLESS, delivered)
         await until(lambda: delivered["http"] and delivered["grpc"])
@@ -182,7 +182,7 @@ async def test_a_whole_answer_that_is_cut_is_not_billed(deployed, store, ending)
 @pytest.mark.parametrize("setting", PORTS)
 async def test_another_fleets_port_is_refused(deployed, setting):
     ports = dict(zip(PORTS, free_ports(3), strict=True))
-    async with claiming("127.0.0.1", ports[setting], "", Owner("theirs", "theirs"), True):
+    async with claim_port("127.0.0.1", ports[setting], "", PortOwner("theirs", "theirs"), True):
         with pytest.raises(ConfigurationError, match=f"another fleet.*`{setting}`"):
             async with deployed(ports, notice_s=0.01, drain_s=1):
                 pass

@@ -10,12 +10,12 @@ import grpc
 import pytest
 
 from lorafleet.errors import TenantSuspendedError
-from lorafleet_cluster.gateway.openai_api import logprobs as written
-from lorafleet_cluster.gateway.openai_api.responding import AnswerResponse
-from lorafleet_cluster.gateway.text import logprobs as made
-from lorafleet_cluster.gateway.text.answer import PART_LOGPROBS
-from lorafleet_deployments.answering import Reply
-from lorafleet_deployments.engines.contract import Output, Token
+from lorafleet_cluster.gateway import events as made
+from lorafleet_cluster.gateway.api.dialect import AnswerResponse
+from lorafleet_cluster.gateway.api.openai import responses as written
+from lorafleet_cluster.gateway.inference.postprocess import PART_LOGPROBS
+from lorafleet_deployments.protocol import EngineOutput, Token
+from lorafleet_deployments.replica.requests import ReplicaOutput
 from tests.cluster.gateway import scripted
 from tests.cluster.gateway.scripted import CODEC, KEY, LETTERS, running_gateway
 
@@ -32,14 +32,14 @@ async def all_at_once(request, *_):
     tokens = tuple(Token(LETTERS[at % 26], -at, TOP) for at in range(request.max_tokens))
     is_scored = request.sampling.prompt_logprobs is not None
     prompt = tuple(Token(each, -2.0, TOP) for each in request.prompt if is_scored)
-    yield Reply("r1", None, Output(tokens, "length", prompt), {})
+    yield ReplicaOutput("r1", None, EngineOutput(tokens, "length", prompt), {})
 
 
 @pytest.fixture
 async def gateway(store, tmp_path, monkeypatch):
     text = CODEC.text.model_copy(update={"chat_template": "{{ messages[0].content }}"})
     monkeypatch.setattr(scripted, "CODEC", replace(CODEC, text=text))
-    monkeypatch.setattr("lorafleet_cluster.gateway.timesharing.SLICE_S", 1e-9)
+    monkeypatch.setattr("lorafleet_cluster.gateway.time_slicing.SLICE_S", 1e-9)
     async with running_gateway(store, tmp_path) as gateway, in_pieces(monkeypatch):
         gateway.replicas.generate = all_at_once
         yield gateway
@@ -121,7 +121,9 @@ async def test_a_chat(gateway):
 async def test_an_error_never_lands_inside_an_event(gateway, monkeypatch):
     async def stopping(response, send, is_last=False):
         if not is_last:
-            asyncio.get_running_loop().call_soon(gateway.parts.abort_work, TenantSuspendedError())
+            asyncio.get_running_loop().call_soon(
+                gateway.parts.abort_requests, TenantSuspendedError()
+            )
         await flush(response, send, is_last)
 
     flush = AnswerResponse._flush

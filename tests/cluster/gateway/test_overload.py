@@ -17,8 +17,8 @@ from lorafleet.errors import (
 )
 from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
-from lorafleet_cluster.gateway.planning import MAX_ANSWER_LOGPROBS
-from lorafleet_cluster.gateway.text.codec import Codec
+from lorafleet_cluster.gateway.inference.preprocess import MAX_ANSWER_LOGPROBS
+from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ async def gateway(store, tmp_path):
 
 
 def no_tokenizing():
-    return patch.object(Codec, "encode", side_effect=AssertionError)
+    return patch.object(ModelTokenizer, "encode", side_effect=AssertionError)
 
 
 async def test_a_flood_is_refused_and_leaves_room_for_others(gateway):
@@ -93,7 +93,7 @@ async def test_long_prompts_are_bounded_and_leave_threads_for_others(gateway):
     async with gateway.client() as client:
         await client.tenant("other").create()
         secret = (await client.tenant("other").create_key()).secret
-        with patch.object(Codec, "_tokenize", tokenize):
+        with patch.object(ModelTokenizer, "_tokenize", tokenize):
             calls = [client.model("b").complete("a" * 3000, max_tokens=1) for _ in range(80)]
             tasks = list(map(asyncio.ensure_future, calls))
             await until(lambda: sum(task.done() for task in tasks) == 80 - 8 - 64)
@@ -171,7 +171,7 @@ async def test_an_unread_whole_answer_is_let_go(store, tmp_path, monkeypatch):
         sockets = psutil.Process().net_connections("tcp")
         return any(each.raddr and each.laddr.port == gateway.http_port for each in sockets)
 
-    monkeypatch.setattr("lorafleet_cluster.gateway.openai_api.server.CLIENT_PATIENCE_S", 0.5)
+    monkeypatch.setattr("lorafleet_cluster.gateway.api.http.CLIENT_PATIENCE_S", 0.5)
     async with running_gateway(store, tmp_path) as gateway:
         body = json.dumps({"model": "b", "prompt": "Hi", "max_tokens": 2000, "logprobs": 20})
         reader, writer = await post(gateway, body, len(body))
@@ -213,7 +213,7 @@ async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):
 
 
 async def test_a_body_that_never_ends_is_refused(gateway, monkeypatch):
-    monkeypatch.setattr("lorafleet_cluster.gateway.openai_api.generation.CLIENT_PATIENCE_S", 0.1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.api.dialect.CLIENT_PATIENCE_S", 0.1)
     reader, writer = await post(gateway, "{", length=100)
     assert b"to arrive" in await reader.readuntil(b"}}")
     writer.close()

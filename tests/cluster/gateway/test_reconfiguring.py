@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lorafleet.errors import ContextLengthError, OverloadedError
-from lorafleet_deployments.settings import BaseSource
+from lorafleet_deployments.config import BaseSource
 from tests.cluster.gateway.scripted import running_gateway, until
 
 

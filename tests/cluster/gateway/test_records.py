@@ -6,13 +6,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from lorafleet_store import journal
+from lorafleet_store.archive import journal
 from lorafleet_store.archive.archiver import Archiver
-from lorafleet_store.audit import Position
-from lorafleet_store.blobs import Blobs
-from lorafleet_store.journal import Journal
-from lorafleet_store.usage import Account, Ledger, hour_of
-from lorafleet_store.usage_spool import UsageSpool
+from lorafleet_store.archive.journal import AuditJournal
+from lorafleet_store.audit import StreamId
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.tenants.usage import UsageKey, UsageLedger, UsageSpool, hour_of
 from tests.catalog import add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 
@@ -21,22 +20,22 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def blobs(tmp_path):
-    return Blobs(str(tmp_path / "blobs"))
+    return BlobStore(str(tmp_path / "blobs"))
 
 
 def used(days_ago):
     hour = hour_of(datetime.now(UTC) - timedelta(days=days_ago))
-    return {Account(hour, "default", "b", "a", 1): Counter(requests=1, output_tokens=days_ago + 1)}
+    return {UsageKey(hour, "default", "b", "a", 1): Counter(requests=1, output_tokens=days_ago + 1)}
 
 
 async def test_a_change_is_in_the_journal_when_it_is_acknowledged(
     store, blobs, tmp_path, monkeypatch
 ):
     async def last_action():
-        entries = await journal.entries_after(blobs, Position(0, 0))
+        entries = await journal.entries_after(blobs, StreamId(0, 0))
         return entries[max(entries)]["action"]
 
-    monkeypatch.setattr(Journal, "keep_writing", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(AuditJournal, "write_forever", lambda _: asyncio.Event().wait())
     async with running_gateway(store, tmp_path) as gateway, gateway.client() as client:
         for digest in "123":
             await add_version(store, "a", digest, tenant="default")
@@ -67,7 +66,7 @@ async def test_a_failing_store_holds_up_no_revocation_and_shows(store, blobs, tm
         obstacle.unlink()
         while await is_behind():
             pass
-    assert len(await journal.entries_after(blobs, Position(0, 0))) == 2
+    assert len(await journal.entries_after(blobs, StreamId(0, 0))) == 2
 
 
 async def test_every_interface_reads_the_same_after_a_move(store, blobs, tmp_path):
@@ -80,7 +79,7 @@ async def test_every_interface_reads_the_same_after_a_move(store, blobs, tmp_pat
         gateway.client() as client,
         gateway.http() as http,
     ):
-        await Ledger(store).record("another", 1, used(3) | used(2) | used(0))
+        await UsageLedger(store).record("another", 1, used(3) | used(2) | used(0))
         await client.tenant("acme").create()
         before = await answers()
         while await store.exists("lorafleet:usage") or await store.xlen("lorafleet:audit"):
@@ -90,7 +89,7 @@ async def test_every_interface_reads_the_same_after_a_move(store, blobs, tmp_pat
 
 
 async def test_a_gateway_archives_and_delivers_by_itself(store, blobs, tmp_path):
-    await Ledger(store).record("another", 1, used(3))
+    await UsageLedger(store).record("another", 1, used(3))
     await UsageSpool(store, blobs).put("a dead gateway", 1, used(0))
     (spooled,) = (tmp_path / "blobs/spool").iterdir()
     async with running_gateway(store, tmp_path) as gateway, gateway.client() as client:

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from lorafleet_cluster.gateway.observing.write_probe import WriteProbe
+from lorafleet_cluster.gateway.telemetry.fleet_metrics import WriteProbe
 from lorafleet_store import database
-from lorafleet_store.keys import Keys, hash_key
-from lorafleet_store.placement import Lease, Report, Status, Tier
-from lorafleet_store.work import Limits
-from tests.cluster.gateway.observing.test_fleet_metrics import once_risen
+from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.fleet.placement import PlacementLease, ReplicaReport, ReplicaStats, Tier
+from lorafleet_store.tenants.api_keys import ApiKeys, hash_key
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway
+from tests.cluster.gateway.telemetry.test_fleet_metrics import once_risen
 from tests.temporary_redis import temporary_redis
 
 pytestmark = pytest.mark.slow
 
-IDLE = Status(Limits(8, 8, CONTEXT))
+IDLE = ReplicaStats(ReplicaLimits(8, 8, CONTEXT))
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ async def test_it_shows_and_a_new_replica_still_gets_traffic(
     store, redis_url, tmp_path, spoil, cause, explanation
 ):
     async def report():
-        return Report(IDLE, {})
+        return ReplicaReport(IDLE, {})
 
     async with running_gateway(store, tmp_path) as gateway, gateway.client() as client:
         assert (await client.status()).redis_write_refusal == ""
@@ -99,12 +99,12 @@ async def test_it_shows_and_a_new_replica_still_gets_traffic(
         assert (await client.model("b").complete("Hi", max_tokens=3)).served.replica == "new"
 
     async with await database.connect(redis_url) as successor:  # as a new gateway starts
-        await Keys(successor).set_first_key(hash_key(KEY))
+        await ApiKeys(successor).set_admin_key(hash_key(KEY))
 
 
 async def test_a_stale_report_gives_way_to_the_replicas_own_until_redis_mends(store, tmp_path):
     async def report():
-        return Report(IDLE, {"asked": Tier.SLOT})
+        return ReplicaReport(IDLE, {"asked": Tier.SLOT})
 
     def holds(digest):
         return lambda replicas: [held.digest for held in replicas[0].adapters] == [digest]
@@ -117,7 +117,7 @@ async def test_a_stale_report_gives_way_to_the_replicas_own_until_redis_mends(st
         assert holds("asked")((await client.status()).pools[0].replicas)
 
         await store.config_set("maxmemory", 0)
-        await Lease(store, "c", "r1").renew({"written": Tier.SLOT}, IDLE)
+        await PlacementLease(store, "c", "r1").renew({"written": Tier.SLOT}, IDLE)
         await replicas_once(client, holds("written"))
         assert (await client.status()).redis_write_refusal == ""
         assert (await gateway.scrape_after(0)).total("redis_refusing_writes") == 0

@@ -5,10 +5,10 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from lorafleet_deployments.sharing.shares import Share
-from lorafleet_deployments.sharing.turns import Turns
+from lorafleet_deployments.fairness.policy import Share
+from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.archive.usage import UsageArchive
-from lorafleet_store.paging import Page
+from lorafleet_store.database import Page
 from tests.cluster.gateway.scripted import running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -28,10 +28,10 @@ async def test_a_request_takes_each_turn_with_its_tenants_weight(gateway, monkey
         taken.add((turns, share))
         return begin(turns, share)
 
-    taken, begin = set(), Turns._begin
-    monkeypatch.setattr(Turns, "_begin", noting)
-    monkeypatch.setattr("lorafleet_cluster.gateway.timesharing.SLICE_S", 1e-9)
-    monkeypatch.setattr("lorafleet_cluster.gateway.text.schema_checks.check_schema", bool)
+    taken, begin = set(), FairSemaphore._begin
+    monkeypatch.setattr(FairSemaphore, "_begin", noting)
+    monkeypatch.setattr("lorafleet_cluster.gateway.time_slicing.SLICE_S", 1e-9)
+    monkeypatch.setattr("lorafleet_cluster.gateway.inference.structured_output.check_schema", bool)
     await gateway.own.model("b").complete("a" * 20_000, max_tokens=1, json_schema={})
     # Its body, its schema, its prompt and its slices.
     assert [share for _, share in taken] == [Share("t", 7)] * 4

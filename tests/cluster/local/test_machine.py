@@ -4,12 +4,12 @@ import psutil
 import pytest
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_cluster.config import validate
-from lorafleet_cluster.local import machine
+from lorafleet_cluster.config import validate_config
+from lorafleet_cluster.local import fleet
 
 
 def config_with(*pools, **settings):
-    return validate({"bases": [{"model": "a/b", "pools": list(pools)}], **settings})
+    return validate_config({"bases": [{"model": "a/b", "pools": list(pools)}], **settings})
 
 
 @pytest.mark.parametrize(
@@ -19,10 +19,10 @@ def config_with(*pools, **settings):
 def test_replicas_share_the_cores_that_a_container_may_use(tmp_path, monkeypatch, limit, share):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
-    monkeypatch.setattr(machine, "CPU_LIMIT", tmp_path / "cpu.max")
+    monkeypatch.setattr(fleet, "CPU_LIMIT", tmp_path / "cpu.max")
     if limit:
-        machine.CPU_LIMIT.write_text(limit)
-    config = machine.share_cores(config_with({"max_replicas": 3}, {"cpus": 5}))
+        fleet.CPU_LIMIT.write_text(limit)
+    config = fleet.share_cores(config_with({"max_replicas": 3}, {"cpus": 5}))
     assert [pool.cpus for pool in config.pools] == [share, 5]
 
 
@@ -31,7 +31,7 @@ def test_node_labels_are_refused(part):
     labels = {"node_labels": {"zone": "a"}}
     config = config_with(labels) if part == "pool" else config_with({}, **{part: labels})
     with pytest.raises(ConfigurationError, match="Use --ray-address"):
-        machine.require_one_node(config)
+        fleet.require_one_node(config)
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,6 @@ def test_node_labels_are_refused(part):
 )
 def test_too_few_devices(present, remedy):
     config = config_with({"hardware": "cuda", "replicas": 2, "tensor_parallel": 2})
-    machine.require_devices(config, {"GPU": 4.0})
+    fleet.require_devices(config, {"GPU": 4.0})
     with pytest.raises(ConfigurationError, match=f"need 4 of the device GPU.*{remedy}"):
-        machine.require_devices(config, present)
+        fleet.require_devices(config, present)

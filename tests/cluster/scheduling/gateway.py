@@ -1,24 +1,25 @@
 """A scheduler with hand-written reports, and a record of where it sent each job."""
 
-from lorafleet_cluster.scheduling.job import Job
-from lorafleet_cluster.scheduling.scheduler import Scheduler
-from lorafleet_cluster.scheduling.view import PoolView
-from lorafleet_store.placement import Report, Status, Tier
-from lorafleet_store.work import Limits
+from lorafleet_cluster.scheduling.scheduler import GatewayScheduler
+from lorafleet_cluster.scheduling.view import PoolView, ScheduledRequest
+from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.fleet.placement import ReplicaReport, ReplicaStats, Tier
 
-LIMITS = Limits(slots=8, requests=64, kv_tokens=100_000)
+LIMITS = ReplicaLimits(slots=8, requests=64, kv_tokens=100_000)
 
 
 def report(tiers=None, limits=LIMITS, **status):
     tiers = {digest: Tier(tier) for digest, tier in (tiers or {}).items()}
-    return Report(Status(limits, **status), tiers)
+    return ReplicaReport(ReplicaStats(limits, **status), tiers)
 
 
 def job(digest="a", prompt_tokens=100, tenant="acme", pools=("pool",), size_bytes=50 << 20, **more):
-    return Job(digest, prompt_tokens, tenant=tenant, pools=pools, size_bytes=size_bytes, **more)
+    return ScheduledRequest(
+        digest, prompt_tokens, tenant=tenant, pools=pools, size_bytes=size_bytes, **more
+    )
 
 
-class Gateway(Scheduler):
+class Gateway(GatewayScheduler):
     def __init__(self, reports, name="gateway", pools=None):
         """`reports` are by replica, or by pool and then by replica if `pools` are given."""
         self.sent = {}

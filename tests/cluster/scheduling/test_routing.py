@@ -2,10 +2,9 @@ from collections import Counter
 
 import pytest
 
-from lorafleet_cluster.scheduling.prefixes import hash_prefixes
-from lorafleet_cluster.scheduling.routing import TERMS
-from lorafleet_cluster.scheduling.view import PoolView, depth
-from lorafleet_store.work import Limits, Work
+from lorafleet_cluster.scheduling.routing import COST_TERMS, hash_prefixes
+from lorafleet_cluster.scheduling.view import PoolView, max_waiting
+from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad
 from tests.cluster.scheduling.gateway import LIMITS, Gateway, job, report
 
 
@@ -14,7 +13,9 @@ def idle(count):
 
 
 def busy(tiers=None, adapters="", requests=0, prefill_tokens=0, kv_tokens=0):
-    work = Work(requests or len(adapters), kv_tokens, prefill_tokens, dict.fromkeys(adapters, 1))
+    work = ReplicaLoad(
+        requests or len(adapters), kv_tokens, prefill_tokens, dict.fromkeys(adapters, 1)
+    )
     return report(tiers, work={"another": work})
 
 
@@ -39,8 +40,8 @@ def test_choice(worse, better):
 
 @pytest.mark.parametrize(("fetch_s", "expected"), [(1e-11, "idle"), (1e-7, "holder")])
 def test_measured_times_decide_whether_a_load_is_worth_it(fetch_s, expected):
-    pace = {"fetch": fetch_s, "prepare": 0, "load": 0}
-    reports = {"holder": busy({"a": "slot"}, "a", 40), "idle": report(pace=pace)}
+    latency = {"fetch": fetch_s, "prepare": 0, "load": 0}
+    reports = {"holder": busy({"a": "slot"}, "a", 40), "idle": report(latency=latency)}
     assert Gateway(reports).serve(job()) == expected
 
 
@@ -80,7 +81,7 @@ def test_a_gateways_own_work_counts_at_once_and_only_once():
     gateway.run(job())
     view = gateway.pools["pool"].replicas["r0"]
     assert view.requests == 1
-    work = {"gateway": Work(1, 101, 0, {"a": 1}), "another": Work(2, 50, 0, {"b": 2})}
+    work = {"gateway": ReplicaLoad(1, 101, 0, {"a": 1}), "another": ReplicaLoad(2, 50, 0, {"b": 2})}
     gateway.observe({"pool": {"r0": report(work=work)}})
     assert (view.requests, view.kv_tokens, view.adapters) == (3, 151, {"a", "b"})
 
@@ -133,7 +134,7 @@ def test_a_cordoned_replica_gets_nothing_until_it_is_opened():
     assert Counter(map(gateway.run, jobs[:50])) == {"r1": 50}
     for each in jobs[50:]:
         gateway.submit(each)
-    assert Counter(gateway.sent.values()) == {"r1": LIMITS.requests + depth(LIMITS)}
+    assert Counter(gateway.sent.values()) == {"r1": LIMITS.requests + max_waiting(LIMITS)}
     gateway.observe({"pool": {"r0": report(), "r1": report()}})
     assert len(gateway.sent) == 100
 
@@ -144,16 +145,17 @@ def test_jobs_wait_for_a_pool_without_replicas_and_count_as_its_demand():
     gateway.submit(kept)
     gateway.submit(cancelled)
     gateway.finish(cancelled)
-    assert gateway.queued() == {"large": Work(1, 100, 100, {"a": 1})}
-    gateway.observe({"large": {"new": report(limits=Limits(1, 1, 1000))}})
+    assert gateway.queued() == {"large": ReplicaLoad(1, 100, 100, {"a": 1})}
+    gateway.observe({"large": {"new": report(limits=ReplicaLimits(1, 1, 1000))}})
     assert (gateway.sent, gateway.queued()) == ({kept: "new"}, {})
 
 
 def test_quotes_explain_the_choice():
     gateway = Gateway({"r0": report(), "r1": report({"a": "slot"})})
-    quotes = {replica.id: (total, terms) for total, replica, terms in gateway.quotes(job())}
+    quotes = {replica.id: (total, terms) for total, replica, terms in gateway.costs(job())}
     assert all(total == pytest.approx(sum(terms)) for total, terms in quotes.values())
     load = {
-        name: dict(zip(TERMS, terms, strict=True))["load"] for name, (_, terms) in quotes.items()
+        name: dict(zip(COST_TERMS, terms, strict=True))["load"]
+        for name, (_, terms) in quotes.items()
     }
     assert load["r0"] > load["r1"] == 0

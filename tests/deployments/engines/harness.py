@@ -12,11 +12,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from lorafleet_cluster.telemetry import NO_TELEMETRY
-from lorafleet_deployments.engines.contract import EngineSettings, Request, Sampling
+from lorafleet_cluster.environment import NO_TELEMETRY
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_store.formats import canonical
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.protocol import EngineRequest, EngineSettings, SamplingParams
+from lorafleet_store.tensors import canonical
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.models import CONTEXT_LENGTH, greedy, load_peft
 
 # What the conformance suite runs on. `make conformance` sets these.
@@ -30,9 +30,9 @@ IS_16_BIT = TARGET["dtype"] != "float32"
 TOLERANCE = 1e-3
 LARGEST_RATIO = 2  # in 16 bits, of the engine's error to PEFT's own
 error_ratios = []  # each one measured, for the run's summary
-HEADER = canonical.Header(tenant="tenant", base_fingerprint="fingerprint")
+HEADER = canonical.CanonicalHeader(tenant="tenant", base_fingerprint="fingerprint")
 # In 16 bits two errors are compared, and the alternatives steady them in a short answer.
-GREEDY = Sampling(logprobs=20 if IS_16_BIT else 0)
+GREEDY = SamplingParams(logprobs=20 if IS_16_BIT else 0)
 _request_ids = itertools.count()
 
 
@@ -86,13 +86,13 @@ def read_updates(peft_folder):
         if name.endswith(".lora_A.weight"):
             module = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
             b = tensors[name.replace("lora_A", "lora_B")]
-            updates[module] = Update(a=a, b=b * (alpha / len(a)))
+            updates[module] = ModuleUpdate(a=a, b=b * (alpha / len(a)))
     return updates
 
 
 def write_canonical(updates, parent, header=HEADER):
     file = Path(tempfile.mkdtemp(dir=parent)) / "adapter_model.safetensors"
-    canonical.write(header, updates.items(), file)
+    canonical.write_canonical(header, updates.items(), file)
     return file
 
 
@@ -102,7 +102,7 @@ async def load(engine, digest, file):
 
 def make_request(digest, prompt, max_tokens, sampling=GREEDY, **fields):
     name = f"request-{next(_request_ids)}"
-    return Request(name, HEADER.tenant, digest, tuple(prompt), max_tokens, sampling, **fields)
+    return EngineRequest(name, HEADER.tenant, digest, tuple(prompt), max_tokens, sampling, **fields)
 
 
 async def collect(stream):

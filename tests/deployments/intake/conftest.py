@@ -1,11 +1,19 @@
 import json
+import shutil
+import uuid
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from lorafleet_deployments.intake.jobs import Convert
-from lorafleet_store.records import Base, Module, TextFormat
+from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.intake.convert import ConversionTarget, convert_adapter
+from lorafleet_deployments.intake.jobs import ConvertJob
+from lorafleet_deployments.models.weights import BaseWeights
+from lorafleet_store.records import Base, Module, PushOptions, TextFormat
 
 MODULE = "model.layers.0.self_attn.q_proj"
 BASE = Base(
@@ -23,7 +31,7 @@ BASE = Base(
 @pytest.fixture
 def job(tmp_path):
     (tmp_path / "job").mkdir()
-    return Convert(
+    return ConvertJob(
         tenant="acme",
         base=BASE,
         tokenizer=tmp_path / "tokenizer.json",
@@ -48,3 +56,126 @@ def save_adapter():
         return folder
 
     return save
+
+
+GEMMA = {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+# Other programs take some settings for granted, so those are as in the published models.
+SHAPES = {
+    "cohere": {"logit_scale": 1.0},
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"num_hidden_layers": 6},  # every sixth attends globally
+    "glm4": {"head_dim": 32, "pad_token_id": None},
+    "gpt2": {"n_inner": None},
+    "ministral3": {"pad_token_id": None},
+    "olmoe": EXPERTS,
+    "qwen2_moe": EXPERTS | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "qwen3_moe": {"head_dim": 32, "norm_topk_prob": True},
+    "smollm3": {"pad_token_id": None},
+}
+
+
+@dataclass
+class Reader:
+    """Reads folders against one base."""
+
+    base_folder: Path
+    base: Base
+    tokenizer: Path
+
+    def read(self, folder, output=None, **options):
+        weights, config = BaseWeights(self.base, self.base_folder), self.base_folder / "config.json"
+        asked = (config, (self.base.id,), PushOptions(**options))
+        target = ConversionTarget("acme", self.base, self.tokenizer, weights, *asked)
+        return convert_adapter(folder, target, output or self.tokenizer.with_name(uuid.uuid4().hex))
+
+    def refusal(self, folder):
+        with pytest.raises(AdapterRefusedError) as refused:
+            self.read(folder)
+        message = str(refused.value)
+        assert str(folder.parent) not in message
+        assert len(message) < 700
+        return message
+
+
+@dataclass
+class Saved:
+    """An adapter's folder, to be altered."""
+
+    folder: Path
+
+    @property
+    def weights(self):
+        return self.folder / "adapter_model.safetensors"
+
+    @property
+    def config(self):
+        return self.folder / "adapter_config.json"
+
+    def set(self, file="adapter_config.json", **settings):
+        path = self.folder / file
+        before = json.loads(path.read_text()) if path.exists() else {}
+        path.write_text(json.dumps(before | settings))
+
+    def change_tensors(self, change):
+        save_file(change(load_file(self.weights)), self.weights)
+
+
+@pytest.fixture(scope="session")
+def make_reader(tmp_path_factory):
+    from lorafleet_deployments.models.describe import describe_base
+
+    def make(base_id, folder):
+        base, tokenizer_json = describe_base(base_id, folder, None, "weights")
+        tokenizer = tmp_path_factory.mktemp("blobs") / "tokenizer.json"
+        tokenizer.write_bytes(tokenizer_json)
+        return Reader(folder, base, tokenizer)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def reader(make_reader, tmp_path_factory):
+    from tests.models import make_base
+
+    return make_reader("acme/tiny", make_base(tmp_path_factory.mktemp("models") / "tiny"))
+
+
+@pytest.fixture(scope="session")
+def readers(make_reader, tmp_path_factory):
+    """By the family of the base."""
+    from tests.deployments.intake.readers.peft.training import make_base
+
+    return cache(
+        lambda family: make_reader(
+            family, make_base(tmp_path_factory.mktemp("base") / family, family)
+        )
+    )
+
+
+@pytest.fixture(scope="session")
+def plain_folder(reader, tmp_path_factory):
+    from tests.models import make_adapter
+
+    return make_adapter(reader.base_folder, tmp_path_factory.mktemp("plain"), seed=1)
+
+
+@pytest.fixture
+def saved(plain_folder, tmp_path):
+    return Saved(shutil.copytree(plain_folder, tmp_path / "adapter"))
+
+
+@pytest.fixture(scope="session")
+def reader_of(make_reader, tmp_path_factory):
+    """A reader for a float32 base of a family, so that other programs compute in float32 too."""
+    import torch
+
+    from tests.models import make_family_base
+
+    @cache
+    def make(family, **overrides):
+        folder = tmp_path_factory.mktemp(family) / "tiny"
+        make_family_base(folder, family, dtype=torch.float32, **SHAPES.get(family, {}) | overrides)
+        return make_reader("acme/tiny", folder)
+
+    return make

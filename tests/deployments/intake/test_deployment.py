@@ -15,31 +15,30 @@ import redis
 from safetensors.numpy import save_file
 
 from lorafleet import errors
-from lorafleet._upload import Upload
+from lorafleet._files import Upload
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
-from lorafleet_cluster.gateway.adapters import upload
-from lorafleet_cluster.gateway.adapters.pulls import Pulls
-from lorafleet_cluster.gateway.adapters.pushes import Pushes
-from lorafleet_cluster.gateway.adapters.releases import Releases
-from lorafleet_cluster.gateway.lookup.contact import Contact
-from lorafleet_cluster.gateway.lookup.directory import Directory
-from lorafleet_cluster.gateway.lookup.permit import Permit
+from lorafleet_cluster.gateway.access.auth import Caller
+from lorafleet_cluster.gateway.access.cache import RedisMonitor
+from lorafleet_cluster.gateway.access.resolver import ModelResolver
+from lorafleet_cluster.gateway.management import push as upload
+from lorafleet_cluster.gateway.management.adapters import Releases
+from lorafleet_cluster.gateway.management.pull import Pulls
+from lorafleet_cluster.gateway.management.push import Pushes
 from lorafleet_cluster.gateway.request import ScaledAdapter
-from lorafleet_deployments.intake import capped
-from lorafleet_deployments.intake.base_folders import BaseFolders
-from lorafleet_deployments.intake.capped import run
-from lorafleet_deployments.intake.deployment import Intake
-from lorafleet_deployments.settings import BaseSource, Storage
-from lorafleet_deployments.sharing.turns import Turns
+from lorafleet_deployments.config import BaseSource, Storage
+from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.intake import jobs
+from lorafleet_deployments.intake.deployment import BaseFileCache, Intake
+from lorafleet_deployments.intake.jobs import run_job
+from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.audit import AuditLog
-from lorafleet_store.blobs import BASES
-from lorafleet_store.catalog import Catalog
-from lorafleet_store.garbage import GRACE_S
-from lorafleet_store.journal import Journal
-from lorafleet_store.keys import Grant, Keys
-from lorafleet_store.mixing.recipe import Recipe
-from lorafleet_store.reservations import Reservations
-from lorafleet_store.tenants import Quotas, Tenants
+from lorafleet_store.blobs.garbage_collection import GRACE_S
+from lorafleet_store.blobs.store import BASES
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.storage_quota import StorageQuota
+from lorafleet_store.tenants.api_keys import ApiKeys, Grant
+from lorafleet_store.tenants.tenants import Quotas, Tenants
+from lorafleet_store.tensors.merge import MergeRecipe
 from tests.catalog import ACTOR, staged
 from tests.cluster.gateway.scripted import until
 from tests.disk import ROOM_BYTES, SmallDisk, full_disk
@@ -77,34 +76,37 @@ class Gateway(World):
         text = base.text.model_copy(update={"tokenizer": await self.put(BASES, "{}")})
         await self.catalog.pin(base.model_copy(update={"text": text}))
         self.grant = Grant(tenant="t", scopes={"manage"})
-        await Keys(self.store).create(self.grant, ACTOR)
+        await ApiKeys(self.store).create(self.grant, ACTOR)
 
         self.real_intake = object.__new__(Intake)
-        with patch("lorafleet_deployments.identity.replica_id", str):
+        with patch("lorafleet_deployments.runtime.identity.replica_id", str):
             await self.real_intake.__init__(storage, [])
         methods = ("push", "merge", "export")
         self.intake = SimpleNamespace(**{m: Method(getattr(self.real_intake, m)) for m in methods})
-        sources, contact = [BaseSource(model=base.id)], Contact(AuditLog(self.store), outage_s=0)
-        directory = Directory(sources, self.catalog, Tenants(self.store), contact)
-        self.sources = directory.sources
-        releases = Releases(
-            self.store, self.garbage, directory, self, Journal(self.store, self.blobs)
+        sources, monitor = (
+            [BaseSource(model=base.id)],
+            RedisMonitor(AuditLog(self.store), outage_s=0),
         )
-        shared = (self.blobs, self.garbage, self.intake)
-        self.pushes = Pushes(directory, self.catalog, releases, *shared)
-        self.pulls = Pulls(directory, *shared)
+        resolver = ModelResolver(sources, self.catalog, Tenants(self.store), monitor)
+        self.sources = resolver.sources
+        releases = Releases(
+            self.store, self.blob_leases, resolver, self, AuditJournal(self.store, self.blobs)
+        )
+        shared = (self.blobs, self.blob_leases, self.intake)
+        self.pushes = Pushes(resolver, self.catalog, releases, *shared)
+        self.pulls = Pulls(resolver, *shared)
 
-    def permit(self):
+    def caller(self):
         """It is never withdrawn, as when the news comes too late."""
-        return Permit(self.grant, nullcontext, WEIGHT)
+        return Caller(self.grant, nullcontext, WEIGHT)
 
-    async def warm_beside(self, old, new):
+    async def warm_before_release(self, old, new):
         self.warmed += new
 
     async def upload(self, name="a", source=None, **options):
         upload = Upload(name, source or self.adapter, None, None, options=PushHeader(**options))
         first, *rest = upload.messages()
-        return await self.pushes.push(self.permit(), first.header, stream(rest))
+        return await self.pushes.push(self.caller(), first.header, stream(rest))
 
     def while_in_intake(self, event):
         """In place of its work, which these tests have no need of."""
@@ -173,7 +175,7 @@ async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
         raise errors.UnavailableError("Intake died.")
 
     await gateway.upload()
-    pulling = gateway.pulls.pull(gateway.permit().share, "a", "peft")
+    pulling = gateway.pulls.pull(gateway.caller().share, "a", "peft")
     await anext(pulling)
     assert await gateway.uploads_after_a_grace()
     await pulling.aclose()
@@ -181,7 +183,7 @@ async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
 
     gateway.intake.export.work = export_and_die
     with pytest.raises(errors.UnavailableError):
-        await anext(gateway.pulls.pull(gateway.permit().share, "a", "peft"))
+        await anext(gateway.pulls.pull(gateway.caller().share, "a", "peft"))
     assert list(gateway.root.glob("uploads/*"))
     assert await gateway.uploads_after_a_grace() == []
 
@@ -191,13 +193,13 @@ async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
 async def test_a_push_does_not_outlive_its_key_or_its_tenant(gateway, refusal, moment):
     async def shut_out(*_):
         if refusal is errors.AuthenticationError:
-            await Keys(gateway.store).revoke("t", gateway.grant.id, ACTOR)
+            await ApiKeys(gateway.store).revoke("t", gateway.grant.id, ACTOR)
         else:
             await gateway.change_tenant(state="suspended")
 
     gateway.while_in_intake(shut_out if moment == "in intake" else gateway.store.ping)
     if moment == "while warming":
-        gateway.warm_beside = shut_out
+        gateway.warm_before_release = shut_out
     with pytest.raises(refusal, match="during the push"):
         await gateway.upload()
     assert (await gateway.catalog.adapter("t", "a"), gateway.warmed) == (None, [])
@@ -206,7 +208,7 @@ async def test_a_push_does_not_outlive_its_key_or_its_tenant(gateway, refusal, m
 
 async def test_a_push_does_not_outlast_its_keys_expiry(gateway):
     gateway.grant = Grant(tenant="t", scopes={"manage"}, expires=datetime.now(UTC))
-    await Keys(gateway.store).create(gateway.grant, ACTOR)
+    await ApiKeys(gateway.store).create(gateway.grant, ACTOR)
     gateway.while_in_intake(gateway.store.ping)
     with pytest.raises(errors.AuthenticationError, match="expired"):
         await gateway.upload()
@@ -227,7 +229,7 @@ async def test_a_committed_push_succeeds_though_its_state_cannot_be_noted(gatewa
         raise redis.ConnectionError
 
     async def cut_off():
-        gateway.catalog.note_push = unreachable
+        gateway.catalog.record_push = unreachable
 
     gateway.while_in_intake(cut_off)
     assert (await gateway.upload()).number == 1
@@ -236,18 +238,18 @@ async def test_a_committed_push_succeeds_though_its_state_cannot_be_noted(gatewa
 async def test_a_full_spool(gateway):
     chunks = [PushAdapterRequest(chunk=bytes(ROOM_BYTES))] * 2
     with full_disk(), pytest.raises(errors.UnavailableError, match="no room on disk for the upl"):
-        await gateway.pushes.push(gateway.permit(), ONE_FILE, stream(chunks))
+        await gateway.pushes.push(gateway.caller(), ONE_FILE, stream(chunks))
 
 
 async def test_a_full_scratch_disk(job, save_adapter):
     save_adapter(job.folder, rank=ROOM_BYTES // 30)
     with full_disk(), pytest.raises(errors.UnavailableError, match="no room on disk for the conv"):
-        await run(job)
+        await run_job(job)
 
 
 async def test_stalled_uploads_lose_their_turns(gateway, monkeypatch):
     def stall():
-        return gateway.pushes.push(gateway.permit(), ONE_FILE, stream([], then=asyncio.Event()))
+        return gateway.pushes.push(gateway.caller(), ONE_FILE, stream([], then=asyncio.Event()))
 
     with monkeypatch.context() as patch:
         patch.setattr(upload, "IDLE_S", 0.05)
@@ -260,10 +262,10 @@ async def test_stalled_uploads_lose_their_turns(gateway, monkeypatch):
 
 
 async def test_a_tenant_can_keep_only_so_many_uploads_open(gateway, monkeypatch):
-    monkeypatch.setattr("lorafleet_cluster.gateway.adapters.pushes.MAX_OPEN", 1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.management.push.MAX_OPEN", 1)
     pushes = [
         asyncio.create_task(
-            gateway.pushes.push(gateway.permit(), ONE_FILE, stream([], then=ending))
+            gateway.pushes.push(gateway.caller(), ONE_FILE, stream([], then=ending))
         )
         for ending in [asyncio.Event()] * 2
     ]
@@ -287,7 +289,7 @@ async def test_an_upload_must_keep_up_the_least_rate(gateway, monkeypatch, share
     monkeypatch.setattr(upload, "time", clock)
     header = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 1 << 24}])
     with pytest.raises(errors.LorafleetError, match=outcome):
-        await gateway.pushes.push(gateway.permit(), header, a_chunk_a_second())
+        await gateway.pushes.push(gateway.caller(), header, a_chunk_a_second())
 
 
 async def test_a_job_starts_once_if_the_bases_weights_are_at_hand(
@@ -296,8 +298,8 @@ async def test_a_job_starts_once_if_the_bases_weights_are_at_hand(
     ((module, shape),) = ((path, module.shape) for path, module in job.base.modules.items())
     save_file({f"{module}.weight": np.ones(shape, np.float32)}, tmp_path / "model.safetensors")
     save_adapter(gateway.adapter, init_lora_weights="olora")
-    monkeypatch.setattr(BaseFolders, "_open", AsyncMock(return_value=tmp_path))
-    monkeypatch.setattr(capped, "_run_worker", starts := AsyncMock(wraps=capped._run_worker))
+    monkeypatch.setattr(BaseFileCache, "_open", AsyncMock(return_value=tmp_path))
+    monkeypatch.setattr(jobs, "_run_worker", starts := AsyncMock(wraps=jobs._run_worker))
     await gateway.upload()
     assert starts.call_count == 2
     await gateway.upload()
@@ -320,7 +322,7 @@ async def test_another_base_needs_accepting_and_stays_on_record(gateway, save_ad
 
     for scale, inherited in ((1, marked.other_base), (0, "")):
         parts = [ScaledAdapter(name="a@1"), ScaledAdapter(name="a@2", scale=scale)]
-        merged, _ = await gateway.pushes.merge(gateway.permit(), "m", parts, Recipe(), True)
+        merged, _ = await gateway.pushes.merge(gateway.caller(), "m", parts, MergeRecipe(), True)
         assert merged.other_base == inherited
 
 
@@ -333,7 +335,7 @@ async def test_the_bases_config_is_fetched_once_and_without_its_weights(
     (gateway.adapter / "config.json").write_text('{"rope_parameters": {"rope_theta": 5}}')
     gateway.real_intake._bases._sources["acme/tiny"] = (BaseSource(model="acme/tiny"), None)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(capped, "_run_worker", starts := AsyncMock(wraps=capped._run_worker))
+    monkeypatch.setattr(jobs, "_run_worker", starts := AsyncMock(wraps=jobs._run_worker))
     with serve_hub({"acme/tiny": published}, requests=(requests := [])) as endpoint:
         point_clients_at(endpoint, monkeypatch)
         assert "config.json" not in (await gateway.upload()).origin.files  # it may hold keys
@@ -343,7 +345,7 @@ async def test_the_bases_config_is_fetched_once_and_without_its_weights(
 
 
 async def test_the_cap_on_open_pushes_lasts_until_they_end(gateway, monkeypatch):
-    monkeypatch.setattr("lorafleet_cluster.gateway.adapters.pushes.MAX_OPEN", 1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.management.push.MAX_OPEN", 1)
     may_end = await leave_a_push_in_intake(gateway)
     with pytest.raises(errors.OverloadedError):
         await asyncio.wait_for(gateway.upload(), 30)
@@ -368,13 +370,13 @@ def size_of(folder):
 async def test_an_upload_past_the_quota_is_refused_at_its_header(gateway):
     await gateway.change_tenant(quotas=Quotas(stored_bytes=ROOM_BYTES))
     with pytest.raises(errors.QuotaExceededError, match="`stored_bytes`") as refusal:
-        await gateway.pushes.push(gateway.permit(), ONE_FILE, stream([]))
+        await gateway.pushes.push(gateway.caller(), ONE_FILE, stream([]))
     assert refusal.value.retry_after is None
 
 
 async def test_its_bytes_are_reserved_on_every_gateway_until_the_push_ends(gateway):
     async def on_another_gateway():
-        async with (others := Reservations(gateway.store)).holding("t", "b") as reservation:
+        async with (others := StorageQuota(gateway.store)).reserve("t", "b") as reservation:
             await others.declare(reservation, size)
 
     size = size_of(gateway.adapter)
@@ -395,7 +397,7 @@ async def test_nothing_is_stored_of_what_has_grown_past_the_quota(gateway):
     await gateway.change_tenant(quotas=Quotas(stored_bytes=stored + 10))
     twice = [ScaledAdapter(name="a", scale=2)]
     with pytest.raises(errors.QuotaExceededError):
-        await gateway.pushes.merge(gateway.permit(), "b", twice, Recipe(), promote=True)
+        await gateway.pushes.merge(gateway.caller(), "b", twice, MergeRecipe(), promote=True)
     assert gateway.left() == left
 
 
@@ -431,7 +433,7 @@ async def test_many_uploads_at_once_leave_the_disk_its_floor(gateway, tmp_path):
 
     gateway.while_in_intake((may_end := asyncio.Event()).wait)
     with (disk := SmallDisk(tmp_path, 15 * ROOM_BYTES)).mounted():
-        calls = [gateway.pushes.push(gateway.permit(), ONE_FILE, chunks()) for _ in range(20)]
+        calls = [gateway.pushes.push(gateway.caller(), ONE_FILE, chunks()) for _ in range(20)]
         tasks = list(map(asyncio.create_task, calls))
         await until(lambda: sum(t.done() for t in tasks) + len(gateway.intake.push.calls) == 20)
         assert min(disk.free(), disk.least_free) >= 2.9 * ROOM_BYTES  # a fifth of it
@@ -447,8 +449,8 @@ async def test_pushes_and_pulls_take_each_turn_with_their_tenants_weight(gateway
         taken.add((turns, share))
         return take(turns, share)
 
-    taken, take = set(), Turns.take
-    monkeypatch.setattr(Turns, "take", noting)
+    taken, take = set(), FairSemaphore.acquire
+    monkeypatch.setattr(FairSemaphore, "acquire", noting)
     await gateway.upload()
-    assert [each async for each in gateway.pulls.pull(gateway.permit().share, "a", "original")]
+    assert [each async for each in gateway.pulls.pull(gateway.caller().share, "a", "original")]
     assert [share for _, share in taken] == [("t", WEIGHT)] * 3  # the upload, intake and the pull

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from lorafleet.errors import AdapterRefusedError, UnavailableError
-from lorafleet_deployments.intake import capped, hub, listing
-from lorafleet_deployments.intake.capped import run
-from lorafleet_deployments.intake.jobs import Download
+from lorafleet_deployments.intake import hub, jobs, sources
+from lorafleet_deployments.intake.jobs import DownloadJob, run_job
 from tests.hub import PAGE, commit_of, point_clients_at, serve_hub
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
@@ -35,7 +34,7 @@ def requests(repo, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 async def test_a_push_from_the_hub_is_anonymous_and_pinned(job, repo, requests, tmp_path):
-    result = await run(Download(uri="hf://acme/support", folder=job.folder))
+    result = await run_job(DownloadJob(uri="hf://acme/support", folder=job.folder))
     assert result.uri == f"hf://acme/support@{commit_of(repo)}"
     assert sorted(path.name for path in job.folder.iterdir()) == FILES
     assert {token for _, token in requests} == {None}
@@ -44,7 +43,7 @@ async def test_a_push_from_the_hub_is_anonymous_and_pinned(job, repo, requests, 
 
 @pytest.mark.slow
 async def test_a_gated_repository_opens_with_the_tenants_token_alone(job, requests):
-    await run(Download(uri="hf://acme/gated", token="hf_tenant", folder=job.folder))
+    await run_job(DownloadJob(uri="hf://acme/gated", token="hf_tenant", folder=job.folder))
     assert sorted(path.name for path in job.folder.iterdir()) == FILES
     assert {token for _, token in requests} == {"Bearer hf_tenant"}
 
@@ -97,7 +96,7 @@ def test_what_the_hub_does_not_give(job, requests, uri, cause):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_FILES", 1), ("MAX_BYTES", 100)])
 def test_limits_are_checked_before_downloading(job, requests, monkeypatch, limit, value):
-    monkeypatch.setattr(listing, limit, value)
+    monkeypatch.setattr(sources, limit, value)
     with pytest.raises(AdapterRefusedError, match="the limits are"):
         hub.download("hf://acme/support", job.folder)
     assert not any("/resolve/" in path for path, _ in requests)
@@ -108,7 +107,7 @@ async def test_an_unreachable_hub_is_worth_retrying(job, monkeypatch):
     with serve_hub({}) as endpoint:
         point_clients_at(endpoint, monkeypatch)
     with pytest.raises(UnavailableError, match="could not be fetched"):
-        await run(Download(uri="hf://acme/support", folder=job.folder))
+        await run_job(DownloadJob(uri="hf://acme/support", folder=job.folder))
 
 
 def test_a_rate_limit_is_named(job, requests):
@@ -118,11 +117,11 @@ def test_a_rate_limit_is_named(job, requests):
 
 @pytest.mark.slow
 async def test_a_silent_hub_is_not_blamed_on_the_adapter(job, monkeypatch):
-    monkeypatch.setattr(capped, "TIME_LIMIT_S", 1)
+    monkeypatch.setattr(jobs, "TIME_LIMIT_S", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_clients_at(f"http://127.0.0.1:{silent.getsockname()[1]}", monkeypatch)
         with pytest.raises(UnavailableError, match="within 1 s"):
-            await run(Download(uri="hf://acme/support", folder=job.folder))
+            await run_job(DownloadJob(uri="hf://acme/support", folder=job.folder))
 
 
 @pytest.mark.parametrize(
@@ -151,4 +150,4 @@ def test_other_sources_are_refused(uri):
 @pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
 def test_a_revision_with_slashes(revision):
     source = hub.parse(f"hf://acme/support@{revision}/final/")
-    assert source == hub.Source("acme/support", "refs/pr/3", "final")
+    assert source == hub.HubUri("acme/support", "refs/pr/3", "final")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 # A module, its class, the method that runs a step, and whether a call has any work.
 STEPS = {
-    "lorafleet_deployments.engines.builtin.runner": ("Runner", "step", lambda *_: True),
+    "lorafleet_deployments.engines.builtin.core": ("EngineCore", "step", lambda *_: True),
     "lorafleet_vllm_cpu.worker": (
         "TorchWorker",
         "execute_model",

@@ -1,7 +1,7 @@
 """The built-in engine: transformers' model definitions, run on our own kernels.
 
 A request goes from `engine` to the thread of `runner`, as a `sequence`. At each step `scheduler`
-chooses tokens, `model` computes their logits, and `steering` and `sampler` draw the next ones.
+chooses tokens, `model` computes their logits, and `logits_processor` and `sampler` draw the next ones.
 `model` runs transformers' code with the stand-ins of `layers`, or a recording of that from
 `replay`. Both end in `kernels`, where `reference` is the one to read first.
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,35 +16,40 @@ from queue import SimpleQueue
 import numpy as np
 import torch
 
-from lorafleet.errors import ConfigurationError, LorafleetError, UnavailableError
+from lorafleet.errors import (
+    AdapterRefusedError,
+    ConfigurationError,
+    LorafleetError,
+    UnavailableError,
+)
+from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.adapters import AdapterReader
-from lorafleet_deployments.engines.builtin.batch import Adapter
-from lorafleet_deployments.engines.builtin.kernels.devices import start_kernels
+from lorafleet_deployments.engines.builtin.core import EngineCore, StepResult
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels
-from lorafleet_deployments.engines.builtin.model import Model
-from lorafleet_deployments.engines.builtin.runner import Result, Runner
+from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
+from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
+from lorafleet_deployments.engines.builtin.sampler import LogitsProcessor, needs_logits_processor
 from lorafleet_deployments.engines.builtin.scheduler import Chunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.engines.builtin.steering import Steering, is_steered
-from lorafleet_deployments.engines.checks import check_request
-from lorafleet_deployments.engines.constraint import COMPILING_THREADS, Vocabulary
-from lorafleet_deployments.engines.contract import (
+from lorafleet_deployments.engines.checks import check_request, checked_updates
+from lorafleet_deployments.engines.grammar import COMPILING_THREADS, GrammarCompiler
+from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.protocol import (
     PREPARING_THREADS,
     Engine,
+    EngineOutput,
+    EngineRequest,
     EngineSettings,
-    Output,
-    Request,
 )
-from lorafleet_deployments.engines.stream import Stream
-from lorafleet_deployments.sharing.turns import Turns
-from lorafleet_store.formats.update import Update
-from lorafleet_store.work import Limits
+from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.records import Module
+from lorafleet_store.tensors import canonical
+from lorafleet_store.tensors.canonical import ModuleUpdate
 
 logger = logging.getLogger(__name__)
 
 
-class BuiltinEngine(Engine[Adapter]):
+class BuiltinEngine(Engine[PreparedAdapter]):
     def __init__(self, settings: EngineSettings) -> None:
         """Blocks until the model is loaded and has run once."""
         support.check_settings(settings)
@@ -56,45 +62,45 @@ class BuiltinEngine(Engine[Adapter]):
             self._kernels.close()
             raise
         self._reader = AdapterReader(self._model)
-        self._vocabulary = Vocabulary(settings.model, self._model.vocab_size)
+        self._vocabulary = GrammarCompiler(settings.model, self._model.vocab_size)
         _return_freed_memory()
 
-        self.limits = Limits(
+        self.limits = ReplicaLimits(
             slots=settings.slots or settings.max_requests,  # an unused slot costs nothing
             # With more, a step could have no room left for a newcomer's prompt.
             requests=min(settings.max_requests, self._kernels.step_tokens),
             kv_tokens=self._model.num_pages * PAGE_SIZE,
         )
         self._context_length = settings.context_length
-        self._adapters: dict[str, Adapter] = {}
-        self._streams: dict[Sequence, Stream] = {}
+        self._adapters: dict[str, PreparedAdapter] = {}
+        self._streams: dict[Sequence, OutputQueue] = {}
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
         self._packer = ThreadPoolExecutor(PREPARING_THREADS, "lorafleet-packer")
         self._compiler = ThreadPoolExecutor(COMPILING_THREADS, "lorafleet-schemas")
-        self._compilations = Turns(in_all=COMPILING_THREADS, for_each=1)
+        self._compilations = FairSemaphore(total=COMPILING_THREADS, per_tenant=1)
         # Only the engine's thread changes the runner. Others post what they want done; None stops.
-        self._runner = Runner(self._model)
+        self._runner = EngineCore(self._model)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="lorafleet-engine", daemon=True)
         self._thread.start()
 
-    async def prepare(self, digest: str, file: Path) -> Adapter:
+    async def prepare(self, digest: str, file: Path) -> PreparedAdapter:
         await self.check_health()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._packer, self._reader.read, file)
 
-    async def load(self, digest: str, prepared: Adapter) -> None:
+    async def load(self, digest: str, prepared: PreparedAdapter) -> None:
         self._adapters[digest] = prepared
 
     async def unload(self, digest: str) -> None:
         self._adapters.pop(digest, None)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         self._event_loop = asyncio.get_running_loop()
         await self.check_health()
         sequence = await self._new_sequence(request)
-        stream = self._streams[sequence] = Stream()
+        stream = self._streams[sequence] = OutputQueue()
         self._commands.put(partial(self._runner.scheduler.add, sequence))
         try:
             while True:
@@ -121,22 +127,22 @@ class BuiltinEngine(Engine[Adapter]):
         await asyncio.to_thread(self._packer.shutdown)
         await asyncio.to_thread(self._compiler.shutdown)
 
-    async def _new_sequence(self, request: Request) -> Sequence:
+    async def _new_sequence(self, request: EngineRequest) -> Sequence:
         if request.digest is not None and request.digest not in self._adapters:
             raise LorafleetError(f"The adapter {request.digest} is not loaded.")
         adapter = self._adapters.get(request.digest or "")
         vocab_size = (adapter or self._model).vocab_size
         check_request(request, vocab_size, self._context_length)
         sequence = Sequence(request, adapter)
-        steer = partial(Steering, request, vocab_size, self._vocabulary)
+        steer = partial(LogitsProcessor, request, vocab_size, self._vocabulary)
         if request.sampling.json_schema is not None:
             try:
                 compiling = self._compilations.run(request.share, steer, self._compiler)
-                sequence.steering = await compiling
+                sequence.logits_processor = await compiling
             finally:
                 await self.check_health()  # closing meanwhile found no stream to fail
-        elif is_steered(request.sampling):
-            sequence.steering = steer()
+        elif needs_logits_processor(request.sampling):
+            sequence.logits_processor = steer()
         return sequence
 
     def _run(self) -> None:
@@ -166,7 +172,7 @@ class BuiltinEngine(Engine[Adapter]):
             with suppress(RuntimeError):  # the event loop has closed, so nobody is listening
                 self._event_loop.call_soon_threadsafe(callback)
 
-    def _deliver(self, results: list[Result]) -> None:
+    def _deliver(self, results: list[StepResult]) -> None:
         for result in results:
             if stream := self._streams.get(result.sequence):
                 stream.put(result.outcome)
@@ -176,9 +182,9 @@ class BuiltinEngine(Engine[Adapter]):
             stream.put(UnavailableError(reason))
 
 
-def _load_model(settings: EngineSettings, kernels: AnyKernels) -> Model:
+def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
     try:
-        model = Model(settings, kernels)
+        model = ModelRunner(settings, kernels)
         _warm_up(model)
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
@@ -188,14 +194,17 @@ def _load_model(settings: EngineSettings, kernels: AnyKernels) -> Model:
     return model
 
 
-def _warm_up(model: Model) -> None:
+def _warm_up(model: ModelRunner) -> None:
     """With an adapter of zeros, so that no tenant's request is the first to need a kernel."""
     shapes = {path: site.shape for path, site in model.sites.items() if site.kind == "linear"}
     adapter = model.pack(
-        (path, Update(a=np.zeros((1, inputs), np.float32), b=np.zeros((outputs, 1), np.float32)))
+        (
+            path,
+            ModuleUpdate(a=np.zeros((1, inputs), np.float32), b=np.zeros((outputs, 1), np.float32)),
+        )
         for path, (outputs, inputs) in shapes.items()
     )
-    request = Request("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1)
+    request = EngineRequest("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1)
     sequence = Sequence(request, adapter)
     sequence.pages.append(0)
     if not model.forward([Chunk(sequence, 0, 1)])[0].isfinite().all():
@@ -209,3 +218,29 @@ def _return_freed_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+# From a canonical file to the form that the layers apply.
+
+
+class AdapterReader:
+    def __init__(self, model: ModelRunner) -> None:
+        self._model = model
+        self._modules = {
+            path: Module(kind=site.kind, shape=site.shape) for path, site in model.sites.items()
+        }
+
+    def read(self, file: Path) -> PreparedAdapter:
+        stored = canonical.CanonicalAdapter(file, is_mapped=True)
+        if activation_tokens := stored.header.activation_tokens:
+            self._check_switchable(stored)
+        adapter = self._model.pack(checked_updates(stored, self._modules))
+        if not activation_tokens:
+            return adapter
+        dormant = replace(adapter, terms=None)
+        return replace(adapter, activation_tokens=activation_tokens, dormant=dormant)
+
+    def _check_switchable(self, stored: canonical.CanonicalAdapter) -> None:
+        for path, module in self._modules.items():
+            if module.kind == "embedding" and stored.shapes.get(path, {}).keys() & {"a", "gain"}:
+                raise AdapterRefusedError(f"Activation tokens cannot switch the LoRA on {path}.")

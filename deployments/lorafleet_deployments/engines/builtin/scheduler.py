@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from lorafleet_deployments.engines.builtin.pages import PageAllocator
+from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.sharing.batch import FairBatch
-from lorafleet_deployments.sharing.shares import Holding, Share
+from lorafleet_deployments.fairness.batch import FairBatch
+from lorafleet_deployments.fairness.policy import Allocation, Share
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Chunk:
 
 
 class Scheduler(FairBatch[Sequence]):
-    def __init__(self, pages: PageAllocator, step_tokens: int) -> None:
+    def __init__(self, pages: KVCacheManager, step_tokens: int) -> None:
         super().__init__(pages.num_pages * pages.page_size)
         self.pages = pages
         self.num_found_tokens = 0
@@ -45,12 +45,12 @@ class Scheduler(FairBatch[Sequence]):
             while sequence in self.running and not self.pages.grow(
                 sequence.pages, len(sequence.tokens)
             ):
-                self.preempt_furthest_ahead()
+                self.preempt_most_over_share()
         if self.waiting:
             self.admit(self._step_tokens - len(self.decoding()))
         decoding = self.decoding()
         counts = [(sequence, 1) for sequence in decoding if sequence.num_pending]
-        counts += self.divide(self._step_tokens - len(decoding))
+        counts += self.schedule_prefill(self._step_tokens - len(decoding))
 
         chunks = []
         for sequence, count in counts:
@@ -72,19 +72,19 @@ class Scheduler(FairBatch[Sequence]):
     def share(self, sequence: Sequence) -> Share:
         return sequence.share
 
-    def holding(self, sequence: Sequence) -> Holding[Sequence]:
+    def allocation(self, sequence: Sequence) -> Allocation[Sequence]:
         size = self.pages.page_size
         return self._holding(sequence, num_pages=-(-len(sequence.tokens) // size))
 
-    def holdings(self) -> list[Holding[Sequence]]:
-        holdings, seen = [], set[int]()
+    def allocations(self) -> list[Allocation[Sequence]]:
+        allocations, seen = [], set[int]()
         for sequence in self.running:
             num_seen = len(seen)
             seen.update(sequence.pages)
-            holdings.append(self._holding(sequence, len(seen) - num_seen))
-        return holdings
+            allocations.append(self._holding(sequence, len(seen) - num_seen))
+        return allocations
 
-    def num_unread(self, sequence: Sequence) -> int:
+    def num_to_prefill(self, sequence: Sequence) -> int:
         return sequence.num_pending
 
     def allocate(self, sequence: Sequence) -> int | None:
@@ -111,9 +111,9 @@ class Scheduler(FairBatch[Sequence]):
         sequence.num_cached = sequence.num_published = 0
         sequence.logits = None
 
-    def _holding(self, sequence: Sequence, num_pages: int) -> Holding[Sequence]:
-        is_new = self.is_new(sequence, len(sequence.tokens) - sequence.admitted_with)
-        return Holding(sequence, sequence.share, num_pages * self.pages.page_size, is_new)
+    def _holding(self, sequence: Sequence, num_pages: int) -> Allocation[Sequence]:
+        is_new = self.is_protected(sequence, len(sequence.tokens) - sequence.admitted_with)
+        return Allocation(sequence, sequence.share, num_pages * self.pages.page_size, is_new)
 
     def _is_coming(self, key: bytes) -> bool:
         size = self.pages.page_size

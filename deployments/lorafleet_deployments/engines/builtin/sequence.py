@@ -2,22 +2,18 @@
 
 from hashlib import sha256
 from math import inf, nan
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lorafleet_deployments.engines.builtin.batch import Adapter
-from lorafleet_deployments.engines.builtin.sampler import Logits, rate
-from lorafleet_deployments.engines.contract import FinishReason, Request, Token
-
-if TYPE_CHECKING:  # it needs llguidance, which the GPU's check does without
-    from lorafleet_deployments.engines.builtin.steering import Steering
+from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
+from lorafleet_deployments.engines.builtin.sampler import Logits, LogitsProcessor, rate
+from lorafleet_deployments.protocol import EngineRequest, FinishReason, Token
 
 
 class Sequence:
     """Once submitted, it belongs to the engine's thread."""
 
-    def __init__(self, request: Request, adapter: Adapter | None = None) -> None:
+    def __init__(self, request: EngineRequest, adapter: PreparedAdapter | None = None) -> None:
         self.request = request
         self.share = request.share
         self.adapter = adapter  # held here, so that unloading never frees what a step is reading
@@ -28,7 +24,7 @@ class Sequence:
         self.num_published = 0  # the first so many of `pages` can be found by others
         self.logits: Logits | None = None  # for its next token, until that is drawn
         self.put_off_at = 0  # the step that left it with those
-        self.steering: Steering | None = None
+        self.logits_processor: LogitsProcessor | None = None
         # The prompt's tokens so far, if their log-probabilities are wanted. Preemption keeps them.
         self.rated = [] if request.sampling.prompt_logprobs is None else [Token(request.prompt[0])]
         self._active_from = _activation(request, adapter.activation_tokens if adapter else ())
@@ -53,7 +49,7 @@ class Sequence:
             self._keys.append(sha256(repr((before, num_dormant, tokens)).encode()).digest())
         return self._keys
 
-    def adapter_at(self, position: int) -> Adapter | None:
+    def adapter_at(self, position: int) -> PreparedAdapter | None:
         if self.adapter and position < self._active_from:
             return self.adapter.dormant
         return self.adapter
@@ -71,8 +67,8 @@ class Sequence:
 
     def append(self, token_id: int) -> FinishReason | None:
         self.tokens.append(token_id)
-        if self.steering:
-            self.steering.advance(token_id)
+        if self.logits_processor:
+            self.logits_processor.advance(token_id)
         if token_id in self.request.stop_token_ids:
             return "stop"
         if len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens:
@@ -80,7 +76,7 @@ class Sequence:
         return None
 
 
-def _activation(request: Request, tokens: tuple[int, ...]) -> float:
+def _activation(request: EngineRequest, tokens: tuple[int, ...]) -> float:
     """Where the tokens last occur in the prompt. What is generated never moves that place."""
     if not tokens:
         return 0

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.contract import EngineSettings
+from lorafleet_deployments.protocol import EngineSettings
 
 DTYPES = {"cpu": ("float32",), "cuda": ("bfloat16", "float16")}
 FAMILIES = (

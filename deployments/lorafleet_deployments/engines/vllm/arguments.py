@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 from typing import Any
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.contract import EngineSettings
 from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.protocol import EngineSettings
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accepts
 MAX_LOGPROBS = 20
@@ -117,11 +117,11 @@ def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
         # Left to itself inside a placement group, vLLM would start Ray actors.
         "distributed_executor_backend": "mp" if settings.tensor_parallel > 1 else "uni",
         "worker_cls": (
-            "lorafleet_deployments.engines.vllm.gaudi_worker.GaudiWorker"
+            "lorafleet_deployments.engines.vllm.gaudi.GaudiWorker"
             if settings.device == "hpu"
             else "auto"
         ),
-        "worker_extension_cls": "lorafleet_deployments.engines.vllm.worker.Extension",
+        "worker_extension_cls": "lorafleet_deployments.engines.vllm.worker.WorkerExtension",
         "enable_lora": True,
         # The caller never holds more, so neither of vLLM's caches ever evicts.
         "max_loras": settings.slots,

@@ -1,30 +1,32 @@
 """Runs inside each of vLLM's workers, mixed into the worker's class."""
 
 import logging
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from lorafleet_deployments.engines.vllm import raw_logprobs
+from lorafleet_deployments.engines.vllm import structured_output
 
 logger = logging.getLogger(__name__)
 
 # A worker imports this module before it builds its model. Gaudi's vLLM is older, and keeps its own.
 if current_platform.device_type != "hpu":
     ModelRegistry.register_model(
-        "GPT2LMHeadModel", "lorafleet_deployments.engines.vllm.fused_models:Gpt2"
+        "GPT2LMHeadModel", "lorafleet_deployments.engines.vllm.models:Gpt2"
     )
     ModelRegistry.register_model(
-        "Phi3ForCausalLM", "lorafleet_deployments.engines.vllm.fused_models:Phi3"
+        "Phi3ForCausalLM", "lorafleet_deployments.engines.vllm.models:Phi3"
     )
 
 
-class Extension:
+class WorkerExtension:
     def keep_logprobs_raw(self: Any) -> None:
-        raw_logprobs.install(self.model_runner)
+        structured_output.install_raw_logprobs(self.model_runner)
 
     def load_checked(self: Any, name: str, lora_id: int, path: str) -> tuple[str | None, float]:
         """`add_lora`. Returns what went wrong, if anything, and the seconds that it took.
@@ -48,3 +50,36 @@ def _ignored_modules(manager: Any, lora_id: int) -> list[str]:
     adapter = manager.get_adapter(lora_id)
     applied = {id(manager._get_lora_layer_weights(adapter, layer)) for layer in manager.modules}
     return [module for module, weights in adapter.loras.items() if id(weights) not in applied]
+
+
+# What vllm-gaudi's worker lacks. It is apart from that worker so that it runs without a Gaudi.
+
+
+class GaudiWorkerMixin:
+    """Without the LoRA calls adapters load inside a step, where a failure ends the engine."""
+
+    model_runner: Any
+    vllm_config: Any
+    distributed_init_method: str
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return bool(self.model_runner.lora_manager.add_adapter(lora_request))
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return bool(self.model_runner.lora_manager.remove_adapter(lora_id))
+
+    def list_loras(self) -> set[int]:
+        return set(self.model_runner.lora_manager.list_adapters())
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        # The runner sends rows' temperatures to the device only when a request comes or goes. But
+        # it also swaps rows, to put decoding first, and two requests would then trade settings.
+        self.model_runner.batch_changed = True
+        return super().sample_tokens(grammar_output)  # type: ignore[misc]
+
+    def init_device(self) -> None:
+        # vLLM 0.26's ranks meet at a TCP store, which listens on every interface whatever its
+        # address. Later versions meet at a file.
+        store = Path(tempfile.gettempdir(), f"lorafleet-ranks-{self.vllm_config.instance_id}")
+        self.distributed_init_method = store.as_uri()
+        super().init_device()  # type: ignore[misc]

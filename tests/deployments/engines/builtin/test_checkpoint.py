@@ -1,6 +1,6 @@
 import pytest
 
-from lorafleet_deployments.engines.builtin.checkpoint import read_model
+from lorafleet_deployments.engines.builtin.model_runner import read_model
 from tests.models import make_base
 
 pytestmark = pytest.mark.slow

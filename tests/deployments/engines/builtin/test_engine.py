@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
-from lorafleet_deployments.engines.builtin import runner
+from lorafleet_deployments.engines.builtin import core
 from lorafleet_deployments.engines.builtin.sampler import sample
 from lorafleet_deployments.engines.builtin.scheduler import Chunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.engines.contract import Sampling
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,
@@ -85,14 +85,16 @@ async def test_preempted_requests_give_pefts_answers(start, base, adapter, file)
 
 async def test_preemption_leaves_random_answers_as_they_were(start, base):
     cramped, roomy = start(base, kv_cache_bytes=ONE_CONTEXT), start(base)
-    requests = [make_request(None, PROMPT, 150, Sampling(1.0, seed=seed)) for seed in range(6)]
+    requests = [
+        make_request(None, PROMPT, 150, SamplingParams(1.0, seed=seed)) for seed in range(6)
+    ]
     assert await answer_all(cramped, requests) == await answer_all(roomy, requests)
     assert cramped.counters()["preemptions"] > roomy.counters()["preemptions"] == 0
 
 
 async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base, monkeypatch):
     engine, seconds = start(base, threads=1), [0]
-    costly = [make_request(None, PROMPT, 5, Sampling(1.0, seed=seed)) for seed in range(8)]
+    costly = [make_request(None, PROMPT, 5, SamplingParams(1.0, seed=seed)) for seed in range(8)]
     quiet = replace(make_request(None, PROMPT, 10), tenant="quiet")
     expected = await answer_all(engine, [*costly, quiet])
 
@@ -100,10 +102,10 @@ async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base,
         seconds[0] += sampling.temperature
         return sample(logits, sampling, *rest)
 
-    monkeypatch.setattr(runner, "sample", sample_slowly)
+    monkeypatch.setattr(core, "sample", sample_slowly)
     clocks = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: seconds[0])
-    monkeypatch.setattr(runner, "time", clocks)
-    stepper = runner.Runner(engine._model)
+    monkeypatch.setattr(core, "time", clocks)
+    stepper = core.EngineCore(engine._model)
     answers = {Sequence(request): [] for request in [*costly, quiet]}
     for sequence in answers:
         stepper.scheduler.add(sequence)
@@ -121,7 +123,7 @@ async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base,
 
 
 async def test_a_prompt_that_is_left_half_read_is_not_read_again(start, base):
-    stepper = runner.Runner(start(base, threads=1)._model)
+    stepper = core.EngineCore(start(base, threads=1)._model)
     request = make_request(None, random_prompt(seed=1, length=500), 1)
     for sequence in (Sequence(request), Sequence(request)):
         stepper.scheduler.add(sequence)
@@ -151,7 +153,9 @@ async def test_an_abort_stops_the_work_and_frees_pages_and_adapter(start, base, 
 @pytest.mark.parametrize("value", [np.nan, 1e30])
 async def test_non_finite_logits_fail_that_request_alone(start, base, tmp_path, value):
     engine = start(base)
-    await load(engine, "bad", write_canonical({QUERY: Update(A * value, B * value)}, tmp_path))
+    await load(
+        engine, "bad", write_canonical({QUERY: ModuleUpdate(A * value, B * value)}, tmp_path)
+    )
     request = make_request(None, PROMPT, 30)
     neighbour = asyncio.create_task(collect(engine.generate(request)))
     with pytest.raises(LorafleetError, match="not finite"):
@@ -168,7 +172,9 @@ async def test_a_crash_fails_every_stream_and_the_health_check(start, base, monk
         raise MemoryError("no room")
 
     engine = start(base)
-    monkeypatch.setattr("lorafleet_deployments.engines.builtin.model.Model.forward", crash)
+    monkeypatch.setattr(
+        "lorafleet_deployments.engines.builtin.model_runner.ModelRunner.forward", crash
+    )
     streams = [collect(engine.generate(make_request(None, PROMPT, 5))) for _ in range(3)]
     for outcome in await asyncio.gather(*streams, return_exceptions=True):
         assert isinstance(outcome, LorafleetError)
@@ -210,12 +216,14 @@ async def test_a_request_that_would_stop_the_loop_is_refused(start, base, fields
 
 async def test_prepare_refuses_a_file_that_does_not_fit(start, base, tmp_path):
     with pytest.raises(AdapterRefusedError, match="do not fit"):
-        await start(base).prepare("a", write_canonical({QUERY: Update(gain=A[0, 1:])}, tmp_path))
+        await start(base).prepare(
+            "a", write_canonical({QUERY: ModuleUpdate(gain=A[0, 1:])}, tmp_path)
+        )
 
 
 async def test_prepare_refuses_to_activate_lora_on_the_embedding(start, base, tmp_path):
     header = HEADER.model_copy(update={"activation_tokens": (5, 6)})
-    updates = {"model.embed_tokens": Update(np.ones((2, VOCAB_SIZE), np.float32), B)}
+    updates = {"model.embed_tokens": ModuleUpdate(np.ones((2, VOCAB_SIZE), np.float32), B)}
     with pytest.raises(AdapterRefusedError, match="Activation tokens"):
         await start(base).prepare("a", write_canonical(updates, tmp_path, header))
 
@@ -224,7 +232,7 @@ async def test_a_prompt_preempted_half_way_is_rated_once_in_small_blocks(start, 
     model, num_rows = start(base, threads=1)._model, []
     logits = model._head.logits
     monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
-    request = make_request(None, random_prompt(1, 400), 1, Sampling(prompt_logprobs=0))
+    request = make_request(None, random_prompt(1, 400), 1, SamplingParams(prompt_logprobs=0))
     sequence = Sequence(request)
     sequence.pages += range(13)
     for first, end in [(0, 150), (0, 100), (100, 380), (380, 400)]:
@@ -244,5 +252,5 @@ async def test_a_base_without_a_tokenizer_refuses_schemas_alone(start, base, tmp
     engine = start(tmp_path / "base", threads=1)
     request = make_request(None, PROMPT, 2, stop_token_ids=frozenset({0}))
     with pytest.raises(InvalidRequestError, match="tokenizer"):
-        await anext(engine.generate(replace(request, sampling=Sampling(json_schema="{}"))))
+        await anext(engine.generate(replace(request, sampling=SamplingParams(json_schema="{}"))))
     assert await collect(engine.generate(request))

@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.builtin import checkpoint
-from lorafleet_deployments.engines.contract import Sampling
-from lorafleet_store.base_files import locate
-from lorafleet_store.base_model import describe
-from lorafleet_store.formats.update import NEVER, Update
+from lorafleet_deployments.engines.builtin import model_runner
+from lorafleet_deployments.models.describe import describe_base
+from lorafleet_deployments.models.files import locate_model
+from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_store.tensors.canonical import MASKED_LOGIT_BIAS, ModuleUpdate
 from tests.default_model import GPT2
 from tests.deployments.engines.builtin.tuning import WINDOW, assert_exact, make_featured_base, tune
 from tests.deployments.engines.harness import (
@@ -127,7 +127,7 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
 
     assert bool(engine._model._player) == (options.get("hidden_act") != "gelu")  # or it is slow
     # Whatever a push may be allowed to change, the engine has a place for.
-    for path, module in describe("base", base, None, "weights")[0].modules.items():
+    for path, module in describe_base("base", base, None, "weights")[0].modules.items():
         if module.kind != "other":
             site = engine._model.sites[path]
             assert (site.kind, site.shape) == (module.kind, module.shape)
@@ -135,7 +135,7 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
 
 @pytest.fixture
 def gpt2():
-    return locate(GPT2)[0]
+    return locate_model(GPT2)[0]
 
 
 @pytest.mark.parametrize(("model", "family"), [("default_model", "llama"), ("gpt2", "gpt2")])
@@ -169,7 +169,7 @@ async def test_an_adapters_own_tokens_and_modules(start, tmp_path, family, retra
     await adapter.load(engine, "adapter", tmp_path)
     # Four rows in all, as many as there are heads.
     oracles = {None: load_peft(base), "adapter": adapter.model}
-    everything = Sampling(logprobs=VOCAB_SIZE + 2)
+    everything = SamplingParams(logprobs=VOCAB_SIZE + 2)
     requests = [
         make_request(d, random_prompt(n, 20), 9, everything) for n, d in enumerate(2 * [*oracles])
     ]
@@ -182,9 +182,13 @@ async def test_a_soft_cap_brings_back_no_token_that_was_cut(start, tmp_path):
         start(make_featured_base(tmp_path / "base", "gemma2")),
         np.zeros(VOCAB_SIZE, "f"),
     )
-    delta[100:] = NEVER
-    await load(engine, "cut", write_canonical({"lm_head": Update(bias_delta=delta)}, tmp_path))
-    (tokens,) = await answer_all(engine, [make_request("cut", [5], 200, Sampling(temperature=5))])
+    delta[100:] = MASKED_LOGIT_BIAS
+    await load(
+        engine, "cut", write_canonical({"lm_head": ModuleUpdate(bias_delta=delta)}, tmp_path)
+    )
+    (tokens,) = await answer_all(
+        engine, [make_request("cut", [5], 200, SamplingParams(temperature=5))]
+    )
     assert max(token.id for token in tokens) < 100
 
 
@@ -244,7 +248,7 @@ async def test_refuses_settings_by_name_before_it_reads_weights(
 
 
 async def test_a_model_that_does_not_fit_leaves_no_thread(start, base, monkeypatch):
-    monkeypatch.setattr(checkpoint, "read_model", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(model_runner, "read_model", Mock(side_effect=torch.OutOfMemoryError))
     before = set(threading.enumerate())
     with pytest.raises(ConfigurationError, match="do not fit the device"):
         start(base)

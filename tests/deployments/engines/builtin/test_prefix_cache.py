@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from lorafleet.errors import LorafleetError
-from lorafleet_deployments.engines.contract import Sampling
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.builtin.tuning import assert_exact, tune
 from tests.deployments.engines.harness import (
     answer_all,
@@ -21,7 +21,7 @@ from tests.models import VOCAB_SIZE, load_peft, random_prompt
 
 pytestmark = pytest.mark.slow
 
-EVERY_TOKEN = Sampling(logprobs=VOCAB_SIZE)
+EVERY_TOKEN = SamplingParams(logprobs=VOCAB_SIZE)
 PROMPT = random_prompt(seed=0, length=100)
 INVOCATION = [7, 8, 9]
 
@@ -90,7 +90,7 @@ async def test_eight_answers_compute_their_prompt_once(engine, base):
 
 
 async def test_a_resumed_request_finds_its_answer_so_far_and_ends_as_it_would_have(engine):
-    request = make_request(None, PROMPT, 50, Sampling(temperature=1, seed=3))
+    request = make_request(None, PROMPT, 50, SamplingParams(temperature=1, seed=3))
     whole = ids(await collect(engine.generate(request)))
     rest = ids(await collect(engine.generate(replace(request, generated=tuple(whole[:35])))))
     assert (rest, engine.counters()["cached_prompt_tokens"]) == (whole[35:], 128)
@@ -98,7 +98,7 @@ async def test_a_resumed_request_finds_its_answer_so_far_and_ends_as_it_would_ha
 
 async def test_a_rated_prompt_is_computed_whole_and_then_found_by_others(engine, base):
     model = load_peft(base)
-    rated = make_request(None, PROMPT, 1, Sampling(prompt_logprobs=VOCAB_SIZE))
+    rated = make_request(None, PROMPT, 1, SamplingParams(prompt_logprobs=VOCAB_SIZE))
     for _ in range(2):
         [output] = [output async for output in engine.generate(rated)]
         assert_exact(output.prompt[1:], model, make_request(None, PROMPT[:1], len(PROMPT) - 1))
@@ -117,7 +117,7 @@ async def test_a_later_activation_finds_only_what_came_before_the_earlier(engine
 
 async def test_a_request_that_meets_nan_leaves_nothing_to_be_found(engine, base, tmp_path):
     bad_token = next(token for token in range(VOCAB_SIZE) if token not in PROMPT)
-    rows = Update(row_ids=np.array([bad_token]), rows=np.full((1, 128), np.nan, np.float32))
+    rows = ModuleUpdate(row_ids=np.array([bad_token]), rows=np.full((1, 128), np.nan, np.float32))
     await load(engine, "a", write_canonical({"model.embed_tokens": rows}, tmp_path))
     with pytest.raises(LorafleetError, match="not finite"):
         await collect(engine.generate(make_request("a", [*PROMPT[:64], bad_token], 2)))

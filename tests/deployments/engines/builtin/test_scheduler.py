@@ -2,11 +2,11 @@ import itertools
 from collections import Counter
 from types import SimpleNamespace
 
-from lorafleet_deployments.engines.builtin.pages import PageAllocator
+from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.scheduler import Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.engines.contract import Request, Sampling
-from lorafleet_deployments.sharing.shares import LEAST_RUN
+from lorafleet_deployments.fairness.policy import MIN_RUN_TOKENS
+from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 
 PAGE_SIZE, ACTIVATION, ANSWER = 4, 2, 1
 ADAPTERS = {
@@ -14,12 +14,14 @@ ADAPTERS = {
     "plain": SimpleNamespace(activation_tokens=()),
     "activated": SimpleNamespace(activation_tokens=(ACTIVATION,), dormant="dormant"),
 }
-PLAIN = Sampling()
+PLAIN = SamplingParams()
 _unused_tokens = itertools.count(100)
 
 
 def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAIN, weight=1):
-    request = Request("id", tenant, digest, tuple(prompt), max_tokens, sampling, weight=weight)
+    request = EngineRequest(
+        "id", tenant, digest, tuple(prompt), max_tokens, sampling, weight=weight
+    )
     return Sequence(request, ADAPTERS[digest])
 
 
@@ -53,7 +55,7 @@ def num_found(scheduler, prompt, max_tokens=1, **fields):
 
 
 def test_pages_are_given_all_together_or_not_at_all():
-    allocator, pages = PageAllocator(3, PAGE_SIZE), []
+    allocator, pages = KVCacheManager(3, PAGE_SIZE), []
     assert allocator.grow(pages, 5)
     assert not allocator.grow(pages, 13)
     assert (pages, allocator.num_used) == ([0, 1], 2)
@@ -62,7 +64,7 @@ def test_pages_are_given_all_together_or_not_at_all():
 
 
 def test_the_pages_freed_last_are_reused_first():
-    allocator, first, second, third = PageAllocator(10, PAGE_SIZE), [], [], []
+    allocator, first, second, third = KVCacheManager(10, PAGE_SIZE), [], [], []
     allocator.grow(first, 8)
     allocator.grow(second, 8)
     allocator.release(first)
@@ -72,7 +74,7 @@ def test_the_pages_freed_last_are_reused_first():
 
 
 def test_a_long_prompt_is_read_in_chunks_while_others_keep_decoding():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=8)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=8)
     short, long, late = (add(scheduler, new_text(length)) for length in (2, 15, 3))
     assert step(scheduler) == [(short, 0, 2), (long, 0, 6)]
     assert step(scheduler) == [(short, 2, 3), (long, 6, 13)]
@@ -80,7 +82,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_keep_decoding():
 
 
 def test_the_youngest_is_preempted_and_later_recomputed_ahead_of_newcomers():
-    scheduler = Scheduler(PageAllocator(2, PAGE_SIZE), step_tokens=8)
+    scheduler = Scheduler(KVCacheManager(2, PAGE_SIZE), step_tokens=8)
     old = add(scheduler, new_text(4), max_tokens=2)
     young, newcomer = add(scheduler, new_text(4)), add(scheduler, new_text(1))
     assert step(scheduler) == [(old, 0, 4), (young, 0, 4)]
@@ -90,7 +92,7 @@ def test_the_youngest_is_preempted_and_later_recomputed_ahead_of_newcomers():
 
 
 def test_a_preempted_sequence_finds_the_pages_that_nobody_needed():
-    scheduler = Scheduler(PageAllocator(4, PAGE_SIZE), step_tokens=16)
+    scheduler = Scheduler(KVCacheManager(4, PAGE_SIZE), step_tokens=16)
     old, young = add(scheduler, new_text(4), max_tokens=2), add(scheduler, new_text(12))
     assert step(scheduler) == [(old, 0, 4), (young, 0, 12)]
     assert step(scheduler) == [(old, 4, 5)]
@@ -98,7 +100,7 @@ def test_a_preempted_sequence_finds_the_pages_that_nobody_needed():
 
 
 def test_those_that_arrive_together_wait_for_the_first_and_share_its_pages():
-    scheduler, prompt = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=50), new_text(12)
+    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(12)
     first, second, third = (add(scheduler, prompt) for _ in range(3))
     assert step(scheduler) == [(first, 0, 12)]
     assert step(scheduler) == [(first, 12, 13), (second, 8, 12), (third, 8, 12)]
@@ -107,13 +109,13 @@ def test_those_that_arrive_together_wait_for_the_first_and_share_its_pages():
 
 
 def test_their_wait_holds_up_no_other_tenant():
-    scheduler, prompt = Scheduler(PageAllocator(100, PAGE_SIZE), 50), new_text(12)
+    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), 50), new_text(12)
     first, _, other = (add(scheduler, prompt, tenant=tenant) for tenant in "aab")
     assert step(scheduler) == [(first, 0, 12), (other, 0, 12)]
 
 
 def test_a_short_prompt_is_read_before_another_tenants_long_ones():
-    scheduler = Scheduler(PageAllocator(1000, PAGE_SIZE), step_tokens=20)
+    scheduler = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20)
     long, *_ = [add(scheduler, new_text(100)) for _ in range(30)]
     step(scheduler)
     short = add(scheduler, new_text(3), tenant="quiet")
@@ -121,7 +123,7 @@ def test_a_short_prompt_is_read_before_another_tenants_long_ones():
 
 
 def test_long_prompts_are_read_in_proportion_to_their_tenants_weights():
-    scheduler, read = Scheduler(PageAllocator(1000, PAGE_SIZE), step_tokens=20), Counter()
+    scheduler, read = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20), Counter()
     for _ in range(30):
         add(scheduler, new_text(50), 1, tenant="light")
         add(scheduler, new_text(70), 1, tenant="heavy", weight=3)
@@ -133,7 +135,7 @@ def test_long_prompts_are_read_in_proportion_to_their_tenants_weights():
 
 
 def test_a_newcomer_to_a_full_cache_gets_the_pages_of_the_leaders_youngest():
-    scheduler = Scheduler(PageAllocator(12, PAGE_SIZE), step_tokens=50)
+    scheduler = Scheduler(KVCacheManager(12, PAGE_SIZE), step_tokens=50)
     *older, youngest = [add(scheduler, new_text(13)) for _ in range(3)]
     step(scheduler)
     quiet = add(scheduler, new_text(3), tenant="quiet")
@@ -142,7 +144,7 @@ def test_a_newcomer_to_a_full_cache_gets_the_pages_of_the_leaders_youngest():
 
 
 def test_when_pages_run_out_the_tenant_over_its_share_is_preempted():
-    scheduler = Scheduler(PageAllocator(20, PAGE_SIZE), step_tokens=50)
+    scheduler = Scheduler(KVCacheManager(20, PAGE_SIZE), step_tokens=50)
     for _ in range(4):
         add(scheduler, new_text(10), max_tokens=60)
     step(scheduler)
@@ -152,7 +154,7 @@ def test_when_pages_run_out_the_tenant_over_its_share_is_preempted():
 
 
 def test_answers_that_share_a_prompt_are_not_preempted_for_pages_that_they_would_not_free():
-    scheduler, prompt = Scheduler(PageAllocator(20, PAGE_SIZE), step_tokens=99), new_text(41)
+    scheduler, prompt = Scheduler(KVCacheManager(20, PAGE_SIZE), step_tokens=99), new_text(41)
     for _ in range(4):
         add(scheduler, prompt)
     step(scheduler), step(scheduler)
@@ -162,7 +164,7 @@ def test_answers_that_share_a_prompt_are_not_preempted_for_pages_that_they_would
 
 
 def test_a_prompt_that_fills_the_cache_neither_starves_nor_holds_up_short_ones_for_long():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=100)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=100)
     arrivals, waits, huge = {}, [], None
     for now in range(400):
         if now == 10:
@@ -174,11 +176,11 @@ def test_a_prompt_that_fills_the_cache_neither_starves_nor_holds_up_short_ones_f
                 waits.append(now - arrivals.pop(sequence))
     assert len(huge.tokens) == 400
     assert len(waits) > 190
-    assert max(waits) <= 2 * LEAST_RUN
+    assert max(waits) <= 2 * MIN_RUN_TOKENS
 
 
 def test_a_prompt_that_needs_the_whole_cache_waits_only_for_those_before_it():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=400)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
     add(scheduler, new_text(20), max_tokens=50, tenant="earlier")
     step(scheduler)
     huge = add(scheduler, new_text(398), max_tokens=1, tenant="huge")
@@ -192,7 +194,7 @@ def test_a_prompt_that_needs_the_whole_cache_waits_only_for_those_before_it():
 
 
 def test_a_long_prompt_that_waits_keeps_no_free_pages_from_shorter_ones():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=400)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
     add(scheduler, new_text(50), tenant="earlier")
     step(scheduler)
     add(scheduler, new_text(360), tenant="huge")
@@ -202,7 +204,7 @@ def test_a_long_prompt_that_waits_keeps_no_free_pages_from_shorter_ones():
 
 
 def test_a_prompt_that_fills_the_cache_gives_way_half_read_and_loses_nothing():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=20)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=20)
     huge = add(scheduler, new_text(396), tenant="huge")
     for _ in range(4):
         step(scheduler)
@@ -212,7 +214,7 @@ def test_a_prompt_that_fills_the_cache_gives_way_half_read_and_loses_nothing():
 
 
 def test_a_trickle_of_prompts_leaves_no_debt_for_a_newcomer_to_collect():
-    scheduler = Scheduler(PageAllocator(1000, PAGE_SIZE), step_tokens=20)
+    scheduler = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20)
     add(scheduler, new_text(1800), max_tokens=1, tenant="first")
     for now in range(110):
         add(scheduler, new_text(2), max_tokens=1, tenant="trickle")
@@ -224,7 +226,7 @@ def test_a_trickle_of_prompts_leaves_no_debt_for_a_newcomer_to_collect():
 
 
 def test_a_short_prompt_goes_past_a_long_one_that_waits_for_pages():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=400)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
     for tenant in "abc":
         add(scheduler, new_text(150), tenant=tenant)
     step(scheduler)
@@ -234,7 +236,7 @@ def test_a_short_prompt_goes_past_a_long_one_that_waits_for_pages():
 
 
 def test_a_page_is_found_only_after_the_same_history():
-    scheduler = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=50)
+    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50)
     one, two, three = new_text(4), new_text(4), new_text(4)
     assert num_found(scheduler, [*one, *two, 9]) == 0
     assert num_found(scheduler, [*three, *two, 9]) == 0
@@ -243,13 +245,13 @@ def test_a_page_is_found_only_after_the_same_history():
 
 
 def test_an_answers_pages_are_found_up_to_its_last_token_which_was_never_computed():
-    scheduler, prompt = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=50), new_text(3)
+    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(3)
     num_found(scheduler, prompt, max_tokens=9)
     assert num_found(scheduler, prompt + [ANSWER] * 20) == 8
 
 
 def test_the_least_recently_used_prompt_gives_up_its_room_from_its_end():
-    scheduler = Scheduler(PageAllocator(5, PAGE_SIZE), step_tokens=50)
+    scheduler = Scheduler(KVCacheManager(5, PAGE_SIZE), step_tokens=50)
     kept, trimmed = new_text(9), new_text(9)
     assert [num_found(scheduler, each) for each in (kept, trimmed, kept)] == [0, 0, 8]
     num_found(scheduler, new_text(5))
@@ -257,7 +259,7 @@ def test_the_least_recently_used_prompt_gives_up_its_room_from_its_end():
 
 
 def test_pages_before_an_activation_are_shared_wherever_it_comes():
-    scheduler, text = Scheduler(PageAllocator(100, PAGE_SIZE), step_tokens=50), new_text(12)
+    scheduler, text = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(12)
     first_turn = [*text[:5], ACTIVATION, *text[5:]]
     turns = [first_turn, [*first_turn, 9], [*first_turn, ACTIVATION], [*first_turn, 9, ACTIVATION]]
     assert [num_found(scheduler, turn, digest="activated") for turn in turns] == [0, 12, 4, 12]

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lorafleet_deployments.engines.builtin.pages import PageAllocator
+from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.scheduler import Scheduler
-from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.test_scheduler import ACTIVATION, new_sequence
 from tests.stepping import PICKS, pick, repeatable
 
@@ -41,7 +41,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @initialize(num_pages=st.integers(8, 14), step_tokens=st.integers(1, 16))
     def start(self, num_pages, step_tokens):
         self.num_pages, self.step_tokens = num_pages, step_tokens
-        self.scheduler = Scheduler(PageAllocator(num_pages, PAGE_SIZE), step_tokens)
+        self.scheduler = Scheduler(KVCacheManager(num_pages, PAGE_SIZE), step_tokens)
 
     @rule(
         owner=OWNERS,
@@ -51,7 +51,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def admit(self, owner, prompts, answer, rated):
         for text, length in prompts:
-            sequence = new_sequence(text[:length], answer, *owner, Sampling(prompt_logprobs=rated))
+            sequence = new_sequence(
+                text[:length], answer, *owner, SamplingParams(prompt_logprobs=rated)
+            )
             self.scheduler.add(sequence)
             self.sequences.append(sequence)
             self.live.append(sequence)

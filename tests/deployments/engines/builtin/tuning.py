@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import layer as lora
 from transformers.pytorch_utils import Conv1D
 
-from lorafleet_store.formats.update import Update
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,
@@ -48,7 +48,7 @@ class Tune:
         """`without` is a module and some of its parts, to leave out."""
         module, dropped = without or (None, ())
         return {
-            path: Update(
+            path: ModuleUpdate(
                 **{
                     part: values.detach().numpy()
                     for part, values in parts.items()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.deployments.engines.harness import GREEDY, collect, make_request
-from tests.deployments.engines.steering import END
+from tests.deployments.engines.logits_oracle import END
 from tests.models import CONTEXT_LENGTH, random_prompt
 
 PROMPT = random_prompt(seed=0, length=20)

@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.kinds import ENGINES
+from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.hardware import HARDWARE
 from tests.deployments.engines.harness import (
     TARGET,
@@ -18,7 +18,7 @@ from tests.deployments.engines.harness import (
 from tests.models import make_adapter, make_base
 
 # On Gaudi the engine refuses all that this file asks for.
-collect_ignore = ["test_steering.py"] if TARGET["device"] == "hpu" else []
+collect_ignore = ["test_logits_processors.py"] if TARGET["device"] == "hpu" else []
 
 ADAPTERS = {
     "rank-1": {"rank": 1},

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.conformance.common import PROMPT
 from tests.deployments.engines.harness import (
     IS_16_BIT,
@@ -51,7 +51,7 @@ async def test_the_comparison_catches(mistake, engine, folders, oracles, tmp_pat
 
 
 async def test_log_probabilities_are_left_out_unless_asked_for(engine):
-    [token] = await collect(engine.generate(make_request(None, PROMPT, 1, Sampling())))
+    [token] = await collect(engine.generate(make_request(None, PROMPT, 1, SamplingParams())))
     assert (token.logprob, token.top) == (None, ())
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.conformance.common import PROMPT
 from tests.deployments.engines.harness import (
     GREEDY,
@@ -18,7 +18,7 @@ from tests.deployments.engines.harness import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="package")]
 
-RANDOM = Sampling(temperature=1.5, top_k=100, top_p=0.95, seed=7)
+RANDOM = SamplingParams(temperature=1.5, top_k=100, top_p=0.95, seed=7)
 SHARE_REPEATED = 0.75 if IS_16_BIT else 1  # rounding decides a near tie
 
 
@@ -64,7 +64,7 @@ async def test_the_seed_alone_decides_a_random_answer(engine):
     assert len({tuple(tokens) for tokens in (alone, other, negative)}) == 3
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), RANDOM], ids=["greedy", "random"])
+@pytest.mark.parametrize("sampling", [SamplingParams(), RANDOM], ids=["greedy", "random"])
 async def test_a_resumed_request_gives_the_rest_of_the_same_answer(engine, sampling):
     whole = ids(await collect(engine.generate(make_request("rank-8", PROMPT, 24, sampling))))
     resumed = make_request("rank-8", PROMPT, 24, sampling, generated=tuple(whole[:9]))
@@ -81,9 +81,9 @@ async def test_noise_depends_on_the_seed_and_the_position(engine):
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(temperature=1e-30, top_k=10**9, seed=-(2**63)),
-        Sampling(temperature=2, top_k=1, seed=2**63 - 1),
-        Sampling(temperature=2, top_p=1e-9),
+        SamplingParams(temperature=1e-30, top_k=10**9, seed=-(2**63)),
+        SamplingParams(temperature=2, top_k=1, seed=2**63 - 1),
+        SamplingParams(temperature=2, top_p=1e-9),
     ],
 )
 async def test_sampling_that_leaves_one_choice_is_greedy(engine, oracles, sampling):

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from lorafleet_store.formats.update import Update
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import write_canonical
 
 QUERY = "model.layers.1.self_attn.q_proj"
@@ -17,7 +17,7 @@ def edit_config(prepared, **changes):
 
 
 def replace_weights(prepared, module, num_inputs):
-    update = Update(np.ones((8, num_inputs), "f4"), np.ones((128, 8), "f4"))
+    update = ModuleUpdate(np.ones((8, num_inputs), "f4"), np.ones((128, 8), "f4"))
     file = write_canonical({module: update}, prepared.parent)
     file.replace(prepared / "adapter_model.safetensors")
 

@@ -3,7 +3,7 @@
 from lorafleet_vllm_cpu.worker import TorchWorker
 from vllm.v1.worker.worker_base import WorkerBase
 
-from lorafleet_deployments.engines.vllm.gaudi_additions import GaudiAdditions
+from lorafleet_deployments.engines.vllm.worker import GaudiWorkerMixin
 
 
 class WithoutLoraCalls(TorchWorker):
@@ -21,6 +21,6 @@ class WithoutLoraCalls(TorchWorker):
         return super().sample_tokens(grammar_output)
 
 
-class GaudiLikeWorker(GaudiAdditions, WithoutLoraCalls):
+class GaudiLikeWorker(GaudiWorkerMixin, WithoutLoraCalls):
     def meeting_place(self):
         return self.distributed_init_method

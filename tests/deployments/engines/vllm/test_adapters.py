@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.engines.vllm.adapters import Preparer
-from lorafleet_store.formats.update import Update
+from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
+from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
 
@@ -13,7 +13,9 @@ QUERY = "model.layers.0.self_attn.q_proj"
 
 
 def factors(rank=4, inputs=128, outputs=128, value=1.0, **parts):
-    return Update(np.full((rank, inputs), value, "f4"), np.ones((outputs, rank), "f4"), **parts)
+    return ModuleUpdate(
+        np.full((rank, inputs), value, "f4"), np.ones((outputs, rank), "f4"), **parts
+    )
 
 
 @pytest.mark.parametrize(
@@ -25,14 +27,14 @@ def factors(rank=4, inputs=128, outputs=128, value=1.0, **parts):
         ({"model.embed_tokens": factors(inputs=VOCAB_SIZE)}, "embed_tokens is not one"),
         ({QUERY: factors(inputs=127)}, "do not fit"),
         ({QUERY: factors(outputs=127)}, "do not fit"),
-        ({QUERY: Update(a=factors().a)}, "only one of its two factors"),
+        ({QUERY: ModuleUpdate(a=factors().a)}, "only one of its two factors"),
         ({QUERY: factors(gain=np.ones(128, "f4"))}, "does not apply the gain"),
         ({QUERY: factors(rank=13)}, "max_rank is 12"),
         ({QUERY: factors(value=np.nan)}, "not finite"),
     ],
 )
 def test_what_vllm_would_get_wrong_is_refused(updates, reason, base, tmp_path):
-    preparer = Preparer(engine_settings(base, max_rank=12))
+    preparer = AdapterPreparer(engine_settings(base, max_rank=12))
     with pytest.raises(AdapterRefusedError, match=reason):
         preparer.prepare("digest", write_canonical(updates, tmp_path))
 
@@ -41,12 +43,12 @@ def test_activation_tokens_are_refused(base, tmp_path):
     header = HEADER.model_copy(update={"activation_tokens": (5,)})
     file = write_canonical({QUERY: factors()}, tmp_path, header)
     with pytest.raises(AdapterRefusedError, match="activation tokens"):
-        Preparer(engine_settings(base)).prepare("digest", file)
+        AdapterPreparer(engine_settings(base)).prepare("digest", file)
 
 
 @pytest.mark.parametrize(("device", "dtype"), [("cuda", "float16"), ("hpu", "bfloat16")])
 def test_how_large_a_value_may_be_depends_on_the_pool(device, dtype, base, tmp_path):
     file = write_canonical({QUERY: factors(value=1e5)}, tmp_path)
-    Preparer(engine_settings(base, device="cuda", dtype="bfloat16")).prepare("digest", file)
+    AdapterPreparer(engine_settings(base, device="cuda", dtype="bfloat16")).prepare("digest", file)
     with pytest.raises(AdapterRefusedError, match="above this pool's"):
-        Preparer(engine_settings(base, device=device, dtype=dtype)).prepare("digest", file)
+        AdapterPreparer(engine_settings(base, device=device, dtype=dtype)).prepare("digest", file)

@@ -18,8 +18,8 @@ from lorafleet.errors import (
     LorafleetError,
     UnavailableError,
 )
-from lorafleet_deployments.engines.contract import Sampling
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.harness import (
     SharedEngine,
     assert_matches_peft,
@@ -224,7 +224,9 @@ async def test_a_cancelled_load_leaves_nothing(engine, bystanders, files, monkey
         assert await held_by_vllm(engine) == before
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1, top_k=5, top_p=0.9)], ids=str)
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(1, top_k=5, top_p=0.9)], ids=str
+)
 async def test_an_adapter_that_overflows_fails_alone(
     sampling, engine, bystanders, folders, tmp_path
 ):
@@ -244,9 +246,9 @@ async def test_bad_requests_fail_alone(engine, bystanders):
         {"generated": (VOCAB_SIZE,)},
         {"max_tokens": 0},
         {"max_tokens": LONGEST_ANSWER + 1},
-        {"sampling": Sampling(temperature=2.5)},
-        {"sampling": Sampling(temperature=1, top_p=0)},
-        {"sampling": Sampling(logprobs=21)},
+        {"sampling": SamplingParams(temperature=2.5)},
+        {"sampling": SamplingParams(temperature=1, top_p=0)},
+        {"sampling": SamplingParams(logprobs=21)},
     ]
     async with bystanders():
         for mistake in mistakes:

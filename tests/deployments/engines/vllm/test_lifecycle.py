@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_deployments.engines.vllm.core_client import kill
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
-from lorafleet_deployments.engines.vllm.lifeline import kill
 from tests.deployments.engines.harness import engine_settings
 from tests.deployments.engines.vllm.processes import alive, vllm_processes
 from tests.fleet import wait_until
@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("vllm_environment")]
 OWNER = """
 import sys
 from pathlib import Path
-from lorafleet_deployments.engines.contract import EngineSettings
+from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
 
 settings = EngineSettings(Path(sys.argv[1]), "cpu", "float32", 1, 8, 64, 2, tensor_parallel=2)

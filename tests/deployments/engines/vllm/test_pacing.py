@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from lorafleet_deployments.engines.vllm.pacing import Pacer
+from lorafleet_deployments.engines.vllm.adapters import LoadThrottle
 
 HOUR_S = 3600
 
 
 async def gets_a_turn_at_once(pacer):
     async def take_turn():
-        async with pacer.turn():
+        async with pacer.acquire():
             pass
 
     task = asyncio.create_task(take_turn())
@@ -18,16 +18,16 @@ async def gets_a_turn_at_once(pacer):
 
 
 async def test_loads_go_one_at_a_time():
-    pacer = Pacer(is_decoding=lambda: False)
-    async with pacer.turn():
+    pacer = LoadThrottle(is_decoding=lambda: False)
+    async with pacer.acquire():
         assert not await gets_a_turn_at_once(pacer)
     assert await gets_a_turn_at_once(pacer)
 
 
 @pytest.mark.parametrize("is_decoding", [True, False])
 async def test_a_load_delays_the_next_only_while_requests_run(is_decoding):
-    pacer = Pacer(lambda: is_decoding)
-    async with pacer.turn():
+    pacer = LoadThrottle(lambda: is_decoding)
+    async with pacer.acquire():
         pacer.record_load(HOUR_S)
 
     assert await gets_a_turn_at_once(pacer) is not is_decoding

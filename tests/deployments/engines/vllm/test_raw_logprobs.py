@@ -2,16 +2,16 @@ from types import SimpleNamespace
 
 import torch
 
-from lorafleet_deployments.engines.vllm import raw_logprobs
+from lorafleet_deployments.engines.vllm import structured_output
 
 
 def test_a_token_is_drawn_under_the_mask_and_the_logits_are_then_put_back():
     masker = SimpleNamespace(apply_grammar_bitmask=lambda logits: logits[1:].fill_(-torch.inf))
     sampler = SimpleNamespace(sample=lambda logits: int(logits.argmax()))
     runner = SimpleNamespace(structured_outputs_worker=masker, sampler=sampler)
-    raw_logprobs.install(runner)
+    structured_output.install_raw_logprobs(runner)
     installed = sampler.sample
-    raw_logprobs.install(runner)
+    structured_output.install_raw_logprobs(runner)
     assert sampler.sample is installed
 
     logits = torch.tensor([1.0, 2.0])

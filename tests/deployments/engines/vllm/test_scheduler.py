@@ -3,7 +3,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from lorafleet_deployments.engines.vllm.tally import Tally
+from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats
 from tests.deployments.engines.vllm.stepping import (
     BLOCK,
     BUDGET,
@@ -31,7 +31,7 @@ def has_window(request):
 
 @pytest.fixture
 def tally(tmp_path):
-    return Tally(tmp_path / "tally")
+    return SchedulerStats(tmp_path / "tally")
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import threading
 from types import SimpleNamespace
 
-from lorafleet_deployments.engines.vllm.schema_threads import SchemaThreads
+from lorafleet_deployments.engines.vllm.structured_output import FairGrammarExecutor
 
 
 def request_of(tenant, is_aborted=False):
@@ -10,7 +10,7 @@ def request_of(tenant, is_aborted=False):
 
 
 def test_one_tenants_grammars_leave_a_thread_for_anothers():
-    threads, done = SchemaThreads(), threading.Event()
+    threads, done = FairGrammarExecutor(), threading.Event()
     try:
         flood = [threads.submit(lambda _: done.wait(), request_of("flood")) for _ in range(8)]
         aborted = threads.submit(lambda _: "compiled", request_of("flood", is_aborted=True))

@@ -7,8 +7,8 @@ import pytest
 from transformers import LlamaConfig
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.vllm.sizing import affordable_slots
-from lorafleet_store.base_files import WEIGHTS_INDEX
+from lorafleet_deployments.engines.vllm.core_client import affordable_slots
+from lorafleet_deployments.models.files import WEIGHTS_INDEX
 from tests.deployments.engines.harness import engine_settings
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from lorafleet_deployments.engines.vllm.weights import without_strays
-from lorafleet_store.base_files import WEIGHTS, WEIGHTS_INDEX
+from lorafleet_deployments.engines.vllm.core_client import without_strays
+from lorafleet_deployments.models.files import WEIGHTS, WEIGHTS_INDEX
 
 
 def write(folder, names):

@@ -5,13 +5,13 @@ import torch
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.config import Pool
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.caches import make_caches
-from lorafleet_deployments.engines.builtin.checkpoint import read_config
-from lorafleet_deployments.engines.builtin.layers.layer import Context
-from lorafleet_deployments.engines.contract import Sampling
-from lorafleet_deployments.engines.kinds import ENGINES
-from lorafleet_deployments.settings import Pool
+from lorafleet_deployments.engines.builtin.kv_cache import make_caches
+from lorafleet_deployments.engines.builtin.layers import ForwardContext
+from lorafleet_deployments.engines.builtin.model_runner import read_config
+from lorafleet_deployments.engines.registry import ENGINES
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
 from tests.deployments.engines.harness import (
     LARGEST_RATIO,
@@ -69,7 +69,7 @@ async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
         assert engine._model._player
         await load(engine, "adapter", write_canonical(read_updates(folder), folder))
         requests = [
-            make_request(digest, random_prompt(0, 30), 6, Sampling(logprobs=20))
+            make_request(digest, random_prompt(0, 30), 6, SamplingParams(logprobs=20))
             for digest in ("adapter", None)
         ]
         adapted, plain = await answer_all(engine, requests)
@@ -98,7 +98,7 @@ def test_the_cache_leaves_the_adapters_their_room(monkeypatch, base, free, setti
     from lorafleet_deployments.engines.builtin.kernels.cuda import backend
 
     monkeypatch.setattr(backend, "free_bytes", lambda: free * PAGE_BYTES)
-    context = Context(backend.CudaKernels(torch.float16))
+    context = ForwardContext(backend.CudaKernels(torch.float16))
     arguments = read_config(base), engine_settings(base, dtype="float16", **settings), context
     if pages:
         assert make_caches(*arguments) == pages

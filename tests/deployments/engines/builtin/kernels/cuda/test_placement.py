@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from lorafleet_deployments.engines.builtin import replay
+from lorafleet_deployments.engines.builtin.core import EngineCore
 from lorafleet_deployments.engines.builtin.kernels.cuda import (
     attention,
     backend,
@@ -11,12 +13,10 @@ from lorafleet_deployments.engines.builtin.kernels.cuda import (
     lora,
     norm,
 )
-from lorafleet_deployments.engines.builtin.model import Model
-from lorafleet_deployments.engines.builtin.replay import recorder
-from lorafleet_deployments.engines.builtin.replay.translation import translate
-from lorafleet_deployments.engines.builtin.runner import Runner
+from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
+from lorafleet_deployments.engines.builtin.replay import translate
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.engines.contract import Sampling
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.kernels.cuda.pretended import GPU, PretendedGpu, is_on_gpu
 from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced
@@ -75,7 +75,7 @@ def kernels(monkeypatch):
     launched = [(lora, "_shrink"), (lora, "_expand"), (attention, "_attend"), (norm, "_normalise")]
     for module, name in launched:
         monkeypatch.setattr(module, name, Launcher(getattr(module, name)))
-    monkeypatch.setattr(recorder, "translate", translate_while_pretending)
+    monkeypatch.setattr(replay, "translate", translate_while_pretending)
     return kernels
 
 
@@ -95,10 +95,13 @@ def test_nothing_is_left_on_the_host(kernels, tmp_path, family):
     tuned = tune(base, **FAMILY_TARGETS.get(family, {}) | CHANGES[family])
     num_added = CHANGES[family].get("num_added", 0)
     prompt = [*random_prompt(0, 3), VOCAB_SIZE + num_added - 1]
-    request, tokens = make_request("a", prompt, 3, Sampling(logprobs=0, prompt_logprobs=0)), []
+    request, tokens = (
+        make_request("a", prompt, 3, SamplingParams(logprobs=0, prompt_logprobs=0)),
+        [],
+    )
     with PretendedGpu():
-        model = Model(engine_settings(base), kernels)
-        runner, adapter = Runner(model), model.pack(tuned.updates().items())
+        model = ModelRunner(engine_settings(base), kernels)
+        runner, adapter = EngineCore(model), model.pack(tuned.updates().items())
         runner.scheduler.add(Sequence(request, adapter))
         while runner.scheduler.has_work:
             tokens += (token for result in runner.step() for token in result.outcome.tokens)

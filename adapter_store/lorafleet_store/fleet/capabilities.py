@@ -1,0 +1,43 @@
+"""What a pool can serve, as plain data: push and routing know it with no replica running."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorafleet_store.names import FullName
+from lorafleet_store.records import Content, Feature
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    features: frozenset[Feature]
+    max_rank: int
+    max_adapter_bytes: int
+    fixed_set: frozenset[FullName] | None = None  # None: it loads any adapter on demand
+
+    def why_not(self, content: Content, name: FullName | None) -> str | None:
+        """Why this pool cannot serve an adapter exactly, and the change that would let it.
+
+        An adapter that is still being pushed has no name.
+        """
+        if self.fixed_set is not None and name not in self.fixed_set:
+            return "it serves a fixed set of adapters; add a pool without `adapters`"
+        if missing := content.features - self.features:
+            return f"its engine does not apply {', '.join(sorted(missing))}; add one that does"
+        if content.rank > self.max_rank:
+            return f"its max_rank is {self.max_rank}; set `max_rank: {content.rank}` or more"
+        if content.size_bytes > self.max_adapter_bytes:
+            return (
+                f"its caches hold {self.max_adapter_bytes:,} bytes; set `host_cache` and "
+                f"`disk_cache` to {content.size_bytes} or more"
+            )
+        return None
+
+
+def why_no_pool_serves(
+    pools: Mapping[str, Capabilities], content: Content, name: FullName | None = None
+) -> str | None:
+    """Each pool's reason, unless one of them can serve the adapter."""
+    reasons = {pool: capabilities.why_not(content, name) for pool, capabilities in pools.items()}
+    if not all(reasons.values()):
+        return None
+    return " ".join(f"Pool {pool}: {reason}." for pool, reason in reasons.items())

@@ -1,1 +1,0 @@
-"""From any reader's drafts to canonical updates: checked against the base, and exact."""

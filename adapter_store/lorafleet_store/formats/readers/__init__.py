@@ -1,1 +1,0 @@
-"""One reader for each program that saves adapters. Each turns its tensors into drafts."""

@@ -1,1 +1,0 @@
-"""PEFT's layout, which most trainers share. `adapter.py` is the reader."""

@@ -1,1 +1,0 @@
-"""Whether an adapter was trained on the base that it is pushed to. `check.py` leads."""

@@ -1,0 +1,33 @@
+"""Deletes a tenant. Each step may be repeated, so deleting again ends what was interrupted."""
+
+from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.versions import Versions
+from lorafleet_store.database import Database, redis_key
+from lorafleet_store.fleet.activity import Activity
+from lorafleet_store.fleet.warm_adapters import WarmAdapters
+from lorafleet_store.tenants.api_keys import ApiKeys
+from lorafleet_store.tenants.tenants import Tenants, tenant_key
+
+
+async def delete_tenant(database: Database, name: str, actor: str) -> None:
+    tenants = Tenants(database)
+    tenant = await tenants.get(name)
+    if tenant is None or tenant.state != "deleting":  # from here on, nothing can be added to it
+        tenant = await tenants.update(
+            name, lambda tenant: tenant.model_copy(update={"state": "deleting"}), actor
+        )
+    await ApiKeys(database).revoke_all(name, actor)
+    await WarmAdapters(database).forget(name)
+    async for adapter in Catalog(database).adapters(name):
+        await Versions(database).delete_adapter(name, adapter.name, actor)
+    await Catalog(database).delete_pushes(name)
+    await Activity(database).forget(name)
+
+    deleted = tenant.model_copy(update={"state": "deleted", "sources": ()})
+    async with database.pipeline() as pipe:
+        pipe.set(tenant_key(name), deleted.model_dump_json())
+        pipe.zrem(redis_key("tenants"), name)
+        pipe.delete(
+            redis_key("tenant", name, "last_numbers"), redis_key("tenant", name, "stored_bytes")
+        )
+        await pipe.execute()

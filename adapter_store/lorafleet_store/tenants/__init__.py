@@ -1,0 +1,1 @@
+"""Tenants, with their API keys, rate limits and metered usage."""

@@ -1,0 +1,131 @@
+"""The usage ledger in Redis, and its spool in the blob store for when Redis is down."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from lorafleet_store.blobs import ownership
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import Database, redis_key
+
+# The ledger of metered tokens. It holds counts and names, and outlives tenants.
+#
+# tenant:T:usage:HOUR    hash: [base, adapter, version, counter] as JSON -> count
+# tenant:T:usage         sorted set of `HOUR TENANT`, for paging
+# usage                  the same, for all tenants
+# usage:sealed           hash: day -> how many of its parts take no more counts
+# usage:sender:ID        the number of the last batch from one gateway, expiring
+#
+# `archive/usage.py` seals a day before it moves it to the blob store. Counts that come later go to
+# the day's next part, whose number follows the hour in its keys and the tenant in its positions.
+
+
+SENDER_KEPT_S = 30 * 24 * 3600  # far longer than a batch can wait to be sent again
+INDEX, SEALED, SENDERS = (
+    redis_key("usage"),
+    redis_key("usage", "sealed"),
+    redis_key("usage", "sender", ""),
+)
+
+# For scripts: a tenant's index, and the hash of one of its hours.
+LOCATE = f"""
+local function locate(hour, tenant, part)
+    local index = '{redis_key("tenant")}:' .. tenant .. ':usage'
+    return index, index .. ':' .. hour .. (part == '' and '' or ':' .. part)
+end
+"""
+RECORD = f"""{LOCATE}
+local sender, number = KEYS[1], tonumber(ARGV[1])
+if number <= tonumber(redis.call('GET', sender) or 0) then return end
+for _, entry in ipairs(cjson.decode(ARGV[2])) do
+    local hour, tenant, amounts = unpack(entry)
+    local part = redis.call('HGET', '{SEALED}', hour:sub(1, 10)) or ''
+    local index, counts = locate(hour, tenant, part)
+    for i = 1, #amounts, 2 do redis.call('HINCRBY', counts, amounts[i], amounts[i + 1]) end
+    local position = hour .. ' ' .. tenant .. (part == '' and '' or ' ' .. part)
+    redis.call('ZADD', index, 0, position)
+    redis.call('ZADD', '{INDEX}', 0, position)
+end
+redis.call('SET', sender, number, 'EX', {SENDER_KEPT_S})
+"""
+
+
+class UsageKey(NamedTuple):
+    """What one row of the ledger is for. Rows are listed in this order."""
+
+    hour: str  # from `hour_of`
+    tenant: str
+    base: str
+    adapter: str  # a name, a mix's label, or empty for the base alone
+    version: int  # 0 for a mix or a base
+
+
+COUNTERS = ("requests", "prompt_tokens", "output_tokens")
+UsageCounts = Counter[str]  # of COUNTERS
+
+
+def hour_of(time: datetime) -> str:
+    return time.astimezone(UTC).isoformat()[:13]
+
+
+def start_of(hour: str) -> datetime:
+    return datetime.fromisoformat(hour).replace(tzinfo=UTC)
+
+
+class UsageLedger:
+    def __init__(self, database: Database) -> None:
+        self._record = database.register_script(RECORD)
+
+    async def record(self, sender: str, number: int, batch: Mapping[UsageKey, UsageCounts]) -> None:
+        """Adds a batch once. A sender numbers them from 1, and sends each until it is answered."""
+        amounts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for (hour, tenant, *row), counts in batch.items():
+            opening = json.dumps(row)[:-1]
+            for counter, amount in counts.items():
+                amounts[hour, tenant] += (f'{opening}, "{counter}"]', str(amount))
+        entries = json.dumps([(*place, each) for place, each in amounts.items()])
+        await self._record([SENDERS + sender], [number, entries])
+
+
+# Keeps usage in the blob store while Redis does not take it, so that it outlives its gateway.
+
+
+logger = logging.getLogger(__name__)
+
+SPOOL = "spool"
+BATCH = TypeAdapter(
+    tuple[str, int, list[tuple[UsageKey, UsageCounts]]]
+)  # a sender, a number and rows
+
+
+class UsageSpool:
+    def __init__(self, database: Database, store: BlobStore) -> None:
+        self._database = database
+        self._store = store
+
+    async def put(self, sender: str, number: int, batch: Mapping[UsageKey, UsageCounts]) -> None:
+        """It must be its sender's last batch, or the ledger would take it for a repeat."""
+        content = BATCH.dump_json((sender, number, list(batch.items())))
+        await self._store.write(f"{SPOOL}/{sender}-{number}.json", content)
+
+    async def deliver(self) -> None:
+        """Records every gateway's batches. The ledger counts each once, whoever else sends it."""
+        names = await self._store.sizes(SPOOL)
+        if not names or not await ownership.is_owner(self._database, self._store):
+            return
+        ledger = UsageLedger(self._database)
+        for name in names:
+            if (content := await self._store.read(f"{SPOOL}/{name}")) is None:
+                continue  # another gateway was quicker
+            try:
+                sender, number, rows = BATCH.validate_json(content)
+            except ValidationError:
+                logger.error("%s/%s in the blob store is damaged, and is not billed.", SPOOL, name)
+                continue
+            await ledger.record(sender, number, dict(rows))
+            await self._store.delete(SPOOL, [name])

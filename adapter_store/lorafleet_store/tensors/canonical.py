@@ -1,0 +1,153 @@
+"""The canonical form of an adapter: one safetensors file, which is all that replicas load."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from lorafleet.errors import ConfigurationError, CorruptDataError
+from lorafleet_store.records import Base, Feature, Record, TextFormat
+from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
+
+# An adapter's maths: a module computes  y = gain * (W x) + B A x + b + bias_delta.
+#
+# The trainer's scale is folded into B.
+
+
+MASKED_LOGIT_BIAS = (
+    -1e4
+)  # the head's bias_delta for a token that the trainer cut from the vocabulary
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class ModuleUpdate:
+    """What an adapter changes in one module. Each module has its own rank.
+
+    `replacement` and `rows` apply first, and give the W of the equation. An embedding gives
+    gain * W[t] + B A[:, t], before the model scales it. Added tokens have rows in both the
+    embedding and the head, whose factors and vectors then cover them. A tied pair is two modules.
+    """
+
+    a: Floats | None = None  # [rank, in]; [rank, vocabulary] on an embedding; experts lead
+    b: Floats | None = None  # [out, rank]
+    gain: Floats | None = None  # [out]; [hidden] on an embedding
+    bias_delta: Floats | None = None  # [out]
+    replacement: Floats | None = None  # stands in for the module's weight, in its shape
+    row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
+    rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
+
+
+# The canonical form: one safetensors file, and the only thing that replicas load.
+#
+# It holds an `ModuleUpdate` for each module. The header names the tenant, the base and the text format, so
+# the file's SHA-256 is a digest of everything that decides an answer.
+
+
+FORMAT_VERSION = 1
+
+# The factors carry PEFT's names, so that engines which read PEFT files take this one as it is.
+SUFFIXES = {
+    "a": ".lora_A.weight",
+    "b": ".lora_B.weight",
+    "gain": ".gain",
+    "bias_delta": ".bias_delta",
+    "replacement": ".replacement",
+    "row_ids": ".row_ids",
+    "rows": ".rows",
+}
+FEATURE_OF_FACTORS = {
+    "embedding": Feature.EMBEDDING,
+    "head": Feature.HEAD,
+    "experts": Feature.EXPERTS,
+}
+FEATURE_OF_PART = {
+    "gain": Feature.GAIN,
+    "bias_delta": Feature.BIAS,
+    "replacement": Feature.REPLACEMENT,
+    "rows": Feature.ROWS,
+}
+
+
+class CanonicalHeader(Record):
+    format_version: int = FORMAT_VERSION
+    tenant: str
+    base_fingerprint: str
+    text: TextFormat | None = None  # None: the base's
+    activation_tokens: tuple[int, ...] = ()  # it applies from their last occurrence onward
+
+
+class CanonicalAdapter(Mapping[str, ModuleUpdate]):
+    """A canonical file's updates, by the base's module path. Each is read when asked for."""
+
+    def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
+        self.shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by module, and then by part
+        try:
+            self._file = SafetensorsFile(path, is_mapped=is_mapped)
+            self.header = _header(self._file.metadata["lorafleet"])
+            for name, shape in self._file.shapes.items():
+                part, suffix = next(item for item in SUFFIXES.items() if name.endswith(item[1]))
+                self.shapes.setdefault(name.removesuffix(suffix), {})[part] = shape
+        except (OSError, SafetensorError, ValueError, KeyError, StopIteration) as error:
+            raise CorruptDataError(f"{path.name} is not a canonical adapter: {error!r}") from error
+
+    def __getitem__(self, module: str) -> ModuleUpdate:
+        return ModuleUpdate(**{part: self.read(module, part) for part in self.shapes[module]})
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __contains__(self, module: object) -> bool:
+        return module in self.shapes
+
+    def read(self, module: str, part: str) -> Any:
+        return self._file.read(module + SUFFIXES[part])
+
+    @property
+    def rank(self) -> int:
+        return max((parts["a"][-2] for parts in self.shapes.values() if "a" in parts), default=0)
+
+    def features(self, base: Base) -> frozenset[Feature]:
+        found = {Feature.ACTIVATION} if self.header.activation_tokens else set()
+        for module, parts in self.shapes.items():
+            kind = base.modules[module].kind
+            if "a" in parts and kind in FEATURE_OF_FACTORS:
+                found.add(FEATURE_OF_FACTORS[kind])
+            found.update(feature for part, feature in FEATURE_OF_PART.items() if part in parts)
+        return frozenset(found)
+
+    def vocab_size(self, base: Base) -> int:
+        """With its added tokens."""
+        with_rows = (module for module, parts in self.shapes.items() if "row_ids" in parts)
+        return max([base.vocab_size, *(int(self.read(m, "row_ids").max()) + 1 for m in with_rows)])
+
+
+def write_canonical(
+    header: CanonicalHeader, updates: Iterable[tuple[str, ModuleUpdate]], path: Path
+) -> None:
+    """Equal adapters give equal bytes. It holds one update in memory at a time."""
+    tensors = (
+        (module + suffix, tensor)
+        for module, update in updates
+        for part, suffix in SUFFIXES.items()
+        if (tensor := getattr(update, part)) is not None
+    )
+    write_safetensors(tensors, {"lorafleet": header.model_dump_json()}, path)
+
+
+def _header(stored: str) -> CanonicalHeader:
+    header = CanonicalHeader.model_validate_json(stored)
+    if header.format_version > FORMAT_VERSION:
+        raise ConfigurationError(
+            f"This adapter is stored in format {header.format_version}, and this release "
+            f"reads up to {FORMAT_VERSION}. Upgrade lorafleet."
+        )
+    return header

@@ -1,0 +1,92 @@
+"""Safetensors files, a tensor at a time.
+
+The library maps a whole file to read it, and holds a whole file's tensors to write it.
+"""
+
+import json
+import math
+import mmap
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+NAMES = {np.dtype(storage): name for name, storage in STORAGE.items() if name != "BF16"}
+COPY_BYTES = 16 << 20
+
+
+class SafetensorsFile:
+    def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
+        """Mapping is quicker, but counts as memory all that has been read."""
+        # Opening proves that the header is sound and that its offsets tile the file.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            self._mapped = _map(file) if is_mapped else None
+            self.metadata: dict[str, str] = checked.metadata() or {}
+            self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._data_start = file.tell()
+            self.shapes = {key: tuple(self._entries[key]["shape"]) for key in checked.keys()}  # noqa: SIM118
+        self._path = path
+
+    def dtype(self, key: str) -> str:
+        return str(self._entries[key]["dtype"])
+
+    def read(self, key: str) -> NDArray[Any]:
+        """A tensor whose type is in STORAGE. NumPy has no bfloat16, so that comes as float32."""
+        return self._read(key, self.shapes[key], skipped=0)
+
+    def read_rows(self, key: str, rows: slice) -> NDArray[np.float32]:
+        """A run along the first axis, since a whole embedding takes gigabytes. For FLOAT_TYPES."""
+        length, *row = self.shapes[key]
+        first, last, _ = rows.indices(length)
+        values = self._read(key, (last - first, *row), skipped=first * math.prod(row))
+        return values.astype(np.float32, copy=False)
+
+    def _read(self, key: str, shape: tuple[int, ...], skipped: int) -> NDArray[Any]:
+        storage = np.dtype(STORAGE[self.dtype(key)])
+        start = self._data_start + self._entries[key]["data_offsets"][0]
+        offset = start + skipped * storage.itemsize
+        if self._mapped is None:
+            values = np.fromfile(self._path, storage, math.prod(shape), offset=offset)
+        else:
+            values = np.frombuffer(self._mapped, storage, math.prod(shape), offset)
+        if self.dtype(key) == "BF16":  # the upper half of a float32
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.reshape(shape)
+
+
+def _map(file: BinaryIO) -> mmap.mmap:
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    mapped.madvise(mmap.MADV_WILLNEED)  # so that the disk works while the header is parsed
+    return mapped
+
+
+def write_safetensors(
+    tensors: Iterable[tuple[str, NDArray[Any]]], metadata: Mapping[str, str], path: Path
+) -> None:
+    """The bytes do not depend on the order in which the tensors come."""
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        spooled = []
+        for name, tensor in tensors:
+            entry = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape}
+            spooled.append((-tensor.itemsize, name, entry, spool.tell(), tensor.nbytes))
+            spool.write(np.ascontiguousarray(tensor).reshape(-1).data)
+        spooled.sort(key=lambda each: each[:2])  # the widest first, so that all are aligned
+
+        entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+        end = 0
+        for _, name, entry, _, size in spooled:
+            entries[name] = entry | {"data_offsets": (end, end := end + size)}
+        header = json.dumps(entries, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        with path.open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for *_, start, size in spooled:
+                spool.seek(start)
+                for done in range(0, size, COPY_BYTES):
+                    file.write(spool.read(min(COPY_BYTES, size - done)))

@@ -1,0 +1,43 @@
+"""The arithmetic and the memory traffic that a run needs of a server that computes in float32."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from benchmarks.speed.assets import FULL, AdapterShape, Assets
+from lorafleet_cluster.bench.workloads import BenchRequest
+from lorafleet_deployments.models.files import weight_files
+
+
+def work_per_token(
+    assets: Assets, kind: AdapterShape, asks: Sequence[BenchRequest], concurrency: int
+) -> dict[str, float]:
+    """For each output token.
+
+    A step reads the checkpoint and each of its adapters once, and its requests' keys and values.
+    Caches are taken to hold none of those. Norms, activations and sampling count as free.
+    """
+    layers = {path: module.shape for path, module in assets.modules(FULL).items()}
+    weights = sum(map(math.prod, layers.values()))
+    head = next(math.prod(m.shape) for m in assets.base.modules.values() if m.kind == "head")
+    factors = kind.rank * sum(sum(module.shape) for module in assets.modules(kind).values())
+    queries = sum(shape[0] for path, shape in layers.items() if path.endswith("q_proj"))
+    keys = sum(shape[0] for path, shape in layers.items() if path.endswith("k_proj"))
+    stored = sum((assets.model / name).stat().st_size for name in weight_files(assets.model))
+    step_bytes = stored * (weights + head) / (weights + head * (1 if assets.base.is_tied else 2))
+
+    def steps(some: Sequence[BenchRequest]) -> float:
+        lengths = [ask.new_tokens for ask in some]
+        return max(max(lengths), sum(lengths) / concurrency)
+
+    flops, traffic, by_adapter = 0, steps(asks) * step_bytes, defaultdict(list)
+    for ask in asks:
+        length = len(ask.prompt) + ask.new_tokens - 1
+        flops += 2 * length * (weights + factors * (ask.adapter is not None))
+        flops += 2 * ask.new_tokens * head + 2 * queries * length * (length + 1)
+        traffic += 2 * 4 * keys * sum(range(len(ask.prompt), length + 1))
+        if ask.adapter is not None:
+            by_adapter[ask.adapter].append(ask)
+    traffic += 4 * factors * sum(map(steps, by_adapter.values()))
+    tokens = sum(ask.new_tokens for ask in asks)
+    return {"flops": flops / tokens, "bytes": traffic / tokens}

@@ -1,0 +1,380 @@
+"""The reference for `lorafleet verify`: an adapter run by PEFT and transformers alone."""
+
+import json
+import logging
+import re
+import warnings
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, load_peft_weights
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
+from transformers.utils.logging import disable_progress_bar
+
+from lorafleet import Defaults, Generation, Message, Model
+from lorafleet.adapter_files import find_weights, run_folders
+from lorafleet.errors import InvalidRequestError
+
+# A version's files on this machine: as they were pushed, and as the fleet exports them.
+
+
+class PulledVersion:
+    def __init__(self, model: Model, scratch: Path) -> None:
+        self._model = model
+        self._scratch = scratch
+        root, files = scratch / "original", []
+        with suppress(InvalidRequestError):  # a merge has no original
+            files = [PurePosixPath(file.relative_to(root)) for file in model.pull(root, "original")]
+        weights = find_weights(files)
+        # The weights' own folder, and then those where a trainer leaves the rest.
+        self.original = [root / each for each in run_folders(weights.parent)] if weights else []
+
+    @cached_property
+    def export(self) -> Path:
+        self._model.pull(self._scratch / "export", "peft")
+        return self._scratch / "export"
+
+
+# A version as transformers and PEFT run it, with none of the fleet's maths.
+
+
+logger = logging.getLogger(__name__)
+
+# These choose another search, length or form of output. All others hold as they are saved.
+NOT_FOR_GREEDY = {
+    *("do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff", "num_beams", "early_stopping", "length_penalty"),
+    *(
+        "max_length",
+        "max_new_tokens",
+        "max_time",
+        "num_return_sequences",
+        "prompt_lookup_num_tokens",
+    ),
+    *("return_dict_in_generate", "use_cache", "cache_implementation", "cache_config"),
+}
+
+
+@dataclass(frozen=True)
+class LogprobSample:
+    prompt: list[int]
+    answer: list[int]
+    top: list[dict[int, float]]  # at each token of the answer: id -> log-probability
+
+
+def largest_gap(found: Sequence[float], expected: Sequence[float]) -> float:
+    gaps = (torch.tensor(found) - torch.tensor(expected)).abs()
+    return float(gaps.nan_to_num(torch.inf, torch.inf).max())
+
+
+class ReferenceModel:
+    def __init__(self, base: Path, adapter: Path, loaded_from: str) -> None:
+        self.loaded_from = loaded_from
+        self._base = base
+        self._adapter = adapter
+        self._model = self._load("float32")
+        self.vocab_size: int = self._model.config.get_text_config().vocab_size
+
+    @classmethod
+    def of(cls, pulled: PulledVersion, base: Path) -> "ReferenceModel":
+        """From the files as pushed where PEFT can read them, since only that checks intake too."""
+        disable_progress_bar()
+        if pulled.original and (pulled.original[0] / "adapter_config.json").is_file():
+            try:
+                return cls(base, pulled.original[0], "the files as they were pushed")
+            except Exception as error:  # PEFT raises anything at another format's files
+                logger.debug("PEFT could not load the original: %r", error)
+        return cls(base, pulled.export, "the fleet's export, so intake itself is not checked")
+
+    def generate(
+        self, found: Generation, settings: dict[str, Any], tokenizer: Any, limit: int, tie: float
+    ) -> tuple[list[int], int]:
+        """The greedy answer to the same prompt, and how often it followed the fleet at a tie."""
+        prompt = torch.tensor([found.prompt_token_ids])
+        # A penalty stretches the scores, and their errors with them.
+        penalty = settings.get("repetition_penalty") or 1
+        following = _TieBreaker(prompt.shape[1], found.token_ids, tie * max(penalty, 1 / penalty))
+        known = GenerationConfig().to_dict().keys() - NOT_FOR_GREEDY
+        chosen = {name: value for name, value in settings.items() if name in known}
+        config = GenerationConfig(**chosen, do_sample=False, max_new_tokens=limit)
+        self._model.get_base_model().generation_config = GenerationConfig()  # `settings` has it
+        output = self._model.generate(
+            input_ids=prompt,
+            attention_mask=torch.ones_like(prompt),
+            generation_config=config,
+            logits_processor=[following],
+            tokenizer=tokenizer,  # for stop_strings
+        )
+        return output[0, prompt.shape[1] :].tolist(), following.num_ties
+
+    def logprobs(self, samples: Sequence[LogprobSample], dtype: str = "float32") -> list[float]:
+        return _logprobs(self._model if dtype == "float32" else self._load(dtype), samples)
+
+    def base_logprobs(self, samples: Sequence[LogprobSample]) -> list[float]:
+        """A fresh model, since PEFT changes the base's weights for some adapters."""
+        return _logprobs(self._load_base("float32"), samples)
+
+    def _load(self, dtype: str) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Given names that it does not know, PEFT only warns, and answers as the base.
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            model = PeftModel.from_pretrained(self._load_base(dtype), self._adapter)
+            # Of tensors that it has no use for, such as Tinker's head, only this tells.
+            loaded = model.load_adapter(self._adapter, "default", torch_device="cpu")
+        if ignored := [key for key in loaded.unexpected_keys if ".lora_" in key]:
+            raise ValueError(f"PEFT ignores {ignored[0]}")
+        return model.eval()
+
+    def _load_base(self, dtype: str) -> Any:
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            self._base,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager",  # the others drop soft caps
+            trust_remote_code=False,
+        )
+        if (size := self._saved_vocabulary(model)) != model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(size, mean_resizing=False)
+        return model.eval()
+
+    def _saved_vocabulary(self, model: Any) -> int:
+        """No setting says that a trainer resized the embedding. Only what it saved does."""
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        paths = "|".join(path for path, module in model.named_modules() if module in ends)
+        for key, tensor in load_peft_weights(str(self._adapter), device="cpu").items():
+            if re.search(rf"\.({paths})\.(token_adapter\.)?(base_layer\.)?weight$", key):
+                return len(tensor)
+        trained: Any = LoraConfig.from_pretrained(str(self._adapter)).trainable_token_indices or []
+        ids = chain(*trained.values()) if isinstance(trained, dict) else trained
+        return int(max([ends[0].num_embeddings, *(each + 1 for each in ids)]))
+
+
+@dataclass
+class _TieBreaker:
+    """Rounding may tip a near-tie. Taking the fleet's side there keeps the rest comparable."""
+
+    prompt_length: int
+    found: list[int]
+    tie: float
+    num_ties: int = 0
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        answer = ids[0, self.prompt_length :].tolist()
+        if len(answer) < len(self.found) and answer == self.found[: len(answer)]:
+            token, best = self.found[len(answer)], int(scores.argmax())
+            if (
+                token != best
+                and token < scores.shape[1]
+                and scores[0, best] - scores[0, token] <= self.tie
+            ):
+                self.num_ties += 1
+                scores[0, token] = torch.inf
+        return scores
+
+
+@torch.inference_mode()
+def _logprobs(model: Any, samples: Sequence[LogprobSample]) -> list[float]:
+    found = []
+    for sample in samples:
+        tokens = torch.tensor([sample.prompt + sample.answer[:-1]])
+        rows = model(tokens).logits[0, len(sample.prompt) - 1 :].float().log_softmax(-1)
+        found += [float(row[i]) for row, top in zip(rows, sample.top, strict=True) for i in top]
+    return found
+
+
+# Has transformers load the tokenizer, template and settings that a trainer left, without intake.
+#
+# Whatever the folders lack is the base's.
+
+
+VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"}
+SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
+TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")  # best first
+
+
+class TrainerFiles:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        """The nearest to the weights comes first."""
+        self._folders = folders
+        self._tokenizer = self._nearest(VOCABULARIES | SETTINGS)
+        self.has_vocabulary = not VOCABULARIES.isdisjoint(self._tokenizer)
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        file = self._nearest({name}).get(name)
+        return dict(json.loads(file.read_bytes())) if file else None
+
+    def tokenizer(self, base_tokenizer: Any, base: Path) -> Any:
+        files = self._tokenizer
+        if not files:
+            return base_tokenizer
+        with TemporaryDirectory() as scratch:
+            for name, file in files.items():
+                is_binary = name == "tokenizer.model"
+                content = file.read_bytes() if is_binary else _text(file).encode()
+                Path(scratch, name).write_bytes(content)
+            if not self.has_vocabulary:
+                base_tokenizer.backend_tokenizer.save(f"{scratch}/tokenizer.json")
+            if "tokenizer.json" in files or not self.has_vocabulary:
+                # A family's own class would rebuild parts of the file.
+                tokenizer = PreTrainedTokenizerFast.from_pretrained(
+                    scratch, trust_remote_code=False
+                )
+            else:
+                config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+                tokenizer = AutoTokenizer.from_pretrained(
+                    scratch, config=config, trust_remote_code=False
+                )
+        if not (self.has_vocabulary and "tokenizer_config.json" in files):  # they amend the base's
+            vocabulary, own = tokenizer.get_vocab(), tokenizer.special_tokens_map
+            for name, token in base_tokenizer.special_tokens_map.items():
+                if name not in own and isinstance(token, str) and token in vocabulary:
+                    setattr(tokenizer, name, token)
+        return tokenizer
+
+    def template(self, base_tokenizer: Any) -> str | None:
+        files = self._nearest(TEMPLATES)
+        found = [
+            _text(file) if name.endswith(".jinja") else json.loads(_text(file)).get("chat_template")
+            for name in TEMPLATES
+            if (file := files.get(name))
+        ]
+        template = next(filter(None, found), base_tokenizer.chat_template)
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}
+        return template.get("default") if isinstance(template, dict) else template
+
+    def _nearest(self, names: Collection[str]) -> dict[str, Path]:
+        found = ({n: f / n for n in names if (f / n).is_file()} for f in self._folders)
+        return next(filter(None, found), {})
+
+
+def _text(file: Path) -> str:
+    """Windows' editors may have left a BOM or UTF-16, which transformers does not expect."""
+    content = file.read_bytes()
+    return content.decode(json.detect_encoding(content))
+
+
+# A version's prompts, stops and text as transformers has them, with none of the gateway's code.
+#
+# Comments mark the rules by which the fleet departs from plain transformers on purpose.
+
+
+Prompt = str | list[Message]
+
+GENERATION = "generation_config.json"
+THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+LAST_WORD = "Goodbye"
+
+
+class ReferenceTokenizer:
+    def __init__(self, files: TrainerFiles, base: Path, base_tokenizer: Any, own: Defaults) -> None:
+        self._base_tokenizer = base_tokenizer
+        self.tokenizer = files.tokenizer(base_tokenizer, base)
+        self.template = files.template(base_tokenizer)
+        added = self.tokenizer.added_tokens_decoder
+        self.added_ids = [i for i in added if not self._is_the_bases(i)]
+        # The base's special tokens are no text, but those that the adapter added are.
+        self.hidden_ids = [i for i in added if added[i].special and i not in self.added_ids]
+
+        # An answer stops where the base's would, as well as where its own files say.
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config()
+        of_base = TrainerFiles([base]).json(GENERATION) or {}
+        saved = of_base if (found := files.json(GENERATION)) is None else found
+        usual = _ids(of_base.get("eos_token_id"), config.eos_token_id)
+        usual = _with_ends(usual, base_tokenizer, base_tokenizer.chat_template)
+        stops = _ids((found or {}).get("eos_token_id"), list(filter(self._is_the_bases, usual)))
+        self.stop_ids = sorted(_with_ends(stops, self.tokenizer, self.template))
+        self.generation = saved | {"eos_token_id": self.stop_ids or None}
+
+        # A version's own defaults go over its files.
+        self._variables = own.chat_template_kwargs
+        self._system = own.system_prompt
+        if own.system_prompt is None:
+            self._system = (files.json("args.json") or {}).get("system")
+        if own.repetition_penalty is not None:
+            self.generation["repetition_penalty"] = own.repetition_penalty
+
+    def encode(self, prompt: Prompt, days_ahead: int = 0) -> list[int]:
+        """A template may refuse a chat, and may tell the date."""
+        if isinstance(prompt, str):
+            ids = list(self.tokenizer(prompt).input_ids)
+            # An add_eos_token that was saved with the adapter is for training.
+            own, usual = (self._adds_eos(each) for each in (self.tokenizer, self._base_tokenizer))
+            return ids[:-1] if own and not usual else ids
+        # ms-swift's system prompt, or the push's, stands in where a chat has none.
+        if self._system and all(message["role"] != "system" for message in prompt):
+            prompt = [{"role": "system", "content": self._system}, *prompt]
+        now = datetime.now() + timedelta(days=days_ahead)
+        variables = {"strftime_now": now.strftime} | self._variables
+        encoded = self.tokenizer.apply_chat_template(
+            prompt, chat_template=self.template, add_generation_prompt=True, **variables
+        )
+        return list(encoded["input_ids"])
+
+    def read(self, prompt: list[int], answer: list[int], is_chat: bool) -> tuple[str, str]:
+        """The reasoning and the text."""
+        answer = [i for i in answer if i not in self.stop_ids]
+        if not is_chat:  # it continues its prompt, where a chat's answer stands by itself
+            return "", self._show(prompt + answer)[len(self._show(prompt)) :]
+        # Reasoning comes apart, without its tags and the space around them.
+        for opening, closing in THINKING_TAGS.items():
+            if opening in (self.template or "") or closing in (self.template or ""):
+                end = self.spell(prompt).rstrip()
+                if end.endswith(closing):
+                    break
+                text = self._show(answer, kept=(opening, closing))
+                text = opening + text if end.endswith(opening) else text
+                first, last = re.escape(opening), re.escape(closing)
+                parts = re.fullmatch(rf"\s*{first}\s*(.*?)\s*(?:{last}\s*(.*))?", text, re.DOTALL)
+                return (parts[1], parts[2] or "") if parts else ("", text)
+        return "", self._show(answer)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
+
+    def _show(self, ids: list[int], kept: Sequence[str] = ()) -> str:
+        return self.spell([i for i in ids if i not in self.hidden_ids or self.spell([i]) in kept])
+
+    def _is_the_bases(self, token_id: int) -> bool:
+        own, base = self.tokenizer.backend_tokenizer, self._base_tokenizer.backend_tokenizer
+        return bool(own.id_to_token(token_id) == base.id_to_token(token_id))
+
+    def _adds_eos(self, tokenizer: Any) -> bool:
+        return tokenizer(LAST_WORD).input_ids[-1] in self.stop_ids
+
+
+def _with_ends(stops: set[int], tokenizer: Any, template: Any) -> set[int]:
+    # The tokenizer's eos stops an answer too, and so does the token that ends a turn.
+    stops = stops | _ids(tokenizer.eos_token_id)
+    added, ending = tokenizer.added_tokens_decoder, _after_an_answer(tokenizer, template)
+    ids = tokenizer(ending, add_special_tokens=False).input_ids
+    special = [i for i in ids if i in added and added[i].special]
+    ends = special or [i for i in ids[-1:] if i in added]
+    return stops | set(ends[:1]) if stops.isdisjoint(ids) else stops
+
+
+def _after_an_answer(tokenizer: Any, template: Any) -> str:
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": LAST_WORD}]
+    for chat in (turns, [{"role": "system", "content": "Help."}, *turns]):
+        with suppress(Exception):  # there is no template, or it refuses, in any way that it likes
+            text = tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+            return str(text.split(LAST_WORD)[1].strip())
+    return ""
+
+
+def _ids(*settings: int | list[int] | None) -> set[int]:
+    return {i for each in settings for i in ([each] if isinstance(each, int) else each or [])}

@@ -1,0 +1,354 @@
+"""`lorafleet verify`: compares a fleet's answers with those of PEFT and transformers."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Literal, Unpack
+
+from transformers import AutoTokenizer
+
+from lorafleet import Base, Client, Generation, GenerationOptions, Model, PoolLimits, Version
+from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
+from lorafleet_cluster.commands.reference import (
+    LogprobSample,
+    Prompt,
+    PulledVersion,
+    ReferenceModel,
+    ReferenceTokenizer,
+    TrainerFiles,
+    largest_gap,
+)
+from lorafleet_deployments.models.files import locate_model
+
+# Holds the fleet's whole answers to transformers': the prompt's ids, the text and the stop.
+
+
+NUM_COMPARED_TOKENS = 24
+NUM_FORCED = 4  # of the added tokens, and as many of the base's special ones
+# Tokenizers that agree on prose differ on runs of spaces, digits and accents.
+AWKWARD = "Mend this list:\n\n  1. café,  2024\n\t2. 3.14159 "
+CONVERSATION: Prompt = [
+    {"role": "system", "content": "Answer in a few words."},
+    {"role": "user", "content": "Hello!"},
+    {"role": "assistant", "content": "Hello. How can I help?"},
+    {"role": "user", "content": AWKWARD},
+]
+
+
+@dataclass(frozen=True)
+class Difference:
+    kind: Literal["prompt ids", "text", "stop"]
+    subject: str
+    found: str
+    expected: str
+
+    def __str__(self) -> str:
+        return (
+            f"Other {self.kind} for {self.subject}:\n"
+            f"  the fleet     {self.found}\n"
+            f"  transformers  {self.expected}"
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    num_texts: int
+    num_chats: int
+    num_forced: int
+    num_ties: int  # where the fleet chose a token that was all but the likeliest
+    differences: list[Difference]
+
+
+def compare(
+    model: Model, oracle: ReferenceModel, text: ReferenceTokenizer, texts: Sequence[str], tie: float
+) -> Comparison:
+    """Tokens whose log-probabilities are within `tie` of the best are as right as it is."""
+    chats: list[Prompt] = [[{"role": "user", "content": each}] for each in texts]
+    chats = [chat for chat in [*chats, CONVERSATION] if _renders(text, chat)]
+    prompts: list[Prompt] = [*texts, AWKWARD, *chats]
+    differences, num_ties = [], 0
+    for prompt in prompts:
+        subject = _name(prompt)
+        try:
+            found = ask(model, prompt, max_tokens=NUM_COMPARED_TOKENS)
+        except InvalidRequestError as error:
+            expected = repr(text.spell(text.encode(prompt)))
+            differences.append(Difference("prompt ids", subject, f"refuses: {error}", expected))
+            continue
+        if difference := _in_prompt(text, prompt, found):
+            differences.append(difference)
+            continue
+        ids, ties = oracle.generate(
+            found, text.generation, text.tokenizer, NUM_COMPARED_TOKENS, tie
+        )
+        num_ties += ties
+        differences += _in_answer(text, prompt, subject, found, ids, NUM_COMPARED_TOKENS)
+
+    forced = list(_forced(model, text, prompts[-1], oracle.vocab_size))
+    for token, found in forced:
+        ids = [token] * (1 if token in text.stop_ids else 2)
+        subject = f"the token {text.spell([token])!r} ({token})"
+        differences += _in_answer(text, prompts[-1], subject, found, ids, 2)
+    return Comparison(len(prompts) - len(chats), len(chats), len(forced), num_ties, differences)
+
+
+def ask(model: Model, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
+    """Greedy, and otherwise with the version's own defaults."""
+    options |= {"temperature": 0, "return_prompt_token_ids": True}
+    if isinstance(prompt, str):
+        return model.complete(prompt, **options)
+    return model.chat(prompt, **options)
+
+
+def _renders(text: ReferenceTokenizer, chat: Prompt) -> bool:
+    try:
+        return bool(text.template and text.encode(chat))
+    except Exception:  # some templates take no system message, and they may raise anything
+        return False
+
+
+def _forced(
+    model: Model, text: ReferenceTokenizer, prompt: Prompt, vocab_size: int
+) -> Iterator[tuple[int, Generation]]:
+    """A short answer may reach no stop token and no added one, so a bias makes it say each."""
+    tokens = {*text.stop_ids, *text.added_ids[:NUM_FORCED], *text.hidden_ids[:NUM_FORCED]}
+    for token in sorted(each for each in tokens if each < vocab_size):
+        try:
+            yield token, ask(model, prompt, max_tokens=2, logit_bias={token: 100})
+        except InvalidRequestError:  # some pools take no bias. Any other refusal is listed already
+            return
+
+
+def _in_prompt(text: ReferenceTokenizer, prompt: Prompt, found: Generation) -> Difference | None:
+    # The fleet may be in another time zone.
+    if any(found.prompt_token_ids == text.encode(prompt, days) for days in (0, 1, -1)):
+        return None
+    shown = _from_where_they_part(text, found.prompt_token_ids, text.encode(prompt))
+    return Difference("prompt ids", _name(prompt), *shown)
+
+
+def _in_answer(
+    text: ReferenceTokenizer,
+    prompt: Prompt,
+    subject: str,
+    found: Generation,
+    ids: list[int],
+    limit: int,
+) -> list[Difference]:
+    shared = min(len(ids), len(found.token_ids))
+    if found.token_ids[:shared] != ids[:shared]:
+        return [Difference("text", subject, *_from_where_they_part(text, found.token_ids, ids))]
+    reason = "stop" if ids[-1] in text.stop_ids or len(ids) < limit else "length"
+    if (found.token_ids, found.finish_reason) != (ids, reason):
+        ends = _end(text, found.token_ids, found.finish_reason), _end(text, ids, reason)
+        return [Difference("stop", subject, *ends)]
+    expected = text.read(found.prompt_token_ids, ids, is_chat=not isinstance(prompt, str))
+    if (read := (found.reasoning_content, found.text)) != expected:
+        return [Difference("text", subject, _reading(*read), _reading(*expected))]
+    return []
+
+
+def _from_where_they_part(
+    text: ReferenceTokenizer, found: list[int], expected: list[int]
+) -> list[str]:
+    start = next(n for n, (one, other) in enumerate(zip_longest(found, expected)) if one != other)
+    rests = (ids[start : start + 8] for ids in (found, expected))
+    return [f"from token {start + 1}: {ids} {text.spell(ids)!r}" for ids in rests]
+
+
+def _end(text: ReferenceTokenizer, ids: list[int], reason: str | None) -> str:
+    if reason == "length":
+        return f"goes on to the limit of {len(ids)} tokens"
+    return f"stops at token {len(ids)}, {text.spell(ids[-1:])!r}"
+
+
+def _reading(reasoning: str, text: str) -> str:
+    return f"{text!r}, after the reasoning {reasoning!r}" if reasoning else repr(text)
+
+
+def _name(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return f"the text {prompt[:40]!r}"
+    return f"the chat {prompt[-1]['content'][:40]!r}"
+
+
+# What `lorafleet verify` found, and how it says so.
+
+
+MOST_SHOWN = 2  # of each kind, since one cause shows in most prompts
+
+
+@dataclass(frozen=True)
+class LogprobErrors:
+    """The largest differences from PEFT's log-probabilities in float32."""
+
+    num_compared: int
+    error: float
+    tolerance: float
+    base_error: float  # for the base model alone
+
+
+@dataclass(frozen=True)
+class Verdict:
+    label: str
+    conditions: list[str]  # what it was compared with
+    gaps: LogprobErrors
+    answers: Comparison
+
+    @property
+    def is_exact(self) -> bool:
+        gaps = self.gaps
+        return gaps.error <= gaps.tolerance < gaps.base_error and not self.answers.differences
+
+    def __str__(self) -> str:
+        gaps, answers = self.gaps, self.answers
+        ties = f", following the fleet at {answers.num_ties} near-ties" if answers.num_ties else ""
+        lines = [
+            f"{self.label} {self._finding}.",
+            *self.conditions,
+            f"Over {gaps.num_compared} log-probabilities the fleet is at most {gaps.error:.1e} "
+            f"away, and may be {gaps.tolerance:.1e}. The base model is {gaps.base_error:.1e} away.",
+            f"Prompt ids, text and stop were compared for {answers.num_texts} texts, "
+            f"{answers.num_chats} chats and {answers.num_forced} forced tokens{ties}. "
+            f"Answers that differ: {len(answers.differences)}.",
+        ]
+        for kind in self._kinds:
+            lines += [str(each) for each in answers.differences if each.kind == kind][:MOST_SHOWN]
+        return "\n".join(lines)
+
+    @property
+    def _kinds(self) -> list[str]:
+        return sorted({difference.kind for difference in self.answers.differences})
+
+    @property
+    def _finding(self) -> str:
+        others = ["log-probabilities"] * (self.gaps.error > self.gaps.tolerance) + self._kinds
+        if others:
+            return f"does NOT match PEFT and transformers: other {', other '.join(others)}"
+        if self.is_exact:
+            return "matches PEFT and transformers"
+        return "cannot be told from its base on these prompts. Try others with --prompt"
+
+
+# Holds what a fleet answers to what PEFT and transformers make of the pushed files.
+
+
+PROMPTS = (
+    "The three most important things to know about the sea are",
+    "Dear customer,\n\nThank you for your message of 12 March.",
+    "def median(values):\n",
+)
+NUM_TOKENS = 16
+NUM_ALTERNATIVES = 4
+FLOAT32_TOLERANCE = 1e-3
+# A push may set these over its files, so a difference between the two proves nothing.
+TAKEN_ON_TRUST = ("system_prompt", "chat_template_kwargs", "repetition_penalty")
+# Whatever the version's defaults are.
+PLAIN = GenerationOptions(temperature=0, min_p=0, repetition_penalty=1, ignore_eos=True)
+
+
+def verify(
+    client: Client,
+    name: str,
+    base_model: str | None,
+    prompts: Sequence[str],
+    trainers_folder: Path | None = None,
+) -> Verdict:
+    """`trainers_folder` may hold what the fleet does not store, such as ms-swift's args.json."""
+    # First, so that a push meanwhile cannot change the version.
+    label = client.model(name).complete([0], **PLAIN | {"max_tokens": 1}).model
+    if label == name and "@" not in name:
+        raise InvalidRequestError(f"{name} is a base model. Name an adapter.")
+    model = client.model(label)
+    versions = client.model(label.partition("@")[0]).get().versions
+    (version,) = [each for each in versions if f"{each.name}@{each.number}" == label]
+    (base,) = [each for each in client.bases() if each.id == version.base]
+    try:
+        folder, commit = locate_model(base_model or base.id, base.commit or None)
+    except ConfigurationError as error:
+        raise NotFoundError(f"{error} Say where it is with --base.") from None
+
+    with tempfile.TemporaryDirectory(prefix="lorafleet-verify-") as scratch:
+        pulled = PulledVersion(model, Path(scratch))
+        oracle = ReferenceModel.of(pulled, folder)
+        stored = pulled.original or [pulled.export]
+        files = TrainerFiles([trainers_folder, *stored] if trainers_folder else stored)
+        text, tokenizer = _text_oracle(model, files, folder, version, prompts)
+        gaps, pools = _gaps(model, oracle, [text.encode(prompt) for prompt in prompts], base)
+        # Each of two tokens may be off by the tolerance.
+        compared = compare(model, oracle, text, prompts, tie=2 * gaps.tolerance)
+    conditions = [
+        _base_and_precision(base, None if commit else folder, pools),
+        f"PEFT loaded {oracle.loaded_from}. The tokenizer is {tokenizer}.",
+    ]
+    if taken := [each for each in TAKEN_ON_TRUST if getattr(version.defaults, each)]:
+        conditions.append(f"Both sides used the version's own {', '.join(taken)}.")
+    if version.other_base:
+        conditions.append(
+            f"It was accepted though trained on another base ({version.other_base}). That one was "
+            "not compared with, and its trainer's answers may differ from these."
+        )
+    return Verdict(label, conditions, gaps, compared)
+
+
+def _text_oracle(
+    model: Model, files: TrainerFiles, base: Path, version: Version, prompts: Sequence[str]
+) -> tuple[ReferenceTokenizer, str]:
+    """And whose tokenizer it has."""
+    rebuilt = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
+    text = ReferenceTokenizer(files, base, rebuilt, version.defaults)
+    if files.has_vocabulary:
+        return text, "the adapter's"
+    # Only the fleet's ids tell whether its operator chose the base's file as it stands.
+    texts = [*prompts, AWKWARD]
+    found = [ask(model, each, **PLAIN | {"max_tokens": 1}).prompt_token_ids for each in texts]
+    if found != list(map(text.encode, texts)) and (base / "tokenizer.json").is_file():
+        other = ReferenceTokenizer(
+            files, base, TrainerFiles([base]).tokenizer(rebuilt, base), version.defaults
+        )
+        if found == list(map(other.encode, texts)):
+            return other, "the base's tokenizer.json as it stands, which is not transformers' own"
+    return text, "the base's"
+
+
+def _gaps(
+    model: Model, oracle: ReferenceModel, prompts: list[list[int]], base: Base
+) -> tuple[LogprobErrors, list[PoolLimits]]:
+    """And the pools that answered."""
+    asked = [_ask(model, prompt) for prompt in prompts]
+    samples = [sample for sample, _ in asked]
+    pools = [pool for pool in base.pools if pool.name in {name for _, name in asked}]
+    expected = oracle.logprobs(samples)
+    # In 16 bits, the fleet may be twice as far from float32 as PEFT itself then is.
+    dtypes = {pool.dtype for pool in pools}
+    own_errors = [largest_gap(oracle.logprobs(samples, dtype), expected) for dtype in dtypes]
+    gaps = LogprobErrors(
+        num_compared=len(expected),
+        error=largest_gap([p for s in samples for top in s.top for p in top.values()], expected),
+        tolerance=max(FLOAT32_TOLERANCE, 2 * max(own_errors)),
+        base_error=largest_gap(oracle.base_logprobs(samples), expected),
+    )
+    return gaps, pools
+
+
+def _ask(model: Model, prompt: list[int]) -> tuple[LogprobSample, str]:
+    """The fleet's answer, and the pool that gave it."""
+    answer = model.complete(
+        prompt, **PLAIN | {"max_tokens": NUM_TOKENS, "logprobs": NUM_ALTERNATIVES}
+    )
+    top = [{each.token_id: each.logprob for each in token.top} for token in answer.logprobs]
+    return LogprobSample(prompt, answer.token_ids, top), answer.served.pool if answer.served else ""
+
+
+def _base_and_precision(base: Base, folder: Path | None, pools: list[PoolLimits]) -> str:
+    commit = f" at commit {base.commit}" if base.commit else ""
+    source = f", as read from {folder}," if folder else ""
+    precisions = {
+        f"{p.dtype}, quantized to {p.quantization}" if p.quantization else p.dtype for p in pools
+    }
+    return (
+        f"It was compared on {base.id}{commit}{source} in float32. "
+        f"The fleet ran it in {' and '.join(sorted(precisions))}."
+    )

@@ -1,0 +1,1 @@
+"""Who may call what: authentication, model resolution, rate limits and usage metering."""

@@ -1,1 +1,0 @@
-"""Pushing, pulling, releasing and warming adapters."""

@@ -1,0 +1,1 @@
+"""The gRPC server and its services. Only this part of the server uses protobuf."""

@@ -1,0 +1,228 @@
+"""The HTTP application and its server, which belong to no API dialect."""
+
+import asyncio
+import select
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lorafleet.errors import LorafleetError
+from lorafleet_cluster.config import FleetConfig
+from lorafleet_cluster.gateway.access.auth import Authenticator
+from lorafleet_cluster.gateway.access.resolver import ModelResolver
+from lorafleet_cluster.gateway.api.drain import (
+    CLEAN_UP_S,
+    LINGER_S,
+    InFlightRequests,
+    Readiness,
+    drain_port,
+    stopping_error,
+)
+from lorafleet_cluster.gateway.api.errors import error_response, no_route_response
+from lorafleet_cluster.gateway.errors import sanitize_errors
+from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, Json, new_request_id
+from lorafleet_store.database import iter_pages
+from lorafleet_store.records import Version
+from lorafleet_store.tenants.api_keys import Grant
+
+# Gives each HTTP request an id, and its response an `x-request-id` header.
+
+
+@dataclass(frozen=True)
+class RequestIdMiddleware:
+    """Never the client's own id, since replicas tell requests apart by it."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = new_request_id()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        await self.app({**scope, "request_id": request_id}, receive, send_with_id)
+
+
+# The HTTP routes.
+
+
+class OpenAiApi:
+    def __init__(
+        self,
+        auth: Authenticator,
+        resolver: ModelResolver,
+        other_routes: Sequence[BaseRoute],
+        readiness: Readiness,
+    ) -> None:
+        self._auth = auth
+        self._resolver = resolver
+        self._readiness = readiness
+        self.app = Starlette(
+            routes=[
+                *other_routes,
+                Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._model),  # a base's id has a slash
+                Route("/healthz", self._healthz),
+                Route("/health", self._healthz),  # vLLM's name for it, which load tools try first
+                Route("/readyz", self._readyz),
+            ],
+            middleware=[Middleware(RequestIdMiddleware)],
+            exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
+        )
+        self.app.state.readiness = readiness  # for the server to fail as it stops
+
+    async def _models(self, request: Request) -> Response:
+        with sanitize_errors():
+            grant = await self._grant(request)
+            adapters = [
+                _adapter_entry(adapter.name, adapter.current)
+                async for adapter in iter_pages(partial(self._resolver.adapters, grant))
+                if adapter.current
+            ]
+        bases = [] if grant.adapter else list(map(_base_entry, self._resolver.sources))
+        return JSONResponse({"object": "list", "data": bases + adapters})
+
+    async def _model(self, request: Request) -> Response:
+        if not (name := request.path_params["name"]):
+            return await self._models(request)
+        with sanitize_errors():
+            grant = await self._grant(request)
+            grant.check_use(name)
+            version = (await self._resolver.resolve(grant.tenant, name)).version
+        return JSONResponse(_adapter_entry(name, version) if version else _base_entry(name))
+
+    async def _healthz(self, request: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def _readyz(self, request: Request) -> Response:
+        if reason := self._readiness.why_not_ready():
+            return PlainTextResponse(f"{reason}\n", status_code=503)
+        return PlainTextResponse("ready\n")
+
+    async def _grant(self, request: Request) -> Grant:
+        return await self._auth.grant(request.headers.get("authorization"), "infer")
+
+
+def _base_entry(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "lorafleet"}
+
+
+def _adapter_entry(name: str, version: Version) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(version.created.timestamp()),
+        "owned_by": version.content.tenant,
+        "parent": version.content.base,
+    }
+
+
+# The gateway's own HTTP socket.
+
+
+NEVER_REFUSED = ("/healthz", "/health", "/readyz", "/metrics")
+
+
+class EmbeddedServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, **settings: Any) -> None:
+        config = uvicorn.Config(
+            app,
+            # httptools takes headers of any size, and drops the body of a request that offers to
+            # upgrade to HTTP/2, as Java's client does.
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,  # its own would close Serve's log file, whose lines then pile up
+            log_level="warning",
+            **settings,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # this process and its signals are Ray's
+
+    def is_sending(self) -> bool:
+        """Whether a client has yet to make room for the rest of a reply."""
+        sockets, count = select.poll(), 0
+        for connection in self.server_state.connections:
+            if connection.transport.get_write_buffer_size():
+                return True
+            # Under TLS the buffer is in a transport that is hidden, so a full socket must tell.
+            if (each := connection.transport.get_extra_info("socket")) and each.fileno() >= 0:
+                sockets.register(each.fileno(), select.POLLOUT)
+                count += 1
+        return len(sockets.poll(0)) < count
+
+    def abort_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+@dataclass(frozen=True)
+class DrainMiddleware:
+    """Counts or refuses requests."""
+
+    app: ASGIApp
+    in_flight: InFlightRequests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in NEVER_REFUSED or self.in_flight.admit():
+            with suppress(asyncio.CancelledError):  # or uvicorn logs each cut as a crash
+                await self.app(scope, receive, send)
+        else:
+            response = await error_response(Request(scope), stopping_error())
+            response.headers["connection"] = "close"
+            await RequestIdMiddleware(response)(scope, receive, send)
+
+
+@asynccontextmanager
+async def serve_http(
+    fleet: FleetConfig, app: Starlette, is_shared: bool
+) -> AsyncIterator[InFlightRequests]:
+    """Every request has ended when it exits. Unless it is refusing them, it lets clients leave."""
+    address, tls = (fleet.gateway.host, fleet.http_port), fleet.tls
+    in_flight = InFlightRequests(lambda: server.is_sending())
+    server: EmbeddedServer = EmbeddedServer(
+        DrainMiddleware(app, in_flight),
+        timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
+        ssl_certfile=tls.cert_file if tls else None,
+        ssl_keyfile=tls.key_file if tls else None,
+    )
+    config = server.config
+    # Bound here, so that a port in use fails the start rather than a task in the background.
+    with socket.create_server(address, backlog=config.backlog, reuse_port=is_shared) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # uvicorn would keep a connection, and what it has yet to send, until the client read it.
+        if option := getattr(socket, "TCP_USER_TIMEOUT", None):
+            listener.setsockopt(socket.IPPROTO_TCP, option, int(1000 * CLIENT_TIMEOUT_S))
+        running = asyncio.create_task(server.serve([listener]))
+        try:
+            yield in_flight
+        finally:
+            if not in_flight.is_refusing:
+                config.encoded_headers.append((b"connection", b"close"))
+                left_s = await drain_port(fleet.http_port, fleet.gateway, app.state.readiness.fail)
+                await in_flight.wait(left_s)
+            await in_flight.fail()
+            server.should_exit = True
+            await asyncio.wait([running], timeout=LINGER_S)
+            server.abort_connections()
+            in_flight.cancel()
+            await in_flight.wait(CLEAN_UP_S)
+            server.force_exit = True
+            await running

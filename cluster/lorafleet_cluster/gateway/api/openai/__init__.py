@@ -1,0 +1,1 @@
+"""OpenAI's API: parses its request bodies, and renders its responses."""

@@ -1,1 +1,0 @@
-"""Gets each answer to a replica, and its replies back."""

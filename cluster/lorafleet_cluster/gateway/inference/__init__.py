@@ -1,0 +1,1 @@
+"""The path of a generation request, from a parsed request to events. Start at `pipeline.py`."""

@@ -1,0 +1,107 @@
+"""Thinking models: switches their reasoning, and tells it from their answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.inference.detokenizer import unmatched_length
+from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
+from lorafleet_cluster.gateway.request import Chat, Json
+from lorafleet_deployments.protocol import ReasoningTags
+
+TAGS = (ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]"))
+SWITCHES = ("enable_thinking", "thinking")  # templates' names for it
+TAIL_TOKENS = 16  # enough for a tag that is spelt a byte at a time, and the space after it
+
+
+def switches_for(effort: str, template: str) -> Json:
+    """The variables that carry a `reasoning_effort`."""
+    if not effort:
+        return {}
+    variables = _carrying(effort)
+    if effort != "none" and not (_tags_in(template) or any(name in template for name in variables)):
+        raise InvalidRequestError(
+            "This model's chat template has no reasoning. Leave out reasoning_effort.",
+            param="reasoning_effort",
+        )
+    return variables
+
+
+def is_switched_off(chat: Chat) -> bool:
+    """A switch that the request set by name goes before its effort."""
+    is_on = any(map(chat.variables.get, SWITCHES))
+    return chat.variables.get("reasoning_effort") == "none" and not is_on
+
+
+def switched_on(chat: Chat) -> Chat:
+    return replace(chat, variables=chat.variables | _carrying("high"))
+
+
+def reasoning_after(codec: ModelTokenizer, prompt: Sequence[int]) -> ReasoningTags | None:
+    """None if the model has no tags for it, or if the prompt has just closed them."""
+    if not (tags := _tags_in(codec.text.chat_template or "")):
+        return None
+    end = codec.decode(prompt[-TAIL_TOKENS:]).rstrip()
+    return None if end.endswith(tags.closing) else replace(tags, is_open=end.endswith(tags.opening))
+
+
+def empty_thought(reasoning: ReasoningTags) -> str:
+    """What must follow a prompt for thinking to be off, if its template has no switch."""
+    opening = "" if reasoning.is_open else f"{reasoning.opening}\n"
+    return f"{opening}\n{reasoning.closing}\n\n"
+
+
+async def with_its_tokens(codec: ModelTokenizer, reasoning: ReasoningTags) -> ReasoningTags:
+    found = [(await codec.token_of(tag), tag) for tag in (reasoning.opening, reasoning.closing)]
+    return replace(reasoning, tokens=tuple((i, tag) for i, tag in found if i is not None))
+
+
+class ReasoningParser:
+    """Sorts text into reasoning and the rest, as it comes. The space around the tags is dropped."""
+
+    def __init__(self, reasoning: ReasoningTags) -> None:
+        self._tags = reasoning
+        self._read = self._inside if reasoning.is_open else self._before
+        self._is_after_a_tag = reasoning.is_open
+        self._unsent = ""
+
+    def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
+        text, self._unsent = self._unsent + text, ""
+        if self._is_after_a_tag:
+            text = text.lstrip()
+            self._is_after_a_tag = not text
+        thought, answer = self._read(text)
+        if is_last and self._read == self._inside:
+            return thought + self._unsent.rstrip(), ""
+        return thought, answer + self._unsent if is_last else answer
+
+    def _before(self, text: str) -> tuple[str, str]:
+        start, opening = text.lstrip(), self._tags.opening
+        if start.startswith(opening):
+            self._read, self._is_after_a_tag = self._inside, True
+            return self.add(start.removeprefix(opening))
+        if opening.startswith(start):
+            self._unsent = text
+            return "", ""
+        self._read = self._after
+        return "", text
+
+    def _inside(self, text: str) -> tuple[str, str]:
+        thought, closing, answer = text.partition(self._tags.closing)
+        if closing:
+            self._read, self._is_after_a_tag = self._after, True
+            return thought.rstrip(), self.add(answer)[1]
+        safe = len(text[: unmatched_length(text, self._tags.closing)].rstrip())
+        self._unsent = text[safe:]
+        return text[:safe], ""
+
+    def _after(self, text: str) -> tuple[str, str]:
+        return "", text
+
+
+def _carrying(effort: str) -> Json:
+    return dict.fromkeys(SWITCHES, effort != "none") | {"reasoning_effort": effort}
+
+
+def _tags_in(template: str) -> ReasoningTags | None:
+    return next((t for t in TAGS if t.opening in template or t.closing in template), None)

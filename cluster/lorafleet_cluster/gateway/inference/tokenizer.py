@@ -1,0 +1,308 @@
+"""A token's own bytes, which its decoded text can lose."""
+
+import asyncio
+import math
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any
+
+from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from lorafleet.errors import ContextLengthError, InvalidRequestError
+from lorafleet_cluster.gateway.access.cache import AsyncTTLCache
+from lorafleet_cluster.gateway.inference.sandbox_pool import SandboxPool
+from lorafleet_cluster.gateway.request import Chat, Prompt
+from lorafleet_cluster.gateway.time_slicing import TimeSlicer
+from lorafleet_deployments.fairness.policy import Share
+from lorafleet_deployments.text.sandbox import Sandbox, SandboxError, SandboxLimits
+from lorafleet_deployments.text.tokenizer import DecodeTable
+from lorafleet_store.blobs.store import BASES, BlobStore, tenant_area
+from lorafleet_store.records import Base, TextFormat
+
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary writes visible bytes as themselves, and the others from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
+
+
+def token_bytes(piece: str, text: str) -> bytes:
+    """`piece` is the token in its vocabulary, and `text` is what it decodes to alone."""
+    if text != piece and (fallback := FALLBACK.fullmatch(piece)):
+        return bytes.fromhex(fallback[1])
+    if UNFINISHED in text and all(character in BYTES for character in piece):
+        return bytes(BYTES[character] for character in piece)
+    if piece.replace(SPACE_MARK, " ") == f" {text}":  # the decoder took it for a text's first
+        return f" {text}".encode()
+    return text.encode()
+
+
+# A model's template and tokenizer: prompts to token ids, and what each id stands for.
+
+
+KEPT_TOKENIZERS = 32  # of the bases, and as many again of tenants, who so cannot evict a base's
+
+
+@dataclass(frozen=True)
+class ModelTokenizer:
+    """Runs its template and tokenizer in this process, so they must be a base's."""
+
+    tokenizer: Tokenizer
+    text: TextFormat
+    processors: TimeSlicer
+    share: Share  # of the tenant that it works for, in one request
+    _spelt: dict[int, bytes] = field(default_factory=dict, init=False, compare=False)
+
+    async def encode(self, prompt: Prompt, is_long: bool = False) -> list[int]:
+        return prompt if isinstance(prompt, list) else await self._encode(prompt, is_long)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens too."""
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in special_ids(self.tokenizer)
+
+    def is_the_bases(self, token_id: int) -> bool:
+        return self._piece(token_id) == self.tokenizer.id_to_token(token_id)
+
+    async def token_of(self, text: str) -> int | None:
+        """None unless it is one token."""
+        token_id: int | None = self.tokenizer.token_to_id(text)
+        return token_id
+
+    def spell(self, token_id: int) -> bytes:
+        """A token may be only part of a character."""
+        if token_id not in self._spelt:
+            self._spelt[token_id] = token_bytes(self._piece(token_id), self.decode([token_id]))
+        return self._spelt[token_id]
+
+    async def render(self, chat: Chat) -> str:
+        return await self.processors.call(self.share, partial(self._render, chat))
+
+    async def spells_as_its_base(self) -> bool:
+        return True
+
+    async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
+        """A short prompt takes less time than the way to a thread and back."""
+
+        def encode() -> list[int]:
+            if isinstance(prompt, str):
+                return self._tokenize(prompt, add_special_tokens=True)
+            # A template writes its own special tokens.
+            return self._tokenize(self._render(prompt), add_special_tokens=False)
+
+        run = self.processors.in_a_thread if is_long else self.processors.call
+        return await run(self.share, encode)
+
+    def _piece(self, token_id: int) -> str:
+        return self.tokenizer.id_to_token(token_id) or ""
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call lets go of the GIL.
+        (encoding,) = self.tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)
+
+    def _template_for(self, chat: Chat) -> str:
+        if not chat.messages:
+            raise InvalidRequestError("The chat has no messages. Send one.", param="messages")
+        if self.text.chat_template is None:
+            raise InvalidRequestError("This model has no chat template. Send a text prompt.")
+        return self.text.chat_template
+
+    def _variables_for(self, chat: Chat) -> dict[str, Any]:
+        return self.text.special_tokens | chat.variables
+
+    def _render(self, chat: Chat) -> str:
+        template, variables = self._template_for(chat), self._variables_for(chat)
+        tools: Any = chat.tools
+        try:
+            rendered = render_jinja_template(
+                [chat.messages],
+                tools=tools,
+                chat_template=template,
+                add_generation_prompt=True,
+                **variables,
+            )
+        except Exception as error:  # an odd tool can make it raise anything
+            message = f"The model's chat template refused: {error}"
+            raise InvalidRequestError(message, param="messages") from None
+        return str(rendered[0][0]) + chat.prefill
+
+
+@lru_cache(KEPT_TOKENIZERS)
+def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    return frozenset(i for i, each in tokenizer.get_added_tokens_decoder().items() if each.special)
+
+
+# Gives each model its codec, and keeps what a tenant wrote out of the gateway's process.
+
+
+@dataclass(frozen=True)
+class _Blob:
+    """Tenants who pushed the same tokenizer share it, whichever of them it was fetched for."""
+
+    digest: str
+    share: Share = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _OwnTokenizer:
+    file: IO[bytes]  # for sandboxes to load; deleted once no cache or request holds this
+    decode_table: DecodeTable
+    agrees_with: dict[Tokenizer, bool] = field(default_factory=dict)  # by a base's tokenizer
+
+
+class TokenizerCache:
+    def __init__(
+        self, blobs: BlobStore, processors: TimeSlicer, sandboxes: SandboxPool | None = None
+    ) -> None:
+        self._blobs = blobs
+        self._processors = processors
+        self._sandboxes = sandboxes or SandboxPool(SandboxLimits())
+        self._of_bases = AsyncTTLCache(self._fetch_base, KEPT_TOKENIZERS, ttl_s=math.inf)
+        self._of_tenants = AsyncTTLCache(self._fetch_own, KEPT_TOKENIZERS, ttl_s=math.inf)
+
+    async def get(
+        self, share: Share, base: Base, own: TextFormat | None, is_sandboxed: bool = False
+    ) -> ModelTokenizer:
+        tokenizer, own = await self._of_bases.get(base.text.tokenizer), own or base.text
+        if not is_sandboxed and _encodes_as(own, base.text):
+            return ModelTokenizer(tokenizer, base.text, self._processors, share)
+        is_own = own.tokenizer != base.text.tokenizer
+        own_tokenizer = await self._of_tenants.get(_Blob(own.tokenizer, share)) if is_own else None
+        return _SandboxedTokenizer(
+            tokenizer,
+            own,
+            self._processors,
+            share,
+            own_tokenizer,
+            self._sandboxes,
+            base.context_length,
+        )
+
+    async def close(self) -> None:
+        await self._sandboxes.close()
+        self._of_tenants.clear()
+
+    async def _fetch_base(self, digest: str) -> Tokenizer:
+        with tempfile.NamedTemporaryFile() as file:
+            await self._blobs.fetch(BASES, digest, Path(file.name))
+            return await asyncio.to_thread(Tokenizer.from_file, file.name)
+
+    async def _fetch_own(self, blob: _Blob) -> _OwnTokenizer:
+        # Sandboxes know a tokenizer by its path, which the digest keeps from meaning another.
+        file = tempfile.NamedTemporaryFile(prefix=f"lorafleet-{blob.digest}-")  # noqa: SIM115
+        path = Path(file.name)
+        try:
+            await self._blobs.fetch(tenant_area(blob.share.tenant), blob.digest, path)
+            with _blaming("tokenizer"):
+                decode_table = await self._sandboxes.run(
+                    blob.share, lambda box: box.decode_table(path)
+                )
+        except BaseException:
+            file.close()
+            raise
+        return _OwnTokenizer(file, decode_table)
+
+
+@dataclass(frozen=True)
+class _SandboxedTokenizer(ModelTokenizer):
+    own: _OwnTokenizer | None  # None: only the template is the tenant's
+    sandboxes: SandboxPool
+    context_length: int
+
+    async def render(self, chat: Chat) -> str:
+        return await self.sandboxes.run(self.share, lambda box: self._render_in(box, chat))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        if self.own is None:
+            return super().decode(token_ids)
+        return self.own.decode_table.decode(token_ids, skip_special_tokens=False)
+
+    def is_special(self, token_id: int) -> bool:
+        return (
+            self.own.decode_table.is_special(token_id) if self.own else super().is_special(token_id)
+        )
+
+    async def token_of(self, text: str) -> int | None:
+        if self.own is None:
+            return await super().token_of(text)
+        file = Path(self.own.file.name)
+        with _blaming("tokenizer"):
+            ids = await self.sandboxes.run(self.share, lambda box: box.encode(file, text, False))
+        return ids[0] if len(ids) == 1 else None
+
+    async def spells_as_its_base(self) -> bool:
+        """Whether the base's ordinary tokens mean the same here. It may have added others."""
+        if (own := self.own) is None:
+            return True
+        if self.tokenizer not in own.agrees_with:
+            compare = partial(_agree, own.decode_table, self.tokenizer)
+            own.agrees_with[self.tokenizer] = await self.processors.in_a_thread(self.share, compare)
+        return own.agrees_with[self.tokenizer]
+
+    async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
+        if self.own is None and isinstance(prompt, str):
+            return await super()._encode(prompt, is_long)
+        return await self.sandboxes.run(self.share, lambda box: self._encode_in(box, prompt))
+
+    def _piece(self, token_id: int) -> str:
+        return self.own.decode_table.piece(token_id) if self.own else super()._piece(token_id)
+
+    def _render_in(self, sandbox: Sandbox, chat: Chat) -> str:
+        template, variables = self._template_for(chat), self._variables_for(chat)
+        with _blaming("chat template"):
+            return sandbox.render(template, variables, chat.messages, chat.tools) + chat.prefill
+
+    def _encode_in(self, sandbox: Sandbox, prompt: str | Chat) -> list[int]:
+        is_text = isinstance(prompt, str)
+        if isinstance(prompt, Chat):
+            prompt = self._render_in(sandbox, prompt)
+        if self.own is None:
+            return self._tokenize(prompt, add_special_tokens=False)
+        with _blaming("tokenizer"):
+            ids = sandbox.encode(Path(self.own.file.name), prompt, add_special_tokens=is_text)
+        if len(ids) > self.context_length:  # before they become millions of Python's integers
+            raise ContextLengthError(
+                f"The prompt's {len(ids)} tokens exceed the context of {self.context_length} "
+                "tokens. Shorten the prompt."
+            )
+        return ids.tolist()
+
+
+def _agree(own: DecodeTable, base: Tokenizer) -> bool:
+    special = special_ids(base)
+    ids = [i for i in range(base.get_vocab_size()) if i not in special]
+    return bool(own.decode(ids, skip_special_tokens=True) == base.decode_batch([ids])[0])
+
+
+def _encodes_as(own: TextFormat, base: TextFormat) -> bool:
+    """Then only its stop tokens and its defaults are its own."""
+    template = base.chat_template or ""
+    names = [name for name in own.special_tokens | base.special_tokens if name in template]
+    return (own.tokenizer, own.chat_template) == (base.tokenizer, base.chat_template) and all(
+        own.special_tokens.get(name) == base.special_tokens.get(name) for name in names
+    )
+
+
+@contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except SandboxError as error:
+        raise InvalidRequestError(
+            f"The adapter's {part} {error}. Change the prompt, or push the adapter again with "
+            f"another {part}."
+        ) from None

@@ -1,1 +1,0 @@
-"""What a request may spend, and what it is billed."""

@@ -1,0 +1,1 @@
+"""Sends each answer to a replica, and streams its tokens back."""

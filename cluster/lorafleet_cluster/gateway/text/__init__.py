@@ -1,1 +1,0 @@
-"""Prompts to token ids, and an engine's tokens to answers."""

@@ -1,0 +1,123 @@
+"""How tenants share the gateway's event loop, and the threads that tokenize.
+
+Python's own work stays on the loop, in slices. In a thread it would hold the GIL for longer.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from lorafleet_deployments.fairness.policy import Share
+from lorafleet_deployments.fairness.semaphore import FairSemaphore
+
+T = TypeVar("T")
+
+SLICE_S = 0.001
+THREADS, THREADS_FOR_A_TENANT = 4, 2
+LONG_BODY = 16 << 10  # bytes
+
+
+@dataclass
+class _Job:
+    steps: Iterator[Any]
+    made: list[Any] = field(default_factory=list)
+
+
+class TimeSlicer:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._slices = FairSemaphore(1, 1, clock)
+        self._bodies = FairSemaphore(1, 1, clock)
+        self._thread_turns = FairSemaphore(THREADS, THREADS_FOR_A_TENANT, clock)
+        self._threads = ThreadPoolExecutor(THREADS, "tokenizing")
+        self._spent_s: dict[str, float] = {}  # by tenant, in this round of the loop
+        self._queues: dict[str, deque[tuple[_Job, asyncio.Future[None]]]] = {}
+        self._working: set[asyncio.Task[None]] = set()
+
+    async def in_slices(self, share: Share, steps: Iterable[T]) -> list[T]:
+        """A tenant with nothing queued has a slice of each round at once. More waits its turn."""
+        job, queue = _Job(iter(steps)), self._queues.get(share.tenant)
+        if queue is None:
+            if self._advance(job, share.tenant):
+                return job.made
+            queue = self._queues[share.tenant] = deque()
+            self._working.add(task := asyncio.create_task(self._work_off(share)))
+            task.add_done_callback(self._working.discard)
+        queue.append((job, done := asyncio.Future[None]()))
+        await done
+        return job.made
+
+    async def call(self, share: Share, step: Callable[[], T]) -> T:
+        if share.tenant in self._queues or not self._has_time(share.tenant):
+            return (await self.in_slices(share, (step() for _ in range(1))))[0]
+        began = self._clock()
+        try:
+            return step()
+        finally:
+            self._spend(share.tenant, began)
+
+    async def parse(self, share: Share, size: int, parse: Callable[[], T]) -> T:
+        """A body cannot be cut, so after a long one the loop is left to others for as long."""
+        if size <= LONG_BODY:
+            return await self.call(share, parse)
+        async with self._bodies.acquire(share):
+            began = self._clock()
+            try:
+                return parse()
+            finally:
+                took_s = self._clock() - began
+                await asyncio.sleep(took_s if took_s > SLICE_S else 0)
+
+    async def in_a_thread(self, share: Share, work: Callable[[], T]) -> T:
+        return await self._thread_turns.run(share, work, self._threads)
+
+    async def _work_off(self, share: Share) -> None:
+        """One task for all a tenant's jobs, since a turn for each would cost more than most do."""
+        queue = self._queues[share.tenant]
+        try:
+            while queue:
+                async with self._slices.acquire(share):
+                    await asyncio.sleep(0)  # everything else goes first
+                    self._spent_s.pop(share.tenant, None)
+                    while queue and self._has_time(share.tenant):
+                        self._serve_the_first(queue, share.tenant)
+        finally:
+            del self._queues[share.tenant]
+
+    def _serve_the_first(
+        self, queue: deque[tuple[_Job, asyncio.Future[None]]], tenant: str
+    ) -> None:
+        job, done = queue.popleft()
+        if done.cancelled():
+            return
+        try:
+            if self._advance(job, tenant):
+                done.set_result(None)
+            else:
+                queue.append((job, done))
+        except Exception as error:
+            done.set_exception(error)
+
+    def _advance(self, job: _Job, tenant: str) -> bool:
+        """For what is left of the tenant's slice. Returns whether the job has ended."""
+        while self._has_time(tenant):
+            began = self._clock()
+            try:
+                job.made.append(next(job.steps))
+            except StopIteration:
+                return True
+            finally:
+                self._spend(tenant, began)
+        return False
+
+    def _has_time(self, tenant: str) -> bool:
+        return self._spent_s.get(tenant, 0) < SLICE_S
+
+    def _spend(self, tenant: str, began: float) -> None:
+        if not self._spent_s:
+            asyncio.get_running_loop().call_soon(self._spent_s.clear)
+        self._spent_s[tenant] = self._spent_s.get(tenant, 0) + self._clock() - began

@@ -1,0 +1,1 @@
+"""The fleet as a Ray Serve application: checking, building, deploying and autoscaling it."""

@@ -1,0 +1,72 @@
+"""The scaler as a Ray Serve policy. It runs in Serve's controller, so it must never block."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
+
+from lorafleet_cluster.scheduling.autoscaler import Autoscaler
+from lorafleet_deployments.config import Scaled
+from lorafleet_deployments.replica.reporting import Demand
+
+SAMPLE_PERIOD_S = 1.0
+CALM_STARTUPS = 5  # by default a replica idles for this many start-ups before it goes
+
+
+class ScalingPolicy:
+    def __init__(self, startup_s: float, scale_down_after_s: float, build_id: str = "") -> None:
+        """A build makes Serve drop every policy, and take up again only those that differ.
+
+        So `build_id` is here to differ. Without it, an unchanged pool would never scale again.
+        """
+        self._new_scaler = partial(Autoscaler, startup_s, scale_down_after_s)
+        self._scaler = self._new_scaler()
+        self._next_decision = 0.0
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        now, target = context.current_time or 0.0, context.target_num_replicas
+        if not context.current_num_replicas:  # Serve itself wakes a pool that is called
+            self._scaler = self._new_scaler()  # or the calm before its sleep would still count
+        elif now >= self._next_decision:
+            self._next_decision = now + SAMPLE_PERIOD_S
+            target = self._decide(now, context)
+        return target, {}
+
+    def _decide(self, now: float, context: AutoscalingContext) -> int:
+        def latest(metric: str) -> list[float]:
+            by_replica = (context.raw_metrics or {}).get(metric, {})
+            return [series[-1].value for series in by_replica.values() if series]
+
+        running, target = context.current_num_replicas, context.target_num_replicas
+        demand = Demand(sum(latest("busy")), sum(latest("backlog_s")))
+        cordoned = round(sum(latest("cordoned")))  # Serve counts them, but they take nothing
+        needed = self._scaler.decide(now, demand, running - cordoned, target - cordoned)
+        wanted = cordoned + max(needed, context.capacity_adjusted_min_replicas)
+        # Serve chooses which replica stops, and would spare a cordoned one.
+        may_shrink = not cordoned and len(latest("busy")) >= running
+        return wanted if may_shrink else max(wanted, target)
+
+
+def scaling_options(size: Scaled, keeps_size: bool, build_id: str = "") -> dict[str, Any]:
+    """For `serve.deployment`. One that scales starts again at `replicas`, unless `keeps_size`."""
+    if size.min_replicas == size.max_replicas:
+        return {"num_replicas": size.replicas}
+    arguments = {
+        "startup_s": size.startup_s,
+        "scale_down_after_s": size.scale_down_after_s or CALM_STARTUPS * size.startup_s,
+        "build_id": build_id,
+    }
+    # Serve means to replace metrics_interval_s, with variables that are the whole cluster's.
+    with warnings.catch_warnings(action="ignore"):
+        config = AutoscalingConfig(
+            min_replicas=size.min_replicas,
+            initial_replicas=None if keeps_size else size.replicas,
+            max_replicas=size.max_replicas,
+            policy=AutoscalingPolicy(policy_function=ScalingPolicy, policy_kwargs=arguments),
+            metrics_interval_s=SAMPLE_PERIOD_S,
+            look_back_period_s=5 * SAMPLE_PERIOD_S,  # Serve samples five times in this
+            upscale_delay_s=0,  # the scaler has delays of its own
+            downscale_delay_s=0,
+        )
+    return {"autoscaling_config": config}

@@ -1,1 +1,0 @@
-"""The product's own scheduling code, run against modelled replicas on a virtual clock."""

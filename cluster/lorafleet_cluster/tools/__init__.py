@@ -1,1 +1,0 @@
-"""Commands that examine an adapter on the caller's own machine."""

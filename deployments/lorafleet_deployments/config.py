@@ -1,0 +1,253 @@
+"""The configuration that deployments receive: their base model, their pool and the fleet's storage."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+
+from lorafleet.errors import ConfigurationError
+from lorafleet.types import Acceptable
+from lorafleet_deployments.engines.registry import ENGINES, describe_quantization
+from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.protocol import EngineSettings, SamplingParams
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.fleet.capabilities import Capabilities
+from lorafleet_store.names import NAME, FullName
+from lorafleet_store.records import Base, SamplingDefaults, TokenizerChoice
+
+# The kinds of value that settings take.
+
+
+def _whole_size(value: Any) -> Any:
+    """Pydantic reads as much as it can, so it would take 1,500MB for one byte."""
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?)?b?", value, re.IGNORECASE):
+        raise ValueError(f"write a size as 1500MB or 1.5GiB, not {value!r}")
+    return value + "B" if value[-1] in "kKmMgGtTi" else value  # Kubernetes writes 200Gi
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError("put it in quotes, or YAML takes it for a number")
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(gt=0)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+
+
+# What the deployments are told: their base, their pool, and where the fleet's data is.
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+
+class Scaled(Settings):
+    """A deployment's size. With neither bound it never changes."""
+
+    replicas: PositiveInt = 1  # at the start
+    min_replicas: NonNegativeInt
+    max_replicas: PositiveInt
+    startup_s: Seconds  # about how long a new replica takes
+    scale_down_after_s: Seconds | None = None
+    drain_s: PositiveInt = 600  # for a stopping replica's requests to end
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_the_bounds(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = str(fields.get("replicas", fields.get("min_replicas")))
+        start = max(int(given), 1) if given.isdecimal() else 1  # a mistake is named once
+        return dict.fromkeys(("replicas", "min_replicas", "max_replicas"), start) | fields
+
+    @model_validator(mode="after")
+    def _check_the_bounds(self) -> Self:
+        if not self.min_replicas <= self.replicas <= self.max_replicas:
+            raise ValueError(
+                f"replicas is {self.replicas}, and must lie between min_replicas "
+                f"({self.min_replicas}) and max_replicas ({self.max_replicas})"
+            )
+        return self
+
+
+class Pool(Scaled):
+    """One base on one kind of hardware with one engine."""
+
+    name: Text = Field(pattern=f"^{NAME}$")
+    hardware: str
+    engine: str
+    dtype: str
+    slots: PositiveInt | None = None  # None: the engine chooses
+    max_rank: PositiveInt
+    max_requests: PositiveInt  # in one replica's engine at once
+    stall_s: Seconds = 60  # with work and no progress for this long, a replica has hung
+    start_first: bool = False  # at a deploy, a replica's successor starts before it stops
+    tensor_parallel: PositiveInt = 1
+    context_length: PositiveInt | None = None  # None: the model's
+    cpus: PositiveInt | None = None  # for each replica
+    kv_cache: Size | None = None  # None: the engine chooses
+    host_cache: Size = ByteSize(2 << 30)
+    disk_cache: Size = ByteSize(16 << 30)
+    adapters: tuple[str, ...] | None = None  # a fixed set. None: any, loaded on demand
+    node_labels: dict[str, Text] = {}
+    env: dict[str, Text] = {}
+    engine_options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_hardwares_defaults(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        name = fields.get("hardware", "cpu")
+        _require("hardware", name, tuple(HARDWARE))
+        hardware = HARDWARE[name]
+        defaults = {
+            "hardware": name,
+            "engine": hardware.engines[0],
+            "dtype": hardware.dtypes[0],
+            "max_rank": hardware.max_rank,
+            "max_requests": hardware.max_requests,
+            "startup_s": hardware.startup_s,
+        }
+        if isinstance(fixed_set := fields.get("adapters"), list | tuple):
+            defaults["slots"] = max(len(fixed_set), 1)
+        return defaults | fields
+
+    @model_validator(mode="after")
+    def _check_against_the_engine(self) -> Self:
+        _require(f"engine on {self.hardware}", self.engine, HARDWARE[self.hardware].engines)
+        try:  # now, since Serve stops a pool's old replicas before it starts new ones
+            ENGINES[self.engine].check(self.engine_settings(Path(), context_length=1))
+        except ConfigurationError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+        if len(self.capabilities.fixed_set or ()) > (self.slots or 0):
+            raise ValueError(
+                f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
+            )
+        return self
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            features=ENGINES[self.engine].features,
+            max_rank=self.max_rank,
+            max_adapter_bytes=min(self.host_bytes or self.disk_cache, self.disk_cache),
+            fixed_set=None
+            if self.adapters is None
+            else frozenset(map(FullName.parse, self.adapters)),
+        )
+
+    @property
+    def rank_class(self) -> int:
+        """The smaller is preferred. A fixed set holds its adapters already, so it comes first."""
+        return self.max_rank if self.adapters is None else 0
+
+    @property
+    def host_bytes(self) -> int | None:
+        return self.host_cache if ENGINES[self.engine].has_host_tier else None
+
+    @property
+    def num_cpus(self) -> int:
+        return self.cpus or HARDWARE[self.hardware].cpus * self.tensor_parallel
+
+    def engine_settings(self, model: Path, context_length: int) -> EngineSettings:
+        return EngineSettings(
+            model=model,
+            device=self.hardware,
+            dtype=self.dtype,
+            slots=self.slots,
+            max_rank=self.max_rank,
+            context_length=context_length,
+            threads=self.num_cpus,
+            max_requests=self.max_requests,
+            tensor_parallel=self.tensor_parallel,
+            kv_cache_bytes=self.kv_cache and int(self.kv_cache),
+            adapter_bytes=self.host_bytes or 0,
+            options=self.engine_options,
+        )
+
+    def context_for(self, base: Base) -> int:
+        return min(self.context_length or base.context_length, base.context_length)
+
+    def why_not_sample(self, sampling: SamplingParams) -> str | None:
+        return ENGINES[self.engine].why_not_sample(sampling, self.hardware)
+
+    def quantization_for(self, base: Base) -> str:
+        return describe_quantization(self.engine_options, base.quantization)
+
+
+class BaseSource(Settings):
+    """A base model, and the pools that run it."""
+
+    model: str = Field(min_length=1)  # a hub id, or a folder
+    id: Text = Field(min_length=1)  # what requests call it
+    revision: Text | None = None  # None: the pinned commit, or at first the newest
+    token_env: str | None = None  # the variable that holds a gated model's token
+    known_as: tuple[Text, ...] = ()  # hub names under which trainers load these weights
+    accept: tuple[Acceptable, ...] = ()  # for every push, as `--accept` does for one
+    tokenizer: TokenizerChoice = "transformers"
+    sampling: SamplingDefaults = SamplingDefaults()  # over its generation_config.json
+    pools: tuple[Pool, ...] = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_things_after_the_model(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(model := fields.get("model"), str):
+            return fields
+        folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
+        if model and folder.is_dir():
+            model = str(folder := folder.resolve())
+        fields = {"id": folder.name if folder.is_absolute() else model, "pools": [{}]} | fields
+        if isinstance(pools := fields["pools"], list):
+            stem = "-".join(re.findall(r"[A-Za-z0-9.]+", str(fields["id"])))[-60:].lstrip("-.")
+            names = [stem, *(f"{stem}-{number + 1}" for number in range(1, len(pools)))]
+            fields["pools"] = [
+                {"name": name} | pool if isinstance(pool, dict) else pool
+                for name, pool in zip(names, pools, strict=False)
+            ]
+        return fields | {"model": model}
+
+    @property
+    def capabilities(self) -> dict[str, Capabilities]:
+        return {pool.name: pool.capabilities for pool in self.pools}
+
+    def read_token(self) -> str | None:
+        if self.token_env and not os.environ.get(self.token_env):
+            raise ConfigurationError(
+                f"The base {self.id} takes its hub token from {self.token_env}, which is not set."
+            )
+        return os.environ[self.token_env].strip() if self.token_env else None
+
+
+@dataclass(frozen=True)
+class Storage:
+    redis_url: str = field(repr=False)  # may hold a password
+    blob_store: str
+    blob_options: dict[str, str] = field(repr=False)
+    cache_dir: Path  # on each replica's own node
+
+    def open_blobs(self) -> BlobStore:
+        return BlobStore(self.blob_store, self.blob_options)
+
+
+def _require(setting: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"the {setting} must be {' or '.join(choices)}, not {value!r}")

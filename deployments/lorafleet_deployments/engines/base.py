@@ -1,0 +1,112 @@
+"""What every engine shares: a request's output queue, and the stall watchdog."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+
+from lorafleet.errors import LorafleetError, UnavailableError
+from lorafleet_deployments.protocol import (
+    Engine,
+    EngineOutput,
+    EngineRequest,
+    FinishReason,
+    Prepared,
+    Token,
+)
+
+# Where a request's tokens wait for their reader.
+
+
+class OutputQueue:
+    """Used from the event loop alone."""
+
+    def __init__(self) -> None:
+        self._tokens: list[Token] = []
+        self._prompt: tuple[Token, ...] = ()
+        self._finish_reason: FinishReason | None = None
+        self._error: LorafleetError | None = None
+        self._ready = asyncio.Event()
+
+    def put(self, outcome: EngineOutput | LorafleetError) -> None:
+        if self._finish_reason or self._error:
+            return
+        if isinstance(outcome, EngineOutput):
+            self._tokens += outcome.tokens
+            self._prompt += outcome.prompt
+            self._finish_reason = outcome.finish_reason
+        else:
+            self._error = outcome
+        self._ready.set()
+
+    async def take(self) -> EngineOutput:
+        """Wait for tokens, and return all there are. An error comes after the last of them."""
+        while not self._tokens:
+            if self._error:
+                raise self._error
+            self._ready.clear()
+            await self._ready.wait()
+        tokens, self._tokens = self._tokens, []
+        prompt, self._prompt = self._prompt, ()
+        return EngineOutput(tuple(tokens), self._finish_reason, prompt)
+
+
+# Judges an engine's health by its progress, since one that has hung may still say it is well.
+
+
+class WatchdogEngine(Engine[Prepared]):
+    def __init__(self, engine: Engine[Prepared], stall_s: float) -> None:
+        self.limits = engine.limits
+        self._engine = engine
+        self._stall_s = stall_s
+        self._num_waiting = 0  # for a token, a load or an unload
+        self._last_progress = time.monotonic()
+        self._num_steps = 0
+        self._has_stalled = False  # for good, or its requests' leaving would cure it
+
+    async def prepare(self, digest: str, file: Path) -> Prepared:
+        return await self._engine.prepare(digest, file)
+
+    async def load(self, digest: str, prepared: Prepared) -> None:
+        with self._waiting():
+            await self._engine.load(digest, prepared)
+
+    async def unload(self, digest: str) -> None:
+        with self._waiting():
+            await self._engine.unload(digest)
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        await self.check_health()
+        with self._waiting():
+            async with aclosing(self._engine.generate(request)) as outputs:
+                async for output in outputs:
+                    self._last_progress = time.monotonic()
+                    yield output
+
+    def counters(self) -> dict[str, int]:
+        return self._engine.counters()
+
+    async def check_health(self) -> None:
+        await self._engine.check_health()
+        # A long prompt takes many steps before its first token.
+        if (num_steps := self._engine.counters().get("steps", 0)) != self._num_steps:
+            self._num_steps, self._last_progress = num_steps, time.monotonic()
+        if self._num_waiting and time.monotonic() - self._last_progress > self._stall_s:
+            self._has_stalled = True
+        if self._has_stalled:
+            raise UnavailableError(f"The engine made no progress for {self._stall_s:g} s.")
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if not self._num_waiting:
+            self._last_progress = time.monotonic()
+        self._num_waiting += 1
+        try:
+            yield
+            self._last_progress = time.monotonic()
+        finally:
+            self._num_waiting -= 1

@@ -1,1 +1,0 @@
-"""Runs a model's step from a recording, since Python would take longer than a small step's work."""

@@ -1,0 +1,72 @@
+"""What is known of each engine without importing it, so that only replicas load torch."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin import support
+from lorafleet_deployments.engines.vllm import arguments, translation
+from lorafleet_deployments.protocol import Engine, EngineSettings, SamplingParams
+from lorafleet_store.records import Content, Feature
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    implementation: str
+    check: Callable[[EngineSettings], None]  # refuses what it can, before anything starts
+    check_base: Callable[[Any], None] | None  # of a model's config. None: only starting it tells
+    why_not_sample: Callable[[SamplingParams, str], str | None]  # on that kind of hardware
+    features: frozenset[Feature]
+    max_rank: int | None
+    has_host_tier: bool  # else what `prepare` makes is on disk
+
+    def start(self, settings: EngineSettings) -> Engine[Any]:
+        """Blocks until the engine can serve."""
+        engine: Engine[Any] = pkgutil.resolve_name(self.implementation)(settings)
+        return engine
+
+    def why_not(self, content: Content, base_config: Any) -> str | None:
+        """Why no pool with this engine could serve an adapter exactly, however it were set up."""
+        if missing := content.features - self.features:
+            return f"It does not apply {', '.join(sorted(missing))}."
+        if content.rank > (self.max_rank or content.rank):
+            return f"Its largest rank is {self.max_rank}."
+        try:
+            if self.check_base:
+                self.check_base(base_config)
+        except ConfigurationError as error:
+            return str(error)
+        return None
+
+
+ENGINES = {
+    "builtin": EngineSpec(
+        "lorafleet_deployments.engines.builtin.engine:BuiltinEngine",
+        check=support.check_settings,
+        check_base=partial(support.check_architecture, context_length=1),
+        why_not_sample=lambda sampling, device: None,
+        features=frozenset(Feature),
+        max_rank=None,
+        has_host_tier=True,
+    ),
+    "vllm": EngineSpec(
+        "lorafleet_deployments.engines.vllm.engine:VllmEngine",
+        check=arguments.check_settings,
+        check_base=None,
+        why_not_sample=translation.why_not_sample,
+        features=frozenset(),
+        max_rank=arguments.RANKS[-1],
+        has_host_tier=False,
+    ),
+}
+
+
+def describe_quantization(options: dict[str, Any], of_checkpoint: str | None) -> str:
+    """How an engine with these options departs from full precision. Empty if it does not."""
+    weights = options.get("quantization") or of_checkpoint
+    cache = options.get("kv_cache_dtype", "auto")
+    parts = [weights, None if cache in ("auto", "bfloat16", "float16") else f"{cache} KV cache"]
+    return ", ".join(str(part) for part in parts if part)

@@ -1,0 +1,1 @@
+"""Weighted fair sharing of scarce resources between tenants."""

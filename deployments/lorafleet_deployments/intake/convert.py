@@ -1,0 +1,116 @@
+"""Converts a tenant's folder to the canonical form, by the reader of its format."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.intake.fold.adapter import fold_adapter
+from lorafleet_deployments.intake.metadata import base_check
+from lorafleet_deployments.intake.metadata.text_format import read_text_format
+from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter
+from lorafleet_deployments.intake.readers import mlx, peft, torchtune
+from lorafleet_deployments.intake.readers.tensor_files import (
+    FileType,
+    detect_file_type,
+    open_npz,
+    open_tensors,
+)
+from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT
+from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models.weights import BaseWeights
+from lorafleet_store.names import quoted
+from lorafleet_store.records import Base, PushOptions
+from lorafleet_store.tensors.canonical import CanonicalAdapter, CanonicalHeader, write_canonical
+
+# Chooses the reader of a weights file by its content, since names are often wrong.
+
+
+Reader = Callable[[dict[str, LazyTensor], UploadedFiles, PurePosixPath, Base], ParsedAdapter]
+
+
+def read_weights(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAdapter:
+    """Readers that need a library of their own are imported here, so that other pushes skip it."""
+    path = upload.use(weights)
+    match container := detect_file_type(path):
+        case FileType.SAFETENSORS | FileType.PICKLE:
+            tensors = open_tensors(upload, weights)
+            return _by_keys(tensors, weights)(tensors, upload, weights, base)
+        case FileType.NPZ:
+            return mlx.read(open_npz(path), upload, weights, base)
+        case FileType.GGUF:
+            from lorafleet_deployments.intake.readers import gguf
+
+            return gguf.read(upload, weights, base)
+        case FileType.TFLITE:
+            from lorafleet_deployments.intake.readers import litert
+
+            return litert.read(path, base)
+    remedy = "Unpack it and push the folder." if container == FileType.ARCHIVE else SAVE_WITH_PEFT
+    raise AdapterRefusedError(f"{quoted(str(weights))} is {container}. {remedy}")
+
+
+def _by_keys(keys: Collection[str], weights: PurePosixPath) -> Reader:
+    if any(key.endswith((".lora_a", ".lora_b")) for key in keys):
+        return mlx.read
+    if any(key.endswith((".lora_a.weight", ".lora_b.weight")) for key in keys):
+        return torchtune.read
+    # MLX saves a full fine-tune under an adapter's name, and its reader can say so.
+    if weights.match("*adapters.safetensors") and not any("lora_" in key for key in keys):
+        return mlx.read
+    return peft.read
+
+
+# From a tenant's folder to the canonical form, by the reader of its format.
+
+
+@dataclass(frozen=True)
+class ConversionTarget:
+    """Whom an adapter is read for, and against what."""
+
+    tenant: str
+    base: Base
+    tokenizer: Path  # the base's tokenizer.json
+    weights: BaseWeights
+    config: Path | None = None  # the base's config.json, which few adapters need
+    names: tuple[str, ...] = ()  # the base's source, and then the hub names that it is known by
+    options: PushOptions = field(default_factory=PushOptions)
+
+
+@dataclass(frozen=True)
+class ConversionResult:
+    adapter: CanonicalAdapter
+    format: str
+    tokenizer: bytes | None  # its own tokenizer.json, which `adapter.header.text` has the digest of
+    warnings: tuple[str, ...]
+    files: tuple[str, ...]  # those that were read, relative to the folder
+    other_base: str  # how its trainer's base differs, which the push has accepted
+
+
+def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> ConversionResult:
+    """Writes the canonical file. Raises AdapterRefusedError unless all can be applied exactly."""
+    upload, base = UploadedFiles(folder), target.base
+    weights = upload.find_weights()
+    saved = read_weights(upload, weights, base)
+    differences = [
+        *base_check.model_mismatch(saved, base, target.names, upload.warnings),
+        *base_check.config_mismatch(upload, weights.parent, base, target.config),
+        *base_check.trainer_args_mismatch(upload, weights.parent, base),
+    ]
+    text = read_text_format(upload, weights.parent, base, target.tokenizer, target.options.defaults)
+    header = CanonicalHeader(
+        tenant=target.tenant,
+        base_fingerprint=base.fingerprint,
+        text=text.format,
+        activation_tokens=saved.activation_tokens,
+    )
+    write_canonical(header, fold_adapter(saved, base, target.weights, upload.warnings), output)
+    adapter = CanonicalAdapter(output)
+    text.check_vocabulary(adapter.vocab_size(base))
+    # Last, so that the step which it offers is one that works.
+    if (other_base := ", and ".join(differences)) and "other-base" not in target.options.accept:
+        raise base_check.other_base_error(other_base, base)
+    files = tuple(sorted(map(str, upload.used)))
+    return ConversionResult(
+        adapter, saved.format, text.tokenizer, tuple(upload.warnings), files, other_base
+    )

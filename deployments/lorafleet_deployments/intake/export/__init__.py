@@ -1,0 +1,42 @@
+"""Writes a stored adapter back out, in a format that other programs load."""
+
+from pathlib import Path
+from typing import Literal
+
+from lorafleet_deployments.models.weights import BaseWeights
+from lorafleet_store.records import Base
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+
+Format = Literal["peft", "gguf", "litert"]
+
+
+def export(
+    format: Format,
+    adapter: CanonicalAdapter,
+    base: Base,
+    weights: BaseWeights,
+    tokenizer: Path,
+    folder: Path,
+) -> None:
+    """Fills the folder, or raises InvalidRequestError if the format cannot hold the adapter.
+
+    `tokenizer` is the tokenizer.json that the adapter uses. Neither that error nor
+    WeightsNeededError leaves a file behind. Each writer's library is imported only when needed.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    match format:
+        case "peft":
+            from lorafleet_deployments.intake.export import peft
+            from lorafleet_deployments.intake.export import peft as text
+
+            peft.write(adapter, base, weights, folder)
+            if adapter.header.text:
+                text.write_text_files(adapter.header.text, base.text, tokenizer, folder)
+        case "gguf":
+            from lorafleet_deployments.intake.export import gguf
+
+            gguf.write(adapter, base, folder / "adapter.gguf")
+        case "litert":
+            from lorafleet_deployments.intake.export import litert
+
+            litert.write(adapter, base, folder / "adapter.tflite")

@@ -1,0 +1,67 @@
+"""Writes a GGUF adapter for llama.cpp, in float32."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.intake.export.limits import cannot_hold, require_within
+from lorafleet_deployments.intake.readers.gguf import (
+    ARCHITECTURES,
+    Architecture,
+    parts_of,
+    tensor_names,
+)
+from lorafleet_deployments.intake.readers.layout import interleave
+from lorafleet_store.records import Base, Feature
+from lorafleet_store.tensors.canonical import CanonicalAdapter, Floats
+
+ENDS = {Feature.EMBEDDING, Feature.HEAD}
+
+
+def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
+    architecture = ARCHITECTURES.get(base.model_type)
+    if architecture is None:
+        raise InvalidRequestError(
+            f"GGUF is not written for {base.id}, because llama.cpp's row order is not known for "
+            f"its architecture, {base.model_type}. Pull the adapter as PEFT, and convert that "
+            "with llama.cpp's convert_lora_to_gguf.py."
+        )
+    require_within("GGUF", ENDS | {Feature.EXPERTS, Feature.ACTIVATION}, adapter, base)
+    if base.is_tied and adapter.features(base) & ENDS:  # llama.cpp has one tensor for both
+        raise cannot_hold("GGUF", "LoRA on an embedding or head that the base ties to the other")
+
+    with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)  # a scale of 1, at any rank
+        if tokens := adapter.header.activation_tokens:
+            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
+            writer.add_key_value(gguf.Keys.Adapter.ALORA_INVOCATION_TOKENS, list(tokens), *kinds)
+        # Two passes, so that one module is in memory at a time.
+        for name, tensor in _tensors(adapter, base, architecture):
+            writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for _, tensor in _tensors(adapter, base, architecture):
+            writer.write_tensor_data(np.ascontiguousarray(tensor))
+
+
+def _tensors(
+    adapter: CanonicalAdapter, base: Base, architecture: Architecture
+) -> Iterator[tuple[str, Floats]]:
+    names = tensor_names(architecture, base)
+    for path in adapter:
+        a, b = adapter.read(path, "a"), adapter.read(path, "b")
+        if heads := architecture.interleaved_heads(path, base):
+            b = interleave(b, heads)
+        parts = parts_of(path)
+        for part, rows in zip(parts, np.split(b, len(parts), axis=-2), strict=True):
+            if part not in names:
+                raise cannot_hold("GGUF", f"LoRA on {path}")
+            yield f"{names[part]}.lora_a", a.T if base.modules[path].kind == "embedding" else a
+            yield f"{names[part]}.lora_b", rows

@@ -1,0 +1,1 @@
+"""Checks a parsed adapter against its base, and folds it into canonical updates."""

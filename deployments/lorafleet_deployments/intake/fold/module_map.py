@@ -1,0 +1,113 @@
+"""Where in the base a trainer's module lies, since models fuse and split their layers."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from types import EllipsisType
+
+import numpy as np
+
+from lorafleet_deployments.intake.parsed_adapter import LazyTensor
+from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
+from lorafleet_deployments.models.weights import BaseWeights
+from lorafleet_store.records import Base, Module
+from lorafleet_store.tensors.canonical import Floats
+
+ONE_EXPERT = re.compile(r"(?P<parent>.+\.experts)\.(?P<number>[0-9]{1,6})\.(?P<name>\w+)")
+FUSED_OF_PART = {part: fused for fused, parts in PARTS_OF_FUSED.items() for part in parts}
+
+
+@dataclass(frozen=True)
+class MappedModule:
+    module: Module  # as the trainer saw it
+    paths: tuple[str, ...]  # the base's modules. Several, if the trainer's stacks their rows
+    outputs: slice | None = None  # if the trainer's is only a part of the base's
+    expert: int | None = None  # likewise
+
+    @property
+    def experts(self) -> int | EllipsisType:
+        """An index, as `outputs` is."""
+        return ... if self.expert is None else self.expert
+
+    def weight(self, weights: BaseWeights) -> LazyTensor:
+        """The base's, as the trainer saw it."""
+        path, shape = self.paths[0], self.module.shape
+        if len(self.paths) > 1 or self.outputs or self.module.is_transposed:
+            return LazyTensor(path, shape, partial(self._gather, weights))
+        read_rows = partial(weights.weight, path)
+        return LazyTensor(path, shape, partial(read_rows, slice(shape[0])), read_rows)
+
+    def bias(self, weights: BaseWeights) -> Floats:
+        stacked = np.concatenate([weights.bias(path) for path in self.paths])
+        return stacked[self.outputs or slice(None)]
+
+    def _gather(self, weights: BaseWeights) -> Floats:
+        if self.expert is None:
+            whole = np.concatenate([weights.weight(path) for path in self.paths], axis=-2)
+        else:
+            (whole,) = weights.weight(self.paths[0], slice(self.expert, self.expert + 1))
+        return whole[..., self.outputs or slice(None), :]
+
+
+class ModuleMap:
+    def __init__(self, base: Base) -> None:
+        self._base = base
+        self._names = ModuleNames(base)
+
+    def find(self, saved_path: str) -> MappedModule | None:
+        if path := self._names.find(saved_path):
+            return MappedModule(self._base.modules[path], (path,))
+        plain = self._names.normalize(saved_path)
+        if one := ONE_EXPERT.fullmatch(plain):
+            return self._one_expert(f"{one['parent']}.{one['name']}", int(one["number"]))
+        if self._base.model_type == "codegen":  # its fused layer has an order of its own
+            return None
+        parent, _, name = plain.rpartition(".")
+        if name in PARTS_OF_FUSED:
+            return self._stack([f"{parent}.{part}" for part in PARTS_OF_FUSED[name]])
+        return self._part(parent, name) if name in FUSED_OF_PART else None
+
+    def _stack(self, parts: list[str]) -> MappedModule | None:
+        paths = tuple(filter(None, map(self._names.find, parts)))
+        if len(paths) < len(parts):
+            return None
+        modules = [self._base.modules[path] for path in paths]
+        return MappedModule(
+            _with_outputs(modules[0], sum(module.shape[-2] for module in modules)), paths
+        )
+
+    def _part(self, parent: str, name: str) -> MappedModule | None:
+        fused = FUSED_OF_PART[name]
+        if not (path := self._names.find(f"{parent}.{fused}")):
+            return None
+        module, shares = self._base.modules[path], self._shares(path)
+        unit = module.shape[-2] // sum(shares)
+        index = PARTS_OF_FUSED[fused].index(name)
+        start, size = unit * sum(shares[:index]), unit * shares[index]
+        is_alternating = self._base.model_type == "gpt_oss"  # a row of gate, a row of up, and so on
+        rows = slice(index, None, 2) if is_alternating else slice(start, start + size)
+        return MappedModule(_with_outputs(module, size), (path,), rows)
+
+    def _shares(self, fused_path: str) -> list[int]:
+        """Each part's share of a fused layer's rows."""
+        base, (parent, _, name) = self._base, fused_path.rpartition(".")
+        if name == "qkv_proj":
+            return [base.num_heads, base.num_kv_heads, base.num_kv_heads]
+        if name == "in_proj_qkv":  # Qwen3.5's linear attention, whose heads the record lacks
+            values = base.modules[f"{parent}.out_proj"].shape[-1]
+            keys = (base.modules[fused_path].shape[0] - values) // 2
+            return [keys, keys, values]
+        return [1, 1]
+
+    def _one_expert(self, of_all: str, number: int) -> MappedModule | None:
+        site = self.find(of_all)
+        if not site or not site.module.is_stack or len(site.paths) > 1:
+            return None
+        count, outputs, inputs = site.module.shape
+        module = Module(kind="linear", shape=(outputs, inputs))
+        rows = site.outputs or slice(0, outputs)
+        return MappedModule(module, site.paths, rows, number) if number < count else None
+
+
+def _with_outputs(module: Module, outputs: int) -> Module:
+    return module.model_copy(update={"shape": (*module.shape[:-2], outputs, module.shape[-1])})

@@ -1,0 +1,1 @@
+"""Reads the files that trainers save beside the weights: tokenizer, template and configs."""

@@ -1,0 +1,1 @@
+"""Base models: their files, their description and their weights, and the table of families."""

@@ -1,0 +1,135 @@
+"""Finds a base model's files and fingerprints them, without loading torch or transformers."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from lorafleet.errors import ConfigurationError, UnavailableError
+
+TIMEOUT_S = 30
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    WEIGHTS_INDEX,
+    *VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+]
+
+
+def locate_model(
+    model: str, revision: str | None = None, token: str | None = None, with_weights: bool = True
+) -> tuple[Path, str | None]:
+    """The folder that holds a model, downloaded if need be, and its commit if it has one."""
+    if Path(model).expanduser().is_dir():
+        folder, commit = Path(model).expanduser().resolve(), None
+    else:
+        folder = _download(model, revision, token, with_weights)
+        commit = folder.name
+    if missing := _missing_file(folder, with_weights):
+        raise ConfigurationError(
+            f"The base model {model} has no {missing}. A base needs its configuration, its "
+            "tokenizer and safetensors weights: load it with transformers, call save_pretrained() "
+            "on the model and on its tokenizer, and serve that folder."
+        )
+    return folder, commit
+
+
+def fingerprint(folder: Path) -> str:
+    """Covers the weights and config.json, and nothing about where they are kept."""
+    files = [folder / name for name in ["config.json", *weight_files(folder)]]
+    with ThreadPoolExecutor() as pool:
+        return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
+
+
+def _download(model: str, revision: str | None, token: str | None, with_weights: bool) -> Path:
+    def snapshot(cached_only: bool) -> Path:
+        fetch = partial(snapshot_download, model, token=token, local_files_only=cached_only)
+        names = [*DESCRIPTION, WEIGHTS] if with_weights else DESCRIPTION
+        folder = Path(fetch(revision=revision, allow_patterns=names))
+        if with_weights and _missing_file(folder, with_weights):  # only the index names shards
+            fetch(revision=folder.name, allow_patterns=weight_files(folder))
+        return folder
+
+    def cached() -> Path | None:
+        with suppress(LocalEntryNotFoundError):
+            if not _missing_file(folder := snapshot(cached_only=True), with_weights):
+                return folder
+        return None
+
+    with _explaining_failures(model, revision):
+        if re.fullmatch(r"[0-9a-f]{40}", revision or "") and (folder := cached()):
+            return folder
+        try:  # asked first, since a download waits for ever on a silent hub
+            HfApi().model_info(model, revision=revision, token=token, timeout=TIMEOUT_S)
+        except Exception:
+            if folder := cached():
+                return folder
+            raise
+        return snapshot(cached_only=False)
+
+
+@contextmanager
+def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError as error:
+        raise ConfigurationError(
+            f"The base model {model} is gated. Accept its terms on the hub, and put a token of "
+            "that account in HF_TOKEN, or in the variable that the base's `token_env` names."
+        ) from error
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise ConfigurationError(
+            f"The base model {model} is neither a folder nor a model on the hub. Check the "
+            "spelling; for a private model, set HF_TOKEN."
+        ) from error
+    except RevisionNotFoundError as error:
+        raise ConfigurationError(
+            f"The base model {model} has no revision {revision}. Name a branch, a tag or a commit."
+        ) from error
+    except Exception as error:  # the client's network errors share no class across its releases
+        raise UnavailableError(
+            f"The base model {model} is not fully cached and could not be downloaded. Check the "
+            f"connection to the hub, or serve a local folder. The hub's client said: {error}"
+        ) from error
+
+
+def _missing_file(folder: Path, with_weights: bool) -> str | None:
+    for name in ["config.json", *(weight_files(folder) if with_weights else [])]:
+        if not (folder / name).is_file():
+            return name
+    return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The ones that transformers loads, so that a stray file changes nothing."""
+    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS]
+    return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+
+
+def _sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -1,0 +1,153 @@
+"""What a replica asks of an engine. `tests/deployments/engines/conformance` holds it."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
+
+from lorafleet_deployments.fairness.policy import Share
+from lorafleet_store.fleet.load import ReplicaLimits
+
+FinishReason = Literal["stop", "length"]
+Prepared = TypeVar("Prepared")
+
+PREPARING_THREADS = 2  # few, since each keeps a malloc arena as large as an adapter
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: Path  # a folder with the base's configuration and weights
+    device: str  # torch's name for it
+    dtype: str
+    slots: int | None  # None: as many as the engine can afford
+    max_rank: int
+    context_length: int
+    threads: int  # CPU cores for the whole replica
+    max_requests: int = 256
+    tensor_parallel: int = 1
+    kv_cache_bytes: int | None = None  # None: the engine chooses
+    adapter_bytes: int = 0  # of the canonical files that may be prepared at once
+    options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    """Free text in tags, which may come before an answer."""
+
+    opening: str
+    closing: str
+    is_open: bool = False  # the prompt ends with the opening tag. Or else the model may write it
+    tokens: tuple[tuple[int, str], ...] = ()  # the ids of those tags that are a token each
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The schema applies first, then biases, penalties, temperature, min-p, top-k and top-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0  # signed, 64 bits. Noise depends on this and the position alone.
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    presence_penalty: float = 0.0  # on the answer's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # on the prompt's too
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
+    json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
+    reasoning: ReasoningTags | None = None  # which the schema then applies after
+    min_p: float = 0.0
+
+    @property
+    def tag_tokens(self) -> tuple[tuple[int, str], ...]:
+        return self.reasoning.tokens if self.reasoning else ()
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    """Already checked: its ids are in the vocabulary, and it fits the context."""
+
+    id: str
+    tenant: str
+    digest: str | None  # a loaded adapter, or None for the base model
+    prompt: tuple[int, ...]
+    max_tokens: int  # counts `generated` too
+    sampling: SamplingParams = SamplingParams()
+    stop_token_ids: frozenset[int] = frozenset()  # one of these is emitted, and ends the answer
+    generated: tuple[int, ...] = ()  # delivered by an earlier attempt, and not emitted again
+    traceparent: str = ""  # the gateway's span, if it has one. Engines ignore it
+    weight: float = 1.0  # its tenant's
+
+    @property
+    def share(self) -> Share:
+        return Share(self.tenant, self.weight)
+
+    @property
+    def num_input_tokens(self) -> int:
+        """The tokens that an engine reads before it makes one."""
+        return len(self.prompt) + len(self.generated)
+
+    def after(self, tokens: Sequence[int]) -> "EngineRequest":
+        """What is left of it once these have been delivered too."""
+        if not tokens:
+            return self
+        # The prompt's log-probabilities came with the first token.
+        sampling = replace(self.sampling, prompt_logprobs=None)
+        return replace(self, sampling=sampling, generated=(*self.generated, *tokens))
+
+
+@dataclass(frozen=True)
+class Token:
+    """Log-probabilities are the model's own, before anything in `SamplingParams` applies."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first
+
+
+@dataclass(frozen=True)
+class EngineOutput:
+    tokens: tuple[Token, ...]  # all that is new since the last output; never empty
+    finish_reason: FinishReason | None = None  # set on the last output alone
+    prompt: tuple[Token, ...] = ()  # on the first output, if asked for. The first has no logprob
+
+
+class Engine(Protocol[Prepared]):
+    """Call every method from one event loop. None of them blocks it.
+
+    The caller owns the slots: it loads at most `limits.slots` adapters, loads an adapter before
+    it generates with it, and unloads one only when none of its streams is open.
+    """
+
+    limits: ReplicaLimits
+
+    async def prepare(self, digest: str, file: Path) -> Prepared:
+        """Turn a canonical file into what `load` takes, without holding up running requests.
+
+        The file has a folder to itself, which the engine may write in. Both outlive the result.
+        """
+
+    async def load(self, digest: str, prepared: Prepared) -> None:
+        """Put an adapter in a slot. A failure leaves the slot free and the engine well."""
+
+    async def unload(self, digest: str) -> None:
+        """Free an adapter's slot."""
+
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        """Stream an answer. Closing or cancelling the stream aborts the request.
+
+        An adapter that is not loaded is an error: the base model never answers in its place.
+        A schema without a stop token is an InvalidRequestError, as is one that proves too costly.
+        An answer goes on from `generated` with the state of its schema and penalties.
+        Tenants share the KV cache and each step by weight, as `sharing/batch.py` decides.
+        A slow reader gets fewer, longer outputs, and holds up nobody else.
+        """
+
+    def counters(self) -> dict[str, int]:
+        """Figures for operators to read."""
+
+    async def check_health(self) -> None:
+        """Raise if the engine can no longer serve."""
+
+    async def close(self) -> None:
+        """Fail open streams, and end every thread and process that the engine started."""

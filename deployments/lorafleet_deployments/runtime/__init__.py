@@ -1,0 +1,1 @@
+"""What every deployment's process needs: logs, tracing, async streams, subprocesses and its identity."""

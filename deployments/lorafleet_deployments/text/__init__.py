@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, generation configs, JSON schemas, and the sandbox."""

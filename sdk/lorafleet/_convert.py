@@ -1,0 +1,290 @@
+"""Converts a caller's arguments to protobuf messages, and replies to the SDK's types."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, is_dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cache, partial
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message as ProtoMessage
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from lorafleet._checks import GENERATION, INTEGER, STRING, TENANT, check, checked, is_integer
+from lorafleet.errors import InvalidRequestError
+from lorafleet.types import Acceptable, Defaults, GenerationOptions, Message, ToolCall
+from lorafleet.v1 import adapters_pb2 as pb
+from lorafleet.v1 import inference_pb2
+
+# From a caller's arguments to protobuf messages.
+
+
+RequestT = TypeVar("RequestT")
+
+
+@contextmanager
+def encoding(what: str) -> Iterator[None]:
+    """Refuses what protobuf cannot carry, such as a huge integer or a lone surrogate."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidRequestError(f"Cannot send {what}: {error}") from None
+
+
+def build(kind: Callable[..., RequestT], **fields: object) -> RequestT:
+    """A field that is None is left unset."""
+    with encoding("the request"):
+        return kind(**fields)
+
+
+def checked_name(name: str) -> str:
+    """None is refused, lest a slip act on the caller's own tenant."""
+    check("name", name, STRING)
+    with encoding("the name"):
+        name.encode()
+    return name
+
+
+def tenant_name(name: str | None) -> str:
+    """The fleet reads an empty name as the caller's own or as all, so only None may mean that."""
+    if name == "":
+        raise InvalidRequestError("The tenant's name is empty. Give one.", param="tenant")
+    return "" if name is None else name
+
+
+def choice(field: str, value: str, choices: Sequence[str]) -> str:
+    """The name of the enum's value."""
+    if value not in choices:
+        raise InvalidRequestError(
+            f"The {field} must be {' or '.join(choices)}, not {value!r}.", param=field
+        )
+    return f"{field}_{value}".upper()
+
+
+def listed(strings: str | Sequence[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings)
+
+
+def timestamp(name: str, time: datetime | timedelta | None) -> Timestamp | None:
+    """A timedelta counts from now. A datetime with no zone is local, as elsewhere in Python."""
+    if time is None:
+        return None
+    check(name, time, (lambda value: isinstance(value, datetime | timedelta), "a datetime"))
+    message = Timestamp()
+    with encoding(name):
+        moment = datetime.now(UTC) + time if isinstance(time, timedelta) else time
+        message.FromDatetime(moment.astimezone(UTC))
+    return message
+
+
+def duration(name: str, span: timedelta | None) -> Duration | None:
+    if span is None:
+        return None
+    check(name, span, (lambda value: isinstance(value, timedelta), "a timedelta"))
+    message = Duration()
+    with encoding(name):
+        message.FromTimedelta(span)
+    return message
+
+
+def tenant_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    fields = checked(settings, TENANT)
+    if "sources" in fields:
+        fields["sources"] = {"prefixes": listed(fields["sources"])}
+    if quotas := fields.pop("quotas", None):
+        fields["quotas"] = {name: limit for name, limit in quotas.items() if limit is not None}
+        fields["unlimited"] = [name for name, limit in quotas.items() if limit is None]
+    return fields
+
+
+# From prompts, conversations and options to a request to generate.
+
+
+Text = str | Sequence[int]  # or its token ids
+Chat = str | Sequence[Message]  # a string is the user's only message
+Item = TypeVar("Item")
+
+_TEXT_FIELDS = ("role", "content", "tool_call_id", "name", "reasoning_content")
+
+
+def text_prompt(prompt: Text) -> inference_pb2.Prompt:
+    with encoding("the prompt"):
+        if isinstance(prompt, str):
+            return inference_pb2.Prompt(text=prompt)
+        is_list = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
+        if not is_list or not all(map(is_integer, prompt)):
+            raise InvalidRequestError("A prompt must be a string or a list of token ids.")
+        return inference_pb2.Prompt(tokens=inference_pb2.TokenIds(ids=prompt))
+
+
+def chat_prompt(messages: Chat) -> inference_pb2.Prompt:
+    turns = [Message(role="user", content=messages)] if isinstance(messages, str) else messages
+    if not isinstance(messages, Sequence) or not all(map(_is_message, turns)):
+        raise InvalidRequestError(
+            'Messages must be a string or a list of {"role": string, "content": string}. A message '
+            'may also have "name", "tool_call_id", "reasoning_content", and "tool_calls" as an '
+            "answer gives them."
+        )
+    with encoding("the messages"):
+        return inference_pb2.Prompt(chat=inference_pb2.Chat(messages=map(_message, turns)))
+
+
+def prompt_list(
+    encode: Callable[[Item], inference_pb2.Prompt], prompts: Iterable[Item]
+) -> list[inference_pb2.Prompt]:
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise InvalidRequestError("Give a list of prompts, even if there is only one.")
+    return [encode(prompt) for prompt in prompts]
+
+
+def generate_request(
+    kind: Callable[..., RequestT],
+    model: str,
+    prompts: list[inference_pb2.Prompt],
+    n: int,
+    options: GenerationOptions,
+) -> RequestT:
+    if "n" in options:
+        raise InvalidRequestError("For several answers, use complete_many or chat_many.", param="n")
+    check("n", n, INTEGER)
+    fields = checked(options, GENERATION)
+    fields.pop("timeout", None)  # travels as the call's deadline
+    adapters = [dict(each) for each in fields.pop("adapters", ())]
+    with encoding("the options"):
+        wire = _on_the_wire(fields) | {"n": None if n == 1 else n}
+        return kind(model=model, prompts=prompts, options=wire, adapters=adapters)
+
+
+def _on_the_wire(fields: dict[str, Any]) -> dict[str, Any]:
+    conversions: dict[str, Callable[[Any], object]] = {
+        "stop": listed,
+        "logit_bias": dict,
+        "json_schema": _json,
+        "chat_template_kwargs": _json,
+        "tools": lambda tools: [inference_pb2.Tool(definition=_json(each)) for each in tools],
+    }
+    wire = {k: conversions[k](v) if k in conversions else v for k, v in fields.items()}
+    match wire.pop("tool_choice", None):
+        case {"name": name}:
+            wire["forced_tool"] = name
+        case str(word):
+            wire["tool_choice"] = f"TOOL_CHOICE_{word.upper()}"
+    return wire
+
+
+def _json(value: Mapping[str, Any]) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_a_dict)
+
+
+def _as_a_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return dict(value)
+
+
+def _message(message: Mapping[str, Any]) -> inference_pb2.Message:
+    calls = message.get("tool_calls") or ()
+    fields = {name: message.get(name) or "" for name in _TEXT_FIELDS}
+    wire = (inference_pb2.ToolCall(**(asdict(c) if isinstance(c, ToolCall) else c)) for c in calls)
+    if others := {k: v for k, v in message.items() if k not in fields and k != "tool_calls"}:
+        fields["other_fields"] = _json(others)
+    return inference_pb2.Message(**fields, tool_calls=wire)
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and (message.get("content") is not None or bool(message.get("tool_calls")))
+        and all(isinstance(message.get(name), str | None) for name in _TEXT_FIELDS)
+    )
+
+
+# From the options of a push to its header's fields.
+
+
+Accept = Acceptable | Sequence[Acceptable] | None
+
+_RULES = GENERATION | {"system_prompt": STRING}
+
+
+def push_options(accept: Accept, defaults: Defaults | None, promote: bool) -> pb.PushHeader:
+    """A header with nothing else in it."""
+    with encoding("the push's options"):
+        words = listed(accept or ())
+        for word in words:
+            choice("accept", word, get_args(Acceptable))
+        sent = None if defaults is None else _defaults(defaults)
+        return pb.PushHeader(accept=words, defaults=sent, no_promote=not promote)
+
+
+def _defaults(defaults: Defaults) -> pb.Defaults:
+    check("defaults", defaults, (lambda value: isinstance(value, Defaults), "a lorafleet.Defaults"))
+    fields = checked(vars(defaults), _RULES)
+    if variables := fields.pop("chat_template_kwargs", None):
+        fields["chat_template_kwargs"] = json.dumps(dict(variables), allow_nan=False)
+    return pb.Defaults(**fields)
+
+
+# From protobuf messages to the SDK's types, whose fields bear the same names.
+
+
+Parsed = TypeVar("Parsed")
+Convert = Callable[[Any], Any]
+
+
+def parse(kind: type[Parsed], reply: ProtoMessage) -> Parsed:
+    readers = _readers(kind, reply.DESCRIPTOR)  # type: ignore[arg-type]  # a class is hashable
+    return kind(**{name: read(reply) for name, read in readers.items()})
+
+
+def one(kind: type[Parsed]) -> Callable[[ProtoMessage], Parsed]:
+    return partial(parse, kind)
+
+
+def each(kind: type[Parsed], field: str) -> Callable[[ProtoMessage], list[Parsed]]:
+    return lambda reply: [parse(kind, item) for item in getattr(reply, field)]
+
+
+def nothing(reply: ProtoMessage) -> None:
+    return None
+
+
+@cache
+def _readers(kind: type, descriptor: Any) -> dict[str, Convert]:
+    fields = descriptor.fields_by_name
+    return {name: _reader(hint, fields[name]) for name, hint in get_type_hints(kind).items()}
+
+
+def _reader(hint: Any, field: Any) -> Convert:
+    name, is_optional = field.name, type(None) in get_args(hint)
+    convert = _converter(get_args(hint)[0] if is_optional else hint, field)
+    if is_optional and field.has_presence:
+        return lambda reply: convert(getattr(reply, name)) if reply.HasField(name) else None
+    return lambda reply: convert(getattr(reply, name))
+
+
+def _converter(hint: Any, field: Any) -> Convert:
+    if get_origin(hint) is list:
+        convert = _converter(get_args(hint)[0], field)
+        return lambda values: [item for item in map(convert, values) if item is not None]
+    if get_origin(hint) is dict and field.message_type is None:  # JSON, in text
+        return lambda text: json.loads(text or "{}")
+    if get_origin(hint) is dict and field.message_type.GetOptions().map_entry:
+        return lambda values: dict(sorted(values.items()))
+    if get_origin(hint) is dict:  # a message of optional fields, of which we keep those set
+        return lambda message: {inner.name: value for inner, value in message.ListFields()}
+    if get_origin(hint) is Literal:  # unspecified, or newer than this SDK, becomes None
+        return {
+            value.number: word
+            for value in field.enum_type.values
+            for word in get_args(hint)
+            if value.name.endswith(f"_{word.upper()}")
+        }.get
+    if hint is datetime:
+        return lambda timestamp: timestamp.ToDatetime(tzinfo=UTC)
+    if isinstance(hint, type) and is_dataclass(hint):
+        return one(hint)
+    return lambda value: value

@@ -1,0 +1,202 @@
+"""`lorafleet bases`, `adapters`, `versions`, `delete`, `promote`, `split`, `rollback` and `prune`."""
+
+from contextlib import suppress
+from typing import Annotated
+
+from rich.filesize import decimal
+from typer import Argument, Option
+
+from lorafleet.cli import parsing
+from lorafleet.cli.output import (
+    AsJson,
+    Yes,
+    confirm_deletion,
+    echo,
+    echo_json,
+    on_a_terminal,
+    share,
+    show,
+    show_table,
+    utc,
+)
+from lorafleet.client import Client
+from lorafleet.errors import InvalidRequestError, NotFoundError
+from lorafleet.types import Adapter, Alias, Version
+
+# `lorafleet bases`, `adapters`, `versions` and `delete`.
+
+
+_HEADINGS = ("RANK", "SIZE", "PUSHED", "BASE")
+
+
+def bases(as_json: AsJson = False) -> None:
+    """List the base models that you can push adapters to, with their limits."""
+    with Client() as client:
+        found = client.bases()
+    rows = (
+        (
+            base.id,
+            pool.name,
+            pool.quantization or pool.dtype,
+            pool.context_length or "-",
+            pool.max_rank,
+            "fixed set" if pool.has_fixed_set else f"up to {decimal(pool.max_adapter_bytes)}",
+        )
+        for base in found
+        for pool in base.pools
+    )
+    headings = ["BASE", "POOL", "PRECISION", "CONTEXT", "MAX RANK", "ADAPTERS"]
+    show_table(found, as_json, headings, rows, "The fleet has no base models.")
+
+
+def adapters(as_json: AsJson = False) -> None:
+    """List your adapters. Of a split, the details are those of its largest share."""
+    with Client() as client:
+        found = list(client.adapters())
+    rows = ((each.name, _traffic(each), *_describe(each.current)) for each in found)
+    if_empty = "No adapters yet. Add one with `lorafleet push NAME FOLDER`."
+    show_table(found, as_json, ["NAME", "VERSION", *_HEADINGS], rows, if_empty)
+
+
+def versions(
+    name: Annotated[str, Argument(help="The adapter's name.")], as_json: AsJson = False
+) -> None:
+    """List an adapter's versions, with the aliases that point at them."""
+    with Client() as client:
+        adapter = client.model(name).get()
+    rows = (
+        (each.number, *_describe(each), _aliases(adapter, each.number)) for each in adapter.versions
+    )
+    show_table(
+        adapter, as_json, ["VERSION", *_HEADINGS, "ALIASES"], rows, f"{name} has no versions."
+    )
+
+
+def delete(
+    name: Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")],
+    yes: Yes = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete an adapter with all its versions, or one of its aliases. On a terminal, ask first."""
+    _, at, suffix = name.partition("@")
+    if not yes and on_a_terminal() and not suffix.isdecimal():  # a version is refused anyway
+        confirm_deletion(f"the alias {name}" if at else f"{name} with all its versions")
+    with Client() as client:
+        client.model(name).delete()
+    show({"deleted": name}, as_json, f"Deleted {name}.")
+
+
+def _describe(version: Version | None) -> tuple[object, ...]:
+    if version is None:
+        return ("-",) * len(_HEADINGS)
+    size = decimal(version.size_bytes)
+    base = version.base + (" (trained on another)" if version.other_base else "")
+    return version.rank, size, utc(version.create_time), base
+
+
+def _traffic(adapter: Adapter) -> str:
+    own = (alias for alias in adapter.aliases if alias.name == adapter.name)
+    return ", ".join(f"{n}{share(alias, n)}" for alias in own for n in alias.weights) or "-"
+
+
+def _aliases(adapter: Adapter, number: int) -> str:
+    names = (
+        alias.name + share(alias, number) for alias in adapter.aliases if number in alias.weights
+    )
+    return ", ".join(names) or "-"
+
+
+# `lorafleet promote`, `split`, `rollback` and `prune`.
+
+
+AliasName = Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")]
+
+
+def promote(
+    version: Annotated[str, Argument(help="NAME@VERSION.")],
+    alias: Annotated[
+        str | None, Option(help="The alias to move, such as canary.", show_default="the bare name")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a version all the traffic of its name, or of an alias."""
+    name, _, number = version.partition("@")
+    if not number.isdecimal():
+        raise parsing.unreadable(version, "NAME@VERSION, such as support@3")
+    with Client() as client:
+        model = client.model(name if alias is None else f"{name}@{alias}")
+        _show(model.promote(int(number)), as_json)
+
+
+def split(
+    name: AliasName,
+    weights: Annotated[list[str], Argument(help="Each as VERSION=WEIGHT, such as 2=90 3=10.")],
+    as_json: AsJson = False,
+) -> None:
+    """Share the traffic of a name or an alias among versions."""
+    with Client() as client:
+        _show(client.model(name).split(parsing.parse_weights(weights)), as_json)
+
+
+def rollback(
+    name: AliasName,
+    expected: Annotated[
+        list[str] | None,
+        Option(
+            "--from",
+            metavar="VERSION[=WEIGHT]",
+            help="Refuse unless it points at this version. For a split, give each with its weight.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """End a canary, or go back to the version that had all the traffic before."""
+    seen = parsing.parse_version_or_weights(expected) if expected else None
+    with Client() as client:
+        _show(client.model(name).rollback(seen), as_json)
+
+
+def prune(
+    name: Annotated[str | None, Argument(help="The adapter's name.")] = None,
+    every: Annotated[bool, Option("--all", help="Prune each of your adapters.")] = False,
+    keep_last: Annotated[int | None, Option(min=0, help="Keep this many of the newest.")] = None,
+    older_than: Annotated[str | None, Option(help="Only those older than, echo, 30d.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only echo what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete old versions that nothing needs."""
+    if every == (name is not None):
+        raise InvalidRequestError("Give either an adapter's name or --all.")
+    if keep_last is None and older_than is None:
+        raise InvalidRequestError("Give a rule: --keep-last, --older-than or both.")
+    age = None if older_than is None else parsing.parse_duration(older_than)
+    gone: list[Version] = []
+    try:
+        with Client() as client:
+            if name is not None:
+                gone += client.model(name).prune(keep_last, age, dry_run=dry_run)
+            for adapter in client.adapters() if every else ():
+                with suppress(NotFoundError):  # deleted since it was listed
+                    gone += client.model(adapter.name).prune(keep_last, age, dry_run=dry_run)
+    except BaseException:
+        if gone:  # what went before the failure is gone all the same
+            _show_pruned(gone, dry_run, as_json)
+        raise
+    _show_pruned(gone, dry_run, as_json)
+
+
+def _show_pruned(gone: list[Version], dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        echo_json(gone)
+        return
+    verb = "Would delete" if dry_run else "Deleted"
+    for version in gone:
+        echo(f"{verb} {version.name}@{version.number} ({decimal(version.size_bytes)}).")
+    if not gone:
+        echo("Nothing to prune.")
+
+
+def _show(alias: Alias, as_json: bool) -> None:
+    shares = (f"version {number}{share(alias, number)}" for number in alias.weights)
+    back = f" A rollback would go to version {alias.previous}." if alias.previous else ""
+    show(alias, as_json, f"{alias.name} points at {', '.join(shares)}.{back}")

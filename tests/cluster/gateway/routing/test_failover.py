@@ -1,0 +1,101 @@
+"""The gateway's side. `tests/chaos` kills real replicas."""
+
+import asyncio
+from string import ascii_lowercase
+
+import pytest
+
+from lorafleet.errors import UnavailableError
+from lorafleet_store.blobs.disk import StorageError
+from tests.cluster.gateway.scripted import LETTERS, running_gateway, until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+async def gateway(store, tmp_path, request):
+    pool = getattr(request, "param", {})
+    async with running_gateway(store, tmp_path, pool) as gateway, gateway.client() as client:
+        gateway.model = client.model("b")
+        yield gateway
+
+
+async def streamed(gateway, parts, **options):
+    async for part in gateway.model.stream_complete("Hi", max_tokens=10, **options):
+        parts.append(part)
+    return "".join(part.text for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("gateway", "fault"),
+    [({}, "dies"), ({}, "ends"), ({"stall_s": 0.5}, "hangs")],
+    indirect=["gateway"],
+)
+async def test_a_stream_goes_on_elsewhere_and_is_billed_once(gateway, fault):
+    gateway.replicas.faults = [fault]
+    assert await streamed(gateway, parts := [], presence_penalty=1) == ascii_lowercase[:10]
+    (first, begun), (second, resumed) = gateway.replicas.attempts
+    assert [part.served.replica for part in parts] == [first] * 3 + [second] * 7
+    assert first != second
+    assert (resumed.generated, resumed.sampling) == (tuple(LETTERS[:3]), begun.sampling)
+    assert parts[-1].served.timings.fetch_seconds == 8
+    assert await gateway.bill() == {"requests": 1, "prompt_tokens": 2, "output_tokens": 10}
+
+
+async def test_a_stop_string_may_span_two_replicas(gateway):
+    gateway.replicas.faults = ["dies"]
+    assert await streamed(gateway, [], stop=["cde"]) == "ab"
+    assert gateway.replicas.num_running == 0
+
+
+async def test_there_is_no_third_attempt(gateway):
+    gateway.replicas.faults = ["dies", "dies"]
+    with pytest.raises(UnavailableError, match="replica was lost"):
+        await streamed(gateway, parts := [])
+    assert "".join(part.text for part in parts) == ascii_lowercase[:6]
+    assert len(gateway.replicas.attempts) == 2
+
+
+async def test_a_failure_of_storage_is_not_the_replicas(gateway):
+    gateway.replicas.faults = [StorageError("The blob store is down.")]
+    gateway.replicas.unwell = set(gateway.replicas.names)  # so a suspicion would last
+    with pytest.raises(UnavailableError, match="blob store"):
+        await streamed(gateway, [])
+    answers = await gateway.model.complete_many(["Hi"], max_tokens=9, n=20)
+    assert len({answer.served.replica for answer in answers}) == 2
+
+
+async def test_a_replica_that_has_failed_gets_nothing_until_it_answers(gateway):
+    replicas = gateway.replicas
+    replicas.faults = ["dies"]
+
+    async def used():
+        answers = await gateway.model.complete_many(["Hi"], max_tokens=9, n=20)
+        return {answer.served.replica for answer in answers}
+
+    await streamed(gateway, [])
+    assert await used() == set(replicas.names) - replicas.unwell
+    replicas.unwell.clear()
+    async with asyncio.timeout(60):
+        while await used() != set(replicas.names):
+            pass
+
+
+async def test_with_no_other_replica_a_stream_waits_for_one(gateway):
+    replicas = gateway.replicas
+    replicas.faults = ["dies"] * 2
+    with pytest.raises(UnavailableError):
+        await streamed(gateway, [])
+    waiting = asyncio.create_task(streamed(gateway, []))
+    replicas.unwell.remove("r2")
+    await until(waiting.done)
+    assert (waiting.result(), replicas.attempts[-1][0]) == (ascii_lowercase[:10], "r2")
+
+
+@pytest.mark.parametrize("gateway", [{"engine": "vllm"}], indirect=True)
+async def test_a_whole_answer_with_a_penalty_is_resumed_on_vllm_too(gateway):
+    gateway.replicas.faults = ["dies"]
+    answers = await gateway.model.complete_many(["Hi"], max_tokens=10, presence_penalty=1, n=2)
+    assert [(a.text, len(a.token_ids)) for a in answers] == [(ascii_lowercase[:10], 10)] * 2
+    assert [len(request.generated) for _, request in gateway.replicas.attempts] == [0, 0, 3]
+    assert await gateway.bill() == {"requests": 1, "prompt_tokens": 2, "output_tokens": 20}

@@ -1,0 +1,182 @@
+import asyncio
+from unittest import mock
+
+import pytest
+
+from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
+from lorafleet_deployments.replica.adapter_cache import AdapterCache
+from lorafleet_deployments.replica.reporting import LoadTracker
+from lorafleet_deployments.replica.requests import BatchStats, RequestRunner, coalesced
+from lorafleet_deployments.runtime.tracing import Tracing
+from lorafleet_store.blobs.store import BlobStore, tenant_area
+from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.records import Content
+
+
+class EndlessEngine:
+    """Has room for one request, to which it gives one token and never another."""
+
+    limits = ReplicaLimits(1, requests=1, kv_tokens=99)
+    unload = None
+
+    def __init__(self):
+        self.started = asyncio.Queue()
+
+    async def generate(self, request):
+        self.started.put_nowait(request.id)
+        yield EngineOutput((Token(7),))
+        await asyncio.Event().wait()
+
+
+@pytest.fixture
+def engine():
+    return EndlessEngine()
+
+
+@pytest.fixture
+def answering(engine, tmp_path):
+    blobs, sizes = BlobStore(str(tmp_path)), {"host_bytes": 1, "disk_bytes": 1}
+    residency = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
+    return RequestRunner("r1", engine, residency, LoadTracker(list), Tracing("replica", "r1"))
+
+
+async def ask(answering, request_id):
+    request = EngineRequest(request_id, "tenant", digest=None, prompt=(5,), max_tokens=9)
+    return [reply async for reply in answering.replies(request, None, "gateway")]
+
+
+async def test_an_abort_gives_its_place_to_the_next_request(answering, engine):
+    async with asyncio.TaskGroup() as tasks:
+        first, second = (tasks.create_task(ask(answering, name)) for name in "ab")
+        assert await engine.started.get() == "a"
+        assert engine.started.empty()
+        answering.abort("a")
+        assert await engine.started.get() == "b"
+        answering.abort("b")
+    assert (first.cancelled(), second.cancelled()) == (True, True)
+
+
+async def test_an_abort_may_overtake_its_request(answering, engine):
+    answering.abort("a")
+    with pytest.raises(asyncio.CancelledError):
+        await ask(answering, "a")
+    assert engine.started.empty()
+
+
+class CountingEngine:
+    """Each answer counts up from 0, and gets a token whenever the test takes a step."""
+
+    def __init__(self, limits):
+        self.limits, self.running, self.requests = limits, {}, []
+
+    async def prepare(self, digest, file):
+        return file
+
+    async def load(self, digest, prepared):
+        pass
+
+    async def unload(self, digest):
+        assert digest not in [request.digest for request in self.running]
+
+    async def generate(self, request):
+        self.requests.append(request)
+        steps = self.running[request] = asyncio.Semaphore(0)
+        try:
+            for token in range(len(request.generated), request.max_tokens):
+                await steps.acquire()
+                yield EngineOutput(
+                    (Token(token),), "length" if token + 1 == request.max_tokens else None
+                )
+        finally:
+            del self.running[request]
+
+    async def step(self):
+        for steps in self.running.values():
+            steps.release()
+        await asyncio.sleep(0.001)
+
+    async def until_running(self, *ids):
+        async with asyncio.timeout(30):
+            while sorted(request.id for request in self.running) != sorted(ids):  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    ("slots", "places", "host_bytes", "disk_bytes"),
+    [(9, 2, 9, 9), (2, 9, 9, 9), (9, 9, 2, 9), (9, 9, 9, 2)],
+    ids=["places", "slots", "host", "disk"],
+)
+async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
+    tmp_path, slots, places, host_bytes, disk_bytes, monkeypatch
+):
+    monkeypatch.setattr("lorafleet_deployments.replica.allocator.GRACE_S", 0.01)
+    engine, blobs = (
+        CountingEngine(ReplicaLimits(slots, places, 99)),
+        BlobStore(str(tmp_path / "blobs")),
+    )
+    sizes = {"host_bytes": host_bytes, "disk_bytes": disk_bytes}
+    residency = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
+    answering = RequestRunner("r1", engine, residency, LoadTracker(list), Tracing("replica", "r1"))
+
+    async def count(name, tenant, max_tokens):
+        (file := tmp_path / "file").write_text(name[0])
+        digest = await blobs.put(tenant_area(tenant), file)
+        content = Content(tenant=tenant, base="b", digest=digest, size_bytes=1, rank=1)
+        request = EngineRequest(
+            name, tenant, digest, (5,), max_tokens, SamplingParams(prompt_logprobs=0)
+        )
+        replies = [reply async for reply in answering.replies(request, content, "gateway")]
+        return [token.id for reply in replies for token in reply.output.tokens]
+
+    async with asyncio.TaskGroup() as tasks:
+        old = tasks.create_task(count("old", "flood", 9))
+        await engine.until_running("old")
+        young = tasks.create_task(count("young", "flood", 9))
+        await engine.until_running("old", "young")
+        await engine.step()
+        quiet = tasks.create_task(count("quiet", "quiet", 1))
+        await engine.until_running("old", "quiet")
+        await engine.step()
+        await engine.until_running("old", "young")
+        while engine.running:
+            await engine.step()
+    assert (old.result(), young.result(), quiet.result()) == ([*range(9)], [*range(9)], [0])
+    resumed = engine.requests[-1]
+    assert (resumed.generated, resumed.sampling.prompt_logprobs) == ((0,), None)
+    assert answering.counters()["pauses"] == 1
+
+
+PROMPT = (Token(8), Token(9, -1.0))
+
+
+@pytest.mark.parametrize(
+    ("num_streams", "sizes"), [(1, [1] * 8), (18, [1, 2, 2, 2, 1]), (9999, [1, 4, 3])]
+)
+async def test_a_busy_replica_sends_fewer_and_longer_messages(num_streams, sizes):
+    async def every_48_ms():
+        for step in range(8):
+            time.monotonic.return_value = 0.048 * step
+            yield EngineOutput(
+                (Token(step),), "length" if step == 7 else None, () if step else PROMPT
+            )
+
+    with mock.patch("lorafleet_deployments.replica.requests.time") as time:
+        outputs = [output async for output in coalesced(every_48_ms(), lambda: num_streams)]
+    assert [len(output.tokens) for output in outputs] == sizes
+    assert [token.id for output in outputs for token in output.tokens] == list(range(8))
+    assert [output.prompt for output in outputs] == [PROMPT] + [()] * (len(sizes) - 1)
+    assert [output.finish_reason for output in outputs] == [None] * (len(sizes) - 1) + ["length"]
+
+
+def test_answers_and_distinct_adapters_are_summed_over_the_time_that_they_run():
+    now = 0
+    batches = BatchStats(lambda: now)
+    now += 5
+    with batches.including("a"):
+        now += 1
+        with batches.including("a"), batches.including("b"), batches.including(None):
+            now += 2
+            assert batches.counters() == {"busy_ms": 3000, "request_ms": 9000, "adapter_ms": 5000}
+        now += 1
+    now += 5
+    assert batches.counters() == {"busy_ms": 4000, "request_ms": 10_000, "adapter_ms": 6000}
