@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.intake.metadata.text_format import as_one
 from lorafleet_deployments.text import chat_template, generation_config
 from lorafleet_deployments.text.tokenizer import (
     Json,
@@ -56,7 +55,7 @@ def describe_text(
     named = tokenizer.special_tokens_map.items()
     text = TextFormat(
         tokenizer=hashlib.sha256(tokenizer_json).hexdigest(),
-        chat_template=as_one(tokenizer.chat_template),
+        chat_template=chat_template.merge_named_templates(tokenizer.chat_template),
         special_tokens={name: token for name, token in named if isinstance(token, str)},
         stop_token_ids=tuple(sorted(stops)),
         sampling=sampling,

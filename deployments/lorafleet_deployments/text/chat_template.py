@@ -1,26 +1,66 @@
-"""Finds the token with which a chat template ends the assistant's turn.
+"""Works on a chat template's source and output. Only the sandbox renders a tenant's template."""
 
-A model learns to write it, whether or not anyone listed it as a stop token.
-"""
-
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from lorafleet_deployments.text.tokenizer import Json
 
-ANSWER = "Quite so"
-CHAT = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": ANSWER}]
-SAMPLES = (CHAT, [{"role": "system", "content": "Be brief."}, *CHAT])  # some insist on the second
-MAX_ENDING = 200  # characters
+DEFAULT, TOOL_USE = "default", "tool_use"  # the named templates that transformers picks by itself
+
+_ANSWER = "Quite so"
+_CHAT = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "content": _ANSWER}]
+# Some templates insist on a system message.
+_SAMPLE_CHATS = (_CHAT, [{"role": "system", "content": "Be brief."}, *_CHAT])
+MAX_ENDING_LENGTH = 200
+
+
+def merge_named_templates(saved: str | Mapping[str, str] | None) -> str | None:
+    """Returns one template that, like transformers, uses `tool_use` for a chat with tools."""
+    if not isinstance(saved, Mapping):
+        return saved
+    if not (DEFAULT in saved and TOOL_USE in saved):
+        return saved.get(DEFAULT)
+    # Jinja drops the newline after each of our tags, and + keeps the spaces before one.
+    for_tools, default = _as_jinja_reads(saved[TOOL_USE]), _as_jinja_reads(saved[DEFAULT])
+    return "{% if tools %}\n" + for_tools + "{%+ else %}\n" + default + "{%+ endif %}"
+
+
+def is_same_template(one: str, other: str) -> bool:
+    """Returns whether the two differ only in newlines that Jinja ignores."""
+    return _as_jinja_reads(one) == _as_jinja_reads(other)
+
+
+def normalize_newlines(template: str) -> str:
+    return re.sub(r"\r\n?", "\n", template)
+
+
+def _as_jinja_reads(template: str) -> str:
+    return normalize_newlines(template).removesuffix("\n")
+
+
+def used_special_tokens(template: str | None, special_tokens: dict[str, str]) -> dict[str, str]:
+    """Returns the special tokens that the template names.
+
+    Trainers routinely change pad_token, which matters only to a template that prints it.
+    """
+    return {name: t for name, t in sorted(special_tokens.items()) if name in (template or "")}
 
 
 def find_turn_ending(render: Callable[[list[Json]], str | None]) -> str:
-    """What follows the last answer. `render` adds no generation prompt, and fails with None."""
-    text = next(filter(None, map(render, SAMPLES)), "")
-    return text.rpartition(ANSWER)[2].strip()[:MAX_ENDING] if ANSWER in text else ""
+    """Returns the text that a template writes after the assistant's last message.
+
+    `render` must add no generation prompt, and return None if the template refuses a chat.
+    """
+    text = next(filter(None, map(render, _SAMPLE_CHATS)), "")
+    return text.rpartition(_ANSWER)[2].strip()[:MAX_ENDING_LENGTH] if _ANSWER in text else ""
 
 
 def end_of_turn_id(ending: str, added_tokens: Sequence[Json], stops: Collection[int]) -> int | None:
-    """One of `stops` if that will do. Never an ordinary token, which may occur within an answer."""
+    """Returns the id of the added token in `ending` that ends a turn, preferring one of `stops`.
+
+    A model learns to write that token, whether or not anyone listed it as a stop token. An
+    ordinary token is never chosen, since it may occur within an answer.
+    """
     found = [t for t in added_tokens if t["content"].strip() and t["content"] in ending]
     found.sort(key=lambda token: (ending.find(token["content"]), -len(token["content"])))
     in_order_of_preference = (

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -28,7 +26,15 @@ from lorafleet_deployments.intake.metadata.tokenizer import (
 from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.text import generation_config
-from lorafleet_deployments.text.chat_template import end_of_turn_id
+from lorafleet_deployments.text.chat_template import (
+    DEFAULT,
+    TOOL_USE,
+    end_of_turn_id,
+    is_same_template,
+    merge_named_templates,
+    normalize_newlines,
+    used_special_tokens,
+)
 from lorafleet_deployments.text.sandbox import Sandbox
 from lorafleet_store.names import quoted
 from lorafleet_store.option_types import MAX_DEFAULT_BYTES
@@ -40,7 +46,6 @@ from lorafleet_store.records import Base, Defaults, SamplingDefaults, TextFormat
 # The one chat template that a tokenizer's files amount to.
 
 
-DEFAULT, TOOL_USE = "default", "tool_use"  # the names that transformers picks by itself
 JINJA_FILES = {"chat_template.jinja": DEFAULT, f"{MORE_TEMPLATES}/{TOOL_USE}.jinja": TOOL_USE}
 JSON_FILES = ("tokenizer_config.json", "chat_template.json")  # the last is a processor's
 
@@ -58,34 +63,10 @@ def read_template(upload: UploadedFiles, folder: PurePosixPath, of_base: str | N
             f"The chat templates are named {quoted(list(saved))}, and requests use the "
             "one named default. Give that name to one of them."
         )
-    template = as_one(saved)
-    if not template or _as_jinja_reads(template) == _as_jinja_reads(of_base or ""):
+    template = merge_named_templates(saved)
+    if not template or is_same_template(template, of_base or ""):
         return of_base
-    return _with_unix_newlines(template)
-
-
-def as_one(saved: str | Mapping[str, str] | None) -> str | None:
-    """Of named templates, transformers takes `tool_use` for a chat with tools."""
-    if not isinstance(saved, Mapping):
-        return saved
-    if not (DEFAULT in saved and TOOL_USE in saved):
-        return saved.get(DEFAULT)
-    # Jinja drops the newline after each of our tags, and + keeps the spaces before one.
-    for_tools, usual = _as_jinja_reads(saved[TOOL_USE]), _as_jinja_reads(saved[DEFAULT])
-    return "{% if tools %}\n" + for_tools + "{%+ else %}\n" + usual + "{%+ endif %}"
-
-
-def named_in(template: str | None, special_tokens: dict[str, str]) -> dict[str, str]:
-    """Trainers routinely change pad_token, which matters only to a template that prints it."""
-    return {name: t for name, t in sorted(special_tokens.items()) if name in (template or "")}
-
-
-def _as_jinja_reads(template: str) -> str:
-    return _with_unix_newlines(template).removesuffix("\n")
-
-
-def _with_unix_newlines(template: str) -> str:
-    return re.sub(r"\r\n?", "\n", template)
+    return normalize_newlines(template)
 
 
 # What a version's requests get unless they say otherwise: from its files, and then its push.
@@ -197,7 +178,7 @@ def read_text_format(
 
 def is_base_format(text: TextFormat, base: TextFormat) -> bool:
     """An adapter's record has no sampling defaults of the base's, and fewer special tokens."""
-    in_effect = named_in(base.chat_template, base.special_tokens)
+    in_effect = used_special_tokens(base.chat_template, base.special_tokens)
     return text == base.model_copy(update={"special_tokens": in_effect, "sampling": None})
 
 
@@ -226,7 +207,7 @@ def _read(
     text = TextFormat(
         tokenizer=hashlib.sha256(tokens.json).hexdigest() if tokens.json else base.tokenizer,
         chat_template=template,
-        special_tokens=named_in(template, tokens.special),
+        special_tokens=used_special_tokens(template, tokens.special),
         stop_token_ids=tuple(sorted(stops)),
         sampling=defaults.sampling if defaults.sampling.given() else None,
         template_variables=defaults.template_variables,
