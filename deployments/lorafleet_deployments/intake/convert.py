@@ -8,6 +8,7 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.fold.adapter import fold_adapter
 from lorafleet_deployments.intake.metadata import base_check
 from lorafleet_deployments.intake.metadata.text_format import read_text_format
+from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter
 from lorafleet_deployments.intake.readers import mlx, peft, torchtune
 from lorafleet_deployments.intake.readers.tensor_files import (
@@ -92,12 +93,15 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
     upload, base = UploadedFiles(folder), target.base
     weights = upload.find_weights()
     saved = read_weights(upload, weights, base)
+    trainer_args = read_trainer_args(upload, weights.parent)
     differences = [
         *base_check.model_mismatch(saved, base, target.names, upload.warnings),
         *base_check.config_mismatch(upload, weights.parent, base, target.config),
-        *base_check.trainer_args_mismatch(upload, weights.parent, base),
+        *base_check.trainer_args_mismatch(trainer_args, base),
     ]
-    text = read_text_format(upload, weights.parent, base, target.tokenizer, target.options.defaults)
+    text = read_text_format(
+        upload, weights.parent, base, target.tokenizer, trainer_args, target.options.defaults
+    )
     header = CanonicalHeader(
         tenant=target.tenant,
         base_fingerprint=base.fingerprint,

@@ -65,10 +65,6 @@ class UploadedFiles:
         try:
             return data.decode(json.detect_encoding(data))
         except UnicodeDecodeError:
-            # Windows editors save in a code page. A wrong guess at it would change a template or
-            # a token, but all that decides an answer in an adapter's config is ASCII.
-            if file.name == ADAPTER_CONFIG:
-                return data.decode("cp1252", errors="replace")
             raise AdapterRefusedError(
                 f"{quoted(str(file))} is not UTF-8 or UTF-16. Save it as UTF-8."
             ) from None

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from lorafleet.adapter_files import MODEL_CONFIG, run_folders
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
+from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
 from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.weights import ConfigNeededError
@@ -296,9 +296,9 @@ def config_mismatch(
     return [f"a {MODEL_CONFIG} with {'; '.join(changes[:MOST_SHOWN])}{more}"] if changes else []
 
 
-def trainer_args_mismatch(upload: UploadedFiles, folder: PurePosixPath, base: Base) -> list[str]:
+def trainer_args_mismatch(trainer_args: TrainerArgs, base: Base) -> list[str]:
     """Trainers leave a checkpoint that is quantized already as it is."""
-    setting = None if base.quantization else read_trainer_args(upload, folder).quantization
+    setting = None if base.quantization else trainer_args.quantization
     return [f"a copy that its trainer quantized ({setting})"] if setting else []
 
 

@@ -23,7 +23,7 @@ from lorafleet_deployments.intake.metadata.tokenizer import (
     try_template,
     turn_ending,
 )
-from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
+from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.text import generation_config
 from lorafleet_deployments.text.chat_template import (
@@ -158,13 +158,16 @@ def read_text_format(
     adapter_folder: PurePosixPath,
     base: Base,
     base_tokenizer: Path,
+    trainer_args: TrainerArgs,
     defaults: Defaults | None = None,
 ) -> AdapterText:
     """`defaults` are the push's own, which go over those of its files."""
     before = set(upload.used)
     try:
         with closing(Sandbox(TRIAL_LIMITS)) as sandbox:
-            own = _read(upload, adapter_folder, base, base_tokenizer, defaults, sandbox)
+            own = _read(
+                upload, adapter_folder, base, base_tokenizer, trainer_args, defaults, sandbox
+            )
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise AdapterRefusedError(
             f"The tokenizer's files are malformed ({quoted(str(error))}). {SAVE_AGAIN}"
@@ -187,6 +190,7 @@ def _read(
     folder: PurePosixPath,
     model: Base,
     base_tokenizer: Path,
+    run: TrainerArgs,
     pushed: Defaults | None,
     sandbox: Sandbox,
 ) -> AdapterText:
@@ -196,7 +200,6 @@ def _read(
     stops = generation_config.stop_ids(generation.json(generation_config.FILE_NAME))
     tokens = read_tokenizer(TokenizerFiles(upload, folder), model, base_tokenizer, sandbox)
     upload.warnings += _about(tokens)
-    run = read_trainer_args(upload, folder)
     run.require_tokens(lambda: tokens.json or base_tokenizer.read_bytes())
     upload.warnings += run.warnings
     defaults = read_defaults(upload, folder, model, run.defaults(template), pushed or Defaults())

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.metadata.text_format import read_text_format
+from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
@@ -31,8 +32,10 @@ class Against:
 
     def read(self, folder, subfolder="", **defaults):
         self.upload = UploadedFiles(folder)
+        subfolder = PurePosixPath(subfolder)
+        trainer_args = read_trainer_args(self.upload, subfolder)
         return read_text_format(
-            self.upload, PurePosixPath(subfolder), self.base, self.tokenizer, Defaults(**defaults)
+            self.upload, subfolder, self.base, self.tokenizer, trainer_args, Defaults(**defaults)
         )
 
     def refusal(self, folder, **defaults):

@@ -36,10 +36,14 @@ def test_a_trainers_copy_of_a_real_tokenizer_is_settled_without_transformers(pub
     script = """
 import pathlib, sys
 sys.modules["transformers"] = None
-from lorafleet_deployments.intake.metadata.text_format import Base; from lorafleet_deployments.intake.metadata.text_format import AdapterText as OwnText; from lorafleet_deployments.intake.metadata.text_format import Upload; from lorafleet_deployments.intake.metadata.text_format import read_text_format as read_text
+from lorafleet_deployments.intake.metadata.text_format import AdapterText, read_text_format
+from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
+from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_store.records import Base
 folder, tokenizer = map(pathlib.Path, sys.argv[1:])
 base = Base.model_validate_json(sys.stdin.read())
-assert read_text(Upload(folder), pathlib.PurePosixPath(), base, tokenizer) == OwnText()
+upload, root = UploadedFiles(folder), pathlib.PurePosixPath()
+assert read_text_format(upload, root, base, tokenizer, TrainerArgs()) == AdapterText()
 """
     command = [sys.executable, "-c", script, tmp_path, published.tokenizer]
     subprocess.run(command, input=published.base.model_dump_json(), text=True, check=True)

@@ -116,7 +116,7 @@ def test_changed_configs(reader, tmp_path_factory, save, rank, scale):
 
 
 @pytest.mark.parametrize("save", [mlx, torchtune])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(reader, tmp_path, save, encoding):
     save(tmp_path / "weights", TENSORS[save])
     [expected] = reader.read(tmp_path).adapter.values()
@@ -125,3 +125,5 @@ def test_a_config_saved_on_windows_reads_the_same(reader, tmp_path, save, encodi
     file.write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding, newline="\r\n")
     [found] = reader.read(tmp_path).adapter.values()
     assert np.array_equal(found.b, expected.b)
+    file.write_text(json.dumps(config, ensure_ascii=False), "cp1252")
+    assert "Save it as UTF-8" in reader.refusal(tmp_path)

@@ -78,11 +78,16 @@ def test_an_unconverted_pissa_folder_is_known_by_its_name(tmp_path):
         read(tmp_path, "pissa_init")
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_config_reads_the_same_in_any_encoding(tmp_path, encoding):
     text = '{\r\n"peft_type": "LORA",\r\n"r": 4,\r\n"base_model_name_or_path": "modèle"\r\n}\r\n'
     (tmp_path / "adapter_config.json").write_bytes(text.encode(encoding))
     config = read_config(UploadedFiles(tmp_path), PurePosixPath())
     assert (config.r, config.base_model_name_or_path) == (4, "modèle")
+
+
+def test_a_config_in_a_code_page_is_refused(tmp_path):
+    text = '{"peft_type": "LORA", "r": 4, "base_model_name_or_path": "modèle"}'
+    (tmp_path / "adapter_config.json").write_bytes(text.encode("cp1252"))
+    with pytest.raises(AdapterRefusedError, match="Save it as UTF-8"):
+        read_config(UploadedFiles(tmp_path), PurePosixPath())
