@@ -13,7 +13,7 @@ def set_up_worker() -> None:
     from lorafleet_cluster.simulator.routers import LeastLoaded, SimulatedGateway
 
     mock.patch(
-        "lorafleet_cluster.gateway.routing.dispatcher.Scheduler",
+        "lorafleet_cluster.gateway.routing.dispatcher.GatewayScheduler",
         lambda name, pools, send: LeastLoaded(SimulatedGateway(name, pools, send, Clock())),
     ).start()
 

@@ -1,14 +1,21 @@
-"""What a replica asks of an engine. `tests/deployments/engines/conformance` holds it."""
+"""What gateways, replicas and engines pass to each other, and the interface of an engine.
+
+`tests/deployments/engines/conformance` holds every engine to it.
+"""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+from pydantic import Field
 
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.option_types import Probability, RepetitionPenalty, Temperature
 
 FinishReason = Literal["stop", "length"]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 Prepared = TypeVar("Prepared")
 
 PREPARING_THREADS = 2  # few, since each keeps a malloc arena as large as an adapter
@@ -42,21 +49,26 @@ class ReasoningTags:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The schema applies first, then biases, penalties, temperature, min-p, top-k and top-p."""
+    """How tokens are drawn. The gateway fills it in, and it reaches the engine unchanged.
 
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 0  # signed, 64 bits. Noise depends on this and the position alone.
-    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    Each field is also an option of every API, with these ranges, unless the gateway's `request.py`
+    lists it as derived. The schema applies first, then biases, penalties, temperature, min-p, top-k
+    and top-p.
+    """
+
+    temperature: Temperature = 0.0  # 0 is greedy
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # a caller's 0 or -1 becomes None: all
+    top_p: Probability = 1.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0  # noise depends on it and the position
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None  # alternatives; None reports nothing
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
-    presence_penalty: float = 0.0  # on the answer's tokens
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # on the prompt's too
+    presence_penalty: Penalty = 0.0  # on the answer's tokens
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0  # on the prompt's too
     logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
     json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
     reasoning: ReasoningTags | None = None  # which the schema then applies after
-    min_p: float = 0.0
+    min_p: Probability = 0.0
 
     @property
     def tag_tokens(self) -> tuple[tuple[int, str], ...]:
@@ -65,7 +77,7 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """Already checked: its ids are in the vocabulary, and it fits the context."""
+    """One answer to generate. Its ids are known to be in the vocabulary, and to fit the context."""
 
     id: str
     tenant: str
@@ -84,11 +96,11 @@ class EngineRequest:
 
     @property
     def num_input_tokens(self) -> int:
-        """The tokens that an engine reads before it makes one."""
+        """The number of tokens that an engine reads before it makes one."""
         return len(self.prompt) + len(self.generated)
 
     def after(self, tokens: Sequence[int]) -> "EngineRequest":
-        """What is left of it once these have been delivered too."""
+        """Returns what is left of it once these have been delivered too."""
         if not tokens:
             return self
         # The prompt's log-probabilities came with the first token.
@@ -98,7 +110,7 @@ class EngineRequest:
 
 @dataclass(frozen=True)
 class Token:
-    """Log-probabilities are the model's own, before anything in `SamplingParams` applies."""
+    """A token, with the model's own log-probabilities, before `SamplingParams` applies."""
 
     id: int
     logprob: float | None = None
@@ -113,7 +125,9 @@ class EngineOutput:
 
 
 class Engine(Protocol[Prepared]):
-    """Call every method from one event loop. None of them blocks it.
+    """Holds adapters, and turns token ids into token ids.
+
+    Call every method from one event loop. None of them blocks it.
 
     The caller owns the slots: it loads at most `limits.slots` adapters, loads an adapter before
     it generates with it, and unloads one only when none of its streams is open.
@@ -139,12 +153,12 @@ class Engine(Protocol[Prepared]):
         An adapter that is not loaded is an error: the base model never answers in its place.
         A schema without a stop token is an InvalidRequestError, as is one that proves too costly.
         An answer goes on from `generated` with the state of its schema and penalties.
-        Tenants share the KV cache and each step by weight, as `sharing/batch.py` decides.
+        Tenants share the KV cache and each step by weight, as `fairness/batch.py` decides.
         A slow reader gets fewer, longer outputs, and holds up nobody else.
         """
 
     def counters(self) -> dict[str, int]:
-        """Figures for operators to read."""
+        """Return figures for operators to read."""
 
     async def check_health(self) -> None:
         """Raise if the engine can no longer serve."""

@@ -19,17 +19,18 @@ from lorafleet_cluster.gateway.access.resolver import MixResolver, ModelResolver
 from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder
 from lorafleet_cluster.gateway.api.console.reports import PlacementMap
 from lorafleet_cluster.gateway.api.console.routes import Console
-from lorafleet_cluster.gateway.api.dialect import generation_routes
 from lorafleet_cluster.gateway.api.drain import Readiness
 from lorafleet_cluster.gateway.api.grpc.fleet import FleetService
 from lorafleet_cluster.gateway.api.grpc.inference import InferenceService
 from lorafleet_cluster.gateway.api.grpc.management import AdapterService
 from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
 from lorafleet_cluster.gateway.api.grpc.tenants import TenantService
-from lorafleet_cluster.gateway.api.http import OpenAiApi
+from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
+from lorafleet_cluster.gateway.api.openai.routes import openai_routes
 from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
+from lorafleet_cluster.gateway.inference.preprocess import Preprocessor
 from lorafleet_cluster.gateway.inference.tokenizer import TokenizerCache
 from lorafleet_cluster.gateway.management.adapters import Releases
 from lorafleet_cluster.gateway.management.pull import Pulls
@@ -39,7 +40,7 @@ from lorafleet_cluster.gateway.routing.dispatcher import Dispatcher
 from lorafleet_cluster.gateway.routing.mirror import PlacementMirror
 from lorafleet_cluster.gateway.telemetry.fleet_metrics import FleetMetrics, WriteProbe
 from lorafleet_cluster.gateway.telemetry.request_metrics import RequestMetrics
-from lorafleet_cluster.gateway.telemetry.request_trace import Observer
+from lorafleet_cluster.gateway.telemetry.request_trace import RequestTracer
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_cluster.ray_compat import PoolHandle
 from lorafleet_deployments.config import BaseSource
@@ -95,13 +96,8 @@ def assemble(
     limiter = RateLimiter(
         RedisRateLimiter(store), LocalQuotas(config.gateway.max_replicas), monitor, resolver.tenant
     )
-    meter, processors = UsageMeter(UsageLedger(store), UsageSpool(store, blobs)), TimeSlicer()
-    mix_resolver, admission = (
-        MixResolver(resolver, MixLimiter(store)),
-        Admission(limiter, meter, blob_leases),
-    )
-    codecs = TokenizerCache(blobs, processors)
-    inference = InferencePipeline(resolver, mix_resolver, codecs, admission, dispatcher, processors)
+    meter, slicer = UsageMeter(UsageLedger(store), UsageSpool(store, blobs)), TimeSlicer()
+    tokenizers = TokenizerCache(blobs, slicer)
 
     journal, archiver = AuditJournal(store, blobs), Archiver(store, blobs)
     releases = Releases(store, blob_leases, resolver, controls, journal)
@@ -113,11 +109,20 @@ def assemble(
     registry.register(FleetMetrics(dispatcher, monitor, collector, writes, journal, archiver))
     tracing = Tracing("gateway", identity.replica_id())
     recorder = ActivityRecorder(Activity(store))
-    observer = Observer(RequestMetrics(config, registry), tracing, recorder)
+    pipeline = InferencePipeline(
+        auth,
+        RequestTracer(RequestMetrics(config, registry), tracing, recorder),
+        resolver,
+        MixResolver(resolver, MixLimiter(store)),
+        Preprocessor(tokenizers, resolver.sources),
+        Admission(limiter, meter, blob_leases),
+        dispatcher,
+        slicer,
+    )
 
     readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     services = GrpcServices(
-        InferenceService(auth, inference, observer),
+        InferenceService(pipeline),
         AdapterService(auth, resolver, catalog, pushes, pulls, releases, controls),
         FleetService(
             auth, resolver, catalog, mirror, dispatcher.views, controls, AuditLog(store), writes
@@ -127,10 +132,10 @@ def assemble(
     )
     loops = (
         monitor.follow_forever,
-        mirror.refresh_loop,
-        mirror.poll_replicas_loop,
+        mirror.refresh_forever,
+        mirror.poll_replicas_forever,
         writes.probe_forever,
-        dispatcher.report_queues_loop,
+        dispatcher.report_queues_forever,
         controls.reconcile_warm_adapters,
         limiter.settle_forever,
         meter.flush_forever,
@@ -141,11 +146,11 @@ def assemble(
         blob_leases.renew_forever,
         collector.collect_forever,
     )
-    routes = [*generation_routes(auth, inference, observer), metrics_route(registry, auth)]
+    routes = [*openai_routes(pipeline), metrics_route(registry, auth)]
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
     routes += Console(auth, services, placement, Activity(store)).routes()
-    app = OpenAiApi(auth, resolver, routes, readiness).app
-    last_steps = (meter.close, recorder.flush, codecs.close, tracing.close)
+    app = create_app(routes, readiness)
+    last_steps = (meter.close, recorder.flush, tokenizers.close, tracing.close)
     reconfigure = partial(_reconfigure, resolver, dispatcher)
     return GatewayParts(
         services,

@@ -1,4 +1,4 @@
-"""What a caller is told when something fails: the cause, and nothing of the fleet's insides."""
+"""Turns any failure into an error that a caller may see: its cause, and none of our insides."""
 
 import logging
 import uuid
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def sanitize_errors() -> Iterator[None]:
-    """Lets only a LorafleetError out."""
+    """Lets only a LorafleetError out. Anything unexpected is logged under the request's id."""
     try:
         with translate_redis_errors():
             try:

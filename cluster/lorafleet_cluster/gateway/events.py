@@ -1,101 +1,218 @@
-"""An answer or a part of one, in a form that can be made and written a little at a time.
+"""What the inference pipeline produces, and every API renders. None of it belongs to a protocol."""
 
-Messages that are joined on the wire read as one, with their lists joined.
-"""
+from array import array
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, get_args
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-
-from lorafleet.v1 import inference_pb2 as pb
 from lorafleet_deployments.protocol import Token
+from lorafleet_deployments.runtime.tracing import Stage
+from lorafleet_store.fleet.placement import Tier
 
-PACK_BYTES = 4 << 10  # about 150 log-probabilities
+MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+LOGPROB_BATCH = 150  # alternatives included; rendering this many takes well under a millisecond
+STAGES = get_args(Stage)
 
 
-@dataclass(frozen=True)
-class Part:
-    message: pb.Generation
-    # Serialized messages that hold only log-probabilities. These come before the message's own.
-    of_the_prompt: Sequence[bytes] = ()  # shared with the prompt's other answers
-    packed: Sequence[bytearray] = ()
+@dataclass(slots=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(slots=True)
+class ReasoningDelta:
+    """What a thinking model wrote before its answer, without the tags."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A whole call, even in a stream."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, exactly as the model wrote it
+
+
+ContentEvent = TextDelta | ReasoningDelta | ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The end of an answer. Only a prompt's first answer counts the prompt's tokens."""
+
+    reason: Literal["stop", "length", "tool_calls"]
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What a request would have cost on one replica, in seconds."""
+
+    pool: str
+    replica: str
+    cost: float
+    terms: dict[str, float]
+    is_full: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RouteExplanation:
+    """Why a gateway chose a replica."""
+
+    gateway: str
+    queued_seconds: float
+    replica: str
+    deciding_term: str
+    offers: Sequence[Offer]
+
+
+@dataclass(slots=True)
+class Served:
+    """Where and with what an answer was served. inference.proto describes each field."""
+
+    pool: str = ""
+    replica: str = ""
+    digest: str = ""
+    tier: Tier | None = None
+    quantization: str = ""
+    other_base: str = ""  # in an answer's first and last parts
+    route: RouteExplanation | None = None  # in its first part, if the request asked
+    seconds: Mapping[Stage, float] | None = None  # in its last part
 
     @property
-    def has_logprobs(self) -> bool:
-        return bool(self.of_the_prompt or self.packed or self.message.logprobs)
+    def timings(self) -> dict[str, float]:
+        """The seconds in every stage, under the names that the APIs give them."""
+        seconds = self.seconds or {}
+        return {f"{stage}_seconds": float(seconds.get(stage, 0)) for stage in STAGES}
 
-    def logprobs(self) -> Iterator[Sequence[pb.TokenLogprob]]:
-        """The answer's own, a few at a time."""
-        for each in self.packed:
-            yield pb.Generation.FromString(bytes(each)).logprobs
-        yield self.message.logprobs
-
-    def on_the_wire(self) -> list[bytes | bytearray]:
-        return [*self.of_the_prompt, *self.packed, self.message.SerializeToString()]
+    def after(self, earlier: "Served") -> "Served":
+        """Returns this with what an earlier part of the answer had, and this one lacks."""
+        quantization = self.quantization or earlier.quantization
+        return replace(self, route=earlier.route, quantization=quantization)
 
 
-class Whole:
-    """One answer's parts so far. Not as one message, which would keep all that it replaces."""
+class TokenLogprob(NamedTuple):
+    id: int
+    logprob: float
+    text_offset: int  # in characters, from the start of the whole answer
+    top: list[tuple[int, float]]  # (id, log-probability), likeliest first
+
+
+class Logprobs:
+    """Tokens' log-probabilities, in flat arrays.
+
+    A reply may hold a million. As objects they would take ten times the memory, and stall the
+    event loop in garbage collection.
+    """
+
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self.token_bytes = token_bytes
+        self._ids, self._logprobs = array("i"), array("d")  # each token, then its alternatives
+        self._num_top, self._text_offsets = array("i"), array("i")
+
+    def __len__(self) -> int:
+        return len(self._text_offsets)
+
+    def append(self, token: Token, text_offset: int) -> None:
+        self._num_top.append(len(token.top))
+        self._text_offsets.append(text_offset)
+        for token_id, logprob in ((token.id, token.logprob or 0.0), *token.top):
+            self._ids.append(token_id)
+            self._logprobs.append(max(logprob, MIN_LOGPROB))
+
+    def extend(self, other: "Logprobs") -> None:
+        self._ids += other._ids
+        self._logprobs += other._logprobs
+        self._num_top += other._num_top
+        self._text_offsets += other._text_offsets
+
+    def batches(self) -> Iterator[list[TokenLogprob]]:
+        """Yields the tokens a few at a time, so that a renderer can give way in between."""
+        ids, logprobs, batch = self._ids, self._logprobs, []
+        start = batch_start = 0
+        for num_top, text_offset in zip(self._num_top, self._text_offsets, strict=True):
+            end = start + 1 + num_top
+            top = list(zip(ids[start + 1 : end], logprobs[start + 1 : end], strict=True))
+            batch.append(TokenLogprob(ids[start], logprobs[start], text_offset, top))
+            if end - batch_start >= LOGPROB_BATCH or end == len(ids):
+                yield batch
+                batch, batch_start = [], end
+            start = end
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """The next part of one answer in a stream, or else the whole answer."""
+
+    index: int  # its prompt's position times `n`, plus its place among that prompt's answers
+    model: str = ""  # what answered: `name@version`, a base's id or a mix
+    content: list[ContentEvent] = field(default_factory=list)  # in the order of writing
+    token_ids: MutableSequence[int] = field(default_factory=list)
+    logprobs: Logprobs | None = None
+    # These two are in an answer's first part. A prompt's answers share the very same objects.
+    prompt_token_ids: Sequence[int] = ()
+    prompt_logprobs: Logprobs | None = None
+    served: Served = field(default_factory=Served)
+    finished: Finished | None = None  # in its last part
+
+    @property
+    def is_first(self) -> bool:
+        return bool(self.prompt_token_ids)
+
+    @property
+    def text(self) -> str:
+        return "".join([each.text for each in self.content if isinstance(each, TextDelta)])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([each.text for each in self.content if isinstance(each, ReasoningDelta)])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [each for each in self.content if isinstance(each, ToolCall)]
+
+    def add_text(self, text: str, kind: type[TextDelta | ReasoningDelta] = TextDelta) -> None:
+        """Appends text, to the last event if that is of the same kind."""
+        if self.content and isinstance(last := self.content[-1], kind):
+            last.text += text
+        elif text:
+            self.content.append(kind(text))
+
+
+class OutputAccumulator:
+    """Joins the parts of one answer. It keeps bytes and arrays, and no object for each part."""
 
     def __init__(self) -> None:
-        self._message = pb.Generation()
-        self._text, self._reasoning = bytearray(), bytearray()
-        self._of_the_prompt: list[bytes] = []
-        self._packed: list[bytearray] = []
+        self._first: CompletionOutput | None = None
+        self._content: list[ToolCall | tuple[type[TextDelta | ReasoningDelta], bytearray]] = []
+        self._token_ids = array("i")
 
-    def add(self, part: Part) -> None:
-        """Takes the part's message apart."""
-        message = part.message
-        self._text += message.text.encode()
-        self._reasoning += message.reasoning_content.encode()
-        self._of_the_prompt += part.of_the_prompt
-        if message.logprobs:
-            pack(self._packed, pb.Generation(logprobs=message.logprobs).SerializeToString())
-        if message.finish_reason or message.served.HasField("route"):
-            message.ClearField("logprobs")
-            message.ClearField("text")
-            message.ClearField("reasoning_content")
-            self._message.MergeFrom(message)
-        else:
-            self._message.token_ids.extend(message.token_ids)
-            self._message.prompt_token_ids.extend(message.prompt_token_ids)
-            self._message.tool_calls.extend(message.tool_calls)
+    def add(self, part: CompletionOutput) -> None:
+        self._token_ids.extend(part.token_ids)
+        for event in part.content:
+            last = self._content[-1] if self._content else None
+            if isinstance(event, ToolCall):
+                self._content.append(event)
+            elif isinstance(last, tuple) and last[0] is type(event):
+                last[1].extend(event.text.encode())
+            else:
+                self._content.append((type(event), bytearray(event.text.encode())))
+        if (first := self._first) is None:
+            self._first = part
+            return
+        if first.logprobs is not None and part.logprobs:
+            first.logprobs.extend(part.logprobs)
+        if part.finished:
+            first.finished, first.served = part.finished, part.served.after(first.served)
 
-    def joined(self) -> Part:
-        self._message.text = self._text.decode()
-        self._message.reasoning_content = self._reasoning.decode()
-        self._text.clear()
-        self._reasoning.clear()
-        return Part(self._message, self._of_the_prompt, self._packed)
-
-
-def pack(blocks: list[bytearray], data: bytes, size: int = PACK_BYTES) -> None:
-    """Adds to the last block, unless that has reached the size."""
-    if blocks and len(blocks[-1]) < size:
-        blocks[-1] += data
-    else:
-        blocks.append(bytearray(data))
-
-
-# An engine's log-probabilities, as the contract's messages.
-
-
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-
-Spell = Callable[[int], bytes]
-
-
-def logprob_message(spell: Spell, token: Token, text_offset: int) -> pb.TokenLogprob:
-    message = _message(spell, token.id, token.logprob or 0.0)
-    message.text_offset = text_offset
-    message.top.extend(_message(spell, token_id, logprob) for token_id, logprob in token.top)
-    return message
-
-
-def _message(spell: Spell, token_id: int, logprob: float) -> pb.TokenLogprob:
-    utf8 = spell(token_id)
-    return pb.TokenLogprob(
-        token_id=token_id,
-        text=utf8.decode(errors="replace"),
-        utf8=utf8,
-        logprob=max(logprob, LEAST_LOGPROB),
-    )
+    def result(self) -> CompletionOutput:
+        assert self._first
+        content, self._content = self._content, []
+        self._first.token_ids = self._token_ids
+        self._first.content = [
+            each if isinstance(each, ToolCall) else each[0](each[1].decode()) for each in content
+        ]
+        return self._first

@@ -1,9 +1,10 @@
-"""A generation request, as both protocols hand it over."""
+"""A generation request, as every API's parser hands it to the inference pipeline."""
 
+import dataclasses
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,18 +12,17 @@ from pydantic import (
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
+    SkipValidation,
+    create_model,
     field_validator,
     model_validator,
 )
 from pydantic_core import from_json, to_json
 
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.protocol import SamplingParams
 from lorafleet_store.option_types import (
-    Probability,
-    RepetitionPenalty,
-    Temperature,
     TemplateVariables,
-    TopK,
 )
 
 MAX_BODY_BYTES = 4 << 20
@@ -36,16 +36,16 @@ CLIENT_TIMEOUT_S = 60  # for a body to arrive, and for each part of a stream to 
 Json = dict[str, Any]
 
 
-def _parsed(value: object) -> object:
+def _parse_json(value: object) -> object:
     return from_json(value or "{}", allow_inf_nan=False) if isinstance(value, str) else value
 
 
-JsonObject = Annotated[Json, BeforeValidator(_parsed)]  # which may come as text
+JsonObject = Annotated[Json, BeforeValidator(_parse_json)]  # which may come as text
 
 
 @dataclass(frozen=True)
 class Chat:
-    """In the form that transformers gives to chat templates."""
+    """A conversation, in the form that transformers gives to chat templates."""
 
     messages: list[Json]
     tools: list[Json] | None = None
@@ -57,21 +57,24 @@ Prompt = str | Chat | list[int]
 
 
 class StrictModel(BaseModel):
+    """Input that is frozen once parsed, and refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _narrowed(cls, fields: Any) -> Any:
+    def _limit_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         if len(fields) > MAX_FIELDS:
             raise ValueError(
                 f"There are over {MAX_FIELDS} fields. Leave out those that are unknown"
             )
-        return cls._as_meant(fields)
+        return cls._normalize(fields)
 
     @classmethod
-    def _as_meant(cls, fields: Json) -> Json:
+    def _normalize(cls, fields: Json) -> Json:
+        """Lets a subclass rewrite the fields as they were sent, before they are checked."""
         return fields
 
 
@@ -94,16 +97,17 @@ class Tool(StrictModel):
 
     @property
     def as_sent(self) -> Json:
-        """Templates print it as JSON, so even the order of its keys is part of the prompt."""
+        """The tool exactly as it was sent. Templates print it, so even its keys' order counts."""
         return self._as_sent
 
-    def note_sent_in(self, wrapper: Json) -> None:
+    def wrap_in(self, wrapper: Json) -> None:
+        """Keeps the object that the tool was sent in, such as `{"type": ..., "function": ...}`."""
         given = wrapper | {"function": self._as_sent["function"]}
         self._as_sent = given if "type" in given else self._as_sent | given
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remembered(cls, fields: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
+    def _keep_as_sent(cls, fields: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
         tool = check(fields)
         if isinstance(fields, dict):
             schemas = [k for k, v in fields.items() if isinstance(v, dict) and "properties" in v]
@@ -116,51 +120,74 @@ class Tool(StrictModel):
         return tool
 
 
-class CommonOptions(Mix):
-    """Those that gRPC and OpenAI's API spell alike."""
+# The gateway works these out from other options. A caller may set the rest of SamplingParams.
+DERIVED_PARAMS = {"prompt_logprobs", "json_schema", "reasoning"}
+SAMPLING_OPTIONS: dict[str, Any] = {
+    param.name: param.type
+    for param in dataclasses.fields(SamplingParams)
+    if param.name not in DERIVED_PARAMS
+}
 
-    # Where these six are None, the model's defaults hold.
+if TYPE_CHECKING:
+    SamplingOptions = Mix
+else:  # None leaves an option to the model's defaults
+    SamplingOptions = create_model(
+        "SamplingOptions",
+        __base__=Mix,
+        **{name: (kind | None, None) for name, kind in SAMPLING_OPTIONS.items()},
+    )
+
+
+class GenerationOptions(SamplingOptions):
+    """The options that gRPC and OpenAI's API spell alike."""
+
     max_tokens: int | None = Field(None, ge=0)
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Probability | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
     stop_token_ids: list[int] = Field([], max_length=64, fail_fast=True)
     skip_special_tokens: bool | None = None  # None: the base's, but not an adapter's own
-    chat_template_kwargs: Annotated[TemplateVariables, BeforeValidator(_parsed)] = {}
+    chat_template_kwargs: Annotated[TemplateVariables, BeforeValidator(_parse_json)] = Field({})
     reasoning_effort: str = Field("", pattern=r"^[a-z]{0,16}$")
-    logprobs: int | None = Field(None, ge=0, le=20)
     ignore_eos: bool = False
     explain: bool = False
     n: int = Field(1, ge=1, le=MAX_ANSWERS)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     echo: bool = False
     parallel_tool_calls: bool = True
     user: str = Field("", max_length=256)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _few_enough(cls, biases: Any) -> Any:
-        """Pydantic would check each before it counted them."""
+    def _limit_biases(cls, biases: Any) -> Any:
+        """Counts the biases first. Pydantic would check each before it counted them."""
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise ValueError(f"Send at most {MAX_BIASES} token ids")
         return biases
 
+    def sampling_options(self) -> Json:
+        """Returns the fields of SamplingParams that the caller has set."""
+        given = {name: v for name in SAMPLING_OPTIONS if (v := getattr(self, name)) is not None}
+        return given | {"logit_bias": tuple(self.logit_bias.items())}
 
-class Options(CommonOptions):
+
+class InferenceRequest(GenerationOptions):
+    """Each of its prompts gets `n` answers."""
+
+    model: str
+    prompts: SkipValidation[Sequence[Prompt]]  # the parser has checked them
+    stream: bool = False
+    default_max_tokens: int | None = None  # if the model has none. None: until the context is full
     json_schema: JsonObject | None = None
     tools: list[Tool] = Field([], max_length=128, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
     return_prompt_token_ids: bool = False
 
+    @property
+    def num_answers(self) -> int:
+        return len(self.prompts) * self.n
+
     @model_validator(mode="after")
-    def _has_small_schemas(self) -> Self:
+    def _limit_schemas(self) -> Self:
         if not (self.tools or self.json_schema):
             return self
         schemas = [self.json_schema, *(tool.as_sent for tool in self.tools)]
@@ -176,27 +203,15 @@ def new_request_id() -> str:
     return uuid.uuid4().hex
 
 
-@dataclass(frozen=True)
-class Order:
-    """Each of its prompts gets `options.n` answers."""
-
-    model: str
-    prompts: Sequence[Prompt]
-    options: Options
-    is_streamed: bool
-    id: str = field(default_factory=new_request_id)
-    default_max_tokens: int | None = None  # if the model has none. None: until the context is full
+# A chat's messages
 
 
-# A chat's messages, from either protocol to the form that chat templates read.
-
-
-def _refused(value: object) -> None:
+def _refuse_if_set(value: object) -> None:
     if value:
         raise ValueError("Not supported. Leave it out")
 
 
-Unsupported = Annotated[None, BeforeValidator(_refused)]
+Unsupported = Annotated[None, BeforeValidator(_refuse_if_set)]
 
 
 class FunctionCall(StrictModel):
@@ -210,7 +225,7 @@ class MessageToolCall(StrictModel):
 
 
 class Message(StrictModel):
-    """Any other field goes to the template, as in transformers. Most read none."""
+    """A chat's message. Unknown fields go to the chat template, as in transformers."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -228,7 +243,7 @@ class Message(StrictModel):
     prefix: Unsupported = None
 
     @model_validator(mode="after")
-    def _loses_nothing(self) -> Self:
+    def _refuse_misspelt_content(self) -> Self:
         others = self.model_extra or {}
         said = {"content", "tool_calls", "reasoning_content", "reasoning"}
         if others and said.isdisjoint(self.model_fields_set):
@@ -241,7 +256,7 @@ def chat_of(messages: Sequence[Message]) -> Chat:
 
 
 def _for_templates(message: Message) -> Json:
-    """Templates ask whether a key is there, so empty ones are left out."""
+    """Returns a message without its empty keys, since templates ask whether a key is there."""
     extras = {
         "name": message.name,
         "tool_calls": [{"type": "function"} | call.model_dump() for call in message.tool_calls],

@@ -1,4 +1,4 @@
-"""How tenants share the gateway's event loop, and the threads that tokenize.
+"""Shares the gateway's event loop, and the threads that tokenize, between tenants.
 
 Python's own work stays on the loop, in slices. In a thread it would hold the GIL for longer.
 """
@@ -17,14 +17,14 @@ from lorafleet_deployments.fairness.semaphore import FairSemaphore
 T = TypeVar("T")
 
 SLICE_S = 0.001
-THREADS, THREADS_FOR_A_TENANT = 4, 2
+THREADS, THREADS_PER_TENANT = 4, 2
 LONG_BODY = 16 << 10  # bytes
 
 
 @dataclass
-class _Job:
+class _SlicedWork:
     steps: Iterator[Any]
-    made: list[Any] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)
 
 
 class TimeSlicer:
@@ -32,26 +32,30 @@ class TimeSlicer:
         self._clock = clock
         self._slices = FairSemaphore(1, 1, clock)
         self._bodies = FairSemaphore(1, 1, clock)
-        self._thread_turns = FairSemaphore(THREADS, THREADS_FOR_A_TENANT, clock)
+        self._thread_semaphore = FairSemaphore(THREADS, THREADS_PER_TENANT, clock)
         self._threads = ThreadPoolExecutor(THREADS, "tokenizing")
         self._spent_s: dict[str, float] = {}  # by tenant, in this round of the loop
-        self._queues: dict[str, deque[tuple[_Job, asyncio.Future[None]]]] = {}
+        self._queues: dict[str, deque[tuple[_SlicedWork, asyncio.Future[None]]]] = {}
         self._working: set[asyncio.Task[None]] = set()
 
     async def in_slices(self, share: Share, steps: Iterable[T]) -> list[T]:
-        """A tenant with nothing queued has a slice of each round at once. More waits its turn."""
-        job, queue = _Job(iter(steps)), self._queues.get(share.tenant)
+        """Iterates `steps`, giving way to others after each slice, and returns their items.
+
+        A tenant with nothing queued has a slice of each round at once. More waits its turn.
+        """
+        job, queue = _SlicedWork(iter(steps)), self._queues.get(share.tenant)
         if queue is None:
             if self._advance(job, share.tenant):
-                return job.made
+                return job.results
             queue = self._queues[share.tenant] = deque()
-            self._working.add(task := asyncio.create_task(self._work_off(share)))
+            self._working.add(task := asyncio.create_task(self._drain_queue(share)))
             task.add_done_callback(self._working.discard)
         queue.append((job, done := asyncio.Future[None]()))
         await done
-        return job.made
+        return job.results
 
     async def call(self, share: Share, step: Callable[[], T]) -> T:
+        """Runs one short step, at once if the tenant has time left in its slice."""
         if share.tenant in self._queues or not self._has_time(share.tenant):
             return (await self.in_slices(share, (step() for _ in range(1))))[0]
         began = self._clock()
@@ -61,7 +65,7 @@ class TimeSlicer:
             self._spend(share.tenant, began)
 
     async def parse(self, share: Share, size: int, parse: Callable[[], T]) -> T:
-        """A body cannot be cut, so after a long one the loop is left to others for as long."""
+        """Parses a body in one go. After a long one, the loop is left to others for as long."""
         if size <= LONG_BODY:
             return await self.call(share, parse)
         async with self._bodies.acquire(share):
@@ -73,10 +77,10 @@ class TimeSlicer:
                 await asyncio.sleep(took_s if took_s > SLICE_S else 0)
 
     async def in_a_thread(self, share: Share, work: Callable[[], T]) -> T:
-        return await self._thread_turns.run(share, work, self._threads)
+        return await self._thread_semaphore.run(share, work, self._threads)
 
-    async def _work_off(self, share: Share) -> None:
-        """One task for all a tenant's jobs, since a turn for each would cost more than most do."""
+    async def _drain_queue(self, share: Share) -> None:
+        """Runs a tenant's queued work in one task, as a turn for each would cost more than most."""
         queue = self._queues[share.tenant]
         try:
             while queue:
@@ -84,12 +88,12 @@ class TimeSlicer:
                     await asyncio.sleep(0)  # everything else goes first
                     self._spent_s.pop(share.tenant, None)
                     while queue and self._has_time(share.tenant):
-                        self._serve_the_first(queue, share.tenant)
+                        self._advance_first(queue, share.tenant)
         finally:
             del self._queues[share.tenant]
 
-    def _serve_the_first(
-        self, queue: deque[tuple[_Job, asyncio.Future[None]]], tenant: str
+    def _advance_first(
+        self, queue: deque[tuple[_SlicedWork, asyncio.Future[None]]], tenant: str
     ) -> None:
         job, done = queue.popleft()
         if done.cancelled():
@@ -102,12 +106,12 @@ class TimeSlicer:
         except Exception as error:
             done.set_exception(error)
 
-    def _advance(self, job: _Job, tenant: str) -> bool:
-        """For what is left of the tenant's slice. Returns whether the job has ended."""
+    def _advance(self, job: _SlicedWork, tenant: str) -> bool:
+        """Runs a job for the rest of the tenant's slice, and returns whether it has ended."""
         while self._has_time(tenant):
             began = self._clock()
             try:
-                job.made.append(next(job.steps))
+                job.results.append(next(job.steps))
             except StopIteration:
                 return True
             finally:

@@ -10,9 +10,10 @@ import grpc
 import pytest
 
 from lorafleet.errors import TenantSuspendedError
-from lorafleet_cluster.gateway import events as made
-from lorafleet_cluster.gateway.api.dialect import AnswerResponse
+from lorafleet_cluster.gateway.api.dialect import GenerationResponse
+from lorafleet_cluster.gateway.api.grpc import inference as over_grpc
 from lorafleet_cluster.gateway.api.openai import responses as written
+from lorafleet_cluster.gateway.events import Logprobs
 from lorafleet_cluster.gateway.inference.postprocess import PART_LOGPROBS
 from lorafleet_deployments.protocol import EngineOutput, Token
 from lorafleet_deployments.replica.requests import ReplicaOutput
@@ -50,17 +51,18 @@ async def in_pieces(monkeypatch):
     """Counts the log-probabilities that are made or written in each round of the loop."""
     counts = [0]
 
-    def counting(function):
+    def counting(function, weight=1):
         def counted(*arguments):
             if not counts[-1]:
                 asyncio.get_running_loop().call_soon(counts.append, 0)
-            counts[-1] += 1
+            counts[-1] += weight
             return function(*arguments)
 
         return counted
 
-    monkeypatch.setattr(made, "_message", counting(made._message))
-    monkeypatch.setattr(written, "_name", counting(written._name))
+    monkeypatch.setattr(Logprobs, "append", counting(Logprobs.append, 1 + len(TOP)))
+    monkeypatch.setattr(over_grpc, "_logprob", counting(over_grpc._logprob))
+    monkeypatch.setattr(written, "_token_name", counting(written._token_name))
     yield
     assert max(counts) <= MOST_AT_ONCE
 
@@ -126,8 +128,8 @@ async def test_an_error_never_lands_inside_an_event(gateway, monkeypatch):
             )
         await flush(response, send, is_last)
 
-    flush = AnswerResponse._flush
-    monkeypatch.setattr(AnswerResponse, "_flush", stopping)
+    flush = GenerationResponse._flush
+    monkeypatch.setattr(GenerationResponse, "_flush", stopping)
     body = {"model": "b", "prompt": PROMPT * 4, "logprobs": 20, "echo": True, "stream": True}
     async with gateway.http() as http:
         first, last = events(await http.post("/v1/completions", json=body | OPTIONS))

@@ -171,7 +171,7 @@ async def test_an_unread_whole_answer_is_let_go(store, tmp_path, monkeypatch):
         sockets = psutil.Process().net_connections("tcp")
         return any(each.raddr and each.laddr.port == gateway.http_port for each in sockets)
 
-    monkeypatch.setattr("lorafleet_cluster.gateway.api.http.CLIENT_PATIENCE_S", 0.5)
+    monkeypatch.setattr("lorafleet_cluster.gateway.api.http.CLIENT_TIMEOUT_S", 0.5)
     async with running_gateway(store, tmp_path) as gateway:
         body = json.dumps({"model": "b", "prompt": "Hi", "max_tokens": 2000, "logprobs": 20})
         reader, writer = await post(gateway, body, len(body))
@@ -189,8 +189,8 @@ async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):
             while await is_running():  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
-    for module in ("grpc_api.calls", "openai_api.responding"):
-        monkeypatch.setattr(f"lorafleet_cluster.gateway.{module}.CLIENT_PATIENCE_S", 0.3)
+    for module in ("api.grpc.calls", "api.dialect"):
+        monkeypatch.setattr(f"lorafleet_cluster.gateway.{module}.CLIENT_TIMEOUT_S", 0.3)
     async with gateway.client() as client:
         await client.tenant("default").update(quotas={"concurrent_requests": 9})
 
@@ -213,7 +213,7 @@ async def test_a_client_that_stops_reading_is_dropped(gateway, monkeypatch):
 
 
 async def test_a_body_that_never_ends_is_refused(gateway, monkeypatch):
-    monkeypatch.setattr("lorafleet_cluster.gateway.api.dialect.CLIENT_PATIENCE_S", 0.1)
+    monkeypatch.setattr("lorafleet_cluster.gateway.api.dialect.CLIENT_TIMEOUT_S", 0.1)
     reader, writer = await post(gateway, "{", length=100)
     assert b"to arrive" in await reader.readuntil(b"}}")
     writer.close()

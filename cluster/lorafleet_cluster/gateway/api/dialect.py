@@ -1,30 +1,35 @@
-"""Sends a request's answers, for as long as its client stays."""
+"""Serves generation over HTTP for any API dialect: reads the body, and sends JSON or SSE.
+
+A dialect, such as `openai/`, is a parser and a renderer. To add one, describe it with a `Dialect`,
+and mount its `route` in `gateway/app.py`.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Protocol
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from lorafleet.errors import InvalidRequestError, LorafleetError
-from lorafleet_cluster.gateway.access.auth import Authenticator, Caller
-from lorafleet_cluster.gateway.api.errors import error_reply
+from lorafleet_cluster.gateway.api.errors import render_error_response
 from lorafleet_cluster.gateway.api.json_stream import json_pieces
-from lorafleet_cluster.gateway.api.openai.requests import Body, ChatBody, CompletionBody
-from lorafleet_cluster.gateway.api.openai.responses import Replies
 from lorafleet_cluster.gateway.errors import sanitize_errors
-from lorafleet_cluster.gateway.events import pack
-from lorafleet_cluster.gateway.inference.pipeline import Generating, InferencePipeline
-from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, Json, Order
-from lorafleet_cluster.gateway.telemetry.request_trace import Observer
+from lorafleet_cluster.gateway.events import CompletionOutput
+from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline, RequestContext
+from lorafleet_cluster.gateway.request import (
+    CLIENT_TIMEOUT_S,
+    MAX_BODY_BYTES,
+    InferenceRequest,
+    Json,
+)
 from lorafleet_cluster.validation import validating_request
 
-STREAM_HEADERS = [
+SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
@@ -32,148 +37,66 @@ BLOCK_BYTES = 64 << 10
 SMALL_BYTES = 2 << 10  # such a block is sent without a pause for the loop's other work
 
 
-class AnswerResponse(Response):
-    """Starlette's own notice a lost client late, and then cancel a stream's clean-up too."""
+class Renderer(Protocol):
+    """Writes one request's reply. Its JSON may hold `Batches`, which are rendered lazily."""
 
-    def __init__(
-        self, body: Body, generating: Generating, on_failure: Callable[[LorafleetError], None]
-    ) -> None:
-        """`on_failure` hears of an error that came too late to be raised."""
-        self._on_failure = on_failure
-        self._is_streamed = body.stream
-        self._generating = generating
-        self._replies = Replies(body, [each.request.prompt for each in generating.plan.answers])
-        self._unsent: deque[bytearray] = deque()
+    def whole(self, answers: Sequence[CompletionOutput]) -> Json:
+        """Returns the body of a reply that is not streamed."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._stream(send) if self._is_streamed else self._whole(send)
-        responding = asyncio.create_task(work)
-        disconnected = asyncio.ensure_future(receive())  # the body has been read
-        try:
-            await asyncio.wait([responding, disconnected], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            disconnected.cancel()
-            if responding.cancel():
-                await asyncio.wait([responding])
-        if not responding.cancelled():
-            responding.result()
+    def stream_part(self, part: CompletionOutput) -> Iterable[str]:
+        """Returns the text of the server-sent events for a stream's next part."""
 
-    async def _whole(self, send: Send) -> None:
-        with sanitize_errors(), self._generating.caller.cancel_on_revoke():
-            reply = self._replies.whole(await self._generating.whole())
-            await self._write(json_pieces(reply, ensure_ascii=False), is_quick=False)
-        length = str(sum(map(len, self._unsent))).encode()
-        headers = [(b"content-length", length), (b"content-type", b"application/json")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._flush(send, is_last=True)
+    def stream_end(self) -> Iterable[str]:
+        """Returns what follows the last part."""
 
-    async def _stream(self, send: Send) -> None:
-        replies, caller = self._replies, self._generating.caller
-        async with aclosing(self._generating.parts()) as parts:
-            with sanitize_errors(), caller.cancel_on_revoke():
-                part = await anext(parts)  # until it comes, a failure can still set the status
-            await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-            try:
-                with sanitize_errors(), caller.cancel_on_revoke():
-                    opening = replies.opening_chunks(part.message)
-                    await self._write(
-                        _events(*opening, replies.chunk(part)), not part.of_the_prompt
-                    )
-                    while replies.num_unfinished:  # the last part goes with the ending
-                        await self._flush(send)
-                        part = await anext(parts)
-                        await self._write(_events(replies.chunk(part)), not part.of_the_prompt)
-                ending = [*_events(*replies.closing_chunks(part.message)), "data: [DONE]\n\n"]
-            except LorafleetError as error:
-                self._on_failure(error)
-                ending = [*_events(error_reply(error))]
-        await self._write(ending, is_quick=True)
-        await self._flush(send, is_last=True)
-
-    async def _write(self, pieces: Iterable[str], is_quick: bool) -> None:
-        """All or nothing. What is quick waits for no turn, so a billed part is also sent."""
-        blocks: list[bytearray] = []
-
-        def steps() -> Iterator[None]:
-            for piece in pieces:
-                pack(blocks, piece.encode(), BLOCK_BYTES)
-                yield
-
-        rest = steps()
-        for _ in rest:
-            if not is_quick or len(blocks) > 1:
-                await self._generating.in_slices(rest)
-        self._unsent += blocks
-
-    async def _flush(self, send: Send, is_last: bool = False) -> None:
-        """If it is cancelled, the next call goes on, so an error never lands inside an event."""
-        while self._unsent:
-            body, is_end = bytes(self._unsent[0]), is_last and len(self._unsent) == 1
-            try:
-                async with asyncio.timeout(CLIENT_TIMEOUT_S):
-                    await send(
-                        {"type": "http.response.body", "body": body, "more_body": not is_end}
-                    )
-            except TimeoutError:
-                raise asyncio.CancelledError from None  # as if it had left
-            self._unsent.popleft()
-            if len(body) > SMALL_BYTES and not is_end:
-                await asyncio.sleep(0)
-
-
-def _events(*chunks: Json) -> Iterator[str]:
-    for chunk in chunks:
-        yield "data: "
-        yield from json_pieces(chunk, ensure_ascii=True)
-        yield "\n\n"
-
-
-# The two routes that generate.
-
-
-BODIES: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-}
-
-
-def generation_routes(
-    auth: Authenticator, inference: InferencePipeline, observer: Observer
-) -> list[Route]:
-    return [
-        Route(path, Generation(kind, auth, inference, observer), methods=["POST"])
-        for path, kind in BODIES.items()
-    ]
+    def stream_error(self, error: LorafleetError) -> Iterable[str]:
+        """Returns what ends a stream that has failed after its status was sent."""
 
 
 @dataclass(frozen=True)
-class Generation:
-    """An application rather than a handler, so that the watch lasts until the response has gone."""
+class Dialect:
+    path: str
+    parse: Callable[[bytes, str], tuple[InferenceRequest, Renderer]]  # a body, and the request's id
+    render_error: Callable[[LorafleetError], Json]
 
-    kind: type[Body]
-    auth: Authenticator
-    inference: InferencePipeline
-    observer: Observer
+    def route(self, pipeline: InferencePipeline) -> Route:
+        return Route(self.path, _Endpoint(self, pipeline), methods=["POST"])
+
+
+def server_sent_events(*data: Json) -> Iterator[str]:
+    for each in data:
+        yield "data: "
+        yield from json_pieces(each, ensure_ascii=True)
+        yield "\n\n"
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    """An ASGI application rather than a handler, so that the trace covers the reply's sending."""
+
+    dialect: Dialect
+    pipeline: InferencePipeline
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        traceparent = request.headers.get("traceparent", "")
-        with self.observer.watching(scope["request_id"], traceparent) as watch:
-            caller = await self.auth.authenticate(request.headers.get("authorization"), "infer")
-            watch.note_tenant(caller.grant.tenant)
-            with caller.cancel_on_revoke():
-                body, order = await self._read(request, caller, watch.id)
-                generating = await self.inference.start(caller, order, watch)
-            await AnswerResponse(body, generating, watch.note_failure)(scope, receive, send)
+        http = Request(scope, receive)
+        key, traceparent = http.headers.get("authorization"), http.headers.get("traceparent", "")
+        try:
+            async with self.pipeline.accept(scope["request_id"], key, traceparent) as context:
+                with context.caller.cancel_on_revoke():
+                    request, renderer = await self._parse(await _read_body(http), context)
+                response = GenerationResponse(self.pipeline, request, context, renderer)
+                await response.send(receive, send)
+        except LorafleetError as error:
+            await render_error_response(error, self.dialect.render_error)(scope, receive, send)
 
-    async def _read(self, request: Request, caller: Caller, request_id: str) -> tuple[Body, Order]:
-        def parse() -> tuple[Body, Order]:
+    async def _parse(
+        self, body: bytes, context: RequestContext
+    ) -> tuple[InferenceRequest, Renderer]:
+        def parse() -> tuple[InferenceRequest, Renderer]:
             with validating_request():
-                body = self.kind.model_validate_json(text)
-                return body, body.to_order(request_id)
+                return self.dialect.parse(body, context.trace.id)
 
-        text = await _read_body(request)
-        return await self.inference.processors.parse(caller.share, len(text), parse)
+        return await context.parse(len(body), parse)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -193,3 +116,104 @@ async def _read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise InvalidRequestError("The connection closed before the body ended.") from None
     return bytes(body)
+
+
+class GenerationResponse:
+    """Runs a request and sends its answers, for as long as its client stays.
+
+    It replaces Starlette's responses, which detect a disconnect late and cancel our clean-up.
+    """
+
+    def __init__(
+        self,
+        pipeline: InferencePipeline,
+        request: InferenceRequest,
+        context: RequestContext,
+        renderer: Renderer,
+    ) -> None:
+        self._pipeline = pipeline
+        self._request = request
+        self._context = context
+        self._renderer = renderer
+        self._unsent: deque[bytearray] = deque()
+
+    async def send(self, receive: Receive, send: Send) -> None:
+        work = self._send_stream(send) if self._request.stream else self._send_whole(send)
+        responding = asyncio.create_task(work)
+        disconnected = asyncio.ensure_future(receive())  # the body has been read
+        try:
+            await asyncio.wait([responding, disconnected], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnected.cancel()
+            if responding.cancel():
+                await asyncio.wait([responding])
+        if not responding.cancelled():
+            responding.result()
+
+    async def _send_whole(self, send: Send) -> None:
+        with sanitize_errors(), self._context.caller.cancel_on_revoke():
+            answers = await self._pipeline.generate(self._request, self._context)
+            reply = self._renderer.whole(answers)
+            await self._buffer(json_pieces(reply, ensure_ascii=False), is_quick=False)
+        length = str(sum(map(len, self._unsent))).encode()
+        headers = [(b"content-length", length), (b"content-type", b"application/json")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._flush(send, is_last=True)
+
+    async def _send_stream(self, send: Send) -> None:
+        renderer, caller = self._renderer, self._context.caller
+        unfinished = self._request.num_answers
+        async with aclosing(self._pipeline.stream(self._request, self._context)) as parts:
+            with sanitize_errors(), caller.cancel_on_revoke():
+                part = await anext(parts)  # until it comes, a failure can still set the status
+            await send({"type": "http.response.start", "status": 200, "headers": SSE_HEADERS})
+            try:
+                with sanitize_errors(), caller.cancel_on_revoke():
+                    while True:
+                        await self._buffer(renderer.stream_part(part), not part.prompt_logprobs)
+                        unfinished -= bool(part.finished)
+                        if not unfinished:  # the last part goes with the ending
+                            break
+                        await self._flush(send)
+                        part = await anext(parts)
+                ending = list(renderer.stream_end())
+            except LorafleetError as error:
+                self._context.trace.record_failure(error)
+                ending = list(renderer.stream_error(error))
+        await self._buffer(ending, is_quick=True)
+        await self._flush(send, is_last=True)
+
+    async def _buffer(self, pieces: Iterable[str], is_quick: bool) -> None:
+        """Renders all the pieces into blocks to send, or none if it is cancelled.
+
+        What is quick waits for no time slice, so a part that has been billed is also sent.
+        """
+        blocks = [bytearray()]
+
+        def steps() -> Iterator[None]:
+            for piece in pieces:
+                if len(blocks[-1]) >= BLOCK_BYTES:
+                    blocks.append(bytearray())
+                blocks[-1] += piece.encode()
+                yield
+
+        rest = steps()
+        for _ in rest:
+            if not is_quick or len(blocks) > 1:
+                await self._context.in_slices(rest)
+        self._unsent += blocks
+
+    async def _flush(self, send: Send, is_last: bool = False) -> None:
+        """Sends the blocks. The next call goes on if this is cancelled, so events stay whole."""
+        while self._unsent:
+            body, is_end = bytes(self._unsent[0]), is_last and len(self._unsent) == 1
+            try:
+                async with asyncio.timeout(CLIENT_TIMEOUT_S):
+                    await send(
+                        {"type": "http.response.body", "body": body, "more_body": not is_end}
+                    )
+            except TimeoutError:
+                raise asyncio.CancelledError from None  # as if the client had left
+            self._unsent.popleft()
+            if len(body) > SMALL_BYTES and not is_end:
+                await asyncio.sleep(0)

@@ -1,6 +1,7 @@
-"""Errors, in OpenAI's shape."""
+"""Errors as HTTP responses. Their body has OpenAI's shape, unless a dialect renders its own."""
 
 import math
+from collections.abc import Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -28,13 +29,20 @@ def error_reply(error: LorafleetError) -> Json:
 
 async def error_response(request: Request, error: Exception) -> Response:
     assert isinstance(error, LorafleetError)
+    return render_error_response(error, error_reply)
+
+
+def render_error_response(
+    error: LorafleetError, render: Callable[[LorafleetError], Json]
+) -> Response:
+    """Returns the error's status and body, with headers that say whether and when to retry."""
     headers = {"www-authenticate": "Bearer"} if error.http_status == 401 else {}
     if error.retry_after is not None:
         headers["retry-after"] = str(math.ceil(error.retry_after))
         headers["retry-after-ms"] = str(math.ceil(error.retry_after * 1000))
     elif not isinstance(error, UnavailableError):
         headers["x-should-retry"] = "false"  # OpenAI's clients would retry any 409, 429 or 5xx
-    return JSONResponse(error_reply(error), error.http_status, headers)
+    return JSONResponse(render(error), error.http_status, headers)
 
 
 async def no_route_response(request: Request, error: Exception) -> Response:

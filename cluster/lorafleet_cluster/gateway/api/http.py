@@ -6,7 +6,6 @@ import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import uvicorn
@@ -14,14 +13,12 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorafleet.errors import LorafleetError
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.access.auth import Authenticator
-from lorafleet_cluster.gateway.access.resolver import ModelResolver
 from lorafleet_cluster.gateway.api.drain import (
     CLEAN_UP_S,
     LINGER_S,
@@ -31,11 +28,7 @@ from lorafleet_cluster.gateway.api.drain import (
     stopping_error,
 )
 from lorafleet_cluster.gateway.api.errors import error_response, no_route_response
-from lorafleet_cluster.gateway.errors import sanitize_errors
-from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, Json, new_request_id
-from lorafleet_store.database import iter_pages
-from lorafleet_store.records import Version
-from lorafleet_store.tenants.api_keys import Grant
+from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, new_request_id
 
 # Gives each HTTP request an id, and its response an `x-request-id` header.
 
@@ -60,75 +53,27 @@ class RequestIdMiddleware:
 # The HTTP routes.
 
 
-class OpenAiApi:
-    def __init__(
-        self,
-        auth: Authenticator,
-        resolver: ModelResolver,
-        other_routes: Sequence[BaseRoute],
-        readiness: Readiness,
-    ) -> None:
-        self._auth = auth
-        self._resolver = resolver
-        self._readiness = readiness
-        self.app = Starlette(
-            routes=[
-                *other_routes,
-                Route("/v1/models", self._models),
-                Route("/v1/models/{name:path}", self._model),  # a base's id has a slash
-                Route("/healthz", self._healthz),
-                Route("/health", self._healthz),  # vLLM's name for it, which load tools try first
-                Route("/readyz", self._readyz),
-            ],
-            middleware=[Middleware(RequestIdMiddleware)],
-            exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
-        )
-        self.app.state.readiness = readiness  # for the server to fail as it stops
-
-    async def _models(self, request: Request) -> Response:
-        with sanitize_errors():
-            grant = await self._grant(request)
-            adapters = [
-                _adapter_entry(adapter.name, adapter.current)
-                async for adapter in iter_pages(partial(self._resolver.adapters, grant))
-                if adapter.current
-            ]
-        bases = [] if grant.adapter else list(map(_base_entry, self._resolver.sources))
-        return JSONResponse({"object": "list", "data": bases + adapters})
-
-    async def _model(self, request: Request) -> Response:
-        if not (name := request.path_params["name"]):
-            return await self._models(request)
-        with sanitize_errors():
-            grant = await self._grant(request)
-            grant.check_use(name)
-            version = (await self._resolver.resolve(grant.tenant, name)).version
-        return JSONResponse(_adapter_entry(name, version) if version else _base_entry(name))
-
-    async def _healthz(self, request: Request) -> Response:
+def create_app(routes: Sequence[BaseRoute], readiness: Readiness) -> Starlette:
+    async def healthz(request: Request) -> Response:
         return PlainTextResponse("ok\n")
 
-    async def _readyz(self, request: Request) -> Response:
-        if reason := self._readiness.why_not_ready():
+    async def readyz(request: Request) -> Response:
+        if reason := readiness.why_not_ready():
             return PlainTextResponse(f"{reason}\n", status_code=503)
         return PlainTextResponse("ready\n")
 
-    async def _grant(self, request: Request) -> Grant:
-        return await self._auth.grant(request.headers.get("authorization"), "infer")
-
-
-def _base_entry(name: str) -> Json:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "lorafleet"}
-
-
-def _adapter_entry(name: str, version: Version) -> Json:
-    return {
-        "id": name,
-        "object": "model",
-        "created": int(version.created.timestamp()),
-        "owned_by": version.content.tenant,
-        "parent": version.content.base,
-    }
+    app = Starlette(
+        routes=[
+            *routes,
+            Route("/healthz", healthz),
+            Route("/health", healthz),  # vLLM's name for it, which load tools try first
+            Route("/readyz", readyz),
+        ],
+        middleware=[Middleware(RequestIdMiddleware)],
+        exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
+    )
+    app.state.readiness = readiness  # for the server to fail as it stops
+    return app
 
 
 # The gateway's own HTTP socket.

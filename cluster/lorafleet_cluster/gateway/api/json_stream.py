@@ -1,4 +1,4 @@
-"""JSON that is written a little at a time."""
+"""Encodes JSON in pieces, so that a large reply can be written in time slices."""
 
 import json
 import uuid
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 # In a value, this stands for a list of its batches' items. Each batch is made as it is written.
-# It is a sequence, or what `written` made of one.
+# It is a sequence, or what `encode_batch` made of one.
 Batches = Iterator[Sequence[Any] | str]
 
 NUMBERS_AT_ONCE = 4096
@@ -15,20 +15,21 @@ _MARK = uuid.uuid4().hex  # which no tenant ever sees, and so no text holds
 
 def in_batches(numbers: Sequence[int]) -> Batches:
     for start in range(0, len(numbers), NUMBERS_AT_ONCE):
-        yield numbers[start : start + NUMBERS_AT_ONCE]
+        yield list(numbers[start : start + NUMBERS_AT_ONCE])
 
 
-def written(batch: Sequence[Any]) -> str:
-    """For a batch that comes many times. It must hold no batches itself."""
+def encode_batch(batch: Sequence[Any]) -> str:
+    """Encodes a batch that comes many times. It must hold no batches itself."""
     return "".join(_items([batch], ensure_ascii=True))
 
 
 def json_pieces(value: object, ensure_ascii: bool) -> Iterator[str]:
+    """Yields the JSON of a value, with one piece or more for each batch in it."""
     return _items([[value]], ensure_ascii)
 
 
 def _items(batches: Iterable[Sequence[Any] | str], ensure_ascii: bool) -> Iterator[str]:
-    """With commas, but no brackets."""
+    """Yields the batches' items, with commas but no brackets."""
     left_out: list[Batches] = []
 
     def leave_out(inner: Batches) -> str:

@@ -1,4 +1,4 @@
-"""What a request owes while it runs: a claim on its tenant's quotas, and a bill."""
+"""Admission: claims a request's share of its tenant's quotas, and bills what it is given."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -14,7 +14,7 @@ from lorafleet_store.tenants.usage import UsageCounts, UsageKey, hour_of
 
 
 class RequestUsage:
-    """A stream is billed as it goes. A whole answer is billed at its end, unless it fails."""
+    """Bills one request: a stream as it goes, and a whole reply at its end, unless it fails."""
 
     def __init__(
         self, meter: UsageMeter, claim: QuotaClaim, model: ResolvedModel, is_streamed: bool
@@ -28,10 +28,11 @@ class RequestUsage:
         self._is_counted = False
 
     def spend(self, output_tokens: int) -> None:
-        """Against the quota, which counts tokens that were made, read or not."""
+        """Charges tokens to the rate limit, which counts all that were made, read or not."""
         self._claim.unsettled_tokens += output_tokens
 
     def count(self, prompt_tokens: int, output_tokens: int) -> None:
+        """Adds tokens that the caller gets to the bill."""
         requests, self._is_counted = int(not self._is_counted), True
         self.unbilled.update(
             requests=requests, prompt_tokens=prompt_tokens, output_tokens=output_tokens
@@ -54,20 +55,22 @@ class Admission:
         self._blob_leases = blob_leases
 
     async def check(self, tenant: Tenant) -> None:
+        """Refuses a tenant that is over a quota, without claiming anything."""
         await self._limiter.check(tenant)
 
     @asynccontextmanager
     async def admit(
         self, tenant: Tenant, model: ResolvedModel, prompt_tokens: int, is_streamed: bool
     ) -> AsyncIterator[RequestUsage]:
+        """Holds the request's quotas and its adapter's blobs, and bills it as the block ends."""
         # Its adapter may be deleted before a replica has fetched it.
         with self._blob_leases.lease(tenant.name, model.content.parts if model.content else ()):
             async with self._limiter.claim(tenant, prompt_tokens) as claim:
-                tab = RequestUsage(self._meter, claim, model, is_streamed)
+                usage = RequestUsage(self._meter, claim, model, is_streamed)
                 try:
-                    yield tab
+                    yield usage
                 except Exception:  # which a caller's leaving is not
-                    tab.unbilled.clear()
+                    usage.unbilled.clear()
                     raise
                 finally:
-                    tab.bill()
+                    usage.bill()

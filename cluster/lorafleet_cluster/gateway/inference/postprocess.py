@@ -1,156 +1,218 @@
-"""A prompt, as the beginning of its answers."""
+"""Postprocessing: turns an engine's tokens into the text, reasoning and tool calls of answers."""
 
 import asyncio
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
 
-from lorafleet.v1 import inference_pb2 as pb
-from lorafleet_cluster.gateway.events import Part, logprob_message, pack
+from lorafleet_cluster.gateway.access.resolver import ResolvedModel
+from lorafleet_cluster.gateway.events import (
+    CompletionOutput,
+    Finished,
+    Logprobs,
+    ReasoningDelta,
+    Served,
+    TextDelta,
+)
 from lorafleet_cluster.gateway.inference.detokenizer import Decoder, Detokenizer, StopChecker
 from lorafleet_cluster.gateway.inference.reasoning import ReasoningParser
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.inference.tool_parsers import ToolParser
-from lorafleet_cluster.gateway.request import Options
-from lorafleet_deployments.protocol import EngineOutput, EngineRequest, ReasoningTags, Token
+from lorafleet_cluster.gateway.request import GenerationOptions
+from lorafleet_cluster.gateway.routing.dispatcher import RoutedOutput
+from lorafleet_deployments.protocol import (
+    EngineOutput,
+    EngineRequest,
+    FinishReason,
+    ReasoningTags,
+    Token,
+)
+
+PART_TOKENS, PART_LOGPROBS = 128, 256  # at most, so that a part takes a millisecond or two
+
+
+@dataclass(frozen=True)
+class EngineRun:
+    """One request to an engine, and the answers that are made from its tokens."""
+
+    request: EngineRequest
+    model: ResolvedModel  # with only the pools that can run it
+    answers: list["OutputProcessor"]  # more than one only if they echo a prompt and add nothing
+
+
+async def postprocess(
+    run: EngineRun, outputs: AsyncGenerator[RoutedOutput, None]
+) -> AsyncGenerator[CompletionOutput, None]:
+    """Yields the parts of a run's answers, and closes `outputs` at a stop string."""
+    answer, *alike = run.answers
+    async with aclosing(outputs):
+        async for routed in outputs:
+            for output in answer.split(routed.reply.output):
+                part = _attributed(await answer.add(output), run.model, routed)
+                if part.finished:
+                    break
+                yield part
+            if part.finished:
+                break
+    yield part  # only now, so that a stop string has stopped the engine
+    for answer in alike:
+        yield _attributed(await answer.add(output), run.model, routed)
+
+
+def _attributed(
+    part: CompletionOutput, model: ResolvedModel, routed: RoutedOutput
+) -> CompletionOutput:
+    """Adds which model answered, and where."""
+    part.model = model.label
+    part.served = served = Served(
+        pool=routed.pool.name,
+        replica=routed.reply.replica,
+        digest=model.content.digest if model.content else "",
+        tier=routed.reply.tier,
+        quantization=routed.pool.quantization_for(model.base),
+    )
+    if part.is_first or part.finished:
+        versions = [model.version] if model.version else [term.version for term in model.terms]
+        served.other_base = next(filter(None, (each.other_base for each in versions)), "")
+    if part.is_first:
+        served.route = routed.route
+    if part.finished:
+        served.seconds = routed.seconds
+    return part
+
+
+class OutputProcessor:
+    """Makes one answer's parts: detokenizes, then finds stop strings, reasoning and tool calls."""
+
+    def __init__(
+        self,
+        index: int,
+        request: EngineRequest,
+        tokenizer: ModelTokenizer,
+        options: GenerationOptions,
+        tool_parser: ToolParser,
+        echo: "Echo | None" = None,
+        *,
+        is_chat: bool = False,  # its text then stands alone, and does not continue the prompt's
+        reasoning: ReasoningTags | None = None,
+    ) -> None:
+        self._index = index
+        self._request = request
+        self._tokenizer = tokenizer
+        self._is_prompts_first = index % options.n == 0
+        self._wants_tokens = options.max_tokens != 0
+        self._tool_parser = tool_parser
+        self._echo = echo
+        tags = (reasoning.opening, reasoning.closing) if reasoning else ()
+        sought = (*options.stop, *tool_parser.markers, *tags)
+        decoder = Decoder(tokenizer, options.skip_special_tokens, sought)
+        self._detokenizer = Detokenizer(decoder, () if is_chat else request.prompt)
+        self._reasoning_parser = ReasoningParser(reasoning) if reasoning else None
+        self._stop_checker = StopChecker(options.stop)
+        self._num_tokens = 0
+        self._num_characters = 0
+
+    def split(self, output: EngineOutput) -> Iterator[EngineOutput]:
+        """Cuts an output into ones that are short enough for `add`."""
+        size = min(PART_TOKENS, PART_LOGPROBS // (1 + (self._request.sampling.logprobs or 0)))
+        for start in range(0, len(output.tokens), size):
+            reason = output.finish_reason if start + size >= len(output.tokens) else None
+            yield EngineOutput(output.tokens[start : start + size], reason, output.prompt)
+
+    async def add(self, output: EngineOutput) -> CompletionOutput:
+        """Returns the answer's next part, which is `finished` if the answer ends here."""
+        slicer, share = self._tokenizer.slicer, self._tokenizer.share
+        if self._num_tokens or not (echo := self._echo):
+            return await slicer.call(share, partial(self._process, output))
+        has_the_scores = self._is_prompts_first or self._request.sampling.logprobs is None
+        await (echo.make(output.prompt) if has_the_scores else echo.wait())
+        self._num_characters = len(echo.text)
+        part = await slicer.call(share, partial(self._process, output))
+        part.content.insert(0, TextDelta(echo.text))  # apart, as each addition would copy it
+        part.prompt_logprobs = echo.logprobs
+        return part
+
+    def _process(self, output: EngineOutput) -> CompletionOutput:
+        part = CompletionOutput(self._index)
+        if not self._num_tokens:
+            part.prompt_token_ids = self._request.prompt
+        if not self._wants_tokens:
+            return self._finish(part, "length")
+        for token in output.tokens:
+            self._add_token(part, token)
+            if self._stop_checker.is_reached or self._tool_parser.is_done:
+                return self._finish(part, "stop")
+        if reason := output.finish_reason:
+            self._add_text(part, self._detokenizer.flush())
+            return self._finish(part, "stop" if self._stop_checker.is_reached else reason)
+        return part
+
+    def _add_token(self, part: CompletionOutput, token: Token) -> None:
+        part.token_ids.append(token.id)
+        self._num_tokens += 1
+        if token.logprob is not None:
+            if part.logprobs is None:
+                part.logprobs = Logprobs(self._tokenizer.token_bytes)
+            part.logprobs.append(token, self._num_characters)
+        if token.id not in self._request.stop_token_ids:
+            self._add_text(part, self._detokenizer.add(token.id))
+
+    def _add_text(self, part: CompletionOutput, text: str) -> None:
+        self._num_characters += len(text)
+        self._parse(part, self._stop_checker.add(text))
+
+    def _parse(self, part: CompletionOutput, text: str, is_last: bool = False) -> None:
+        if self._reasoning_parser:
+            thought, text = self._reasoning_parser.add(text, is_last)
+            part.add_text(thought, ReasoningDelta)
+        self._tool_parser.read(text, part)
+
+    def _finish(self, part: CompletionOutput, reason: FinishReason) -> CompletionOutput:
+        self._parse(part, self._stop_checker.flush(), is_last=True)
+        self._tool_parser.finish(part)
+        part.finished = Finished(
+            "tool_calls" if reason == "stop" and self._tool_parser.num_calls else reason,
+            prompt_tokens=len(self._request.prompt) if self._is_prompts_first else 0,
+            output_tokens=self._num_tokens,
+        )
+        return part
 
 
 class Echo:
-    """Made once, and shared by all the prompt's answers."""
+    """A prompt's text and log-probabilities. They are made once, for all its answers."""
 
     def __init__(self, decoder: Decoder, prompt: str | Sequence[int]) -> None:
         self.text = ""
-        self.packed: list[bytes] = []  # its log-probabilities, as a `Part` has them
-        self._codec, self._decode = decoder.codec, decoder.decode
+        self.logprobs = Logprobs(decoder.tokenizer.token_bytes)
+        self._tokenizer, self._decode = decoder.tokenizer, decoder.decode
         self._prompt = prompt
         self._is_begun = False
         self._is_made = asyncio.Event()
 
     async def make(self, tokens: Sequence[Token]) -> None:
-        """`tokens` are the prompt's, if their log-probabilities were asked for."""
+        """Makes it, unless another answer has. `tokens` are the prompt's, if they were scored."""
         if not self._is_begun:
             self._is_begun = True
-            await self._codec.processors.in_slices(self._codec.share, self._steps(tokens))
+            await self._tokenizer.slicer.in_slices(self._tokenizer.share, self._steps(tokens))
             self._is_made.set()
         await self.wait()
 
     async def wait(self) -> None:
-        """For the answer that makes it. If that fails, so does the request."""
+        """Waits for the answer that makes it. If that fails, so does the request."""
         await self._is_made.wait()
 
     def _steps(self, tokens: Sequence[Token]) -> Iterator[None]:
-        prompt, spell = self._prompt, self._codec.spell
+        prompt = self._prompt
         text = self.text = prompt if isinstance(prompt, str) else self._decode(prompt)
         utf8, characters = text.encode(), codecs.getincrementaldecoder("utf-8")("replace")
         position = offset = 0  # in bytes, and in characters
-        blocks: list[bytearray] = []
         for token in tokens:
-            rated = pb.Generation(prompt_logprobs=[logprob_message(spell, token, offset)])
-            pack(blocks, rated.SerializeToString())
-            piece = spell(token.id)
+            self.logprobs.append(token, offset)
+            piece = self._tokenizer.token_bytes(token.id)
             if not utf8.startswith(piece, position):  # the tokenizer added it, or a space to it
                 piece = self._decode([token.id]).encode()
             position += len(piece)
             offset = min(offset + len(characters.decode(piece)), len(text))
             yield
-        self.packed = list(map(bytes, blocks))
-
-
-# An engine's tokens, as the reasoning, the text and the calls that the caller sees.
-
-
-FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
-PART_TOKENS, PART_LOGPROBS = 128, 256  # at most, so that a part takes a millisecond or two
-
-
-class OutputProcessor:
-    def __init__(
-        self,
-        index: int,
-        request: EngineRequest,
-        codec: ModelTokenizer,
-        options: Options,
-        reader: ToolParser,
-        echo: Echo | None = None,
-        *,
-        is_chat: bool = False,  # its text then stands alone, and does not continue the prompt's
-        reasoning: ReasoningTags | None = None,
-    ) -> None:
-        self.request = request
-        self.index = index
-        self.is_prompts_first = index % options.n == 0
-        self._codec = codec
-        self._options = options
-        self._reader = reader
-        self._echo = echo
-        tags = (reasoning.opening, reasoning.closing) if reasoning else ()
-        sought = (*options.stop, *reader.markers, *tags)
-        decoder = Decoder(codec, options.skip_special_tokens, sought)
-        self._detokenizer = Detokenizer(decoder, () if is_chat else request.prompt)
-        self._splitter = ReasoningParser(reasoning) if reasoning else None
-        self._stops = StopChecker(options.stop)
-        self.num_tokens = 0
-        self._num_characters = 0
-
-    def cut(self, output: EngineOutput) -> Iterator[EngineOutput]:
-        """Into outputs that are short enough for `add`."""
-        size = min(PART_TOKENS, PART_LOGPROBS // (1 + (self._options.logprobs or 0)))
-        for start in range(0, len(output.tokens), size):
-            reason = output.finish_reason if start + size >= len(output.tokens) else None
-            yield EngineOutput(output.tokens[start : start + size], reason, output.prompt)
-
-    async def add(self, output: EngineOutput) -> Part:
-        """The next part. It has a finish reason if the answer ends here."""
-        processors, share = self._codec.processors, self._codec.share
-        if self.num_tokens or not (echo := self._echo):
-            return await processors.call(share, lambda: Part(self._message(output)))
-        is_maker = self.is_prompts_first or self._options.logprobs is None
-        await (echo.make(output.prompt) if is_maker else echo.wait())
-        return await processors.call(share, lambda: self._echoing(echo, output))
-
-    def _echoing(self, echo: Echo, output: EngineOutput) -> Part:
-        self._num_characters = len(echo.text)
-        message = self._message(output)
-        message.text = echo.text + message.text  # last, as each change would copy it
-        return Part(message, echo.packed)
-
-    def _message(self, output: EngineOutput) -> pb.Generation:
-        part = pb.Generation(index=self.index)
-        if self._options.return_prompt_token_ids and self.is_prompts_first and not self.num_tokens:
-            part.prompt_token_ids.extend(self.request.prompt)
-        if self._options.max_tokens == 0:
-            return self._finish(part, "length")
-        for token in output.tokens:
-            self._add_token(part, token)
-            if self._stops.is_reached or self._reader.is_done:
-                return self._finish(part, "stop")
-        if output.finish_reason:
-            self._add_text(part, self._detokenizer.rest())
-            return self._finish(part, "stop" if self._stops.is_reached else output.finish_reason)
-        return part
-
-    def _add_token(self, part: pb.Generation, token: Token) -> None:
-        part.token_ids.append(token.id)
-        self.num_tokens += 1
-        if token.logprob is not None:
-            part.logprobs.append(logprob_message(self._codec.spell, token, self._num_characters))
-        if token.id not in self.request.stop_token_ids:
-            self._add_text(part, self._detokenizer.add(token.id))
-
-    def _add_text(self, part: pb.Generation, text: str) -> None:
-        self._num_characters += len(text)
-        self._sort(part, self._stops.add(text))
-
-    def _sort(self, part: pb.Generation, text: str, is_last: bool = False) -> None:
-        if self._splitter:
-            thought, text = self._splitter.add(text, is_last)
-            part.reasoning_content += thought
-        self._reader.read(text, part)
-
-    def _finish(self, part: pb.Generation, reason: str) -> pb.Generation:
-        self._sort(part, self._stops.rest(), is_last=True)
-        self._reader.finish(part)
-        has_called = reason == "stop" and self._reader.num_calls
-        part.finish_reason = pb.FINISH_REASON_TOOL_CALLS if has_called else FINISH_REASONS[reason]
-        part.usage.prompt_tokens = len(self.request.prompt) if self.is_prompts_first else 0
-        part.usage.output_tokens = self.num_tokens
-        return part

@@ -1,327 +1,107 @@
-"""How a request's answers are drawn: by its own options, and else by its model's defaults."""
+"""Preprocessing: checks a request against its model, and makes the engine's requests for it."""
 
 import hashlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from pydantic_core import to_json
 
 from lorafleet.errors import ContextLengthError, InvalidRequestError
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
+from lorafleet_cluster.gateway.inference import reasoning
 from lorafleet_cluster.gateway.inference.detokenizer import Decoder
-from lorafleet_cluster.gateway.inference.postprocess import Echo, OutputProcessor
-from lorafleet_cluster.gateway.inference.reasoning import (
-    empty_thought,
-    is_switched_off,
-    reasoning_after,
-    switched_on,
-    switches_for,
-    with_its_tokens,
-)
+from lorafleet_cluster.gateway.inference.postprocess import Echo, EngineRun, OutputProcessor
 from lorafleet_cluster.gateway.inference.structured_output import (
     OutputFormat,
     SchemaValidator,
     choose_output_format,
 )
-from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
-from lorafleet_cluster.gateway.request import MAX_ANSWERS, Chat, Json, Options, Order, Prompt
+from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer, TokenizerCache
+from lorafleet_cluster.gateway.request import MAX_ANSWERS, Chat, InferenceRequest, Json, Prompt
 from lorafleet_deployments.config import BaseSource
+from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.protocol import EngineRequest, ReasoningTags, SamplingParams
 from lorafleet_store.records import NEUTRAL_SAMPLING, SamplingDefaults, TextFormat
 
 NO_DEFAULTS = SamplingDefaults()
-
-
-def defaults_of(model: ResolvedModel, source: BaseSource) -> SamplingDefaults:
-    """For each setting, the version's goes before the operator's, and that before the base's."""
-    defaults = source.sampling.over(model.base.text.sampling or NO_DEFAULTS)
-    own = model.own_text and model.own_text.sampling
-    return own.over(defaults) if own else defaults
-
-
-def sampling_of(
-    options: Options, defaults: SamplingDefaults, model: ResolvedModel, schema: str | None
-) -> tuple[SamplingParams, ResolvedModel]:
-    """The model has only the pools that can sample so."""
-    asked = {
-        name: value for name in NEUTRAL_SAMPLING if (value := getattr(options, name)) is not None
-    }
-    sampling = _sampling(options, NEUTRAL_SAMPLING | defaults.given() | asked, model, schema)
-    reasons = [pool.why_not_sample(sampling) for pool in model.pools]
-    if pools := tuple(pool for pool, why in zip(model.pools, reasons, strict=True) if not why):
-        return sampling, replace(model, pools=pools)
-    reason = str(reasons[0])
-    for name in NEUTRAL_SAMPLING:
-        if name in reason and name not in asked:
-            reason += (
-                f" The model's defaults set {name}, so send {NEUTRAL_SAMPLING[name]:g} for it."
-            )
-    raise InvalidRequestError(reason)
-
-
-def for_place(sampling: SamplingParams, seed: int | None, place: int) -> SamplingParams:
-    """Only a prompt's first answer scores it, since that work cannot come from a prefix cache."""
-    prompt_logprobs = None if place else sampling.prompt_logprobs
-    return replace(sampling, seed=_seed(seed, place), prompt_logprobs=prompt_logprobs)
-
-
-def _sampling(
-    options: Options, chosen: Json, model: ResolvedModel, schema: str | None
-) -> SamplingParams:
-    # OpenAI's API takes a top_p of 0, which leaves one token. vLLM refuses it.
-    top_k, top_p = (chosen["top_k"], chosen["top_p"]) if chosen["top_p"] else (1, 1.0)
-    return SamplingParams(
-        temperature=chosen["temperature"],
-        top_k=top_k if 0 < top_k < model.vocab_size else None,
-        top_p=top_p,
-        min_p=chosen["min_p"],
-        logprobs=options.logprobs,
-        prompt_logprobs=options.logprobs if options.echo else None,
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        repetition_penalty=chosen["repetition_penalty"],
-        logit_bias=tuple(options.logit_bias.items()),
-        json_schema=schema,
-    )
-
-
-def _seed(seed: int | None, place: int) -> int:
-    """A prompt's first answer is the one that it would get alone.
-
-    The others' seeds are hashed: `seed + place` would repeat the answers of the next seed.
-    """
-    if seed is None:
-        return secrets.randbits(63)
-    if place == 0:
-        return seed
-    return int.from_bytes(hashlib.sha256(f"{seed}/{place}".encode()).digest()[:8], signed=True)
-
-
-# Checks a request against its model, and turns it into an engine's request for each answer.
-
-
 AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
 MAX_PROMPT_LOGPROBS = 500_000  # in one reply, alternatives included
 MAX_ANSWER_LOGPROBS = 1_000_000  # the same. In a stream too, where they wait for a slow reader
 MAX_TOKEN_LENGTH = 32  # characters, on average over a whole context
-LONG_PROMPT = 2000  # characters; a shorter one takes under a millisecond
+LONG_PROMPT = 2000  # characters; a shorter one takes under a millisecond to tokenize
+SHORT_VARIABLE = 32  # characters; a base's template renders such a variable outside the sandbox
 
 
 @dataclass(frozen=True)
-class Plan:
-    order: Order
-    model: ResolvedModel
-    prompt_lengths: list[int]  # an answer's prompt is at `index // n`
-    answers: list[OutputProcessor]
-
-    @property
-    def answers_per_run(self) -> int:
-        """With no tokens of their own, a prompt's answers all come from one run of an engine."""
-        options = self.order.options
-        return options.n if options.max_tokens == 0 else 1
-
-    def model_for(self, answer: OutputProcessor) -> ResolvedModel:
-        """With only the pools that have room for it."""
-        request, model = answer.request, self.model
-        wanted = self.order.options.max_tokens or min(request.max_tokens, AMPLE_TOKENS)
-        length = len(request.prompt) + wanted
-        pools = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
-        return replace(model, pools=pools)
+class PreparedRequest:
+    prompt_lengths: list[int]  # in tokens
+    runs: list[EngineRun]
 
 
-class Planner:
-    def __init__(self) -> None:
-        self._schemas = SchemaValidator()
-
-    async def plan(
-        self,
-        model: ResolvedModel,
-        codec: ModelTokenizer,
-        order: Order,
-        defaults: SamplingDefaults = NO_DEFAULTS,
-    ) -> Plan:
-        options = order.options
-        _check(order, model)
-        _check_answer_logprobs(order)
-        form = await choose_output_format(order, codec)
-        if form.schema:
-            param = "tools" if form.has_calls else "json_schema"
-            await self._schemas.check(codec.share, form.schema, param)
-        sampling, model = sampling_of(options, defaults, model, form.schema)
-        # A default of the whole context only lifts the base's.
-        if defaults.max_tokens and defaults.max_tokens < model.base.context_length:
-            order = replace(order, default_max_tokens=defaults.max_tokens)
-        plan = Plan(order, model, [], [])
-        for prompt in order.prompts:
-            encoded = await _prepare(plan, codec, form.shown_in(prompt))
-            how = sampling
-            if form.schema and encoded.reasoning:
-                how = replace(sampling, reasoning=await with_its_tokens(codec, encoded.reasoning))
-            steps = _add_answers(plan, codec, form, how, encoded)
-            await codec.processors.in_slices(codec.share, steps)
-        _check_prompt_logprobs(sum(plan.prompt_lengths) * options.n, sampling)
-        return plan
-
-
-class _Encoded(NamedTuple):
+class _TokenizedPrompt(NamedTuple):
     prompt: Prompt
-    ids: list[int]
+    ids: tuple[int, ...]
     reasoning: ReasoningTags | None = None  # with which its answers may begin
 
 
-async def _prepare(plan: Plan, codec: ModelTokenizer, prompt: Prompt) -> _Encoded:
-    ids = await _encode(plan.model, codec, prompt)
-    if not (isinstance(prompt, Chat) and (reasoning := reasoning_after(codec, ids))):
-        return _Encoded(prompt, ids)
-    if not is_switched_off(prompt):
-        return _Encoded(prompt, ids, reasoning)
-    if not reasoning.is_open and ids != await _encode(plan.model, codec, switched_on(prompt)):
-        return _Encoded(prompt, ids, reasoning)  # the template has its own way to say so
-    closed = replace(prompt, prefill=empty_thought(reasoning))
-    return _Encoded(prompt, await _encode(plan.model, codec, closed))
+class Preprocessor:
+    def __init__(self, tokenizers: TokenizerCache, sources: Mapping[str, BaseSource]) -> None:
+        self._tokenizers = tokenizers
+        self._sources = sources  # by base. Reconfiguring replaces its values
+        self._schemas = SchemaValidator()
 
-
-async def _encode(model: ResolvedModel, codec: ModelTokenizer, prompt: Prompt) -> list[int]:
-    """The largest body takes seconds to tokenize, so its length is checked first."""
-    text = to_json(prompt) if isinstance(prompt, Chat) else prompt
-    length = 0 if isinstance(text, list) else len(text)
-    if length > (most := LONG_PROMPT + MAX_TOKEN_LENGTH * model.largest_context):
-        raise ContextLengthError(
-            f"The prompt has over {most:,} characters, which is too many for the context of "
-            f"{model.largest_context} tokens. Shorten it.",
-            param="prompt",
+    async def prepare(
+        self, request: InferenceRequest, model: ResolvedModel, share: Share, request_id: str
+    ) -> PreparedRequest:
+        request = with_chat_defaults(request, model.text)
+        tokenizer = await self._tokenizers.get(
+            share, model.base, model.own_text, needs_a_sandbox(request)
         )
-    return await codec.encode(prompt, is_long=length > LONG_PROMPT)
+        defaults = sampling_defaults(model, self._sources[model.base.id])
+        # A default of the whole context only lifts the base's.
+        if defaults.max_tokens and defaults.max_tokens < model.base.context_length:
+            request = request.model_copy(update={"default_max_tokens": defaults.max_tokens})
+        params = _sampling_params(request, defaults, model)
+        _check(request, params, model)
+
+        output_format = await choose_output_format(request, tokenizer)
+        if schema := output_format.schema:
+            param = "tools" if output_format.has_calls else "json_schema"
+            await self._schemas.check(share, schema, param)
+            params = replace(params, json_schema=schema)
+        model = _with_pools_that_can_sample(model, params, request)
+
+        prepared = PreparedRequest([], [])
+        builder = _RunBuilder(request_id, request, model, tokenizer, output_format)
+        for number, prompt in enumerate(request.prompts):
+            tokenized = await _tokenize(output_format.shown_in(prompt), model, tokenizer)
+            own_params = params
+            if schema and tokenized.reasoning:
+                tags = await reasoning.with_tag_tokens(tokenizer, tokenized.reasoning)
+                own_params = replace(params, reasoning=tags)
+            runs = builder.runs(number, tokenized, own_params)
+            prepared.runs.extend(await tokenizer.slicer.in_slices(share, runs))
+            prepared.prompt_lengths.append(len(tokenized.ids))
+        _check_prompt_logprobs(sum(prepared.prompt_lengths) * request.n, params)
+        return prepared
 
 
-def _add_answers(
-    plan: Plan,
-    codec: ModelTokenizer,
-    form: OutputFormat,
-    sampling: SamplingParams,
-    encoded: _Encoded,
-) -> Iterator[None]:
-    """One prompt's, a step for each."""
-    model, order, options = plan.model, plan.order, plan.order.options
-    prompt, ids = encoded.prompt, tuple(encoded.ids)
-    max_tokens = _max_tokens(ids, model, order)
-    max_tokens = min(max_tokens, _most_rated_tokens(order) or max_tokens)
-    stop_token_ids = frozenset(options.stop_token_ids)
-    if not options.ignore_eos:
-        stop_token_ids |= frozenset(model.text.stop_token_ids)
-    decoder = Decoder(codec, options.skip_special_tokens)
-    echo = Echo(decoder, prompt if isinstance(prompt, str) else ids) if options.echo else None
-    answer_to = partial(
-        OutputProcessor, is_chat=isinstance(prompt, Chat), reasoning=encoded.reasoning
-    )
-    plan.prompt_lengths.append(len(ids))
-    for place in range(options.n):
-        index = len(plan.answers)
-        request = EngineRequest(
-            id=f"{order.id}-{index}",
-            tenant=codec.share.tenant,
-            digest=model.content.digest if model.content else None,
-            prompt=ids,
-            max_tokens=max_tokens,
-            sampling=for_place(sampling, options.seed, place),
-            stop_token_ids=stop_token_ids,
-        )
-        plan.answers.append(answer_to(index, request, codec, options, form.reader(), echo))
-        yield
+# Defaults
 
 
-def _check(order: Order, model: ResolvedModel) -> None:
-    options = order.options
-    if not order.prompts:
-        raise InvalidRequestError("The request has no prompt. Send at least one.", param="prompt")
-    if (count := len(order.prompts) * options.n) > MAX_ANSWERS:
-        raise InvalidRequestError(
-            f"The request asks for {count} answers, and the limit is {MAX_ANSWERS}. Lower n, or "
-            "send fewer prompts at a time.",
-            param="n" if options.n > 1 else "prompt",
-        )
-    if options.echo and any(isinstance(prompt, Chat) for prompt in order.prompts):
-        raise InvalidRequestError("echo is not for a chat. Send text or token ids.", param="echo")
-    if options.max_tokens == 0 and not options.echo:
-        raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
-    _check_ids("logit_bias", tuple(options.logit_bias), model)
-    _check_ids("stop_token_ids", tuple(options.stop_token_ids), model)
-
-
-def _check_ids(param: str, ids: tuple[int, ...], model: ResolvedModel) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
-        raise InvalidRequestError(
-            f"The {param} has a token id outside the vocabulary of {model.label}, which runs "
-            f"from 0 to {model.vocab_size - 1}.",
-            param=param,
-        )
-
-
-def _check_prompt_logprobs(num_tokens: int, sampling: SamplingParams) -> None:
-    top = sampling.prompt_logprobs
-    if top is not None and (count := num_tokens * (1 + top)) > MAX_PROMPT_LOGPROBS:
-        raise InvalidRequestError(
-            f"With echo, the reply would hold {count:,} log-probabilities of prompts, and the "
-            f"limit is {MAX_PROMPT_LOGPROBS:,}. Lower logprobs, or send fewer prompts at a time.",
-            param="logprobs",
-        )
-
-
-def _check_answer_logprobs(order: Order) -> None:
-    most, wanted = _most_rated_tokens(order), order.options.max_tokens
-    if most and wanted and wanted > most:
-        raise InvalidRequestError(
-            f"The reply could hold over {MAX_ANSWER_LOGPROBS:,} log-probabilities of answers, "
-            f"which is the limit. Set max_tokens to {most} or less, or ask for fewer alternatives "
-            "or answers.",
-            param="max_tokens",
-        )
-
-
-def _most_rated_tokens(order: Order) -> int | None:
-    """In each answer, if they have log-probabilities."""
-    if (top := order.options.logprobs) is None:
-        return None
-    return MAX_ANSWER_LOGPROBS // (len(order.prompts) * order.options.n * (1 + top))
-
-
-def _max_tokens(prompt: tuple[int, ...], model: ResolvedModel, order: Order) -> int:
-    """At least 1, since an engine reports a prompt's log-probabilities with its first token."""
-    if not prompt:
-        raise InvalidRequestError("The prompt is empty. Send at least one token.", param="prompt")
-    asked = order.options.max_tokens
-    room, least = model.largest_context - len(prompt), asked or 1
-    if room < least:
-        remedy = f", or set max_tokens to {room} or less" if room > 0 else ""
-        raise ContextLengthError(
-            f"The prompt's {len(prompt)} tokens and the answer's {least} exceed the context of "
-            f"{model.largest_context} tokens. Shorten the prompt{remedy}.",
-            param="max_tokens" if room > 0 else "prompt",
-        )
-    _check_ids("prompt", prompt, model)
-    return min(room, order.default_max_tokens or room) if asked is None else least
-
-
-# Gives a request's chats what their model was trained with, and the request's own settings.
-
-
-SHORT_TEXT = 32  # characters
-
-
-def with_defaults(order: Order, text: TextFormat) -> Order:
-    options = order.options
-    if not all(isinstance(prompt, Chat) for prompt in order.prompts):
-        if options.chat_template_kwargs:
+def with_chat_defaults(request: InferenceRequest, text: TextFormat) -> InferenceRequest:
+    """Gives the request's chats their model's system prompt, and the template's variables."""
+    if not all(isinstance(prompt, Chat) for prompt in request.prompts):
+        if request.chat_template_kwargs:
             raise _only_for_a_chat("chat_template_kwargs")
-        if options.reasoning_effort not in ("", "none"):
+        if request.reasoning_effort not in ("", "none"):
             raise _only_for_a_chat("reasoning_effort")
-    switches = switches_for(options.reasoning_effort, text.chat_template or "")
-    variables = text.template_variables | switches | options.chat_template_kwargs
+    switches = reasoning.effort_variables(request.reasoning_effort, text.chat_template or "")
+    variables = text.template_variables | switches | request.chat_template_kwargs
     if not (variables or text.system_prompt):
-        return order
+        return request
 
     def completed(prompt: Prompt) -> Prompt:
         if not isinstance(prompt, Chat):
@@ -331,16 +111,234 @@ def with_defaults(order: Order, text: TextFormat) -> Order:
             messages = [{"role": "system", "content": text.system_prompt}, *messages]
         return replace(prompt, messages=messages, variables=variables)
 
-    return replace(order, prompts=list(map(completed, order.prompts)))
+    return request.model_copy(update={"prompts": list(map(completed, request.prompts))})
 
 
-def needs_a_sandbox(order: Order) -> bool:
-    """Even a base's template may repeat a variable for each message, or count up to it."""
-    chat = next((prompt for prompt in order.prompts if isinstance(prompt, Chat)), None)
+def sampling_defaults(model: ResolvedModel, source: BaseSource) -> SamplingDefaults:
+    """Merges the defaults: the version's go before the operator's, and those before the base's."""
+    defaults = source.sampling.over(model.base.text.sampling or NO_DEFAULTS)
+    own = model.own_text and model.own_text.sampling
+    return own.over(defaults) if own else defaults
+
+
+def _sampling_params(
+    request: InferenceRequest, defaults: SamplingDefaults, model: ResolvedModel
+) -> SamplingParams:
+    """Lays the request's sampling options over its model's defaults."""
+    chosen: Json = NEUTRAL_SAMPLING | defaults.given() | request.sampling_options()
+    chosen.pop("max_tokens", None)
+    if "seed" not in chosen:
+        chosen["seed"] = secrets.randbits(63)
+    if not chosen["top_p"]:  # OpenAI's API takes 0, which leaves one token. vLLM refuses it
+        chosen |= {"top_k": 1, "top_p": 1.0}
+    if not 0 < chosen["top_k"] < model.vocab_size:
+        chosen["top_k"] = None
+    if request.echo:
+        chosen["prompt_logprobs"] = chosen.get("logprobs")
+    return SamplingParams(**chosen)
+
+
+def _with_pools_that_can_sample(
+    model: ResolvedModel, params: SamplingParams, request: InferenceRequest
+) -> ResolvedModel:
+    """Drops the pools whose engine lacks an option in use. With none left, refuses the request."""
+    reasons = [pool.why_not_sample(params) for pool in model.pools]
+    if pools := tuple(pool for pool, why in zip(model.pools, reasons, strict=True) if not why):
+        return replace(model, pools=pools)
+    reason = str(reasons[0])
+    for name, neutral in NEUTRAL_SAMPLING.items():
+        if name in reason and name not in request.sampling_options():
+            reason += f" The model's defaults set {name}, so send {neutral:g} for it."
+    raise InvalidRequestError(reason)
+
+
+# Tokenizing
+
+
+def needs_a_sandbox(request: InferenceRequest) -> bool:
+    """Whether the request's template variables could make even a base's template costly.
+
+    A template may repeat a variable for each message, or count up to it.
+    """
+    chat = next((prompt for prompt in request.prompts if isinstance(prompt, Chat)), None)
     return chat is not None and not all(
-        isinstance(value, bool | None) or (isinstance(value, str) and len(value) <= SHORT_TEXT)
+        isinstance(value, bool | None) or (isinstance(value, str) and len(value) <= SHORT_VARIABLE)
         for value in chat.variables.values()
     )
+
+
+async def _tokenize(
+    prompt: Prompt, model: ResolvedModel, tokenizer: ModelTokenizer
+) -> _TokenizedPrompt:
+    """Tokenizes a prompt, with thinking switched off if its chat asks for that."""
+    ids = await _encode(prompt, model, tokenizer)
+    if not (isinstance(prompt, Chat) and (tags := reasoning.tags_after(tokenizer, ids))):
+        return _TokenizedPrompt(prompt, ids)
+    if not reasoning.is_switched_off(prompt):
+        return _TokenizedPrompt(prompt, ids, tags)
+    if not tags.is_open and ids != await _encode(reasoning.switched_on(prompt), model, tokenizer):
+        return _TokenizedPrompt(prompt, ids, tags)  # the template has its own way to say so
+    closed = replace(prompt, prefill=reasoning.empty_thought(tags))
+    return _TokenizedPrompt(prompt, await _encode(closed, model, tokenizer))
+
+
+async def _encode(
+    prompt: Prompt, model: ResolvedModel, tokenizer: ModelTokenizer
+) -> tuple[int, ...]:
+    """Encodes a prompt that may fit. The largest body would take seconds to tokenize."""
+    text = to_json(prompt) if isinstance(prompt, Chat) else prompt
+    length = 0 if isinstance(text, list) else len(text)
+    if length > (most := LONG_PROMPT + MAX_TOKEN_LENGTH * model.largest_context):
+        raise ContextLengthError(
+            f"The prompt has over {most:,} characters, which is too many for the context of "
+            f"{model.largest_context} tokens. Shorten it.",
+            param="prompt",
+        )
+    return tuple(await tokenizer.encode(prompt, is_long=length > LONG_PROMPT))
+
+
+# The engine's requests
+
+
+@dataclass(frozen=True)
+class _RunBuilder:
+    request_id: str
+    request: InferenceRequest
+    model: ResolvedModel
+    tokenizer: ModelTokenizer
+    output_format: OutputFormat
+
+    def runs(
+        self, number: int, tokenized: _TokenizedPrompt, params: SamplingParams
+    ) -> Iterator[EngineRun]:
+        """Yields a run for each of the `n` answers to the prompt at position `number`."""
+        request, model, share = self.request, self.model, self.tokenizer.share
+        prompt, ids, tags = tokenized
+        max_tokens = _max_tokens(ids, model, request)
+        max_tokens = min(max_tokens, _max_tokens_with_logprobs(request, params) or max_tokens)
+        length = len(ids) + (request.max_tokens or min(max_tokens, AMPLE_TOKENS))
+        pools = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
+        model = replace(model, pools=pools)
+        stop_token_ids = frozenset(request.stop_token_ids)
+        if not request.ignore_eos:
+            stop_token_ids |= frozenset(model.text.stop_token_ids)
+        echo = None
+        if request.echo:
+            decoder = Decoder(self.tokenizer, request.skip_special_tokens)
+            echo = Echo(decoder, prompt if isinstance(prompt, str) else ids)
+
+        for place in range(request.n):
+            index = number * request.n + place
+            engine_request = EngineRequest(
+                id=f"{self.request_id}-{index}",
+                tenant=share.tenant,
+                digest=model.content.digest if model.content else None,
+                prompt=ids,
+                max_tokens=max_tokens,
+                sampling=_for_a_later_answer(params, place) if place else params,
+                stop_token_ids=stop_token_ids,
+                weight=share.weight,
+            )
+            answer = OutputProcessor(
+                index,
+                engine_request,
+                self.tokenizer,
+                request,
+                self.output_format.new_parser(),
+                echo,
+                is_chat=isinstance(prompt, Chat),
+                reasoning=tags,
+            )
+            if place == 0 or request.max_tokens != 0:
+                run = EngineRun(engine_request, model, [answer])
+                yield run
+            else:  # with no tokens of their own, a prompt's answers all come from its first run
+                run.answers.append(answer)
+
+
+def _for_a_later_answer(params: SamplingParams, place: int) -> SamplingParams:
+    """Gives a prompt's later answer its own seed. The first is what the prompt would get alone.
+
+    Only the first scores the prompt, since that work cannot come from a prefix cache. The seed is
+    hashed, because `seed + place` would repeat the answers of the next seed.
+    """
+    digest = hashlib.sha256(f"{params.seed}/{place}".encode()).digest()
+    return replace(params, seed=int.from_bytes(digest[:8], signed=True), prompt_logprobs=None)
+
+
+# Limits
+
+
+def _check(request: InferenceRequest, params: SamplingParams, model: ResolvedModel) -> None:
+    """Refuses whatever is wrong regardless of the prompts' tokens."""
+    if not request.prompts:
+        raise InvalidRequestError("The request has no prompt. Send at least one.", param="prompt")
+    if request.num_answers > MAX_ANSWERS:
+        raise InvalidRequestError(
+            f"The request asks for {request.num_answers} answers, and the limit is {MAX_ANSWERS}. "
+            "Lower n, or send fewer prompts at a time.",
+            param="n" if request.n > 1 else "prompt",
+        )
+    if request.echo and any(isinstance(prompt, Chat) for prompt in request.prompts):
+        raise InvalidRequestError("echo is not for a chat. Send text or token ids.", param="echo")
+    if request.max_tokens == 0 and not request.echo:
+        raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
+    _check_token_ids("logit_bias", tuple(request.logit_bias), model)
+    _check_token_ids("stop_token_ids", tuple(request.stop_token_ids), model)
+    most = _max_tokens_with_logprobs(request, params)
+    if most and request.max_tokens and request.max_tokens > most:
+        raise InvalidRequestError(
+            f"The reply could hold over {MAX_ANSWER_LOGPROBS:,} log-probabilities of answers, "
+            f"which is the limit. Set max_tokens to {most} or less, or ask for fewer alternatives "
+            "or answers.",
+            param="max_tokens",
+        )
+
+
+def _check_token_ids(param: str, ids: tuple[int, ...], model: ResolvedModel) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
+        raise InvalidRequestError(
+            f"The {param} has a token id outside the vocabulary of {model.label}, which runs "
+            f"from 0 to {model.vocab_size - 1}.",
+            param=param,
+        )
+
+
+def _check_prompt_logprobs(num_tokens: int, params: SamplingParams) -> None:
+    top = params.prompt_logprobs
+    if top is not None and (count := num_tokens * (1 + top)) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"With echo, the reply would hold {count:,} log-probabilities of prompts, and the "
+            f"limit is {MAX_PROMPT_LOGPROBS:,}. Lower logprobs, or send fewer prompts at a time.",
+            param="logprobs",
+        )
+
+
+def _max_tokens_with_logprobs(request: InferenceRequest, params: SamplingParams) -> int | None:
+    """Returns how long each answer may be, or None if they have no log-probabilities."""
+    if params.logprobs is None:
+        return None
+    return MAX_ANSWER_LOGPROBS // (request.num_answers * (1 + params.logprobs))
+
+
+def _max_tokens(prompt: tuple[int, ...], model: ResolvedModel, request: InferenceRequest) -> int:
+    """Returns the engine's max_tokens, and refuses a prompt that does not fit the context.
+
+    It is at least 1, since an engine reports a prompt's log-probabilities with its first token.
+    """
+    if not prompt:
+        raise InvalidRequestError("The prompt is empty. Send at least one token.", param="prompt")
+    asked = request.max_tokens
+    room, least = model.largest_context - len(prompt), asked or 1
+    if room < least:
+        remedy = f", or set max_tokens to {room} or less" if room > 0 else ""
+        raise ContextLengthError(
+            f"The prompt's {len(prompt)} tokens and the answer's {least} exceed the context of "
+            f"{model.largest_context} tokens. Shorten the prompt{remedy}.",
+            param="max_tokens" if room > 0 else "prompt",
+        )
+    _check_token_ids("prompt", prompt, model)
+    return min(room, request.default_max_tokens or room) if asked is None else least
 
 
 def _only_for_a_chat(param: str) -> InvalidRequestError:

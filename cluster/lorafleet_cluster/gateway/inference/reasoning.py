@@ -1,4 +1,4 @@
-"""Thinking models: switches their reasoning, and tells it from their answer."""
+"""Thinking models: switches their reasoning on or off, and parses it out of their answers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,11 +14,11 @@ SWITCHES = ("enable_thinking", "thinking")  # templates' names for it
 TAIL_TOKENS = 16  # enough for a tag that is spelt a byte at a time, and the space after it
 
 
-def switches_for(effort: str, template: str) -> Json:
-    """The variables that carry a `reasoning_effort`."""
+def effort_variables(effort: str, template: str) -> Json:
+    """Returns the chat template's variables that carry a `reasoning_effort`."""
     if not effort:
         return {}
-    variables = _carrying(effort)
+    variables = _variables_for(effort)
     if effort != "none" and not (_tags_in(template) or any(name in template for name in variables)):
         raise InvalidRequestError(
             "This model's chat template has no reasoning. Leave out reasoning_effort.",
@@ -28,31 +28,34 @@ def switches_for(effort: str, template: str) -> Json:
 
 
 def is_switched_off(chat: Chat) -> bool:
-    """A switch that the request set by name goes before its effort."""
+    """Whether the effort is `none`, and no variable that the request set by name overrules it."""
     is_on = any(map(chat.variables.get, SWITCHES))
     return chat.variables.get("reasoning_effort") == "none" and not is_on
 
 
 def switched_on(chat: Chat) -> Chat:
-    return replace(chat, variables=chat.variables | _carrying("high"))
+    return replace(chat, variables=chat.variables | _variables_for("high"))
 
 
-def reasoning_after(codec: ModelTokenizer, prompt: Sequence[int]) -> ReasoningTags | None:
-    """None if the model has no tags for it, or if the prompt has just closed them."""
-    if not (tags := _tags_in(codec.text.chat_template or "")):
+def tags_after(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> ReasoningTags | None:
+    """Returns the tags that may follow a prompt: None if it has just closed them, or has none."""
+    if not (tags := _tags_in(tokenizer.text.chat_template or "")):
         return None
-    end = codec.decode(prompt[-TAIL_TOKENS:]).rstrip()
+    end = tokenizer.decode(prompt[-TAIL_TOKENS:]).rstrip()
     return None if end.endswith(tags.closing) else replace(tags, is_open=end.endswith(tags.opening))
 
 
 def empty_thought(reasoning: ReasoningTags) -> str:
-    """What must follow a prompt for thinking to be off, if its template has no switch."""
+    """Returns what must follow a prompt to turn thinking off, if its template has no switch."""
     opening = "" if reasoning.is_open else f"{reasoning.opening}\n"
     return f"{opening}\n{reasoning.closing}\n\n"
 
 
-async def with_its_tokens(codec: ModelTokenizer, reasoning: ReasoningTags) -> ReasoningTags:
-    found = [(await codec.token_of(tag), tag) for tag in (reasoning.opening, reasoning.closing)]
+async def with_tag_tokens(tokenizer: ModelTokenizer, reasoning: ReasoningTags) -> ReasoningTags:
+    """Adds the ids of the tags that are one token each, which a grammar needs."""
+    found = [
+        (await tokenizer.token_id_of(tag), tag) for tag in (reasoning.opening, reasoning.closing)
+    ]
     return replace(reasoning, tokens=tuple((i, tag) for i, tag in found if i is not None))
 
 
@@ -66,6 +69,7 @@ class ReasoningParser:
         self._unsent = ""
 
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
+        """Returns the reasoning and the answer's text that are now certain."""
         text, self._unsent = self._unsent + text, ""
         if self._is_after_a_tag:
             text = text.lstrip()
@@ -99,7 +103,7 @@ class ReasoningParser:
         return "", text
 
 
-def _carrying(effort: str) -> Json:
+def _variables_for(effort: str) -> Json:
     return dict.fromkeys(SWITCHES, effort != "none") | {"reasoning_effort": effort}
 
 

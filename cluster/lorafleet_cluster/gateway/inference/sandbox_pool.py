@@ -19,20 +19,20 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Worker:
     sandbox: Sandbox
     tenant: str | None = None  # whose tokenizers and templates it has loaded
 
 
 class SandboxPool:
-    """A tenant has one at a time, and tenants take turns by weight."""
+    """Lends sandboxes: one at a time to each tenant, and tenants take turns by weight."""
 
     def __init__(
         self, limits: SandboxLimits, size: int = SIZE, max_wait_s: float = MAX_WAIT_S
     ) -> None:
-        self._seats = [_Seat(Sandbox(limits)) for _ in range(size)]
-        self._idle = list(self._seats)  # the longest idle first
-        self._turns = FairSemaphore(total=size, per_tenant=1)
+        self._workers = [_Worker(Sandbox(limits)) for _ in range(size)]
+        self._idle = list(self._workers)  # the longest idle first
+        self._semaphore = FairSemaphore(total=size, per_tenant=1)
         self._max_wait_s = max_wait_s
         self._threads = ThreadPoolExecutor(size, "sandbox")
         self._running: set[asyncio.Task[object]] = set()
@@ -43,7 +43,7 @@ class SandboxPool:
         async with AsyncExitStack() as turn:
             try:
                 async with asyncio.timeout(self._max_wait_s):
-                    await turn.enter_async_context(self._turns.acquire(share))
+                    await turn.enter_async_context(self._semaphore.acquire(share))
             except TimeoutError:
                 raise UnavailableError(
                     f"The request waited {self._max_wait_s:g} s behind others for its adapter's "
@@ -51,35 +51,35 @@ class SandboxPool:
                 ) from None
             if self._is_closed:
                 raise UnavailableError("The gateway is shutting down. Try again.")
-            seat = self._take_seat(share.tenant)
-            turn.callback(self._idle.append, seat)
-            task = asyncio.create_task(self._finish(turn.pop_all(), seat.sandbox, work))
+            worker = self._take_worker(share.tenant)
+            turn.callback(self._idle.append, worker)
+            task = asyncio.create_task(self._finish(turn.pop_all(), worker.sandbox, work))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return await asyncio.shield(task)
 
     async def close(self) -> None:
         self._is_closed = True
-        for seat in self._seats:
-            seat.sandbox.kill()
+        for worker in self._workers:
+            worker.sandbox.kill()
         await asyncio.gather(*self._running, return_exceptions=True)
-        for seat in self._seats:
-            await asyncio.to_thread(seat.sandbox.close)
+        for worker in self._workers:
+            await asyncio.to_thread(worker.sandbox.close)
         self._threads.shutdown(wait=False)
 
-    def _take_seat(self, tenant: str) -> _Seat:
-        """Its last one if it can: that is warm, and a runaway then costs others no restart."""
-        seat = next((seat for seat in self._idle if seat.tenant == tenant), self._idle[0])
-        self._idle.remove(seat)
-        seat.tenant = tenant
-        return seat
+    def _take_worker(self, tenant: str) -> _Worker:
+        """Prefers the tenant's last, which is warm. A runaway then costs others no restart."""
+        worker = next((worker for worker in self._idle if worker.tenant == tenant), self._idle[0])
+        self._idle.remove(worker)
+        worker.tenant = tenant
+        return worker
 
     async def _finish(
         self, turn: AsyncExitStack, sandbox: Sandbox, work: Callable[[Sandbox], T]
     ) -> T:
-        def with_room() -> T:
+        def recycled() -> T:
             sandbox.recycle()
             return work(sandbox)
 
         async with turn:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, with_room)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, recycled)

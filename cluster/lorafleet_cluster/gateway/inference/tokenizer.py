@@ -1,4 +1,7 @@
-"""A token's own bytes, which its decoded text can lose."""
+"""Gives each model its tokenizer and chat template.
+
+A base's run in the gateway's process. Those that a tenant wrote are code, and run in a sandbox.
+"""
 
 import asyncio
 import math
@@ -34,66 +37,51 @@ _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != o
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 
-
-def token_bytes(piece: str, text: str) -> bytes:
-    """`piece` is the token in its vocabulary, and `text` is what it decodes to alone."""
-    if text != piece and (fallback := FALLBACK.fullmatch(piece)):
-        return bytes.fromhex(fallback[1])
-    if UNFINISHED in text and all(character in BYTES for character in piece):
-        return bytes(BYTES[character] for character in piece)
-    if piece.replace(SPACE_MARK, " ") == f" {text}":  # the decoder took it for a text's first
-        return f" {text}".encode()
-    return text.encode()
-
-
-# A model's template and tokenizer: prompts to token ids, and what each id stands for.
-
-
 KEPT_TOKENIZERS = 32  # of the bases, and as many again of tenants, who so cannot evict a base's
 
 
 @dataclass(frozen=True)
 class ModelTokenizer:
-    """Runs its template and tokenizer in this process, so they must be a base's."""
+    """A base's tokenizer and chat template, which are trusted to run in this process."""
 
     tokenizer: Tokenizer
     text: TextFormat
-    processors: TimeSlicer
+    slicer: TimeSlicer
     share: Share  # of the tenant that it works for, in one request
-    _spelt: dict[int, bytes] = field(default_factory=dict, init=False, compare=False)
+    _bytes: dict[int, bytes] = field(default_factory=dict, init=False, compare=False)
 
     async def encode(self, prompt: Prompt, is_long: bool = False) -> list[int]:
         return prompt if isinstance(prompt, list) else await self._encode(prompt, is_long)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens too."""
+        """Returns the tokens' text, special tokens included."""
         return str(self.tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def is_special(self, token_id: int) -> bool:
         return token_id in special_ids(self.tokenizer)
 
-    def is_the_bases(self, token_id: int) -> bool:
+    def is_base_token(self, token_id: int) -> bool:
         return self._piece(token_id) == self.tokenizer.id_to_token(token_id)
 
-    async def token_of(self, text: str) -> int | None:
-        """None unless it is one token."""
+    async def token_id_of(self, text: str) -> int | None:
+        """Returns the id of a text that is one token, or else None."""
         token_id: int | None = self.tokenizer.token_to_id(text)
         return token_id
 
-    def spell(self, token_id: int) -> bytes:
-        """A token may be only part of a character."""
-        if token_id not in self._spelt:
-            self._spelt[token_id] = token_bytes(self._piece(token_id), self.decode([token_id]))
-        return self._spelt[token_id]
+    def token_bytes(self, token_id: int) -> bytes:
+        """Returns a token's bytes, which may be only part of a character."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = _token_bytes(self._piece(token_id), self.decode([token_id]))
+        return self._bytes[token_id]
 
     async def render(self, chat: Chat) -> str:
-        return await self.processors.call(self.share, partial(self._render, chat))
+        return await self.slicer.call(self.share, partial(self._render, chat))
 
-    async def spells_as_its_base(self) -> bool:
+    async def decodes_like_base(self) -> bool:
         return True
 
     async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
-        """A short prompt takes less time than the way to a thread and back."""
+        """Encodes a long prompt in a thread. A short one takes less than the way there and back."""
 
         def encode() -> list[int]:
             if isinstance(prompt, str):
@@ -101,7 +89,7 @@ class ModelTokenizer:
             # A template writes its own special tokens.
             return self._tokenize(self._render(prompt), add_special_tokens=False)
 
-        run = self.processors.in_a_thread if is_long else self.processors.call
+        run = self.slicer.in_a_thread if is_long else self.slicer.call
         return await run(self.share, encode)
 
     def _piece(self, token_id: int) -> str:
@@ -146,11 +134,8 @@ def special_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(i for i, each in tokenizer.get_added_tokens_decoder().items() if each.special)
 
 
-# Gives each model its codec, and keeps what a tenant wrote out of the gateway's process.
-
-
 @dataclass(frozen=True)
-class _Blob:
+class _TokenizerKey:
     """Tenants who pushed the same tokenizer share it, whichever of them it was fetched for."""
 
     digest: str
@@ -165,11 +150,13 @@ class _OwnTokenizer:
 
 
 class TokenizerCache:
+    """Fetches tokenizers from the blob store, and keeps those used lately."""
+
     def __init__(
-        self, blobs: BlobStore, processors: TimeSlicer, sandboxes: SandboxPool | None = None
+        self, blobs: BlobStore, slicer: TimeSlicer, sandboxes: SandboxPool | None = None
     ) -> None:
         self._blobs = blobs
-        self._processors = processors
+        self._slicer = slicer
         self._sandboxes = sandboxes or SandboxPool(SandboxLimits())
         self._of_bases = AsyncTTLCache(self._fetch_base, KEPT_TOKENIZERS, ttl_s=math.inf)
         self._of_tenants = AsyncTTLCache(self._fetch_own, KEPT_TOKENIZERS, ttl_s=math.inf)
@@ -179,13 +166,15 @@ class TokenizerCache:
     ) -> ModelTokenizer:
         tokenizer, own = await self._of_bases.get(base.text.tokenizer), own or base.text
         if not is_sandboxed and _encodes_as(own, base.text):
-            return ModelTokenizer(tokenizer, base.text, self._processors, share)
+            return ModelTokenizer(tokenizer, base.text, self._slicer, share)
         is_own = own.tokenizer != base.text.tokenizer
-        own_tokenizer = await self._of_tenants.get(_Blob(own.tokenizer, share)) if is_own else None
+        own_tokenizer = (
+            await self._of_tenants.get(_TokenizerKey(own.tokenizer, share)) if is_own else None
+        )
         return _SandboxedTokenizer(
             tokenizer,
             own,
-            self._processors,
+            self._slicer,
             share,
             own_tokenizer,
             self._sandboxes,
@@ -201,13 +190,13 @@ class TokenizerCache:
             await self._blobs.fetch(BASES, digest, Path(file.name))
             return await asyncio.to_thread(Tokenizer.from_file, file.name)
 
-    async def _fetch_own(self, blob: _Blob) -> _OwnTokenizer:
+    async def _fetch_own(self, blob: _TokenizerKey) -> _OwnTokenizer:
         # Sandboxes know a tokenizer by its path, which the digest keeps from meaning another.
         file = tempfile.NamedTemporaryFile(prefix=f"lorafleet-{blob.digest}-")  # noqa: SIM115
         path = Path(file.name)
         try:
             await self._blobs.fetch(tenant_area(blob.share.tenant), blob.digest, path)
-            with _blaming("tokenizer"):
+            with _as_invalid_request("tokenizer"):
                 decode_table = await self._sandboxes.run(
                     blob.share, lambda box: box.decode_table(path)
                 )
@@ -219,6 +208,8 @@ class TokenizerCache:
 
 @dataclass(frozen=True)
 class _SandboxedTokenizer(ModelTokenizer):
+    """Renders in a sandbox, and encodes there too if the tokenizer is a tenant's."""
+
     own: _OwnTokenizer | None  # None: only the template is the tenant's
     sandboxes: SandboxPool
     context_length: int
@@ -236,21 +227,21 @@ class _SandboxedTokenizer(ModelTokenizer):
             self.own.decode_table.is_special(token_id) if self.own else super().is_special(token_id)
         )
 
-    async def token_of(self, text: str) -> int | None:
+    async def token_id_of(self, text: str) -> int | None:
         if self.own is None:
-            return await super().token_of(text)
+            return await super().token_id_of(text)
         file = Path(self.own.file.name)
-        with _blaming("tokenizer"):
+        with _as_invalid_request("tokenizer"):
             ids = await self.sandboxes.run(self.share, lambda box: box.encode(file, text, False))
         return ids[0] if len(ids) == 1 else None
 
-    async def spells_as_its_base(self) -> bool:
+    async def decodes_like_base(self) -> bool:
         """Whether the base's ordinary tokens mean the same here. It may have added others."""
         if (own := self.own) is None:
             return True
         if self.tokenizer not in own.agrees_with:
             compare = partial(_agree, own.decode_table, self.tokenizer)
-            own.agrees_with[self.tokenizer] = await self.processors.in_a_thread(self.share, compare)
+            own.agrees_with[self.tokenizer] = await self.slicer.in_a_thread(self.share, compare)
         return own.agrees_with[self.tokenizer]
 
     async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
@@ -263,7 +254,7 @@ class _SandboxedTokenizer(ModelTokenizer):
 
     def _render_in(self, sandbox: Sandbox, chat: Chat) -> str:
         template, variables = self._template_for(chat), self._variables_for(chat)
-        with _blaming("chat template"):
+        with _as_invalid_request("chat template"):
             return sandbox.render(template, variables, chat.messages, chat.tools) + chat.prefill
 
     def _encode_in(self, sandbox: Sandbox, prompt: str | Chat) -> list[int]:
@@ -272,7 +263,7 @@ class _SandboxedTokenizer(ModelTokenizer):
             prompt = self._render_in(sandbox, prompt)
         if self.own is None:
             return self._tokenize(prompt, add_special_tokens=False)
-        with _blaming("tokenizer"):
+        with _as_invalid_request("tokenizer"):
             ids = sandbox.encode(Path(self.own.file.name), prompt, add_special_tokens=is_text)
         if len(ids) > self.context_length:  # before they become millions of Python's integers
             raise ContextLengthError(
@@ -289,7 +280,7 @@ def _agree(own: DecodeTable, base: Tokenizer) -> bool:
 
 
 def _encodes_as(own: TextFormat, base: TextFormat) -> bool:
-    """Then only its stop tokens and its defaults are its own."""
+    """Whether an adapter's prompts are its base's, so only its stops and defaults differ."""
     template = base.chat_template or ""
     names = [name for name in own.special_tokens | base.special_tokens if name in template]
     return (own.tokenizer, own.chat_template) == (base.tokenizer, base.chat_template) and all(
@@ -298,7 +289,7 @@ def _encodes_as(own: TextFormat, base: TextFormat) -> bool:
 
 
 @contextmanager
-def _blaming(part: str) -> Iterator[None]:
+def _as_invalid_request(part: str) -> Iterator[None]:
     try:
         yield
     except SandboxError as error:
@@ -306,3 +297,14 @@ def _blaming(part: str) -> Iterator[None]:
             f"The adapter's {part} {error}. Change the prompt, or push the adapter again with "
             f"another {part}."
         ) from None
+
+
+def _token_bytes(piece: str, text: str) -> bytes:
+    """Returns a token's bytes, from its spelling in the vocabulary and its decoded text."""
+    if text != piece and (fallback := FALLBACK.fullmatch(piece)):
+        return bytes.fromhex(fallback[1])
+    if UNFINISHED in text and all(character in BYTES for character in piece):
+        return bytes(BYTES[character] for character in piece)
+    if piece.replace(SPACE_MARK, " ") == f" {text}":  # the decoder took it for a text's first
+        return f" {text}".encode()
+    return text.encode()

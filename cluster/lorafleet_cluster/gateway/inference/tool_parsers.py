@@ -1,6 +1,6 @@
-"""Sorts an answer's text into content and calls, as it comes.
+"""Parses tool calls out of an answer's text, as it comes.
 
-What may yet become a call is kept back. If it does not, it is given as content.
+What may yet become a call is kept back. If it does not, it is given as text.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from pydantic_core import from_json
 
-from lorafleet.v1 import inference_pb2 as pb
+from lorafleet_cluster.gateway.events import CompletionOutput, ToolCall
 from lorafleet_cluster.gateway.inference.detokenizer import unmatched_length
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -21,7 +21,7 @@ BEFORE_A_CALL = re.compile(r"[\s,;\[]*")
 
 
 class ToolParser:
-    """For an answer that cannot call tools."""
+    """Passes all text on, for an answer that cannot call tools. Subclasses find calls."""
 
     markers: Collection[str] = ()  # text that it must see, even if that is a special token
 
@@ -35,15 +35,15 @@ class ToolParser:
     def is_done(self) -> bool:
         return bool(self.num_calls) and not self._is_parallel
 
-    def read(self, text: str, part: pb.Generation) -> None:
-        part.text += text
+    def read(self, text: str, part: CompletionOutput) -> None:
+        part.add_text(text)
 
-    def finish(self, part: pb.Generation) -> None:
+    def finish(self, part: CompletionOutput) -> None:
         if not self.is_done and (self._unsent.strip() or not self.num_calls):
-            part.text += self._unsent
+            part.add_text(self._unsent)
 
-    def _add_call(self, call: pb.ToolCall, part: pb.Generation) -> None:
-        part.tool_calls.append(call)
+    def _add_call(self, call: ToolCall, part: CompletionOutput) -> None:
+        part.content.append(call)
         self.num_calls += 1
 
 
@@ -52,18 +52,18 @@ class HermesToolParser(ToolParser):
 
     markers = (OPEN, CLOSE)
 
-    def read(self, text: str, part: pb.Generation) -> None:
+    def read(self, text: str, part: CompletionOutput) -> None:
         self._unsent += text
         while not self.is_done and self._read_a_tag(part):
             pass
 
-    def finish(self, part: pb.Generation) -> None:
+    def finish(self, part: CompletionOutput) -> None:
         if not self.is_done and OPEN in self._unsent:  # models leave out the last closing tag
             self._take_call(self._unsent.index(OPEN) + len(OPEN), "", part)
         super().finish(part)
 
-    def _read_a_tag(self, part: pb.Generation) -> bool:
-        """False if there is no tag that can be judged yet."""
+    def _read_a_tag(self, part: CompletionOutput) -> bool:
+        """Reads up to the end of the next tag. Returns False if that cannot be judged yet."""
         before, tag, after = self._unsent.partition(OPEN)
         safe = len(before) if tag else unmatched_length(before, OPEN)
         self._send(len(before[:safe].rstrip()), part)
@@ -80,7 +80,7 @@ class HermesToolParser(ToolParser):
         self._send(start, part)
         return True
 
-    def _take_call(self, start: int, closing: str, part: pb.Generation) -> bool:
+    def _take_call(self, start: int, closing: str, part: CompletionOutput) -> bool:
         if found := read_call(self._unsent, start, self._names):
             call, end = found
             if (rest := self._unsent[end:].lstrip()).startswith(closing):
@@ -89,8 +89,8 @@ class HermesToolParser(ToolParser):
                 return True
         return False
 
-    def _send(self, length: int, part: pb.Generation) -> None:
-        part.text += self._unsent[:length]
+    def _send(self, length: int, part: CompletionOutput) -> None:
+        part.add_text(self._unsent[:length])
         self._unsent = self._unsent[length:]
 
 
@@ -99,24 +99,24 @@ class LlamaToolParser(ToolParser):
 
     _is_content = False
 
-    def read(self, text: str, part: pb.Generation) -> None:
+    def read(self, text: str, part: CompletionOutput) -> None:
         self._unsent += text
         if not (self._is_content or self.num_calls):
             head = "".join(self._unsent[:200].split())
             self._is_content = not any(b.startswith(head[: len(b)]) for b in BEGINNINGS)
         if self._is_content:
-            part.text += self._unsent
+            part.add_text(self._unsent)
             self._unsent = ""
         elif "}" in text:
             while not self.is_done and self._take_call(part):
                 pass
 
-    def finish(self, part: pb.Generation) -> None:
+    def finish(self, part: CompletionOutput) -> None:
         if self.num_calls and not self._unsent.strip("],; \t\r\n"):
             return
         super().finish(part)
 
-    def _take_call(self, part: pb.Generation) -> bool:
+    def _take_call(self, part: CompletionOutput) -> bool:
         gap = BEFORE_A_CALL.match(self._unsent)
         if gap and (found := read_call(self._unsent, gap.end(), self._names)):
             call, end = found
@@ -132,14 +132,14 @@ class LlamaToolParser(ToolParser):
 
 
 class ForcedToolParser(LlamaToolParser):
-    """For an answer that a schema holds to calls."""
+    """Parses an answer that a schema holds to calls."""
 
-    def finish(self, part: pb.Generation) -> None:
-        """What is left is the schema's punctuation or a call cut short, and neither is content."""
+    def finish(self, part: CompletionOutput) -> None:
+        """Drops what is left, which is the schema's punctuation or a call cut short."""
 
 
 class CallOrValueParser(LlamaToolParser):
-    """For one call or one JSON value. Only the very form that the schema gives a call is one."""
+    """Parses one call or one JSON value. Only the very form that the schema gives is a call."""
 
     def __init__(self, names: Collection[str], is_parallel: bool, *, key: str) -> None:
         super().__init__(names, is_parallel)
@@ -154,7 +154,7 @@ def _ends_in_a_string(json_text: str) -> bool:
     return re.sub(r"\\.", "", json_text).count('"') % 2 == 1
 
 
-# Reads one call from a model's text.
+# One call's JSON
 
 
 OPENING = re.compile(r"\s*\{")
@@ -169,8 +169,8 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(parse_int=str, parse_constant=_refuse)  # `int` limits its digits
 
 
-def read_call(text: str, start: int, names: Container[str]) -> tuple[pb.ToolCall, int] | None:
-    """The call at `start`, and where it ends. None unless it is whole, and names one of `names`.
+def read_call(text: str, start: int, names: Container[str]) -> tuple[ToolCall, int] | None:
+    """Returns the call at `start` and its end, if it is whole and names one of `names`.
 
     The arguments stay as the model wrote them, since parsing would round their numbers.
     """
@@ -186,16 +186,16 @@ def read_call(text: str, start: int, names: Container[str]) -> tuple[pb.ToolCall
     name = members.pop("name", "")[1:-1]
     if members or name not in names or not arguments.startswith("{"):
         return None
-    return pb.ToolCall(id=new_call_id(), name=name, arguments=arguments), end
+    return ToolCall(id=new_call_id(), name=name, arguments=arguments), end
 
 
 def new_call_id() -> str:
-    """It comes back in the next chat, where Mistral's templates insist on nine of these."""
+    """Returns nine letters and digits, which Mistral's templates insist on in the next chat."""
     return "".join(random.choices(string.ascii_letters + string.digits, k=9))
 
 
 def members_of(text: str, start: int) -> tuple[dict[str, str], int]:
-    """A JSON object's values, as text."""
+    """Returns the values of the JSON object at `start` as text, and where it ends."""
     members, last = {}, _expect(OPENING, text, start)
     while not last[0].endswith("}"):
         key = _expect(KEY, text, last.end())

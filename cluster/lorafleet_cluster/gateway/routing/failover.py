@@ -1,92 +1,58 @@
-"""Takes an answer on from its last token: after each pause, and once after a replica's failure."""
+"""Resumes an answer from its last token: after each throttling, and once if its replica fails."""
 
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 
-from lorafleet_cluster.gateway.access.rate_limits import DebtThrottle, ThrottledError
+from lorafleet_cluster.gateway.access.rate_limits import ThrottledError
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
-from lorafleet_cluster.gateway.routing.dispatcher import Dispatch, Dispatcher, Terms
+from lorafleet_cluster.gateway.routing.dispatcher import (
+    Dispatcher,
+    RoutedOutput,
+    RoutingOptions,
+    add_seconds,
+)
 from lorafleet_cluster.gateway.routing.replica_client import ReplicaError
 from lorafleet_deployments.protocol import EngineRequest
-from lorafleet_deployments.replica.requests import ReplicaOutput
 from lorafleet_deployments.runtime.tracing import Stage
 
-
-@dataclass(frozen=True)
-class Delivery:
-    dispatch: Dispatch
-    reply: ReplicaOutput
-    earlier: dict[Stage, float]  # seconds in earlier attempts, and in pauses
-
-    @property
-    def seconds(self) -> dict[Stage, float]:
-        """So far, in the gateway's queue and on replicas."""
-        return _sum(self.earlier, {"queued": self.dispatch.queued_s}, self.reply.seconds)
+MAX_FAILOVERS = 1  # a request that kills its replica must not go round the whole pool
 
 
-async def deliveries(
-    dispatcher: Dispatcher,
-    model: ResolvedModel,
-    request: EngineRequest,
-    terms: Terms,
-    throttle: DebtThrottle,
-    on_failure: Callable[[str], None],  # given the pool, if the answer goes on
-) -> AsyncGenerator[Delivery, None]:
+async def dispatch_with_failover(
+    dispatcher: Dispatcher, model: ResolvedModel, request: EngineRequest, options: RoutingOptions
+) -> AsyncGenerator[RoutedOutput, None]:
+    """Yields an answer's outputs over as many attempts as it takes, each token exactly once."""
     generated: list[int] = []
-    last: Delivery | None = None
-    earlier: dict[Stage, float] = {}
-    last_time, has_failed = time.monotonic(), False
-    with throttle.gate() as gate:
+    earlier: dict[Stage, float] = {}  # seconds in earlier attempts, and between them
+    last_time, num_failovers = time.monotonic(), 0
+    with options.throttle.gate() as gate:
         for number in count():
             await gate.opened.wait()
             since, last_time = last_time, time.monotonic()
-            earlier = _sum(earlier, {"queued": last_time - since})
+            earlier = add_seconds(earlier, {"queued": last_time - since})
             # With an id of its own, as the last attempt may be aborted on the same replica.
             rest = replace(request.after(generated), id=f"{request.id}-{number}")
-            attempt = _attempt(dispatcher, model, rest, terms, earlier)
+            attempt, last = dispatcher.dispatch(model, rest, options, earlier), None
             try:
                 async with aclosing(attempt):
-                    while delivery := await gate.while_open(anext(attempt, None)):
-                        last, last_time = delivery, time.monotonic()
-                        generated += (token.id for token in last.reply.output.tokens)
-                        yield last
+                    while routed := await gate.while_open(anext(attempt, None)):
+                        last, last_time = routed, time.monotonic()
+                        generated += (token.id for token in routed.reply.output.tokens)
+                        yield routed
                 return
             except ThrottledError:
                 if last and last.reply.output.finish_reason:
                     return
             except ReplicaError as error:
-                if has_failed:
+                if num_failovers == MAX_FAILOVERS:
                     raise
-                has_failed = True
-                on_failure(error.pool)
-                if last:
+                num_failovers += 1
+                options.on_failover(error.pool)
+                if generated:
                     last_time = time.monotonic()  # a replica's silence is no queue
-            if last and last.earlier is earlier:
+            if last:
                 earlier = last.seconds
-            terms = replace(terms, room_for=0)
-
-
-async def _attempt(
-    dispatcher: Dispatcher,
-    model: ResolvedModel,
-    request: EngineRequest,
-    terms: Terms,
-    earlier: dict[Stage, float],
-) -> AsyncGenerator[Delivery, None]:
-    pools = tuple(
-        pool for pool in model.pools if pool.context_for(model.base) > request.num_input_tokens
-    )
-    async with dispatcher.dispatch(replace(model, pools=pools), request, terms) as dispatch:
-        async for reply in dispatch.replies:
-            yield Delivery(dispatch, reply, earlier)
-
-
-def _sum(*each: dict[Stage, float]) -> dict[Stage, float]:
-    total: Counter[Stage] = Counter()
-    for seconds in each:
-        total.update(seconds)
-    return dict(total)
+            options = replace(options, queue_places=0)

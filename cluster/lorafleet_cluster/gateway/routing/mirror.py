@@ -17,9 +17,9 @@ from lorafleet_store.fleet.placement import ReplicaReport, read_reports
 
 logger = logging.getLogger(__name__)
 
-PERIOD_S = 0.1
-ASKING_PERIOD_S = 0.5
-ASKING_TIMEOUT_S = 10
+REFRESH_PERIOD_S = 0.1
+POLL_PERIOD_S = 0.5
+POLL_TIMEOUT_S = 10
 
 
 class PlacementMirror:
@@ -47,45 +47,45 @@ class PlacementMirror:
                 self._reports |= fresh
                 self._read_at |= dict.fromkeys(fresh, time.monotonic())
             finally:
-                self._follow_serve()
+                self._publish()
 
-    async def refresh_loop(self) -> None:
+    async def refresh_forever(self) -> None:
         while True:
             try:
                 await self.refresh()
             except redis.RedisError as error:
                 logger.warning("Asking replicas for their reports, as Redis failed: %s", error)
                 await asyncio.sleep(1)
-            await asyncio.sleep(PERIOD_S)
+            await asyncio.sleep(REFRESH_PERIOD_S)
 
-    async def poll_replicas_loop(self) -> None:
-        """Each replica is asked in a task of its own, so that one that hangs delays no other."""
-        asking: dict[str, asyncio.Task[None]] = {}
+    async def poll_replicas_forever(self) -> None:
+        """Asks for stale reports directly, each in a task, so a hung replica delays no other."""
+        polling: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
-                await asyncio.sleep(ASKING_PERIOD_S)
-                asking = {replica: task for replica, task in asking.items() if not task.done()}
+                await asyncio.sleep(POLL_PERIOD_S)
+                polling = {replica: task for replica, task in polling.items() if not task.done()}
                 for handle in self._handles.values():
                     for replica in handle.replicas():
-                        if replica not in asking and self._is_unheard(replica):
-                            asking[replica] = group.create_task(self._ask(handle, replica))
+                        if replica not in polling and self._is_stale(replica):
+                            polling[replica] = group.create_task(self._poll(handle, replica))
 
-    async def _ask(self, handle: PoolHandle, replica: str) -> None:
+    async def _poll(self, handle: PoolHandle, replica: str) -> None:
         try:
-            async with asyncio.timeout(ASKING_TIMEOUT_S):
+            async with asyncio.timeout(POLL_TIMEOUT_S):
                 report = await handle.call("report", replica)
         except Exception as error:  # Serve replaces a replica that has died or hung
             logger.debug("The replica %s gave no report: %r", replica, error)
             return
-        if isinstance(report, ReplicaReport) and self._is_unheard(replica):
+        if isinstance(report, ReplicaReport) and self._is_stale(replica):
             self._reports[replica] = report
-            self._follow_serve()
+            self._publish()
 
-    def _is_unheard(self, replica: str) -> bool:
-        return time.monotonic() - self._read_at.get(replica, -math.inf) > ASKING_PERIOD_S
+    def _is_stale(self, replica: str) -> bool:
+        return time.monotonic() - self._read_at.get(replica, -math.inf) > POLL_PERIOD_S
 
-    def _follow_serve(self) -> None:
-        """Serve says who is running. One that gives no report keeps its last."""
+    def _publish(self) -> None:
+        """Passes on the last report of each replica that Serve says is running."""
         by_pool = {
             pool: {each: self._reports[each] for each in handle.replicas() if each in self._reports}
             for pool, handle in self._handles.items()

@@ -1,4 +1,4 @@
-"""Carries one attempt's replies from a replica, and notices when that has died or hung."""
+"""Calls a replica to generate, and notices when it has died or hung."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ PING_GAP_S = 0.5
 
 
 class ReplicaError(UnavailableError):
-    """Another replica may do better."""
+    """A replica failed an answer, and another may do better."""
 
     def __init__(self, message: str, pool: str) -> None:
         super().__init__(message)
@@ -35,7 +35,7 @@ class ReplicaClient:
         self._gateway = gateway
         self._pinging: set[asyncio.Task[None]] = set()
 
-    async def replies(
+    async def generate(
         self,
         scheduler: GatewayScheduler,
         pool: Pool,
@@ -43,7 +43,7 @@ class ReplicaClient:
         request: EngineRequest,
         content: Content | None,
     ) -> AsyncGenerator[ReplicaOutput, None]:
-        """The last has a finish reason."""
+        """Yields the replica's outputs, up to one with a finish reason."""
         replies = self._handles[pool.name].generate(request, content, self._gateway, target)
         try:
             with sanitize_errors():
@@ -63,7 +63,7 @@ class ReplicaClient:
             raise ReplicaError(str(error), pool.name) from error
 
     def _suspect(self, scheduler: GatewayScheduler, pool: Pool, replica: ReplicaView) -> None:
-        """Serve takes seconds to notice a death. Until then, nothing more is sent there."""
+        """Sends a replica nothing until it answers a ping. Serve takes seconds to see a death."""
 
         async def until_it_answers() -> None:
             handle = self._handles[pool.name]

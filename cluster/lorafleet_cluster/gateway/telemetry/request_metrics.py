@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from lorafleet.errors import BY_REASON, LorafleetError, OverloadedError
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.routing.failover import Delivery
+from lorafleet_cluster.gateway.routing.dispatcher import RoutedOutput
 from lorafleet_deployments.runtime.tracing import Stage
 from lorafleet_store.fleet.placement import Tier
 from lorafleet_store.tenants.rate_limits import RATE_QUOTAS
@@ -119,23 +119,23 @@ class RequestMetrics:
     def count_tokens(self, base: str, kind: str, num_tokens: int) -> None:
         self._tokens.labels(base, kind).inc(num_tokens)
 
-    def time_first_token(self, delivery: Delivery, after_s: float) -> None:
-        pool = delivery.dispatch.pool.name
+    def time_first_token(self, routed: RoutedOutput, after_s: float) -> None:
+        pool = routed.pool.name
         self._first_token.labels(pool).observe(after_s)
-        if delivery.reply.tier:
-            self._hits.labels(pool, delivery.reply.tier).inc()
+        if routed.reply.tier:
+            self._hits.labels(pool, routed.reply.tier).inc()
 
-    def time_tokens(self, delivery: Delivery, after_s: float) -> None:
+    def time_tokens(self, routed: RoutedOutput, after_s: float) -> None:
         """Tokens that travel together share the wait."""
-        gaps, tokens = self._gaps.labels(delivery.dispatch.pool.name), delivery.reply.output.tokens
+        gaps, tokens = self._gaps.labels(routed.pool.name), routed.reply.output.tokens
         for _ in tokens:
             gaps.observe(after_s / len(tokens))
 
     def count_resume(self, failed_pool: str) -> None:
         self._resumes.labels(failed_pool).inc()
 
-    def count_answer(self, last: Delivery) -> None:
-        pool = last.dispatch.pool.name
+    def count_answer(self, last: RoutedOutput) -> None:
+        pool = last.pool.name
         for stage, seconds in last.seconds.items():
             self._stages.labels(pool, stage).observe(seconds)
 

@@ -1,4 +1,4 @@
-"""Follows one request through the gateway, for its metrics, its span and its summary."""
+"""Follows each request through the gateway, for its metrics, its span and its log line."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ from lorafleet.errors import (
 )
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
 from lorafleet_cluster.gateway.errors import sanitize_errors
-from lorafleet_cluster.gateway.routing.failover import Delivery
+from lorafleet_cluster.gateway.routing.dispatcher import RoutedOutput
 from lorafleet_cluster.gateway.telemetry.request_metrics import (
     OK,
     RequestListener,
@@ -30,10 +30,12 @@ from lorafleet_deployments.runtime.tracing import Tracing, traceparent_of
 
 logger = logging.getLogger(__name__)
 
-Deliveries = AsyncGenerator[Delivery, None]
+Outputs = AsyncGenerator[RoutedOutput, None]
 
 
-class Watch:
+class RequestTrace:
+    """Gathers what happens to one request into its `RequestSummary`."""
+
     def __init__(
         self, request_id: str, traceparent: str, metrics: RequestMetrics, listener: RequestListener
     ) -> None:
@@ -41,84 +43,81 @@ class Watch:
         self.traceparent = traceparent  # for the replicas' spans
         self._metrics = metrics
         self._listener = listener
-        self._known = RequestSummary(request_id, time.time())
+        self._summary = RequestSummary(request_id, time.time())
         self._start = time.monotonic()
 
-    def note_tenant(self, tenant: str) -> None:
-        self._known = replace(self._known, tenant=tenant)
+    def record_tenant(self, tenant: str) -> None:
+        self._summary = replace(self._summary, tenant=tenant)
 
-    def note_model(self, model: ResolvedModel) -> None:
-        self._known = replace(self._known, model=model.label, base=model.base.id)
+    def record_model(self, model: ResolvedModel) -> None:
+        self._summary = replace(self._summary, model=model.label, base=model.base.id)
 
-    def note_prompts(self, num_tokens: int) -> None:
-        self._known = replace(self._known, prompt_tokens=num_tokens)
+    def record_prompts(self, num_tokens: int) -> None:
+        self._summary = replace(self._summary, prompt_tokens=num_tokens)
 
-    def note_success(self) -> None:
-        self._known = replace(self._known, outcome=OK)
+    def record_success(self) -> None:
+        self._summary = replace(self._summary, outcome=OK)
 
-    def note_failure(self, error: LorafleetError) -> None:
-        self._known = replace(self._known, outcome=error.reason.lower())
-        self._metrics.count_refusal(self._known.base, error)
+    def record_failure(self, error: LorafleetError) -> None:
+        self._summary = replace(self._summary, outcome=error.reason.lower())
+        self._metrics.count_refusal(self._summary.base, error)
         if error.http_status >= 500 and not isinstance(error, OverloadedError):
             # Only these kinds are all our own words. An engine's may quote the request.
             is_ours = isinstance(error, CorruptDataError | UnavailableError)
-            logger.warning("A request failed: %s", error if is_ours else self._known.outcome)
+            logger.warning("A request failed: %s", error if is_ours else self._summary.outcome)
 
-    def note_resume(self, failed_pool: str) -> None:
-        self._known = replace(self._known, resumes=self._known.resumes + 1)
+    def record_resume(self, failed_pool: str) -> None:
+        self._summary = replace(self._summary, resumes=self._summary.resumes + 1)
         self._metrics.count_resume(failed_pool)
 
     def summary(self) -> RequestSummary:
-        return replace(self._known, total_s=time.monotonic() - self._start)
+        return replace(self._summary, total_s=time.monotonic() - self._start)
 
-    async def following(self, deliveries: Deliveries) -> Deliveries:
-        """One answer's, timed as they arrive, however slowly the caller reads."""
+    async def record_outputs(self, outputs: Outputs) -> Outputs:
+        """Passes one answer's outputs on, and times them as they arrive."""
         last, last_time, num_tokens = None, 0.0, 0
         try:
-            async with aclosing(deliveries):
-                async for delivery in deliveries:
-                    now, num_new = time.monotonic(), len(delivery.reply.output.tokens)
+            async with aclosing(outputs):
+                async for routed in outputs:
+                    now, num_new = time.monotonic(), len(routed.reply.output.tokens)
                     if last:
-                        self._metrics.time_tokens(delivery, now - last_time)
+                        self._metrics.time_tokens(routed, now - last_time)
                     else:
-                        self._note_first(delivery, now - self._start)
-                    self._note_tokens("output", num_new)
+                        self._record_first(routed, now - self._start)
+                    self._record_tokens("output", num_new)
                     num_tokens += num_new
-                    last, last_time = delivery, now
-                    yield delivery
+                    last, last_time = routed, now
+                    yield routed
         finally:
             if last:
-                self._note_last(last, num_tokens)
+                self._record_last(last, num_tokens)
 
-    def _note_tokens(self, kind: str, num_tokens: int) -> None:
-        self._metrics.count_tokens(self._known.base, kind, num_tokens)
-        self._listener.note_tokens(self._known.tenant, kind, num_tokens)
+    def _record_tokens(self, kind: str, num_tokens: int) -> None:
+        self._metrics.count_tokens(self._summary.base, kind, num_tokens)
+        self._listener.note_tokens(self._summary.tenant, kind, num_tokens)
 
-    def _note_first(self, delivery: Delivery, after_s: float) -> None:
-        self._metrics.time_first_token(delivery, after_s)
-        if self._known.first_token_s is None:
-            self._known = replace(self._known, first_token_s=after_s)
-            self._note_tokens("prompt", self._known.prompt_tokens)
+    def _record_first(self, routed: RoutedOutput, after_s: float) -> None:
+        self._metrics.time_first_token(routed, after_s)
+        if self._summary.first_token_s is None:
+            self._summary = replace(self._summary, first_token_s=after_s)
+            self._record_tokens("prompt", self._summary.prompt_tokens)
 
-    def _note_last(self, delivery: Delivery, num_tokens: int) -> None:
-        self._metrics.count_answer(delivery)
-        self._known = replace(
-            self._known,
-            output_tokens=self._known.output_tokens + num_tokens,
-            pool=delivery.dispatch.pool.name,
-            replica=delivery.reply.replica,
-            tier=delivery.reply.tier,
-            seconds=delivery.seconds,
+    def _record_last(self, routed: RoutedOutput, num_tokens: int) -> None:
+        self._metrics.count_answer(routed)
+        self._summary = replace(
+            self._summary,
+            output_tokens=self._summary.output_tokens + num_tokens,
+            pool=routed.pool.name,
+            replica=routed.reply.replica,
+            tier=routed.reply.tier,
+            seconds=routed.seconds,
         )
-
-
-# Watches each request from its first byte to its last, and tells how it ended.
 
 
 OUR_FAULTS = {reason.lower() for reason, kind in BY_REASON.items() if kind.http_status >= 500}
 
 
-class Observer:
+class RequestTracer:
     def __init__(
         self, metrics: RequestMetrics, tracing: Tracing, listener: RequestListener
     ) -> None:
@@ -127,19 +126,22 @@ class Observer:
         self._listener = listener
 
     @contextmanager
-    def watching(self, request_id: str, traceparent: str) -> Iterator[Watch]:
-        """Lets only a LorafleetError out. `traceparent` is the caller's header, or empty."""
+    def trace(self, request_id: str, traceparent: str) -> Iterator[RequestTrace]:
+        """Traces a request, and reports how it ended. Lets only a LorafleetError out.
+
+        `traceparent` is the caller's header, or empty.
+        """
         span = self._tracing.start_span("request", SpanKind.SERVER, traceparent)
-        watch = Watch(request_id, traceparent_of(span), self._metrics, self._listener)
+        trace = RequestTrace(request_id, traceparent_of(span), self._metrics, self._listener)
         with request_context(request_id, span):
             try:
                 with sanitize_errors():
-                    yield watch
+                    yield trace
             except LorafleetError as error:
-                watch.note_failure(error)
+                trace.record_failure(error)
                 raise
             finally:
-                summary = watch.summary()
+                summary = trace.summary()
                 _end(span, summary)
                 _log(summary)
                 self._metrics.count_request(summary)

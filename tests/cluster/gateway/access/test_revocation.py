@@ -15,7 +15,7 @@ from lorafleet.errors import LorafleetError, TenantSuspendedError
 from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.inference.pipeline import Generating
+from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
 from lorafleet_cluster.gateway.inference.preprocess import MAX_ANSWER_LOGPROBS
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_deployments.runtime.logs import current_request_id
@@ -237,7 +237,7 @@ async def test_a_look_up_that_fails_is_made_again_however_late(gateway):
 
     call, failures = asyncio.create_task(over_grpc(gateway, gateway.key)), []
     await until(lambda: gateway.replicas.num_running)
-    permits = gateway.parts.services.inference._auth.revoker
+    permits = gateway.parts.services.inference._pipeline.auth.revoker
     with patch.object(permits, "_refusals", failing):
         await suspend(gateway.store)
         await until(lambda: len(failures) >= 2)
@@ -263,15 +263,15 @@ async def test_a_promotion_that_is_warming_moves_nothing(store, tmp_path, end, r
 async def test_a_stream_that_is_stopped_at_its_first_part_gets_that_and_its_status(
     gateway, monkeypatch
 ):
-    async def stopped_at_once(generating):
-        async with aclosing(parts(generating)) as each:
+    async def stopped_at_once(*arguments):
+        async with aclosing(parts(*arguments)) as each:
             async for part in each:
                 refusal = TenantSuspendedError()
                 asyncio.get_running_loop().call_soon(gateway.parts.abort_requests, refusal)
                 yield part
 
-    parts = Generating.parts
-    monkeypatch.setattr(Generating, "parts", stopped_at_once)
+    parts = InferencePipeline.stream
+    monkeypatch.setattr(InferencePipeline, "stream", stopped_at_once)
     gateway.replicas.go.set()
     delivered = []
     async with gateway.client(gateway.key) as client:

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorafleet_cluster.gateway.api.json_stream import json_pieces, written
+from lorafleet_cluster.gateway.api.json_stream import encode_batch, json_pieces
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text('"\\,[]é', max_size=3),
@@ -29,6 +29,6 @@ def test_the_pieces_join_into_the_json(value, size, ensure_ascii):
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(batches=st.lists(st.lists(VALUES, max_size=2), max_size=3))
-def test_batches_may_be_written_beforehand(batches):
-    pieces = json_pieces([map(written, batches), iter(batches)], ensure_ascii=False)
+def test_batches_may_be_encode_batch_beforehand(batches):
+    pieces = json_pieces([map(encode_batch, batches), iter(batches)], ensure_ascii=False)
     assert json.loads("".join(pieces)) == [[item for batch in batches for item in batch]] * 2

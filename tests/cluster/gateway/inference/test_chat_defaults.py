@@ -5,12 +5,12 @@ import pytest
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
 from lorafleet_cluster.gateway.api.openai.requests import ChatBody
-from lorafleet_cluster.gateway.inference.preprocess import Planner, with_defaults
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.config import Pool
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.records import Base
+from tests.cluster.gateway.inference.test_preprocess import prepare
 from tests.cluster.gateway.scripted import CODEC
 from tests.models import VOCAB_SIZE, make_tokenizer
 from tests.templates import HERMES
@@ -23,12 +23,12 @@ SWITCHED = TURNS + "{{ '<think></think>' if enable_thinking is false else reason
 
 async def prompt_of(template, text=None, **body):
     text = CODEC.text.model_copy(update={"chat_template": template} | (text or {}))
-    base = Base.model_construct(context_length=999, vocab_size=VOCAB_SIZE, text=text)
+    base = Base.model_construct(id="b", context_length=999, vocab_size=VOCAB_SIZE, text=text)
     codec = ModelTokenizer(TOKENIZER.backend_tokenizer, text, TimeSlicer(), Share("t"))
-    order = ChatBody.model_validate({"model": "b", "messages": [USER]} | body).to_order("r")
+    request = ChatBody.model_validate({"model": "b", "messages": [USER]} | body).to_request()
     model = ResolvedModel("b", base, None, (Pool(name="p"),))
-    plan = await Planner().plan(model, codec, with_defaults(order, text))
-    return TOKENIZER.decode(plan.answers[0].request.prompt)
+    prepared = await prepare(request, model, codec)
+    return TOKENIZER.decode(prepared.runs[0].request.prompt)
 
 
 def transformers_prompt(template, messages=(USER,), **variables):

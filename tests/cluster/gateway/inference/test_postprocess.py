@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.v1 import inference_pb2 as pb
-from lorafleet_cluster.gateway.inference.detokenizer import MAX_UNTOLD, Decoder
+from lorafleet_cluster.gateway.inference.detokenizer import MAX_PENDING, Decoder
 from lorafleet_cluster.gateway.inference.postprocess import Echo, OutputProcessor
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.inference.tool_parsers import ToolParser
-from lorafleet_cluster.gateway.request import Chat, Options
+from lorafleet_cluster.gateway.request import Chat, GenerationOptions
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.protocol import EngineOutput, EngineRequest, Token
@@ -55,17 +54,15 @@ def stream(
     codec, prompt, token_ids, stop=(), size=1, reader=None, ending="length", skip=None, **kinds
 ):
     request = EngineRequest("r", "t", None, tuple(prompt), 99)
-    options = Options(stop=stop, skip_special_tokens=skip)
+    options = GenerationOptions(stop=stop, skip_special_tokens=skip)
     answer, parts = OutputProcessor(0, request, codec, options, reader or ToolParser(), **kinds), []
 
     async def run():
         for start in range(0, len(token_ids), size):
             tokens = tuple(Token(i, -1.0) for i in token_ids[start : start + size])
             is_last = start + size >= len(token_ids)
-            parts.append(
-                (await answer.add(EngineOutput(tokens, ending if is_last else None))).message
-            )
-            if parts[-1].finish_reason:
+            parts.append(await answer.add(EngineOutput(tokens, ending if is_last else None)))
+            if parts[-1].finished:
                 break
 
     asyncio.run(run())
@@ -81,8 +78,8 @@ TEXTS = st.text("ab é字👋", min_size=1, max_size=12)
 def test_parts_join_into_the_text_and_never_cut_a_character(codec, prompt, text, size):
     parts = stream(codec, ids(codec, prompt), ids(codec, text), size=size)
     assert "".join(part.text for part in parts) == text
-    tokens = [token for part in parts for token in part.logprobs]
-    assert b"".join(token.utf8 for token in tokens) == text.encode()
+    tokens = [token for part in parts for batch in part.logprobs.batches() for token in batch]
+    assert b"".join(parts[0].logprobs.token_bytes(token.id) for token in tokens) == text.encode()
 
 
 @settings(derandomize=True, deadline=None)
@@ -92,8 +89,8 @@ def test_nothing_of_a_stop_string_is_sent(text, stop, size):
     parts = stream(codec, [1], ids(codec, text), [stop], size)
     before, found, _ = text.partition(stop)
     assert "".join(part.text for part in parts) == before
-    assert parts[-1].finish_reason == (pb.FINISH_REASON_STOP if found else pb.FINISH_REASON_LENGTH)
-    assert parts[-1].usage.output_tokens == len(ids(codec, before + found))
+    assert parts[-1].finished.reason == ("stop" if found else "length")
+    assert parts[-1].finished.output_tokens == len(ids(codec, before + found))
 
 
 def test_an_answer_completes_the_prompts_last_character():
@@ -108,12 +105,12 @@ def straddling():
     first, second, third = tokenizer.encode("字").tokens
     tokenizer.model = models.BPE(tokenizer.get_vocab() | {second + third + first: 256}, [])
     first, *rest = tokenizer.encode("字").ids
-    return codec_of(tokenizer), [first, *[256] * 3 * MAX_UNTOLD, *rest]
+    return codec_of(tokenizer), [first, *[256] * 3 * MAX_PENDING, *rest]
 
 
 def invalid_bytes():
     codec = byte_level()
-    return codec, ids(codec, "字")[:1] * 3 * MAX_UNTOLD + ids(codec, "a")
+    return codec, ids(codec, "字")[:1] * 3 * MAX_PENDING + ids(codec, "a")
 
 
 @pytest.mark.parametrize("case", [straddling, invalid_bytes])
@@ -121,13 +118,13 @@ def test_a_long_run_of_unfinished_characters_is_not_kept_back(case):
     codec, token_ids = case()
     texts = [part.text for part in stream(codec, [1], token_ids)]
     assert "".join(texts) == codec.decode(token_ids)
-    assert texts[MAX_UNTOLD - 1]
+    assert texts[MAX_PENDING - 1]
 
 
 def test_a_long_run_of_special_tokens_keeps_the_next_space():
     codec = sentencepiece()
     codec.tokenizer.add_special_tokens(["<s>"])
-    parts = stream(codec, ids(codec, "a"), ids(codec, "<s>" * 2 * MAX_UNTOLD + " b"))
+    parts = stream(codec, ids(codec, "a"), ids(codec, "<s>" * 2 * MAX_PENDING + " b"))
     assert "".join(part.text for part in parts) == " b"
 
 
@@ -171,5 +168,5 @@ async def test_an_echo_places_each_token_in_the_text(codec):
     echo = Echo(Decoder(codec), "a é b")
     await echo.make([Token(i) for i in (start, *ids(codec, "a é b"))])
     assert echo.text == "a é b"
-    part = pb.Generation.FromString(b"".join(echo.packed))
-    assert [token.text_offset for token in part.prompt_logprobs] == [0, 0, 1, 2, 2, 3, 4]
+    (tokens,) = echo.logprobs.batches()
+    assert [token.text_offset for token in tokens] == [0, 0, 1, 2, 2, 3, 4]

@@ -1,29 +1,37 @@
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
 import pytest
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
-from lorafleet_cluster.gateway.inference.preprocess import NO_DEFAULTS, Planner, defaults_of
-from lorafleet_cluster.gateway.request import Options, Order
+from lorafleet_cluster.gateway.inference.preprocess import (
+    NO_DEFAULTS,
+    Preprocessor,
+    sampling_defaults,
+)
+from lorafleet_cluster.gateway.request import InferenceRequest
 from lorafleet_deployments.config import BaseSource, Pool
 from lorafleet_store.records import Base, SamplingDefaults
 from tests.cluster.gateway.scripted import CODEC
 
-BASE = Base.model_construct(context_length=100, vocab_size=256, text=CODEC.text)
+BASE = Base.model_construct(id="b", context_length=100, vocab_size=256, text=CODEC.text)
 
 
-async def plan_for(hardware=("cpu",), defaults=NO_DEFAULTS, **options):
-    model = ResolvedModel(
-        "b", BASE, None, tuple(Pool(name=each, hardware=each) for each in hardware)
-    )
-    order = Order(
-        id="r", model="b", prompts=[[1, 2]], options=Options(**options), is_streamed=False
-    )
-    return await Planner().plan(model, CODEC, order, defaults)
+async def prepare(request, model, tokenizer=CODEC, defaults=NO_DEFAULTS):
+    tokenizers = SimpleNamespace(get=AsyncMock(return_value=tokenizer))
+    preprocessor = Preprocessor(tokenizers, {"b": BaseSource(model="b", sampling=defaults)})
+    return await preprocessor.prepare(request, model, tokenizer.share, "r")
+
+
+async def prepared_for(hardware=("cpu",), defaults=NO_DEFAULTS, **options):
+    pools = tuple(Pool(name=each, hardware=each) for each in hardware)
+    request = InferenceRequest(model="b", prompts=[[1, 2]], **options)
+    return await prepare(request, ResolvedModel("b", BASE, None, pools), defaults=defaults)
 
 
 async def pools_for(hardware, **options):
-    plan = await plan_for(hardware, **options)
-    return [pool.name for pool in plan.model_for(plan.answers[0]).pools]
+    return [pool.name for pool in (await prepared_for(hardware, **options)).runs[0].model.pools]
 
 
 @pytest.mark.parametrize(
@@ -50,10 +58,10 @@ async def test_options_that_no_pool_honours_are_refused_before_they_queue():
 async def test_answers_end_at_the_limit_on_their_logprobs(monkeypatch, options, most):
     monkeypatch.setattr("lorafleet_cluster.gateway.inference.preprocess.MAX_ANSWER_LOGPROBS", 200)
     for max_tokens in (None, most):
-        plan = await plan_for(max_tokens=max_tokens, **options)
-        assert {answer.request.max_tokens for answer in plan.answers} == {most}
+        prepared = await prepared_for(max_tokens=max_tokens, **options)
+        assert {run.request.max_tokens for run in prepared.runs} == {most}
     with pytest.raises(InvalidRequestError, match=f"max_tokens to {most} or less"):
-        await plan_for(max_tokens=most + 1, **options)
+        await prepared_for(max_tokens=most + 1, **options)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +73,14 @@ async def test_answers_end_at_the_limit_on_their_logprobs(monkeypatch, options, 
 )
 async def test_a_models_defaults_are_for_what_a_request_leaves_unset(options, chosen):
     defaults = SamplingDefaults(temperature=0.6, top_k=20, min_p=0.05, max_tokens=7)
-    request = (await plan_for(defaults=defaults, **options)).answers[0].request
+    request = (await prepared_for(defaults=defaults, **options)).runs[0].request
     sampling = request.sampling
     assert (sampling.temperature, sampling.top_k, sampling.min_p, request.max_tokens) == chosen
 
 
 async def test_a_default_length_is_cut_to_the_context():
-    plan = await plan_for(defaults=SamplingDefaults(max_tokens=99))
-    assert plan.answers[0].request.max_tokens == 98
+    prepared = await prepared_for(defaults=SamplingDefaults(max_tokens=99))
+    assert prepared.runs[0].request.max_tokens == 98
 
 
 def test_a_versions_defaults_go_before_the_operators_and_those_before_the_bases():
@@ -81,13 +89,13 @@ def test_a_versions_defaults_go_before_the_operators_and_those_before_the_bases(
 
     base = BASE.model_copy(update={"text": text(temperature=1, top_k=1, top_p=1)})
     source = BaseSource(model="b", sampling={"temperature": 2, "top_k": 2})
-    found = defaults_of(ResolvedModel("a", base, None, (), text(temperature=3)), source)
+    found = sampling_defaults(ResolvedModel("a", base, None, (), text(temperature=3)), source)
     assert found.given() == {"temperature": 3, "top_k": 2, "top_p": 1}
 
 
 async def test_a_default_that_no_pool_honours_is_named():
     with pytest.raises(InvalidRequestError, match="defaults set repetition_penalty, so send 1"):
-        await plan_for(["hpu"], SamplingDefaults(repetition_penalty=1.05))
+        await prepared_for(["hpu"], SamplingDefaults(repetition_penalty=1.05))
 
 
 @pytest.mark.parametrize(("ignore_eos", "stops"), [(False, {0, 5}), (True, {5})])
@@ -95,7 +103,7 @@ async def test_a_request_adds_stop_tokens_of_its_own(monkeypatch, ignore_eos, st
     monkeypatch.setattr(
         ResolvedModel, "text", CODEC.text.model_copy(update={"stop_token_ids": (0,)})
     )
-    plan = await plan_for(stop_token_ids=[5], ignore_eos=ignore_eos)
-    assert plan.answers[0].request.stop_token_ids == stops
+    prepared = await prepared_for(stop_token_ids=[5], ignore_eos=ignore_eos)
+    assert prepared.runs[0].request.stop_token_ids == stops
     with pytest.raises(InvalidRequestError, match="stop_token_ids has a token id outside"):
-        await plan_for(stop_token_ids=[256])
+        await prepared_for(stop_token_ids=[256])

@@ -31,6 +31,6 @@ def test_only_what_follows_the_reasoning_is_content_or_a_call(are_special):
     token_ids = ids(codec, f"<think>\n{call}?\n</think>\n\nYes.{call}")
     reasoning = ReasoningTags("<think>", "</think>")
     parts = stream(codec, [1], token_ids, reader=HermesToolParser({"f"}), reasoning=reasoning)
-    assert "".join(part.reasoning_content for part in parts) == f"{call}?"
+    assert "".join(part.reasoning for part in parts) == f"{call}?"
     assert "".join(part.text for part in parts) == "Yes."
     assert sum(len(part.tool_calls) for part in parts) == 1

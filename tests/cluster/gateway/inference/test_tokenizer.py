@@ -17,7 +17,7 @@ from lorafleet_cluster.gateway.inference.detokenizer import Decoder
 from lorafleet_cluster.gateway.inference.sandbox_pool import SandboxPool
 from lorafleet_cluster.gateway.inference.structured_output import choose_output_format
 from lorafleet_cluster.gateway.inference.tokenizer import TokenizerCache
-from lorafleet_cluster.gateway.request import Chat, Options, Order
+from lorafleet_cluster.gateway.request import Chat, InferenceRequest
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.text.sandbox import SandboxLimits
@@ -100,7 +100,7 @@ async def assert_agrees(codec, oracle):
     assert Decoder(codec, skip_special_tokens=True).decode(ids) == oracle.decode(
         ids, skip_special_tokens=True
     )
-    spelt = [codec.spell(i) for i in ids]
+    spelt = [codec.token_bytes(i) for i in ids]
     assert [each.decode(errors="replace") for each in spelt] == [oracle.decode([i]) for i in ids]
     assert b"".join(spelt).decode() == oracle.decode(ids)
 
@@ -128,10 +128,10 @@ async def test_json_needs_the_bases_tokens_to_mean_the_same(codecs, base, stored
     respelt.backend_tokenizer.decoder = decoders.Fuse()
     for tokenizer, agrees in [(with_token("<tool>"), True), (respelt, False)]:
         codec = await codecs.get(Share("acme"), base, await stored(tenant_area("acme"), tokenizer))
-        assert await codec.spells_as_its_base() == agrees
+        assert await codec.decodes_like_base() == agrees
     with pytest.raises(InvalidRequestError, match="spells differently"):
         await choose_output_format(
-            Order("m", [TEXT], Options(json_schema={}), is_streamed=False), codec
+            InferenceRequest(model="m", prompts=[TEXT], json_schema={}), codec
         )
 
 
@@ -146,7 +146,7 @@ async def test_tokenizers_are_shared_by_digest_and_bounded(
         for text in texts[1:]:
             await codecs.get(Share("acme"), base, text)
         # This tenant's area is empty, so only the cache can answer.
-        assert (await codecs.get(Share("other"), base, texts[-1])).spell(320) == b"<3>"
+        assert (await codecs.get(Share("other"), base, texts[-1])).token_bytes(320) == b"<3>"
         gc.collect()
         assert len(list(tmp_path.glob("lorafleet-*"))) == 3
         assert await in_use.encode("<0>") == [1, 320]
@@ -190,11 +190,11 @@ async def test_a_worker_that_died_while_idle_is_replaced(codecs, base):
 
 async def test_tenants_take_turns():
     async with closing(SandboxPool(SandboxLimits(), size=1)) as sandboxes:
-        order = []
+        request = []
         await asyncio.gather(
-            *(sandboxes.run(Share(t), lambda _, t=t: order.append(t)) for t in "aaabbc")
+            *(sandboxes.run(Share(t), lambda _, t=t: request.append(t)) for t in "aaabbc")
         )
-    assert (order[:3], sorted(order)) == (list("abc"), list("aaabbc"))  # then by the time had
+    assert (request[:3], sorted(request)) == (list("abc"), list("aaabbc"))  # then by the time had
 
 
 async def test_leaving_does_not_free_a_tenants_turn():
@@ -219,15 +219,15 @@ async def test_the_special_tokens_that_an_adapter_added_are_text(codecs, base, s
     labelling.add_special_tokens({"extra_special_tokens": ["<yes>"]})
     codec = await codecs.get(Share("acme"), base, await stored(tenant_area("acme"), labelling))
     assert Decoder(codec, skip).decode(labelling.encode("<|start|>a<yes>")) == text
-    assert await codec.token_of("<yes>") == labelling.convert_tokens_to_ids("<yes>")
-    assert await codec.token_of("<no>") is None
+    assert await codec.token_id_of("<yes>") == labelling.convert_tokens_to_ids("<yes>")
+    assert await codec.token_id_of("<no>") is None
 
 
 async def test_a_long_variable_cannot_make_a_bases_template_fill_the_gateway(codecs, base):
-    options = Options(chat_template_kwargs={"eos_token": "x" * 100_000})
-    order = preprocess.with_defaults(
-        Order("m", [Chat(CHAT.messages * 8000)], options, False), base.text
+    options = {"chat_template_kwargs": {"eos_token": "x" * 100_000}}
+    request = preprocess.with_chat_defaults(
+        InferenceRequest(model="m", prompts=[Chat(CHAT.messages * 8000)], **options), base.text
     )
-    codec = await codecs.get(Share("acme"), base, None, preprocess.needs_a_sandbox(order))
+    codec = await codecs.get(Share("acme"), base, None, preprocess.needs_a_sandbox(request))
     with pytest.raises(InvalidRequestError, match="wrote more than its limit"):
-        await codec.encode(order.prompts[0])
+        await codec.encode(request.prompts[0])

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.v1 import inference_pb2 as pb
+from lorafleet_cluster.gateway.events import CompletionOutput
 from lorafleet_cluster.gateway.inference.structured_output import choose_output_format
 from lorafleet_cluster.gateway.inference.tool_parsers import HermesToolParser, LlamaToolParser
-from lorafleet_cluster.gateway.request import Chat, Options, Order
+from lorafleet_cluster.gateway.request import Chat, InferenceRequest
 from tests.cluster.gateway.inference.test_postprocess import byte_level, codec_of, ids, stream
 from tests.templates import HERMES, LLAMA, WEATHER, XML
 
@@ -22,7 +22,7 @@ QUOTING = '{"a": "\\"</tool_call>é"}'
 
 
 def read(reader, text, size):
-    part = pb.Generation()
+    part = CompletionOutput(0)
     for start in range(0, len(text), size):
         reader.read(text[start : start + size], part)
     reader.finish(part)
@@ -89,7 +89,7 @@ def test_without_a_call_no_text_is_lost(kind, text):
     [(HermesToolParser, "a <b"), (HermesToolParser, "<tool_call> a"), (LlamaToolParser, '{"a')],
 )
 def test_content_is_not_kept_back(kind, text):
-    part = pb.Generation()
+    part = CompletionOutput(0)
     kind({"f"}).read(text, part)
     assert part.text == text
 
@@ -103,13 +103,13 @@ def test_an_answer_with_calls(are_special, is_parallel, text):
     parts = stream(codec, [1], ids(codec, f"é{TAG_F}{TAG_G}"), reader=reader, ending="stop")
     assert "".join(part.text for part in parts) == "é"
     assert sum(len(part.tool_calls) for part in parts) == 1 + is_parallel
-    assert parts[-1].finish_reason == pb.FINISH_REASON_TOOL_CALLS
-    assert parts[-1].usage.output_tokens == len(ids(codec, f"é{text}"))
+    assert parts[-1].finished.reason == "tool_calls"
+    assert parts[-1].finished.output_tokens == len(ids(codec, f"é{text}"))
 
 
 async def form(template, prompt=HELLO, **options):
-    order = Order("m", [prompt], Options(**{"tools": TOOLS} | options), is_streamed=False)
-    return await choose_output_format(order, codec_of(byte_level().tokenizer, template))
+    request = InferenceRequest(model="m", prompts=[prompt], **{"tools": TOOLS} | options)
+    return await choose_output_format(request, codec_of(byte_level().tokenizer, template))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ async def form(template, prompt=HELLO, **options):
 )
 async def test_the_template_decides_how_calls_are_read(template, kind):
     auto = await form(template)
-    assert (type(auto.reader()), auto.schema) == (kind, None)
+    assert (type(auto.new_parser()), auto.schema) == (kind, None)
     text = await codec_of(None, template).render(auto.shown_in(HELLO))
     assert json.loads(text.splitlines()[0]) == {"type": "function", "function": WEATHER}
 
@@ -143,13 +143,13 @@ async def test_forced_calls_need_no_known_style():
     ids=json.dumps,
 )
 async def test_json_output_beside_tools_is_a_call_only_in_a_calls_own_form(value):
-    reader, text = (await form(HERMES, json_schema={})).reader, json.dumps(value)
+    reader, text = (await form(HERMES, json_schema={})).new_parser, json.dumps(value)
     assert read(reader(), text, 3) == (text, [])
     assert read(reader(), '{"name":"time", "arguments": {}}', 3) == ("", [("time", "{}")])
 
 
 async def test_forced_calls_that_are_cut_short_leave_no_content():
-    reader = (await form(HERMES, tool_choice="required")).reader
+    reader = (await form(HERMES, tool_choice="required")).new_parser
     call = '{"name": "time", "arguments": {}}'
     text = f"[{call}, {call}]"
     for length in range(len(text) + 1):
@@ -183,5 +183,5 @@ async def test_refusals(cause, template, options):
 
 
 def test_calls_have_ids_that_mistrals_templates_take_back():
-    LlamaToolParser({"f", "g"}).read(JSON_F + JSON_G, part := pb.Generation())
+    LlamaToolParser({"f", "g"}).read(JSON_F + JSON_G, part := CompletionOutput(0))
     assert [(len(id), id.isalnum()) for id in {c.id for c in part.tool_calls}] == [(9, True)] * 2

@@ -1,4 +1,7 @@
-"""The objects inside a body: messages, tools and formats, as OpenAI's clients write them."""
+"""Parses the bodies of OpenAI's requests.
+
+A parameter that we do not apply is refused, unless its value changes nothing.
+"""
 
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal, Self
@@ -9,14 +12,13 @@ from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.request import (
     MAX_ANSWERS,
     MAX_MESSAGES,
-    CommonOptions,
     FunctionCall,
+    GenerationOptions,
+    InferenceRequest,
     Json,
     JsonObject,
     Message,
     MessageToolCall,
-    Options,
-    Order,
     Prompt,
     StrictModel,
     Tool,
@@ -24,31 +26,31 @@ from lorafleet_cluster.gateway.request import (
 )
 
 
-class Lenient(StrictModel):
-    """Clients send null for what is unset, and send a reply back with some fields of their own."""
+class LenientModel(StrictModel):
+    """Drops nulls, and the fields that clients add when they send a reply back."""
 
     ignored: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def _as_meant(cls, fields: Json) -> Json:
+    def _normalize(cls, fields: Json) -> Json:
         return {k: v for k, v in fields.items() if v not in (None, []) and k not in cls.ignored}
 
 
-class CalledFunction(FunctionCall, Lenient):
+class CalledFunction(FunctionCall, LenientModel):
     ignored = ("parsed_arguments",)
 
 
-class ChatCall(MessageToolCall, Lenient):
+class ChatToolCall(MessageToolCall, LenientModel):
     model_config = ConfigDict(extra="ignore")  # its type, its index, and providers' signatures
 
     function: CalledFunction
 
 
-class ChatMessage(Message, Lenient):
+class ChatMessage(Message, LenientModel):
     model_config = Message.model_config
     ignored = ("parsed",)
     role: Literal["system", "user", "assistant", "tool"]
-    tool_calls: tuple[ChatCall, ...] = Field((), fail_fast=True)
+    tool_calls: tuple[ChatToolCall, ...] = Field((), fail_fast=True)
 
     @field_validator("role", mode="before")
     @classmethod
@@ -61,31 +63,31 @@ class ChatMessage(Message, Lenient):
         return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
 
-class Definition(Tool, Lenient):
+class FunctionDefinition(Tool, LenientModel):
     model_config = Tool.model_config
 
 
-class FunctionTool(Lenient):
+class FunctionTool(LenientModel):
     ignored = ("cache_control",)
     type: Literal["function"] = "function"
-    function: Definition
+    function: FunctionDefinition
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remembered(cls, fields: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
+    def _keep_as_sent(cls, fields: Any, check: ModelWrapValidatorHandler[Self]) -> Self:
         tool = check(fields)
         if isinstance(fields, dict):
-            tool.function.note_sent_in(cls._as_meant(fields))
+            tool.function.wrap_in(cls._normalize(fields))
         return tool
 
 
-class Named(StrictModel):
+class ToolName(StrictModel):
     name: str = Field(min_length=1)
 
 
 class ToolChoice(StrictModel):
     type: Literal["auto", "none", "required", "function"]
-    function: Named | None = None
+    function: ToolName | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -102,12 +104,12 @@ class ToolChoice(StrictModel):
         return {"forced_tool": self.function.name} if self.function else {"tool_choice": self.type}
 
 
-class NamedSchema(Lenient):
+class NamedSchema(LenientModel):
     ignored = ("name", "description", "strict")
     value: JsonObject = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(LenientModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -128,9 +130,6 @@ def _text_of(part: object) -> str:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
     raise ValueError('Only text is supported. Send parts like {"type": "text", "text": "Hello"}')
-
-
-# Request bodies. A parameter that we do not apply is refused, unless it changes nothing.
 
 
 # Clients send these whether or not their user set them.
@@ -159,13 +158,15 @@ ALWAYS_HARMLESS = {
 }
 
 
-class StreamOptions(Lenient):
+class StreamOptions(LenientModel):
     model_config = ConfigDict(extra="ignore")  # none of the others changes the answer
 
     include_usage: bool = False
 
 
-class Body(CommonOptions):
+class Body(GenerationOptions):
+    """What the bodies of completions and of chats share."""
+
     default_max_tokens: ClassVar[int | None] = None
 
     model: str
@@ -176,7 +177,7 @@ class Body(CommonOptions):
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     @classmethod
-    def _as_meant(cls, fields: Json) -> Json:
+    def _normalize(cls, fields: Json) -> Json:
         return {
             name: [value] if name == "stop" and isinstance(value, str) else value
             for name, value in fields.items()
@@ -185,16 +186,18 @@ class Body(CommonOptions):
             and not (name == "logprobs" and value is False)  # which is not the same as 0
         }
 
-    def to_order(self, request_id: str) -> Order:
-        options = Options.model_validate(self._options())
-        prompts = self._prompts()
-        return Order(self.model, prompts, options, self.stream, request_id, self.default_max_tokens)
+    def to_request(self) -> InferenceRequest:
+        return InferenceRequest.model_validate(self._fields() | {"prompts": self._prompts()})
 
     @abstractmethod
     def _prompts(self) -> list[Prompt]: ...
 
-    def _options(self) -> Json:
-        return {name: getattr(self, name) for name in CommonOptions.model_fields} | {
+    def _fields(self) -> Json:
+        return {name: getattr(self, name) for name in GenerationOptions.model_fields} | {
+            "model": self.model,
+            "stream": self.stream,
+            "default_max_tokens": self.default_max_tokens,
+            "return_prompt_token_ids": self.return_token_ids,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "json_schema": self.response_format.to_schema(),
         }
@@ -222,7 +225,8 @@ class CompletionBody(Body):
 
 class ChatBody(Body):
     messages: list[ChatMessage] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-    top_logprobs: int = Field(0, ge=0, le=20)  # here `logprobs` says only whether
+    logprobs: int | None = Field(None, ge=0, le=20)  # here it says only whether
+    top_logprobs: int = Field(0, ge=0, le=20)
     tools: list[FunctionTool] = Field([], max_length=128, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
 
@@ -238,12 +242,12 @@ class ChatBody(Body):
     def _prompts(self) -> list[Prompt]:
         return [chat_of(self.messages)]
 
-    def _options(self) -> Json:
+    def _fields(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError(
                 "top_logprobs needs logprobs to be true.", param="top_logprobs"
             )
-        return super()._options() | {
+        return super()._fields() | {
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": [tool.function for tool in self.tools],
             **self.tool_choice.to_options(),

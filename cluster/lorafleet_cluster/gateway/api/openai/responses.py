@@ -1,206 +1,227 @@
-"""Answers, in OpenAI's shapes."""
+"""Renders answers as OpenAI's completions and chat completions, whole or as chunks."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
 
-from google.protobuf.json_format import MessageToDict
+from lorafleet.errors import LorafleetError
+from lorafleet_cluster.gateway.api.dialect import server_sent_events
+from lorafleet_cluster.gateway.api.errors import error_reply
+from lorafleet_cluster.gateway.api.json_stream import Batches, encode_batch, in_batches
+from lorafleet_cluster.gateway.events import (
+    CompletionOutput,
+    Logprobs,
+    Served,
+    TokenLogprob,
+    ToolCall,
+)
+from lorafleet_cluster.gateway.request import InferenceRequest, Json
 
-from lorafleet.v1 import inference_pb2 as pb
-from lorafleet_cluster.gateway.api.json_stream import Batches, in_batches, written
-from lorafleet_cluster.gateway.api.openai.requests import Body, ChatBody
-from lorafleet_cluster.gateway.events import Part
-from lorafleet_cluster.gateway.request import Json
-
-FINISH_REASONS = {
-    pb.FINISH_REASON_STOP: "stop",
-    pb.FINISH_REASON_LENGTH: "length",
-    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
-}
+TokenBytes = Callable[[int], bytes]
 
 
-class Replies:
-    """Writes one request's reply, whole or as chunks, for `json_pieces`."""
+class CompletionRenderer:
+    """Writes one reply of `/v1/completions`."""
 
-    def __init__(self, body: Body, prompt_ids: Sequence[Sequence[int]]) -> None:
-        self._body = body
-        self._is_chat = isinstance(body, ChatBody)
-        self._prompt_ids = prompt_ids  # for each answer
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request: InferenceRequest, request_id: str, include_usage: bool) -> None:
+        self._request = request
+        self._id = f"{self.id_prefix}-{request_id}"
+        self._include_usage = include_usage
         self._created = int(time.time())
-        self._served: dict[int, pb.Served] = {}  # of the answers that have begun
-        self._num_calls = [0] * len(prompt_ids)
-        self._usage = pb.Usage()
-        self._completion_logprobs = CompletionLogprobs()
-        self.num_unfinished = len(prompt_ids)  # in a stream
+        self._model = ""
+        self._served: dict[int, Served] = {}  # from the first part of each answer
+        self._prompt_tokens = self._output_tokens = 0
+        self._prompt_columns: dict[tuple[str, Logprobs], list[str]] = {}
 
-    def whole(self, answers: Sequence[Part]) -> Json:
-        def choice(answer: Part) -> Json:
+    def whole(self, answers: Sequence[CompletionOutput]) -> Json:
+        def choice(answer: CompletionOutput) -> Json:
             is_alone = len(answers) == 1  # or each may have gone to another replica
-            served = {} if is_alone else {"served": _served(answer.message.served)}
-            return self._choice(answer) | served
+            return self._choice(answer) | ({} if is_alone else {"served": _served(answer.served)})
 
         for answer in answers:
-            self._count(answer.message.usage)
-        first = answers[0].message
-        extras = {"usage": self._total_usage(), "served": _served(first.served)}
+            self._count(answer)
         choices = ([choice(answer)] for answer in answers)
-        return self._envelope(first, choices) | self._chat_prompt_ids() | extras
+        extras = {"usage": self._usage(), "served": _served(answers[0].served)}
+        return self._envelope(choices) | self._once(answers[0]) | extras
 
-    def opening_chunks(self, first: pb.Generation) -> list[Json]:
-        """The `openai` package's helpers need a chat's choices to appear in order."""
-        choice = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        chunks = [
-            self._envelope(first, [{"index": index, "logprobs": None} | choice])
-            for index in range(len(self._prompt_ids) if self._is_chat else 0)
-        ]
-        if chunks:
-            chunks[0] |= self._chat_prompt_ids()
-        return chunks
+    def stream_part(self, part: CompletionOutput) -> Iterator[str]:
+        self._count(part)
+        chunks = [] if self._served else self._opening_chunks(part)
+        chunk = self._envelope([self._choice(part)])
+        first = self._served.setdefault(part.index, part.served)
+        if part.finished:
+            chunk["served"] = _served(part.served.after(first))
+        return server_sent_events(*chunks, chunk)
 
-    def chunk(self, part: Part) -> Json:
-        message = part.message
-        chunk = self._envelope(message, [self._choice(part)])
-        self._note(message)
-        if message.finish_reason:
-            chunk["served"] = _served(self._served[message.index])
-        return chunk
+    def stream_end(self) -> Iterator[str]:
+        if self._include_usage:
+            yield from server_sent_events(self._envelope([]) | {"usage": self._usage()})
+        yield "data: [DONE]\n\n"
 
-    def closing_chunks(self, last: pb.Generation) -> list[Json]:
-        chunk = self._envelope(last, []) | {"usage": self._total_usage()}
-        return [chunk] if self._body.stream_options.include_usage else []
+    def stream_error(self, error: LorafleetError) -> Iterator[str]:
+        return server_sent_events(error_reply(error))
 
-    def _envelope(self, part: pb.Generation, choices: list[Json] | Batches) -> Json:
-        prefix, kind = "cmpl", "text_completion"
-        if self._is_chat:
-            prefix, kind = "chatcmpl", "chat.completion" + (".chunk" if self._body.stream else "")
+    def _envelope(self, choices: list[Json] | Batches) -> Json:
         return {
-            "id": f"{prefix}-{part.request_id}",
-            "object": kind,
+            "id": self._id,
+            "object": self.chunk_object if self._request.stream else self.whole_object,
             "created": self._created,
-            "model": part.model,
+            "model": self._model,
             "choices": choices,
-        } | ({"usage": None} if self._body.stream_options.include_usage else {})
+        } | ({"usage": None} if self._include_usage else {})
 
-    def _choice(self, part: Part) -> Json:
-        message = part.message
-        choice: Json = {"index": message.index}
-        if self._is_chat:
-            key = "delta" if self._body.stream else "message"
-            choice |= {key: self._message(message), "logprobs": chat_logprobs(part)}
-        else:
-            choice |= {"text": message.text, "logprobs": self._completion_logprobs.of(part)}
-        if self._body.return_token_ids:
-            choice["token_ids"] = in_batches(message.token_ids)
-            if not self._is_chat and message.index not in self._served:
-                choice["prompt_token_ids"] = in_batches(self._prompt_ids[message.index])
-        return choice | {"finish_reason": FINISH_REASONS.get(message.finish_reason)}
+    def _choice(self, part: CompletionOutput) -> Json:
+        choice: Json = {"index": part.index} | self._content(part)
+        if self._request.return_prompt_token_ids:
+            choice["token_ids"] = in_batches(part.token_ids)
+        return choice | {"finish_reason": part.finished and part.finished.reason}
 
-    def _message(self, part: pb.Generation) -> Json:
-        message: Json = {"content": part.text}
-        if not self._body.stream:
-            message |= {"role": "assistant", "refusal": None}
-        if part.reasoning_content:
-            message["reasoning_content"] = part.reasoning_content
-        if part.tool_calls:
-            message["content"] = part.text or None
-            message["tool_calls"] = [
-                _call(call) | ({"index": index} if self._body.stream else {})
-                for index, call in enumerate(part.tool_calls, self._num_calls[part.index])
-            ]
-        return message
+    def _content(self, part: CompletionOutput) -> Json:
+        content: Json = {"text": part.text, "logprobs": None}
+        if part.logprobs or part.prompt_logprobs:
+            content["logprobs"] = {name: self._column(name, part) for name in COLUMNS}
+        if self._request.return_prompt_token_ids and part.is_first:
+            content["prompt_token_ids"] = in_batches(part.prompt_token_ids)
+        return content
 
-    def _note(self, part: pb.Generation) -> None:
-        self._num_calls[part.index] += len(part.tool_calls)
-        if part.finish_reason or part.index not in self._served:  # the first has the route
-            self._served.setdefault(part.index, pb.Served()).MergeFrom(part.served)
-        if part.finish_reason:
-            self._count(part.usage)
-            self.num_unfinished -= 1
+    def _opening_chunks(self, first: CompletionOutput) -> list[Json]:
+        return []
 
-    def _count(self, usage: pb.Usage) -> None:
-        self._usage.prompt_tokens += usage.prompt_tokens
-        self._usage.output_tokens += usage.output_tokens
+    def _once(self, first: CompletionOutput) -> Json:
+        """Returns the fields that a reply has once, beside its choices."""
+        return {}
 
-    def _chat_prompt_ids(self) -> Json:
-        is_wanted = self._is_chat and self._body.return_token_ids
-        return {"prompt_token_ids": in_batches(self._prompt_ids[0])} if is_wanted else {}
+    def _count(self, part: CompletionOutput) -> None:
+        self._model = part.model
+        if part.finished:
+            self._prompt_tokens += part.finished.prompt_tokens
+            self._output_tokens += part.finished.output_tokens
 
-    def _total_usage(self) -> Json:
+    def _usage(self) -> Json:
         return {
-            "prompt_tokens": self._usage.prompt_tokens,
-            "completion_tokens": self._usage.output_tokens,
-            "total_tokens": self._usage.prompt_tokens + self._usage.output_tokens,
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
         }
 
+    def _column(self, name: str, part: CompletionOutput) -> Batches:
+        """Yields one list of `logprobs`. A prompt's is rendered once for all its answers."""
+        if prompt := part.prompt_logprobs:
+            if (name, prompt) in self._prompt_columns:
+                yield from self._prompt_columns[name, prompt]
+            else:
+                encoded = self._prompt_columns[name, prompt] = []
+                for values in _column_batches(name, prompt):
+                    if name in NEED_CONTEXT and not encoded:
+                        values[0] = None
+                    encoded.append(encode_batch(values))
+                    yield encoded[-1]
+        if part.logprobs:
+            yield from _column_batches(name, part.logprobs)
 
-def _call(call: pb.ToolCall) -> Json:
+
+class ChatRenderer(CompletionRenderer):
+    """Writes one reply of `/v1/chat/completions`."""
+
+    id_prefix = "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: InferenceRequest, request_id: str, include_usage: bool) -> None:
+        super().__init__(request, request_id, include_usage)
+        self._num_calls = [0] * request.n  # sent so far, by answer
+
+    def _content(self, part: CompletionOutput) -> Json:
+        is_stream, text = self._request.stream, part.text
+        message: Json = {"content": text}
+        if not is_stream:
+            message |= {"role": "assistant", "refusal": None}
+        if reasoning := part.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := part.tool_calls:
+            message["content"] = text or None
+            message["tool_calls"] = [
+                _tool_call(call) | ({"index": index} if is_stream else {})
+                for index, call in enumerate(calls, self._num_calls[part.index])
+            ]
+            self._num_calls[part.index] += len(calls)
+        logprobs = _chat_logprobs(part.logprobs) if part.logprobs else None
+        return {"delta" if is_stream else "message": message, "logprobs": logprobs}
+
+    def _opening_chunks(self, first: CompletionOutput) -> list[Json]:
+        """Opens every choice, since the `openai` package's helpers need them in order."""
+        choice = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        chunks = [
+            self._envelope([{"index": index, "logprobs": None} | choice])
+            for index in range(self._request.n)
+        ]
+        chunks[0] |= self._once(first)
+        return chunks
+
+    def _once(self, first: CompletionOutput) -> Json:
+        is_wanted = self._request.return_prompt_token_ids
+        return {"prompt_token_ids": in_batches(first.prompt_token_ids)} if is_wanted else {}
+
+
+def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _served(served: pb.Served) -> Json:
-    fields = MessageToDict(
-        served, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
-    fields["tier"] = served.tier and fields["tier"].removeprefix("TIER_").lower()
-    return {name: value or None for name, value in fields.items()}
+def _served(served: Served) -> Json:
+    return {
+        "pool": served.pool,
+        "replica": served.replica,
+        "digest": served.digest or None,
+        "tier": served.tier,
+        "quantization": served.quantization or None,
+        "other_base": served.other_base or None,
+        "timings": served.timings,
+    } | ({"route": asdict(served.route)} if served.route else {})
 
 
-# Log-probabilities, in the two shapes that OpenAI has for them.
+# Log-probabilities, in the two shapes that OpenAI has for them
 
 
-NEED_CONTEXT = ("token_logprobs", "top_logprobs")  # so a prompt's first token has neither
+def _chat_logprobs(logprobs: Logprobs) -> Json:
+    def entry(token_id: int, logprob: float) -> Json:
+        utf8 = logprobs.token_bytes(token_id)
+        return {"token": _token_name(utf8), "logprob": logprob, "bytes": list(utf8)}
+
+    def with_its_top(token: TokenLogprob) -> Json:
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*t) for t in token.top]}
+
+    content = (list(map(with_its_top, tokens)) for tokens in logprobs.batches())
+    return {"content": content, "refusal": None}
 
 
-def chat_logprobs(part: Part) -> Json | None:
-    content = (list(map(_with_its_top, tokens)) for tokens in part.logprobs())
-    return {"content": content, "refusal": None} if part.has_logprobs else None
+def _column_batches(name: str, logprobs: Logprobs) -> Iterator[list[object]]:
+    value_of = partial(COLUMNS[name], logprobs.token_bytes)
+    return (list(map(value_of, tokens)) for tokens in logprobs.batches())
 
 
-class CompletionLogprobs:
-    """Of one request. A prompt's are written once, however many answers repeat them."""
-
-    def __init__(self) -> None:
-        self._written: dict[tuple[str, bytes, bool], str] = {}
-
-    def of(self, part: Part) -> Json | None:
-        return {name: self._column(name, part) for name in COLUMNS} if part.has_logprobs else None
-
-    def _column(self, name: str, part: Part) -> Batches:
-        for number, block in enumerate(part.of_the_prompt):
-            starts_blank = name in NEED_CONTEXT and not number
-            if (key := (name, block, starts_blank)) not in self._written:
-                values = list(map(COLUMNS[name], pb.Generation.FromString(block).prompt_logprobs))
-                self._written[key] = written([None, *values[1:]] if starts_blank else values)
-            yield self._written[key]
-        for tokens in part.logprobs():
-            yield list(map(COLUMNS[name], tokens))
-
-
-def _with_its_top(token: pb.TokenLogprob) -> Json:
-    return _entry(token) | {"top_logprobs": list(map(_entry, token.top))}
-
-
-def _entry(token: pb.TokenLogprob) -> Json:
-    return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.utf8)}
-
-
-def _top(token: pb.TokenLogprob) -> Json:
-    """With the chosen token too. The likeliest wins where two are spelt alike."""
+def _top_logprobs(token_bytes: TokenBytes, token: TokenLogprob) -> Json:
+    """Returns the alternatives and the chosen token. The likelier of two spelt alike wins."""
     top: Json = {}
-    for each in (*token.top, token):
-        top.setdefault(_name(each), each.logprob)
+    for token_id, logprob in (*token.top, (token.id, token.logprob)):
+        top.setdefault(_token_name(token_bytes(token_id)), logprob)
     return top
 
 
-def _name(token: pb.TokenLogprob) -> str:
-    if token.text.encode() == token.utf8:
-        return token.text
-    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)  # part of a character
+def _token_name(utf8: bytes) -> str:
+    try:
+        return utf8.decode()
+    except UnicodeDecodeError:  # part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
-COLUMNS: dict[str, Callable[[pb.TokenLogprob], object]] = {
-    "tokens": _name,
-    "token_logprobs": lambda token: token.logprob,
-    "top_logprobs": _top,
-    "text_offset": lambda token: token.text_offset,
+COLUMNS: dict[str, Callable[[TokenBytes, TokenLogprob], object]] = {
+    "tokens": lambda token_bytes, token: _token_name(token_bytes(token.id)),
+    "token_logprobs": lambda _, token: token.logprob,
+    "top_logprobs": _top_logprobs,
+    "text_offset": lambda _, token: token.text_offset,
 }
+NEED_CONTEXT = ("token_logprobs", "top_logprobs")  # so a prompt's first token has neither

@@ -6,18 +6,20 @@ from pydantic import ValidationError
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.api.openai.requests import ChatBody, CompletionBody
+from lorafleet_cluster.gateway.request import DERIVED_PARAMS
 from lorafleet_cluster.validation import validating_request
+from lorafleet_deployments.protocol import SamplingParams
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
-def order(kind, **fields):
+def parse(kind, **fields):
     with validating_request():
-        return kind.model_validate_json(json.dumps({"model": "m"} | fields)).to_order("r")
+        return kind.model_validate_json(json.dumps({"model": "m"} | fields)).to_request()
 
 
 def chat(**fields):
-    return order(ChatBody, **{"messages": [{"role": "user", "content": "Hi"}]} | fields)
+    return parse(ChatBody, **{"messages": [{"role": "user", "content": "Hi"}]} | fields)
 
 
 def calling(arguments, **extras):
@@ -47,7 +49,7 @@ def test_null_means_unset_at_every_depth():
     )
     assert chat(**sent) == chat(messages=[message], tools=[{"function": {"name": "f"}}])
     sent = nulls(types.completion_create_params.CompletionCreateParamsStreaming, prompt="Hi")
-    assert order(CompletionBody, **sent | {"model": "m"}) == order(CompletionBody, prompt="Hi")
+    assert parse(CompletionBody, **sent | {"model": "m"}) == parse(CompletionBody, prompt="Hi")
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_other_spellings():
     parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]
     (prompt,) = chat(messages=[{"role": "developer", "content": parts}]).prompts
     assert prompt.messages == [{"role": "system", "content": "Be\nbrief"}]
-    options = chat(max_completion_tokens=5, stop="x", logprobs=True, user="ann").options
+    options = chat(max_completion_tokens=5, stop="x", logprobs=True, user="ann")
     assert (options.max_tokens, options.stop, options.logprobs) == (5, ["x"], 0)
     assert options.user == "ann"
 
@@ -108,7 +110,7 @@ def test_a_reply_can_be_sent_back_as_it_came():
 
 @pytest.mark.parametrize(("sent", "meant"), [(False, None), (0, 0), (3, 3)])
 def test_a_completions_logprobs(sent, meant):
-    assert order(CompletionBody, prompt="Hi", logprobs=sent).options.logprobs == meant
+    assert parse(CompletionBody, prompt="Hi", logprobs=sent).logprobs == meant
 
 
 @pytest.mark.parametrize(
@@ -116,7 +118,7 @@ def test_a_completions_logprobs(sent, meant):
     [("Hi", ["Hi"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]])],
 )
 def test_one_prompt_or_several(sent, meant):
-    assert order(CompletionBody, prompt=sent).prompts == meant
+    assert parse(CompletionBody, prompt=sent).prompts == meant
 
 
 UNKNOWN = {f"k{number}": 1 for number in range(50)}
@@ -146,3 +148,12 @@ def test_schemas_have_a_limit_in_all():
     assert chat(tools=[tool] * 2)
     with pytest.raises(InvalidRequestError, match="1 MiB"):
         chat(tools=[tool] * 3)
+
+
+def test_every_sampling_param_that_is_not_derived_is_an_option():
+    sent = {"temperature": 2, "top_k": 2**40, "seed": -3, "presence_penalty": 1, "min_p": 0.5}
+    params = SamplingParams(**chat(**sent, logit_bias={"7": 1}).sampling_options())
+    assert params == SamplingParams(**sent, logit_bias=((7, 1),))
+    for name in DERIVED_PARAMS:
+        with pytest.raises(InvalidRequestError, match=f"{name}: Not supported"):
+            chat(**{name: 1})
