@@ -2,6 +2,7 @@
 
 import re
 
+from lorafleet_deployments.models.families import get_family
 from lorafleet_store.records import Base
 
 # What PEFT, DDP and the multimodal models put in front of the decoder's own names.
@@ -9,7 +10,6 @@ OUTER_NAMES = {"base_model", "module", "model", "language_model", "text_model"}
 TORCH_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 # Older releases' names, and Tinker's.
 OTHER_NAMES = {"block_sparse_moe": "mlp", "embed_out": "lm_head", "unembed_tokens": "lm_head"}
-OTHER_NAMES_OF_FAMILY = {"gpt_oss": {"attn": "self_attn"}}
 # Some models keep these apart, and others stack their rows in this order.
 PARTS_OF_FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -23,7 +23,7 @@ class ModuleNames:
     def __init__(self, base: Base) -> None:
         backbones = {path.partition(".")[0] for path in base.modules if "." in path}
         self._outer = OUTER_NAMES | backbones
-        self._renamed = OTHER_NAMES | OTHER_NAMES_OF_FAMILY.get(base.model_type, {})
+        self._renamed = OTHER_NAMES | get_family(base.model_type).module_aliases
         self._paths = {self.normalize(path): path for path in base.modules}
 
     def normalize(self, path: str) -> str:

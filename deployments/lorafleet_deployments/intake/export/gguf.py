@@ -9,13 +9,9 @@ import numpy as np
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.intake.export.limits import cannot_hold, require_within
-from lorafleet_deployments.intake.readers.gguf import (
-    ARCHITECTURES,
-    Architecture,
-    parts_of,
-    tensor_names,
-)
-from lorafleet_deployments.intake.readers.layout import interleave
+from lorafleet_deployments.intake.readers.gguf import parts_of, tensor_names
+from lorafleet_deployments.intake.readers.layout import interleave, interleaved_heads
+from lorafleet_deployments.models.families import GgufArchitecture, get_family
 from lorafleet_store.records import Base, Feature
 from lorafleet_store.tensors.canonical import CanonicalAdapter, Floats
 
@@ -23,7 +19,7 @@ ENDS = {Feature.EMBEDDING, Feature.HEAD}
 
 
 def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
-    architecture = ARCHITECTURES.get(base.model_type)
+    architecture = get_family(base.model_type).gguf
     if architecture is None:
         raise InvalidRequestError(
             f"GGUF is not written for {base.id}, because llama.cpp's row order is not known for "
@@ -52,12 +48,12 @@ def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
 
 
 def _tensors(
-    adapter: CanonicalAdapter, base: Base, architecture: Architecture
+    adapter: CanonicalAdapter, base: Base, architecture: GgufArchitecture
 ) -> Iterator[tuple[str, Floats]]:
     names = tensor_names(architecture, base)
     for path in adapter:
         a, b = adapter.read(path, "a"), adapter.read(path, "b")
-        if heads := architecture.interleaved_heads(path, base):
+        if heads := interleaved_heads(path, base, architecture.rotary):
             b = interleave(b, heads)
         parts = parts_of(path)
         for part, rows in zip(parts, np.split(b, len(parts), axis=-2), strict=True):

@@ -8,6 +8,7 @@ from types import EllipsisType
 import numpy as np
 
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor
+from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Base, Module
@@ -53,6 +54,7 @@ class ModuleMap:
     def __init__(self, base: Base) -> None:
         self._base = base
         self._names = ModuleNames(base)
+        self._fused_rows = get_family(base.model_type).fused_rows
 
     def find(self, saved_path: str) -> MappedModule | None:
         if path := self._names.find(saved_path):
@@ -60,7 +62,7 @@ class ModuleMap:
         plain = self._names.normalize(saved_path)
         if one := ONE_EXPERT.fullmatch(plain):
             return self._one_expert(f"{one['parent']}.{one['name']}", int(one["number"]))
-        if self._base.model_type == "codegen":  # its fused layer has an order of its own
+        if self._fused_rows is None:
             return None
         parent, _, name = plain.rpartition(".")
         if name in PARTS_OF_FUSED:
@@ -84,7 +86,7 @@ class ModuleMap:
         unit = module.shape[-2] // sum(shares)
         index = PARTS_OF_FUSED[fused].index(name)
         start, size = unit * sum(shares[:index]), unit * shares[index]
-        is_alternating = self._base.model_type == "gpt_oss"  # a row of gate, a row of up, and so on
+        is_alternating = self._fused_rows == "alternating"  # a row of gate, a row of up, and so on
         rows = slice(index, None, 2) if is_alternating else slice(start, start + size)
         return MappedModule(_with_outputs(module, size), (path,), rows)
 

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import gguf
 import numpy as np
-from gguf import MODEL_ARCH
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from pydantic import Field
@@ -15,7 +14,7 @@ from pydantic import Field
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensors, ParsedAdapter
 from lorafleet_deployments.intake.readers.config import Number, validated
-from lorafleet_deployments.intake.readers.layout import deinterleaved, num_layers, rotated_heads
+from lorafleet_deployments.intake.readers.layout import deinterleaved, interleaved_heads, num_layers
 from lorafleet_deployments.intake.refusals import (
     PUSH_TO_ITS_BASE,
     SAVE_WITH_PEFT,
@@ -23,6 +22,7 @@ from lorafleet_deployments.intake.refusals import (
     unsupported,
 )
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models.families import GgufArchitecture, get_family
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
@@ -33,6 +33,7 @@ from lorafleet_store.tensors.canonical import Floats
 
 CONVERT_AGAIN = "Convert it with llama.cpp's convert_lora_to_gguf.py, or push the PEFT folder."
 TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0)  # all that the converter writes
+ARCH_OF_NAME = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
 MAX_HEADER_VALUES = 60_000  # a tensor takes six, and the largest adapters have 3,000 tensors
 
 
@@ -95,46 +96,9 @@ def _read(path: Path, offset: int, size: int, kind: Type, shape: tuple[int, ...]
 # What llama.cpp calls a base's architecture and modules.
 
 
-class Architecture(NamedTuple):
-    """What llama.cpp's converter does to a family's tensors, besides renaming them."""
-
-    kind: MODEL_ARCH
-    interleaves: bool = False  # the rows of queries and keys
-    norm_offset: float = 0.0  # added to the weights of norms
-
-    @property
-    def name(self) -> str:
-        return gguf.MODEL_ARCH_NAMES[self.kind]
-
-    def interleaved_heads(self, path: str, base: Base) -> int | None:
-        return rotated_heads(path, base) if self.interleaves else None
-
-    def without_offset(self, norm: Floats) -> Floats:
-        return norm - self.norm_offset
-
-
-# By transformers' model type. Each family has a converter class of its own, which may reorder
-# rows without changing any shape, so one that is not listed cannot be guessed at.
-ARCHITECTURES = {
-    "gemma": Architecture(MODEL_ARCH.GEMMA, norm_offset=1.0),
-    "gemma2": Architecture(MODEL_ARCH.GEMMA2, norm_offset=1.0),
-    "gemma3_text": Architecture(MODEL_ARCH.GEMMA3, norm_offset=1.0),
-    "granite": Architecture(MODEL_ARCH.GRANITE, interleaves=True),
-    "llama": Architecture(MODEL_ARCH.LLAMA, interleaves=True),
-    "mistral": Architecture(MODEL_ARCH.LLAMA, interleaves=True),
-    "mixtral": Architecture(MODEL_ARCH.LLAMA, interleaves=True),
-    "olmo2": Architecture(MODEL_ARCH.OLMO2),
-    "phi3": Architecture(MODEL_ARCH.PHI3),
-    "qwen2": Architecture(MODEL_ARCH.QWEN2),
-    "qwen2_moe": Architecture(MODEL_ARCH.QWEN2MOE),
-    "qwen3": Architecture(MODEL_ARCH.QWEN3),
-    "qwen3_moe": Architecture(MODEL_ARCH.QWEN3MOE),
-}
-
-
-def tensor_names(architecture: Architecture, base: Base) -> dict[str, str]:
+def tensor_names(architecture: GgufArchitecture, base: Base) -> dict[str, str]:
     """By module path, with the experts' fused projections taken apart."""
-    names = gguf.get_tensor_name_map(architecture.kind, num_layers(base))
+    names = gguf.get_tensor_name_map(ARCH_OF_NAME[architecture.name], num_layers(base))
     return {
         part: f"{name}.weight"
         for path in base.modules
@@ -178,12 +142,14 @@ def read(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAda
             drafts[paths[name]].a = tensor.transposed() if name == "token_embd.weight" else tensor
         elif part == "lora_b" and name in paths:
             draft = drafts[paths[name]]
-            heads = architecture.interleaved_heads(paths[name], base)
+            heads = interleaved_heads(paths[name], base, architecture.rotary)
             draft.b = deinterleaved(tensor, heads) if heads else tensor
             rank = max((1, *tensor.shape[-1:]))
             draft.scale = settings.alpha / rank if settings.alpha else 1.0
         elif key.endswith("_norm.weight") and key in paths:
-            drafts[paths[key]].weight = tensor.mapped(tensor.shape, architecture.without_offset)
+            drafts[paths[key]].weight = tensor.mapped(
+                tensor.shape, lambda norm: norm - architecture.norm_offset
+            )
         else:
             raise AdapterRefusedError(
                 f"The tensor {quoted(key)} is no LoRA factor or norm of a module that {base.id} "
@@ -214,8 +180,8 @@ def _settings(header: dict[str, Any], file: PurePosixPath) -> GgufMetadata:
     return validated(GgufMetadata, header, file, CONVERT_AGAIN)
 
 
-def _architecture(name: object, base: Base) -> Architecture:
-    architecture = ARCHITECTURES.get(base.model_type)
+def _architecture(name: object, base: Base) -> GgufArchitecture:
+    architecture = get_family(base.model_type).gguf
     if architecture is None:
         raise AdapterRefusedError(
             f"GGUF adapters are not read for {base.id}, because llama.cpp's row order is not "

@@ -3,6 +3,7 @@
 import re
 
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor
+from lorafleet_deployments.models.families import RotaryLayout
 from lorafleet_store.records import Base
 from lorafleet_store.tensors.canonical import Floats
 
@@ -23,8 +24,10 @@ def num_layers(base: Base) -> int:
 # architectures.
 
 
-def rotated_heads(path: str, base: Base) -> int | None:
-    """None for a module whose outputs are not rotated."""
+def interleaved_heads(path: str, base: Base, layout: RotaryLayout) -> int | None:
+    """Returns a module's number of heads if `layout` interleaves its rows, and otherwise None."""
+    if layout != "interleaved":
+        return None
     return {"q_proj": base.num_heads, "k_proj": base.num_kv_heads}.get(path.rpartition(".")[2])
 
 

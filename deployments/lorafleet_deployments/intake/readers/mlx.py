@@ -11,6 +11,7 @@ from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensor
 from lorafleet_deployments.intake.readers.config import Scale, read_beside, require_rank
 from lorafleet_deployments.intake.refusals import SAME_CONFIG, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import ModuleNames
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
@@ -19,16 +20,6 @@ GIVE_THE_SCALE = (
     "Put the adapter_config.json of the training run beside the weights, or write one such as "
     '{"lora_parameters": {"scale": 20.0}} with the factor that MLX multiplied the update by.'
 )
-
-# By transformers' model type. MLX has its own code for each family, and some rescale weights as
-# they load (Falcon-H1's does), which no shape shows. So one that is not listed is not guessed at.
-FAMILIES = (
-    *("cohere", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2", "granite", "llama"),
-    *("ministral3", "mistral", "mixtral", "olmo2", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe"),
-    *("qwen3", "qwen3_moe", "smollm3", "stablelm"),
-)
-# For these, MLX keeps a head apart from the embedding if its copy of the base has one.
-MAY_UNTIE = ("gemma3_text", "glm4", "phi", "qwen2_moe", "stablelm")
 FUSE = "fuse the adapter with mlx_lm.fuse and have that model served as a base"
 
 
@@ -53,7 +44,7 @@ class MlxConfig(Record):
 def read(
     tensors: dict[str, LazyTensor], upload: UploadedFiles, weights: PurePosixPath, base: Base
 ) -> ParsedAdapter:
-    if base.model_type not in FAMILIES:
+    if not get_family(base.model_type).mlx:
         raise AdapterRefusedError(
             f"MLX adapters are not read for {base.id}, because MLX's layers are not known to equal "
             f"those of its architecture, {base.model_type}. Train with PEFT, or {FUSE}."
@@ -116,7 +107,7 @@ def _with_tied_head(drafts: dict[str, ModuleTensors], base: Base) -> dict[str, M
         raise unsupported(feature, quoted(embedding.magnitude.key))
     # Where the head has factors of its own, MLX's copy of the base was untied.
     if base.is_tied and embedding.a and embedding.b and head not in by_path:
-        if base.model_type in MAY_UNTIE:
+        if get_family(base.model_type).mlx_may_untie:
             feature = "LoRA on an embedding that MLX may or may not have tied to the head"
             raise unsupported(feature, quoted(embedding.a.key))
         mirrored = ModuleTensors(

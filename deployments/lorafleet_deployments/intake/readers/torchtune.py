@@ -9,9 +9,10 @@ from pydantic import PositiveInt
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensors, ParsedAdapter
 from lorafleet_deployments.intake.readers.config import Scale, read_beside, require_rank
-from lorafleet_deployments.intake.readers.layout import deinterleaved, rotated_heads
+from lorafleet_deployments.intake.readers.layout import deinterleaved, interleaved_heads
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import TORCH_WRAPPERS
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
@@ -20,11 +21,6 @@ GIVE_THE_SCALE = (
     'Put an adapter_config.json such as {"r": 8, "lora_alpha": 16} beside the weights, with the '
     "recipe's lora_rank and lora_alpha."
 )
-# By transformers' model type: whether torchtune interleaves the rows of queries and keys.
-INTERLEAVES = {
-    **dict.fromkeys(["llama", "mistral", "gemma", "gemma2"], True),
-    **dict.fromkeys(["qwen2", "phi3"], False),
-}
 PROJECTIONS = {
     "attn.q_proj": "self_attn.q_proj",
     "attn.k_proj": "self_attn.k_proj",
@@ -50,7 +46,8 @@ class TorchtuneConfig(Record):
 def read(
     tensors: dict[str, LazyTensor], upload: UploadedFiles, weights: PurePosixPath, base: Base
 ) -> ParsedAdapter:
-    if base.model_type not in INTERLEAVES:
+    rotary = get_family(base.model_type).torchtune
+    if rotary is None:
         raise AdapterRefusedError(
             f"torchtune's own format is not read for {base.id}, because its row order is not "
             f"known for that architecture, {base.model_type}. {SAVE_WITH_PEFT}"
@@ -70,7 +67,7 @@ def read(
             )
         seen.add(match[0])
         path = _path(match)
-        heads = rotated_heads(path, base) if INTERLEAVES[base.model_type] else None
+        heads = interleaved_heads(path, base, rotary)
         in_order = deinterleaved(tensor, heads) if heads else tensor
         if match["part"] == "lora_a.weight":
             require_rank(tensor, config.r)

@@ -10,12 +10,13 @@ import pytest
 from transformers.activations import GELUTanh
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.intake.readers.gguf import ARCHITECTURES
+from lorafleet_deployments.models.families import FAMILIES
 from tests.deployments.intake.answers import assert_answers_as, base_model, logits, pull, tuned
 from tests.deployments.intake.readers import producers
 from tests.deployments.intake.readers.samples import gguf_pair, write_gguf
 from tests.models import PROJECTIONS
 
+GGUF_FAMILIES = [name for name, family in FAMILIES.items() if family.gguf]
 TEXT = "a quiet idea about our era"
 ATTENTION = {"target_modules": PROJECTIONS[:4], "target_parameters": None}
 WITH_ENDS = {"target_modules": [*PROJECTIONS, "embed_tokens", "lm_head"]}
@@ -70,7 +71,7 @@ def as_in_llama_cpp(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_a_converted_adapter_answers_as_peft(reader_of, convert, tmp_path, family):
     reader = reader_of(family)
     # The converter does not take PEFT's LoRA on stacked experts.
@@ -132,7 +133,7 @@ def test_activation_tokens_go_both_ways(reader_of, convert, tmp_path):
         ("llama", WITH_ENDS | {"rank_pattern": {"k_proj": 7}, "use_rslora": True}),
         ("mixtral", {"target_parameters": ["gate.weight"]}),
         ("qwen2_moe", {"target_modules": [*PROJECTIONS, "shared_expert_gate"]}),
-        *((family, {}) for family in ARCHITECTURES),
+        *((family, {}) for family in GGUF_FAMILIES),
     ],
 )
 def test_llama_cpp_answers_as_peft_with_a_pulled_adapter(

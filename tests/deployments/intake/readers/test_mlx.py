@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from lorafleet_deployments.intake.readers.mlx import FAMILIES
+from lorafleet_deployments.models.families import FAMILIES
 from tests.deployments.intake.answers import PROMPT, assert_answers_as, merged_logits
 from tests.deployments.intake.readers import producers
 from tests.deployments.intake.readers.samples import MLX_CONFIG, mlx_pair, write_config
 
+MLX_FAMILIES = [name for name, family in FAMILIES.items() if family.mlx]
 EMBEDDING = ["model.embed_tokens", "self_attn.q_proj"]
 # Bases on which MLX's slight departures from transformers make no difference.
 AS_IN_MLX = {
@@ -36,7 +37,7 @@ def experts(block):
         ("gemma", {}, {"keys": EMBEDDING}),
         ("mixtral", {}, {"keys": experts("block_sparse_moe")}),
         ("qwen3_moe", {}, {"keys": experts("mlp")[1:]}),
-        *((family, {}, {}) for family in FAMILIES),
+        *((family, {}, {}) for family in MLX_FAMILIES),
     ],
 )
 def test_an_adapter_answers_as_in_mlx(reader_of, produce, tmp_path, family, shape, settings):

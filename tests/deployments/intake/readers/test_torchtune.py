@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from lorafleet_deployments.intake.readers.torchtune import INTERLEAVES
+from lorafleet_deployments.models.families import FAMILIES
 from tests.deployments.intake.answers import PROMPT, assert_answers_as, merged_logits
 from tests.deployments.intake.readers import producers
 from tests.deployments.intake.readers.samples import TORCHTUNE_CONFIG, torchtune_pair, write_config
+
+TORCHTUNE_FAMILIES = [name for name, family in FAMILIES.items() if family.torchtune]
 
 
 def save(folder, tensors, config=TORCHTUNE_CONFIG):
@@ -19,7 +21,7 @@ def save(folder, tensors, config=TORCHTUNE_CONFIG):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("family", "dora"), [*((family, False) for family in INTERLEAVES), ("llama", True)]
+    ("family", "dora"), [*((family, False) for family in TORCHTUNE_FAMILIES), ("llama", True)]
 )
 def test_an_adapter_answers_as_in_torchtune(reader_of, produce, tmp_path, family, dora):
     reader = reader_of(family)
