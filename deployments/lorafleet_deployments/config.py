@@ -1,4 +1,7 @@
-"""The configuration that deployments receive: their base model, their pool and the fleet's storage."""
+"""The configuration that deployments receive: a base model, its pools and the fleet's storage.
+
+`lorafleet_cluster.config` builds the whole configuration file from these.
+"""
 
 import os
 import re
@@ -29,11 +32,9 @@ from lorafleet_store.fleet.capabilities import Capabilities
 from lorafleet_store.names import NAME, FullName
 from lorafleet_store.records import Base, SamplingDefaults, TokenizerChoice
 
-# The kinds of value that settings take.
 
-
-def _whole_size(value: Any) -> Any:
-    """Pydantic reads as much as it can, so it would take 1,500MB for one byte."""
+def _check_size(value: Any) -> Any:
+    """Reject a malformed size. Pydantic parses only a prefix, so it takes 1,500MB for one byte."""
     if not isinstance(value, str):
         return value
     if not re.fullmatch(r"\d+(\.\d+)? ?([kmgt]i?)?b?", value, re.IGNORECASE):
@@ -42,25 +43,25 @@ def _whole_size(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
+    """Turn a YAML boolean back into text. Reject a float, whose spelling is already lost."""
     if isinstance(value, float):
         raise ValueError("put it in quotes, or YAML takes it for a number")
     return str(value).lower() if isinstance(value, bool) else value
 
 
-Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(gt=0)]
+Size = Annotated[ByteSize, BeforeValidator(_check_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 
 
-# What the deployments are told: their base, their pool, and where the fleet's data is.
-
-
 class Settings(BaseModel):
+    """A section of the configuration. It is immutable, and rejects unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
 
 class Scaled(Settings):
-    """A deployment's size. With neither bound it never changes."""
+    """A deployment's replica count and autoscaling bounds. With neither bound, it is fixed."""
 
     replicas: PositiveInt = 1  # at the start
     min_replicas: NonNegativeInt
@@ -71,15 +72,15 @@ class Scaled(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in_the_bounds(cls, fields: Any) -> Any:
+    def _default_bounds(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         given = str(fields.get("replicas", fields.get("min_replicas")))
-        start = max(int(given), 1) if given.isdecimal() else 1  # a mistake is named once
+        start = max(int(given), 1) if given.isdecimal() else 1  # so a bad value is reported once
         return dict.fromkeys(("replicas", "min_replicas", "max_replicas"), start) | fields
 
     @model_validator(mode="after")
-    def _check_the_bounds(self) -> Self:
+    def _check_bounds(self) -> Self:
         if not self.min_replicas <= self.replicas <= self.max_replicas:
             raise ValueError(
                 f"replicas is {self.replicas}, and must lie between min_replicas "
@@ -113,11 +114,11 @@ class Pool(Scaled):
 
     @model_validator(mode="before")
     @classmethod
-    def _take_the_hardwares_defaults(cls, fields: Any) -> Any:
+    def _default_from_hardware(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         name = fields.get("hardware", "cpu")
-        _require("hardware", name, tuple(HARDWARE))
+        _check_choice("hardware", name, tuple(HARDWARE))
         hardware = HARDWARE[name]
         defaults = {
             "hardware": name,
@@ -132,8 +133,8 @@ class Pool(Scaled):
         return defaults | fields
 
     @model_validator(mode="after")
-    def _check_against_the_engine(self) -> Self:
-        _require(f"engine on {self.hardware}", self.engine, HARDWARE[self.hardware].engines)
+    def _check_engine(self) -> Self:
+        _check_choice(f"engine on {self.hardware}", self.engine, HARDWARE[self.hardware].engines)
         try:  # now, since Serve stops a pool's old replicas before it starts new ones
             ENGINES[self.engine].check(self.engine_settings(Path(), context_length=1))
         except ConfigurationError as error:
@@ -146,6 +147,7 @@ class Pool(Scaled):
 
     @cached_property
     def capabilities(self) -> Capabilities:
+        """Which adapters this pool can serve exactly."""
         return Capabilities(
             features=ENGINES[self.engine].features,
             max_rank=self.max_rank,
@@ -157,11 +159,12 @@ class Pool(Scaled):
 
     @property
     def rank_class(self) -> int:
-        """The smaller is preferred. A fixed set holds its adapters already, so it comes first."""
+        """Routing prefers the lowest. A fixed set holds its adapters already, so it comes first."""
         return self.max_rank if self.adapters is None else 0
 
     @property
     def host_bytes(self) -> int | None:
+        """The size of the cache in host memory. None if the engine prepares adapters on disk."""
         return self.host_cache if ENGINES[self.engine].has_host_tier else None
 
     @property
@@ -185,12 +188,15 @@ class Pool(Scaled):
         )
 
     def context_for(self, base: Base) -> int:
+        """Return the context length that this pool serves, which never exceeds the model's."""
         return min(self.context_length or base.context_length, base.context_length)
 
     def why_not_sample(self, sampling: SamplingParams) -> str | None:
+        """Return why this pool cannot apply these sampling parameters, or None if it can."""
         return ENGINES[self.engine].why_not_sample(sampling, self.hardware)
 
     def quantization_for(self, base: Base) -> str:
+        """Describe how the base's weights are quantized in this pool."""
         return describe_quantization(self.engine_options, base.quantization)
 
 
@@ -209,7 +215,8 @@ class BaseSource(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_things_after_the_model(cls, fields: Any) -> Any:
+    def _default_names(cls, fields: Any) -> Any:
+        """Resolve a folder's path, and derive the id and the pools' names from the model."""
         if not isinstance(fields, dict) or not isinstance(model := fields.get("model"), str):
             return fields
         folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
@@ -230,6 +237,7 @@ class BaseSource(Settings):
         return {pool.name: pool.capabilities for pool in self.pools}
 
     def read_token(self) -> str | None:
+        """Read the hub token from the variable that `token_env` names."""
         if self.token_env and not os.environ.get(self.token_env):
             raise ConfigurationError(
                 f"The base {self.id} takes its hub token from {self.token_env}, which is not set."
@@ -239,6 +247,8 @@ class BaseSource(Settings):
 
 @dataclass(frozen=True)
 class Storage:
+    """Where the fleet's data is."""
+
     redis_url: str = field(repr=False)  # may hold a password
     blob_store: str
     blob_options: dict[str, str] = field(repr=False)
@@ -248,6 +258,6 @@ class Storage:
         return BlobStore(self.blob_store, self.blob_options)
 
 
-def _require(setting: str, value: Any, choices: Collection[str]) -> None:
+def _check_choice(setting: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:
         raise ValueError(f"the {setting} must be {' or '.join(choices)}, not {value!r}")

@@ -1,4 +1,7 @@
-"""The kinds of hardware that a pool can run on. Only this and the engines tell them apart."""
+"""The kinds of hardware that a pool can run on.
+
+Only this module and the engines tell them apart.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +9,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Hardware:
+    """How to find and request one kind of device, and the defaults of pools that use it."""
+
     resource: str | None  # Ray's name for one device
     device_files: str | None  # under /dev, where such a device is present
     environment: dict[str, str]
@@ -57,7 +62,7 @@ HARDWARE = {
 
 
 def local_hardware_for(engine: str, dev: Path = Path("/dev")) -> str:
-    """This machine's accelerator if the engine is its default, or else its CPU."""
+    """Return this machine's accelerator if the engine is its default, and otherwise the CPU."""
     for name, hardware in HARDWARE.items():
         files = hardware.device_files
         if engine == hardware.engines[0] and files and any(dev.glob(files)):

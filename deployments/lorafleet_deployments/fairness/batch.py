@@ -1,6 +1,7 @@
-"""Which sequences get room in an engine's KV cache, and whose prompts its next step reads.
+"""Fair admission, preemption and chunked prefill for an engine's batch.
 
-The built-in engine, vLLM's scheduler and the simulator each supply the cache, and decide by this.
+The built-in engine, vLLM's scheduler and the simulator each subclass `FairBatch`. The subclass
+supplies the KV cache, and the decisions are made here.
 """
 
 import math
@@ -23,103 +24,113 @@ from lorafleet_deployments.fairness.policy import (
 
 S = TypeVar("S", bound=Hashable)
 
-BACKFILL_FRACTION = (
-    0.25  # of the room that a waiter does not need, what those who overtake it may hold
-)
-PREFILL_STEP_TOKENS = (
-    MIN_RUN_TOKENS // 4
-)  # tokens that a step of reading counts as, towards a sequence's run
+# Sequences that overtake a blocked waiter may hold this much of the cache that it does not need.
+BACKFILL_FRACTION = 0.25
+# What one step of prefill counts as, towards a sequence's minimum run.
+PREFILL_STEP_TOKENS = MIN_RUN_TOKENS // 4
 
 
 @dataclass
-class _Round(Generic[S]):
-    """What one round of admissions has found so far."""
+class _AdmissionRound(Generic[S]):
+    """What one call of `FairBatch.admit` has found so far."""
 
-    first: S | None = None  # to lack room
-    stuck: set[str] = field(default_factory=set)  # tenants that start no more
-    # By weight, a size for which nobody gave way. Later waiters' tenants hold no less.
+    head: S | None = None  # the first waiter that did not fit
+    blocked: set[str] = field(default_factory=set)  # tenants that start no more in this round
+    # By weight, a size for which nobody could be preempted. Later waiters' tenants hold no less.
     refused: dict[float, int] = field(default_factory=dict)
 
 
 class FairBatch(ABC, Generic[S]):
-    """The cache must be able to hold any one sequence. Sizes are in any one unit."""
+    """An engine's running and waiting sequences, with the KV cache shared by weight.
+
+    The cache must be able to hold any one sequence. Sizes are in any one unit, such as tokens or
+    blocks.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self.running: dict[S, int] = {}  # oldest first, with the time at which each overtook, or 0
-        self.waiting: dict[S, int | None] = {}  # in order, with the time since its turn came
+        # Oldest first, each with the time at which it overtook a blocked waiter, or 0.
+        self.running: dict[S, int] = {}
+        # In order, each with the time at which it was first blocked at the head, or None.
+        self.waiting: dict[S, int | None] = {}
         self.num_preemptions = 0
         self._capacity = capacity
-        self._time = 0  # in admissions
-        self._prefilling: dict[S, None] = {}  # those that are running, and have a prompt to read
+        self._time = 0  # counts admissions
+        self._prefilling: dict[S, None] = {}  # running sequences with tokens left to prefill
         self._service = ServiceCounter()
-        self._least_unread: dict[S, int] = {}  # ever, since reading again is no progress
-        self._steps_read: Counter[S] = Counter()  # that got further than that, in this run
+        # The fewest tokens that each has ever had left. Recomputing is no progress.
+        self._fewest_to_prefill: dict[S, int] = {}
+        self._prefill_steps: Counter[S] = Counter()  # that made progress, since its admission
 
     @abstractmethod
-    def share(self, sequence: S) -> Share: ...
+    def share(self, sequence: S) -> Share:
+        """Return the sequence's tenant and weight."""
 
     @abstractmethod
     def allocation(self, sequence: S) -> Allocation[S]:
-        """The room that it has, or would need."""
+        """Return the space that the sequence holds, or would need."""
 
     @abstractmethod
     def num_to_prefill(self, sequence: S) -> int:
-        """Of a running sequence, the tokens that must be read before it can make one."""
+        """Return how many tokens a running sequence must prefill before it can decode."""
 
     @abstractmethod
     def allocate(self, sequence: S) -> int | None:
-        """Gives it room for its whole prompt and returns 0, or returns the room that is lacking.
+        """Allocate space for the whole prompt and return 0, or return how much is lacking.
 
-        None means that it is not ready, and so nor are its tenant's later ones.
+        None means that the sequence is not ready, which also blocks its tenant's later ones.
         """
 
     @abstractmethod
     def evict(self, sequence: S) -> None:
-        """Frees its room, so that it has to be read again."""
+        """Free the sequence's space, so that it has to be recomputed."""
 
     def allocations(self) -> list[Allocation[S]]:
-        """Of all that run. Where they share pages, each should count for the oldest alone."""
+        """Return the running sequences' allocations, oldest first.
+
+        Where sequences share pages, override this to count each page for the oldest alone.
+        """
         return [self.allocation(sequence) for sequence in self.running]
 
-    def is_protected(self, sequence: S, num_made: int) -> bool:
-        """Whether it has yet to have its run, with this many tokens since it was given room."""
-        return num_made + PREFILL_STEP_TOKENS * self._steps_read[sequence] < MIN_RUN_TOKENS
+    def is_protected(self, sequence: S, num_generated: int) -> bool:
+        """Whether it is short of its minimum run, with this many tokens since its admission."""
+        return num_generated + PREFILL_STEP_TOKENS * self._prefill_steps[sequence] < MIN_RUN_TOKENS
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 
     def remove(self, sequence: S) -> None:
         self._stop(sequence)
-        for sequences in (self.waiting, self._least_unread):
+        for sequences in (self.waiting, self._fewest_to_prefill):
             sequences.pop(sequence, None)
 
     def preempt_most_over_share(self) -> None:
-        """For when those that run have outgrown the cache."""
+        """Preempt one sequence. Call it when the running ones have outgrown the cache."""
         self._preempt(most_over_share(self.allocations()))
 
     def admit(self, budget: int) -> None:
-        """Starts those whose turn it is, until each tenant has `budget` tokens to read."""
-        unread: Counter[str] = Counter()
+        """Start waiters in fair order, until each tenant has `budget` tokens to prefill."""
+        to_prefill: Counter[str] = Counter()
         for sequence in self._prefilling:
-            unread[self.share(sequence).tenant] += self.num_to_prefill(sequence)
-        round_ = _Round[S]()
-        for sequence in self._in_turn():
+            to_prefill[self.share(sequence).tenant] += self.num_to_prefill(sequence)
+        round_ = _AdmissionRound[S]()
+        for sequence in self._waiters_in_order():
             tenant = self.share(sequence).tenant
-            if tenant in round_.stuck or unread[tenant] >= budget:
+            if tenant in round_.blocked or to_prefill[tenant] >= budget:
                 continue
-            if self._may_overtake(sequence, round_) and self._make_way(sequence, round_):
+            if self._may_overtake(sequence, round_) and self._allocate_or_preempt(sequence, round_):
                 del self.waiting[sequence]
                 self._time += 1
-                self.running[sequence] = 0 if round_.first is None else self._time
+                self.running[sequence] = 0 if round_.head is None else self._time
                 self._prefilling[sequence] = None
-                unread[tenant] += self.num_to_prefill(sequence)
+                to_prefill[tenant] += self.num_to_prefill(sequence)
             else:
-                round_.stuck.add(tenant)
+                round_.blocked.add(tenant)
 
     def schedule_prefill(self, budget: int) -> list[tuple[S, int]]:
-        """Gives each prompt's part of a step. The one that would leave its tenant lowest is next.
+        """Divide a step's token budget between prompts, and return each one's chunk size.
 
-        So a short prompt goes before other tenants' long ones, and long ones take turns.
+        Next is the prompt that would leave its tenant least served. So a short prompt goes before
+        other tenants' long ones, and long ones alternate.
         """
         queues: dict[str, deque[S]] = {}
         for sequence in self._prefilling:
@@ -130,43 +141,47 @@ class FairBatch(ABC, Generic[S]):
             cost = min(self.num_to_prefill(first), step) / self.share(first).weight
             return self._service.level(tenant) + cost
 
-        parts = []
+        chunks = []
         while budget > 0 and queues:
             sequence = queues[tenant := min(queues, key=level_after)].popleft()
             if not queues[tenant]:
                 del queues[tenant]
-            count = min(num_unread := self.num_to_prefill(sequence), budget)
-            if count == num_unread:
+            count = min(num_left := self.num_to_prefill(sequence), budget)
+            if count == num_left:
                 del self._prefilling[sequence]
-            if num_unread - count < self._least_unread.get(sequence, math.inf):
-                self._least_unread[sequence] = num_unread - count
-                self._steps_read[sequence] += 1
+            if num_left - count < self._fewest_to_prefill.get(sequence, math.inf):
+                self._fewest_to_prefill[sequence] = num_left - count
+                self._prefill_steps[sequence] += 1
             self._service.charge(self.share(sequence), count)
             budget -= count
-            parts.append((sequence, count))
+            chunks.append((sequence, count))
         # Not those that were served in full, or a trickle of prompts would hold the floor down.
         self._service.set_active({self.share(sequence).tenant for sequence in self._prefilling})
-        return parts
+        return chunks
 
     def decoding(self) -> list[S]:
-        """Those that run, and whose prompts have been read."""
+        """Return the running sequences that have finished prefill."""
         return [sequence for sequence in self.running if sequence not in self._prefilling]
 
-    def _in_turn(self) -> list[S]:
+    def _waiters_in_order(self) -> list[S]:
         if len({self.share(sequence).tenant for sequence in self.waiting}) < 2:
             return list(self.waiting)
         return fair_order(map(self.allocation, self.waiting), map(self.allocation, self.running))
 
-    def _may_overtake(self, sequence: S, round_: _Round[S]) -> bool:
-        """So a long prompt that does not fit holds up no short one, and still gets its turn."""
-        if round_.first is None:
+    def _may_overtake(self, sequence: S, round_: _AdmissionRound[S]) -> bool:
+        """Whether it may backfill past the blocked head of the queue.
+
+        A long prompt that does not fit thus holds up no short one, and still does not starve.
+        """
+        if round_.head is None:
             return True
         size = self.allocation(sequence).size
-        if OUTSIZE_FACTOR * size < self.allocation(round_.first).size:
+        if OUTSIZE_FACTOR * size < self.allocation(round_.head).size:
             return True
-        return not self._is_overrun(round_.first, size)
+        return not self._exceeds_backfill(round_.head, size)
 
-    def _is_overrun(self, waiter: S, more: int = 0) -> bool:
+    def _exceeds_backfill(self, waiter: S, more: int = 0) -> bool:
+        """Whether those that overtook the waiter, plus `more`, exceed the backfill limit."""
         taken = more + sum(self.allocation(each).size for each in self._overtakers(waiter))
         return taken > BACKFILL_FRACTION * (self._capacity - self.allocation(waiter).size)
 
@@ -176,35 +191,36 @@ class FairBatch(ABC, Generic[S]):
         later = (sequence for sequence, time in self.running.items() if time > since)
         return [each for each in later if self.share(each).tenant != self.share(waiter).tenant]
 
-    def _make_way(self, sequence: S, round_: _Round[S]) -> bool:
-        """Gives it room, if need be by preempting others."""
+    def _allocate_or_preempt(self, sequence: S, round_: _AdmissionRound[S]) -> bool:
+        """Allocate its space, preempting others if need be. Return whether it fits."""
         while (lacking := self.allocate(sequence)) and (
-            others := self._in_the_way(sequence, lacking, round_)
+            victims := self._victims_for(sequence, lacking, round_)
         ):
-            for each in others:
+            for each in victims:
                 self._preempt(each)
-                round_.stuck.add(self.share(each).tenant)
-        if lacking and round_.first is None:
-            round_.first = sequence
+                round_.blocked.add(self.share(each).tenant)
+        if lacking and round_.head is None:
+            round_.head = sequence
             if self.waiting[sequence] is None:
                 self.waiting[sequence] = self._time
         return lacking == 0
 
-    def _in_the_way(self, sequence: S, lacking: int, round_: _Round[S]) -> list[S]:
+    def _victims_for(self, sequence: S, lacking: int, round_: _AdmissionRound[S]) -> list[S]:
         _, share, size, _ = self.allocation(sequence)
         if size >= round_.refused.get(share.weight, math.inf) or all(
             self.share(each).tenant == share.tenant for each in self.running
         ):
             return []
         held = self.allocations()
-        if round_.first is not None:  # or in a crowd, each short prompt would pause a long answer
+        if round_.head is not None:
+            # Otherwise, in a crowd, each short prompt would preempt a long answer.
             held = [allocation._replace(is_protected=True) for allocation in held]
-        if ahead := preemption_victims(held, share, size, lacking):
-            return ahead
+        if victims := preemption_victims(held, share, size, lacking):
+            return victims
         round_.refused[share.weight] = size
-        if not self._is_overrun(sequence):
+        if not self._exceeds_backfill(sequence):
             return []
-        # More may keep coming, so it takes back their room once nothing older is in its way.
+        # Overtakers may keep coming, so it takes back their space once nothing older is in its way.
         overtakers, youngest = set(self._overtakers(sequence)), []
         for allocation in reversed(held):
             if lacking > 0 and allocation.item in overtakers:
@@ -219,5 +235,5 @@ class FairBatch(ABC, Generic[S]):
         self.num_preemptions += 1
 
     def _stop(self, sequence: S) -> None:
-        for sequences in (self.running, self._prefilling, self._steps_read):
+        for sequences in (self.running, self._prefilling, self._prefill_steps):
             sequences.pop(sequence, None)

@@ -1,7 +1,10 @@
-"""The two rules of sharing by weight.
+"""The rules of weighted fair sharing. They use no I/O and no clock.
 
-Room, such as a slot, is held: it goes to the tenant that holds least, and the one that holds most
-gives way. Work, such as reading a prompt, is spent: it goes to the tenant that has had least.
+Space, such as a slot or KV pages, is held. It goes to the tenant that holds least for its weight,
+and the tenant that holds most is preempted: see `fair_order` and `preemption_victims`.
+
+Work, such as prefill, is spent. It goes to the tenant that has had least for its weight: see
+`ServiceCounter`.
 """
 
 from collections import defaultdict
@@ -10,34 +13,39 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-MIN_RUN_TOKENS = 16  # tokens. A tenant's last answer has such a run before it can be paused
-OUTSIZE_FACTOR = 2  # that answer gives way only to a tenant that needs under 1/OUTSIZE of its room
+# A tenant's only allocation is protected from preemption until it has generated this many tokens.
+MIN_RUN_TOKENS = 16
+# After that, it is preempted only for a tenant that needs under 1/OUTSIZE_FACTOR of its space.
+OUTSIZE_FACTOR = 2
 
 
 class Share(NamedTuple):
-    """Whose work something is, and how much that tenant counts beside others."""
+    """The tenant that some work belongs to, and its weight relative to other tenants."""
 
     tenant: str
     weight: float = 1.0
 
 
 class Allocation(NamedTuple, Generic[T]):
-    """Room that something has, or waits for."""
+    """Space that an item holds or waits for."""
 
     item: T
     share: Share
     size: int
-    is_protected: bool = False  # it has yet to have its run since it got its room
+    is_protected: bool = False  # it has not had its minimum run since it was admitted
 
 
 def fair_order(waiting: Iterable[Allocation[T]], held: Iterable[Allocation[T]]) -> list[T]:
-    """Sorts waiters by what their tenant would hold before them. Equals keep their order."""
+    """Sort waiters by the weighted space that their tenant would hold before them.
+
+    Ties keep their order.
+    """
     sizes: defaultdict[str, int] = defaultdict(int)
     for allocation in held:
         sizes[allocation.share.tenant] += allocation.size
     ranked, weights = [], dict[str, float]()
     for order, (item, (tenant, weight), size, _) in enumerate(waiting):
-        # One weight for each tenant, so that a change of it cannot upset the tenant's own order.
+        # One weight for each tenant, so that changing it cannot reorder the tenant's own waiters.
         ranked.append((sizes[tenant] / weights.setdefault(tenant, weight), order, item))
         sizes[tenant] += size
     return [item for _, _, item in sorted(ranked)]
@@ -46,11 +54,13 @@ def fair_order(waiting: Iterable[Allocation[T]], held: Iterable[Allocation[T]]) 
 def preemption_victims(
     held: Sequence[Allocation[T]], taker: Share, size: int, lacking: int
 ) -> list[T]:
-    """Who is paused so that `taker` gets `size`, of which `lacking` is not free. Perhaps nobody.
+    """Return what to preempt so that `taker` gets `size`, of which `lacking` is not free.
 
-    `held` is oldest first. The tenant furthest ahead gives up its youngest, but only to one that
-    will still be behind it. So room never goes back and forth. Whatever the weights, a tenant may
-    always have one holding, unless that is outsize.
+    The list is empty if fairness does not allow it. `held` is oldest first.
+
+    The tenant most over its share gives up its youngest allocation, but only to a tenant that will
+    still hold less, so space never goes back and forth. Whatever the weights, a tenant may always
+    have one allocation, unless that is outsize.
     """
     tenants = _by_tenant(held)
     own = tenants.pop(taker.tenant, _TenantUsage()).size
@@ -58,36 +68,41 @@ def preemption_victims(
 
     def can_spare(tenant: _TenantUsage[T]) -> bool:
         if len(tenant.allocations) > 1:
-            return tenant.level > wanted / taker.weight or (not own and tenant.size > wanted)
+            is_ahead = tenant.weighted_size > wanted / taker.weight
+            return is_ahead or (not own and tenant.size > wanted)
         return tenant.size > OUTSIZE_FACTOR * wanted and not tenant.allocations[0].is_protected
 
-    paused = []
+    victims = []
     while lacking > 0:
-        if not (able := list(filter(can_spare, tenants.values()))):
+        if not (candidates := list(filter(can_spare, tenants.values()))):
             return []
-        youngest = max(able, key=lambda tenant: (len(tenant.allocations) > 1, tenant.level)).pop()
-        paused.append(youngest.item)
+        tenant = max(candidates, key=lambda each: (len(each.allocations) > 1, each.weighted_size))
+        youngest = tenant.pop()
+        victims.append(youngest.item)
         lacking -= youngest.size
-    return paused
+    return victims
 
 
 def most_over_share(held: Sequence[Allocation[T]]) -> T:
-    """Who is paused when holdings outgrow their room. `held` is oldest first."""
-    tenants = _by_tenant(held).values()
-    if able := [
-        each
-        for each in tenants
-        if len(each.allocations) > 1 or not each.allocations[0].is_protected
-    ]:
-        return max(able, key=lambda tenant: tenant.level).pop().item
-    return held[-1].item
+    """Return what to preempt when allocations outgrow their space. `held` is oldest first."""
+    candidates = [
+        tenant
+        for tenant in _by_tenant(held).values()
+        if len(tenant.allocations) > 1 or not tenant.allocations[0].is_protected
+    ]
+    if not candidates:
+        return held[-1].item
+    return max(candidates, key=lambda tenant: tenant.weighted_size).pop().item
 
 
 class ServiceCounter:
-    """How much work each tenant has had, for its weight. Time away earns no credit."""
+    """Counts the work that each tenant has had, divided by its weight.
+
+    This is the virtual time of weighted fair queuing. An idle tenant earns no credit.
+    """
 
     def __init__(self) -> None:
-        self._levels: dict[str, float] = {}  # of those that are above the floor
+        self._levels: dict[str, float] = {}  # only those above the floor
         self._floor = 0.0
 
     def level(self, tenant: str) -> float:
@@ -97,7 +112,7 @@ class ServiceCounter:
         self._levels[share.tenant] = self.level(share.tenant) + amount / share.weight
 
     def set_active(self, tenants: Iterable[str]) -> None:
-        """Newcomers start level with the least served of these. With none, all start afresh."""
+        """Start newcomers level with the least served of these. With none, reset every count."""
         if levels := [self.level(tenant) for tenant in tenants]:
             self._floor = min(levels)
             self._levels = {t: level for t, level in self._levels.items() if level > self._floor}
@@ -106,12 +121,14 @@ class ServiceCounter:
 
 
 class _TenantUsage(Generic[T]):
+    """One tenant's allocations, oldest first, and their total size."""
+
     def __init__(self) -> None:
         self.allocations: list[Allocation[T]] = []
         self.size = 0
 
     @property
-    def level(self) -> float:
+    def weighted_size(self) -> float:
         return self.size / self.allocations[-1].share.weight
 
     def pop(self) -> Allocation[T]:

@@ -1,4 +1,4 @@
-"""Turns at work that cannot be paused, such as a thread's or a process's."""
+"""A semaphore that tenants share by weight, for work that cannot be preempted."""
 
 import asyncio
 import time
@@ -14,43 +14,50 @@ T = TypeVar("T")
 
 
 class FairSemaphore:
-    """The next goes to the tenant with the fewest for its weight, and then the least time had.
+    """Lets in `total` holders at once, and at most `per_tenant` of any one tenant.
 
-    A turn cannot be taken back, so with `per_tenant` below `total` one tenant leaves some free.
+    Next is the tenant with the fewest holders for its weight, and among equals the one that has
+    held it for the least time. Holders are never preempted, so keep `per_tenant` below `total` to
+    leave room for other tenants.
     """
 
     def __init__(
         self, total: int, per_tenant: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._num_free = total
-        self._for_each = per_tenant
+        self._per_tenant = per_tenant
         self._clock = clock
-        self._taken: Counter[str] = Counter()
+        self._holders: Counter[str] = Counter()  # by tenant
         self._waiting: dict[str, deque[tuple[Share, asyncio.Event]]] = {}  # longest wait first
         self._service = ServiceCounter()
 
     @asynccontextmanager
     async def acquire(self, share: Share) -> AsyncIterator[None]:
-        end = await self._begin(share)
+        """Hold the semaphore for the length of the block."""
+        release = await self._begin(share)
         try:
             yield
         finally:
-            end()
+            release()
 
     async def run(self, share: Share, work: Callable[[], T], threads: Executor | None = None) -> T:
-        """In a thread. A caller that leaves keeps its turn until the work has ended."""
+        """Run blocking work in a thread. Cancellation behaves as in `run_to_completion`."""
         loop = asyncio.get_running_loop()
         return await self.run_to_completion(share, lambda: loop.run_in_executor(threads, work))
 
     async def run_to_completion(self, share: Share, start: Callable[[], Awaitable[T]]) -> T:
-        """A caller that is cancelled waits for the work. Cancelled again, it leaves it the turn."""
+        """Hold the semaphore until the work ends, even if the caller is cancelled.
+
+        A cancelled caller waits for the work. If it is cancelled again it returns at once, and the
+        work goes on holding the semaphore.
+        """
 
         async def work() -> T:
             return await start()
 
-        end = await self._begin(share)
+        release = await self._begin(share)
         running = asyncio.create_task(work())
-        running.add_done_callback(_heed)
+        running.add_done_callback(_retrieve_exception)
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -58,58 +65,59 @@ class FairSemaphore:
             raise
         finally:
             if running.done():
-                end()
+                release()
             else:
-                running.add_done_callback(lambda _: end())
+                running.add_done_callback(lambda _: release())
 
     async def _begin(self, share: Share) -> Callable[[], None]:
-        """Waits for a turn, and returns what ends it."""
-        tenant, turn, loop = share.tenant, asyncio.Event(), asyncio.get_running_loop()
+        """Wait to be let in, and return the function that releases the semaphore."""
+        tenant, granted, loop = share.tenant, asyncio.Event(), asyncio.get_running_loop()
 
-        def end(seconds: float) -> None:
-            self._service.charge(share, seconds)
+        def release(held_s: float) -> None:
+            self._service.charge(share, held_s)
             self._num_free += 1
-            self._taken[tenant] -= 1
-            if not self._taken[tenant]:
-                del self._taken[tenant]
-            # Not at once, or a tenant that asks for one turn after another would lose every second
-            # one, whatever its weight.
-            loop.call_soon(self._give_out)
+            self._holders[tenant] -= 1
+            if not self._holders[tenant]:
+                del self._holders[tenant]
+            # Deferred, so that a tenant that acquires in a loop is waiting again by then. Otherwise
+            # it would lose every second round, whatever its weight.
+            loop.call_soon(self._wake_waiters)
 
-        self._waiting.setdefault(tenant, deque()).append((share, turn))
-        self._give_out()
+        self._waiting.setdefault(tenant, deque()).append((share, granted))
+        self._wake_waiters()
         try:
-            await turn.wait()
+            await granted.wait()
         except BaseException:
-            if turn.is_set():
-                end(0)
+            if granted.is_set():
+                release(0)
             else:
-                self._waiting[tenant].remove((share, turn))
+                self._waiting[tenant].remove((share, granted))
                 if not self._waiting[tenant]:
                     del self._waiting[tenant]
             raise
         began = self._clock()
-        return lambda: end(self._clock() - began)
+        return lambda: release(self._clock() - began)
 
-    def _give_out(self) -> None:
-        self._service.set_active([*self._waiting, *self._taken])
+    def _wake_waiters(self) -> None:
+        self._service.set_active([*self._waiting, *self._holders])
         while self._num_free and (
-            able := [tenant for tenant in self._waiting if self._taken[tenant] < self._for_each]
+            eligible := [each for each in self._waiting if self._holders[each] < self._per_tenant]
         ):
-            tenant = min(able, key=self._rank)
+            tenant = min(eligible, key=self._rank)
             queue = self._waiting.pop(tenant)
-            queue.popleft()[1].set()
+            _, granted = queue.popleft()
+            granted.set()
             if queue:
                 self._waiting[tenant] = queue
             self._num_free -= 1
-            self._taken[tenant] += 1
+            self._holders[tenant] += 1
 
     def _rank(self, tenant: str) -> tuple[float, float]:
         share, _ = self._waiting[tenant][0]
-        return self._taken[tenant] / share.weight, self._service.level(tenant)
+        return self._holders[tenant] / share.weight, self._service.level(tenant)
 
 
-def _heed(task: asyncio.Task[Any]) -> None:
-    """Or asyncio would log the failure of work whose caller has left."""
+def _retrieve_exception(task: asyncio.Task[Any]) -> None:
+    """Keep asyncio from logging the failure of work whose caller has left."""
     if not task.cancelled():
         task.exception()

@@ -1,4 +1,7 @@
-"""A replica's adapter cache, in three tiers: disk, host memory and the engine's slots."""
+"""A replica's adapter cache, in three tiers: disk, host memory and the engine's slots.
+
+Begin at `AdapterCache.hold`. Each tier is a `CacheTier`, whose `Allocator` decides what to evict.
+"""
 
 import asyncio
 import itertools
@@ -12,15 +15,12 @@ from collections.abc import (
     Container,
     Iterable,
     Iterator,
-    Mapping,
 )
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
     contextmanager,
 )
-from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -50,27 +50,26 @@ from lorafleet_store.fleet.placement import Tier
 from lorafleet_store.records import Content
 from lorafleet_store.tensors.mix import write_mix
 
-# One tier of adapters: carries out its ledger's decisions.
-
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
 class CacheTier(Generic[T]):
+    """One tier's adapters. It loads and evicts them as its allocator decides."""
+
     def __init__(
         self,
-        ledger: Allocator,
+        allocator: Allocator,
         evict: Callable[[str], Awaitable[None]],
         on_change: Callable[[], None],
-        moving: set[str],  # loads that have had their turn, in any tier
+        moving: set[str],  # the loads that have begun, shared between all tiers
     ) -> None:
-        self.ledger = ledger
-        self.holds = AsyncAllocator(ledger, self._drop_if_unloaded, self._start_evicting)
+        self.allocator = allocator
         self.loaded: dict[str, T] = {}
         self.num_loads = 0
         self.num_evictions = 0
+        self._room = AsyncAllocator(allocator, self._drop_if_unloaded, self._start_eviction)
         self._evict = evict
         self._on_change = on_change
         self._loading: dict[str, asyncio.Task[None]] = {}
@@ -82,58 +81,53 @@ class CacheTier(Generic[T]):
         self,
         digest: str,
         size: int,
-        holder: Requester,
-        turns: FairSemaphore,
+        requester: Requester,
+        timer: StageTimer,
+        semaphore: FairSemaphore,
         load: Callable[[], Awaitable[T]],
-        on_room: Callable[[], None],
     ) -> AsyncIterator[T]:
         """Wait for room, load the adapter once however many ask, and keep it while in use."""
-        async with self.holds.hold(digest, size, holder):
-            on_room()
+        async with self._room.hold(digest, size, requester):
+            timer.end("slot_wait")
             if digest not in self.loaded:
                 if digest not in self._loading:
-                    loading = self._load(digest, turns.acquire(holder.share), load)
+                    loading = self._load(digest, requester.share, semaphore, load)
                     self._loading[digest] = asyncio.create_task(loading)
                 await self._wait_for_load(digest)
             yield self.loaded[digest]
 
+    def end_protection(self, digest: str) -> None:
+        self._room.end_protection(digest)
+
     def make_room(self, digest: str, size: int, spared: Container[str]) -> bool:
-        """If this is true, a `hold` that follows at once evicts nothing more."""
-        victims = self.ledger.in_the_way(digest, size, spared)
-        for victim in victims or ():
-            self.ledger.remove(victim)
-            self._start_evicting(victim)
+        """Evict idle adapters so that this one fits, and return whether it now does.
+
+        If so, a `hold` that follows at once evicts nothing more.
+        """
+        victims = self.allocator.victims_to_fit(digest, size, spared)
+        self._evict_idle(victims or ())
         return victims is not None
 
-    async def shed(self, size: int, spared: Container[str], in_part: bool = False) -> None:
-        """Evict so much of what is idle, when the tier's medium has less room than its ledger."""
+    async def free(self, size: int, spared: Container[str], partly: bool = False) -> None:
+        """Evict this much of what is idle, for when the medium fills before the tier does."""
         if size <= 0:
             return
-        for victim in self.ledger.cheapest_idle(size, spared, in_part):
-            self.ledger.remove(victim)
-            self._start_evicting(victim)
-        self.holds.admit()
-        await self._evictions_done()
+        self._evict_idle(self.allocator.victims_to_free(size, spared, partly))
+        self._room.admit()
+        await self._wait_for_evictions()
 
     async def drop(self, digest: str) -> None:
         """Evict an idle adapter, which has been deleted or is leaving the tier below."""
         if digest in self.loaded:
-            self.ledger.remove(digest)
-            self._start_evicting(digest)
-            self.holds.admit()
-        await self._evictions_done()
-
-    def _drop_if_unloaded(self, digest: str) -> None:
-        if digest not in self.loaded:  # its load failed, or has not begun
-            self.ledger.remove(digest)
-            if loading := self._loading.pop(digest, None):
-                loading.cancel()
+            self._evict_idle([digest])
+            self._room.admit()
+        await self._wait_for_evictions()
 
     async def _load(
-        self, digest: str, turn: AbstractAsyncContextManager[None], load: Callable[[], Awaitable[T]]
+        self, digest: str, share: Share, semaphore: FairSemaphore, load: Callable[[], Awaitable[T]]
     ) -> None:
-        await self._evictions_done()  # the room is not really free before
-        async with turn:
+        await self._wait_for_evictions()  # the room is not really free before
+        async with semaphore.acquire(share):
             self._moving.add(digest)
             try:
                 self.loaded[digest] = await load()
@@ -144,7 +138,11 @@ class CacheTier(Generic[T]):
         self._on_change()
 
     async def _wait_for_load(self, digest: str) -> None:
-        """A cancelled request outlasts a load that has begun, since it holds the tiers read."""
+        """Wait for a load, and raise its error.
+
+        If the load has begun, even a cancelled request waits for it: the request holds the tiers
+        that the load reads.
+        """
         loading, cancelled = self._loading[digest], None
         while not loading.done():
             try:
@@ -157,7 +155,19 @@ class CacheTier(Generic[T]):
         if failure := cancelled or failure:
             raise failure
 
-    def _start_evicting(self, digest: str) -> None:
+    def _drop_if_unloaded(self, digest: str) -> None:
+        """Free the room of an unused adapter whose load failed or has not begun."""
+        if digest not in self.loaded:
+            self.allocator.remove(digest)
+            if loading := self._loading.pop(digest, None):
+                loading.cancel()
+
+    def _evict_idle(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self.allocator.remove(digest)
+            self._start_eviction(digest)
+
+    def _start_eviction(self, digest: str) -> None:
         async def evict() -> None:
             try:
                 await self._evict(digest)
@@ -171,88 +181,17 @@ class CacheTier(Generic[T]):
         self._evicting.add(task)
         task.add_done_callback(self._evicting.discard)
 
-    async def _evictions_done(self) -> None:
+    async def _wait_for_evictions(self) -> None:
         if self._evicting:
             await asyncio.wait(self._evicting)
 
 
-# Puts an adapter's canonical file on the replica's disk: from the store, or summed from parts.
-
-
-def peak_bytes(content: Content) -> int:
-    """The most that fetching takes. A mix needs its parts, and is spooled before it is written."""
-    return content.size_bytes * (3 if content.mix else 1)
-
-
-async def fetch(
-    content: Content, blobs: BlobStore, on_disk: Mapping[str, Path], file: Path
-) -> None:
-    """The file has a folder to itself."""
-    area = tenant_area(content.tenant)
-    if not content.mix:
-        await blobs.fetch(area, content.digest, file)
-        return
-    # Links, since waiting to hold a part while holding the mix's room could deadlock.
-    for digest, _ in content.mix:
-        if digest in on_disk:
-            file.with_name(digest).hardlink_to(on_disk[digest])
-        else:
-            await blobs.fetch(area, digest, file.with_name(digest))
-    parts = [(file.with_name(digest), scale) for digest, scale in content.mix]
-    with (
-        translate_disk_full("a mix in a replica's cache"),
-        reserve_space(file.parent, 2 * content.size_bytes),
-    ):
-        await asyncio.to_thread(_sum_and_tidy, parts, file)
-
-
-def _sum_and_tidy(parts: list[tuple[Path, float]], file: Path) -> None:
-    write_mix(parts, file)
-    for part, _ in parts:
-        part.unlink()
-
-
-# A replica's own folder on a disk that other replicas may share.
-
-
-@contextmanager
-def claim_cache_folder(root: Path) -> Iterator[Path]:
-    """Take the first folder that no live replica holds, and empty all such.
-
-    The lock ends with its process, so a killed replica's files go to its successor to clear.
-    """
-    root.mkdir(parents=True, exist_ok=True, mode=0o700)
-    for lock in root.glob("[0-9]*.lock"):
-        with _emptied(lock.with_suffix("")):
-            pass
-    for number in itertools.count():
-        with _emptied(folder := root / str(number)) as is_ours:
-            if is_ours:
-                folder.mkdir()
-                try:
-                    yield folder
-                finally:
-                    shutil.rmtree(folder, ignore_errors=True)
-                return
-
-
-@contextmanager
-def _emptied(folder: Path) -> Iterator[bool]:
-    """Gives False, and leaves it alone, if a replica holds it."""
-    with folder.with_suffix(".lock").open("w") as lock:
-        if is_free := try_lock(lock):
-            shutil.rmtree(folder, ignore_errors=True)
-        yield is_free
-
-
-# An adapter's way from the blob store to disk, to host memory, to a slot.
-
-
 class AdapterCache:
-    """Each tier holds all that the tier above it does.
+    """Brings adapters from the blob store to disk, to host memory and to the engine's slots.
 
-    So an engine's files outlive its slots, a failed fetch costs nobody a slot, and requests, which
-    take the tiers in one order, cannot deadlock.
+    The tiers are inclusive: each holds all that the tier above it does. So an engine's files
+    outlive its slots, a failed fetch costs nobody a slot, and requests, which take the tiers in one
+    order, cannot deadlock.
     """
 
     def __init__(
@@ -265,188 +204,200 @@ class AdapterCache:
         disk_bytes: int,
         on_change: Callable[[], None],
     ) -> None:
+        self.scores = EvictionScores()
+        self.latency_tracker = LatencyTracker()
+        self.contents: dict[str, Content] = {}  # of all that is on disk, or on its way there
+        self.is_fixed = False
         self._engine = engine
         self._blobs = blobs
         self._folder = folder
+        self._fixed: dict[str, AsyncExitStack] = {}  # by digest, what holds each of a fixed set
         self._fetching_bytes = 0
+
         self._fetches = FairSemaphore(total=16, per_tenant=8)
         self._mixes = FairSemaphore(total=2, per_tenant=1)
-        self._packs = FairSemaphore(total=PREPARING_THREADS, per_tenant=1)
+        self._prepares = FairSemaphore(total=PREPARING_THREADS, per_tenant=1)
         self._loads = FairSemaphore(total=1, per_tenant=1)
-        self.heat = EvictionScores()
-        self.latency_tracker = LatencyTracker()
+
         moving: set[str] = set()
-        slots = Allocator(engine.limits.slots, self.heat.score, moving=moving)
-        host = Allocator(host_bytes or disk_bytes, self.heat.score_or_kept, moving=moving)
-        disk = Allocator(disk_bytes, self.heat.score_or_kept, moving=moving)
+        slots = Allocator(engine.limits.slots, self.scores.score, moving=moving)
+        host = Allocator(host_bytes or disk_bytes, self.scores.score_or_kept, moving=moving)
+        disk = Allocator(disk_bytes, self.scores.score_or_kept, moving=moving)
         self._slots = CacheTier[None](slots, engine.unload, on_change, moving)
         self._host = CacheTier[Any](host, self._slots.drop, on_change, moving)
-        self._disk = CacheTier[Path](disk, self._remove, on_change, moving)
+        self._disk = CacheTier[Path](disk, self._delete_from_disk, on_change, moving)
         self._tier_above_disk: CacheTier[Any] = self._host if host_bytes else self._slots
-        self.caches: dict[Tier, CacheTier[Any]] = {
+        # The tiers that are reported, nearest first.
+        self.tiers: dict[Tier, CacheTier[Any]] = {
             Tier.SLOT: self._slots,
             Tier.HOST: self._host,
             Tier.DISK: self._disk,
         }
         if host_bytes is None:
-            del self.caches[Tier.HOST]
-        self.contents: dict[str, Content] = {}  # of all that is on disk, or on its way there
-        self.is_fixed = False
-        self._fixed: dict[str, AsyncExitStack] = {}
-
-    @asynccontextmanager
-    async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
-        """Load these adapters now and keep them, and then turn loading off."""
-        async with AsyncExitStack() as holds:
-            for content in contents:
-                own = self._fixed.setdefault(content.digest, AsyncExitStack())
-                await holds.enter_async_context(own)
-                await own.enter_async_context(self.hold(content))
-            self.is_fixed = True
-            yield
+            del self.tiers[Tier.HOST]
 
     @asynccontextmanager
     async def hold(
-        self, content: Content, timer: StageTimer | None = None, holder: Requester | None = None
+        self, content: Content, timer: StageTimer | None = None, requester: Requester | None = None
     ) -> AsyncIterator[Tier]:
-        """Keep an adapter in a slot. Gives the tier in which it was found."""
+        """Keep an adapter in a slot during the block. Yield the tier in which it was found."""
         digest, timer = content.digest, timer or StageTimer()
-        holder = holder or Requester(self._share(content))
-        found = next((t for t, cache in self.caches.items() if digest in cache.loaded), Tier.STORE)
+        requester = requester or Requester(self._share(content))
+        found = next((t for t, tier in self.tiers.items() if digest in tier.loaded), Tier.STORE)
         async with (
-            self._on_disk(content, timer, holder) as file,
-            self._in_host(content, file, timer, holder) as prepared,
+            self._on_disk(content, timer, requester) as file,
+            self._in_host(content, file, timer, requester) as prepared,
         ):
             load = self._timed("load", content, lambda: self._engine.load(digest, prepared))
-            on_room = partial(timer.end, "slot_wait")
-            async with self._slots.hold(digest, 1, holder, self._loads, load, on_room):
+            async with self._slots.hold(digest, 1, requester, timer, self._loads, load):
                 timer.end("load")
                 yield found
 
+    @asynccontextmanager
+    async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
+        """Load a fixed set of adapters into slots and keep them there, refusing all others."""
+        async with AsyncExitStack() as all_held:
+            for content in contents:
+                held = self._fixed.setdefault(content.digest, AsyncExitStack())
+                await all_held.enter_async_context(held)
+                await held.enter_async_context(self.hold(content))
+            self.is_fixed = True
+            yield
+
     def end_protection(self, digest: str) -> None:
-        """A request that holds it has made LEAST_RUN tokens."""
-        for cache in (self._slots, self._host, self._disk):
-            cache.holds.end_protection(digest)
+        """Record that a request that holds this adapter has generated MIN_RUN_TOKENS."""
+        for tier in (self._slots, self._host, self._disk):
+            tier.end_protection(digest)
 
     async def warm(self, content: Content) -> None:
-        """Bring an adapter as near as it can come without taking a slot."""
-        while True:
+        """Fetch and prepare an adapter, without taking a slot or preempting any request."""
+        while True:  # again, if it is preempted
             async with (
-                preemptible(self._share(content), NEVER_PREEMPTS) as holder,
-                self._on_disk(content, StageTimer(), holder) as file,
-                self._in_host(content, file, StageTimer(), holder),
+                preemptible(self._share(content), NEVER_PREEMPTS) as requester,
+                self._on_disk(content, StageTimer(), requester) as file,
+                self._in_host(content, file, StageTimer(), requester),
             ):
                 return
 
     async def warm_if_free(self, content: Content) -> None:
-        """Only as near as it can come without a wait, and with no other adapter losing its slot."""
-        digest, size, in_slots = content.digest, content.size_bytes, self._slots.ledger.held
+        """Warm an adapter as far as it can go without waiting, or evicting one that has a slot."""
+        digest, size, in_slots = content.digest, content.size_bytes, self._slots.allocator.held
         if not self.is_fixed and self._disk.make_room(digest, size, in_slots):
             async with (
-                preemptible(self._share(content), NEVER_PREEMPTS) as holder,
-                self._on_disk(content, StageTimer(), holder, spared=in_slots) as file,
+                preemptible(self._share(content), NEVER_PREEMPTS) as requester,
+                self._on_disk(content, StageTimer(), requester, spared=in_slots) as file,
             ):
                 if self._host.make_room(digest, size, in_slots):
-                    async with self._in_host(content, file, StageTimer(), holder):
+                    async with self._in_host(content, file, StageTimer(), requester):
                         pass
 
     async def remove(self, digest: str) -> bool:
-        """From every tier. False if a request is still using it."""
+        """Evict an adapter from every tier. Return False if a request is still using it."""
         if digest in self._fixed:
             await self._fixed.pop(digest).aclose()
-        if (claim := self._disk.ledger.held.get(digest)) and claim.users:
+        if (entry := self._disk.allocator.held.get(digest)) and entry.ref_count:
             return False
         await self._disk.drop(digest)
         return True
 
     def is_warm(self, digest: str) -> bool:
+        """Whether an adapter is prepared, and so needs only a slot."""
         return digest in self._host.loaded
 
     @property
     def num_slots(self) -> int:
-        return self._slots.ledger.capacity
+        return self._slots.allocator.capacity
 
-    def tiers(self) -> dict[str, Tier]:
-        """The nearest tier of each adapter."""
-        return {d: tier for tier, cache in reversed(self.caches.items()) for d in cache.loaded}
+    def placement(self) -> dict[str, Tier]:
+        """Return the nearest tier of each adapter, by digest."""
+        return {d: name for name, tier in reversed(self.tiers.items()) for d in tier.loaded}
 
     def counters(self) -> dict[str, int]:
         counters = {}
-        for tier, cache in self.caches.items():
-            counters[f"{tier}_loads"] = cache.num_loads
-            counters[f"{tier}_evictions"] = cache.num_evictions
+        for name, tier in self.tiers.items():
+            counters[f"{name}_loads"] = tier.num_loads
+            counters[f"{name}_evictions"] = tier.num_evictions
         return counters
 
     def _share(self, content: Content) -> Share:
-        """For a hold that no request has asked for, and which so has no weight of its own."""
-        claim = self._disk.ledger.held.get(content.digest)
-        return claim.share if claim else Share(content.tenant)
+        """Return a share for background work, which has no request to give it a weight."""
+        entry = self._disk.allocator.held.get(content.digest)
+        return entry.share if entry else Share(content.tenant)
 
     @asynccontextmanager
     async def _on_disk(
-        self, content: Content, timer: StageTimer, holder: Requester, spared: Container[str] = ()
+        self, content: Content, timer: StageTimer, requester: Requester, spared: Container[str] = ()
     ) -> AsyncIterator[Path]:
+        """Hold an adapter on disk, and yield its file."""
         digest, size = content.digest, content.size_bytes
         if self.is_fixed and digest not in self._slots.loaded:
             raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
-        self.heat.touch(digest, size)
+        self.scores.touch(digest, size)
         fetch = self._timed("fetch", content, lambda: self._fetch(content, spared))
-        turns = self._mixes if content.mix else self._fetches
-        on_room = partial(timer.end, "slot_wait")
-        async with self._disk.hold(digest, size, holder, turns, fetch, on_room) as file:
+        semaphore = self._mixes if content.mix else self._fetches
+        async with self._disk.hold(digest, size, requester, timer, semaphore, fetch) as file:
             timer.end("fetch")
             yield file
 
     @asynccontextmanager
     async def _in_host(
-        self, content: Content, file: Path, timer: StageTimer, holder: Requester
+        self, content: Content, file: Path, timer: StageTimer, requester: Requester
     ) -> AsyncIterator[Any]:
+        """Hold an adapter in host memory, and yield it as the engine has prepared it."""
         digest, size = content.digest, content.size_bytes
         prepare = self._timed("prepare", content, lambda: self._engine.prepare(digest, file))
-        on_room = partial(timer.end, "slot_wait")
-        async with self._host.hold(digest, size, holder, self._packs, prepare, on_room) as ready:
+        async with self._host.hold(
+            digest, size, requester, timer, self._prepares, prepare
+        ) as ready:
             timer.end("load")
             yield ready
 
     def _timed(
-        self, measure: LatencyKind, content: Content, move: Callable[[], Awaitable[T]]
+        self, kind: LatencyKind, content: Content, move: Callable[[], Awaitable[T]]
     ) -> Callable[[], Awaitable[T]]:
+        """Wrap a move between tiers, so that its latency is recorded."""
+
         async def timed_move() -> T:
             start = time.monotonic()
             moved = await move()
-            self.latency_tracker.record(
-                measure, time.monotonic() - start, effective_bytes(content.size_bytes)
-            )
+            seconds = time.monotonic() - start
+            self.latency_tracker.record(kind, seconds, effective_bytes(content.size_bytes))
             return moved
 
         return timed_move
 
     async def _fetch(self, content: Content, spared: Container[str]) -> Path:
-        self._fetching_bytes += (peak := peak_bytes(content))
+        # A mix also needs its parts, and is spooled before it is written.
+        peak_bytes = content.size_bytes * (3 if content.mix else 1)
+        self._fetching_bytes += peak_bytes
         try:
-            await self._make_room_on_disk(peak, spared)
-            return await self._copy_in(content)
+            await self._make_room_on_disk(peak_bytes, spared)
+            return await self._write_to_disk(content)
         finally:
-            self._fetching_bytes -= peak
+            self._fetching_bytes -= peak_bytes
 
-    async def _make_room_on_disk(self, peak: int, spared: Container[str]) -> None:
-        """The disk may reach its floor long before the cache is full."""
-        lacking = peak - spare_bytes(self._folder)
-        if lacking > 0 and not self._disk.ledger.cheapest_idle(lacking, spared, in_part=False):
+    async def _make_room_on_disk(self, peak_bytes: int, spared: Container[str]) -> None:
+        """Evict to keep free space above its floor, which may come long before the tier is full."""
+        lacking = peak_bytes - spare_bytes(self._folder)
+        if lacking > 0 and not self._disk.allocator.victims_to_free(lacking, spared, partly=False):
             return  # it will be refused whatever is evicted
-        # Pushes may share it, and cannot evict. So adapters that are only there make way for them.
+        # Pushes may share the disk and cannot evict, so adapters that are only on disk make way.
         wanted = self._fetching_bytes + floor_bytes(self._folder) - spare_bytes(self._folder)
-        await self._disk.shed(wanted, self._tier_above_disk.ledger.held, in_part=True)
-        for needed in (self._fetching_bytes, peak):
-            await self._disk.shed(needed - spare_bytes(self._folder), spared)
+        await self._disk.free(wanted, self._tier_above_disk.allocator.held, partly=True)
+        for needed in (self._fetching_bytes, peak_bytes):
+            await self._disk.free(needed - spare_bytes(self._folder), spared)
 
-    async def _copy_in(self, content: Content) -> Path:
+    async def _write_to_disk(self, content: Content) -> Path:
+        """Download an adapter's canonical file, or build a mix's, in a folder of its own."""
         file = self._folder / content.digest / "adapter.safetensors"
         with translate_disk_full("a replica's cache"):
             file.parent.mkdir()
         self.contents[content.digest] = content
         try:
-            await fetch(content, self._blobs, self._disk.loaded, file)
+            if content.mix:
+                await self._build_mix(content, file)
+            else:
+                await self._blobs.fetch(tenant_area(content.tenant), content.digest, file)
         except Exception as error:
             del self.contents[content.digest]
             await asyncio.to_thread(shutil.rmtree, file.parent)
@@ -455,7 +406,59 @@ class AdapterCache:
             raise
         return file
 
-    async def _remove(self, digest: str) -> None:
+    async def _build_mix(self, content: Content, file: Path) -> None:
+        """Gather a mix's parts beside its file, and write their sum."""
+        for digest, _ in content.mix:
+            if digest in self._disk.loaded:
+                # A link, since waiting to hold a part while holding the mix's room could deadlock.
+                file.with_name(digest).hardlink_to(self._disk.loaded[digest])
+            else:
+                await self._blobs.fetch(tenant_area(content.tenant), digest, file.with_name(digest))
+        parts = [(file.with_name(digest), scale) for digest, scale in content.mix]
+
+        def write_and_delete_parts() -> None:
+            write_mix(parts, file)
+            for part, _ in parts:
+                part.unlink()
+
+        with (
+            translate_disk_full("a mix in a replica's cache"),
+            reserve_space(file.parent, 2 * content.size_bytes),
+        ):
+            await asyncio.to_thread(write_and_delete_parts)
+
+    async def _delete_from_disk(self, digest: str) -> None:
         del self.contents[digest]
         await self._host.drop(digest)
         await asyncio.to_thread(shutil.rmtree, self._folder / digest)
+
+
+@contextmanager
+def claim_cache_folder(root: Path) -> Iterator[Path]:
+    """Lock a folder of this replica's own, on a disk that other replicas may share.
+
+    It takes the first folder that no live replica holds, and empties all such. A lock ends with its
+    process, so a killed replica's files are cleared by its successor.
+    """
+    root.mkdir(parents=True, exist_ok=True, mode=0o700)
+    for lock in root.glob("[0-9]*.lock"):
+        with _lock_and_delete(lock.with_suffix("")):
+            pass
+    for number in itertools.count():
+        with _lock_and_delete(folder := root / str(number)) as is_ours:
+            if is_ours:
+                folder.mkdir()
+                try:
+                    yield folder
+                finally:
+                    shutil.rmtree(folder, ignore_errors=True)
+                return
+
+
+@contextmanager
+def _lock_and_delete(folder: Path) -> Iterator[bool]:
+    """Lock a folder and delete it. Yield False, and leave it alone, if a replica holds it."""
+    with folder.with_suffix(".lock").open("w") as lock:
+        if is_free := try_lock(lock):
+            shutil.rmtree(folder, ignore_errors=True)
+        yield is_free

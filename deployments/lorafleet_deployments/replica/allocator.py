@@ -1,4 +1,9 @@
-"""Allocation of a cache tier or of the batch: who is admitted, evicted or preempted."""
+"""Allocation of a cache tier or of the batch: who is admitted, evicted or preempted.
+
+`Allocator` decides, with no I/O and no clock, so that the simulator runs it too. `AsyncAllocator`
+carries out its decisions on asyncio tasks. A key is an adapter's digest or, for places in the
+batch, a request's id. docs/scheduling.md describes the policy.
+"""
 
 import asyncio
 import math
@@ -16,74 +21,69 @@ from lorafleet_deployments.fairness.policy import (
     fair_order,
     preemption_victims,
 )
+from lorafleet_deployments.runtime.streams import CancelScope
 from lorafleet_store.fleet.load import effective_bytes
 
-# What each adapter is worth keeping: how much it is used, times what a reload would take.
-
-
-HALF_LIFE = 1000  # requests. Not seconds, so that a quiet night forgets nothing
+# Eviction scores halve after this many requests. Not seconds, so a quiet night forgets nothing.
+HALF_LIFE = 1000
+# After this many requests have overtaken a waiter, an adapter is drained to make room for it.
+PATIENCE = 16
+# After each further this many, one more is drained, since a long request may hold the first.
+WIDEN_EVERY = 64
+MIN_BACKOFF_S, MAX_BACKOFF_S = 0.25, 60
+# An adapter that others were preempted for keeps its room for this long after each request.
+# Otherwise a caller that pauses between requests would swap two adapters every time.
+GRACE_S = 1
+DEFAULT_SHARE = Share("")
 
 
 class EvictionScores:
-    """It remembers evicted adapters too, so one that keeps coming back earns its place."""
+    """Scores each adapter by its recent use times its reload cost. The lowest is evicted first.
+
+    Scores outlive eviction, so an adapter that keeps coming back earns its place.
+    """
 
     def __init__(self) -> None:
         self.kept: frozenset[str] = frozenset()  # an operator wants these warm
-        self._worth: dict[str, float] = {}
+        self._scores: dict[str, float] = {}
         self._num_uses = 0
 
     def touch(self, digest: str, size_bytes: int) -> None:
-        self._worth[digest] = self._worth.get(digest, 0) + effective_bytes(size_bytes)
+        """Count one use of an adapter."""
+        self._scores[digest] = self._scores.get(digest, 0) + effective_bytes(size_bytes)
         self._num_uses += 1
         if self._num_uses % HALF_LIFE == 0:
-            least = effective_bytes(0) / 32
-            self._worth = {d: worth / 2 for d, worth in self._worth.items() if worth > least}
+            cutoff = effective_bytes(0) / 32
+            self._scores = {d: score / 2 for d, score in self._scores.items() if score > cutoff}
 
     def score(self, digest: str) -> float:
-        return self._worth.get(digest, 0)
+        """Return the score for slots, on which a kept adapter has no special claim."""
+        return self._scores.get(digest, 0)
 
     def score_or_kept(self, digest: str) -> float:
-        """For memory and disk, where a kept adapter goes last. It has no claim on a slot."""
-        return math.inf if digest in self.kept else self._worth.get(digest, 0)
-
-
-# Decides who gets room in one tier or in the batch, who is evicted, and who is paused.
-#
-# It does no I/O. A key is an adapter's digest or, for places in the batch, an answer's id.
-
-
-PATIENCE = 16  # requests that may overtake a waiter before adapters are closed for it
-WIDEN_EVERY = 64  # and then before one more is, since a long request may be holding the first
-MIN_BACKOFF_S, MAX_BACKOFF_S = 0.25, 60
-GRACE_S = 1  # or a caller that pauses between requests would swap two adapters at each
-DEFAULT_SHARE = Share("")
+        """Return the score for memory and disk, where a kept adapter is evicted last."""
+        return math.inf if digest in self.kept else self._scores.get(digest, 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Backoff:
-    """What a request's earlier pauses mean for its next wait."""
+    """How a request's earlier preemptions affect its next wait."""
 
-    is_resumed: bool = False  # it goes ahead of its tenant's others
-    delay_s: float = 0  # before others may be paused for it
+    is_resumed: bool = False  # it goes ahead of its tenant's other waiters
+    delay_s: float = 0  # how long it waits before it may preempt others
 
     def after_preemption(self, num_tokens: int) -> "Backoff":
-        """It backs off unless it had its run. Two tenants may each be ahead in another tier."""
-        backoff_s = min(max(2 * self.delay_s, MIN_BACKOFF_S), MAX_BACKOFF_S)
-        return Backoff(is_resumed=True, delay_s=0 if num_tokens >= MIN_RUN_TOKENS else backoff_s)
+        """Return the next backoff: none if the request had its minimum run, and otherwise double.
+
+        Two tenants may each be over their share in a different tier, and would preempt each other
+        without end.
+        """
+        delay_s = min(max(2 * self.delay_s, MIN_BACKOFF_S), MAX_BACKOFF_S)
+        return Backoff(is_resumed=True, delay_s=0 if num_tokens >= MIN_RUN_TOKENS else delay_s)
 
 
-NO_BACKOFF, NEVER_PREEMPTS = Backoff(), Backoff(delay_s=math.inf)
-
-
-@dataclass(slots=True)
-class _Entry:
-    size: int
-    share: Share
-    users: int = 0
-    since: int = 0  # how many requests had been admitted when it began to wait
-    is_protected: bool = True  # in use, and not yet settled
-    may_pause: bool = False  # others, once for each request
-    is_owed: bool = False  # others have been paused for it
+NO_BACKOFF = Backoff()
+NEVER_PREEMPTS = Backoff(delay_s=math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,15 +101,28 @@ class Preempt:
     key: str
 
 
+@dataclass(slots=True)
+class _Entry:
+    """A key that is held or waited for."""
+
+    size: int
+    share: Share
+    ref_count: int = 0
+    waiting_since: int = 0  # how many requests had been admitted when it began to wait
+    is_protected: bool = True  # its requests have not had their minimum run
+    may_preempt: bool = False  # at most once for each request
+    has_preempted: bool = False  # the room that this frees is owed to it
+
+
 class Allocator:
-    """Counts references, and shares its room between tenants by weight.
+    """Shares a fixed capacity between tenants by weight, counting references to each key.
 
-    The tenant that uses least goes first. It gets free room, then that of idle adapters, and then
-    that of a tenant further ahead, whose requests are paused.
+    The tenant that uses least goes first. A waiter takes free room, then evicts idle adapters, and
+    then preempts the requests of a tenant that is over its share.
 
-    Failing those, it ages as requests for other adapters overtake it. Then the least busy adapters
-    are closed to new requests until it is in. So it waits only for requests that were already
-    running, and other traffic flows on.
+    Failing those, it ages as requests for other adapters overtake it. The least busy adapters are
+    then drained: they take no new requests until it is in. So it waits only for requests that were
+    already running, and other traffic flows on.
     """
 
     def __init__(
@@ -117,310 +130,331 @@ class Allocator:
         capacity: int,
         score: Callable[[str], float],
         patience: float = PATIENCE,
-        moving: Container[str] = (),  # between two tiers, which cannot be interrupted
-        has_graces: bool = True,
+        moving: Container[str] = (),  # being copied between two tiers, which cannot be interrupted
+        has_grace_periods: bool = True,
     ) -> None:
         self.capacity = capacity
         self.used = 0
-        self.held: dict[str, _Entry] = {}
+        self.held: dict[str, _Entry] = {}  # busy or idle
         self.waiting: dict[str, _Entry] = {}  # oldest first
-        self._worth = score
+        self._score = score
         self._moving = moving
         self._patience = patience
-        self._has_graces = has_graces
+        self._has_grace_periods = has_grace_periods
         self._num_admitted = 0
-        self._used_by: Counter[str] = Counter()  # by tenant, idle or not
+        self._used_by: Counter[str] = Counter()  # by tenant, busy or idle
         self._busy: dict[str, _Entry] = {}  # longest in use first
         self._idle: dict[str, _Entry] = {}  # least recently used first, which settles ties
-        self._closed: set[str] = set()
-        self._pausing: dict[str, str] = {}  # with their tenants
-        self._graces: Counter[str] = Counter()  # that have begun and not ended
+        self._draining: set[str] = set()
+        self._preempting: dict[str, str] = {}  # keys that are not yet released, with their tenants
+        self._grace_periods: Counter[str] = Counter()  # that have begun and not ended
 
     @classmethod
     def for_batch(cls, num_places: int) -> "Allocator":
-        """Nobody overtakes by joining another's place, so nobody ages. Nor is one reloaded."""
-        return cls(num_places, score=lambda key: 0, patience=math.inf, has_graces=False)
+        """Return an allocator of places in the batch.
+
+        Requests never share a place, so none overtakes another and waiters need not age. A place
+        has nothing to reload, so it needs no score or grace period.
+        """
+        return cls(num_places, score=lambda key: 0, patience=math.inf, has_grace_periods=False)
 
     def request(
         self, key: str, size: int, share: Share = DEFAULT_SHARE, backoff: Backoff = NO_BACKOFF
     ) -> None:
+        """Queue a request for a key."""
         if size > self.capacity:
             raise ValueError(f"{size} can never fit in {self.capacity}")
-        claim = self.waiting.setdefault(key, _Entry(size, share, since=self._num_admitted))
-        claim.users += 1
-        claim.may_pause |= not backoff.delay_s
+        entry = self.waiting.setdefault(key, _Entry(size, share, waiting_since=self._num_admitted))
+        entry.ref_count += 1
+        entry.may_preempt |= not backoff.delay_s
         if backoff.is_resumed:
-            self.waiting = {key: claim} | self.waiting
+            self.waiting = {key: entry} | self.waiting
 
     def end_delay(self, key: str) -> None:
-        """A request has waited for as long as its standing asks."""
-        self.waiting[key].may_pause = True
+        """Let a waiter preempt others, now that its backoff has passed."""
+        self.waiting[key].may_preempt = True
 
     def withdraw(self, key: str) -> None:
-        """A request gave up before it was admitted."""
-        self.waiting[key].users -= 1
-        if not self.waiting[key].users:
+        """Take back a request that has not been admitted."""
+        self.waiting[key].ref_count -= 1
+        if not self.waiting[key].ref_count:
             del self.waiting[key]
 
     def end_protection(self, key: str) -> None:
-        """An admitted request has made LEAST_RUN tokens."""
+        """Record that a request for this key has generated MIN_RUN_TOKENS."""
         self.held[key].is_protected = False
 
     def release(self, key: str) -> bool:
-        """An admitted request has ended. If true, call `end_grace` after GRACE_S."""
-        claim = self.held[key]
-        claim.users -= 1
-        if claim.users:
+        """End an admitted request. If this returns True, call `end_grace` after GRACE_S."""
+        entry = self.held[key]
+        entry.ref_count -= 1
+        if entry.ref_count:
             return False
-        claim.is_protected = True
+        entry.is_protected = True
         self._idle[key] = self._busy.pop(key)
-        was_paused = self._pausing.pop(key, None) is not None
-        if has_grace := self._has_graces and claim.is_owed and not was_paused:
-            self._graces[key] += 1
+        was_preempted = self._preempting.pop(key, None) is not None
+        if has_grace := self._has_grace_periods and entry.has_preempted and not was_preempted:
+            self._grace_periods[key] += 1
         return has_grace
 
     def end_grace(self, key: str) -> None:
-        self._graces -= Counter([key])
+        """End a grace period that `release` began."""
+        self._grace_periods -= Counter([key])
 
     def remove(self, key: str) -> None:
-        claim = self.held.pop(key)
+        """Free the room of an idle key."""
+        entry = self.held.pop(key)
         del self._idle[key]
-        self.used -= claim.size
-        self._used_by[claim.share.tenant] -= claim.size
-        if not self._used_by[claim.share.tenant]:
-            del self._used_by[claim.share.tenant]
+        self.used -= entry.size
+        self._used_by[entry.share.tenant] -= entry.size
+        if not self._used_by[entry.share.tenant]:
+            del self._used_by[entry.share.tenant]
 
     def admit(self) -> list[Admit | Preempt]:
-        """Let in all who can go now. Call it after any other change."""
+        """Admit every waiter that fits, and preempt for others. Call it after any other change."""
         decisions: list[Admit | Preempt] = []
-        closed = set(self._pausing)
-        promised = 0  # free room that is kept for an earlier waiter
-        refused: set[tuple[int, float]] = set()  # later ones of such a size and weight hold more
-        stuck: set[str] = set()  # tenants
-        for key in self._in_turn():
-            claim = self.waiting[key]
-            tenant, kind = claim.share.tenant, (claim.size, claim.share.weight)
-            if key in closed or (key not in self._busy and tenant in self._pausing.values()):
+        draining = set(self._preempting)
+        reserved = 0  # free room that is kept for an earlier waiter
+        # Sizes and weights that have had their chance to preempt. Later waiters' tenants hold more.
+        tried: set[tuple[int, float]] = set()
+        blocked: set[str] = set()  # tenants
+        for key in self._waiters_in_order():
+            entry = self.waiting[key]
+            tenant, kind = entry.share.tenant, (entry.size, entry.share.weight)
+            if key in draining or (key not in self._busy and tenant in self._preempting.values()):
                 continue
-            free = self.capacity - self.used - promised
-            room = 0 if key in self.held else claim.size - free
-            victims, lacking = self._evictable(room, self._spared_from(tenant, closed))
+
+            # Take free room, and that of idle adapters.
+            free = self.capacity - self.used - reserved
+            needed = 0 if key in self.held else entry.size - free
+            victims, lacking = self._pick_evictions(needed, self._spared_from(tenant, draining))
             if lacking <= 0:
-                decisions.append(self._let_in(key, victims))
+                decisions.append(self._admit_key(key, victims))
                 continue
-            claim.is_owed &= bool(self._pausing)
-            if claim.may_pause and not self._pausing and kind not in refused:
-                decisions += self._pause_for(claim, lacking)
-                closed.update(self._pausing)
-                refused.add(kind)
-            overdue = self._num_admitted - claim.since - self._patience
-            if claim.is_owed or overdue >= 0:
-                closed.update(victims)
-                promised += free
-                if not claim.is_owed:
-                    lacking += claim.size * int(overdue // WIDEN_EVERY)
-                    closable = self._closable_for(tenant, is_its_first=tenant not in stuck)
-                    closed.update(self._pick(closable, lacking, closed, self._disruption)[0])
-            stuck.add(tenant)
-        self._closed = closed
+
+            # Preempt a tenant that is over its share.
+            entry.has_preempted &= bool(self._preempting)
+            if entry.may_preempt and not self._preempting and kind not in tried:
+                decisions += self._preempt_for(entry, lacking)
+                draining.update(self._preempting)
+                tried.add(kind)
+
+            # Reserve room for a waiter that has preempted or aged, and drain for one that has aged.
+            overdue = self._num_admitted - entry.waiting_since - self._patience
+            if entry.has_preempted or overdue >= 0:
+                draining.update(victims)
+                reserved += free
+                if not entry.has_preempted:
+                    lacking += entry.size * int(overdue // WIDEN_EVERY)
+                    drainable = self._drainable_for(tenant, is_its_first=tenant not in blocked)
+                    draining.update(self._pick(drainable, lacking, draining, self._drain_cost)[0])
+            blocked.add(tenant)
+        self._draining = draining
         return decisions
 
-    def in_the_way(self, key: str, size: int, spared: Container[str]) -> list[str] | None:
-        """Whom to evict for an adapter to get in at once. None if it cannot without the spared."""
+    def victims_to_fit(self, key: str, size: int, spared: Container[str]) -> list[str] | None:
+        """Return the idle keys to evict for this one to fit at once, or None if it cannot."""
         if self.waiting:
             return None
-        room = 0 if key in self.held else size - (self.capacity - self.used)
-        victims, lacking = self._evictable(room, spared)
+        needed = 0 if key in self.held else size - (self.capacity - self.used)
+        victims, lacking = self._pick_evictions(needed, spared)
         return victims if lacking <= 0 else None
 
-    def cheapest_idle(self, room: int, spared: Container[str], in_part: bool) -> list[str]:
-        """Whom to evict to free this much. If that cannot be done, nobody, unless `in_part`."""
-        victims, lacking = self._evictable(room, spared)
-        return victims if in_part or lacking <= 0 else []
+    def victims_to_free(self, size: int, spared: Container[str], partly: bool) -> list[str]:
+        """Return the idle keys to evict to free this much: none if too few, unless `partly`."""
+        victims, lacking = self._pick_evictions(size, spared)
+        return victims if partly or lacking <= 0 else []
 
-    def _in_turn(self) -> list[str]:
+    def _waiters_in_order(self) -> list[str]:
+        """Return the waiting keys in fair order, with those that have preempted first."""
         keys = list(self.waiting)
-        if len({claim.share.tenant for claim in self.waiting.values()}) > 1:
+        if len({entry.share.tenant for entry in self.waiting.values()}) > 1:
             waiters = (
-                Allocation(key, claim.share, 0 if key in self._busy else claim.size)
-                for key, claim in self.waiting.items()
+                Allocation(key, entry.share, 0 if key in self._busy else entry.size)
+                for key, entry in self.waiting.items()
             )
             keys = fair_order(waiters, _allocations(self._busy.items()))
-        return sorted(keys, key=lambda key: not self.waiting[key].is_owed)
+        return sorted(keys, key=lambda key: not self.waiting[key].has_preempted)
 
-    def _let_in(self, key: str, victims: list[str]) -> Admit:
-        claim = self.waiting.pop(key)
+    def _admit_key(self, key: str, victims: list[str]) -> Admit:
+        entry = self.waiting.pop(key)
         for victim in victims:
             self.remove(victim)
         if key not in self.held:
-            self.held[key] = _Entry(claim.size, claim.share, is_owed=claim.is_owed)
-            self.used += claim.size
-            self._used_by[claim.share.tenant] += claim.size
+            self.held[key] = _Entry(entry.size, entry.share, has_preempted=entry.has_preempted)
+            self.used += entry.size
+            self._used_by[entry.share.tenant] += entry.size
         held = self._busy[key] = self.held[key]
-        held.share = claim.share
-        held.users += claim.users
+        held.share = entry.share
+        held.ref_count += entry.ref_count
         self._idle.pop(key, None)
-        self._num_admitted += claim.users
+        self._num_admitted += entry.ref_count
         return Admit(key, tuple(victims))
 
-    def _pause_for(self, claim: _Entry, lacking: int) -> list[Preempt]:
-        """Of a tenant's adapters, the least busy that is not moving counts as its youngest."""
-        if self._used_by.keys() - {claim.share.tenant}:
+    def _preempt_for(self, entry: _Entry, lacking: int) -> list[Preempt]:
+        """Choose what to preempt. A tenant loses its least busy adapter that is not moving."""
+        if self._used_by.keys() - {entry.share.tenant}:
             busy = sorted(
-                self._busy.items(), key=lambda item: (item[0] not in self._moving, -item[1].users)
+                self._busy.items(),
+                key=lambda item: (item[0] not in self._moving, -item[1].ref_count),
             )
-            keys = preemption_victims(_allocations(busy), claim.share, claim.size, lacking)
-            self._pausing = {key: self.held[key].share.tenant for key in keys}
-        if self._pausing:
-            claim.is_owed, claim.may_pause = True, False
-        return [Preempt(key) for key in self._pausing]
+            keys = preemption_victims(_allocations(busy), entry.share, entry.size, lacking)
+            self._preempting = {key: self.held[key].share.tenant for key in keys}
+        if self._preempting:
+            entry.has_preempted, entry.may_preempt = True, False
+        return [Preempt(key) for key in self._preempting]
 
-    def _spared_from(self, tenant: str, closed: set[str]) -> set[str]:
-        """An adapter in its grace gives way only to its own tenant, or to one that uses nothing."""
-        if self._graces and any(claim.share.tenant == tenant for claim in self._busy.values()):
-            in_grace = self._graces.keys() & self._idle.keys()
-            return closed | {key for key in in_grace if self.held[key].share.tenant != tenant}
-        return closed
+    def _spared_from(self, tenant: str, draining: set[str]) -> set[str]:
+        """Return the keys that this tenant may not evict.
 
-    def _closable_for(self, tenant: str, is_its_first: bool) -> list[str]:
-        """Other tenants' adapters are closed only for the first waiter of one that uses none."""
-        own = [key for key, claim in self._busy.items() if claim.share.tenant == tenant]
+        An adapter in a grace period is evicted only by its own tenant, or by one that runs nothing.
+        """
+        if self._grace_periods and any(each.share.tenant == tenant for each in self._busy.values()):
+            in_grace = self._grace_periods.keys() & self._idle.keys()
+            return draining | {key for key in in_grace if self.held[key].share.tenant != tenant}
+        return draining
+
+    def _drainable_for(self, tenant: str, is_its_first: bool) -> list[str]:
+        """Return the keys that may be drained for one of this tenant's waiters.
+
+        Other tenants' adapters are drained only for the first waiter of a tenant that uses none.
+        """
+        own = [key for key, entry in self._busy.items() if entry.share.tenant == tenant]
         return own if own or not is_its_first else list(self._busy)
 
-    def _evictable(self, room: int, spared: Container[str]) -> tuple[list[str], int]:
-        """Those that nobody has used for long, then those of tenants over their share, then any."""
-        if room <= 0 or not self._idle:
-            return [], room
-        active = dict(claim.share for claim in chain(self._busy.values(), self.waiting.values()))
+    def _pick_evictions(self, needed: int, spared: Container[str]) -> tuple[list[str], int]:
+        """Return idle keys to evict, and how much room would still be lacking.
+
+        First go those that nobody has used for long, then those of tenants over their share, and
+        then any, each by its score.
+        """
+        if needed <= 0 or not self._idle:
+            return [], needed
+        active = dict(entry.share for entry in chain(self._busy.values(), self.waiting.values()))
         # All the tenants that are idle count as one more, or a lone one would have no limit.
         total_weight = sum(active.values()) * (1 + 1 / len(active)) if active else 1.0
 
         def cost(key: str) -> tuple[bool, bool, float]:
-            (tenant, weight), loss = self.held[key].share, self._loss(key)
-            is_within = self._used_by[tenant] <= self.capacity * weight / total_weight
-            is_remembered, is_kept = loss > 0, loss == math.inf
-            return is_remembered, is_kept or (is_remembered and is_within), loss
+            (tenant, weight), score = self.held[key].share, self._score_per_size(key)
+            is_within_share = self._used_by[tenant] <= self.capacity * weight / total_weight
+            is_recent, is_kept = score > 0, score == math.inf
+            return is_recent, is_kept or (is_recent and is_within_share), score
 
-        return self._pick(self._idle, room, spared, cost)
+        return self._pick(self._idle, needed, spared, cost)
 
     def _pick(
-        self, among: Iterable[str], room: int, closed: Container[str], cost: Callable[[str], Any]
+        self, among: Iterable[str], needed: int, spared: Container[str], cost: Callable[[str], Any]
     ) -> tuple[list[str], int]:
-        """The cheapest adapters that would free this much room, and what would still be lacking."""
+        """Return the cheapest keys that would free this much, and what would still be lacking."""
         victims = []
         for key in sorted(among, key=cost):
-            if key not in closed:
+            if key not in spared:
                 victims.append(key)
-                room -= self.held[key].size
-                if room <= 0:
+                needed -= self.held[key].size
+                if needed <= 0:
                     break
-        return victims, room
+        return victims, needed
 
-    def _loss(self, key: str) -> float:
-        return self._worth(key) / self.held[key].size
+    def _score_per_size(self, key: str) -> float:
+        return self._score(key) / self.held[key].size
 
-    def _disruption(self, key: str) -> tuple[bool, int, float]:
-        # One that is closed stays so. If two took turns, neither would ever drain.
-        return key not in self._closed, self.held[key].users, self._loss(key)
-
-
-def _allocations(claims: Iterable[tuple[str, _Entry]]) -> list[Allocation[str]]:
-    return [Allocation(key, claim.share, claim.size, claim.is_protected) for key, claim in claims]
+    def _drain_cost(self, key: str) -> tuple[bool, int, float]:
+        # One that is draining goes on doing so. If two alternated, neither would ever empty.
+        return key not in self._draining, self.held[key].ref_count, self._score_per_size(key)
 
 
-# Waits for a ledger's room, and pauses whoever the ledger says must give way.
+def _allocations(entries: Iterable[tuple[str, _Entry]]) -> list[Allocation[str]]:
+    return [Allocation(key, entry.share, entry.size, entry.is_protected) for key, entry in entries]
 
 
 @dataclass(frozen=True, eq=False)
 class Requester:
+    """A task that asks an `AsyncAllocator` for room."""
+
     share: Share
-    pause: Callable[[], None] = lambda: None  # asks it to let go, and to ask again
+    preempt: Callable[[], None] = lambda: None  # tells it to release its room and ask again
     backoff: Backoff = NO_BACKOFF
 
 
 @asynccontextmanager
 async def preemptible(share: Share, backoff: Backoff) -> AsyncIterator[Requester]:
-    """Pausing the holder cancels this block, which then ends with no error."""
-
-    def pause() -> None:
-        if not scope.expired():
-            scope.reschedule(0)
-
-    try:
-        async with asyncio.timeout(None) as scope:
-            yield Requester(share, pause, backoff)
-    except TimeoutError:
-        if not scope.expired():
-            raise
+    """Yield a requester whose preemption cancels this block, which then ends with no error."""
+    async with CancelScope() as scope:
+        yield Requester(share, scope.cancel, backoff)
 
 
 class AsyncAllocator:
+    """Carries out an allocator's decisions: it wakes, preempts and evicts."""
+
     def __init__(
         self,
-        ledger: Allocator,
+        allocator: Allocator,
         on_idle: Callable[[str], None],
         evict: Callable[[str], None] = lambda key: None,
     ) -> None:
-        self._ledger = ledger
+        self._allocator = allocator
         self._on_idle = on_idle
         self._evict = evict
-        self._turns: dict[str, asyncio.Event] = {}
-        self._holders: dict[str, list[tuple[Requester, asyncio.Event]]] = {}  # admitted or waiting
+        self._next_admission: dict[str, asyncio.Event] = {}  # of each key that is waited for
+        # Admitted or waiting, each with the event that admits it.
+        self._requesters: dict[str, list[tuple[Requester, asyncio.Event]]] = {}
 
     @asynccontextmanager
-    async def hold(self, key: str, size: int, holder: Requester) -> AsyncIterator[None]:
-        self._ledger.request(key, size, holder.share, holder.backoff)
-        turn = self._turns.setdefault(key, asyncio.Event())
-        self._holders.setdefault(key, []).append((holder, turn))
+    async def hold(self, key: str, size: int, requester: Requester) -> AsyncIterator[None]:
+        """Wait for room for a key, and hold it for the length of the block."""
+        self._allocator.request(key, size, requester.share, requester.backoff)
+        admitted = self._next_admission.setdefault(key, asyncio.Event())
+        self._requesters.setdefault(key, []).append((requester, admitted))
         try:
             self.admit()
-            if not turn.is_set():
-                await self._wait(key, turn, holder.backoff.delay_s)
+            if not admitted.is_set():
+                await self._wait(key, admitted, requester.backoff.delay_s)
             yield
         finally:
-            self._leave(key, holder, turn)
+            self._release(key, requester, admitted)
 
     def end_protection(self, key: str) -> None:
-        self._ledger.end_protection(key)
+        """Record that a request for this key has generated MIN_RUN_TOKENS."""
+        self._allocator.end_protection(key)
         self.admit()
 
     def admit(self) -> None:
-        """Call it after any change to the ledger."""
-        for decision in self._ledger.admit():
+        """Carry out the allocator's decisions. Call it after any change to the allocator."""
+        for decision in self._allocator.admit():
             if isinstance(decision, Preempt):
-                for holder, turn in self._holders[decision.key]:
-                    if turn.is_set():
-                        holder.pause()
+                for requester, admitted in self._requesters[decision.key]:
+                    if admitted.is_set():
+                        requester.preempt()
             else:
                 for key in decision.evicted:
                     self._evict(key)
-                self._turns.pop(decision.key).set()
+                self._next_admission.pop(decision.key).set()
 
-    async def _wait(self, key: str, turn: asyncio.Event, delay_s: float) -> None:
+    async def _wait(self, key: str, admitted: asyncio.Event, delay_s: float) -> None:
         if 0 < delay_s < math.inf:
             with suppress(TimeoutError):
                 async with asyncio.timeout(delay_s):
-                    await turn.wait()
-            if not turn.is_set():
-                self._ledger.end_delay(key)
+                    await admitted.wait()
+            if not admitted.is_set():
+                self._allocator.end_delay(key)
                 self.admit()
-        await turn.wait()
+        await admitted.wait()
 
-    def _end_grace(self, key: str) -> None:
-        self._ledger.end_grace(key)
-        self.admit()
-
-    def _leave(self, key: str, holder: Requester, turn: asyncio.Event) -> None:
-        self._holders[key].remove((holder, turn))
-        if not self._holders[key]:
-            del self._holders[key]
-        if turn.is_set():
-            if self._ledger.release(key):
+    def _release(self, key: str, requester: Requester, admitted: asyncio.Event) -> None:
+        self._requesters[key].remove((requester, admitted))
+        if not self._requesters[key]:
+            del self._requesters[key]
+        if admitted.is_set():
+            if self._allocator.release(key):
                 asyncio.get_running_loop().call_later(GRACE_S, self._end_grace, key)
-            if not self._ledger.held[key].users:
+            if not self._allocator.held[key].ref_count:
                 self._on_idle(key)
         else:
-            self._ledger.withdraw(key)
-            if key not in self._ledger.waiting:
-                del self._turns[key]
+            self._allocator.withdraw(key)
+            if key not in self._allocator.waiting:
+                del self._next_admission[key]
+        self.admit()
+
+    def _end_grace(self, key: str) -> None:
+        self._allocator.end_grace(key)
         self.admit()

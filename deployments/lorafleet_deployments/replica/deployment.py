@@ -1,8 +1,4 @@
-"""A model replica: one engine, and the adapters that it keeps near.
-
-Gateways call it through Serve, whose router reads each call's `target`. A request goes on to
-`answering.py`, and its adapter comes through `residency/tiers.py`.
-"""
+"""The Ray Serve deployment of a model replica: its start-up, and the calls that it answers."""
 
 import asyncio
 import sys
@@ -37,6 +33,12 @@ from lorafleet_store.records import Content
 
 
 class Replica:
+    """One engine and its adapter cache.
+
+    Gateways call it through Serve, whose router sends each call to the replica that `target` names.
+    If that one has just gone, another gets the call.
+    """
+
     async def __init__(  # type: ignore[misc]
         self, source: BaseSource, pool: Pool, storage: Storage, hub_token: str | None
     ) -> None:
@@ -60,8 +62,8 @@ class Replica:
 
         lease = PlacementLease(store, identity.cluster_id(), self._id)
         self._reporter = LeaseReporter(lease, self._describe)
-        self._workload = LoadTracker(self._reporter.changed.set)
-        self._residency = AdapterCache(
+        self._load = LoadTracker(self._reporter.changed.set)
+        self._cache = AdapterCache(
             self._engine,
             blobs,
             cache_folder,
@@ -69,102 +71,105 @@ class Replica:
             disk_bytes=pool.disk_cache,
             on_change=self._reporter.changed.set,
         )
-        self._answering = RequestRunner(
-            self._id, self._engine, self._residency, self._workload, tracing
-        )
+        self._runner = RequestRunner(self._id, self._engine, self._cache, self._load, tracing)
 
-        self._warming = Prefetcher(self._residency, WarmAdapters(store), pool)
+        self._prefetcher = Prefetcher(self._cache, WarmAdapters(store), pool)
         if (names := pool.capabilities.fixed_set) is not None:
             # One that its tenant has deleted since is left out, rather than fail the whole pool.
             fixed = [version.content for name in names if (version := await catalog.find(name))]
-            await self._cleanup.enter_async_context(self._residency.fixed_to(fixed))
+            await self._cleanup.enter_async_context(self._cache.fixed_to(fixed))
         with suppress(redis.RedisError):  # only a hint, and reading it may take a write
-            await self._warming.fetch_hottest(base.id)
+            await self._prefetcher.prefetch_hottest(base.id)
 
         await self._reporter.report()
-        self._cleanup.push_async_callback(self._reporter.withdraw)
-        self._cleanup.push_async_callback(self._warming.share_uses)
-        self._run_until_the_end(self._reporter.keep_reporting())
-        self._run_until_the_end(self._warming.keep_warm())
-        self._run_until_the_end(self._warming.keep_sharing_uses())
-        self._run_until_the_end(drop_deleted_forever(self._residency, BlobLeases(store)))
+        self._cleanup.push_async_callback(self._reporter.release)
+        self._cleanup.push_async_callback(self._prefetcher.publish_uses)
+        self._run_in_background(self._reporter.report_forever())
+        self._run_in_background(self._prefetcher.keep_warm_forever())
+        self._run_in_background(self._prefetcher.publish_uses_forever())
+        self._run_in_background(drop_deleted_forever(self._cache, BlobLeases(store)))
 
     async def generate(
         self, request: EngineRequest, content: Content | None, *, gateway: str, target: str
     ) -> AsyncIterator[ReplicaOutput | None]:
-        """None is a heartbeat: the request is waiting, and the engine is making progress."""
+        """Stream a request's outputs.
+
+        None is a heartbeat: the request is waiting, and the engine is making progress.
+        """
         if content:
-            self._warming.uses[content] += 1
-        replies = read_ahead(self._answering.replies(request, content, gateway), self._heartbeat_s)
-        async with aclosing(replies):
-            async for reply in replies:
-                if reply is None:
+            self._prefetcher.uses[content] += 1
+        outputs = read_ahead(self._runner.generate(request, content, gateway), self._heartbeat_s)
+        async with aclosing(outputs):
+            async for output in outputs:
+                if output is None:
                     await self._engine.check_health()
-                yield reply
+                yield output
 
     async def ping(self, *, target: str) -> str:
-        """Returns this replica's id, if it is well."""
+        """Return this replica's id, or raise if it is unhealthy."""
         await self._engine.check_health()
         return self._id
 
     async def report(self, *, target: str) -> ReplicaReport | None:
-        """For a gateway that cannot get it through Redis. None if `target` has gone."""
+        """Return the report to a gateway that cannot reach Redis. None if `target` has gone."""
         return self._describe() if target == self._id else None
 
     async def abort(self, request_id: str, *, target: str) -> None:
-        self._answering.abort(request_id)
+        self._runner.abort(request_id)
 
     async def warm(self, content: Content, *, target: str) -> str:
-        """Returns this replica's id."""
-        await self._residency.warm(content)
+        """Fetch and prepare an adapter, and return this replica's id."""
+        await self._cache.warm(content)
         await self._reporter.report()
         return self._id
 
     async def warm_if_free(self, content: Content, *, target: str) -> None:
+        """Warm an adapter if that needs no wait, and costs no other adapter its slot."""
         if target == self._id:
-            await self._residency.warm_if_free(content)
+            await self._cache.warm_if_free(content)
             await self._reporter.report()
 
     async def keep_warm(self, contents: Sequence[Content], *, target: str) -> None:
+        """Replace the list of adapters to keep warm."""
         if target == self._id:
-            self._warming.keep(contents)
+            self._prefetcher.set_kept(contents)
 
     async def cordon(self, is_cordoned: bool, *, target: str) -> None:
+        """Tell gateways to stop, or to resume, sending new requests here."""
         if target != self._id:
             raise NotFoundError(f"The replica {target} has gone.")
         self._is_cordoned = is_cordoned
         await self._reporter.report()
 
-    async def report_queue(self, gateway: str, work: ReplicaLoad, *, target: str) -> None:
-        """Serve hears only from replicas, so one of them speaks for each gateway's queue."""
-        self._workload.report_queue(gateway, work)
+    async def report_queue(self, gateway: str, load: ReplicaLoad, *, target: str) -> None:
+        """Count a gateway's queue as demand, since Serve's autoscaler hears only from replicas."""
+        self._load.report_queue(gateway, load)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        latency = LatencyEstimates.pooled([self._residency.latency_tracker.measured()])
+        """Return this replica's demand. Serve samples it for the autoscaling policy."""
+        latency = LatencyEstimates.pooled([self._cache.latency_tracker.measured()])
         limits = self._engine.limits
-        if self._residency.is_fixed:  # nobody ever waits for one of its slots
+        if self._cache.is_fixed:  # nobody ever waits for one of its slots
             limits = replace(limits, slots=sys.maxsize)
-        demand = self._workload.demand(limits, latency)
+        demand = self._load.demand(limits, latency)
         return asdict(demand) | {"cordoned": float(self._is_cordoned)}
 
     async def check_health(self) -> None:
         await self._engine.check_health()
 
     async def __del__(self) -> None:
-        """Serve awaits this once the last request has ended."""
+        """Shut down. Serve awaits this once the last request has ended."""
         await self._cleanup.aclose()
 
     def _describe(self) -> ReplicaReport:
         status = ReplicaStats(
             limits=self._engine.limits,
-            work=self._workload.by_gateway,
-            latency=self._residency.latency_tracker.measured(),
+            work=self._load.by_gateway,
+            latency=self._cache.latency_tracker.measured(),
             is_cordoned=self._is_cordoned,
-            counters=self._engine.counters()
-            | self._residency.counters()
-            | self._answering.counters(),
+            counters=self._engine.counters() | self._cache.counters() | self._runner.counters(),
         )
-        return ReplicaReport(status, self._residency.tiers())
+        return ReplicaReport(status, self._cache.placement())
 
-    def _run_until_the_end(self, work: Coroutine[Any, Any, None]) -> None:
+    def _run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
         self._cleanup.callback(asyncio.create_task(work).cancel)

@@ -14,11 +14,20 @@ from cachetools import TTLCache
 from lorafleet_store.fleet.load import LatencyEstimates, ReplicaLimits, ReplicaLoad, RequestProgress
 from lorafleet_store.fleet.placement import PlacementLease, ReplicaReport
 
-# How many replicas' worth of work a replica has. Autoscaling adds these up.
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_S = 1.0  # the lease is renewed at least this often
+MIN_REPORT_GAP_S = 0.05  # and at most this often
+QUEUE_REPORT_PERIOD_S = 1.0  # how often a gateway reports its queue
+# A replica counts as in use for this long after a request. That is longer than the gap between the
+# autoscaler's samples, which a short request could fall into.
+IN_USE_S = 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
+    """Load in units of whole replicas. The autoscaler adds up each replica's."""
+
     busy: float = 0.0  # replicas' worth of work that is running
     backlog_s: float = 0.0  # how long one replica would take over the work that is waiting
 
@@ -26,84 +35,75 @@ class Demand:
         return Demand(self.busy + other.busy, self.backlog_s + other.backlog_s)
 
 
-def estimate_demand(work: ReplicaLoad, limits: ReplicaLimits, latency: LatencyEstimates) -> Demand:
-    """By whichever is scarcest. A replica gets through one full load in about `latency.request_s`."""
-    loads = max(
-        work.requests / limits.requests,
-        work.kv_tokens / limits.kv_tokens,
-        len(work.adapters) / limits.slots,
+def estimate_demand(load: ReplicaLoad, limits: ReplicaLimits, latency: LatencyEstimates) -> Demand:
+    """Measure a load against the scarcest of a replica's resources.
+
+    A replica gets through one full batch in about `latency.request_s`.
+    """
+    batches = max(
+        load.requests / limits.requests,
+        load.kv_tokens / limits.kv_tokens,
+        len(load.adapters) / limits.slots,
     )
-    # The measured prefill pace includes waits behind other prompts, so it would square a backlog.
-    prefilling = work.prefill_tokens * latency.prefill_s / latency.request_s
-    return Demand(min(max(loads, prefilling), 1), max(loads - 1, 0) * latency.request_s)
-
-
-# A replica's requests, and those that gateways have queued for its pool.
-
-
-QUEUE_REPORT_PERIOD_S = 1.0  # how often a gateway tells of its queue
-IN_USE_S = 3.0  # longer than the gap between two samples, which a short request can fall into
+    # Prefill counts towards `busy` alone. Its measured latency includes waits behind other prompts,
+    # so it would square a backlog.
+    prefilling = load.prefill_tokens * latency.prefill_s / latency.request_s
+    return Demand(min(max(batches, prefilling), 1), max(batches - 1, 0) * latency.request_s)
 
 
 class LoadTracker:
+    """Counts a replica's requests, and those that gateways have queued for its pool."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.by_gateway: dict[str, ReplicaLoad] = {}
-        self._queued: TTLCache[str, ReplicaLoad] = TTLCache(
-            math.inf, ttl=2.5 * QUEUE_REPORT_PERIOD_S
-        )
+        self._queued = TTLCache[str, ReplicaLoad](math.inf, ttl=2.5 * QUEUE_REPORT_PERIOD_S)
         self._last_use = -math.inf
         self._on_change = on_change
 
     @contextmanager
-    def counting(self, gateway: str, task: RequestProgress) -> Iterator[Callable[[int], None]]:
-        """Gives a function to call with each number of new tokens."""
+    def track(self, gateway: str, progress: RequestProgress) -> Iterator[Callable[[int], None]]:
+        """Count a request during the block. Yield the function that adds its new tokens."""
 
-        def advance(num_tokens: int) -> None:
-            if not task.output_tokens:  # later tokens can wait for the next report
+        def add_tokens(num_tokens: int) -> None:
+            if not progress.output_tokens:  # later tokens can wait for the next report
                 self._on_change()
-            work.advance(task, num_tokens)
+            load.advance(progress, num_tokens)
 
-        work = self.by_gateway.setdefault(gateway, ReplicaLoad())
-        work.add(task)
+        load = self.by_gateway.setdefault(gateway, ReplicaLoad())
+        load.add(progress)
         self._on_change()
         try:
-            yield advance
+            yield add_tokens
         finally:
-            work.remove(task)
-            if not work.requests:
+            load.remove(progress)
+            if not load.requests:
                 del self.by_gateway[gateway]
             self._last_use = time.monotonic()
             self._on_change()
 
-    def report_queue(self, gateway: str, work: ReplicaLoad) -> None:
-        self._queued[gateway] = work
+    def report_queue(self, gateway: str, load: ReplicaLoad) -> None:
+        """Record a gateway's queue, which is forgotten unless it is reported again."""
+        self._queued[gateway] = load
 
     def demand(self, limits: ReplicaLimits, latency: LatencyEstimates) -> Demand:
-        work = ReplicaLoad.total([*self.by_gateway.values(), *self._queued.values()])
+        load = ReplicaLoad.total([*self.by_gateway.values(), *self._queued.values()])
         if time.monotonic() - self._last_use < IN_USE_S:
-            work.requests = max(work.requests, 1)
-        return estimate_demand(work, limits, latency)
-
-
-# Keeps a replica's lease up to date.
-
-
-logger = logging.getLogger(__name__)
-
-HEARTBEAT_S = 1.0
-GAP_S = 0.05
+            load.requests = max(load.requests, 1)
+        return estimate_demand(load, limits, latency)
 
 
 class LeaseReporter:
+    """Publishes a replica's report to Redis under its lease. Set `changed` to publish it soon."""
+
     def __init__(self, lease: PlacementLease, describe: Callable[[], ReplicaReport]) -> None:
         self.changed = asyncio.Event()
         self._lease = lease
         self._describe = describe
-        self._writing = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def report(self) -> bool:
-        """Returns whether Redis took it. If not, gateways soon ask the replica itself."""
-        async with self._writing:
+        """Publish now, and return whether Redis took it. If not, gateways soon ask the replica."""
+        async with self._lock:
             self.changed.clear()
             report = self._describe()
             try:
@@ -113,15 +113,15 @@ class LeaseReporter:
                 return False
             return True
 
-    async def withdraw(self) -> None:
-        with suppress(redis.RedisError):  # the lease lapses by itself
-            await self._lease.release()
-
-    async def keep_reporting(self) -> None:
+    async def report_forever(self) -> None:
         while True:
-            await asyncio.sleep(GAP_S)
+            await asyncio.sleep(MIN_REPORT_GAP_S)
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self.changed.wait()
             if not await self.report():
                 await asyncio.sleep(HEARTBEAT_S)
+
+    async def release(self) -> None:
+        with suppress(redis.RedisError):  # the lease lapses by itself
+            await self._lease.release()

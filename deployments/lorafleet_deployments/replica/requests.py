@@ -6,7 +6,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,71 +37,17 @@ from lorafleet_store.fleet.load import RequestProgress
 from lorafleet_store.fleet.placement import Tier
 from lorafleet_store.records import Content
 
-# How full an engine's batch is, summed over time, in the same way for every engine.
-
-
-class BatchStats:
-    """The rise of `request_ms` over that of `busy_ms` is the mean size. Likewise `adapter_ms`."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._running: Counter[str | None] = Counter()  # by digest. None: the base
-        self._seconds = {"busy": 0.0, "request": 0.0, "adapter": 0.0}
-        self._clock = clock
-        self._since = clock()
-
-    @contextmanager
-    def including(self, digest: str | None) -> Iterator[None]:
-        self._catch_up()
-        self._running[digest] += 1
-        try:
-            yield
-        finally:
-            self._catch_up()
-            self._running[digest] -= 1
-            if not self._running[digest]:
-                del self._running[digest]
-
-    def counters(self) -> dict[str, int]:
-        self._catch_up()
-        return {f"{name}_ms": round(1000 * seconds) for name, seconds in self._seconds.items()}
-
-    def _catch_up(self) -> None:
-        since, self._since = self._since, self._clock()
-        elapsed, running = self._since - since, self._running
-        self._seconds["busy"] += elapsed * bool(running)
-        self._seconds["request"] += elapsed * running.total()
-        self._seconds["adapter"] += elapsed * (len(running) - (None in running))
-
-
-# A message costs far more than a token in it, so tokens that come fast travel together.
-
-
-GAP_PER_STREAM_S = 0.005
-LEAST_GAP_S, MOST_GAP_S = 0.04, 0.15  # 256 streams then fit in what one gateway can relay
-
-
-async def coalesced(
-    outputs: AsyncIterator[EngineOutput], num_streams: Callable[[], int]
-) -> AsyncGenerator[EngineOutput, None]:
-    """The first and last outputs never wait, so a prompt is never held back."""
-    tokens: tuple[Token, ...] = ()
-    due = -math.inf
-    async for output in outputs:
-        tokens += output.tokens
-        if (now := time.monotonic()) >= due or output.finish_reason:
-            due = now + min(max(GAP_PER_STREAM_S * num_streams(), LEAST_GAP_S), MOST_GAP_S)
-            yield EngineOutput(tokens, output.finish_reason, output.prompt)
-            tokens = ()
-
-
-# A request's way through a replica: a slot for its adapter, a place in the engine, and tokens.
-
-
 logger = logging.getLogger(__name__)
+
+# The time between a stream's messages grows with the number of streams, within these bounds.
+GAP_PER_STREAM_S = 0.005
+MIN_GAP_S, MAX_GAP_S = 0.04, 0.15  # 256 streams then fit in what one gateway can relay
 
 
 @dataclass(frozen=True)
 class ReplicaOutput:
+    """One message from a replica to a gateway: new tokens, and how they were served."""
+
     replica: str  # may differ from the one asked for, if that has just gone
     tier: Tier | None  # where the adapter was found
     output: EngineOutput
@@ -104,129 +56,91 @@ class ReplicaOutput:
 
 @dataclass
 class _RequestState:
+    """What a request keeps across preemptions."""
+
     request: EngineRequest
+    content: Content | None  # its adapter. None: the base model
     timer: StageTimer = field(default_factory=StageTimer)
-    tier: Tier | None = None
+    tier: Tier | None = None  # where its adapter was first found
     generated: list[int] = field(default_factory=list)  # on this replica
+    protected_until: int = 0  # the length of `generated` at which it has had its minimum run
     backoff: Backoff = NO_BACKOFF
     is_done: bool = False
 
+    def end_engine_stage(self) -> None:
+        self.timer.end("decode" if self.generated else "prefill")
+
 
 class RequestRunner:
+    """Runs a replica's requests, and preempts and resumes them so that tenants share it fairly."""
+
     def __init__(
         self,
         replica_id: str,
         engine: Engine[Any],
-        residency: AdapterCache,
-        workload: LoadTracker,
+        cache: AdapterCache,
+        load: LoadTracker,
         tracing: Tracing,
     ) -> None:
-        self._batches = BatchStats()
         self._replica_id = replica_id
         self._engine = engine
-        self._residency = residency
-        self._workload = workload
+        self._cache = cache
+        self._load = load
         self._tracing = tracing
         places = Allocator.for_batch(engine.limits.requests)
         self._places = AsyncAllocator(places, on_idle=places.remove)
-        self._num_pauses = 0
-        self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request
+        self._batch_stats = BatchStats()
+        self._num_preemptions = 0
+        self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request id
         self._aborted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
 
-    async def replies(
+    async def generate(
         self, request: EngineRequest, content: Content | None, gateway: str
     ) -> AsyncGenerator[ReplicaOutput, None]:
-        """An abort or a pause cancels the reader's task, which so must await nothing else."""
-        task, answer = (
-            RequestProgress(request.digest, request.num_input_tokens),
-            _RequestState(request),
-        )
-        with (
-            self._traced(request, answer.timer),
-            self._abortable(request.id),
-            self._workload.counting(gateway, task) as advance,
-        ):
-            try:
-                async with aclosing(self._outputs(answer, content)) as outputs:
-                    async for output in coalesced(outputs, self._tasks.__len__):
-                        advance(len(output.tokens))
-                        seconds = dict(answer.timer.seconds)
-                        yield ReplicaOutput(self._replica_id, answer.tier, output, seconds)
-            finally:
-                if answer.generated:
-                    held_s = answer.timer.seconds["prefill"] + answer.timer.seconds["decode"]
-                    self._residency.latency_tracker.record("hold", held_s)
+        """Run a request to its end, and yield its tokens.
+
+        It takes a slot for its adapter, and then a place in the batch. If it is preempted from
+        either, it waits for that again and resumes after its last token.
+
+        An abort or a preemption cancels the task that reads this stream, so that task must await
+        nothing else. `read_ahead` provides such a task.
+        """
+        state, coalescer = _RequestState(request, content), Coalescer()
+        with self._traced(state), self._abortable(request.id), self._counted(state, gateway) as add:
+            while not state.is_done:
+                async with self._preemptible(state) as outer, self._slot(state, outer) as tier:
+                    state.tier = state.tier or tier
+                    while not state.is_done:
+                        async with (
+                            self._preemptible(state) as inner,
+                            self._places.hold(request.id, 1, inner),
+                            self._in_engine(state) as outputs,
+                        ):
+                            async for output in outputs:
+                                self._record(state, output)
+                                if due := coalescer.add(output, num_streams=len(self._tasks)):
+                                    add(len(due.tokens))
+                                    seconds = dict(state.timer.seconds)
+                                    yield ReplicaOutput(self._replica_id, state.tier, due, seconds)
 
     def abort(self, request_id: str) -> None:
+        """Cancel a request, even one that has not arrived: an abort may overtake its request."""
         if task := self._tasks.get(request_id):
             task.cancel()
         else:
-            self._aborted[request_id] = True  # it may have overtaken its request
+            self._aborted[request_id] = True
 
     def counters(self) -> dict[str, int]:
-        return self._batches.counters() | {"pauses": self._num_pauses}
-
-    async def _outputs(
-        self, answer: _RequestState, content: Content | None
-    ) -> AsyncGenerator[EngineOutput, None]:
-        """Waits for a slot and then for a place, and again whenever it has had to give one up."""
-        request, timer = answer.request, answer.timer
-        while not answer.is_done:
-            async with (
-                self._pausable(answer) as holder,
-                self._residency.hold(content, timer, holder) if content else nullcontext() as tier,
-            ):
-                answer.tier = answer.tier or tier
-                while not answer.is_done:
-                    async with (
-                        self._pausable(answer) as holder,
-                        self._places.hold(request.id, 1, holder),
-                        aclosing(self._run(answer)) as outputs,
-                    ):
-                        async for output in outputs:
-                            yield output
-
-    @asynccontextmanager
-    async def _pausable(self, answer: _RequestState) -> AsyncIterator[Requester]:
-        num_before = len(answer.generated)
-        async with preemptible(answer.request.share, answer.backoff) as holder:
-            yield holder
-        if not answer.is_done:
-            answer.backoff = answer.backoff.after_preemption(len(answer.generated) - num_before)
-            self._num_pauses += 1
-
-    async def _run(self, answer: _RequestState) -> AsyncGenerator[EngineOutput, None]:
-        """One unbroken stay in the engine."""
-        timer, generated, latency_tracker = (
-            answer.timer,
-            answer.generated,
-            self._residency.latency_tracker,
-        )
-        request = answer.request.after(generated)
-        settles_at = len(generated) + MIN_RUN_TOKENS
-        timer.end("queued")
-        try:
-            with self._batches.including(request.digest):
-                async with aclosing(self._engine.generate(request)) as outputs:
-                    async for output in outputs:
-                        timer.end("decode" if generated else "prefill")
-                        if not generated:
-                            latency_tracker.record(
-                                "prefill", timer.seconds["prefill"], request.num_input_tokens
-                            )
-                        if request.digest and 0 < settles_at - len(generated) <= len(output.tokens):
-                            self._residency.end_protection(request.digest)
-                        generated += (token.id for token in output.tokens)
-                        answer.is_done = output.finish_reason is not None
-                        yield output
-        finally:
-            timer.end("decode" if generated else "prefill")
+        # The metric calls these pauses, to tell them from the engine's preemptions of KV pages.
+        return self._batch_stats.counters() | {"pauses": self._num_preemptions}
 
     @contextmanager
-    def _traced(self, request: EngineRequest, timer: StageTimer) -> Iterator[None]:
+    def _traced(self, state: _RequestState) -> Iterator[None]:
+        """Give the request a span and its log lines an id, and log an unexpected error."""
+        request = state.request
         callers_id = request.id.partition("-")[0]  # the rest tells its answers and attempts apart
         with (
-            self._tracing.staged_span("answer", request.traceparent, timer) as span,
+            self._tracing.staged_span("answer", request.traceparent, state.timer) as span,
             logs.request_context(callers_id, span),
         ):
             span.set_attribute("lorafleet.answer_id", request.id)
@@ -234,13 +148,13 @@ class RequestRunner:
                 yield
             except Exception as error:
                 if not isinstance(error, LorafleetError):  # its frames do not reach the gateway
-                    logger.error(
-                        "Internal error %s\n%s", callers_id, logs.redacted_traceback(error)
-                    )
+                    frames = logs.redacted_traceback(error)
+                    logger.error("Internal error %s\n%s", callers_id, frames)
                 raise
 
     @contextmanager
     def _abortable(self, request_id: str) -> Iterator[None]:
+        """Let `abort` cancel the current task."""
         if request_id in self._aborted:
             raise asyncio.CancelledError
         self._tasks[request_id] = asyncio.current_task()
@@ -248,3 +162,119 @@ class RequestRunner:
             yield
         finally:
             del self._tasks[request_id]
+
+    @contextmanager
+    def _counted(self, state: _RequestState, gateway: str) -> Iterator[Callable[[int], None]]:
+        """Count the request in the replica's load and latency. Yield what adds its new tokens."""
+        progress = RequestProgress(state.request.digest, state.request.num_input_tokens)
+        with self._load.track(gateway, progress) as add_tokens:
+            try:
+                yield add_tokens
+            finally:
+                if state.generated:
+                    engine_s = state.timer.seconds["prefill"] + state.timer.seconds["decode"]
+                    self._cache.latency_tracker.record("hold", engine_s)
+
+    @asynccontextmanager
+    async def _preemptible(self, state: _RequestState) -> AsyncIterator[Requester]:
+        """Run a block that a preemption ends early, and then set the request's backoff."""
+        num_before = len(state.generated)
+        async with preemptible(state.request.share, state.backoff) as requester:
+            yield requester
+        if not state.is_done:
+            state.backoff = state.backoff.after_preemption(len(state.generated) - num_before)
+            self._num_preemptions += 1
+
+    def _slot(
+        self, state: _RequestState, requester: Requester
+    ) -> AbstractAsyncContextManager[Tier | None]:
+        """Hold the request's adapter in a slot. The base model needs none."""
+        if state.content is None:
+            return nullcontext()
+        return self._cache.hold(state.content, state.timer, requester)
+
+    @asynccontextmanager
+    async def _in_engine(self, state: _RequestState) -> AsyncIterator[AsyncIterator[EngineOutput]]:
+        """Submit the rest of the request, and yield its outputs. Leaving the block aborts it."""
+        rest = state.request.after(state.generated)
+        state.protected_until = len(state.generated) + MIN_RUN_TOKENS
+        state.timer.end("queued")
+        try:
+            with self._batch_stats.track(rest.digest):
+                async with aclosing(self._engine.generate(rest)) as outputs:
+                    yield outputs
+        finally:
+            state.end_engine_stage()
+
+    def _record(self, state: _RequestState, output: EngineOutput) -> None:
+        """Time an output and keep its tokens. A minimum run ends the adapter's protection."""
+        request = state.request
+        state.end_engine_stage()
+        if not state.generated:
+            prefill_s = state.timer.seconds["prefill"]
+            self._cache.latency_tracker.record("prefill", prefill_s, request.num_input_tokens)
+        if request.digest and 0 < state.protected_until - len(state.generated) <= len(
+            output.tokens
+        ):
+            self._cache.end_protection(request.digest)
+        state.generated += (token.id for token in output.tokens)
+        state.is_done = output.finish_reason is not None
+
+
+class Coalescer:
+    """Joins one stream's outputs that come fast, since a message costs far more than a token."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._tokens: tuple[Token, ...] = ()
+        self._due_at = -math.inf
+
+    def add(self, output: EngineOutput, num_streams: int) -> EngineOutput | None:
+        """Buffer an output, and return all that is buffered if a message is due.
+
+        The first and last outputs never wait, so the prompt's log-probabilities are never dropped.
+        """
+        self._tokens += output.tokens
+        if (now := self._clock()) < self._due_at and not output.finish_reason:
+            return None
+        self._due_at = now + min(max(GAP_PER_STREAM_S * num_streams, MIN_GAP_S), MAX_GAP_S)
+        tokens, self._tokens = self._tokens, ()
+        return EngineOutput(tokens, output.finish_reason, output.prompt)
+
+
+class BatchStats:
+    """Integrates the batch's size over time, in the same way for every engine.
+
+    The rise of `request_ms` over that of `busy_ms` is the mean number of requests in the batch.
+    Likewise, `adapter_ms` gives the mean number of distinct adapters.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._running: Counter[str | None] = Counter()  # by digest. None: the base model
+        self._seconds = {"busy": 0.0, "request": 0.0, "adapter": 0.0}
+        self._clock = clock
+        self._since = clock()
+
+    @contextmanager
+    def track(self, digest: str | None) -> Iterator[None]:
+        """Count one request as in the batch for the length of the block."""
+        self._accumulate()
+        self._running[digest] += 1
+        try:
+            yield
+        finally:
+            self._accumulate()
+            self._running[digest] -= 1
+            if not self._running[digest]:
+                del self._running[digest]
+
+    def counters(self) -> dict[str, int]:
+        self._accumulate()
+        return {f"{name}_ms": round(1000 * seconds) for name, seconds in self._seconds.items()}
+
+    def _accumulate(self) -> None:
+        since, self._since = self._since, self._clock()
+        elapsed, running = self._since - since, self._running
+        self._seconds["busy"] += elapsed * bool(running)
+        self._seconds["request"] += elapsed * running.total()
+        self._seconds["adapter"] += elapsed * (len(running) - (None in running))

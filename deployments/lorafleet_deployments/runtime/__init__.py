@@ -1,1 +1,1 @@
-"""What every deployment's process needs: logs, tracing, async streams, subprocesses and its identity."""
+"""What every deployment's process needs: logs, tracing, async streams and subprocesses."""

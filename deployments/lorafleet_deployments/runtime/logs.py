@@ -1,4 +1,4 @@
-"""The structured log: a line of JSON for each event, in the file that the environment names."""
+"""Structured logging: a line of JSON for each event, in the file that LORAFLEET_LOG_FILE names."""
 
 import logging
 import os
@@ -22,7 +22,10 @@ _request_ids: ContextVar[dict[str, str] | None] = ContextVar("request_ids", defa
 
 
 def configure(component: str, instance: str) -> None:
-    """Without the variable, warnings go to Ray's logs as plain text."""
+    """Send our packages' logs to the log file, as JSON.
+
+    If no file is named, warnings go to Ray's logs as plain text.
+    """
     if not (path := os.environ.get(LOG_FILE_VARIABLE)):
         return
     failure = None
@@ -40,7 +43,7 @@ def configure(component: str, instance: str) -> None:
 
 @contextmanager
 def request_context(request_id: str, span: Span) -> Iterator[None]:
-    """Marks the lines of this task, and of those that it starts."""
+    """Add the request and trace ids to the log lines of this task, and of tasks that it starts."""
     ids = {"request_id": request_id}
     if trace_id := span.get_span_context().trace_id:
         ids["trace_id"] = format_trace_id(trace_id)
@@ -56,11 +59,13 @@ def current_request_id() -> str | None:
 
 
 def redacted_traceback(error: BaseException) -> str:
-    """Its traceback and type, without its text, which within a request may quote the prompt."""
+    """Format an error's frames and type, but not its message, which may quote a prompt."""
     return "".join([*traceback.format_tb(error.__traceback__), type(error).__qualname__])
 
 
 class _JsonLines(JsonFormatter):
+    """Formats a record as JSON, with the ids of its process and its request."""
+
     def __init__(self, source: dict[str, str]) -> None:
         super().__init__(
             ["levelname", "name", "message"],

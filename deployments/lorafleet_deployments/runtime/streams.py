@@ -1,12 +1,10 @@
-"""Runs a stream in a task of its own, so that a slow reader holds up nothing that it uses.
-
-What waits for the reader is at most one whole answer, which a caller may ask for anyway.
-"""
+"""Asyncio tools for streams: reading ahead, interleaving, and cancelling one block of a task."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TypeVar, overload
+from types import TracebackType
+from typing import Self, TypeVar, overload
 
 T = TypeVar("T")
 
@@ -15,12 +13,18 @@ T = TypeVar("T")
 def read_ahead(stream: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]: ...
 @overload
 def read_ahead(
-    stream: AsyncGenerator[T, None], quiet_s: float
+    stream: AsyncGenerator[T, None], heartbeat_s: float
 ) -> AsyncGenerator[T | None, None]: ...
 async def read_ahead(
-    stream: AsyncGenerator[T, None], quiet_s: float | None = None
+    stream: AsyncGenerator[T, None], heartbeat_s: float | None = None
 ) -> AsyncGenerator[T | None, None]:
-    """Its items, and None after each `quiet_s` with none. Closing this ends the stream."""
+    """Yield a stream's items, while a task of its own reads it as fast as they come.
+
+    A slow reader thus holds up nothing that the stream uses. The buffer has no bound, but it holds
+    at most one whole answer, which a caller may ask for anyway.
+
+    None is yielded after each `heartbeat_s` without an item. Closing this closes the stream.
+    """
     items: asyncio.Queue[T | asyncio.Task[None]] = asyncio.Queue()
 
     async def pump() -> None:
@@ -33,7 +37,7 @@ async def read_ahead(
     try:
         while True:
             try:
-                async with asyncio.timeout(quiet_s):
+                async with asyncio.timeout(heartbeat_s):
                     item = await items.get()
             except TimeoutError:
                 yield None
@@ -47,11 +51,8 @@ async def read_ahead(
         await asyncio.gather(pumping, return_exceptions=True)
 
 
-# Many streams as one.
-
-
 def interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
-    """Their items as they come. A failure of one, or closing this, ends them all.
+    """Merge streams, yielding items as they come. A failure of one, or closing this, ends all.
 
     No stream is read more than one item ahead of the reader.
     """
@@ -60,16 +61,16 @@ def interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T,
 
 async def _interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
     # An item with the event that lets its stream go on, or the task of a stream that has ended.
-    news: asyncio.Queue[tuple[T, asyncio.Event] | asyncio.Task[None]] = asyncio.Queue()
+    events: asyncio.Queue[tuple[T, asyncio.Event] | asyncio.Task[None]] = asyncio.Queue()
 
     async def pump(stream: AsyncGenerator[T, None]) -> None:
         async with aclosing(stream):
             async for item in stream:
-                news.put_nowait((item, taken := asyncio.Event()))
+                events.put_nowait((item, taken := asyncio.Event()))
                 await taken.wait()
 
     def on_end(task: asyncio.Task[None]) -> None:
-        news.put_nowait(task)
+        events.put_nowait(task)
         if task.cancelled() or task.exception():
             stop()  # at once, however slow the reader is
 
@@ -83,11 +84,42 @@ async def _interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGener
         task.add_done_callback(on_end)
     try:
         for _ in tasks:
-            while isinstance(new := await news.get(), tuple):
-                item, taken = new
+            while isinstance(event := await events.get(), tuple):
+                item, taken = event
                 taken.set()
                 yield item
-            new.result()
+            event.result()
     finally:
         stop()
         await asyncio.wait(tasks)
+
+
+class CancelScope:
+    """An `async with` block that another task may cancel, and that then ends with no error.
+
+    It cancels once, so the block's clean-up may still await. anyio's scope would cancel that too.
+    """
+
+    def __init__(self) -> None:
+        self._timeout = asyncio.timeout(None)
+
+    def cancel(self) -> None:
+        """Cancel the block at its next wait. Call it only while the block is running."""
+        if not self._timeout.expired():
+            self._timeout.reschedule(0)
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        try:
+            await self._timeout.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            return True
+        return isinstance(error, TimeoutError) and self._timeout.expired()

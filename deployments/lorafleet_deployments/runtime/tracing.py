@@ -18,51 +18,52 @@ from opentelemetry.trace import (
 )
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-# Where a request's time on a replica went.
-
-
 Stage = Literal["queued", "slot_wait", "fetch", "load", "prefill", "decode"]
 
-
-class StageTimer:
-    def __init__(self) -> None:
-        self.seconds: dict[Stage, float] = {}
-        self._since = time.monotonic()
-        self._runs: list[tuple[Stage, float, float]] = []  # a stage, its start and its end
-
-    def end(self, stage: Stage) -> None:
-        """Counts all the time since the last call towards this stage."""
-        since, self._since = self._since, time.monotonic()
-        self.seconds[stage] = self.seconds.get(stage, 0) + self._since - since
-        if self._runs and self._runs[-1][0] == stage:
-            _, since, _ = self._runs.pop()
-        self._runs.append((stage, since, self._since))
-
-    def periods(self) -> Iterator[tuple[Stage, int, int]]:
-        """Each unbroken stay in a stage, from and to, in nanoseconds of Unix time."""
-        offset = time.time_ns() - time.monotonic_ns()
-        for stage, start, end in self._runs:
-            yield stage, offset + int(start * 1e9), offset + int(end * 1e9)
-
-
-# OpenTelemetry spans, which leave the process only if the environment names a collector.
-
-
-ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 W3C = TraceContextTextMapPropagator()
 
 
+class StageTimer:
+    """Adds up the time that a request spends in each stage on a replica."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[Stage, float] = {}
+        self._since = time.monotonic()
+        self._periods: list[tuple[Stage, float, float]] = []  # a stage, its start and its end
+
+    def end(self, stage: Stage) -> None:
+        """Count all the time since the last call towards this stage."""
+        since, self._since = self._since, time.monotonic()
+        self.seconds[stage] = self.seconds.get(stage, 0) + self._since - since
+        if self._periods and self._periods[-1][0] == stage:
+            _, since, _ = self._periods.pop()
+        self._periods.append((stage, since, self._since))
+
+    def periods(self) -> Iterator[tuple[Stage, int, int]]:
+        """Yield each unbroken stay in a stage, with its start and end in Unix nanoseconds."""
+        offset = time.time_ns() - time.monotonic_ns()
+        for stage, start, end in self._periods:
+            yield stage, offset + int(start * 1e9), offset + int(end * 1e9)
+
+
 class Tracing:
-    """It has a provider of its own, since Ray and vLLM may each set the global one."""
+    """Makes spans, and exports them if the environment names a collector.
+
+    It has a provider of its own, since Ray and vLLM may each set the global one.
+    """
 
     def __init__(self, component: str, instance: str) -> None:
         self._tracer: Tracer | None = None
         self._shut_down: Callable[[], None] = lambda: None
-        if any(map(os.environ.get, ENDPOINTS)):
-            self._tracer, self._shut_down = _exporting(f"lorafleet-{component}", instance)
+        if any(map(os.environ.get, ENDPOINT_VARIABLES)):
+            self._tracer, self._shut_down = _start_exporter(f"lorafleet-{component}", instance)
 
     def start_span(self, name: str, kind: SpanKind, traceparent: str) -> Span:
-        """Of a caller's headers it takes `traceparent` alone: the others hold free text."""
+        """Start a span under the caller's.
+
+        It takes only the `traceparent` header, since the other trace headers hold free text.
+        """
         if not self._tracer:
             return INVALID_SPAN
         parent = W3C.extract({"traceparent": traceparent}, Context())
@@ -70,7 +71,7 @@ class Tracing:
 
     @contextmanager
     def staged_span(self, name: str, traceparent: str, timer: StageTimer) -> Iterator[Span]:
-        """With a child for each of the laps. Of a failure it tells only the type."""
+        """Span a block, with a child for each timed stage. Only an error's type is recorded."""
         span = self.start_span(name, SpanKind.SERVER, traceparent)
         try:
             yield span
@@ -85,17 +86,19 @@ class Tracing:
             span.end()
 
     async def close(self) -> None:
-        """Sends the spans that are waiting."""
+        """Export the spans that are still buffered."""
         await asyncio.to_thread(self._shut_down)
 
 
 def traceparent_of(span: Span) -> str:
+    """Return the W3C header that makes this span a parent, or "" if tracing is off."""
     headers: dict[str, str] = {}
     W3C.inject(headers, set_span_in_context(span, Context()))
     return headers.get("traceparent", "")
 
 
-def _exporting(service: str, instance: str) -> tuple[Tracer, Callable[[], None]]:
+def _start_exporter(service: str, instance: str) -> tuple[Tracer, Callable[[], None]]:
+    """Return a tracer that exports over OTLP, and the function that shuts it down."""
     # Imported here, to spare the start of every process that sends no traces.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource

@@ -28,22 +28,22 @@ def test_waiters_alternate_by_what_their_tenants_would_hold():
     assert order == ["heavy0", "quiet0", "heavy1", "flood0", "heavy2", "flood1"]
 
 
-def test_the_tenant_furthest_ahead_gives_up_its_youngest():
+def test_the_tenant_most_over_its_share_gives_up_its_youngest():
     held = allocations(FLOOD, 1, 1, 1) + allocations(Share("other"), 1, 1)
     assert preemption_victims(held, QUIET, 1, lacking=1) == ["flood2"]
 
 
-def test_nobody_gives_way_to_a_tenant_that_would_then_be_level():
+def test_nobody_is_preempted_for_a_tenant_that_would_then_be_level():
     held = allocations(FLOOD, 1, 1, 1) + allocations(QUIET, 1, 1)
     assert preemption_victims(held, QUIET, 1, lacking=1) == []
     assert preemption_victims(held, Share("quiet", 2), 1, lacking=1) == ["flood2"]
 
 
-def test_nobody_is_paused_in_vain():
+def test_nobody_is_preempted_in_vain():
     assert preemption_victims(allocations(FLOOD, 5, 5), QUIET, 4, lacking=6) == []
 
 
-def test_the_lightest_tenant_gets_one_holding_and_keeps_it():
+def test_the_lightest_tenant_gets_one_allocation_and_keeps_it():
     mighty = Share("mighty", 1000)
     assert preemption_victims(allocations(mighty, 1, 1), QUIET, 1, lacking=1) == ["mighty1"]
     assert (
@@ -53,12 +53,18 @@ def test_the_lightest_tenant_gets_one_holding_and_keeps_it():
 
 
 @pytest.mark.parametrize(
-    ("size", "is_new", "paused"), [(9, False, 1), (9, True, 0), (8, False, 0)], ids=str
+    ("size", "is_protected", "victims"), [(9, False, 1), (9, True, 0), (8, False, 0)], ids=str
 )
-def test_a_last_holding_gives_way_only_if_it_is_outsize_and_has_had_its_run(size, is_new, paused):
+def test_a_last_allocation_is_preempted_only_if_outsize_and_unprotected(
+    size, is_protected, victims
+):
     assert (
-        len(preemption_victims(allocations(FLOOD, size, is_protected=is_new), QUIET, 4, lacking=1))
-        == paused
+        len(
+            preemption_victims(
+                allocations(FLOOD, size, is_protected=is_protected), QUIET, 4, lacking=1
+            )
+        )
+        == victims
     )
 
 
@@ -75,7 +81,7 @@ def test_growth_is_at_the_expense_of_the_tenant_over_its_share_and_not_of_the_la
 
 @pytest.mark.parametrize("seed", range(50))
 def test_room_never_goes_back_and_forth(seed):
-    """All that are paused ask again at once, and no time passes."""
+    """All that are victims ask again at once, and no time passes."""
     rng = random.Random(seed)
     shares = [Share(f"t{n}", rng.choice([0.01, 1, 1, 3, 100])) for n in range(rng.randint(2, 5))]
     largest, capacity = rng.choice([1, 4, 20]), 20
@@ -84,12 +90,12 @@ def test_room_never_goes_back_and_forth(seed):
     for _ in range(len(by_item) ** 2):
         for taker in map(by_item.get, fair_order(waiting, held)):
             lacking = taker.size + sum(each.size for each in held) - capacity
-            paused = [
+            victims = [
                 by_item[each] for each in preemption_victims(held, taker.share, taker.size, lacking)
             ]
-            if lacking <= 0 or paused:
-                held = [each for each in held if each not in paused] + [taker]
-                waiting = paused + [each for each in waiting if each is not taker]
+            if lacking <= 0 or victims:
+                held = [each for each in held if each not in victims] + [taker]
+                waiting = victims + [each for each in waiting if each is not taker]
                 break
         else:
             assert sum(each.size for each in held) <= capacity

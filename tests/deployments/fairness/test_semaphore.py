@@ -23,24 +23,24 @@ async def settled():
         await asyncio.sleep(0)
 
 
-async def hold(turns, share, until, started):
-    async with turns.acquire(share):
+async def hold(semaphore, share, until, started):
+    async with semaphore.acquire(share):
         started.append(share.tenant)
         await until.wait()
 
 
-async def work_until(end, turns, clock, share, length, had):
+async def work_until(end, semaphore, clock, share, length, had):
     while clock.now < end:
-        async with turns.acquire(share):
+        async with semaphore.acquire(share):
             await asyncio.sleep(0)
             clock.now += length
             had[share.tenant] += length
 
 
 async def test_a_busy_tenant_leaves_room_for_the_next():
-    turns, started, done = FairSemaphore(total=3, per_tenant=2), [], asyncio.Event()
+    semaphore, started, done = FairSemaphore(total=3, per_tenant=2), [], asyncio.Event()
     tenants = ["busy"] * 5 + ["next", "last"]
-    everyone = asyncio.gather(*(hold(turns, Share(each), done, started) for each in tenants))
+    everyone = asyncio.gather(*(hold(semaphore, Share(each), done, started) for each in tenants))
     await asyncio.sleep(0)
     assert started == ["busy", "busy", "next"]
     done.set()
@@ -52,18 +52,18 @@ async def test_a_busy_tenant_leaves_room_for_the_next():
 @pytest.mark.parametrize("length", [1, 10])
 async def test_time_goes_by_weight_whatever_the_callers_and_their_work(num_callers, length):
     clock, had = Clock(), Counter()
-    turns = FairSemaphore(1, 1, clock)
-    light = [work_until(2000, turns, clock, A, length, had) for _ in range(num_callers)]
-    heavy = asyncio.ensure_future(work_until(2000, turns, clock, Share("b", 3), 1, had))
+    semaphore = FairSemaphore(1, 1, clock)
+    light = [work_until(2000, semaphore, clock, A, length, had) for _ in range(num_callers)]
+    heavy = asyncio.ensure_future(work_until(2000, semaphore, clock, Share("b", 3), 1, had))
     await asyncio.gather(heavy, *light)
     assert had["b"] == pytest.approx(1500, abs=20)
 
 
 async def test_turns_at_once_go_by_weight():
-    turns, started, first, rest = FairSemaphore(4, 4), [], asyncio.Event(), asyncio.Event()
+    semaphore, started, first, rest = FairSemaphore(4, 4), [], asyncio.Event(), asyncio.Event()
     everyone = asyncio.gather(
-        *(hold(turns, Share("earlier"), first, []) for _ in range(4)),
-        *(hold(turns, share, rest, started) for share in [A] * 4 + [Share("b", 3)] * 4),
+        *(hold(semaphore, Share("earlier"), first, []) for _ in range(4)),
+        *(hold(semaphore, share, rest, started) for share in [A] * 4 + [Share("b", 3)] * 4),
     )
     await settled()
     first.set()
@@ -75,20 +75,20 @@ async def test_turns_at_once_go_by_weight():
 
 async def test_time_away_earns_no_credit():
     clock, had = Clock(), Counter()
-    turns = FairSemaphore(1, 1, clock)
-    early = asyncio.create_task(work_until(200, turns, clock, A, 1, had))
+    semaphore = FairSemaphore(1, 1, clock)
+    early = asyncio.create_task(work_until(200, semaphore, clock, A, 1, had))
     while clock.now < 100:  # noqa: ASYNC110 (the clock has no event)
         await asyncio.sleep(0)
-    await asyncio.gather(early, work_until(200, turns, clock, B, 1, had))
+    await asyncio.gather(early, work_until(200, semaphore, clock, B, 1, had))
     assert had["b"] == pytest.approx(50, abs=2)
 
 
 @pytest.mark.parametrize("num_rounds", range(5))
 async def test_a_waiter_that_leaves_at_any_moment_passes_its_turn_on(num_rounds):
-    turns, started, done = FairSemaphore(1, 1), [], asyncio.Event()
+    semaphore, started, done = FairSemaphore(1, 1), [], asyncio.Event()
     untils = [done, asyncio.Event(), done]
     tasks = [
-        asyncio.create_task(hold(turns, Share(tenant), until, started))
+        asyncio.create_task(hold(semaphore, Share(tenant), until, started))
         for tenant, until in zip("abc", untils, strict=True)
     ]
     await settled()
@@ -102,9 +102,9 @@ async def test_a_waiter_that_leaves_at_any_moment_passes_its_turn_on(num_rounds)
 
 @pytest.mark.parametrize("num_cancellations", [1, 2])
 async def test_a_thread_keeps_its_turn_when_its_caller_leaves(num_cancellations):
-    turns, may_end = FairSemaphore(1, 1), threading.Event()
-    leaving = asyncio.create_task(turns.run(A, lambda: may_end.wait(60) / 0))
-    following = asyncio.create_task(turns.run(B, may_end.is_set))
+    semaphore, may_end = FairSemaphore(1, 1), threading.Event()
+    leaving = asyncio.create_task(semaphore.run(A, lambda: may_end.wait(60) / 0))
+    following = asyncio.create_task(semaphore.run(B, may_end.is_set))
     for _ in range(num_cancellations):
         await settled()
         leaving.cancel()
@@ -116,17 +116,17 @@ async def test_a_thread_keeps_its_turn_when_its_caller_leaves(num_cancellations)
 
 
 async def test_a_failure_reaches_the_caller_and_frees_the_turn():
-    turns = FairSemaphore(1, 1)
+    semaphore = FairSemaphore(1, 1)
     with pytest.raises(ZeroDivisionError):
-        await turns.run(A, lambda: 1 / 0)
-    assert await turns.run(A, lambda: 1) == 1
+        await semaphore.run(A, lambda: 1 / 0)
+    assert await semaphore.run(A, lambda: 1) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))
 async def test_limits_hold_no_turn_is_withheld_and_each_tenant_keeps_its_order(seed):
     chance, clock = random.Random(seed), Clock()
-    in_all, for_each = chance.randint(1, 5), chance.randint(1, 3)
-    turns = FairSemaphore(in_all, for_each, clock)
+    total, per_tenant = chance.randint(1, 5), chance.randint(1, 3)
+    semaphore = FairSemaphore(total, per_tenant, clock)
     shares = [Share(tenant, chance.choice([0.01, 1, 100])) for tenant in "abcd"]
     calls = []  # each has its task, its tenant, what ends it, and whether it has begun
     for _ in range(150):
@@ -134,7 +134,7 @@ async def test_limits_hold_no_turn_is_withheld_and_each_tenant_keeps_its_order(s
             clock.now += chance.random()
             if not calls or chance.random() < 0.55:
                 share, until, started = chance.choice(shares), asyncio.Event(), []
-                task = asyncio.create_task(hold(turns, share, until, started))
+                task = asyncio.create_task(hold(semaphore, share, until, started))
                 calls.append((task, share.tenant, until, started))
             else:
                 task, _, until, _ = chance.choice(calls)
@@ -145,8 +145,8 @@ async def test_limits_hold_no_turn_is_withheld_and_each_tenant_keeps_its_order(s
         calls = [call for call in calls if not call[0].done()]
         running = Counter(tenant for _, tenant, _, started in calls if started)
         wanted = Counter(tenant for _, tenant, _, _ in calls)
-        assert max(running.values(), default=0) <= for_each
-        assert running.total() == min(in_all, sum(min(n, for_each) for n in wanted.values()))
+        assert max(running.values(), default=0) <= per_tenant
+        assert running.total() == min(total, sum(min(n, per_tenant) for n in wanted.values()))
         for tenant in wanted:
             have_begun = [bool(started) for _, each, _, started in calls if each == tenant]
             assert have_begun == sorted(have_begun, reverse=True)

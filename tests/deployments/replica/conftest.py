@@ -62,7 +62,7 @@ async def adapters(tmp_path):
 
 
 @pytest.fixture
-def residency(engine, adapters, tmp_path):
+def cache(engine, adapters, tmp_path):
     with claim_cache_folder(tmp_path / "cache") as folder:
         sizes = {"host_bytes": 3 * SIZE, "disk_bytes": 4 * SIZE}
         yield AdapterCache(

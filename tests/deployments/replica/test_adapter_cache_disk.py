@@ -37,13 +37,13 @@ async def test_a_full_cache_fails_only_what_does_not_fit(tmp_path):
     small, large = [await stored(blobs, tmp_path, size) for size in (1, 2 * ROOM_BYTES)]
     with claim_cache_folder(tmp_path / "cache") as folder:
         sizes = {"host_bytes": None, "disk_bytes": 3 * ROOM_BYTES}
-        residency = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
+        cache = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
         with full_disk():
             with pytest.raises(UnavailableError, match="no room on disk"):
-                await residency.warm(large)
-            await residency.warm(small)
+                await cache.warm(large)
+            await cache.warm(small)
         assert [each.name for each in folder.iterdir()] == [small.digest]
-        await residency.warm(large)
+        await cache.warm(large)
 
 
 async def test_a_cache_evicts_to_stay_above_the_floor_and_refuses_if_it_cannot(tmp_path):
@@ -54,13 +54,13 @@ async def test_a_cache_evicts_to_stay_above_the_floor_and_refuses_if_it_cannot(t
         (disk := SmallDisk(folder, 1000)).mounted(),
     ):
         sizes = {"host_bytes": None, "disk_bytes": 1 << 30}
-        residency = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
+        cache = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
         for content in small:
-            await residency.warm(content)
+            await cache.warm(content)
         with pytest.raises(UnavailableError, match=r"no room on disk .* is kept"):
-            await residency.warm(large)
-        assert len(residency.tiers()) == 1  # two would leave pushes less than the floor
-        assert residency.is_warm(small[-1].digest)
+            await cache.warm(large)
+        assert len(cache.placement()) == 1  # two would leave pushes less than the floor
+        assert cache.is_warm(small[-1].digest)
         assert min(disk.free(), disk.least_free) >= 200
 
 
@@ -73,10 +73,10 @@ async def test_a_cache_at_the_floor_takes_many_at_once_and_leaves_room(tmp_path,
         (disk := SmallDisk(folder, 25_000)).mounted(),
     ):
         sizes = {"host_bytes": host_bytes, "disk_bytes": 1 << 30}
-        residency = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
+        cache = AdapterCache(IdleEngine(), blobs, folder, **sizes, on_change=list)
         for start in range(0, len(contents), 3):
-            await asyncio.gather(*map(residency.warm, contents[start : start + 3]))
-        assert len(residency.tiers()) > 6
+            await asyncio.gather(*map(cache.warm, contents[start : start + 3]))
+        assert len(cache.placement()) > 6
         assert disk.least_free >= 10_000
 
 
@@ -89,7 +89,7 @@ def test_every_killed_replicas_folder_is_cleared(tmp_path):
             assert list(tmp_path.glob("*/*")) == [live / "in-use"]
 
 
-async def test_sweeping_outlives_an_error(store, monkeypatch, caplog):
+async def test_dropping_deleted_adapters_outlives_an_error(store, monkeypatch, caplog):
     async def remove(digest):
         if not caplog.records:
             raise OSError("cannot remove it")
@@ -101,8 +101,8 @@ async def test_sweeping_outlives_an_error(store, monkeypatch, caplog):
     await store.set("lorafleet:collected", 1)
     removed = asyncio.get_running_loop().create_future()
     content = Content(tenant="t", base="b", digest="gone", size_bytes=1, rank=1)
-    residency = SimpleNamespace(contents={"gone": content}, remove=remove)
-    task = asyncio.create_task(prefetch.drop_deleted_forever(residency, BlobLeases(store)))
+    cache = SimpleNamespace(contents={"gone": content}, remove=remove)
+    task = asyncio.create_task(prefetch.drop_deleted_forever(cache, BlobLeases(store)))
     await asyncio.wait([task, removed], return_when=asyncio.FIRST_COMPLETED)
     task.cancel()
     assert removed.result() == "gone"

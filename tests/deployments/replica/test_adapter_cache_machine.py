@@ -1,4 +1,4 @@
-"""Residency under any order of requests, warmings, sweeps, pauses, failures and cancellations."""
+"""The cache under any order of requests, warmings, removals, preemptions, failures and aborts."""
 
 import asyncio
 import math
@@ -71,12 +71,12 @@ class Machinery:
             self.violations.append(rule)
 
 
-class ResidencyMachine(RuleBasedStateMachine):
+class AdapterCacheMachine(RuleBasedStateMachine):
     @initialize(slots=st.integers(1, 3), host=st.sampled_from([3, None]))
     def start(self, slots, host):
         self.loop, self.scratch = SteppedLoop(), tempfile.TemporaryDirectory()
         self.folder, self.engine = Path(self.scratch.name), Machinery(self.loop, slots)
-        self.residency = AdapterCache(
+        self.cache = AdapterCache(
             self.engine, self.engine, self.folder, host_bytes=host, disk_bytes=DISK, on_change=list
         )
         self.tasks, self.endings = [], []
@@ -89,22 +89,22 @@ class ResidencyMachine(RuleBasedStateMachine):
         self.tasks.append(self.loop.create_task(unless_it_fails()))
         self.loop.turn(turns)
 
-    @rule(content=CONTENTS, turns=TURNS, is_quick=st.booleans(), settles=st.booleans())
-    def request(self, content, turns, is_quick, settles):
+    @rule(content=CONTENTS, turns=TURNS, is_quick=st.booleans(), ends_protection=st.booleans())
+    def request(self, content, turns, is_quick, ends_protection):
         ending = asyncio.Event()
 
         async def generate():
             backoff = NO_BACKOFF
             while not ending.is_set():
                 async with (
-                    preemptible(Share(content.tenant), backoff) as holder,
-                    self.residency.hold(content, holder=holder),
+                    preemptible(Share(content.tenant), backoff) as requester,
+                    self.cache.hold(content, requester=requester),
                 ):
                     self.endings.append(ending)
                     self.engine.in_use[content.digest] += 1
                     try:
-                        if settles:
-                            self.residency.end_protection(content.digest)
+                        if ends_protection:
+                            self.cache.end_protection(content.digest)
                         await ending.wait()
                     finally:
                         self.engine.in_use[content.digest] -= 1
@@ -121,15 +121,15 @@ class ResidencyMachine(RuleBasedStateMachine):
         pick(self.endings, which).set()
         self.loop.turn(turns)
 
-    @rule(content=CONTENTS, turns=TURNS, is_gentle=st.booleans(), is_kept=st.booleans())
-    def warm(self, content, turns, is_gentle, is_kept):
-        self.residency.heat.kept = frozenset([content.digest] * is_kept)
-        warm = self.residency.warm_if_free if is_gentle else self.residency.warm
+    @rule(content=CONTENTS, turns=TURNS, only_if_free=st.booleans(), is_kept=st.booleans())
+    def warm(self, content, turns, only_if_free, is_kept):
+        self.cache.scores.kept = frozenset([content.digest] * is_kept)
+        warm = self.cache.warm_if_free if only_if_free else self.cache.warm
         self.run(lambda: warm(content), turns)
 
     @rule(content=CONTENTS, turns=TURNS)
-    def sweep(self, content, turns):
-        self.run(lambda: self.residency.remove(content.digest), turns)
+    def remove(self, content, turns):
+        self.run(lambda: self.cache.remove(content.digest), turns)
 
     @precondition(lambda self: self.loop.gates)
     @rule(which=PICKS, turns=TURNS, fails=st.sampled_from([False, False, True]))
@@ -147,16 +147,16 @@ class ResidencyMachine(RuleBasedStateMachine):
     def no_tier_is_over_its_limit(self):
         assert len(self.engine.slots) <= self.engine.limits.slots
         assert sum(SIZES[folder.name] for folder in self.folder.iterdir()) <= DISK
-        for tier, cache in self.residency.caches.items():
-            sizes = [1 if tier == "slot" else SIZES[digest] for digest in cache.ledger.held]
-            assert sum(sizes) == cache.ledger.used <= cache.ledger.capacity
-            assert cache.loaded.keys() <= cache.ledger.held.keys()
+        for name, tier in self.cache.tiers.items():
+            sizes = [1 if name == "slot" else SIZES[digest] for digest in tier.allocator.held]
+            assert sum(sizes) == tier.allocator.used <= tier.allocator.capacity
+            assert tier.loaded.keys() <= tier.allocator.held.keys()
 
     @invariant()
     def nothing_in_use_is_evicted(self):
         for digest in +self.engine.in_use:
             assert self.engine.slots[digest].exists()
-            assert all(digest in cache.loaded for cache in self.residency.caches.values())
+            assert all(digest in tier.loaded for tier in self.cache.tiers.values())
         assert self.engine.violations == []
 
     @invariant()
@@ -178,17 +178,17 @@ class ResidencyMachine(RuleBasedStateMachine):
             self.endings[0].set()
             self.loop.open_all()
         assert not any(task.exception() for task in self.tasks if not task.cancelled())
-        assert self.engine.slots.keys() == self.residency.caches["slot"].loaded.keys()
+        assert self.engine.slots.keys() == self.cache.tiers["slot"].loaded.keys()
         for digest in SIZES:
-            removing = self.loop.create_task(self.residency.remove(digest))
+            removing = self.loop.create_task(self.cache.remove(digest))
             self.loop.open_all()
             assert removing.result()
-        for cache in self.residency.caches.values():
-            assert not any([cache.ledger.used, cache.ledger.waiting, cache.loaded])
-        assert not any([self.engine.slots, self.residency.contents, *self.folder.iterdir()])
+        for tier in self.cache.tiers.values():
+            assert not any([tier.allocator.used, tier.allocator.waiting, tier.loaded])
+        assert not any([self.engine.slots, self.cache.contents, *self.folder.iterdir()])
         assert self.engine.violations == self.loop.errors == []
         assert not asyncio.all_tasks(self.loop)
 
 
-TestResidency = ResidencyMachine.TestCase
-TestResidency.settings = repeatable(examples=100, steps=50)
+TestAdapterCache = AdapterCacheMachine.TestCase
+TestAdapterCache.settings = repeatable(examples=100, steps=50)

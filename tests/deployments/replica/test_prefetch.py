@@ -15,17 +15,17 @@ async def not_deleted(store, adapters):
 
 
 @pytest.fixture
-def warming(residency, store):
-    return Prefetcher(residency, WarmAdapters(store), Pool(name="p", host_cache=4 * SIZE))
+def prefetcher(cache, store):
+    return Prefetcher(cache, WarmAdapters(store), Pool(name="p", host_cache=4 * SIZE))
 
 
-async def test_a_new_replica_fetches_what_its_pool_has_used_most(residency, warming, adapters):
-    warming.uses.update({content: count for count, content in enumerate(adapters, 1)})
-    await warming.share_uses()
-    await warming.fetch_hottest("another base")
-    assert residency.tiers() == {}
-    await warming.fetch_hottest("b")
-    assert residency.tiers() == {content.digest: "host" for content in adapters[-2:]}
+async def test_a_new_replica_fetches_what_its_pool_has_used_most(cache, prefetcher, adapters):
+    prefetcher.uses.update({content: count for count, content in enumerate(adapters, 1)})
+    await prefetcher.publish_uses()
+    await prefetcher.prefetch_hottest("another base")
+    assert cache.placement() == {}
+    await prefetcher.prefetch_hottest("b")
+    assert cache.placement() == {content.digest: "host" for content in adapters[-2:]}
 
 
 async def test_old_popularity_fades(store, adapters):
@@ -35,19 +35,19 @@ async def test_old_popularity_fades(store, adapters):
     assert await warm_adapters.hottest("p") == [adapters[1], adapters[0]]
 
 
-async def test_a_kept_adapter_outlasts_busier_ones(residency, warming, adapters, tmp_path):
+async def test_a_kept_adapter_outlasts_busier_ones(cache, prefetcher, adapters, tmp_path):
     lost, kept, *others = adapters
     next((tmp_path / "blobs").rglob(lost.digest)).unlink()
-    warming.keep(adapters)  # only two fit in half of the cache
-    keeping = asyncio.create_task(warming.keep_warm())
+    prefetcher.set_kept(adapters)  # only two fit in half of the cache
+    keeping = asyncio.create_task(prefetcher.keep_warm_forever())
     async with asyncio.timeout(30):
-        while not residency.is_warm(kept.digest):  # noqa: ASYNC110
+        while not cache.is_warm(kept.digest):  # noqa: ASYNC110
             await asyncio.sleep(0.001)
     keeping.cancel()
-    assert residency.tiers() == {kept.digest: "host"}
+    assert cache.placement() == {kept.digest: "host"}
     for content in others * 3:
-        async with residency.hold(content):
-            assert residency.is_warm(kept.digest)
+        async with cache.hold(content):
+            assert cache.is_warm(kept.digest)
 
 
 async def test_forgetting_a_name_leaves_other_tenants_and_names(store):

@@ -1,12 +1,12 @@
 import asyncio
-from unittest import mock
+import itertools
 
 import pytest
 
 from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
 from lorafleet_deployments.replica.adapter_cache import AdapterCache
 from lorafleet_deployments.replica.reporting import LoadTracker
-from lorafleet_deployments.replica.requests import BatchStats, RequestRunner, coalesced
+from lorafleet_deployments.replica.requests import BatchStats, Coalescer, RequestRunner
 from lorafleet_deployments.runtime.tracing import Tracing
 from lorafleet_store.blobs.store import BlobStore, tenant_area
 from lorafleet_store.fleet.load import ReplicaLimits
@@ -34,32 +34,32 @@ def engine():
 
 
 @pytest.fixture
-def answering(engine, tmp_path):
+def runner(engine, tmp_path):
     blobs, sizes = BlobStore(str(tmp_path)), {"host_bytes": 1, "disk_bytes": 1}
-    residency = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
-    return RequestRunner("r1", engine, residency, LoadTracker(list), Tracing("replica", "r1"))
+    cache = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
+    return RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"))
 
 
-async def ask(answering, request_id):
+async def ask(runner, request_id):
     request = EngineRequest(request_id, "tenant", digest=None, prompt=(5,), max_tokens=9)
-    return [reply async for reply in answering.replies(request, None, "gateway")]
+    return [each async for each in runner.generate(request, None, "gateway")]
 
 
-async def test_an_abort_gives_its_place_to_the_next_request(answering, engine):
+async def test_an_abort_gives_its_place_to_the_next_request(runner, engine):
     async with asyncio.TaskGroup() as tasks:
-        first, second = (tasks.create_task(ask(answering, name)) for name in "ab")
+        first, second = (tasks.create_task(ask(runner, name)) for name in "ab")
         assert await engine.started.get() == "a"
         assert engine.started.empty()
-        answering.abort("a")
+        runner.abort("a")
         assert await engine.started.get() == "b"
-        answering.abort("b")
+        runner.abort("b")
     assert (first.cancelled(), second.cancelled()) == (True, True)
 
 
-async def test_an_abort_may_overtake_its_request(answering, engine):
-    answering.abort("a")
+async def test_an_abort_may_overtake_its_request(runner, engine):
+    runner.abort("a")
     with pytest.raises(asyncio.CancelledError):
-        await ask(answering, "a")
+        await ask(runner, "a")
     assert engine.started.empty()
 
 
@@ -106,7 +106,7 @@ class CountingEngine:
     [(9, 2, 9, 9), (2, 9, 9, 9), (9, 9, 2, 9), (9, 9, 9, 2)],
     ids=["places", "slots", "host", "disk"],
 )
-async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
+async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
     tmp_path, slots, places, host_bytes, disk_bytes, monkeypatch
 ):
     monkeypatch.setattr("lorafleet_deployments.replica.allocator.GRACE_S", 0.01)
@@ -115,8 +115,8 @@ async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
         BlobStore(str(tmp_path / "blobs")),
     )
     sizes = {"host_bytes": host_bytes, "disk_bytes": disk_bytes}
-    residency = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
-    answering = RequestRunner("r1", engine, residency, LoadTracker(list), Tracing("replica", "r1"))
+    cache = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
+    runner = RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"))
 
     async def count(name, tenant, max_tokens):
         (file := tmp_path / "file").write_text(name[0])
@@ -125,8 +125,8 @@ async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
         request = EngineRequest(
             name, tenant, digest, (5,), max_tokens, SamplingParams(prompt_logprobs=0)
         )
-        replies = [reply async for reply in answering.replies(request, content, "gateway")]
-        return [token.id for reply in replies for token in reply.output.tokens]
+        outputs = [each async for each in runner.generate(request, content, "gateway")]
+        return [token.id for each in outputs for token in each.output.tokens]
 
     async with asyncio.TaskGroup() as tasks:
         old = tasks.create_task(count("old", "flood", 9))
@@ -143,7 +143,7 @@ async def test_the_youngest_answer_gives_way_and_goes_on_from_where_it_was(
     assert (old.result(), young.result(), quiet.result()) == ([*range(9)], [*range(9)], [0])
     resumed = engine.requests[-1]
     assert (resumed.generated, resumed.sampling.prompt_logprobs) == ((0,), None)
-    assert answering.counters()["pauses"] == 1
+    assert runner.counters()["pauses"] == 1
 
 
 PROMPT = (Token(8), Token(9, -1.0))
@@ -152,16 +152,15 @@ PROMPT = (Token(8), Token(9, -1.0))
 @pytest.mark.parametrize(
     ("num_streams", "sizes"), [(1, [1] * 8), (18, [1, 2, 2, 2, 1]), (9999, [1, 4, 3])]
 )
-async def test_a_busy_replica_sends_fewer_and_longer_messages(num_streams, sizes):
-    async def every_48_ms():
-        for step in range(8):
-            time.monotonic.return_value = 0.048 * step
-            yield EngineOutput(
-                (Token(step),), "length" if step == 7 else None, () if step else PROMPT
-            )
-
-    with mock.patch("lorafleet_deployments.replica.requests.time") as time:
-        outputs = [output async for output in coalesced(every_48_ms(), lambda: num_streams)]
+def test_a_busy_replica_sends_fewer_and_longer_messages(num_streams, sizes):
+    every_48_ms = itertools.count(0, 0.048)
+    coalescer, outputs = Coalescer(clock=lambda: next(every_48_ms)), []
+    for step in range(8):
+        output = EngineOutput(
+            (Token(step),), "length" if step == 7 else None, () if step else PROMPT
+        )
+        if due := coalescer.add(output, num_streams):
+            outputs.append(due)
     assert [len(output.tokens) for output in outputs] == sizes
     assert [token.id for output in outputs for token in output.tokens] == list(range(8))
     assert [output.prompt for output in outputs] == [PROMPT] + [()] * (len(sizes) - 1)
@@ -172,9 +171,9 @@ def test_answers_and_distinct_adapters_are_summed_over_the_time_that_they_run():
     now = 0
     batches = BatchStats(lambda: now)
     now += 5
-    with batches.including("a"):
+    with batches.track("a"):
         now += 1
-        with batches.including("a"), batches.including("b"), batches.including(None):
+        with batches.track("a"), batches.track("b"), batches.track(None):
             now += 2
             assert batches.counters() == {"busy_ms": 3000, "request_ms": 9000, "adapter_ms": 5000}
         now += 1
