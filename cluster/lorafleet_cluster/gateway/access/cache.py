@@ -1,4 +1,8 @@
-"""Caches of Redis lookups, which keep Redis off most requests' path and outlast an outage."""
+"""Caches of Redis lookups, which keep Redis off most requests' path and outlast an outage.
+
+A lookup goes through an `AsyncTTLCache`, which answers for a second, and then a `FallbackCache`,
+which answers only while `RedisMonitor` finds Redis down. docs/faults.md has what users see.
+"""
 
 import asyncio
 import math
@@ -13,21 +17,27 @@ from cachetools import LRUCache, TTLCache
 from lorafleet.errors import LorafleetError
 from lorafleet_store.audit import AuditLog
 
-# Keeps Redis and the blob store off the path of most requests.
-
-
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
+# What an audit event changed: a tenant, and its own name, a key's id or an adapter's name.
+Subject = tuple[str, str]
+
+POLL_S = 0.5
+# Redis is down after this many polls without an answer. They are counted, not timed, so that a
+# gateway's own pause is not taken for Redis's.
+MAX_MISSED_POLLS = 5
+FALLBACK_SIZE = 50_000
+
 
 class AsyncTTLCache(Generic[K, V]):
-    """Remembers answers for a time. Failures are not kept, so a new key or name works at once."""
+    """Caches an async lookup for a time. Errors are not kept, so a new key works at once."""
 
     def __init__(
         self, look_up: Callable[[K], Coroutine[Any, Any, V]], size: int, ttl_s: float
     ) -> None:
         self._look_up = look_up
-        # Tasks rather than values: callers share a look-up, and `clear` drops one under way too.
+        # Tasks rather than values: callers share a lookup, and `clear` drops one under way too.
         self._tasks: TTLCache[K, asyncio.Task[V]] = TTLCache(size, ttl_s)
 
     async def get(self, key: K) -> V:
@@ -40,102 +50,94 @@ class AsyncTTLCache(Generic[K, V]):
         self._tasks.clear()
 
 
-# Whether Redis is there, and for how much longer a gateway may carry on without it.
-
-
-T = TypeVar("T")
-Subject = tuple[str, str]  # a tenant, and its own name, a key's id or an adapter's name
-
-BEAT_S = 0.5
-SILENT_BEATS = 5  # counted, not timed, so that a gateway's own pause is not taken for Redis's
-
-
 class RedisMonitor:
-    """Follows the audit log, which is both a heartbeat and the news of every change."""
+    """Tracks whether Redis is up, and tells listeners what has changed in it.
+
+    It follows the audit log, which is both a heartbeat and a feed of every change.
+    """
 
     def __init__(self, log: AuditLog, outage_s: float) -> None:
-        # Each is called at every beat, with what has changed since the last, if anything.
+        # Each is called after every poll, with what has changed since the last, if anything.
         self.listeners: list[Callable[[set[Subject]], Awaitable[None]]] = []
         self.last_heard = -math.inf
         self._log = log
         self._outage_s = outage_s
-        self._position = ""
-        self._silence: asyncio.Future[None] = asyncio.Future()
-
-    @property
-    def is_stale(self) -> bool:
-        """Too much may have changed to go by what is known."""
-        return time.monotonic() - self.last_heard > self._outage_s
+        self._position = ""  # in the log
+        self._down: asyncio.Future[None] = asyncio.Future()
 
     @property
     def is_down(self) -> bool:
-        return self._silence.done()
+        """Whether Redis has stopped answering."""
+        return self._down.done()
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it has been down for so long that cached answers cannot be trusted."""
+        return time.monotonic() - self.last_heard > self._outage_s
 
     async def begin(self) -> None:
-        """Every change made after this returns will be heard of."""
+        """Find the log's end, once. Listeners hear of every change made after this returns."""
         if not self._position:
             end = await self._log.end()
             if not self._position:  # another caller may have been quicker
-                self._reach(end)
+                self._mark_up(end)
 
-    async def with_fallback(
-        self, question: Callable[[], Awaitable[T]], otherwise: Callable[[], T]
-    ) -> T:
-        """Once contact is lost there is no otherwise, so the fleet fails closed."""
+    async def with_fallback(self, call: Callable[[], Awaitable[V]], fallback: Callable[[], V]) -> V:
+        """Call Redis, or the fallback if Redis is down, fails or goes down meanwhile.
+
+        Once the gateway is stale there is no fallback, so the fleet fails closed.
+        """
         if self.is_stale:
-            return await question()
+            return await call()
         if self.is_down:
-            return otherwise()
-        asking = asyncio.ensure_future(question())
-        endings: list[asyncio.Future[Any]] = [asking, self._silence]
+            return fallback()
+        calling = asyncio.ensure_future(call())
+        either: list[asyncio.Future[Any]] = [calling, self._down]
         try:
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            is_unanswered = asking.cancel()
-        if is_unanswered or isinstance(asking.exception(), redis.RedisError):
-            return otherwise()
-        return asking.result()
+            is_unanswered = calling.cancel()
+        if is_unanswered or isinstance(calling.exception(), redis.RedisError):
+            return fallback()
+        return calling.result()
 
     async def follow_forever(self) -> None:
         while True:
-            hearing = asyncio.create_task(self._hear())
+            polling = asyncio.create_task(self._poll())
             try:
-                for _ in range(SILENT_BEATS):
-                    await asyncio.wait([hearing], timeout=BEAT_S)
-                if not hearing.done():
-                    self._fall_silent()
-                await hearing
-            except redis.RedisError:  # the mirror logs it
-                self._fall_silent()
-                await asyncio.sleep(BEAT_S)
+                for _ in range(MAX_MISSED_POLLS):
+                    await asyncio.wait([polling], timeout=POLL_S)
+                if not polling.done():
+                    self._mark_down()
+                await polling
+            except redis.RedisError:  # the placement mirror logs an outage
+                self._mark_down()
+                await asyncio.sleep(POLL_S)
             finally:
-                hearing.cancel()
+                polling.cancel()
 
-    async def _hear(self) -> None:
+    async def _poll(self) -> None:
         await self.begin()
-        events, position = await self._log.follow(self._position, BEAT_S)
-        self._reach(position)
+        events, position = await self._log.follow(self._position, POLL_S)
+        self._mark_up(position)
         changed = {(event.tenant, event.target.partition("@")[0]) for event in events}
         await asyncio.gather(*(listener(changed) for listener in self.listeners))
 
-    def _reach(self, position: str) -> None:
+    def _mark_up(self, position: str) -> None:
         self._position, self.last_heard = position, time.monotonic()
         if self.is_down:
-            self._silence = asyncio.Future()
+            self._down = asyncio.Future()
 
-    def _fall_silent(self) -> None:
+    def _mark_down(self) -> None:
         if not self.is_down:
-            self._silence.set_result(None)
-
-
-# Redis's last answers, for when it gives none.
-
-
-SIZE = 50_000
+            self._down.set_result(None)
 
 
 class FallbackCache(Generic[K, V]):
-    """An answer is renewed when its subject changes, so an outage revives no revoked key."""
+    """Looks each key up in Redis, and returns its last value while Redis is down.
+
+    A value is looked up again as soon as its subject changes, so an outage revives no revoked key.
+    """
 
     def __init__(
         self,
@@ -146,45 +148,45 @@ class FallbackCache(Generic[K, V]):
         self._monitor = monitor
         self._look_up = look_up
         self._subject_of = subject_of
-        self._subjects: LRUCache[K, Subject] = LRUCache(SIZE)
-        self._answers: LRUCache[Subject, dict[K, V]] = LRUCache(SIZE)
-        self._asking: dict[object, set[Subject]] = {}  # what has changed during each look-up
-        monitor.listeners.append(self._renew)
+        self._subjects: LRUCache[K, Subject] = LRUCache(FALLBACK_SIZE)
+        self._values: LRUCache[Subject, dict[K, V]] = LRUCache(FALLBACK_SIZE)
+        self._changed_during: dict[object, set[Subject]] = {}  # each lookup that is under way
+        monitor.listeners.append(self._on_change)
 
     async def get(self, key: K) -> V:
-        if key not in self._beside(key):
-            return await self._learn(key)
-        return await self._monitor.with_fallback(
-            partial(self._learn, key), partial(self._recall, key)
-        )
+        if key not in self._same_subject(key):
+            return await self._refresh(key)
+        refresh, last_value = partial(self._refresh, key), partial(self._last_value, key)
+        return await self._monitor.with_fallback(refresh, last_value)
 
-    async def _learn(self, key: K) -> V:
-        await self._monitor.begin()  # a new gateway's first calls can outrun its first beat
-        changed = self._asking[token := object()] = set()
+    async def _refresh(self, key: K) -> V:
+        """Look a key up, and keep its value unless its subject changed meanwhile."""
+        await self._monitor.begin()  # a new gateway's first calls can outrun its first poll
+        changed = self._changed_during[token := object()] = set()
         try:
             value = await self._look_up(key)
         except LorafleetError:
-            self._beside(key).pop(key, None)
+            self._same_subject(key).pop(key, None)
             raise
         finally:
-            del self._asking[token]
+            del self._changed_during[token]
         if (subject := self._subject_of(key, value)) not in changed:
             self._subjects[key] = subject
-            self._answers.setdefault(subject, {})[key] = value
+            self._values.setdefault(subject, {})[key] = value
         return value
 
-    def _recall(self, key: K) -> V:
-        if key not in (answers := self._beside(key)):
+    def _last_value(self, key: K) -> V:
+        if key not in (values := self._same_subject(key)):
             raise redis.ConnectionError("It changed just before Redis was lost.")
-        return answers[key]
+        return values[key]
 
-    def _beside(self, key: K) -> dict[K, V]:
-        """The answers on the same subject."""
+    def _same_subject(self, key: K) -> dict[K, V]:
+        """Return the cached values that have this key's subject."""
         subject = self._subjects.get(key)
-        return self._answers.get(subject, {}) if subject else {}
+        return self._values.get(subject, {}) if subject else {}
 
-    async def _renew(self, subjects: set[Subject]) -> None:
-        for changed in self._asking.values():
+    async def _on_change(self, subjects: set[Subject]) -> None:
+        for changed in self._changed_during.values():
             changed |= subjects
-        keys = [key for subject in subjects for key in self._answers.pop(subject, {})]
-        await asyncio.gather(*map(self._learn, keys), return_exceptions=True)
+        keys = [key for subject in subjects for key in self._values.pop(subject, {})]
+        await asyncio.gather(*map(self._refresh, keys), return_exceptions=True)

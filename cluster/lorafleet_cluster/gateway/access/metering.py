@@ -1,4 +1,4 @@
-"""Adds up what this gateway emits, and sends it to the ledger in numbered batches."""
+"""Usage metering: adds up this gateway's billed requests and tokens, and records them."""
 
 import asyncio
 import logging
@@ -15,15 +15,21 @@ from lorafleet_store.tenants.usage import UsageCounts, UsageKey, UsageLedger, Us
 
 logger = logging.getLogger(__name__)
 
-PERIOD_S = 1
-REDIS_PATIENCE_S = 0.5  # then a batch is spooled, which does no harm if Redis has it too
+FLUSH_PERIOD_S = 1
+REDIS_TIMEOUT_S = 0.5  # then a batch is spooled, which does no harm if Redis has it too
 SPOOL_PERIOD_S = 5
-LAST_FLUSH_S = 10
-MIXES_AN_HOUR = 100  # of one tenant that get rows of their own, since scales are without number
+CLOSE_TIMEOUT_S = 10
+# Scales can make endless mixes, so only this many of a tenant's get rows of their own each hour.
+MAX_MIXES_PER_HOUR = 100
 OTHER_MIXES = "(other mixes)"
 
 
 class UsageMeter:
+    """Sends usage to the ledger in Redis, in numbered batches so that a retry counts once.
+
+    A batch that Redis does not take is spooled to the blob store, for any gateway to deliver.
+    """
+
     def __init__(self, ledger: UsageLedger, spool: UsageSpool) -> None:
         self._ledger = ledger
         self._spool = spool
@@ -34,58 +40,65 @@ class UsageMeter:
         self._sending = asyncio.Lock()
         self._num_spooled = self._num_delivered = 0
 
-    def add(self, account: UsageKey, counts: Mapping[str, int]) -> None:
-        if account.adapter and not account.version:
-            mixes = self._mixes.setdefault((account.hour, account.tenant), set())
-            if len(mixes) < MIXES_AN_HOUR:
-                mixes.add(account)
-            elif account not in mixes:
-                account = account._replace(adapter=OTHER_MIXES)
-        self._unsent[account].update(counts)
+    def add(self, key: UsageKey, counts: Mapping[str, int]) -> None:
+        """Add usage to the next batch."""
+        if key.adapter and not key.version:
+            mixes = self._mixes.setdefault((key.hour, key.tenant), set())
+            if len(mixes) < MAX_MIXES_PER_HOUR:
+                mixes.add(key)
+            elif key not in mixes:
+                key = key._replace(adapter=OTHER_MIXES)
+        self._unsent[key].update(counts)
 
     async def flush(self) -> None:
-        """Brings all that has been added into the ledger, if Redis takes it."""
+        """Record all usage so far in the ledger, if Redis takes it."""
         await self._store()
         if self._num_delivered < self._num_spooled:
-            await self._deliver()
+            await self._deliver_spooled()
 
     async def close(self) -> None:
-        """What neither Redis nor the blob store takes in time is logged, to be billed by hand."""
+        """Store the last usage, retrying for a while.
+
+        What neither Redis nor the blob store takes in time is logged, to be billed by hand.
+        """
         with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_FLUSH_S):
+            async with asyncio.timeout(CLOSE_TIMEOUT_S):
                 await self._store()
                 while self._batch:
-                    await asyncio.sleep(LAST_FLUSH_S / 20)
+                    await asyncio.sleep(CLOSE_TIMEOUT_S / 20)
                     await self._store()
-        for account, counts in self._batch.items():
-            logger.error("Usage that may not be recorded: %s %s", account, dict(counts))
-        for account, counts in self._unsent.items():
-            logger.error("Usage that is not recorded: %s %s", account, dict(counts))
+        for key, counts in self._batch.items():
+            logger.error("Usage that may not be recorded: %s %s", key, dict(counts))
+        for key, counts in self._unsent.items():
+            logger.error("Usage that is not recorded: %s %s", key, dict(counts))
 
     async def flush_forever(self) -> None:
         while True:
-            await asyncio.sleep(PERIOD_S)
+            await asyncio.sleep(FLUSH_PERIOD_S)
             await self._store()
 
     async def deliver_forever(self) -> None:
-        """Records what this gateway or any other has spooled."""
+        """Record in the ledger what this gateway, or any other, has spooled."""
         while True:
-            await self._deliver()
+            await self._deliver_spooled()
             await asyncio.sleep(SPOOL_PERIOD_S)
 
     async def _store(self) -> None:
+        """Put all usage so far in Redis or the spool, or else keep it for the next try."""
         try:
             async with self._sending:
-                await self._send()  # one that failed goes again as it was, under its old number
+                await (
+                    self._send_batch()
+                )  # one that failed goes again as it was, under its old number
                 self._batch, self._unsent = self._unsent, defaultdict(Counter)
-                await self._send()
+                await self._send_batch()
         except LorafleetError as error:
             logger.warning("Holding usage, as Redis and the blob store both failed: %s", error)
 
-    async def _send(self) -> None:
+    async def _send_batch(self) -> None:
         if not self._batch:
             return
-        if await self._is_recorded():
+        if await self._try_redis():
             self._number += 1
         else:
             await self._spool.put(self._sender, self._number, self._batch)
@@ -93,11 +106,12 @@ class UsageMeter:
             self._num_spooled += 1
         self._batch = {}
 
-    async def _is_recorded(self) -> bool:
+    async def _try_redis(self) -> bool:
+        """Send the batch to Redis, and return whether it answered in time."""
         # In a task, because redis-py can swallow a timeout's cancellation.
         sending = asyncio.create_task(self._ledger.record(self._sender, self._number, self._batch))
         try:
-            await asyncio.wait([sending], timeout=REDIS_PATIENCE_S)
+            await asyncio.wait([sending], timeout=REDIS_TIMEOUT_S)
         finally:
             is_unanswered = sending.cancel()
         if is_unanswered or isinstance(sending.exception(), redis.RedisError):
@@ -105,7 +119,7 @@ class UsageMeter:
         sending.result()
         return True
 
-    async def _deliver(self) -> None:
+    async def _deliver_spooled(self) -> None:
         num_spooled = self._num_spooled
         try:
             await self._spool.deliver()

@@ -13,7 +13,12 @@ from lorafleet.errors import (
     NotFoundError,
     UnavailableError,
 )
-from lorafleet_cluster.gateway.access.cache import AsyncTTLCache, FallbackCache, RedisMonitor
+from lorafleet_cluster.gateway.access.cache import (
+    AsyncTTLCache,
+    FallbackCache,
+    RedisMonitor,
+    Subject,
+)
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource, Pool
 from lorafleet_store.catalog.reads import AdapterEntry, Catalog, TrafficSplit
@@ -24,25 +29,7 @@ from lorafleet_store.records import Base, Content, TextFormat, Version
 from lorafleet_store.tenants.api_keys import Grant
 from lorafleet_store.tenants.rate_limits import MIX_WINDOW_S, MixLimiter
 from lorafleet_store.tenants.tenants import Tenant, Tenants
-from lorafleet_store.tensors import mix
-from lorafleet_store.tensors.mix import MixTerm, mix_label
-
-# Which of an alias's versions answers a user.
-
-
-def choose_version(split: TrafficSplit, user: str) -> Version:
-    """Weighted rendezvous hashing: every gateway agrees, and a canary that grows loses no user."""
-
-    def score(entry: tuple[Version, float]) -> float:
-        version, share = entry
-        digest = hashlib.sha256(f"{version.full_name} {user}".encode(errors="replace")).digest()
-        lot = (int.from_bytes(digest[:6]) + 0.5) / 2**48
-        return share / -math.log(lot)
-
-    return (max(split, key=score) if len(split) > 1 else split[0])[0]
-
-
-# From the name in a request to a base and a version.
+from lorafleet_store.tensors.mix import MixTerm, check_mixable, mix_content, mix_label, simplify_mix
 
 
 @dataclass(frozen=True)
@@ -53,18 +40,23 @@ class ResolvedModel:
     base: Base
     content: Content | None  # None: the base itself
     pools: tuple[Pool, ...]  # those that serve it exactly; never empty
-    own_text: TextFormat | None = None
+    own_text: TextFormat | None = None  # the adapter's tokenizer and template, if it has its own
     version: Version | None = None  # None: a base or a mix
     terms: tuple[MixTerm, ...] = ()  # a mix's, simplified
 
     @cached_property
     def billed_as(self) -> tuple[str, int]:
-        """The ledger's adapter and version, which are the same however a mix was written."""
-        match self.terms or ([MixTerm(self.version, 1)] if self.version else []):
+        """The adapter and version in the usage ledger: the same however a mix was written."""
+        match self._as_terms:
             case [MixTerm(version, 1)]:
                 return version.name, version.number
             case terms:
                 return mix_label(terms), 0
+
+    @property
+    def other_base(self) -> str:
+        """How the bases that its adapters were trained on differ from this one, if any does."""
+        return "; ".join(sorted({term.version.other_base for term in self._as_terms} - {""}))
 
     @property
     def text(self) -> TextFormat:
@@ -78,8 +70,14 @@ class ResolvedModel:
     def largest_context(self) -> int:
         return max(pool.context_for(self.base) for pool in self.pools)
 
+    @property
+    def _as_terms(self) -> tuple[MixTerm, ...]:
+        return self.terms or ((MixTerm(self.version, 1),) if self.version else ())
+
 
 class ModelResolver:
+    """Looks up bases, adapters' names and tenants, through caches that outlast a Redis outage."""
+
     def __init__(
         self,
         sources: Sequence[BaseSource],
@@ -92,33 +90,31 @@ class ModelResolver:
         self._monitor = monitor
         self._pinned: dict[str, Base] = {}
         self._bases = AsyncTTLCache(self._look_up_base, size=len(sources), ttl_s=1)
-        names = FallbackCache(
-            monitor, self._look_up_name, lambda key, _: (key[0], key[1].split("@")[0])
-        )
+        names = FallbackCache(monitor, self._look_up_name, lambda key, _: _subject_of_name(*key))
         self._names = AsyncTTLCache(names.get, size=100_000, ttl_s=1)
         settings = FallbackCache(monitor, tenants.get, lambda name, _: (name, name))
         self._tenants = AsyncTTLCache(settings.get, size=100_000, ttl_s=1)
 
     async def resolve(self, tenant: str, name: str, user: str = "") -> ResolvedModel:
-        """`user` decides between the versions of a split alias."""
+        """Resolve a name to a base or a version. `user` chooses among a split alias's versions."""
         found = await self._names.get((tenant, name))
         if isinstance(found, BaseSource):
-            return ResolvedModel(
-                found.id, await self.base(found.id), None, self.sources[found.id].pools
-            )
+            base = await self.base(found.id)
+            return ResolvedModel(found.id, base, None, self.sources[found.id].pools)
         version = choose_version(found, user)
         content, pools = version.content, self.pools_for(version)
         base = await self.base(content.base)
         return ResolvedModel(version.label, base, content, pools, content.text, version)
 
     async def split(self, tenant: str, name: str) -> TrafficSplit:
+        """Return the versions that an adapter's name stands for, with their shares of traffic."""
         found = await self._names.get((tenant, name))
         if isinstance(found, BaseSource):
             raise InvalidRequestError(f"{found.id} is a base model. Name an adapter.")
         return found
 
     async def version(self, tenant: str, name: str, user: str | None = None) -> Version:
-        """With no user to decide, a split alias is refused."""
+        """Resolve an adapter's name to one version. Without a user, reject a split alias."""
         split = await self.split(tenant, name)
         if user is None and len(split) > 1:
             labels = " and ".join(version.label for version, _ in split)
@@ -128,33 +124,37 @@ class ModelResolver:
     async def terms(
         self, tenant: str, adapters: Sequence[ScaledAdapter], user: str | None = None
     ) -> list[MixTerm]:
+        """Resolve each adapter of a mix, as `version` does."""
         return [
             MixTerm(await self.version(tenant, each.name, user), each.scale) for each in adapters
         ]
 
     async def adapters(self, grant: Grant, wanted: PageRequest) -> Page[AdapterEntry]:
-        """Those that the key may use."""
+        """List the adapters that a key may use."""
         if grant.adapter:
             return Page(await self._catalog.summaries(grant.tenant, [grant.adapter]), "")
         return await self._catalog.page(grant.tenant, wanted)
 
     def find_base(self, name: str) -> BaseSource | None:
-        """A base answers to its id, and to the hub id or folder that it was configured with."""
+        """Find a base by its id, or by the hub id or folder that it was configured with."""
         by_model = (source for source in self.sources.values() if source.model == name)
         return self.sources.get(name) or next(by_model, None)
 
     async def base(self, base_id: str) -> Base:
+        """Return a base's pinned record, or raise if its first replica has yet to pin it."""
         return await self._bases.get(base_id)
 
     async def tenant(self, name: str) -> Tenant:
+        """Return a tenant's settings. An unknown tenant counts as deleted."""
         return await self._tenants.get(name) or Tenant(name=name, state="deleted")
 
     def invalidate(self) -> None:
-        """After a write through this gateway. Other gateways catch up within a second."""
+        """Clear the caches after a write through this gateway. Others catch up within a second."""
         self._names.clear()
         self._tenants.clear()
 
     async def not_found(self, tenant: str, name: str) -> NotFoundError:
+        """Return the error that says why a name does not resolve."""
         reference = Reference.parse(name)
         if reference and await self._catalog.summaries(tenant, [reference.name]):
             see = f"See `lorafleet versions {reference.name}`."
@@ -177,7 +177,10 @@ class ModelResolver:
         )
 
     def pools_for(self, version: Version) -> tuple[Pool, ...]:
-        """The configuration may have changed since the push."""
+        """Return the pools that can serve a version.
+
+        Raise if there are none, since the configuration may have changed after its push.
+        """
         source = self.sources.get(version.content.base)
         if source is None:
             raise ConfigurationError(
@@ -190,23 +193,22 @@ class ModelResolver:
         return tuple(pool for pool in source.pools if not pool.capabilities.why_not(content, name))
 
     async def _look_up_base(self, base_id: str) -> Base:
-        known = self._pinned.get(base_id)
-        if known is None:
-            return await self._learn_base(base_id)
-        if known.text.sampling is None:  # its next replica will complete it. No other changes
-            return await self._monitor.with_fallback(
-                partial(self._learn_base, base_id), lambda: known
-            )
-        return known
+        pinned, read = self._pinned.get(base_id), partial(self._read_base, base_id)
+        if pinned is None:
+            return await read()
+        # A pinned base never changes, except that a replica may add missing sampling defaults.
+        if pinned.text.sampling is None:
+            return await self._monitor.with_fallback(read, lambda: pinned)
+        return pinned
 
-    async def _learn_base(self, base_id: str) -> Base:
+    async def _read_base(self, base_id: str) -> Base:
         if base := await self._catalog.base(base_id) or self._pinned.get(base_id):
             self._pinned[base_id] = base
             return base
         raise UnavailableError(f"The first replica of {base_id} is starting. Try again shortly.")
 
     async def _look_up_name(self, key: tuple[str, str]) -> TrafficSplit | BaseSource:
-        """Adapters come first, so that a base added later never answers in one's place."""
+        """Find an adapter, or else a base. So a base added later never takes an adapter's name."""
         tenant, name = key
         reference = Reference.parse(name)
         if reference and (split := await self._catalog.resolve(tenant, reference)):
@@ -216,32 +218,29 @@ class ModelResolver:
         raise await self.not_found(tenant, name)
 
 
-# From the adapters that a request lists to the one model that is their sum.
-
-
 class MixResolver:
-    def __init__(self, resolver: ModelResolver, live: MixLimiter) -> None:
+    """Resolves a name and a list of scaled adapters to the one model that is their sum."""
+
+    def __init__(self, resolver: ModelResolver, limiter: MixLimiter) -> None:
         self._resolver = resolver
-        self._live = live
+        self._limiter = limiter
         self._claims = AsyncTTLCache(self._claim, size=100_000, ttl_s=MIX_WINDOW_S / 12)
 
     async def resolve(
         self, tenant: str, name: str, adapters: Sequence[ScaledAdapter], user: str | None = None
     ) -> ResolvedModel:
-        """`name` may be a base, an adapter to add the others to, or empty."""
-        user = user or secrets.token_hex(8)  # one lot for all that the request names
+        """Resolve a model. `name` is a base, an adapter to add the others to, or empty."""
+        user = user or secrets.token_hex(8)  # so all of a request's split aliases get one user
         if not adapters:
             return await self._resolver.resolve(tenant, name, user)
         terms = await self._resolver.terms(tenant, adapters, user)
         lead = await self._resolver.resolve(tenant, name or terms[0].version.label, user)
         if lead.version and all(term.version != lead.version for term in terms):
             terms.insert(0, MixTerm(lead.version, 1))
-        if (
-            terms == [MixTerm(terms[0].version, 1)]
-            and terms[0].version.content.base == lead.base.id
-        ):
-            return await self._resolver.resolve(tenant, terms[0].version.label)
-        mix.check_mixable(terms, lead.base)
+        first = terms[0].version
+        if terms == [MixTerm(first, 1)] and first.content.base == lead.base.id:  # no mix at all
+            return await self._resolver.resolve(tenant, first.label)
+        check_mixable(terms, lead.base)
 
         texts = [version.content.text for version, _ in terms]
         if name and lead.version:
@@ -251,21 +250,40 @@ class MixResolver:
                 "These adapters differ in their chat templates, stop tokens or defaults. Put the "
                 "name of the one that is to decide in `model`."
             )
-        content, source = mix.mix_content(terms), self._resolver.sources[lead.base.id]
+        content, source = mix_content(terms), self._resolver.sources[lead.base.id]
         if content and (reasons := why_no_pool_serves(source.capabilities, content)):
             raise InvalidRequestError(
                 f"No pool can serve this mix, of rank {content.rank}. Mix fewer adapters, or "
                 f"store it at a lower rank with `lorafleet merge --method svd`. {reasons}"
             )
         pools = [p for p in source.pools if not (content and p.capabilities.why_not(content, None))]
-        label, simplified = mix.mix_label(terms), mix.simplify_mix(terms)
+        label, simplified = mix_label(terms), simplify_mix(terms)
         return ResolvedModel(label, lead.base, content, tuple(pools), texts[0], terms=simplified)
 
     async def admit(self, model: ResolvedModel) -> None:
-        """Counts a mix against its tenant's limit."""
+        """Count a mix against its tenant's `max_mixes`, or reject it."""
         if model.content and model.content.mix:
             await self._claims.get((model.content.tenant, model.content.digest))
 
     async def _claim(self, key: tuple[str, str]) -> None:
         tenant, digest = key
-        await self._live.claim(tenant, digest, (await self._resolver.tenant(tenant)).max_mixes)
+        await self._limiter.claim(tenant, digest, (await self._resolver.tenant(tenant)).max_mixes)
+
+
+def choose_version(split: TrafficSplit, user: str) -> Version:
+    """Choose which version of a split alias answers a user, by weighted rendezvous hashing.
+
+    Every gateway thus agrees, and a canary that grows loses no user.
+    """
+
+    def score(entry: tuple[Version, float]) -> float:
+        version, share = entry
+        digest = hashlib.sha256(f"{version.full_name} {user}".encode(errors="replace")).digest()
+        uniform = (int.from_bytes(digest[:6]) + 0.5) / 2**48
+        return share / -math.log(uniform)
+
+    return (max(split, key=score) if len(split) > 1 else split[0])[0]
+
+
+def _subject_of_name(tenant: str, name: str) -> Subject:
+    return tenant, name.partition("@")[0]

@@ -1,4 +1,4 @@
-"""`/metrics`: for an operator's key on the HTTP port, and for anyone on `metrics_port`."""
+"""The `/metrics` route: for an operator's key on the HTTP port, for anyone on `metrics_port`."""
 
 import asyncio
 import socket
@@ -24,6 +24,7 @@ TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def new_registry() -> CollectorRegistry:
+    """Return a registry for one gateway, with its process's CPU and memory in it."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
@@ -31,6 +32,8 @@ def new_registry() -> CollectorRegistry:
 
 
 def metrics_route(registry: CollectorRegistry, auth: Authenticator | None) -> Route:
+    """Return the route that Prometheus scrapes. With `auth`, it needs an operator's key."""
+
     async def scrape(request: Request) -> Response:
         if auth:
             with sanitize_errors():
@@ -44,7 +47,10 @@ def metrics_route(registry: CollectorRegistry, auth: Authenticator | None) -> Ro
 async def serving_metrics(
     host: str, port: int, registry: CollectorRegistry, is_shared: bool
 ) -> AsyncIterator[None]:
-    """It asks for no key, so it still answers when Redis cannot say whose a key is."""
+    """Serve `/metrics` on a port of its own during the block.
+
+    It asks for no key, so it still answers when Redis is down and keys cannot be checked.
+    """
     app = Starlette(routes=[metrics_route(registry, auth=None)])
     server = EmbeddedServer(app, timeout_graceful_shutdown=1)
     with socket.create_server((host, port), reuse_port=is_shared) as listener:

@@ -1,4 +1,7 @@
-"""Prometheus metrics of the whole fleet, read at each scrape."""
+"""Prometheus metrics of the whole fleet, read at each scrape.
+
+Replicas are not scraped: their figures come with their reports, so every gateway has them all.
+"""
 
 import asyncio
 from collections import Counter
@@ -18,56 +21,6 @@ from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.blobs import garbage_collection
 from lorafleet_store.database import REFUSALS, Database, redis_key, refusal_kind
 from lorafleet_store.fleet.placement import Tier
-
-# Finds out whether Redis takes writes, even while the fleet has nothing to write.
-#
-# probe    never exists: it is set only if it does, so Redis has nothing to log or to sync
-
-
-PERIOD_S = 2
-# A metric's label for each of `REFUSALS` that has one of its own.
-CAUSES: dict[type[Exception] | str, str] = {
-    redis.OutOfMemoryError: "out_of_memory",
-    "MISCONF": "disk",
-    redis.ReadOnlyError: "read_only",
-    "NOREPLICAS": "too_few_replicas",
-}
-OTHER = "other"
-
-
-@dataclass(frozen=True)
-class WriteRefusal:
-    cause: str
-    explanation: str
-
-
-class WriteProbe:
-    def __init__(self, database: Database) -> None:
-        self.refusal: WriteRefusal | None = None  # by Redis's latest answer
-        self._database = database
-
-    async def probe(self) -> WriteRefusal | None:
-        """Raises if Redis does not answer."""
-        try:
-            await self._database.set(redis_key("probe"), "", xx=True, ex=PERIOD_S)
-            self.refusal = None
-        except redis.ResponseError as error:
-            kind = refusal_kind(error)
-            explanation = REFUSALS.get(kind) or str(error)[:200].rstrip(".")
-            self.refusal = WriteRefusal(CAUSES.get(kind, OTHER), explanation)
-        return self.refusal
-
-    async def probe_forever(self) -> None:
-        while True:
-            with suppress(redis.RedisError):  # an outage has a metric of its own
-                await self.probe()
-            await asyncio.sleep(PERIOD_S)
-
-
-# The fleet as this gateway knows it at the moment of a scrape.
-#
-# Replicas are not scraped: their figures come with their reports, so every gateway has them all.
-
 
 GAUGES = {
     "redis_up": "Whether this gateway hears from Redis",
@@ -95,11 +48,59 @@ COUNTERS = {
     "replica_preemptions": "Answers that gave up their part of the KV cache",
 }
 
-Reading = tuple[str, dict[str, str], float]  # a metric, its labels and a value
+_Sample = tuple[str, dict[str, str], float]  # a metric, its labels and a value
+
+PROBE_PERIOD_S = 2
+# A metric's label for each of `REFUSALS` that has one of its own.
+WRITE_REFUSAL_CAUSES: dict[type[Exception] | str, str] = {
+    redis.OutOfMemoryError: "out_of_memory",
+    "MISCONF": "disk",
+    redis.ReadOnlyError: "read_only",
+    "NOREPLICAS": "too_few_replicas",
+}
+OTHER_CAUSE = "other"
+
+
+@dataclass(frozen=True)
+class WriteRefusal:
+    """Why Redis refuses writes, as a metric's label and in words."""
+
+    cause: str
+    explanation: str
+
+
+class WriteProbe:
+    """Finds out whether Redis takes writes, even while the fleet has nothing to write.
+
+    Its key, `probe`, never exists. It is set only if it does, so Redis has nothing to log or sync.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self.refusal: WriteRefusal | None = None  # by Redis's latest answer
+        self._database = database
+
+    async def probe(self) -> WriteRefusal | None:
+        """Try a write, and return why Redis refused it. Raise if Redis does not answer."""
+        try:
+            await self._database.set(redis_key("probe"), "", xx=True, ex=PROBE_PERIOD_S)
+            self.refusal = None
+        except redis.ResponseError as error:
+            kind = refusal_kind(error)
+            explanation = REFUSALS.get(kind) or str(error)[:200].rstrip(".")
+            self.refusal = WriteRefusal(WRITE_REFUSAL_CAUSES.get(kind, OTHER_CAUSE), explanation)
+        return self.refusal
+
+    async def probe_forever(self) -> None:
+        while True:
+            with suppress(redis.RedisError):  # an outage has a metric of its own
+                await self.probe()
+            await asyncio.sleep(PROBE_PERIOD_S)
 
 
 @dataclass(frozen=True, eq=False)
 class FleetMetrics(Collector):
+    """Collects the fleet's state as this gateway knows it at the moment of a scrape."""
+
     dispatcher: Dispatcher
     monitor: RedisMonitor
     blob_collector: garbage_collection.GarbageCollector
@@ -109,19 +110,19 @@ class FleetMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {
-            name: kind(f"lorafleet_{name}", meaning)
+            name: kind(f"lorafleet_{name}", help_text)
             for kind, table in [(GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)]
-            for name, meaning in table.items()
+            for name, help_text in table.items()
         }
-        for name, labels, value in self._readings():
+        for name, labels, value in self._samples():
             family = families[name]
             family.add_sample(family.name + "_total" * (name in COUNTERS), labels, float(value))
         return iter(families.values())
 
-    def _readings(self) -> Iterator[Reading]:
+    def _samples(self) -> Iterator[_Sample]:
         yield "redis_up", {}, not self.monitor.is_down
         refused_for = self.writes.refusal and self.writes.refusal.cause
-        for cause in (*CAUSES.values(), OTHER):
+        for cause in (*WRITE_REFUSAL_CAUSES.values(), OTHER_CAUSE):
             yield "redis_refusing_writes", {"cause": cause}, cause == refused_for
         yield "blob_collection_paused", {}, self.blob_collector.is_paused
         yield "journal_behind", {}, self.journal.is_behind
@@ -132,20 +133,20 @@ class FleetMetrics(Collector):
             yield "queued_answers", labels, queued[pool.name].requests if pool.name in queued else 0
             yield "min_replicas", labels, pool.min_replicas
             yield "max_replicas", labels, pool.max_replicas
-            states = Counter(map(_state, replicas.values()))
+            states = Counter(map(_replica_state, replicas.values()))
             for state in ("serving", "cordoned", "suspect"):
                 yield "replicas", labels | {"state": state}, states[state]
             for replica in replicas.values():
-                yield from _readings_of(replica)
+                yield from _replica_samples(replica)
 
 
-def _state(replica: ReplicaView) -> str:
+def _replica_state(replica: ReplicaView) -> str:
     if replica.is_suspect:
         return "suspect"
     return "cordoned" if replica.report.status.is_cordoned else "serving"
 
 
-def _readings_of(replica: ReplicaView) -> Iterator[Reading]:
+def _replica_samples(replica: ReplicaView) -> Iterator[_Sample]:
     labels, counters = {"pool": replica.pool, "replica": replica.id}, replica.report.status.counters
     yield "replica_requests", labels, replica.requests
     yield "replica_slots", labels, replica.limits.slots

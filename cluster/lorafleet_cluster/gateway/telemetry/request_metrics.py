@@ -1,4 +1,8 @@
-"""Prometheus metrics of this gateway's requests, and the summary kept of each."""
+"""Prometheus metrics of this gateway's requests, and the summary kept of each.
+
+Every label's values come from the configuration or the code. None comes from a tenant, so the
+number of series does not depend on how many tenants or adapters there are.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,15 +18,23 @@ from lorafleet_deployments.runtime.tracing import Stage
 from lorafleet_store.fleet.placement import Tier
 from lorafleet_store.tenants.rate_limits import RATE_QUOTAS
 
-# What is kept of a request once it has ended. Never its prompt, its answer or its key.
-
+M = TypeVar("M", Counter, Histogram)
 
 OK, CANCELLED = "ok", "cancelled"
+OUTCOMES = (OK, CANCELLED, *map(str.lower, BY_REASON))
+REFUSAL_CAUSES = ("overloaded", "max_mixes", *RATE_QUOTAS)
+
+# Histogram buckets.
+SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+GAPS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
 @dataclass(frozen=True)
 class RequestSummary:
-    """What a refused request never got as far as is empty."""
+    """What is kept of a request once it has ended: never its prompt, its answer or its key.
+
+    A refused request's fields are empty for the steps that it did not reach.
+    """
 
     id: str
     started: float  # Unix time
@@ -43,39 +55,30 @@ class RequestSummary:
 
 
 class RequestListener(Protocol):
-    """Called on the gateway's loop, so it must not block."""
+    """Hears of requests' progress. It is called on the gateway's loop, so it must not block."""
 
     def note_tokens(self, tenant: str, kind: str, num_tokens: int) -> None:
-        """`kind` is "prompt" or "output"."""
+        """Count tokens as they come. `kind` is "prompt" or "output"."""
 
-    def note(self, summary: RequestSummary) -> None: ...
-
-
-# What this gateway has seen of requests.
-#
-# Every label's values come from the configuration or the code. None comes from a tenant, so the
-# number of series does not depend on how many tenants or adapters there are.
-
-
-Kind = TypeVar("Kind", Counter, Histogram)
-
-SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-GAPS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
-OUTCOMES = (OK, CANCELLED, *map(str.lower, BY_REASON))
-REFUSAL_CAUSES = ("overloaded", "max_mixes", *RATE_QUOTAS)
+    def note(self, summary: RequestSummary) -> None:
+        """Count a request that has ended."""
 
 
 class RequestMetrics:
+    """The counters and histograms that each request updates."""
+
     def __init__(self, config: FleetConfig, registry: CollectorRegistry) -> None:
-        def counter(name: str, meaning: str, **labels: Sequence[str]) -> Counter:
-            made = Counter(name, meaning, labels, "lorafleet", registry=registry)
-            return _from_zero(made, labels)
+        def counter(name: str, help_text: str, **labels: Sequence[str]) -> Counter:
+            metric = Counter(name, help_text, labels, "lorafleet", registry=registry)
+            return _from_zero(metric, labels)
 
         def histogram(
-            name: str, meaning: str, buckets: Sequence[float], **labels: Sequence[str]
+            name: str, help_text: str, buckets: Sequence[float], **labels: Sequence[str]
         ) -> Histogram:
-            made = Histogram(name, meaning, labels, "lorafleet", registry=registry, buckets=buckets)
-            return _from_zero(made, labels)
+            metric = Histogram(
+                name, help_text, labels, "lorafleet", registry=registry, buckets=buckets
+            )
+            return _from_zero(metric, labels)
 
         bases, pools = [base.id for base in config.bases], [pool.name for pool in config.pools]
         self._requests = counter(
@@ -126,7 +129,7 @@ class RequestMetrics:
             self._hits.labels(pool, routed.reply.tier).inc()
 
     def time_tokens(self, routed: RoutedOutput, after_s: float) -> None:
-        """Tokens that travel together share the wait."""
+        """Record the time between tokens. Those of one message share its wait equally."""
         gaps, tokens = self._gaps.labels(routed.pool.name), routed.reply.output.tokens
         for _ in tokens:
             gaps.observe(after_s / len(tokens))
@@ -140,8 +143,8 @@ class RequestMetrics:
             self._stages.labels(pool, stage).observe(seconds)
 
 
-def _from_zero(metric: Kind, labels: dict[str, Sequence[str]]) -> Kind:
-    """Prometheus sees no rise in a series that first appears at 1."""
+def _from_zero(metric: M, labels: dict[str, Sequence[str]]) -> M:
+    """Create each series at 0, since Prometheus sees no rise in one that first appears at 1."""
     for values in product(*labels.values()):
         metric.labels(*values)
     return metric

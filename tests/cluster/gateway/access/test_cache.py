@@ -15,11 +15,11 @@ class Settings:
 
     def __init__(self, store, monitor):
         self._tenants, self._is_down = Tenants(store), False
-        self.known = FallbackCache(monitor, self._look_up, lambda name, _: (name, name))
+        self.cache = FallbackCache(monitor, self._look_up, lambda name, _: (name, name))
 
     async def in_an_outage(self, name):
         self._is_down = True
-        return await self.known.get(name)
+        return await self.cache.get(name)
 
     async def _look_up(self, name):
         if self._is_down:
@@ -37,24 +37,24 @@ async def suspend(store):
     await Tenants(store).update("t", lambda t: t.model_copy(update={"state": "suspended"}), ACTOR)
 
 
-async def test_what_is_served_before_the_first_beat_is_known(settings):
-    tenant = await settings.known.get("t")
+async def test_what_is_served_before_the_first_poll_is_known(settings):
+    tenant = await settings.cache.get("t")
     assert await settings.in_an_outage("t") == tenant
 
 
-async def test_a_change_before_the_first_beat_is_heard_of(settings, store, monitor):
-    await settings.known.get("t")
+async def test_a_change_before_the_first_poll_is_heard_of(settings, store, monitor):
+    await settings.cache.get("t")
     await suspend(store)
-    await monitor._hear()
+    await monitor._poll()
     assert (await settings.in_an_outage("t")).state == "suspended"
 
 
 async def test_what_is_served_as_a_long_outage_ends_is_known(settings, store, monitor):
     await monitor.begin()
     monitor.last_heard = time.monotonic() - 301
-    await settings.known.get("t")
+    await settings.cache.get("t")
     await suspend(store)
-    await monitor._hear()
+    await monitor._poll()
     assert (await settings.in_an_outage("t")).state == "suspended"
 
 
@@ -69,17 +69,17 @@ async def test_a_slower_beginning_skips_no_change(settings, store, monitor, monk
     monkeypatch.setattr(AuditLog, "end", delayed)
     slower = asyncio.create_task(monitor.begin())
     await asyncio.sleep(0)
-    await settings.known.get("t")
+    await settings.cache.get("t")
     heard = monitor.last_heard
     await suspend(store)
     go.set()
     await slower
     assert monitor.last_heard == heard
-    await monitor._hear()
+    await monitor._poll()
     assert (await settings.in_an_outage("t")).state == "suspended"
 
 
 async def test_a_beginning_ends_the_silence_before_it(monitor):
-    monitor._fall_silent()
+    monitor._mark_down()
     await monitor.begin()
     assert (monitor.is_down, monitor.is_stale) == (False, False)

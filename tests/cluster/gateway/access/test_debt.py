@@ -33,7 +33,7 @@ async def gateway(store, tmp_path, monkeypatch, request):
                 gateway.most_running = max(gateway.most_running, gateway.replicas.num_running)
                 yield reply
 
-    monkeypatch.setattr("lorafleet_cluster.gateway.access.rate_limits.PERIOD_S", 0.02)
+    monkeypatch.setattr("lorafleet_cluster.gateway.access.rate_limits.SETTLE_PERIOD_S", 0.02)
     places = getattr(request, "param", 64)
     async with running_gateway(store, tmp_path, places=places) as gateway, gateway.client() as op:
         generate, gateway.replicas.generate = gateway.replicas.generate, halting

@@ -72,7 +72,7 @@ async def hang(*_):
 
 @pytest.mark.parametrize("fault", [redis.ConnectionError, redis.OutOfMemoryError, hang])
 async def test_usage_held_in_an_outage_outlives_its_gateway(store, spool, monkeypatch, fault):
-    monkeypatch.setattr("lorafleet_cluster.gateway.access.metering.REDIS_PATIENCE_S", 0.01)
+    monkeypatch.setattr("lorafleet_cluster.gateway.access.metering.REDIS_TIMEOUT_S", 0.01)
     doomed = UsageMeter(Mock(record=AsyncMock(side_effect=fault)), spool)
     for tokens in (1, 10):
         doomed.add(ACCOUNT, {"output_tokens": tokens})
@@ -97,7 +97,7 @@ async def test_a_stopping_meter_tries_again_and_logs_what_is_lost(
     monkeypatch, caplog, num_failures, patience_s
 ):
     record = AsyncMock(side_effect=[redis.ConnectionError] * num_failures + [None])
-    monkeypatch.setattr("lorafleet_cluster.gateway.access.metering.LAST_FLUSH_S", patience_s)
+    monkeypatch.setattr("lorafleet_cluster.gateway.access.metering.CLOSE_TIMEOUT_S", patience_s)
     meter = UsageMeter(Mock(record=record), Mock(put=AsyncMock(side_effect=UnavailableError)))
     meter.add(ACCOUNT, {"output_tokens": 123})
     await meter.close()

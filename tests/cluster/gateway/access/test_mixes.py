@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from lorafleet.errors import InvalidRequestError, NotFoundError, QuotaExceededError
@@ -5,11 +7,12 @@ from lorafleet_cluster.gateway.access.resolver import MixResolver, ModelResolver
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource
 from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import redis_key
 from lorafleet_store.records import Base, Feature, TextFormat
 from lorafleet_store.tenants.rate_limits import MixLimiter
 from lorafleet_store.tenants.tenants import Tenants
-from tests.catalog import add_tenant, add_version
+from tests.catalog import ACTOR, add_tenant, add_version, staged
 
 TEXT = TextFormat(tokenizer="", chat_template=None, special_tokens={}, stop_token_ids=())
 TERSE = TEXT.model_copy(update={"chat_template": "terse"})
@@ -28,7 +31,7 @@ ADAPTERS = {
 
 
 @pytest.fixture
-async def new_mixer(store, monitor):
+async def new_resolver(store, monitor):
     """Each is another gateway's."""
     catalog, tenants = Catalog(store), Tenants(store)
     shape = {"context_length": 9, "vocab_size": 9, "modules": {}, "text": TEXT}
@@ -41,17 +44,17 @@ async def new_mixer(store, monitor):
     pools = [{"name": "small", "max_rank": 8}, {"name": "large", "max_rank": 32}]
     sources = [BaseSource(model="base", pools=pools), BaseSource(model="second")]
 
-    def new_mixer():
+    def new_resolver():
         return MixResolver(ModelResolver(sources, catalog, tenants, monitor), MixLimiter(store))
 
-    return new_mixer
+    return new_resolver
 
 
 @pytest.fixture
-def mix(new_mixer):
+def mix(new_resolver):
     async def mix(model, *terms, **more):
         adapters = [ScaledAdapter(name=n, scale=s) for n, s in [*terms, *more.items()]]
-        return await new_mixer().resolve("t", model, adapters)
+        return await new_resolver().resolve("t", model, adapters)
 
     return mix
 
@@ -94,6 +97,15 @@ async def test_what_needs_no_building(mix):
     assert (await mix("base", ("a", 1), ("a", -1))).content is None
 
 
+async def test_a_mix_reports_every_other_base_that_its_parts_were_trained_on(mix, store):
+    for name, other_base in [("x", "a quantized copy"), ("y", "a revision"), ("z", "a revision")]:
+        version = replace(staged(name, base="base", size_bytes=10, rank=1), other_base=other_base)
+        await Versions(store).add(name, version, ACTOR, True)
+    assert (await mix("base", a=1, x=1, y=1, z=1)).other_base == "a quantized copy; a revision"
+    assert (await mix("base", x=0, y=1)).other_base == (await mix("y")).other_base == "a revision"
+    assert (await mix("a", b=1)).other_base == (await mix("base")).other_base == ""
+
+
 async def test_the_model_decides_between_templates(mix):
     assert (await mix("terse", a=1)).text == TERSE
     assert (await mix("a", terse=1)).text == TEXT
@@ -123,12 +135,12 @@ async def test_another_tenants_adapter_is_not_found(mix):
         await mix("a", theirs=1)
 
 
-async def test_live_mixes_are_capped_across_gateways(mix, new_mixer, store):
+async def test_live_mixes_are_capped_across_gateways(mix, new_resolver, store):
     first, second, third = [await mix("base", a=scale) for scale in (0.1, 0.2, 0.3)]
     for model in (first, second, first, await mix("a")):
-        await new_mixer().admit(model)
+        await new_resolver().admit(model)
     with pytest.raises(QuotaExceededError, match=r"2 different mixes.*again in [56]\d s"):
-        await new_mixer().admit(third)
+        await new_resolver().admit(third)
 
     await store.zadd(redis_key("tenant", "t", "mixes"), {first.content.digest: 0})  # its time is up
-    await new_mixer().admit(third)
+    await new_resolver().admit(third)

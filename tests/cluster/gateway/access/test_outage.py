@@ -36,13 +36,13 @@ class Link:
 @pytest.fixture
 async def gateway(store, redis_url, tmp_path, monkeypatch):
     """One of two, which knows the key and the adapter of the tenant `t`."""
-    contacts = []
+    monitors = []
 
     def remembered(*args):
-        contacts.append(cache.RedisMonitor(*args))
-        return contacts[0]
+        monitors.append(cache.RedisMonitor(*args))
+        return monitors[0]
 
-    monkeypatch.setattr("lorafleet_cluster.gateway.app.Contact", remembered)
+    monkeypatch.setattr("lorafleet_cluster.gateway.app.RedisMonitor", remembered)
     link = Link(redis_url)
     async with AsyncExitStack() as stack:
         stack.callback((await asyncio.start_unix_server(link.serve, tmp_path / "s")).close)
@@ -50,7 +50,7 @@ async def gateway(store, redis_url, tmp_path, monkeypatch):
         running = running_gateway(linked, tmp_path, gateway={"replicas": 2})
         gateway = await stack.enter_async_context(running)
         stack.callback(setattr, link, "state", "up")
-        gateway.link, gateway.monitor = link, contacts[0]
+        gateway.link, gateway.monitor = link, monitors[0]
         await add_tenant(store, "t", quotas={"concurrent_requests": 4})
         await add_version(store, "a", "first")
         await add_version(store, "unused", "other")
@@ -70,7 +70,7 @@ async def answer(client, name="a"):
 
 
 async def caught_up(gateway):
-    """With all changes so far, by the end of a second beat."""
+    """With all changes so far, by the end of a second poll."""
     for _ in range(2):
         heard = gateway.monitor.last_heard
         await until(lambda heard=heard: gateway.monitor.last_heard > heard)

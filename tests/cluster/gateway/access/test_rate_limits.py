@@ -1,4 +1,4 @@
-"""Each Limiter is another gateway's. Time passes by moving Redis's records back."""
+"""Each limiter is another gateway's. Time passes by moving Redis's records back."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -8,6 +8,7 @@ import pytest
 import redis
 
 from lorafleet.errors import QuotaExceededError
+from lorafleet_cluster.gateway.access.rate_limits import LocalQuotas
 from lorafleet_store.tenants.rate_limits import CONCURRENCY_LEASE_S, RedisRateLimiter
 from lorafleet_store.tenants.tenants import Tenant, Tenants
 from tests.catalog import ACTOR, add_tenant
@@ -139,3 +140,32 @@ async def test_an_ending_that_redis_missed_is_told_later(store, gateways, monkey
     assert await refusal(gateways[1], limited)
     await gateways[0].settle()
     assert await refusal(gateways[1], limited) is None
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr("lorafleet_cluster.gateway.access.rate_limits.monotonic", lambda: now[0])
+    return now
+
+
+def wait_for(local, tenant, prompt_tokens=1):
+    try:
+        local.admit(tenant, prompt_tokens, num_running=0, charge=True)
+    except QuotaExceededError as error:
+        return error.retry_after
+    return 0
+
+
+def test_each_of_three_gateways_grants_a_third(clock):
+    local, tenant = LocalQuotas(3), Tenant(name="t", quotas={"requests_per_minute": 12})
+    assert [wait_for(local, tenant) for _ in range(6)] == [0, 0, 0, 0, 15, 15]
+    clock[0] += 15
+    assert [wait_for(local, tenant) for _ in range(2)] == [0, 15]
+
+
+def test_a_prompt_above_the_share_passes_alone_and_answers_are_a_debt(clock):
+    local, tenant = LocalQuotas(2), Tenant(name="t", quotas={"tokens_per_minute": 120})
+    assert [wait_for(local, tenant, 100) for _ in range(2)] == [0, 100]
+    local.settle(tenant, 50)
+    assert wait_for(local, tenant, 100) == 150

@@ -237,11 +237,11 @@ async def test_a_look_up_that_fails_is_made_again_however_late(gateway):
 
     call, failures = asyncio.create_task(over_grpc(gateway, gateway.key)), []
     await until(lambda: gateway.replicas.num_running)
-    permits = gateway.parts.services.inference._pipeline.auth.revoker
-    with patch.object(permits, "_refusals", failing):
+    revoker = gateway.parts.services.inference._pipeline.auth.revoker
+    with patch.object(revoker, "_refusals", failing):
         await suspend(gateway.store)
         await until(lambda: len(failures) >= 2)
-        permits._doubted.clear()  # as after a long outage
+        revoker._recently_changed.clear()  # as after a long outage
     assert await ended(call) == [SUSPENDED]
 
 
