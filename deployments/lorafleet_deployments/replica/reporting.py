@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_S = 1.0  # the lease is renewed at least this often
 MIN_REPORT_GAP_S = 0.05  # and at most this often
 QUEUE_REPORT_PERIOD_S = 1.0  # how often a gateway reports its queue
+QUEUE_REPORT_TTL_S = 2.5 * QUEUE_REPORT_PERIOD_S
 # A replica counts as in use for this long after a request. That is longer than the gap between the
 # autoscaler's samples, which a short request could fall into.
 IN_USE_S = 3.0
@@ -56,7 +57,7 @@ class LoadTracker:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.by_gateway: dict[str, ReplicaLoad] = {}
-        self._queued = TTLCache[str, ReplicaLoad](math.inf, ttl=2.5 * QUEUE_REPORT_PERIOD_S)
+        self._queued: TTLCache[str, ReplicaLoad] = TTLCache(math.inf, ttl=QUEUE_REPORT_TTL_S)
         self._last_use = -math.inf
         self._on_change = on_change
 
