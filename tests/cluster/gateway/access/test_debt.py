@@ -12,7 +12,7 @@ from lorafleet.errors import TenantSuspendedError
 from lorafleet_store.tenants.rate_limits import RedisRateLimiter
 from tests.cluster.gateway.scripted import running_gateway, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_polls")]
 
 N, LENGTH, BEFORE_DEBT = 6, 20, 10  # answers, and tokens of each
 QUOTA, BUCKET = 30, "lorafleet:tenant:t:rate:tokens_per_minute"

@@ -13,7 +13,7 @@ from lorafleet_store.tenants.api_keys import ApiKeys, Grant
 from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.scripted import running_gateway, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_polls")]
 
 
 class Link:
@@ -79,11 +79,13 @@ async def caught_up(gateway):
 def cut_off(gateway, state, for_s):
     gateway.link.state = state
     gateway.monitor.last_heard -= for_s
-    gateway.parts.services.inference._auth.invalidate()  # as it does each second
+    gateway.parts.services.inference._pipeline.auth.invalidate()  # as it does each second
 
 
 @pytest.mark.parametrize(("state", "for_s"), [("down", 0), ("silent", 200)])
-async def test_what_is_known_keeps_working_and_is_billed_later(gateway, state, for_s):
+async def test_what_is_known_keeps_working_and_is_billed_later(gateway, monkeypatch, state, for_s):
+    monkeypatch.setattr(cache, "MAX_MISSED_POLLS", 15)
+    await caught_up(gateway)
     cut_off(gateway, state, for_s)
     assert (await answer(gateway.tenant)).model == "a@1"
     async with gateway.http() as http:

@@ -25,7 +25,7 @@ from lorafleet_store.tenants.tenants import Tenants
 from tests.catalog import ACTOR, add_tenant, add_versions, shares
 from tests.cluster.gateway.scripted import running_gateway, until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_polls")]
 
 RUNNING, WAITING = 2, 6  # on the two replicas together
 ANSWER = ascii_lowercase[:10]
@@ -204,13 +204,14 @@ async def test_a_client_that_is_not_reading_is_stopped_too(gateway):
         assert await call.code() == grpc.StatusCode.PERMISSION_DENIED
 
 
-async def test_a_request_is_stopped_while_it_is_planned(gateway):
+async def test_a_request_is_stopped_while_it_is_planned(gateway, monkeypatch):
     async def encode(*_, is_long):
         await suspend(gateway.store)
         with suppress(asyncio.CancelledError):  # as redis-py may
             await asyncio.Future()
         await asyncio.Future()
 
+    monkeypatch.setattr("lorafleet_cluster.gateway.access.auth.CANCEL_AGAIN_S", 0.2)
     with patch.object(ModelTokenizer, "encode", encode):
         assert await ended(over_http(gateway, gateway.key)) == [SUSPENDED]
 

@@ -17,7 +17,8 @@ async def once_risen(gateway, metric, **labels):
     return total
 
 
-async def test_paused_collection_shows(store, tmp_path):
+async def test_paused_collection_shows(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorafleet_store.blobs.garbage_collection.PERIOD_S", 0.02)
     async with running_gateway(store, tmp_path) as gateway:
         assert (await gateway.scrape_after(0)).total("blob_collection_paused") == 0
         await store.hset(redis_key("fleet"), "restored", "yesterday")

@@ -1,5 +1,6 @@
 import asyncio
 
+import httpx
 import pytest
 
 from lorafleet.errors import CorruptDataError, LorafleetError, QuotaExceededError
@@ -111,13 +112,12 @@ async def test_two_thousand_tenants_add_no_series(gateway):
         await Tenants(gateway.store).create(Tenant(name=name), "test")
         secret = await ApiKeys(gateway.store).create(Grant(tenant=name, scopes={"infer"}), "test")
         model = name if name.endswith("0") else "b"  # some ask for what does not exist
-        body, headers = (
-            BODY | {"model": model, "max_tokens": 1},
-            {"authorization": f"Bearer {secret}"},
-        )
+        body = BODY | {"model": model, "max_tokens": 1}
+        headers = {"authorization": f"Bearer {secret}"}
         await http.post("/v1/completions", json=body, headers=headers)
 
-    async with gateway.http() as http:
+    in_process = httpx.ASGITransport(gateway.parts.app)  # cheaper than sockets
+    async with httpx.AsyncClient(transport=in_process, base_url="http://gateway") as http:
         for first in range(0, 2000, 8):  # together, so that they share Redis's writes to disk
             await asyncio.gather(*(visit(f"tenant-{first + n}") for n in range(8)))
     after = await gateway.scrape_after(2000)
