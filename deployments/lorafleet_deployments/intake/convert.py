@@ -1,4 +1,4 @@
-"""Converts a tenant's folder to the canonical form, by the reader of its format."""
+"""Converts a tenant's folder to the canonical form: reads it, checks it and folds it."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -24,50 +24,12 @@ from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, PushOptions
 from lorafleet_store.tensors.canonical import CanonicalAdapter, CanonicalHeader, write_canonical
 
-# Chooses the reader of a weights file by its content, since names are often wrong.
-
-
 Reader = Callable[[dict[str, LazyTensor], UploadedFiles, PurePosixPath, Base], ParsedAdapter]
-
-
-def read_weights(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAdapter:
-    """Readers that need a library of their own are imported here, so that other pushes skip it."""
-    path = upload.use(weights)
-    match container := detect_file_type(path):
-        case FileType.SAFETENSORS | FileType.PICKLE:
-            tensors = open_tensors(upload, weights)
-            return _by_keys(tensors, weights)(tensors, upload, weights, base)
-        case FileType.NPZ:
-            return mlx.read(open_npz(path), upload, weights, base)
-        case FileType.GGUF:
-            from lorafleet_deployments.intake.readers import gguf
-
-            return gguf.read(upload, weights, base)
-        case FileType.TFLITE:
-            from lorafleet_deployments.intake.readers import litert
-
-            return litert.read(path, base)
-    remedy = "Unpack it and push the folder." if container == FileType.ARCHIVE else SAVE_WITH_PEFT
-    raise AdapterRefusedError(f"{quoted(str(weights))} is {container}. {remedy}")
-
-
-def _by_keys(keys: Collection[str], weights: PurePosixPath) -> Reader:
-    if any(key.endswith((".lora_a", ".lora_b")) for key in keys):
-        return mlx.read
-    if any(key.endswith((".lora_a.weight", ".lora_b.weight")) for key in keys):
-        return torchtune.read
-    # MLX saves a full fine-tune under an adapter's name, and its reader can say so.
-    if weights.match("*adapters.safetensors") and not any("lora_" in key for key in keys):
-        return mlx.read
-    return peft.read
-
-
-# From a tenant's folder to the canonical form, by the reader of its format.
 
 
 @dataclass(frozen=True)
 class ConversionTarget:
-    """Whom an adapter is read for, and against what."""
+    """The tenant and the base that an adapter is converted for."""
 
     tenant: str
     base: Base
@@ -80,6 +42,8 @@ class ConversionTarget:
 
 @dataclass(frozen=True)
 class ConversionResult:
+    """The canonical adapter, and what the push reports about it."""
+
     adapter: CanonicalAdapter
     format: str
     tokenizer: bytes | None  # its own tokenizer.json, which `adapter.header.text` has the digest of
@@ -89,13 +53,16 @@ class ConversionResult:
 
 
 def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> ConversionResult:
-    """Writes the canonical file. Raises AdapterRefusedError unless all can be applied exactly."""
+    """Writes the adapter in `folder` to `output`, in the canonical form.
+
+    Raises AdapterRefusedError unless all of it can be applied exactly.
+    """
     upload, base = UploadedFiles(folder), target.base
     weights = upload.find_weights()
-    saved = read_weights(upload, weights, base)
+    parsed = _read_weights(upload, weights, base)
     trainer_args = read_trainer_args(upload, weights.parent)
     differences = [
-        *base_check.model_mismatch(saved, base, target.names, upload.warnings),
+        *base_check.model_mismatch(parsed, base, target.names, upload.warnings),
         *base_check.config_mismatch(upload, weights.parent, base, target.config),
         *base_check.trainer_args_mismatch(trainer_args, base),
     ]
@@ -106,15 +73,51 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         tenant=target.tenant,
         base_fingerprint=base.fingerprint,
         text=text.format,
-        activation_tokens=saved.activation_tokens,
+        activation_tokens=parsed.activation_tokens,
     )
-    write_canonical(header, fold_adapter(saved, base, target.weights, upload.warnings), output)
+    write_canonical(header, fold_adapter(parsed, base, target.weights, upload.warnings), output)
     adapter = CanonicalAdapter(output)
     text.check_vocabulary(adapter.vocab_size(base))
-    # Last, so that the step which it offers is one that works.
+    # This refusal comes last, so that its remedy, accepting the other base, is sure to work.
     if (other_base := ", and ".join(differences)) and "other-base" not in target.options.accept:
         raise base_check.other_base_error(other_base, base)
     files = tuple(sorted(map(str, upload.used)))
     return ConversionResult(
-        adapter, saved.format, text.tokenizer, tuple(upload.warnings), files, other_base
+        adapter, parsed.format, text.tokenizer, tuple(upload.warnings), files, other_base
     )
+
+
+def _read_weights(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAdapter:
+    """Parses the weights. Their content decides the reader, since names are often wrong.
+
+    A reader that needs a library of its own is imported here, so that other pushes skip it.
+    """
+    path = upload.use(weights)
+    match file_type := detect_file_type(path):
+        case FileType.SAFETENSORS | FileType.PICKLE:
+            tensors = open_tensors(upload, weights)
+            return _reader_for_keys(tensors, weights)(tensors, upload, weights, base)
+        case FileType.NPZ:
+            return mlx.read(open_npz(path), upload, weights, base)
+        case FileType.GGUF:
+            from lorafleet_deployments.intake.readers import gguf
+
+            return gguf.read(upload, weights, base)
+        case FileType.TFLITE:
+            from lorafleet_deployments.intake.readers import litert
+
+            return litert.read(path, base)
+    remedy = "Unpack it and push the folder." if file_type == FileType.ARCHIVE else SAVE_WITH_PEFT
+    raise AdapterRefusedError(f"{quoted(str(weights))} is {file_type}. {remedy}")
+
+
+def _reader_for_keys(keys: Collection[str], weights: PurePosixPath) -> Reader:
+    """Returns the reader of a safetensors file or a pickle, going by its tensors' names."""
+    if any(key.endswith((".lora_a", ".lora_b")) for key in keys):
+        return mlx.read
+    if any(key.endswith((".lora_a.weight", ".lora_b.weight")) for key in keys):
+        return torchtune.read
+    # MLX saves a full fine-tune under an adapter's name, and its reader can say so.
+    if weights.match("*adapters.safetensors") and not any("lora_" in key for key in keys):
+        return mlx.read
+    return peft.read

@@ -1,4 +1,4 @@
-"""A tenant's files, with a note of which were read and of what the tenant should be told."""
+"""The files of a push: finds the weights among them, and reads them within limits."""
 
 import json
 from pathlib import Path, PurePosixPath
@@ -19,12 +19,15 @@ from lorafleet_store.names import quoted
 
 MAX_TEXT_BYTES = 64 * 2**20  # the largest tokenizers are about half of this
 WHOLE_MODEL = {MODEL_CONFIG, "model.safetensors"}
-NOT_STORED = {MODEL_CONFIG, *TRAINER_ARGUMENTS}  # a trainer's, or its script's, may hold keys
+NOT_STORED = {MODEL_CONFIG, *TRAINER_ARGUMENTS}  # they may hold a trainer's or script's secrets
 LFS_POINTER = b"version https://git-lfs"
 
 
 class UploadedFiles:
-    """Files go by their relative names, so that no message shows where the server keeps them."""
+    """A tenant's folder, with the files that were read and the warnings that arose.
+
+    Files go by their relative names, so that no message shows where the server keeps them.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -32,11 +35,11 @@ class UploadedFiles:
             PurePosixPath(path.relative_to(root)) for path in root.rglob("*") if path.is_file()
         )
         self.files = sorted(file for file in found if not any(map(is_hidden, file.parts)))
-        self.used: set[PurePosixPath] = set()
-        self.warnings: list[str] = []
+        self.used: set[PurePosixPath] = set()  # to be stored as the version's originals
+        self.warnings: list[str] = []  # for the tenant
 
     def use(self, file: PurePosixPath) -> Path:
-        """The path of a file that is about to be read, once it is known to hold something."""
+        """Marks a file as read and returns its path. Refuses one that is empty or in Git LFS."""
         path = self._root / file
         with path.open("rb") as stream:
             start = stream.read(len(LFS_POINTER))
@@ -52,6 +55,7 @@ class UploadedFiles:
         return path
 
     def read_bytes(self, file: PurePosixPath) -> bytes:
+        """Returns a file's content, which must be within the limit for text."""
         path = self.use(file)
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise AdapterRefusedError(
@@ -61,6 +65,7 @@ class UploadedFiles:
         return path.read_bytes()
 
     def read_text(self, file: PurePosixPath) -> str:
+        """Returns a file's text. It takes the same encodings as `json.loads`."""
         data = self.read_bytes(file)
         try:
             return data.decode(json.detect_encoding(data))
@@ -70,6 +75,7 @@ class UploadedFiles:
             ) from None
 
     def read_json(self, file: PurePosixPath) -> dict[str, Any]:
+        """Returns the JSON object in a file."""
         try:
             value = json.loads(self.read_text(file))
         except (ValueError, RecursionError) as error:
@@ -81,7 +87,10 @@ class UploadedFiles:
         return value
 
     def find_weights(self) -> PurePosixPath:
-        """By the names that trainers give them. A file pushed by itself may have any name."""
+        """Returns the weights file, found by the names that trainers give it.
+
+        A file that is pushed by itself may have any name.
+        """
         weights = find_weights(self.files)
         if weights is None:
             others = [file for file in self.files if not is_metadata_file(file)]

@@ -1,4 +1,4 @@
-"""The names by which trainers and checkpoints know a base's modules."""
+"""Matches the names that trainers and checkpoints give a base's modules to its own."""
 
 import re
 
@@ -6,36 +6,44 @@ from lorafleet_deployments.models.families import get_family
 from lorafleet_store.records import Base
 
 # What PEFT, DDP and the multimodal models put in front of the decoder's own names.
-OUTER_NAMES = {"base_model", "module", "model", "language_model", "text_model"}
+PREFIXES = {"base_model", "module", "model", "language_model", "text_model"}
 TORCH_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 # Older releases' names, and Tinker's.
-OTHER_NAMES = {"block_sparse_moe": "mlp", "embed_out": "lm_head", "unembed_tokens": "lm_head"}
+ALIASES = {"block_sparse_moe": "mlp", "embed_out": "lm_head", "unembed_tokens": "lm_head"}
 # Some models keep these apart, and others stack their rows in this order.
 PARTS_OF_FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_qkv": ("in_proj_q", "in_proj_k", "in_proj_v"),
 }
-EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # Mixtral's and Tinker's
+EXPERT_ALIASES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # Mixtral's and Tinker's
 
 
 class ModuleNames:
+    """Looks up a base's modules by any of their names."""
+
     def __init__(self, base: Base) -> None:
         backbones = {path.partition(".")[0] for path in base.modules if "." in path}
-        self._outer = OUTER_NAMES | backbones
-        self._renamed = OTHER_NAMES | get_family(base.model_type).module_aliases
+        self._prefixes = PREFIXES | backbones
+        self._aliases = ALIASES | get_family(base.model_type).module_aliases
         self._paths = {self.normalize(path): path for path in base.modules}
 
     def normalize(self, path: str) -> str:
-        """What all the spellings of a path have in common.
+        """Returns a path without its prefixes, wrappers and aliases.
 
-        Only known names come off its front: a vision tower has a layers.0.self_attn.q_proj too.
+        Only known prefixes come off, since a vision tower has a layers.0.self_attn.q_proj too.
         """
         names = TORCH_WRAPPERS.sub("", path).split(".")
-        first = next((n for n, name in enumerate(names) if name not in self._outer), 0)
-        renamed = self._renamed | EXPERT_NAMES if "experts" in names else self._renamed
-        return ".".join(renamed.get(name, name) for name in names[first:])
+        first = next((n for n, name in enumerate(names) if name not in self._prefixes), 0)
+        aliases = self._aliases | EXPERT_ALIASES if "experts" in names else self._aliases
+        return ".".join(aliases.get(name, name) for name in names[first:])
 
     def find(self, path: str) -> str | None:
-        """The base's own spelling, if it has the module."""
+        """Returns the base's own path of a module, or None if it has no such module."""
         return self._paths.get(self.normalize(path))
+
+
+def embedding_and_head(base: Base) -> tuple[str, str]:
+    """Returns the paths of the base's embedding and of its head."""
+    path_of_kind = {module.kind: path for path, module in base.modules.items()}
+    return path_of_kind["embedding"], path_of_kind["head"]

@@ -198,7 +198,7 @@ def test_limits(kind, monkeypatch):
 
     zeros = {WEIGHTS: bytes(2 * MIB)}
     assert unpacked(pack(kind, zeros)) == zeros
-    monkeypatch.setattr("lorafleet_deployments.intake.archives.FREE_BYTES", MIB)
+    monkeypatch.setattr("lorafleet_deployments.intake.archives.RATIO_EXEMPT_BYTES", MIB)
     assert "times its size" in refusal(pack(kind, zeros))
     monkeypatch.setattr("lorafleet_deployments.intake.archives.MAX_MEMBERS", 5)
     assert "limit of 5 members" in refusal(pack(kind, ADAPTER | CLUTTER))

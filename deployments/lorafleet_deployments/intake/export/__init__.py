@@ -7,18 +7,18 @@ from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Base
 from lorafleet_store.tensors.canonical import CanonicalAdapter
 
-Format = Literal["peft", "gguf", "litert"]
+ExportFormat = Literal["peft", "gguf", "litert"]
 
 
 def export(
-    format: Format,
+    format: ExportFormat,
     adapter: CanonicalAdapter,
     base: Base,
     weights: BaseWeights,
     tokenizer: Path,
     folder: Path,
 ) -> None:
-    """Fills the folder, or raises InvalidRequestError if the format cannot hold the adapter.
+    """Writes the adapter to `folder`. Raises InvalidRequestError if the format cannot hold it.
 
     `tokenizer` is the tokenizer.json that the adapter uses. Neither that error nor
     WeightsNeededError leaves a file behind. Each writer's library is imported only when needed.
@@ -27,11 +27,10 @@ def export(
     match format:
         case "peft":
             from lorafleet_deployments.intake.export import peft
-            from lorafleet_deployments.intake.export import peft as text
 
             peft.write(adapter, base, weights, folder)
             if adapter.header.text:
-                text.write_text_files(adapter.header.text, base.text, tokenizer, folder)
+                peft.write_text_files(adapter.header.text, base.text, tokenizer, folder)
         case "gguf":
             from lorafleet_deployments.intake.export import gguf
 

@@ -8,17 +8,18 @@ import gguf
 import numpy as np
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.intake.export.limits import cannot_hold, require_within
-from lorafleet_deployments.intake.readers.gguf import parts_of, tensor_names
+from lorafleet_deployments.intake.export.limits import cannot_hold, require_supported
+from lorafleet_deployments.intake.readers.gguf import split_experts, tensor_names
 from lorafleet_deployments.intake.readers.layout import interleave, interleaved_heads
 from lorafleet_deployments.models.families import GgufArchitecture, get_family
 from lorafleet_store.records import Base, Feature
 from lorafleet_store.tensors.canonical import CanonicalAdapter, Floats
 
-ENDS = {Feature.EMBEDDING, Feature.HEAD}
+VOCABULARY_FEATURES = {Feature.EMBEDDING, Feature.HEAD}
 
 
 def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
+    """Writes the adapter to `path`, or raises InvalidRequestError."""
     architecture = get_family(base.model_type).gguf
     if architecture is None:
         raise InvalidRequestError(
@@ -26,8 +27,12 @@ def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
             f"its architecture, {base.model_type}. Pull the adapter as PEFT, and convert that "
             "with llama.cpp's convert_lora_to_gguf.py."
         )
-    require_within("GGUF", ENDS | {Feature.EXPERTS, Feature.ACTIVATION}, adapter, base)
-    if base.is_tied and adapter.features(base) & ENDS:  # llama.cpp has one tensor for both
+    require_supported(
+        "GGUF", VOCABULARY_FEATURES | {Feature.EXPERTS, Feature.ACTIVATION}, adapter, base
+    )
+    if (
+        base.is_tied and adapter.features(base) & VOCABULARY_FEATURES
+    ):  # llama.cpp has one tensor for both
         raise cannot_hold("GGUF", "LoRA on an embedding or head that the base ties to the other")
 
     with closing(gguf.GGUFWriter(path, architecture.name)) as writer:
@@ -50,12 +55,13 @@ def write(adapter: CanonicalAdapter, base: Base, path: Path) -> None:
 def _tensors(
     adapter: CanonicalAdapter, base: Base, architecture: GgufArchitecture
 ) -> Iterator[tuple[str, Floats]]:
+    """Yields each factor under llama.cpp's name, and in its row order."""
     names = tensor_names(architecture, base)
     for path in adapter:
         a, b = adapter.read(path, "a"), adapter.read(path, "b")
         if heads := interleaved_heads(path, base, architecture.rotary):
             b = interleave(b, heads)
-        parts = parts_of(path)
+        parts = split_experts(path)
         for part, rows in zip(parts, np.split(b, len(parts), axis=-2), strict=True):
             if part not in names:
                 raise cannot_hold("GGUF", f"LoRA on {path}")

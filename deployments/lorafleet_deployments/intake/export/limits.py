@@ -8,9 +8,10 @@ from lorafleet_store.records import Base, Feature
 from lorafleet_store.tensors.canonical import CanonicalAdapter
 
 
-def require_within(
+def require_supported(
     format: str, features: Set[Feature], adapter: CanonicalAdapter, base: Base
 ) -> None:
+    """Refuses an adapter that has features beyond `features`, or a text format of its own."""
     if others := adapter.features(base) - features:
         raise cannot_hold(format, ", ".join(sorted(others)))
     # Other programs sample by their own defaults, for the base too.
@@ -20,6 +21,7 @@ def require_within(
 
 
 def cannot_hold(format: str, what: str) -> InvalidRequestError:
+    """Returns the error for something that a format has no place for."""
     return InvalidRequestError(
         f"This adapter has {what}, which {format} cannot hold. Pull it as PEFT; merge that into "
         "the base and convert the whole model if you need this format."

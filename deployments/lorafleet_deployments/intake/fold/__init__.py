@@ -1,1 +1,9 @@
-"""Checks a parsed adapter against its base, and folds it into canonical updates."""
+"""Checks a parsed adapter against its base, and folds it into canonical updates.
+
+To fold is to work the trainer's scale, DoRA's norms and PiSSA's residual into plain factors.
+
+adapter.py      leads the way, and splits and joins the updates of fused layers
+module_map.py   finds where in the base each of the trainer's modules lies
+checks.py       refuses what does not fit the base, by names and shapes alone
+module.py       the arithmetic of one module
+"""

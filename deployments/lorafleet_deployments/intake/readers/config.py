@@ -1,4 +1,4 @@
-"""The settings that give the scale of an adapter."""
+"""Reads and validates the settings that give an adapter's scale, for all the readers."""
 
 from pathlib import PurePosixPath
 from typing import Annotated, Any, TypeVar
@@ -14,7 +14,7 @@ from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Record
 
-Settings = TypeVar("Settings", bound=Record)
+ConfigT = TypeVar("ConfigT", bound=Record)
 
 
 def _not_boolean(value: object) -> object:
@@ -33,38 +33,42 @@ Number = Annotated[FiniteFloat, BeforeValidator(_not_boolean)]
 Scale = Annotated[Number, AfterValidator(_not_zero)]
 
 
-def read_beside(
-    kind: type[Settings], upload: UploadedFiles, weights: PurePosixPath, remedy: str
-) -> Settings:
+def read_adapter_config(
+    schema: type[ConfigT], upload: UploadedFiles, weights: PurePosixPath, remedy: str
+) -> ConfigT:
+    """Returns the adapter_config.json that lies beside the weights."""
     file = weights.with_name(ADAPTER_CONFIG)
     if file not in upload.files:
         raise AdapterRefusedError(
-            f"{quoted(str(weights))} does not hold its scale, and there is no {ADAPTER_CONFIG}. {remedy}"
+            f"{quoted(str(weights))} does not hold its scale, and there is no {ADAPTER_CONFIG}. "
+            f"{remedy}"
         )
-    return validated(kind, upload.read_json(file), file, remedy)
+    return validate_config(schema, upload.read_json(file), file, remedy)
 
 
-def validated(
-    kind: type[Settings], values: dict[str, Any], file: PurePosixPath, remedy: str
-) -> Settings:
+def validate_config(
+    schema: type[ConfigT], values: dict[str, Any], file: PurePosixPath, remedy: str
+) -> ConfigT:
+    """Returns `values` as a `schema`, or refuses the first that is wrong by its key."""
     try:
-        return kind.model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
-        wrong = f"holds {quoted(problem['input'])}. {complaint(problem)}"
+        wrong = f"holds {quoted(problem['input'])}. {error_message(problem)}"
         raise AdapterRefusedError(
             f"In {quoted(str(file))}, {quoted(key)} "
             f"{'is missing' if problem['type'] == 'missing' else wrong}. {remedy}"
         ) from error
 
 
-def complaint(problem: ErrorDetails) -> str:
+def error_message(problem: ErrorDetails) -> str:
+    """Returns pydantic's message without the prefix that it gives to ours."""
     return problem["msg"].removeprefix("Value error, ")
 
 
 def require_rank(a: LazyTensor, rank: int | None) -> None:
-    """A config that gives another rank than the tensors have is another run's."""
+    """Refuses a config whose rank is not the tensors', since it must be another run's."""
     if rank and len(a.shape) > 1 and a.shape[-2] != rank:
         raise AdapterRefusedError(
             f"The tensor {quoted(a.key)} has rank {a.shape[-2]}, but {ADAPTER_CONFIG} gives "

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
+from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 from pydantic import Field
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensors, ParsedAdapter
-from lorafleet_deployments.intake.readers.config import Number, validated
-from lorafleet_deployments.intake.readers.layout import deinterleaved, interleaved_heads, num_layers
+from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
+from lorafleet_deployments.intake.readers.config import Number, validate_config
+from lorafleet_deployments.intake.readers.layout import deinterleave, interleaved_heads, num_layers
 from lorafleet_deployments.intake.refusals import (
     PUSH_TO_ITS_BASE,
     SAVE_WITH_PEFT,
@@ -28,17 +28,131 @@ from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
 from lorafleet_store.tensors.canonical import Floats
 
-# Opens a tenant's GGUF file: its settings at once, and its tensors when they are asked for.
-
-
 CONVERT_AGAIN = "Convert it with llama.cpp's convert_lora_to_gguf.py, or push the PEFT folder."
-TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0)  # all that the converter writes
+TENSOR_TYPES = (
+    TensorType.F32,
+    TensorType.F16,
+    TensorType.BF16,
+    TensorType.Q8_0,
+)  # all that the converter writes
 ARCH_OF_NAME = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
 MAX_HEADER_VALUES = 60_000  # a tensor takes six, and the largest adapters have 3,000 tensors
 
+KEYS_WITHOUT_EFFECT = {"adapter.type", "adapter.lora.task_name"}
+
+
+class GgufMetadata(Record):
+    """The keys of a GGUF header that affect an adapter."""
+
+    alpha: Number = Field(0.0, alias="adapter.lora.alpha")  # to llama.cpp, 0 means a scale of 1
+    activation_tokens: tuple[Annotated[int, Field(ge=0)], ...] = Field(
+        (), alias="adapter.alora.invocation_tokens"
+    )
+    prompt_prefix: str = Field("", alias="adapter.lora.prompt_prefix")
+    trained_on: str | None = Field(None, alias="general.base_model.0.repo_url")
+
+
+def read(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAdapter:
+    """Parses a GGUF adapter."""
+    header, tensors = _open_gguf(upload.use(weights))
+    metadata = _read_metadata(header, weights)
+    architecture = _check_architecture(header.get("general.architecture"), base)
+    paths = {name: path for path, name in tensor_names(architecture, base).items()}
+
+    modules: defaultdict[str, ParsedModule] = defaultdict(ParsedModule)
+    for key, tensor in tensors.items():
+        name, _, part = key.rpartition(".")
+        if part == "lora_a" and name in paths:
+            modules[paths[name]].a = tensor.transposed() if name == "token_embd.weight" else tensor
+        elif part == "lora_b" and name in paths:
+            parsed = modules[paths[name]]
+            heads = interleaved_heads(paths[name], base, architecture.rotary)
+            parsed.b = deinterleave(tensor, heads) if heads else tensor
+            rank = max((1, *tensor.shape[-1:]))
+            parsed.scale = metadata.alpha / rank if metadata.alpha else 1.0
+        elif key.endswith("_norm.weight") and key in paths:
+            modules[paths[key]].weight = tensor.map(
+                tensor.shape, lambda norm: norm - architecture.norm_offset
+            )
+        else:
+            raise AdapterRefusedError(
+                f"The tensor {quoted(key)} is no LoRA factor or norm of a module that {base.id} "
+                f"has. {PUSH_TO_ITS_BASE}"
+            )
+
+    if any(parsed.weight for parsed in modules.values()):
+        upload.warnings.append("The file's norms are applied, though llama.cpp skips them.")
+    if metadata.prompt_prefix:
+        upload.warnings.append(
+            f"The adapter expects prompts to begin with {quoted(metadata.prompt_prefix)}. "
+            "As in llama.cpp, that is left to the caller."
+        )
+    return ParsedAdapter("GGUF", dict(modules), metadata.trained_on, metadata.activation_tokens)
+
+
+def _read_metadata(header: dict[str, Any], file: PurePosixPath) -> GgufMetadata:
+    """Returns the header's settings. Refuses a file that is no LoRA, or has unknown ones."""
+    kinds = header.get("general.type"), header.get("adapter.type")
+    if kinds != ("adapter", "lora"):
+        raise AdapterRefusedError(
+            f"{quoted(str(file))} is not a LoRA adapter: its general.type is {quoted(kinds[0])} "
+            f"and its adapter.type is {quoted(kinds[1])}. Push the adapter alone. {CONVERT_AGAIN}"
+        )
+    known = KEYS_WITHOUT_EFFECT | {field.alias for field in GgufMetadata.model_fields.values()}
+    for key, value in header.items():
+        if key.startswith("adapter.") and value and key not in known:
+            raise unsupported("an unknown GGUF setting", quoted(key), SAVE_WITH_PEFT)
+    return validate_config(GgufMetadata, header, file, CONVERT_AGAIN)
+
+
+def _check_architecture(name: object, base: Base) -> GgufArchitecture:
+    """Returns the base's architecture in llama.cpp, which must be known and be the file's."""
+    architecture = get_family(base.model_type).gguf
+    if architecture is None:
+        raise AdapterRefusedError(
+            f"GGUF adapters are not read for {base.id}, because llama.cpp's row order is not "
+            f"known for its architecture, {base.model_type}. {SAVE_WITH_PEFT}"
+        )
+    if name != architecture.name:
+        raise AdapterRefusedError(
+            f"The adapter is for the architecture {quoted(name)}, but {base.id} is "
+            f"'{architecture.name}'. {PUSH_TO_ITS_BASE}"
+        )
+    return architecture
+
+
+# llama.cpp's names for the base's modules, which the export uses too
+
+
+def tensor_names(architecture: GgufArchitecture, base: Base) -> dict[str, str]:
+    """Returns llama.cpp's tensor names by module path, with fused experts taken apart."""
+    names = gguf.get_tensor_name_map(ARCH_OF_NAME[architecture.name], num_layers(base))
+    return {
+        part: f"{name}.weight"
+        for path in base.modules
+        for part in split_experts(path)
+        if (name := names.get_name(part.replace("language_model.", "")))
+    }
+
+
+def split_experts(path: str) -> list[str]:
+    """Returns the paths of a module's parts in llama.cpp.
+
+    It keeps the experts' gate and up projections apart, where transformers stacks them.
+    """
+    if path.endswith(".experts.gate_up_proj"):
+        return [path.replace("gate_up_proj", half) for half in PARTS_OF_FUSED["gate_up_proj"]]
+    return [path]
+
+
+# The file format
+
 
 class _BoundedReader(gguf.GGUFReader):
-    """The library believes every count in a header, and reads on past the end of the file."""
+    """The library's reader, with limits.
+
+    By itself it believes every count in a header, and reads on past the end of the file.
+    """
 
     _values = 0
 
@@ -58,11 +172,12 @@ class _BoundedReader(gguf.GGUFReader):
         return values
 
 
-def open_gguf(path: Path) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+def _open_gguf(path: Path) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    """Returns a GGUF file's header, and its tensors to be read on demand."""
     try:
         with np.errstate(over="raise"):
             reader = _BoundedReader(path)
-        settings = {key: field.contents() for key, field in reader.fields.items()}
+        metadata = {key: field.contents() for key, field in reader.fields.items()}
         if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
             raise ValueError("its tensors overlap")
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
@@ -71,125 +186,27 @@ def open_gguf(path: Path) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
         raise AdapterRefusedError(
             f"{quoted(path.name)} is big-endian. Convert it again without --bigendian."
         )
-    return settings, {tensor.name: _stored(path, tensor) for tensor in reader.tensors}
+    return metadata, {tensor.name: _lazy_tensor(path, tensor) for tensor in reader.tensors}
 
 
-def _stored(path: Path, tensor: gguf.ReaderTensor) -> LazyTensor:
-    if tensor.tensor_type not in TYPES:
+def _lazy_tensor(path: Path, tensor: gguf.ReaderTensor) -> LazyTensor:
+    if tensor.tensor_type not in TENSOR_TYPES:
         raise AdapterRefusedError(
             f"The tensor {quoted(tensor.name)} has the type {tensor.tensor_type.name}. Convert "
             "the adapter with --outtype f32, f16, bf16 or q8_0."
         )
     shape = tuple(reversed(tensor.shape.tolist()))
     place = (tensor.data_offset, tensor.n_bytes)
-    return LazyTensor(tensor.name, shape, partial(_read, path, *place, tensor.tensor_type, shape))
+    return LazyTensor(
+        tensor.name, shape, partial(_read_tensor, path, *place, tensor.tensor_type, shape)
+    )
 
 
-def _read(path: Path, offset: int, size: int, kind: Type, shape: tuple[int, ...]) -> Floats:
+def _read_tensor(
+    path: Path, offset: int, size: int, tensor_type: TensorType, shape: tuple[int, ...]
+) -> Floats:
     # Not through the library's mapping, whose pages would stay in this process's memory.
     data = np.fromfile(path, np.uint8, size, offset=offset)
     with np.errstate(invalid="ignore"):
-        values: Floats = gguf.dequantize(data, kind) if size else np.empty(0, np.float32)
+        values: Floats = gguf.dequantize(data, tensor_type) if size else np.empty(0, np.float32)
     return values.reshape(shape)
-
-
-# What llama.cpp calls a base's architecture and modules.
-
-
-def tensor_names(architecture: GgufArchitecture, base: Base) -> dict[str, str]:
-    """By module path, with the experts' fused projections taken apart."""
-    names = gguf.get_tensor_name_map(ARCH_OF_NAME[architecture.name], num_layers(base))
-    return {
-        part: f"{name}.weight"
-        for path in base.modules
-        for part in parts_of(path)
-        if (name := names.get_name(part.replace("language_model.", "")))
-    }
-
-
-def parts_of(path: str) -> list[str]:
-    """llama.cpp keeps the experts' gate and up projections apart; transformers stacks them."""
-    if path.endswith(".experts.gate_up_proj"):
-        return [path.replace("gate_up_proj", half) for half in PARTS_OF_FUSED["gate_up_proj"]]
-    return [path]
-
-
-# Reads llama.cpp's GGUF adapters.
-
-
-KEYS_WITHOUT_EFFECT = {"adapter.type", "adapter.lora.task_name"}
-
-
-class GgufMetadata(Record):
-    alpha: Number = Field(0.0, alias="adapter.lora.alpha")  # to llama.cpp, 0 means a scale of 1
-    activation_tokens: tuple[Annotated[int, Field(ge=0)], ...] = Field(
-        (), alias="adapter.alora.invocation_tokens"
-    )
-    prompt_prefix: str = Field("", alias="adapter.lora.prompt_prefix")
-    trained_on: str | None = Field(None, alias="general.base_model.0.repo_url")
-
-
-def read(upload: UploadedFiles, weights: PurePosixPath, base: Base) -> ParsedAdapter:
-    header, tensors = open_gguf(upload.use(weights))
-    settings = _settings(header, weights)
-    architecture = _architecture(header.get("general.architecture"), base)
-    paths = {name: path for path, name in tensor_names(architecture, base).items()}
-
-    drafts: defaultdict[str, ModuleTensors] = defaultdict(ModuleTensors)
-    for key, tensor in tensors.items():
-        name, _, part = key.rpartition(".")
-        if part == "lora_a" and name in paths:
-            drafts[paths[name]].a = tensor.transposed() if name == "token_embd.weight" else tensor
-        elif part == "lora_b" and name in paths:
-            draft = drafts[paths[name]]
-            heads = interleaved_heads(paths[name], base, architecture.rotary)
-            draft.b = deinterleaved(tensor, heads) if heads else tensor
-            rank = max((1, *tensor.shape[-1:]))
-            draft.scale = settings.alpha / rank if settings.alpha else 1.0
-        elif key.endswith("_norm.weight") and key in paths:
-            drafts[paths[key]].weight = tensor.mapped(
-                tensor.shape, lambda norm: norm - architecture.norm_offset
-            )
-        else:
-            raise AdapterRefusedError(
-                f"The tensor {quoted(key)} is no LoRA factor or norm of a module that {base.id} "
-                f"has. {PUSH_TO_ITS_BASE}"
-            )
-
-    if any(draft.weight for draft in drafts.values()):
-        upload.warnings.append("The file's norms are applied, though llama.cpp skips them.")
-    if settings.prompt_prefix:
-        upload.warnings.append(
-            f"The adapter expects prompts to begin with {quoted(settings.prompt_prefix)}. "
-            "As in llama.cpp, that is left to the caller."
-        )
-    return ParsedAdapter("GGUF", dict(drafts), settings.trained_on, settings.activation_tokens)
-
-
-def _settings(header: dict[str, Any], file: PurePosixPath) -> GgufMetadata:
-    kinds = header.get("general.type"), header.get("adapter.type")
-    if kinds != ("adapter", "lora"):
-        raise AdapterRefusedError(
-            f"{quoted(str(file))} is not a LoRA adapter: its general.type is {quoted(kinds[0])} "
-            f"and its adapter.type is {quoted(kinds[1])}. Push the adapter alone. {CONVERT_AGAIN}"
-        )
-    known = KEYS_WITHOUT_EFFECT | {field.alias for field in GgufMetadata.model_fields.values()}
-    for key, value in header.items():
-        if key.startswith("adapter.") and value and key not in known:
-            raise unsupported("an unknown GGUF setting", quoted(key), SAVE_WITH_PEFT)
-    return validated(GgufMetadata, header, file, CONVERT_AGAIN)
-
-
-def _architecture(name: object, base: Base) -> GgufArchitecture:
-    architecture = get_family(base.model_type).gguf
-    if architecture is None:
-        raise AdapterRefusedError(
-            f"GGUF adapters are not read for {base.id}, because llama.cpp's row order is not "
-            f"known for its architecture, {base.model_type}. {SAVE_WITH_PEFT}"
-        )
-    if name != architecture.name:
-        raise AdapterRefusedError(
-            f"The adapter is for the architecture {quoted(name)}, but {base.id} is "
-            f"'{architecture.name}'. {PUSH_TO_ITS_BASE}"
-        )
-    return architecture

@@ -7,12 +7,12 @@ from typing import Literal
 from pydantic import AliasChoices, Field, FiniteFloat, PositiveInt
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensors, ParsedAdapter
-from lorafleet_deployments.intake.readers.config import Scale, read_beside, require_rank
+from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
+from lorafleet_deployments.intake.readers.config import Scale, read_adapter_config, require_rank
 from lorafleet_deployments.intake.refusals import SAME_CONFIG, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.families import get_family
-from lorafleet_deployments.models.module_names import ModuleNames
+from lorafleet_deployments.models.module_names import ModuleNames, embedding_and_head
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
 
@@ -24,12 +24,16 @@ FUSE = "fuse the adapter with mlx_lm.fuse and have that model served as a base"
 
 
 class MlxLoraParameters(Record):
+    """The lora_parameters of MLX-LM's config."""
+
     scale: Scale
     rank: PositiveInt | None = None
     alpha: FiniteFloat | None = None
 
 
 class MlxConfig(Record):
+    """MLX-LM's adapter_config.json."""
+
     lora_parameters: MlxLoraParameters
     fine_tune_type: Literal["lora", "dora", "full"] | None = None
     use_dora: bool | None = None  # before there was fine_tune_type
@@ -44,27 +48,28 @@ class MlxConfig(Record):
 def read(
     tensors: dict[str, LazyTensor], upload: UploadedFiles, weights: PurePosixPath, base: Base
 ) -> ParsedAdapter:
+    """Parses the tensors of an MLX-LM adapter."""
     if not get_family(base.model_type).mlx:
         raise AdapterRefusedError(
             f"MLX adapters are not read for {base.id}, because MLX's layers are not known to equal "
             f"those of its architecture, {base.model_type}. Train with PEFT, or {FUSE}."
         )
-    config = read_beside(MlxConfig, upload, weights, GIVE_THE_SCALE)
+    config = read_adapter_config(MlxConfig, upload, weights, GIVE_THE_SCALE)
     _require_known_scale(config)
 
-    drafts: defaultdict[str, ModuleTensors] = defaultdict(ModuleTensors)
+    modules: defaultdict[str, ParsedModule] = defaultdict(ParsedModule)
     for key, tensor in tensors.items():
         module, _, part = key.rpartition(".")
-        draft = drafts[module.replace(".switch_mlp.", ".experts.")]
-        draft.scale = config.scales.get(module, config.lora_parameters.scale)
+        parsed = modules[module.replace(".switch_mlp.", ".experts.")]
+        parsed.scale = config.scales.get(module, config.lora_parameters.scale)
         are_experts = ".switch_mlp." in module  # theirs alone are not transposed
         if part == "m":
-            draft.magnitude = tensor
+            parsed.magnitude = tensor
         elif part == "lora_a" and len(tensor.shape) == 2 + are_experts:
-            draft.a = tensor if are_experts else tensor.transposed()
-            require_rank(draft.a, config.ranks.get(module, config.lora_parameters.rank))
+            parsed.a = tensor if are_experts else tensor.transposed()
+            require_rank(parsed.a, config.ranks.get(module, config.lora_parameters.rank))
         elif part == "lora_b" and len(tensor.shape) == 2 + are_experts:
-            draft.b = tensor if are_experts else tensor.transposed()
+            parsed.b = tensor if are_experts else tensor.transposed()
         else:
             raise AdapterRefusedError(
                 f"The tensor {quoted(key)}, of shape {quoted(list(tensor.shape))}, is not one of "
@@ -72,15 +77,16 @@ def read(
             )
 
     is_dora = config.fine_tune_type == "dora" or config.use_dora
-    if is_dora and not all(draft.magnitude for draft in drafts.values()):
+    if is_dora and not all(parsed.magnitude for parsed in modules.values()):
         raise AdapterRefusedError(
             "adapter_config.json says DoRA, but magnitudes are missing from the weights. "
             f"{SAME_CONFIG}"
         )
-    return ParsedAdapter("MLX", _with_tied_head(dict(drafts), base), config.model)
+    return ParsedAdapter("MLX", _with_tied_head(dict(modules), base), config.model)
 
 
 def _require_known_scale(config: MlxConfig) -> None:
+    """Refuses a full fine-tune, and an old config that could mean either of two scales."""
     if config.fine_tune_type == "full":
         raise AdapterRefusedError(
             "This is a full fine-tune (fine_tune_type is 'full'), not an adapter. Train with "
@@ -96,12 +102,12 @@ def _require_known_scale(config: MlxConfig) -> None:
         )
 
 
-def _with_tied_head(drafts: dict[str, ModuleTensors], base: Base) -> dict[str, ModuleTensors]:
-    """Unlike PEFT, MLX applies an embedding's update to the head that shares its weight."""
+def _with_tied_head(modules: dict[str, ParsedModule], base: Base) -> dict[str, ParsedModule]:
+    """Copies the embedding's update to a head that is tied to it. MLX does so, unlike PEFT."""
     names = ModuleNames(base)
-    by_path = {names.find(path): draft for path, draft in drafts.items()}
-    path_of_kind = {module.kind: path for path, module in base.modules.items()}
-    embedding, head = by_path.get(path_of_kind["embedding"], ModuleTensors()), path_of_kind["head"]
+    by_path = {names.find(path): parsed for path, parsed in modules.items()}
+    embedding_path, head = embedding_and_head(base)
+    embedding = by_path.get(embedding_path, ParsedModule())
     if embedding.magnitude:
         feature = "MLX's DoRA on the embedding, with a gain for each token"
         raise unsupported(feature, quoted(embedding.magnitude.key))
@@ -110,8 +116,6 @@ def _with_tied_head(drafts: dict[str, ModuleTensors], base: Base) -> dict[str, M
         if get_family(base.model_type).mlx_may_untie:
             feature = "LoRA on an embedding that MLX may or may not have tied to the head"
             raise unsupported(feature, quoted(embedding.a.key))
-        mirrored = ModuleTensors(
-            embedding.b.transposed(), embedding.a.transposed(), embedding.scale
-        )
-        return drafts | {head: mirrored}
-    return drafts
+        mirrored = ParsedModule(embedding.b.transposed(), embedding.a.transposed(), embedding.scale)
+        return modules | {head: mirrored}
+    return modules

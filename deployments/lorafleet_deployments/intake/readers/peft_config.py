@@ -13,14 +13,11 @@ from pydantic import ConfigDict, Field, StrictBool, ValidationError
 from lorafleet.adapter_files import ADAPTER_CONFIG, PISSA_UNCONVERTED
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import ResidualInit
-from lorafleet_deployments.intake.readers.config import Scale, complaint
+from lorafleet_deployments.intake.readers.config import Scale, error_message
 from lorafleet_deployments.intake.refusals import SAME_CONFIG, SAVE_WITH_PEFT, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Record
-
-# PEFT's adapter_config.json, which gives each module's scale and names the LoRA variant.
-
 
 # These leave tensors with plain LoRA's names, so only the config gives them away.
 REFUSED_VARIANTS = {
@@ -36,7 +33,7 @@ REFUSED_TASKS = {
     "QUESTION_ANS": "a head that marks spans",
 }
 INITS_THAT_KEEP_THE_BASE = {"true", "false", "gaussian", "orthogonal", "mica", "nora", "eva"}
-REMOVAL_OF_INIT = {"pissa": ResidualInit.LARGEST, "olora": ResidualInit.FIRST_OF_QR}
+RESIDUAL_INITS = {"pissa": ResidualInit.PISSA, "olora": ResidualInit.OLORA}
 # What these take out of the base depends on an unsaved seed, or on the training data.
 UNREPEATABLE_INITS = {
     "pissa_niter": "PiSSA with a randomised SVD",
@@ -44,7 +41,7 @@ UNREPEATABLE_INITS = {
     "astra": "Astra",
     "lora_ga": "LoRA-GA",
 }
-CONVERT = (
+CONVERT_TO_LORA = (
     "It was trained against changed base weights. Save it with "
     "save_pretrained(path_initial_model_for_weight_conversion=...), which makes it plain LoRA."
 )
@@ -58,32 +55,36 @@ KEYS_WITHOUT_EFFECT = {
     *("lora_ga_config", "velora_config", "monteclora_config"),
 }
 
-Count = Annotated[int, Field(gt=0, lt=2**31)]
+PositiveInt32 = Annotated[int, Field(gt=0, lt=2**31)]
 TokenIds = tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]
 
 
-class BlockDiagonal(Record):
+class BdLoraConfig(Record):
+    """BD-LoRA's settings: which modules have a block-diagonal factor."""
+
     target_modules_bd_a: tuple[str, ...] | None = None
     target_modules_bd_b: tuple[str, ...] | None = None
-    nblocks: Count = 1
+    nblocks: PositiveInt32 = 1
 
 
 class PeftConfig(Record):
+    """The settings of PEFT's LoraConfig that affect an adapter's answers."""
+
     model_config = ConfigDict(extra="allow")
 
     peft_version: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
-    r: Count = 8
+    r: PositiveInt32 = 8
     lora_alpha: Scale = 8
     use_rslora: StrictBool | None = None
-    rank_pattern: dict[str, Count] | None = None
+    rank_pattern: dict[str, PositiveInt32] | None = None
     alpha_pattern: dict[str, Scale] | None = None
     init_lora_weights: StrictBool | str | None = None
     use_dora: StrictBool | None = None
     use_qalora: StrictBool | None = None
-    qalora_group_size: Count = 16
-    use_bdlora: BlockDiagonal | None = None
+    qalora_group_size: PositiveInt32 = 16
+    use_bdlora: BdLoraConfig | None = None
     kasa_config: dict[str, Any] | None = None
     enable_lora: tuple[bool, ...] | None = None  # PEFT 0.2's
     modules_to_save: tuple[str, ...] | str | None = None
@@ -97,18 +98,20 @@ class PeftConfig(Record):
 
     @property
     def init(self) -> str:
+        """init_lora_weights, as a string in lower case."""
         return str(self.init_lora_weights or False).lower()
 
     @property
-    def is_unsloths(self) -> bool:
+    def is_from_unsloth(self) -> bool:
         return bool((self.auto_mapping or {}).get("unsloth_fixed"))
 
     @property
-    def removal(self) -> ResidualInit | None:
-        return REMOVAL_OF_INIT.get(self.init) if self.kasa_config is None else ResidualInit.SMALLEST
+    def residual_init(self) -> ResidualInit | None:
+        return RESIDUAL_INITS.get(self.init) if self.kasa_config is None else ResidualInit.KASA
 
 
 def read_config(upload: UploadedFiles, folder: PurePosixPath) -> PeftConfig:
+    """Returns the folder's config. Refuses a variant that cannot be served exactly."""
     file = folder / ADAPTER_CONFIG
     if file not in upload.files:
         raise AdapterRefusedError(
@@ -125,8 +128,8 @@ def read_config(upload: UploadedFiles, folder: PurePosixPath) -> PeftConfig:
         problem = error.errors()[0]
         key = "".join(map(str, problem["loc"][:1])) or "a key"
         raise AdapterRefusedError(
-            f"In {ADAPTER_CONFIG}, {key} holds {quoted(problem['input'])}. {complaint(problem)}. "
-            f"{SAME_CONFIG}"
+            f"In {ADAPTER_CONFIG}, {key} holds {quoted(problem['input'])}. "
+            f"{error_message(problem)}. {SAME_CONFIG}"
         ) from error
     others = (config.model_extra or {}).keys() - KEYS_WITHOUT_EFFECT
     if unknown := sorted(filter(settings.get, others)):
@@ -136,6 +139,7 @@ def read_config(upload: UploadedFiles, folder: PurePosixPath) -> PeftConfig:
 
 
 def _require_lora(settings: dict[str, Any]) -> None:
+    """Refuses other methods than LoRA, and its variants and tasks that are not served."""
     if not settings.get("peft_type"):
         raise AdapterRefusedError(
             f"adapter_config.json has no peft_type, so it is not PEFT's. {SAVE_WITH_PEFT}"
@@ -155,45 +159,51 @@ def _require_lora(settings: dict[str, Any]) -> None:
 
 
 def _require_repeatable_init(config: PeftConfig) -> None:
+    """Refuses an initialisation whose change to the base cannot be computed again."""
     evidence = f"init_lora_weights is {quoted(config.init)}"
     for prefix, feature in UNREPEATABLE_INITS.items():
         if config.init.startswith(prefix):
-            raise unsupported(feature, evidence, CONVERT)
-    if config.init == "pissa" and config.is_unsloths:  # it swaps PEFT's exact SVD for its own
-        raise unsupported("Unsloth's PiSSA, with a randomised SVD", evidence, CONVERT)
-    if config.init in REMOVAL_OF_INIT:
+            raise unsupported(feature, evidence, CONVERT_TO_LORA)
+    if config.init == "pissa" and config.is_from_unsloth:  # it swaps PEFT's exact SVD for its own
+        raise unsupported("Unsloth's PiSSA, with a randomised SVD", evidence, CONVERT_TO_LORA)
+    if config.init in RESIDUAL_INITS:
         if config.kasa_config is not None:
-            raise unsupported(f"KaSA on top of {REMOVAL_OF_INIT[config.init]}", evidence)
+            raise unsupported(f"KaSA on top of {RESIDUAL_INITS[config.init]}", evidence)
     elif config.init not in INITS_THAT_KEEP_THE_BASE:
         feature = "LoftQ" if config.init == "loftq" else "an unknown initialisation"
         raise unsupported(feature, evidence)
 
 
-# Each module's rank and scale, by PEFT's rules for rank_pattern and alpha_pattern.
+# Each module's rank and scale
 
 
 PATTERN_TIME_LIMIT_S = 3  # of CPU time, so that a busy machine refuses nothing
 
 
-class Scaling(NamedTuple):
+class LoraScaling(NamedTuple):
+    """One module's rank, and the factor that its update is multiplied by."""
+
     rank: int
     scale: float
 
 
-def scalings(
+def resolve_scaling(
     config: PeftConfig, saved_paths: Iterable[str], warnings: list[str]
-) -> dict[str, Scaling]:
-    """Each module's rank and scale. Call it on the main thread, where a signal can stop a regex."""
+) -> dict[str, LoraScaling]:
+    """Returns each module's rank and scale, by PEFT's rules for rank_pattern and alpha_pattern.
+
+    Call it on the main thread, where a signal can stop a regex.
+    """
     found = {}
     overlap = None
     with _pattern_time_limit():
-        rank_patterns = _compile(config.rank_pattern)
-        alpha_patterns = _compile(config.alpha_pattern)
+        rank_patterns = _compile_patterns(config.rank_pattern)
+        alpha_patterns = _compile_patterns(config.alpha_pattern)
         for path in saved_paths:
-            ranks = _matches(rank_patterns, path) or [config.r]
-            alphas = _matches(alpha_patterns, path) or [config.lora_alpha]
+            ranks = _matching_values(rank_patterns, path) or [config.r]
+            alphas = _matching_values(alpha_patterns, path) or [config.lora_alpha]
             divisor = math.sqrt(ranks[0]) if config.use_rslora else ranks[0]
-            found[path] = Scaling(ranks[0], alphas[0] / divisor)
+            found[path] = LoraScaling(ranks[0], alphas[0] / divisor)
             if len(set(alphas)) > 1:  # a wrongly chosen rank would show in the tensors
                 overlap = path
     if overlap:
@@ -204,11 +214,12 @@ def scalings(
     return found
 
 
-def _matches(patterns: list[tuple[re.Pattern[str], Any]], path: str) -> list[Any]:
+def _matching_values(patterns: list[tuple[re.Pattern[str], Any]], path: str) -> list[Any]:
+    """Returns the values of the patterns that match a path, in order."""
     return [value for pattern, value in patterns if pattern.match(path)]
 
 
-def _compile(patterns: dict[str, Any] | None) -> list[tuple[re.Pattern[str], Any]]:
+def _compile_patterns(patterns: dict[str, Any] | None) -> list[tuple[re.Pattern[str], Any]]:
     try:
         return [(re.compile(rf"(.*\.)?({key})$"), value) for key, value in (patterns or {}).items()]
     except (re.error, OverflowError, RecursionError) as error:
@@ -220,6 +231,8 @@ def _compile(patterns: dict[str, Any] | None) -> list[tuple[re.Pattern[str], Any
 
 @contextmanager
 def _pattern_time_limit() -> Iterator[None]:
+    """Refuses the adapter if its regular expressions use too much CPU time."""
+
     def refuse(*_: object) -> None:
         raise AdapterRefusedError(
             f"Matching rank_pattern and alpha_pattern took over {PATTERN_TIME_LIMIT_S} s. "

@@ -1,4 +1,7 @@
-"""Detects the type of a weights file, and opens safetensors, pickle and .npz files."""
+"""Detects the type of a weights file, and opens safetensors, pickle and .npz files.
+
+Nothing here knows what a tensor's name means.
+"""
 
 import math
 import re
@@ -21,10 +24,19 @@ from lorafleet_store.names import quoted
 from lorafleet_store.tensors.canonical import Floats
 from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
-# Tells a weights file's container from its content, since names are often wrong.
+COMPRESSION_SIGNATURES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+
+SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
+SHARD_INDEXES = ("adapter_model.safetensors.index.json", "model.safetensors.index.json")
+ALL_SHARDS = "Push all the shards of one save."
+
+MAX_NPZ_ARRAYS = 10_000
+MAX_NPZ_EXPANSION = 10  # trained weights hardly compress
 
 
 class FileType(StrEnum):
+    """The kinds of file that hold tensors. The values appear in messages."""
+
     SAFETENSORS = "a safetensors file"
     PICKLE = "a PyTorch pickle"
     GGUF = "a llama.cpp GGUF file"
@@ -34,10 +46,8 @@ class FileType(StrEnum):
     UNKNOWN = "damaged, or in no known format"
 
 
-COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-
-
 def detect_file_type(path: Path) -> FileType:
+    """Returns a file's type from its content, since names are often wrong."""
     with path.open("rb") as file:
         start = file.read(512)
     # First, because its header's length may begin with any of the signatures below.
@@ -51,25 +61,23 @@ def detect_file_type(path: Path) -> FileType:
         if b"data.pkl" in start:
             return FileType.PICKLE
         return FileType.NPZ if b".npy" in start else FileType.ARCHIVE
-    if start.startswith(COMPRESSED) or start[257:262] == b"ustar":
+    if start.startswith(COMPRESSION_SIGNATURES) or start[257:262] == b"ustar":
         return FileType.ARCHIVE
     return FileType.PICKLE if start.startswith(b"\x80") else FileType.UNKNOWN
 
 
-# Opens a tenant's tensors: a safetensors file, its shards, or a PyTorch pickle.
-
-
-SHARD = re.compile(r"(?P<stem>.+)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")
-INDEXES = ("adapter_model.safetensors.index.json", "model.safetensors.index.json")
-ALL_SHARDS = "Push all the shards of one save."
+# Safetensors files and pickles, whole or in shards
 
 
 def open_tensors(upload: UploadedFiles, weights: PurePosixPath) -> dict[str, LazyTensor]:
-    """By key, in order. Given any one shard, it opens them all."""
-    files = _shards(upload, weights)
+    """Returns the tensors of a safetensors file or a pickle, sorted by key.
+
+    Given any one shard, it opens them all.
+    """
+    files = _find_shards(upload, weights)
     tensors: dict[str, LazyTensor] = {}
     for file in files:
-        found = _open(upload, file)
+        found = _open_file(upload, file)
         if repeated := found.keys() & tensors.keys():
             raise AdapterRefusedError(
                 f"The tensor {quoted(min(repeated))} is in two shards. {ALL_SHARDS}"
@@ -80,7 +88,8 @@ def open_tensors(upload: UploadedFiles, weights: PurePosixPath) -> dict[str, Laz
     return dict(sorted(tensors.items()))
 
 
-def _shards(upload: UploadedFiles, weights: PurePosixPath) -> list[PurePosixPath]:
+def _find_shards(upload: UploadedFiles, weights: PurePosixPath) -> list[PurePosixPath]:
+    """Returns all the shards that a file's name calls for, or the file itself if it is whole."""
     if not (name := SHARD.fullmatch(weights.name)):
         return [weights]
     stem, count, suffix = name.groups()
@@ -94,8 +103,8 @@ def _shards(upload: UploadedFiles, weights: PurePosixPath) -> list[PurePosixPath
 def _check_index(
     upload: UploadedFiles, folder: PurePosixPath, tensors: dict[str, LazyTensor]
 ) -> None:
-    """The shards' names say which files there are, and an index says what they should hold."""
-    index = next((folder / name for name in INDEXES if folder / name in upload.files), None)
+    """Refuses shards that do not hold what their index lists, if there is one."""
+    index = next((folder / name for name in SHARD_INDEXES if folder / name in upload.files), None)
     if index is None:
         return
     listed = upload.read_json(index).get("weight_map")
@@ -105,7 +114,7 @@ def _check_index(
         )
 
 
-def _open(upload: UploadedFiles, file: PurePosixPath) -> dict[str, LazyTensor]:
+def _open_file(upload: UploadedFiles, file: PurePosixPath) -> dict[str, LazyTensor]:
     path = upload.use(file)
     if detect_file_type(path) is FileType.PICKLE:
         # torch takes seconds to import.
@@ -116,10 +125,10 @@ def _open(upload: UploadedFiles, file: PurePosixPath) -> dict[str, LazyTensor]:
         reader = SafetensorsFile(path)
     except (SafetensorError, ValueError) as error:
         raise damaged(file.name, str(error)) from error
-    return {key: _stored(reader, key) for key in reader.shapes}
+    return {key: _safetensors_tensor(reader, key) for key in reader.shapes}
 
 
-def _stored(reader: SafetensorsFile, key: str) -> LazyTensor:
+def _safetensors_tensor(reader: SafetensorsFile, key: str) -> LazyTensor:
     def read_rows(rows: slice) -> Floats:
         if reader.dtype(key) not in FLOAT_TYPES:
             raise not_floats(key, reader.dtype(key))
@@ -128,18 +137,15 @@ def _stored(reader: SafetensorsFile, key: str) -> LazyTensor:
     return LazyTensor(key, reader.shapes[key], partial(read_rows, slice(None)), read_rows)
 
 
-# Opens a tenant's .npz file without believing its headers, and never as a pickle.
-
-
-MAX_ARRAYS = 10_000
-MAX_EXPANSION = 10  # trained weights hardly compress
+# NumPy's .npz, which old releases of MLX-LM save
 
 
 def open_npz(path: Path) -> dict[str, LazyTensor]:
-    with _opened(path) as archive:
+    """Returns the arrays of an .npz file, without believing its headers or unpickling it."""
+    with _open_zip(path) as archive:
         members = archive.infolist()
         size = sum(member.file_size for member in members)
-        if len(members) > MAX_ARRAYS or size > MAX_EXPANSION * path.stat().st_size:
+        if len(members) > MAX_NPZ_ARRAYS or size > MAX_NPZ_EXPANSION * path.stat().st_size:
             raise ValueError("it holds far more than an adapter of its size does")
         tensors = [_npz_tensor(path, archive, member) for member in members]
     return {tensor.key: tensor for tensor in tensors}
@@ -159,12 +165,13 @@ def _npz_tensor(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
 
 
 def _read_npz_array(path: Path, member: zipfile.ZipInfo) -> Floats:
-    with _opened(path) as archive, archive.open(member) as file, np.errstate(over="ignore"):
+    with _open_zip(path) as archive, archive.open(member) as file, np.errstate(over="ignore"):
         return np.asarray(npy.read_array(file, allow_pickle=False), np.float32)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Opens a zip, and refuses it as damaged at any error."""
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             yield archive

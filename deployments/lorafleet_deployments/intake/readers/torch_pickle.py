@@ -1,4 +1,7 @@
-"""Reads what torch.save wrote: weights only, never code."""
+"""Opens what torch.save wrote: weights only, never code.
+
+It is apart from `tensor_files.py` because torch takes seconds to import.
+"""
 
 import pickle
 import zipfile
@@ -19,6 +22,7 @@ MAX_SHARING = 8  # tied weights share their bytes, but a stride of 0 repeats the
 
 
 def open_pickle(path: Path) -> dict[str, LazyTensor]:
+    """Returns a pickle's tensors by key. Refuses one that holds anything else."""
     tensors = _load(path)
     if not isinstance(tensors, dict) or not all(map(_is_named_tensor, dict.items(tensors))):
         raise AdapterRefusedError(
@@ -26,11 +30,12 @@ def open_pickle(path: Path) -> dict[str, LazyTensor]:
         )
     size = sum(tensor.numel() * tensor.itemsize for tensor in dict.values(tensors))
     if size > MAX_SHARING * path.stat().st_size:
-        raise _expands(path)
-    return {key: _stored(key, tensor) for key, tensor in dict.items(tensors)}
+        raise _expansion_error(path)
+    return {key: _lazy_tensor(key, tensor) for key, tensor in dict.items(tensors)}
 
 
 def _load(path: Path) -> object:
+    """Unpickles a file with torch's weights-only loader."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
@@ -53,15 +58,15 @@ def _load(path: Path) -> object:
 
 
 def _require_uncompressed(path: Path) -> None:
-    """torch.save never compresses, so its members cannot add up to more than the file."""
+    """Refuses a zip that holds more than its size, since torch.save never compresses."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
     is_compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
     if is_compressed or sum(member.file_size for member in members) > path.stat().st_size:
-        raise _expands(path)
+        raise _expansion_error(path)
 
 
-def _expands(path: Path) -> AdapterRefusedError:
+def _expansion_error(path: Path) -> AdapterRefusedError:
     return AdapterRefusedError(
         f"{quoted(path.name)} expands beyond its own size, which torch.save's files of weights "
         f"do not. {SAVE_WITH_PEFT}"
@@ -69,6 +74,7 @@ def _expands(path: Path) -> AdapterRefusedError:
 
 
 def _is_named_tensor(item: tuple[object, object]) -> bool:
+    """Returns whether an item is a plain dense tensor under a string."""
     key, tensor = item
     return (
         isinstance(key, str)
@@ -79,7 +85,7 @@ def _is_named_tensor(item: tuple[object, object]) -> bool:
     )
 
 
-def _stored(key: str, tensor: torch.Tensor) -> LazyTensor:
+def _lazy_tensor(key: str, tensor: torch.Tensor) -> LazyTensor:
     def read_rows(rows: slice) -> Floats:
         if tensor.dtype not in FLOAT_TYPES:
             raise not_floats(key, str(tensor.dtype))

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 from pydantic import PositiveInt
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ModuleTensors, ParsedAdapter
-from lorafleet_deployments.intake.readers.config import Scale, read_beside, require_rank
-from lorafleet_deployments.intake.readers.layout import deinterleaved, interleaved_heads
+from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
+from lorafleet_deployments.intake.readers.config import Scale, read_adapter_config, require_rank
+from lorafleet_deployments.intake.readers.layout import deinterleave, interleaved_heads
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.families import get_family
@@ -21,6 +21,7 @@ GIVE_THE_SCALE = (
     'Put an adapter_config.json such as {"r": 8, "lora_alpha": 16} beside the weights, with the '
     "recipe's lora_rank and lora_alpha."
 )
+# torchtune's names within a layer, and transformers'.
 PROJECTIONS = {
     "attn.q_proj": "self_attn.q_proj",
     "attn.k_proj": "self_attn.k_proj",
@@ -38,6 +39,8 @@ KEY = re.compile(
 
 
 class TorchtuneConfig(Record):
+    """The adapter_config.json that torchtune saves."""
+
     r: PositiveInt
     lora_alpha: Scale
     base_model_name_or_path: str | None = None
@@ -46,16 +49,17 @@ class TorchtuneConfig(Record):
 def read(
     tensors: dict[str, LazyTensor], upload: UploadedFiles, weights: PurePosixPath, base: Base
 ) -> ParsedAdapter:
+    """Parses the tensors of torchtune's adapter_model.pt."""
     rotary = get_family(base.model_type).torchtune
     if rotary is None:
         raise AdapterRefusedError(
             f"torchtune's own format is not read for {base.id}, because its row order is not "
             f"known for that architecture, {base.model_type}. {SAVE_WITH_PEFT}"
         )
-    config = read_beside(TorchtuneConfig, upload, weights, GIVE_THE_SCALE)
+    config = read_adapter_config(TorchtuneConfig, upload, weights, GIVE_THE_SCALE)
 
-    drafts: defaultdict[str, ModuleTensors] = defaultdict(
-        lambda: ModuleTensors(scale=config.lora_alpha / config.r)
+    modules: defaultdict[str, ParsedModule] = defaultdict(
+        lambda: ParsedModule(scale=config.lora_alpha / config.r)
     )
     seen = set()
     for key, tensor in tensors.items():
@@ -66,18 +70,18 @@ def read(
                 "torchtune text decoder. Push the adapter_model.pt that the recipe saved."
             )
         seen.add(match[0])
-        path = _path(match)
+        path = _module_path(match)
         heads = interleaved_heads(path, base, rotary)
-        in_order = deinterleaved(tensor, heads) if heads else tensor
+        in_order = deinterleave(tensor, heads) if heads else tensor
         if match["part"] == "lora_a.weight":
             require_rank(tensor, config.r)
-            drafts[path].a = tensor
+            modules[path].a = tensor
         elif match["part"] == "lora_b.weight":
-            drafts[path].b = in_order
+            modules[path].b = in_order
         elif path in base.modules and base.modules[path].has_bias:
             raise unsupported("torchtune's DoRA on a layer whose bias it rescales", quoted(key))
         else:
-            drafts[path].magnitude = in_order
+            modules[path].magnitude = in_order
 
     if base.model_type == "gemma2":
         upload.warnings.append(
@@ -85,10 +89,11 @@ def read(
             "MLP, and caps the hidden state instead of the logits. The adapter is applied to the "
             "published one, so it may answer differently than in torchtune."
         )
-    return ParsedAdapter("torchtune", dict(drafts), config.base_model_name_or_path)
+    return ParsedAdapter("torchtune", dict(modules), config.base_model_name_or_path)
 
 
-def _path(key: re.Match[str]) -> str:
+def _module_path(key: re.Match[str]) -> str:
+    """Returns transformers' path of the module that a key belongs to."""
     if key["layer"] is None:
         return "lm_head"
     return f"model.layers.{key['layer']}.{PROJECTIONS[key['projection']]}"
