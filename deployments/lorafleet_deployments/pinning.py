@@ -1,4 +1,8 @@
-"""Pins a base at its first start, and checks later starts and the configuration against the pin."""
+"""Pins a base at its first start, and checks later starts and the configuration against the pin.
+
+The first replica of a base records its commit, fingerprint, modules and tokenizer in the catalog.
+Every later one must find the same weights.
+"""
 
 import asyncio
 import logging
@@ -15,21 +19,51 @@ from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import translate_redis_errors
 from lorafleet_store.records import Base
 
-# The first replica of a base pins it. Every later one must find the same weights.
-
-
 logger = logging.getLogger(__name__)
+
+
+async def open_base(
+    source: BaseSource, token: str | None, catalog: Catalog, blobs: BlobStore
+) -> tuple[Base, Path]:
+    """Returns a base's record and folder. It pins the base, or checks it against its pin."""
+    pinned = await catalog.base(source.id)
+    folder, commit = await asyncio.to_thread(download_base, source, pinned, token)
+    found_fingerprint = await asyncio.to_thread(fingerprint, folder)
+    describe = partial(_describe, source, folder, commit, found_fingerprint)
+    if not pinned:  # later replicas write nothing, so they start even if Redis refuses writes
+        base, tokenizer = await describe()
+        await _store_tokenizer(tokenizer, blobs)
+        with translate_redis_errors():
+            pinned = await catalog.pin(base)
+    check_tokenizer(source, pinned)
+    if found_fingerprint != pinned.fingerprint:
+        raise ConfigurationError(
+            f"The weights of {source.model} are not those that the base {source.id} was pinned "
+            "to, so its adapters would answer wrongly. Restore the old weights, or serve the new "
+            "ones under another `id`."
+        )
+    if await _is_lost(pinned.text.tokenizer, blobs):  # no push would bring it back
+        await _store_tokenizer((await describe())[1], blobs)
+    if pinned.text.sampling is None:
+        try:
+            pinned = await _upgrade_pin(pinned, (await describe())[0], catalog)
+        except (ConfigurationError, UnavailableError) as error:
+            logger.warning("%s has no sampling defaults until a later start: %s", source.id, error)
+    return pinned, folder
 
 
 def download_base(
     source: BaseSource, pinned: Base | None, token: str | None
 ) -> tuple[Path, str | None]:
-    """The base's folder and commit."""
+    """Returns the base's folder and commit: the configured revision, or else the pinned one."""
     return locate_model(source.model, source.revision or (pinned.commit if pinned else None), token)
 
 
 def check_tokenizer(source: BaseSource, pinned: Base) -> None:
-    """A version without a tokenizer of its own means the one that its base had at its push."""
+    """Rejects a `tokenizer` setting other than the one that the base was pinned with.
+
+    A version without a tokenizer of its own relies on the one that its base had at its push.
+    """
     if source.tokenizer != pinned.tokenizer_from:
         raise ConfigurationError(
             f"The base {source.id} was pinned with `tokenizer: {pinned.tokenizer_from}`, and "
@@ -38,37 +72,31 @@ def check_tokenizer(source: BaseSource, pinned: Base) -> None:
         )
 
 
-async def open_base(
-    source: BaseSource, token: str | None, catalog: Catalog, blobs: BlobStore
-) -> tuple[Base, Path]:
-    pinned = await catalog.base(source.id)
-    folder, commit = await asyncio.to_thread(download_base, source, pinned, token)
-    found = await asyncio.to_thread(fingerprint, folder)
-    describe = partial(_describe, source, folder, commit, found)
-    if not pinned:  # a replacement need write nothing, so it starts even if Redis refuses writes
-        base, tokenizer = await describe()
-        await _store(tokenizer, blobs)
-        with translate_redis_errors():
-            pinned = await catalog.pin(base)
-    check_tokenizer(source, pinned)
-    if found != pinned.fingerprint:
+def tensor_parallel_sizes(num_heads: int, num_kv_heads: int) -> list[int]:
+    """Returns the numbers of devices that a model can be split over.
+
+    Ranks share out the heads evenly. They share out the KV heads, or copy each evenly.
+    """
+    return [
+        size
+        for size in range(1, num_heads + 1)
+        if num_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
+    ]
+
+
+def check_tensor_parallel(pool: Pool, base: Base) -> None:
+    """Rejects a pool whose `tensor_parallel` does not fit the base's heads."""
+    sizes = tensor_parallel_sizes(base.num_heads, base.num_kv_heads)
+    if pool.tensor_parallel not in sizes:
         raise ConfigurationError(
-            f"The weights of {source.model} are not those that the base {source.id} was pinned "
-            "to, so its adapters would answer wrongly. Restore the old weights, or serve the new "
-            "ones under another `id`."
+            f"Pool {pool.name} has `tensor_parallel: {pool.tensor_parallel}`, which does not "
+            f"divide the {base.num_heads} attention heads and {base.num_kv_heads} KV heads of "
+            f"{base.id}. Use one of: {', '.join(map(str, sizes))}."
         )
-    if await _is_spoilt(pinned.text.tokenizer, blobs):  # no push would bring it back
-        await _store((await describe())[1], blobs)
-    if pinned.text.sampling is None:
-        try:
-            pinned = await _complete(pinned, (await describe())[0], catalog)
-        except (ConfigurationError, UnavailableError) as error:
-            logger.warning("%s has no sampling defaults until a later start: %s", source.id, error)
-    return pinned, folder
 
 
-async def _complete(pinned: Base, found: Base, catalog: Catalog) -> Base:
-    """An earlier release took neither its sampling defaults nor its template's end of a turn."""
+async def _upgrade_pin(pinned: Base, found: Base, catalog: Catalog) -> Base:
+    """Adds the sampling defaults and the end-of-turn token, which an earlier release left out."""
     stops = set(pinned.text.stop_token_ids)
     # The fingerprint does not cover the template, which may now have one for tools around it.
     if (pinned.text.chat_template or "").strip() in (found.text.chat_template or ""):
@@ -80,7 +108,8 @@ async def _complete(pinned: Base, found: Base, catalog: Catalog) -> Base:
     return completed
 
 
-async def _is_spoilt(tokenizer: str, blobs: BlobStore) -> bool:
+async def _is_lost(tokenizer: str, blobs: BlobStore) -> bool:
+    """Returns whether the tokenizer's blob is missing or corrupt."""
     try:
         with suppress(UnavailableError):  # a replica can serve the base without the store
             async for _ in blobs.stream(BASES, tokenizer):
@@ -100,30 +129,8 @@ async def _describe(
     return await asyncio.to_thread(describe_base, *arguments)
 
 
-async def _store(tokenizer: bytes, blobs: BlobStore) -> None:
-    """Gateways and intake take it from the store, and so never need the model's files."""
+async def _store_tokenizer(tokenizer: bytes, blobs: BlobStore) -> None:
+    """Stores the tokenizer for gateways and intake, which thus never need the model's files."""
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         await asyncio.to_thread(file.write, tokenizer)
         await blobs.put(BASES, Path(file.name))
-
-
-# Which numbers of devices a model can be split over.
-
-
-def tensor_parallel_sizes(num_heads: int, num_kv_heads: int) -> list[int]:
-    """Ranks share out the heads evenly. They share out the KV heads, or copy each evenly."""
-    return [
-        size
-        for size in range(1, num_heads + 1)
-        if num_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
-    ]
-
-
-def check_tensor_parallel(pool: Pool, base: Base) -> None:
-    sizes = tensor_parallel_sizes(base.num_heads, base.num_kv_heads)
-    if pool.tensor_parallel not in sizes:
-        raise ConfigurationError(
-            f"Pool {pool.name} has `tensor_parallel: {pool.tensor_parallel}`, which does not "
-            f"divide the {base.num_heads} attention heads and {base.num_kv_heads} KV heads of "
-            f"{base.id}. Use one of: {', '.join(map(str, sizes))}."
-        )

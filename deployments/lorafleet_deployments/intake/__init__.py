@@ -1,1 +1,16 @@
-"""Turns what a tenant pushes into the canonical form, in a capped process per job."""
+"""Turns what a tenant pushes into the canonical form, and a stored version back into files.
+
+In the order of a push:
+
+deployment.py   the Serve deployment, which fetches the files, runs a job and stores the result
+sources.py      selects and checks the files, and downloads from buckets; `hub.py` from the hub
+jobs.py         describes each job, and runs it in `worker.py`, a process with limits
+archives.py     unpacks a zip or a tar, if that is what was pushed
+convert.py      leads the rest of the conversion:
+upload.py         finds the weights among the files
+readers/          sort their tensors by module, by the trainer's rules (`parsed_adapter.py`)
+metadata/         checks the base that it was trained on, and reads its tokenizer and template
+fold/             checks the tensors against the base, and makes a canonical update of each module
+
+`export/` goes the other way.
+"""

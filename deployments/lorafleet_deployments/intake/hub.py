@@ -19,13 +19,13 @@ from huggingface_hub.errors import (
 from huggingface_hub.hf_api import HfApi, RepoFile
 
 from lorafleet.errors import AdapterRefusedError, LorafleetError, UnavailableError
-from lorafleet_deployments.intake import sources
+from lorafleet_deployments.intake.sources import select_source_files
 from lorafleet_store.blobs.disk import translate_disk_full
 from lorafleet_store.names import quoted
 
 # No segment starts with a dot, so none can climb out of the repository's URL or the job's folder.
 SEGMENT = r"\w[\w.+=-]{0,127}"
-URI = re.compile(
+HUB_URI = re.compile(
     rf"hf://(?P<repo>{SEGMENT}/{SEGMENT})"
     rf"(@(?P<revision>refs/pr/\d+|{SEGMENT}(%2[Ff]{SEGMENT}){{0,8}}))?"
     rf"(?P<path>(/{SEGMENT}){{0,16}})/?",
@@ -36,40 +36,42 @@ TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class HubUri:
+    """A checked `hf://` address."""
+
     repo: str
     revision: str
     path: str  # of a folder or a file; empty at the root
+
+    @classmethod
+    def parse(cls, uri: str) -> "HubUri":
+        if not (match := HUB_URI.fullmatch(uri)):
+            raise AdapterRefusedError(
+                f"{quoted(uri)} is not a source that the fleet fetches. Use "
+                "hf://owner/repo[@revision][/path], s3:// or gs://, or upload the adapter's folder."
+            )
+        return cls(match["repo"], unquote(match["revision"] or "main"), match["path"][1:])
 
     def __str__(self) -> str:
         return f"hf://{self.repo}@{quote(self.revision, safe='')}/{self.path}".rstrip("/")
 
 
-def parse(uri: str) -> HubUri:
-    if not (match := URI.fullmatch(uri)):
-        raise AdapterRefusedError(
-            f"{quoted(uri)} is not a source that the fleet fetches. Use "
-            "hf://owner/repo[@revision][/path], s3:// or gs://, or upload the adapter's folder."
-        )
-    return HubUri(match["repo"], unquote(match["revision"] or "main"), match["path"][1:])
-
-
 def measure(uri: str, token: str | None = None) -> tuple[str, int]:
-    """The URI pinned to a commit, and the size of the adapter's files there."""
-    source = parse(uri)
-    with _explained_failures(source):
-        source, sizes = _list(_api(token), source)
+    """Returns the URI pinned to a commit, and the size of the adapter's files there."""
+    source = HubUri.parse(uri)
+    with _translate_hub_errors(source):
+        source, sizes = _list_files(_api(token), source)
     return str(source), sum(
-        sizes[path] for path in sources.select_source_files(sizes, source.path).values()
+        sizes[path] for path in select_source_files(sizes, source.path).values()
     )
 
 
 def download(uri: str, folder: Path, token: str | None = None) -> str:
     """Fills the folder with the adapter's files, and returns the URI pinned to their commit."""
-    source, api = parse(uri), _api(token)
-    with _explained_failures(source), translate_disk_full("the download"):
-        source, sizes = _list(api, source)
+    source, api = HubUri.parse(uri), _api(token)
+    with _translate_hub_errors(source), translate_disk_full("the download"):
+        source, sizes = _list_files(api, source)
         with TemporaryDirectory(dir=folder) as scratch:
-            for name, path in sources.select_source_files(sizes, source.path).items():
+            for name, path in select_source_files(sizes, source.path).items():
                 copy = api.hf_hub_download(
                     source.repo,
                     path,
@@ -86,8 +88,8 @@ def _api(token: str | None) -> HfApi:
     return HfApi(token=token or False)  # with None, it would find and use the operator's
 
 
-def _list(api: HfApi, source: HubUri) -> tuple[HubUri, dict[str, int]]:
-    """The source at its commit, and the sizes of the files in and around it."""
+def _list_files(api: HfApi, source: HubUri) -> tuple[HubUri, dict[str, int]]:
+    """Returns the source pinned to its commit, and the sizes of the files in and around it."""
     info = api.model_info(source.repo, revision=source.revision, timeout=TIMEOUT_S)
     is_file = any(file.rfilename == source.path for file in info.siblings or ())
     top = source.path.rpartition("/")[0] if is_file else source.path
@@ -99,8 +101,8 @@ def _list(api: HfApi, source: HubUri) -> tuple[HubUri, dict[str, int]]:
 
 
 @contextmanager
-def _explained_failures(source: HubUri) -> Iterator[None]:
-    """The client's own messages stay out of ours: they show the server's paths and endpoint."""
+def _translate_hub_errors(source: HubUri) -> Iterator[None]:
+    """Raises our errors for the client's, whose messages show the server's paths and endpoint."""
     try:
         yield
     except (LorafleetError, MemoryError):

@@ -1,171 +1,38 @@
-"""Intake's jobs, and `run_job`, which runs each in a worker process with limits."""
+"""Intake's jobs, and `run_job`, which runs each in a new process with limits.
 
-import asyncio
-import hashlib
+Thus a bad file can harm nothing else. `worker.py` does the work. Every worker imports this module,
+so keep its imports light.
+"""
+
 import logging
 import os
-import signal
-import sys
-from asyncio.subprocess import PIPE
+import tempfile
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import IO, Any, Literal, NoReturn
 
 from pydantic import Field
 
 from lorafleet.errors import BY_REASON, AdapterRefusedError, LorafleetError, UnavailableError
-from lorafleet_deployments.intake import sources
-from lorafleet_deployments.intake.sources import MAX_BYTES
+from lorafleet_deployments.runtime.subprocess import WorkerExitedError, WorkerProcess
 from lorafleet_store.blobs.disk import FreeSpaceError, translate_disk_full
 from lorafleet_store.records import Base, Content, PushOptions, Record
-from lorafleet_store.tensors.merge import MergeRecipe
 
-if TYPE_CHECKING:
-    from lorafleet_store.tensors.canonical import CanonicalAdapter
+logger = logging.getLogger(__name__)
 
+INTAKE_VERSION = 2  # recorded with each version that intake makes
 
-# The work that touches tenants' bytes. Each job imports what it needs once it is in its worker.
-
-
-INTAKE_VERSION = 2
-
-
-class JobResult(Record):
-    content: Content | None = None  # of the canonical file, if the job wrote one
-    format: str = ""
-    modules: dict[str, int] = Field({})  # the rank of each that it changes; 0 if it has no factors
-    warnings: tuple[str, ...] = ()
-    files: tuple[str, ...] = ()  # the paths under the job's folder that were read
-    uri: str | None = None  # with its revision resolved to a commit
-    size_bytes: int = 0  # of the files there, if they were only measured
-    relative_error: float = 0
-    other_base: str = ""
-
-
-class DownloadJob(Record):
-    kind: Literal["download"] = "download"
-    uri: str
-    token: str | None = Field(None, repr=False)
-    folder: Path
-    only_measures: bool = False
-
-    def run(self) -> JobResult:
-        from lorafleet_deployments.intake import hub
-
-        if self.only_measures:
-            uri, size_bytes = hub.measure(self.uri, self.token)
-            return JobResult(uri=uri, size_bytes=size_bytes)
-        return JobResult(uri=hub.download(self.uri, self.folder, self.token))
-
-
-class AdapterJob(Record):
-    base: Base
-    base_folder: Path | None = None  # a job that turns out to need it says so
-    adapter: Path  # the canonical file
-    tokenizer: Path  # a tokenizer.json: the base's, until an adapter's own replaces it
-
-    def with_weights(self, base_folder: Path) -> Self:
-        return self.model_copy(update={"base_folder": base_folder})
-
-    def _describe(self, adapter: "CanonicalAdapter") -> JobResult:
-        with self.adapter.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        vocab_size = adapter.vocab_size(self.base)
-        content = Content(
-            tenant=adapter.header.tenant,
-            base=self.base.id,
-            digest=digest,
-            size_bytes=self.adapter.stat().st_size,
-            rank=adapter.rank,
-            features=adapter.features(self.base),
-            text=adapter.header.text,
-            vocab_size=vocab_size if vocab_size > self.base.vocab_size else None,
-        )
-        ranks = {module: parts.get("a", (0, 0))[-2] for module, parts in adapter.shapes.items()}
-        return JobResult(content=content, modules=ranks)
-
-
-class ConvertJob(AdapterJob):
-    kind: Literal["convert"] = "convert"
-    tenant: str
-    folder: Path
-    base_config: Path | None = None  # as with `base_folder`
-    base_names: tuple[str, ...] = ()
-    options: PushOptions = PushOptions()
-
-    def with_config(self, base_config: Path) -> Self:
-        return self.model_copy(update={"base_config": base_config})
-
-    def run(self) -> JobResult:
-        from lorafleet_deployments.intake.archives import unpack
-        from lorafleet_deployments.intake.convert import ConversionTarget, convert_adapter
-        from lorafleet_deployments.models.weights import BaseWeights
-
-        unpack(self.folder, sources.MAX_BYTES, sources.MAX_FILES)
-        weights = BaseWeights(self.base, self.base_folder)
-        asked = (self.base_config, self.base_names, self.options)
-        target = ConversionTarget(self.tenant, self.base, self.tokenizer, weights, *asked)
-        reading = convert_adapter(self.folder, target, self.adapter)
-        if reading.tokenizer:
-            self.tokenizer.write_bytes(reading.tokenizer)
-        kept = ("format", "warnings", "files", "other_base")
-        found = {name: getattr(reading, name) for name in kept}
-        return self._describe(reading.adapter).model_copy(update=found)
-
-
-class MergeJob(AdapterJob):
-    kind: Literal["merge"] = "merge"
-    parts: tuple[tuple[Path, float], ...]  # the first gives its text format
-    recipe: MergeRecipe
-
-    def run(self) -> JobResult:
-        from lorafleet_store.tensors.canonical import CanonicalAdapter
-        from lorafleet_store.tensors.merge import write_merge
-
-        parts = [(CanonicalAdapter(file), scale) for file, scale in self.parts]
-        counted = [(adapter, scale) for adapter, scale in parts if scale]
-        error = write_merge(counted, self.recipe, parts[0][0].header, self.adapter)
-        return self._describe(CanonicalAdapter(self.adapter)).model_copy(
-            update={"relative_error": error}
-        )
-
-
-class ExportJob(AdapterJob):
-    kind: Literal["export"] = "export"
-    format: Literal["peft", "gguf", "litert"]
-    folder: Path
-
-    def run(self) -> JobResult:
-        from lorafleet_deployments.intake.export import export
-        from lorafleet_deployments.models.weights import BaseWeights
-        from lorafleet_store.tensors.canonical import CanonicalAdapter
-
-        weights = BaseWeights(self.base, self.base_folder)
-        export(
-            self.format,
-            CanonicalAdapter(self.adapter),
-            self.base,
-            weights,
-            self.tokenizer,
-            self.folder,
-        )
-        return JobResult(files=tuple(sorted(file.name for file in self.folder.iterdir())))
-
-
-IntakeJob = DownloadJob | ConvertJob | MergeJob | ExportJob
-
-
-# Runs a job in a process of its own, so that a bad file can harm nothing else.
-
-
-NO_ROOM_STATUS = os.EX_CANTCREAT
+MAX_BYTES = 4 * 2**30  # of all the files of a push, also once unpacked
+MAX_FILES = 1000
 TIME_LIMIT_S = 600
 MERGE_TIME_LIMIT_S = 3600  # TIES and DARE go through every weight that an adapter changes
 MEMORY_LIMIT_BYTES = 3 * MAX_BYTES  # 16-bit tensors double in float32
 
+DISK_FULL_STATUS = os.EX_CANTCREAT
 WORKER_ENVIRONMENT = {
-    # Each thread reserves memory that counts against the cap.
+    # Each thread reserves memory that counts against the limit.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -173,68 +40,149 @@ WORKER_ENVIRONMENT = {
     "HF_HUB_DISABLE_XET": "1",  # it keeps a cache outside the job's folder
 }
 
-Fetch = Callable[[], Awaitable[Path]]
 
-logger = logging.getLogger(__name__)
+class DownloadJob(Record):
+    """Downloads an adapter from the hub into `folder`, or only finds its commit and size."""
+
+    kind: Literal["download"] = "download"
+    uri: str
+    token: str | None = Field(None, repr=False)
+    folder: Path
+    measure_only: bool = False
+
+
+class AdapterJob(Record):
+    """The fields of every job that reads or writes a canonical file."""
+
+    base: Base
+    base_folder: Path | None = None  # a job that turns out to need it replies `needs_weights`
+    adapter: Path  # the canonical file
+    tokenizer: Path  # a tokenizer.json: the base's, until an adapter's own replaces it
+
+
+class ConvertJob(AdapterJob):
+    """Converts the pushed files in `folder` to a canonical file."""
+
+    kind: Literal["convert"] = "convert"
+    tenant: str
+    folder: Path
+    base_config: Path | None = None  # a job that turns out to need it replies `needs_config`
+    base_names: tuple[str, ...] = ()
+    options: PushOptions = PushOptions()
+
+
+class MergeJob(AdapterJob):
+    """Merges scaled canonical files into one."""
+
+    kind: Literal["merge"] = "merge"
+    parts: tuple[tuple[Path, float], ...]  # the first gives the result its text format
+    recipe: dict[str, Any]  # the fields of a MergeRecipe, whose module imports NumPy
+
+
+class ExportJob(AdapterJob):
+    """Writes a canonical file into `folder`, in a format that other programs load."""
+
+    kind: Literal["export"] = "export"
+    format: Literal["peft", "gguf", "litert"]
+    folder: Path
+
+
+IntakeJob = DownloadJob | ConvertJob | MergeJob | ExportJob
+
+
+class JobResult(Record):
+    """What a job found or made. Each kind of job sets the fields that apply to it."""
+
+    content: Content | None = None  # of the canonical file, if the job wrote one
+    format: str = ""  # that the adapter was pushed in
+    modules: dict[str, int] = Field({})  # the rank of each that it changes; 0 if it has no factors
+    warnings: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # the paths under the job's folder that were read or exported
+    other_base: str = ""  # how the base that it was trained on differs
+    uri: str | None = None  # of a download, with its revision resolved to a commit
+    size_bytes: int = 0  # of a download that was only measured
+    relative_error: float = 0  # of a merge
 
 
 class JobReply(Record):
-    """What the worker prints: a result, or why there is none."""
+    """A worker's reply: a result, or why there is none."""
 
     result: JobResult | None = None
     needs_config: bool = False
     needs_weights: bool = False
+    is_out_of_memory: bool = False
     error: str = ""
     reason: str = ""
 
 
+FetchPath = Callable[[], Awaitable[Path]]
+
+
 async def run_job(
-    job: IntakeJob, base_folder: Fetch | None = None, base_config: Fetch | None = None
+    job: IntakeJob, base_folder: FetchPath | None = None, base_config: FetchPath | None = None
 ) -> JobResult:
-    """Few jobs need the base's weights or its config.json, so each is fetched only for those."""
+    """Runs a job in a worker process, and returns its result or raises its error.
+
+    Few jobs need the base's weights or its config.json. So each is fetched only when a worker
+    asks for it, and the job then starts again.
+    """
     reply = await _run_worker(job)
-    if reply.needs_config and base_config and isinstance(job, ConvertJob):
-        job = job.with_config(await base_config())
+    if reply.needs_config and base_config:
+        job = job.model_copy(update={"base_config": await base_config()})
         reply = await _run_worker(job)
-    if reply.needs_weights and base_folder and isinstance(job, ConvertJob | ExportJob):
-        reply = await _run_worker(job.with_weights(await base_folder()))
+    if reply.needs_weights and base_folder:
+        job = job.model_copy(update={"base_folder": await base_folder()})
+        reply = await _run_worker(job)
+    if reply.is_out_of_memory:
+        raise AdapterRefusedError(
+            f"The {job.kind} step takes over {MEMORY_LIMIT_BYTES // 2**20} MiB of memory, "
+            "which is the limit. Try a smaller adapter."
+        )
     if reply.result is None:
         raise BY_REASON.get(reply.reason, LorafleetError)(reply.error)
     return reply.result
 
 
 async def _run_worker(job: IntakeJob) -> JobReply:
-    """The worker is gone by the time this ends, however it ends."""
-    time_limit_s = MERGE_TIME_LIMIT_S if isinstance(job, MergeJob) else TIME_LIMIT_S
-    worker = await asyncio.create_subprocess_exec(
-        # -P keeps the working directory, which may hold anything, off the import path.
-        *(sys.executable, "-P", "-m", "lorafleet_deployments.intake.worker"),
-        *(str(time_limit_s), str(MEMORY_LIMIT_BYTES)),
-        stdin=PIPE,
-        stdout=PIPE,
-        stderr=PIPE,
-        env=os.environ | WORKER_ENVIRONMENT,
-    )
-    try:
-        output, log = await worker.communicate(job.model_dump_json().encode())
-    finally:
-        with suppress(ProcessLookupError):
-            worker.kill()
-        await worker.wait()
+    """Returns a new worker's reply. The worker is gone when this ends, even by cancellation."""
+    import asyncio  # which the workers need not import
 
-    if worker.returncode == -signal.SIGALRM:
+    def call_once() -> bytes:
+        with closing(worker):
+            return worker.call(job.model_dump_json().encode(), wall_s=_time_limit_s(job))
+
+    module, environment = "lorafleet_deployments.intake.worker", os.environ | WORKER_ENVIRONMENT
+    # A job may take an hour, so it holds none of the event loop's few threads.
+    with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1, "intake-job") as thread:
+        worker = WorkerProcess(module, MEMORY_LIMIT_BYTES, environment, log)
+        call = asyncio.wrap_future(thread.submit(call_once))
+        try:
+            return JobReply.model_validate_json(await asyncio.shield(call))
+        except WorkerExitedError as exited:
+            _raise_for_exit(job, exited, log)
+        finally:
+            worker.kill()
+            await asyncio.gather(call, return_exceptions=True)
+
+
+def _time_limit_s(job: IntakeJob) -> int:
+    return MERGE_TIME_LIMIT_S if isinstance(job, MergeJob) else TIME_LIMIT_S
+
+
+def _raise_for_exit(job: IntakeJob, exited: WorkerExitedError, log: IO[bytes]) -> NoReturn:
+    if exited.is_over_wall_limit:
+        limit = f"{_time_limit_s(job)} s"
         if isinstance(job, DownloadJob):  # the hub's client waits out a rate limit, and any silence
             raise UnavailableError(
-                f"The hub did not give the files within {time_limit_s} s. Try again, or download "
-                "them yourself and push the folder."
+                f"The hub did not give the files within {limit}. Try again, or download them "
+                "yourself and push the folder."
             )
         raise AdapterRefusedError(
-            f"The {job.kind} step ran past the limit of {time_limit_s} s. Try a smaller adapter."
+            f"The {job.kind} step ran past the limit of {limit}. Try a smaller adapter."
         )
-    if worker.returncode == NO_ROOM_STATUS:
+    if exited.status == DISK_FULL_STATUS:
         with translate_disk_full(f"the {job.kind} step"):
             raise FreeSpaceError
-    if worker.returncode != 0:
-        logger.error("Intake exited with %s:\n%s", worker.returncode, log.decode(errors="replace"))
-        raise LorafleetError("Intake failed unexpectedly. The fleet's log has the cause.")
-    return JobReply.model_validate_json(output)
+    log.seek(0)
+    logger.error("Intake exited with %s:\n%s", exited.status, log.read().decode(errors="replace"))
+    raise LorafleetError("Intake failed unexpectedly. The fleet's log has the cause.")

@@ -1,4 +1,7 @@
-"""Selects and checks a push's files before any is transferred, and downloads them from buckets."""
+"""Selects and checks a push's files before any is transferred, and downloads from buckets.
+
+`s3://` and `gs://` sources are read with the operator's credentials, where it allows that.
+"""
 
 import asyncio
 import logging
@@ -25,21 +28,36 @@ from lorafleet.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
-from lorafleet_store.blobs import store as transfers
+from lorafleet_deployments.intake.jobs import MAX_BYTES, MAX_FILES, TIME_LIMIT_S
 from lorafleet_store.blobs.disk import translate_disk_full, write_above_floor
-from lorafleet_store.blobs.store import describe_store_error, open_store, with_stall_timeout
+from lorafleet_store.blobs.store import (
+    describe_store_error,
+    iter_chunks,
+    list_sizes,
+    open_store,
+    with_stall_timeout,
+)
 from lorafleet_store.names import quoted
 
-# Which of a source's files are taken, and the limits on them, before any is transferred.
+logger = logging.getLogger(__name__)
 
-
-MAX_BYTES = 4 * 2**30
-MAX_FILES = 1000
+BUCKET_SCHEMES = ("s3://", "gs://")
 MAX_PATH_BYTES = 255
+MAX_LISTED_OBJECTS = 100_000
+# Nothing that a store could decode or resolve, so that a path leads where it seems to.
+BUCKET_URI = re.compile(
+    r"(?P<bucket>(s3|gs)://[a-z0-9][a-z0-9._-]{0,221})(?P<path>(/\w[\w .+=,@:()-]{0,254}){0,32})/?"
+)
+
+# Is given the files' total size before they are downloaded, and may raise to refuse them.
+DeclareSize = Callable[[int], Awaitable[None]]
 
 
 def select_source_files(sizes: Mapping[str, int], path: str) -> dict[str, str]:
-    """The files of the adapter at `path`, a folder or a file: each one's new name -> its path."""
+    """Selects and checks the files of the adapter at `path`, which is a folder or a file.
+
+    `sizes` lists the source. Returns each selected file's path there, by its name in the push.
+    """
     top = path.rpartition("/")[0] if path in sizes else path
     prefix = f"{top}/" if top else ""
     below = [each.removeprefix(prefix) for each in sizes if each.startswith(prefix)]
@@ -59,7 +77,10 @@ def select_source_files(sizes: Mapping[str, int], path: str) -> dict[str, str]:
 
 
 def check_files(files: Sequence[tuple[str, int]]) -> None:
-    """Intake lays these paths out on its own disk, so none may lead out of its folder."""
+    """Rejects a push, given as paths and sizes, that is too large or has an unsafe path.
+
+    Intake lays these paths out on its own disk, so none may lead out of its folder.
+    """
     total = sum(size for _, size in files)
     if len(files) > MAX_FILES or total > MAX_BYTES:
         raise AdapterRefusedError(
@@ -82,24 +103,10 @@ def check_files(files: Sequence[tuple[str, int]]) -> None:
         raise InvalidRequestError("The push uses one path twice. List each file once.")
 
 
-# Downloads `s3://` and `gs://` sources with the operator's credentials, where it allows that.
-
-
-logger = logging.getLogger(__name__)
-
-BUCKET_SCHEMES = ("s3://", "gs://")
-TIME_LIMIT_S = 600
-MAX_LISTED = 100_000
-# Nothing that a store could decode or resolve, so that a path leads where it seems to.
-BUCKET_URI = re.compile(
-    r"(?P<bucket>(s3|gs)://[a-z0-9][a-z0-9._-]{0,221})(?P<path>(/\w[\w .+=,@:()-]{0,254}){0,32})/?"
-)
-
-Declare = Callable[[int], Awaitable[None]]  # is told the files' size first, and may refuse them
-
-
 @dataclass(frozen=True)
 class BucketUri:
+    """A checked `s3://` or `gs://` address."""
+
     bucket: str  # with its scheme
     path: str  # empty for the whole bucket
 
@@ -117,26 +124,33 @@ class BucketUri:
 
 
 class BucketReader:
-    """What tenants may read."""
+    """Downloads tenants' pushes from the prefixes that the operator has allowed them."""
 
     def __init__(self, blob_store: str, blob_options: Mapping[str, str]) -> None:
         self._blob_store = blob_store.rstrip("/")
         self._blob_options = blob_options
 
     async def download(
-        self, uri: str, allowed: Sequence[str], folder: Path, declare: Declare | None = None
+        self,
+        uri: str,
+        allowed: Sequence[str],
+        folder: Path,
+        declare_size: DeclareSize | None = None,
     ) -> str:
+        """Fills the folder with the adapter's files, and returns the URI in its normal form."""
         source = BucketUri.parse(uri)
         self.check_access(source, allowed)
-        options = self._blob_options if self._blob_store[:5] == uri[:5] else {}
-        await download_from_bucket(source, options, folder, declare)
+        is_same_scheme = self._blob_store[:5] == uri[:5]
+        options = self._blob_options if is_same_scheme else {}
+        await download_from_bucket(source, options, folder, declare_size)
         return str(source)
 
     def check_access(self, location: BucketUri, allowed: Sequence[str]) -> None:
+        """Rejects a location outside the allowed prefixes, or one that overlaps the blob store."""
         source = str(location)
         # Every tenant's adapters are in the blob store, whatever prefixes were granted.
-        is_ours = _is_under(source, self._blob_store) or _is_under(self._blob_store, source)
-        if is_ours or not any(_is_under(source, prefix) for prefix in allowed):
+        is_blob_store = _is_under(source, self._blob_store) or _is_under(self._blob_store, source)
+        if is_blob_store or not any(_is_under(source, prefix) for prefix in allowed):
             raise PermissionDeniedError(
                 f"This tenant may not push from {source}. Its prefixes are: "
                 f"{', '.join(allowed) or 'none'}. The operator sets them with `lorafleet tenants "
@@ -145,18 +159,22 @@ class BucketReader:
 
 
 async def download_from_bucket(
-    source: BucketUri, options: Mapping[str, str], folder: Path, declare: Declare | None = None
+    source: BucketUri,
+    options: Mapping[str, str],
+    folder: Path,
+    declare_size: DeclareSize | None = None,
 ) -> None:
+    """Fills the folder with the adapter's files. It does not check who may read them."""
     limit = asyncio.timeout(TIME_LIMIT_S)
     try:
         store = open_store(source.bucket, dict(options))
         async with limit:
-            sizes = await _list(store, source)
+            sizes = await _list_objects(store, source)
             chosen = select_source_files(sizes, source.path)
-            if declare:
-                await declare(sum(sizes[path] for path in chosen.values()))
+            if declare_size:
+                await declare_size(sum(sizes[path] for path in chosen.values()))
             for name, path in chosen.items():
-                await _copy(store, path, sizes[path], folder / name)
+                await _download_object(store, path, sizes[path], folder / name)
     except (BaseError, OSError, ValueError) as error:
         logger.warning("Could not read %s: %r", source, error)  # it may name our endpoint
         cause = f"it took over {TIME_LIMIT_S} s" if limit.expired() else describe_store_error(error)
@@ -170,31 +188,33 @@ def _is_under(uri: str, prefix: str) -> bool:
     return f"{uri}/".startswith(f"{prefix}/")
 
 
-async def _list(store: ObjectStore, source: BucketUri) -> dict[str, int]:
-    """A single object comes alone, since its neighbours may lie outside the tenant's prefix."""
+async def _list_objects(store: ObjectStore, source: BucketUri) -> dict[str, int]:
+    """Returns the size of each object under the path, or of the one object that it names.
+
+    A single object comes alone, since its neighbours may lie outside the tenant's prefix.
+    """
     sizes: dict[str, int] = {}
-    async for page in transfers.list_sizes(store, source.path or None):
+    async for page in list_sizes(store, source.path or None):
         sizes |= {path: size for path, size in page.items() if path != source.path}
-        if len(sizes) > MAX_LISTED:
+        if len(sizes) > MAX_LISTED_OBJECTS:
             raise AdapterRefusedError(
-                f"{source} has over {MAX_LISTED:,} objects. Name the adapter's own folder."
+                f"{source} has over {MAX_LISTED_OBJECTS:,} objects. Name the adapter's own folder."
             )
     if not sizes and source.path:
         with suppress(FileNotFoundError):
-            sizes[source.path] = (await with_stall_timeout(obstore.head_async(store, source.path)))[
-                "size"
-            ]
+            head = await with_stall_timeout(obstore.head_async(store, source.path))
+            sizes[source.path] = head["size"]
     if not sizes:
         raise AdapterRefusedError(f"There is nothing at {source}. Check the spelling.")
     return sizes
 
 
-async def _copy(store: ObjectStore, path: str, size: int, file: Path) -> None:
+async def _download_object(store: ObjectStore, path: str, size: int, file: Path) -> None:
     response = await with_stall_timeout(obstore.get_async(store, path))
     if response.meta["size"] != size:  # the limits were checked against the listing
         raise AdapterRefusedError(f"{quoted(path)} changed during the push. Push it again.")
     with translate_disk_full("the download"):
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("wb") as output:
-            async for chunk in transfers.iter_chunks(response):
+            async for chunk in iter_chunks(response):
                 await asyncio.to_thread(write_above_floor, output, chunk)

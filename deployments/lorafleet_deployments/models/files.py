@@ -1,4 +1,7 @@
-"""Finds a base model's files and fingerprints them, without loading torch or transformers."""
+"""Finds, downloads and fingerprints a base model's files.
+
+It imports neither torch nor transformers, and the hub's slow client only for a download.
+"""
 
 import hashlib
 import json
@@ -9,22 +12,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import HfApi, snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-
 from lorafleet.errors import ConfigurationError, UnavailableError
 
 TIMEOUT_S = 30
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-DESCRIPTION = [
+METADATA_FILES = [
     "config.json",
     "generation_config.json",
     WEIGHTS_INDEX,
@@ -39,10 +33,18 @@ DESCRIPTION = [
 ]
 
 
+class WeightsNeededError(Exception):
+    """Asks the caller to fetch the base's files and start again with them. It is no failure."""
+
+
+class ConfigNeededError(Exception):
+    """Like WeightsNeededError, where the base's config.json is enough."""
+
+
 def locate_model(
     model: str, revision: str | None = None, token: str | None = None, with_weights: bool = True
 ) -> tuple[Path, str | None]:
-    """The folder that holds a model, downloaded if need be, and its commit if it has one."""
+    """Returns a model's folder, downloaded if need be, and its commit if it is from the hub."""
     if Path(model).expanduser().is_dir():
         folder, commit = Path(model).expanduser().resolve(), None
     else:
@@ -57,17 +59,28 @@ def locate_model(
     return folder, commit
 
 
+def weight_files(folder: Path) -> list[str]:
+    """Returns the weight files that transformers loads, so that a stray file changes nothing."""
+    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
+        return [WEIGHTS]
+    return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+
+
 def fingerprint(folder: Path) -> str:
-    """Covers the weights and config.json, and nothing about where they are kept."""
+    """Returns a hash of the weights and config.json, whatever folder they are kept in."""
     files = [folder / name for name in ["config.json", *weight_files(folder)]]
     with ThreadPoolExecutor() as pool:
         return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
 
 
 def _download(model: str, revision: str | None, token: str | None, with_weights: bool) -> Path:
+    """Returns the model's snapshot. The cache serves a commit, or any revision if the hub fails."""
+    from huggingface_hub import HfApi, snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
     def snapshot(cached_only: bool) -> Path:
         fetch = partial(snapshot_download, model, token=token, local_files_only=cached_only)
-        names = [*DESCRIPTION, WEIGHTS] if with_weights else DESCRIPTION
+        names = [*METADATA_FILES, WEIGHTS] if with_weights else METADATA_FILES
         folder = Path(fetch(revision=revision, allow_patterns=names))
         if with_weights and _missing_file(folder, with_weights):  # only the index names shards
             fetch(revision=folder.name, allow_patterns=weight_files(folder))
@@ -79,7 +92,7 @@ def _download(model: str, revision: str | None, token: str | None, with_weights:
                 return folder
         return None
 
-    with _explaining_failures(model, revision):
+    with _translate_hub_errors(model, revision):
         if re.fullmatch(r"[0-9a-f]{40}", revision or "") and (folder := cached()):
             return folder
         try:  # asked first, since a download waits for ever on a silent hub
@@ -92,7 +105,14 @@ def _download(model: str, revision: str | None, token: str | None, with_weights:
 
 
 @contextmanager
-def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
+def _translate_hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        HFValidationError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
     try:
         yield
     except GatedRepoError as error:
@@ -117,17 +137,11 @@ def _explaining_failures(model: str, revision: str | None) -> Iterator[None]:
 
 
 def _missing_file(folder: Path, with_weights: bool) -> str | None:
+    """Returns the name of a file that a base needs and the folder lacks, if there is one."""
     for name in ["config.json", *(weight_files(folder) if with_weights else [])]:
         if not (folder / name).is_file():
             return name
     return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The ones that transformers loads, so that a stray file changes nothing."""
-    if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
-        return [WEIGHTS]
-    return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
 
 
 def _sha256(path: Path) -> bytes:

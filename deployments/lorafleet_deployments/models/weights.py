@@ -1,4 +1,4 @@
-"""A base's weights, for the few adapters that cannot be understood without them."""
+"""Reads a base's weights, for the few adapters that cannot be converted without them."""
 
 from functools import cached_property
 from pathlib import Path
@@ -6,20 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from lorafleet.errors import AdapterRefusedError
+from lorafleet_deployments.models.files import WeightsNeededError, weight_files
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
 from lorafleet_store.records import VOCABULARY_KINDS, Base
 from lorafleet_store.tensors.canonical import Floats
 from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
-ALL = slice(None)
-
-
-class WeightsNeededError(Exception):
-    """Not a failure: the caller fetches the base's files, and starts again with them."""
-
-
-class ConfigNeededError(Exception):
-    """Likewise, where the base's config.json is enough."""
+ALL_ROWS = slice(None)
 
 
 class BaseWeights:
@@ -30,22 +23,22 @@ class BaseWeights:
         self._folder = folder
         self._names = ModuleNames(base)
 
-    def weight(self, path: str, rows: slice = ALL) -> Floats:
-        """In the layout of `Module.shape`. `rows` is a run along its first axis."""
+    def weight(self, path: str, rows: slice = ALL_ROWS) -> Floats:
+        """Returns a module's weight in the layout of `Module.shape`, or those rows of it."""
         module = self._base.modules[path]
         if self._base.quantization and module.kind in ("linear", "experts"):
-            raise self._unreadable(path)
+            raise self._unreadable_error(path)
         if module.is_stack:
             return self._experts(path, rows)
-        name = f"{self._owner(path)}.weight"
+        name = f"{self._stored_under(path)}.weight"
         return self._read(name).T[rows] if module.is_transposed else self._read(name, rows)
 
     def bias(self, path: str) -> Floats:
-        """Of a module that has one."""
+        """Returns the bias of a module that has one."""
         return self._read(f"{path}.bias")
 
-    def _owner(self, path: str) -> str:
-        """A checkpoint holds a tied pair once, under either name."""
+    def _stored_under(self, path: str) -> str:
+        """Returns the module that holds this one's weight: a tied pair is stored only once."""
         tied = VOCABULARY_KINDS if self._base.is_tied else ()
         if self._base.modules[path].kind not in tied or self._has(f"{path}.weight"):
             return path
@@ -53,6 +46,7 @@ class BaseWeights:
         return next(other for other, module in modules if module.kind in tied and other != path)
 
     def _experts(self, path: str, rows: slice) -> Floats:
+        """Returns a stack of experts, whether it is stored whole or as one tensor for each."""
         module = self._base.modules[path]
         if self._has(path):
             stacked = self._read(path, rows)
@@ -69,26 +63,22 @@ class BaseWeights:
     def _has(self, name: str) -> bool:
         return self._names.normalize(name) in self._tensors
 
-    def _read(self, name: str, rows: slice = ALL) -> Floats:
+    def _read(self, name: str, rows: slice = ALL_ROWS) -> Floats:
         if not self._has(name):
-            raise self._unreadable(name)
+            raise self._unreadable_error(name)
         file, key = self._tensors[self._names.normalize(name)]
         if file.dtype(key) not in FLOAT_TYPES:
-            raise self._unreadable(name)
+            raise self._unreadable_error(name)
         return file.read_rows(key, rows)
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[SafetensorsFile, str]]:
         if self._folder is None:
             raise WeightsNeededError(self._base.id)
-        from lorafleet_deployments.models.files import (
-            weight_files,  # its hub client is slow to import
-        )
-
         files = [SafetensorsFile(self._folder / name) for name in weight_files(self._folder)]
         return {self._names.normalize(key): (file, key) for file in files for key in file.shapes}
 
-    def _unreadable(self, name: str) -> AdapterRefusedError:
+    def _unreadable_error(self, name: str) -> AdapterRefusedError:
         start = f"This adapter can be understood only with the base's own {name}, and"
         if self._base.quantization:
             return AdapterRefusedError(

@@ -1,1 +1,8 @@
-"""Tokenizers, chat templates, generation configs, JSON schemas, and the sandbox."""
+"""Text handling that the gateway, the engines and intake share.
+
+tokenizer.py           compares tokenizer.json files, and extracts the part that decodes
+chat_template.py       merges named templates, and finds the token that ends a turn
+generation_config.py   reads and writes stop tokens and sampling defaults
+sandbox.py             runs a tenant's template or tokenizer, in `sandbox_worker.py`
+json_schema.py         turns a JSON schema into a grammar, tried in `json_schema_worker.py`
+"""

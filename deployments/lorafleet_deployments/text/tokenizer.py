@@ -1,4 +1,4 @@
-"""Loads and compares tokenizer.json files, and extracts the part that decodes."""
+"""Loads and compares tokenizer.json files, and extracts the part of a tokenizer that decodes."""
 
 import json
 from array import array
@@ -9,14 +9,23 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-# What a tokenizer.json means, and the tokenizer that it is without transformers' rebuilding.
-
-
 Json = dict[str, Any]
 
+# Limits on a `DecodeTable`.
+MAX_TOKENS = 2**20
+MAX_TOKEN_BYTES = 2048
+MAX_VOCABULARY_BYTES = 16 * 2**20
+MAX_DECODER_STEPS = 8
+MAX_DECODER_BYTES = 2048
 
-def as_it_stands(file: Path, rebuilt: Tokenizer) -> Tokenizer:
-    """The file's own tokenizer, with the tokens that the files beside it gave the rebuilt one."""
+ABSENT, ORDINARY, SPECIAL = range(3)
+
+
+def load_verbatim(file: Path, rebuilt: Tokenizer) -> Tokenizer:
+    """Loads a tokenizer.json as it stands, where transformers would rebuild parts of it.
+
+    It gains the tokens that the files beside it gave `rebuilt`, which is transformers' version.
+    """
     tokenizer: Tokenizer = Tokenizer.from_file(str(file))
     known = tokenizer.get_added_tokens_decoder()
     added = sorted(rebuilt.get_added_tokens_decoder().items())
@@ -27,8 +36,8 @@ def as_it_stands(file: Path, rebuilt: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def for_prompts(tokenizer: Tokenizer) -> bytes:
-    """Its tokenizer.json, without what only batches and training have a use for."""
+def serialize_for_inference(tokenizer: Tokenizer) -> bytes:
+    """Turns off padding, truncation and dropout, and returns the tokenizer.json."""
     tokenizer.no_padding()
     tokenizer.no_truncation()
     if getattr(tokenizer.model, "dropout", None):
@@ -36,14 +45,14 @@ def for_prompts(tokenizer: Tokenizer) -> bytes:
     return str(tokenizer.to_str()).encode()
 
 
-def differences(one: Json, other: Json) -> list[str]:
-    """The parts that make them mean different things."""
-    theirs = meaning(other)
-    return [part for part, own in meaning(one).items() if own != theirs[part]]
+def differing_parts(one: Json, other: Json) -> list[str]:
+    """Returns the names of the parts in which two tokenizer.json files behave differently."""
+    others = normalized(other)
+    return [part for part, own in normalized(one).items() if own != others[part]]
 
 
-def meaning(tokenizer: Json) -> Json:
-    """What decides ids and text in a tokenizer.json, without what training leaves set in it."""
+def normalized(tokenizer: Json) -> Json:
+    """Returns what decides ids and text in a tokenizer.json, without what training leaves set."""
     model = {
         key: v for key, v in tokenizer["model"].items() if v is not False and v not in (None, "")
     }
@@ -51,79 +60,74 @@ def meaning(tokenizer: Json) -> Json:
     decoder = tokenizer.get("decoder")
     return {
         "added_tokens": tokenizer.get("added_tokens"),
-        "normalizer": _steps(tokenizer.get("normalizer"), "normalizers"),
+        "normalizer": _flatten(tokenizer.get("normalizer"), "normalizers"),
         "pre_tokenizer": [
             {key: value for key, value in step.items() if key != "trim_offsets"}
-            for step in _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+            for step in _flatten(tokenizer.get("pre_tokenizer"), "pretokenizers")
         ],
         "model": model | {"merges": merges},  # releases write merges and defaults differently
-        "post_processor": [each for step in _post(tokenizer) for each in _around_a_prompt(step)],
+        "post_processor": [
+            each for step in _post_processors(tokenizer) for each in _effect_on_prompt(step)
+        ],
         # A byte-level decoder reads none of its settings.
         "decoder": "ByteLevel" if decoder and decoder["type"] == "ByteLevel" else decoder,
     }
 
 
-def ends_prompts_with(tokenizer: Json, ids: Collection[int]) -> bool:
-    return any(_ends_with(step, ids) for step in _post(tokenizer))
+def appends_token(tokenizer: Json, ids: Collection[int]) -> bool:
+    """Returns whether the tokenizer puts one of these ids after every prompt."""
+    return any(_step_appends(step, ids) for step in _post_processors(tokenizer))
 
 
-def without_ending(tokenizer: Json, ids: Collection[int]) -> Tokenizer:
-    """One that puts none of those after a prompt."""
+def without_appended_tokens(tokenizer: Json, ids: Collection[int]) -> Tokenizer:
+    """Returns a copy of the tokenizer that puts none of these ids after a prompt."""
     copy = tokenizer | {"post_processor": json.loads(json.dumps(tokenizer["post_processor"]))}
-    for step in _post(copy):
-        while _ends_with(step, ids):
+    for step in _post_processors(copy):
+        while _step_appends(step, ids):
             step["single"].pop()
     changed: Tokenizer = Tokenizer.from_str(json.dumps(copy))
     return changed
 
 
-def _steps(part: Json | None, key: str) -> list[Json]:
+def _flatten(part: Json | None, key: str) -> list[Json]:
+    """Returns the steps of a part, which may be a nested `Sequence` under `key`."""
     if part is None:
         return []
     if part["type"] == "Sequence":
-        return [step for inner in part[key] for step in _steps(inner, key)]
+        return [step for inner in part[key] for step in _flatten(inner, key)]
     return [part]
 
 
-def _post(tokenizer: Json) -> list[Json]:
-    return _steps(tokenizer.get("post_processor"), "processors")
+def _post_processors(tokenizer: Json) -> list[Json]:
+    return _flatten(tokenizer.get("post_processor"), "processors")
 
 
-def _around_a_prompt(step: Json) -> list[Any]:
+def _effect_on_prompt(step: Json) -> list[Any]:
     if step["type"] == "ByteLevel":  # which only moves offsets
         return []
     if step["type"] != "TemplateProcessing":
         return [step]
-    return [] if (pieces := _pieces(step)) == [None] else [pieces]
+    return [] if (pieces := _template_pieces(step)) == [None] else [pieces]
 
 
-def _pieces(template: Json) -> list[list[int] | None]:
-    """The ids that it puts around a prompt, with None for the prompt itself."""
+def _template_pieces(template: Json) -> list[list[int] | None]:
+    """Returns the ids that a post-processor puts around a prompt, with None for the prompt."""
     names = [piece.get("SpecialToken", {}).get("id") for piece in template["single"]]
     return [name and template["special_tokens"][name]["ids"] for name in names]
 
 
-def _ends_with(step: Json, ids: Collection[int]) -> bool:
-    pieces = _pieces(step) if step["type"] == "TemplateProcessing" else []
+def _step_appends(step: Json, ids: Collection[int]) -> bool:
+    pieces = _template_pieces(step) if step["type"] == "TemplateProcessing" else []
     return bool(pieces and (last := pieces[-1]) and last[-1] in ids)
 
 
-# The part of a tokenizer that turns ids into text, in a form that is safe outside the sandbox.
-#
-# Loading a whole tokenizer holds the GIL and runs its regexes. This is a few flat buffers of bounded
-# size, and a decoder whose work is in proportion to the tokens that it is given.
-
-
-MAX_TOKENS = 2**20
-MAX_TOKEN_BYTES = 2048
-MAX_VOCABULARY_BYTES = 16 * 2**20
-MAX_DECODER_STEPS = 8
-MAX_DECODER_BYTES = 2048
-
-ABSENT, ORDINARY, SPECIAL = range(3)
-
-
 class DecodeTable:
+    """The part of a tenant's tokenizer that turns ids into text, safe outside the sandbox.
+
+    Loading a whole tokenizer holds the GIL and runs its regexes. This is a few flat buffers of
+    bounded size, and a decoder whose work is in proportion to the tokens that it is given.
+    """
+
     def __init__(self, decoder: bytes, kinds: bytes, offsets: bytes, text: bytes) -> None:
         no_tokens = {"type": "BPE", "vocab": {}, "merges": []}
         shell = json.dumps({"model": no_tokens, "decoder": json.loads(decoder)})
@@ -133,7 +137,7 @@ class DecodeTable:
         self._text = text
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
-        """As `Tokenizer.decode` does."""
+        """Returns what `Tokenizer.decode` would."""
         shown = (ORDINARY,) if skip_special_tokens else (ORDINARY, SPECIAL)
         tokens = [self.piece(i) for i in ids if i < len(self._kinds) and self._kinds[i] in shown]
         return str(self._decoder.decode(tokens)) if self._decoder else " ".join(tokens)
@@ -142,27 +146,27 @@ class DecodeTable:
         return token_id < len(self._kinds) and self._kinds[token_id] == SPECIAL
 
     def piece(self, token_id: int) -> str:
-        """The token as the vocabulary has it, or nothing."""
+        """Returns the token as the vocabulary has it, or an empty string for an unknown id."""
         if token_id >= len(self._kinds):
             return ""
         return self._text[self._offsets[token_id] : self._offsets[token_id + 1]].decode()
 
 
 def serialize_decode_table(tokenizer: Tokenizer) -> list[bytes]:
-    """The arguments of its `DecodeTable`. Raises ValueError if their cost would not be bounded."""
+    """Returns the arguments of `DecodeTable`. Raises ValueError if its cost is not bounded."""
     size = max(tokenizer.get_vocab().values()) + 1
     if size > MAX_TOKENS:
         raise ValueError(f"its ids run to {size - 1}, and the limit is {MAX_TOKENS - 1}")
     tokens = [tokenizer.id_to_token(i) for i in range(size)]
     special = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
     kinds = bytes(ABSENT if t is None else SPECIAL if t in special else ORDINARY for t in tokens)
-    spelled = [(token or "").encode() for token in tokens]
-    if max(map(len, spelled)) > MAX_TOKEN_BYTES:
+    encoded = [(token or "").encode() for token in tokens]
+    if max(map(len, encoded)) > MAX_TOKEN_BYTES:
         raise ValueError(f"a token is longer than the limit of {MAX_TOKEN_BYTES} bytes")
-    if sum(map(len, spelled)) > MAX_VOCABULARY_BYTES:
+    if sum(map(len, encoded)) > MAX_VOCABULARY_BYTES:
         raise ValueError(f"its tokens are over the limit of {MAX_VOCABULARY_BYTES} bytes in all")
-    offsets = array("I", accumulate(map(len, spelled), initial=0))
-    return [_bounded_decoder(tokenizer), kinds, offsets.tobytes(), b"".join(spelled)]
+    offsets = array("I", accumulate(map(len, encoded), initial=0))
+    return [_bounded_decoder(tokenizer), kinds, offsets.tobytes(), b"".join(encoded)]
 
 
 def _bounded_decoder(tokenizer: Tokenizer) -> bytes:

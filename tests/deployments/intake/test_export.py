@@ -7,7 +7,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.intake.export import export
-from lorafleet_deployments.models.weights import BaseWeights, WeightsNeededError
+from lorafleet_deployments.models.files import WeightsNeededError
+from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import SamplingDefaults
 from lorafleet_store.tensors.canonical import (
     CanonicalAdapter,

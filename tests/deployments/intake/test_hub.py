@@ -144,10 +144,10 @@ async def test_a_silent_hub_is_not_blamed_on_the_adapter(job, monkeypatch):
 )
 def test_other_sources_are_refused(uri):
     with pytest.raises(AdapterRefusedError, match=r"Use hf://owner/repo"):
-        hub.parse(uri)
+        hub.HubUri.parse(uri)
 
 
 @pytest.mark.parametrize("revision", ["refs/pr/3", "refs%2Fpr%2F3"])
 def test_a_revision_with_slashes(revision):
-    source = hub.parse(f"hf://acme/support@{revision}/final/")
+    source = hub.HubUri.parse(f"hf://acme/support@{revision}/final/")
     assert source == hub.HubUri("acme/support", "refs/pr/3", "final")

@@ -35,6 +35,15 @@ async def test_an_upload_becomes_a_canonical_file(job, save_adapter):
     np.testing.assert_array_equal(update.b @ update.a, np.full((6, 4), 6))
 
 
+async def test_no_worker_imports_from_the_working_directory(job, save_adapter, monkeypatch):
+    save_adapter(job.folder)
+    (job.folder / "chat_template.jinja").write_text("Hi")  # for which it starts a sandbox too
+    for name in ("lorafleet_deployments", "json"):
+        (job.folder / f"{name}.py").write_text("raise SystemExit(7)")
+    monkeypatch.chdir(job.folder)
+    assert (await run_job(job)).content.text.chat_template == "Hi"
+
+
 async def test_a_refusal_carries_its_reason_and_writes_nothing(job, save_adapter):
     save_adapter(job.folder, init_lora_weights="loftq")
     with pytest.raises(AdapterRefusedError, match="LoftQ"):
@@ -87,8 +96,14 @@ async def test_the_servers_own_fault_is_logged_and_not_shown(job, save_adapter, 
 
 
 @pytest.mark.parametrize(
-    ("module", "heavy"), [("jobs", "numpy"), ("worker", "torch"), ("worker", "huggingface_hub")]
+    ("module", "heavy"),
+    [
+        ("worker", {"numpy", "torch", "huggingface_hub", "obstore", "redis"}),  # with `jobs`
+        ("convert", {"torch", "huggingface_hub", "obstore", "redis", "jinja2", "psutil", "yaml"}),
+    ],
+    ids=["every job", "a conversion"],
 )
 def test_imports_stay_light(module, heavy):
-    code = f"import sys, lorafleet_deployments.intake.{module}; assert {heavy!r} not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    code = f"import sys, lorafleet_deployments.intake.{module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert heavy.isdisjoint(imported)

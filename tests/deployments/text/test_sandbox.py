@@ -1,4 +1,4 @@
-"""Real workers: they render and spell as the libraries do, and stop what runs away."""
+"""Real workers: they render and decode as the libraries do, and stop what runs away."""
 
 import random
 import subprocess
@@ -137,14 +137,14 @@ LLAMA = [
         decoders.Sequence(LLAMA),
     ],
 )
-def test_spelling_equals_the_tokenizers_own(decoder):
+def test_a_decode_table_equals_the_tokenizers_own(decoder):
     tokenizer = tokenizer_with(decoder, normalizers.Prepend("▁"))
     tokenizer.add_tokens([AddedToken("<tool> é", normalized=True)])
     tokenizer.add_special_tokens(["<s>", "a", AddedToken("</s>", normalized=True)])
-    spelling, rng = DecodeTable(*serialize_decode_table(tokenizer)), random.Random(0)
+    table, rng = DecodeTable(*serialize_decode_table(tokenizer)), random.Random(0)
     for _ in range(300):
         ids, skip = rng.choices(range(30), k=rng.randrange(8)), rng.random() < 0.5
-        assert spelling.decode(ids, skip) == tokenizer.decode(ids, skip_special_tokens=skip)
+        assert table.decode(ids, skip) == tokenizer.decode(ids, skip_special_tokens=skip)
 
 
 @pytest.mark.parametrize(
@@ -172,9 +172,9 @@ def test_a_huge_id_costs_no_table():
 def test_a_worker_has_no_secrets_and_ends_with_its_owner():
     script = """
 import os
-from lorafleet_deployments.text.sandbox import SandboxLimits as Limits; from lorafleet_deployments.text.sandbox import Sandbox
+from lorafleet_deployments.text.sandbox import Sandbox, SandboxLimits
 os.environ["LORAFLEET_ADMIN_KEY"] = "secret"
-sandbox = Sandbox(Limits())
+sandbox = Sandbox(SandboxLimits())
 sandbox.check("")
 print(flush=True)
 input()

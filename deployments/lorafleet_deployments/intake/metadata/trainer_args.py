@@ -1,16 +1,13 @@
-"""What a trainer's record of its own run says about prompts, and about the base that it loaded.
+"""Reads what ms-swift and LLaMA-Factory record about prompts, and about the base they loaded.
 
 Such a file may hold keys to other services. So it is not stored, and no message quotes from it
 but the settings that are named here. training_args.bin is a pickle, and is never opened.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
-
-import yaml
 
 from lorafleet.adapter_files import (
     LLAMA_FACTORY_ARGUMENTS,
@@ -19,7 +16,7 @@ from lorafleet.adapter_files import (
     TRAINER_ARGUMENTS,
 )
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.metadata.tokenizer import TextFiles
+from lorafleet_deployments.intake.metadata.files import TextFiles
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.text.tokenizer import Json
 from lorafleet_store.names import quoted
@@ -33,6 +30,8 @@ LLAMA_FACTORY_KEY = "finetuning_type"
 
 @dataclass
 class TrainerArgs:
+    """The settings of a training run that matter to serving its adapter."""
+
     system_prompt: str | None = None
     enable_thinking: bool | None = None
     new_tokens: list[str] = field(default_factory=list)
@@ -40,15 +39,17 @@ class TrainerArgs:
     warnings: list[str] = field(default_factory=list)
 
     def defaults(self, template: str | None) -> Defaults:
-        is_read = self.enable_thinking is not None and THINKING in (template or "")
-        variables = {THINKING: self.enable_thinking} if is_read else {}
+        """Returns the defaults with which requests are prompted as the run's examples were."""
+        is_used = self.enable_thinking is not None and THINKING in (template or "")
+        variables = {THINKING: self.enable_thinking} if is_used else {}
         return Defaults(system_prompt=self.system_prompt, template_variables=variables)
 
-    def require_tokens(self, tokenizer_json: Callable[[], bytes]) -> None:
-        """ms-swift adds them at each start, and saves no tokenizer beside an adapter."""
-        if not self.new_tokens:
-            return
-        known = {token["content"] for token in json.loads(tokenizer_json())["added_tokens"]}
+    def check_new_tokens(self, added_tokens: list[Json]) -> None:
+        """Refuses a tokenizer that lacks the tokens that the trainer added.
+
+        ms-swift adds them at each start, and saves no tokenizer beside an adapter.
+        """
+        known = {token["content"] for token in added_tokens}
         if missing := [token for token in self.new_tokens if token not in known]:
             raise AdapterRefusedError(
                 f"{SWIFT_ARGUMENTS} lists {quoted(missing[0])} in new_special_tokens, and the "
@@ -58,65 +59,71 @@ class TrainerArgs:
 
 
 def read_trainer_args(upload: UploadedFiles, adapter_folder: PurePosixPath) -> TrainerArgs:
-    run = TrainerArgs()
+    """Reads the trainers' files at or above the adapter's folder. A damaged one is a warning."""
+    args = TrainerArgs()
     for name in TRAINER_ARGUMENTS:
-        arguments = _arguments(TextFiles(upload, adapter_folder, (name,)), name)
-        if arguments is None:
-            run.warnings.append(
+        saved = _parse(TextFiles(upload, adapter_folder, (name,)), name)
+        if saved is None:
+            args.warnings.append(
                 f"{name} could not be read, so any system prompt in it is not applied. If a "
                 "trainer wrote it, copy it again."
             )
-        elif name == SWIFT_ARGUMENTS and arguments.keys() & SWIFT_KEYS and "template" in arguments:
-            _from_swift(arguments, run)
-        elif name == LLAMA_FACTORY_ARGUMENTS and LLAMA_FACTORY_KEY in arguments:
-            _from_llama_factory(arguments, run)
+        elif name == SWIFT_ARGUMENTS and saved.keys() & SWIFT_KEYS and "template" in saved:
+            _read_swift(saved, args)
+        elif name == LLAMA_FACTORY_ARGUMENTS and LLAMA_FACTORY_KEY in saved:
+            _read_llama_factory(saved, args)
     if TextFiles(upload, adapter_folder, (MODELFILE,)).found:
-        run.warnings.append(
+        args.warnings.append(
             f"Ollama's {MODELFILE} is not applied. Give its SYSTEM and PARAMETER lines as the "
             "push's defaults, and its TEMPLATE as a chat_template.jinja."
         )
-    return run
+    return args
 
 
-def _arguments(files: TextFiles, name: str) -> Json | None:
-    """None if it is damaged. A parser's message may quote a line, so none is passed on."""
+def _parse(files: TextFiles, name: str) -> Json | None:
+    """Returns the file's settings, or None if it is damaged.
+
+    A parser's message may quote a line, so none is passed on.
+    """
     if not files.found:
         return {}
+    import yaml  # most pushes have no such file, and need not import it
+
     parse = json.loads if name.endswith(".json") else yaml.safe_load
     try:
-        arguments = parse(files.text(name))
+        saved = parse(files.read_text(name))
     except (AdapterRefusedError, ValueError, RecursionError, yaml.YAMLError):
         return None
-    return arguments if isinstance(arguments, dict) else {}
+    return saved if isinstance(saved, dict) else {}
 
 
-def _from_swift(arguments: Json, run: TrainerArgs) -> None:
-    run.system_prompt = _typed(arguments, "system", str)
-    run.enable_thinking = _typed(arguments, THINKING, bool)
-    run.new_tokens = list(map(str, _typed(arguments, "new_special_tokens", list) or []))
-    _about_the_base(arguments, "quant_method", SWIFT_ARGUMENTS, run)
-    if arguments.get("use_chat_template") is False:
-        run.warnings.append(
+def _read_swift(saved: Json, args: TrainerArgs) -> None:
+    args.system_prompt = _get(saved, "system", str)
+    args.enable_thinking = _get(saved, THINKING, bool)
+    args.new_tokens = list(map(str, _get(saved, "new_special_tokens", list) or []))
+    _read_base_settings(saved, "quant_method", SWIFT_ARGUMENTS, args)
+    if saved.get("use_chat_template") is False:
+        args.warnings.append(
             "ms-swift trained it without a chat template. Send it text prompts, not chats."
         )
-    elif arguments.get("template_backend") != "jinja":
-        run.warnings += _own_template("ms-swift", arguments)
-    if prefix := _typed(arguments, "response_prefix", str):
-        run.warnings.append(
+    elif saved.get("template_backend") != "jinja":
+        args.warnings += _template_warnings("ms-swift", saved)
+    if prefix := _get(saved, "response_prefix", str):
+        args.warnings.append(
             f"ms-swift begins each answer with {quoted(prefix)}, its response_prefix, which is not "
             "applied. Put it at the end of a chat_template.jinja's generation prompt."
         )
 
 
-def _from_llama_factory(arguments: Json, run: TrainerArgs) -> None:
-    run.system_prompt = _typed(arguments, "default_system", str)
-    run.enable_thinking = _typed(arguments, THINKING, bool)
-    _about_the_base(arguments, "quantization_bit", LLAMA_FACTORY_ARGUMENTS, run)
-    run.warnings += _own_template("LLaMA-Factory", arguments)
+def _read_llama_factory(saved: Json, args: TrainerArgs) -> None:
+    args.system_prompt = _get(saved, "default_system", str)
+    args.enable_thinking = _get(saved, THINKING, bool)
+    _read_base_settings(saved, "quantization_bit", LLAMA_FACTORY_ARGUMENTS, args)
+    args.warnings += _template_warnings("LLaMA-Factory", saved)
 
 
-def _own_template(trainer: str, arguments: Json) -> list[str]:
-    if not (name := _typed(arguments, "template", str)):
+def _template_warnings(trainer: str, saved: Json) -> list[str]:
+    if not (name := _get(saved, "template", str)):
         return []
     return [
         f"{trainer} trained it with its own template {quoted(name)}, which is Python code. Chats "
@@ -124,19 +131,20 @@ def _own_template(trainer: str, arguments: Json) -> list[str]:
     ]
 
 
-def _about_the_base(arguments: Json, quantizing: str, file: str, run: TrainerArgs) -> None:
-    if (how := arguments.get(quantizing)) and isinstance(how, str | int):
-        run.quantization = f"{quantizing} is {quoted(how)} in {file}"
+def _read_base_settings(saved: Json, quantization_key: str, file: str, args: TrainerArgs) -> None:
+    if (how := saved.get(quantization_key)) and isinstance(how, str | int):
+        args.quantization = f"{quantization_key} is {quoted(how)} in {file}"
     # No proof of another base: ms-swift may copy the base's own, and LLaMA-Factory may not use it.
-    if arguments.get("rope_scaling"):
-        run.warnings.append(
+    if saved.get("rope_scaling"):
+        args.warnings.append(
             f"{file} sets rope_scaling, which is not applied. The adapter answers as trained only "
             "on a base whose config.json scales RoPE in the same way."
         )
 
 
-def _typed(arguments: Json, key: str, kind: type) -> Any:
-    value = arguments.get(key)
+def _get(saved: Json, key: str, kind: type) -> Any:
+    """Returns a setting or None, and refuses one of another type."""
+    value = saved.get(key)
     if not (value is None or isinstance(value, kind)):
         raise AdapterRefusedError(
             f"In the trainer's arguments, {key} should be a {kind.__name__} or null, but is of "

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from lorafleet_deployments.intake.upload import UploadedFiles
+
 pytestmark = pytest.mark.slow
 
 
@@ -52,3 +54,17 @@ def test_accepting_is_not_offered_where_the_tensors_do_not_fit(reader, saved):
     saved.set(base_model_name_or_path="acme/large")
     saved.change_tensors(lambda all_: {k.replace(".1.", ".9."): t for k, t in all_.items()})
     assert "--accept" not in reader.refusal(saved.folder)
+
+
+def test_each_settings_file_is_read_once(reader, saved, monkeypatch):
+    def noting(upload, file):
+        read.append(file.name)
+        return read_text(upload, file)
+
+    read, read_text = [], UploadedFiles.read_text
+    monkeypatch.setattr(UploadedFiles, "read_text", noting)
+    saved.set("args.json", swift_version="3", template="qwen", system="Be brief.")
+    saved.set("generation_config.json", temperature=0.5)
+    text = reader.read(saved.folder).adapter.header.text
+    assert (text.system_prompt, text.sampling.temperature) == ("Be brief.", 0.5)
+    assert (read.count("args.json"), read.count("generation_config.json")) == (1, 1)

@@ -39,11 +39,11 @@ sys.modules["transformers"] = None
 from lorafleet_deployments.intake.metadata.text_format import AdapterText, read_text_format
 from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
 from lorafleet_deployments.intake.upload import UploadedFiles
-from lorafleet_store.records import Base
+from lorafleet_store.records import Base, Defaults
 folder, tokenizer = map(pathlib.Path, sys.argv[1:])
 base = Base.model_validate_json(sys.stdin.read())
 upload, root = UploadedFiles(folder), pathlib.PurePosixPath()
-assert read_text_format(upload, root, base, tokenizer, TrainerArgs()) == AdapterText()
+assert read_text_format(upload, root, base, tokenizer, TrainerArgs(), Defaults()) == AdapterText()
 """
     command = [sys.executable, "-c", script, tmp_path, published.tokenizer]
     subprocess.run(command, input=published.base.model_dump_json(), text=True, check=True)
