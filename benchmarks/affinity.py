@@ -60,9 +60,9 @@ def traffic(seed: int, count: int) -> list[WorkloadRequest]:
 def send(
     fleet: Fleet, requests: Sequence[WorkloadRequest], clients: int
 ) -> tuple[float, dict[str, int]]:
-    """The seconds that it takes, and how far the replicas' counters move."""
+    """Send the requests. Return the seconds taken, and how far the replicas' counters moved."""
 
-    async def keep_asking(client: lorafleet.AsyncClient) -> None:
+    async def client_loop(client: lorafleet.AsyncClient) -> None:
         for each in unsent:
             prompt = random.choices(range(100, 10_000), k=each.prompt_tokens)
             model = client.model(each.adapter or "")
@@ -77,7 +77,7 @@ def send(
     async def measure() -> tuple[float, dict[str, int]]:
         async with lorafleet.AsyncClient(fleet.address, fleet.key) as client:
             before, start = await totals(client), time.perf_counter()
-            await asyncio.gather(*(keep_asking(client) for _ in range(clients)))
+            await asyncio.gather(*(client_loop(client) for _ in range(clients)))
             seconds, after = time.perf_counter() - start, await totals(client)
         return seconds, {name: after[name] - before[name] for name in after}
 
@@ -86,7 +86,7 @@ def send(
 
 
 def measure_hardware(fleet: Fleet) -> HardwareModel:
-    """With both replicas at work, since they share the cores with the gateway."""
+    """Fit a hardware model, with both replicas at work since they share cores with the gateway."""
     with lorafleet.Client(fleet.address, fleet.key) as client:
         held = {a.model for replica in client.status().pools[0].replicas for a in replica.adapters}
         cold = [name for name in reversed(NAMES) if f"{name}@1" not in held][:3]

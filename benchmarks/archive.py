@@ -37,7 +37,7 @@ EVENTS_A_DAY = 10  # of each tenant
 HOUR, MONTH = timedelta(hours=1), timedelta(days=30)
 
 
-class Fleet:
+class UsageGenerator:
     def __init__(self, store: database.Database, blobs: BlobStore, num_tenants: int) -> None:
         self.store, self.blobs = store, blobs
         self.tenants = [f"tenant-{number:05}" for number in range(num_tenants)]
@@ -95,15 +95,15 @@ async def longest_command_ms(store: database.Database, work: Awaitable[object]) 
     return float(max((each["duration"] for each in await store.slowlog_get(-1)), default=0) / 1000)
 
 
-async def measure(fleet: Fleet, days: int) -> None:
-    store, blobs = fleet.store, fleet.blobs
+async def measure(generator: UsageGenerator, days: int) -> None:
+    store, blobs = generator.store, generator.blobs
     archiver, journal = Archiver(store, blobs), AuditJournal(store, blobs)
     now = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) + timedelta(days=1)
     empty, peak = (await store.info("memory"))["used_memory"], 0
     print("| Day | Redis's peak, MB | With no archive (extrapolated), MB |\n|---|---|---|")
     for day in range(1, days + 1):
         for _ in range(24):
-            await fleet.work(now)
+            await generator.work(now)
             await journal.write()
             await archiver.archive(now)
             now += HOUR
@@ -115,10 +115,12 @@ async def measure(fleet: Fleet, days: int) -> None:
             print(f"| {day} | {peak / 1e6:,.0f} | {(empty + day * daily) / 1e6:,.0f} |", flush=True)
 
     print("\n| Listing, by a gateway that has read nothing | Rows | Seconds |\n|---|---|---|")
-    first, fresh = fleet.tenants[0], partial(Archiver, store, blobs)
+    first, fresh = generator.tenants[0], partial(Archiver, store, blobs)
     for name, start in [("month", now - MONTH), ("whole usage", None)]:
         rows = await listed(f"One tenant's {name}", partial(fresh().usage.page, first, start, None))
-        expected = sum(n for hour, n in fleet.billed.items() if not start or hour >= hour_of(start))
+        expected = sum(
+            n for hour, n in generator.billed.items() if not start or hour >= hour_of(start)
+        )
         assert sum(counts["output_tokens"] for _, counts in rows) == expected
     await listed("One tenant's whole audit log", partial(fresh().audit.page, first))
     for name, start in [("in Redis", now - 24 * HOUR), ("archived", now - 48 * HOUR)]:
@@ -129,7 +131,7 @@ async def measure(fleet: Fleet, days: int) -> None:
     move_ms = await longest_command_ms(store, archiver.archive(now + 2 * HOUR))
     for size in (2000, 20_000):
         tenant, counts = f"busy-{size}", Counter(requests=1, prompt_tokens=1, output_tokens=1)
-        await fleet.record(
+        await generator.record(
             {UsageKey(hour_of(now), tenant, BASE, "a", n): counts for n in range(size)}
         )
         await listed("One tenant's one hour", partial(fresh().usage.page, tenant, now, None))
@@ -144,9 +146,9 @@ async def run(folder: Path, tenants: int, days: int) -> None:
         async with await database.connect(url) as store:
             await store.config_set("appendonly", "no")  # a year's log would only slow the run
             await store.config_set("slowlog-log-slower-than", 1000, "slowlog-max-len", 10_000)
-            fleet = Fleet(store, BlobStore(str(folder / "blobs")), tenants)
-            await fleet.open()
-            await measure(fleet, days)
+            generator = UsageGenerator(store, BlobStore(str(folder / "blobs")), tenants)
+            await generator.open()
+            await measure(generator, days)
 
 
 def main(

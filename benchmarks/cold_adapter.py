@@ -18,7 +18,7 @@ from benchmarks.speed.assets import FULL, WEIGHTS, WORK, Assets
 from benchmarks.speed.report import table
 from lorafleet.errors import LorafleetError
 from lorafleet_cluster.bench.client import BenchClient, TimedCompletion
-from lorafleet_cluster.bench.metrics import spread
+from lorafleet_cluster.bench.metrics import format_spread
 from lorafleet_cluster.bench.workloads import BenchRequest
 from lorafleet_cluster.config import DEFAULT_MODEL
 
@@ -53,23 +53,25 @@ def drop_from_page_cache(folder: Path) -> None:
 async def measure(
     target: BenchClient, token_ids: range, cache: Path, length: int, flags: argparse.Namespace
 ) -> dict[str, list[LoadTiming]]:
-    def ask(adapter: int, prompt_tokens: int, new_tokens: int) -> BenchRequest:
+    def make_request(adapter: int, prompt_tokens: int, new_tokens: int) -> BenchRequest:
         return BenchRequest(adapter, rng.choices(token_ids, k=prompt_tokens), new_tokens)
 
     async def stream() -> list[TimedCompletion]:
-        asks = [ask(NUM_COLD + n, 4, flags.stream_tokens) for n in range(flags.streams)]
-        return await target.run(asks, flags.streams)
+        requests = [
+            make_request(NUM_COLD + n, 4, flags.stream_tokens) for n in range(flags.streams)
+        ]
+        return await target.run(requests, flags.streams)
 
     async def trial(adapter: int, tier: str) -> LoadTiming:
         streaming = asyncio.create_task(stream())
         await asyncio.sleep(lead_s * rng.uniform(1, 1.2))  # at any point of a step
-        (probe,) = await target.run([ask(adapter, length, 1)], 1)
+        (probe,) = await target.run([make_request(adapter, length, 1)], 1)
         if probe.tier != tier:
             raise LorafleetError(f"An adapter was found in the tier {probe.tier}, not {tier}.")
         return LoadTiming.of(probe, await streaming)
 
     rng, trials, turns = random.Random(0), defaultdict(list), cycle(range(NUM_COLD))
-    await target.run([ask(n, 4, 1) for n in range(NUM_COLD)], 1)  # brings them to the disk
+    await target.run([make_request(n, 4, 1) for n in range(NUM_COLD)], 1)  # brings them to the disk
     await stream()
     lead_s = max((s.times[len(s.times) // 3] - s.sent for s in await stream()), default=0)
     for _ in range(flags.trials):
@@ -93,11 +95,11 @@ def report(trials: dict[str, list[LoadTiming]]) -> str:
     rows, loaded_s = [], median(trial.first_token_s for trial in trials[LOADED])
     for case in (LOADED, CACHED, UNCACHED):
         firsts = [trial.first_token_s for trial in trials[case]]
-        row = [case, spread([1000 * first for first in firsts])]
+        row = [case, format_spread([1000 * first for first in firsts])]
         row.append("" if case == LOADED else f"{1000 * (median(firsts) - loaded_s):.1f}")
         if beside := [trial for trial in trials[case] if trial.usual_gap_s]:
-            row.append(spread([1000 * trial.usual_gap_s for trial in beside]))
-            row.append(spread([trial.longest_gap_s / trial.usual_gap_s for trial in beside]))
+            row.append(format_spread([1000 * trial.usual_gap_s for trial in beside]))
+            row.append(format_spread([trial.longest_gap_s / trial.usual_gap_s for trial in beside]))
         rows.append([*row, "", ""])
     headings = ["First token, ms", "Added, ms", "Others' usual gap, ms", "Longest over usual"]
     return table(["The adapter is", *headings], rows)

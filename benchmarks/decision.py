@@ -26,18 +26,18 @@ def report(rng: random.Random, digests: list[str], num_held: int) -> ReplicaRepo
 
 
 def microseconds(num_replicas: int, num_adapters: int) -> list[float]:
-    """Of `submit`, which chooses and counts. Every other request is for an adapter nobody holds."""
+    """Time `submit`, which routes and counts. Every other request is for a cold adapter."""
     rng = random.Random(0)
     digests = [rng.randbytes(32).hex() for _ in range(num_adapters)]
     num_held = min(num_adapters, max(64, 2 * num_adapters // num_replicas))
-    scheduler = GatewayScheduler("gateway", [PoolView("pool", 64)], lambda job, replica: None)
+    scheduler = GatewayScheduler("gateway", [PoolView("pool", 64)], lambda request, replica: None)
     reports = {f"r{number}": report(rng, digests, num_held) for number in range(num_replicas)}
     scheduler.observe({"pool": reports})
     times = []
     for number in range(DECISIONS):
         digest = rng.choice(digests) if number % 2 else rng.randbytes(32).hex()
         prefixes = hash_prefixes("tenant", digest, tuple(range(number, number + PROMPT_TOKENS)))
-        job = ScheduledRequest(
+        request = ScheduledRequest(
             digest,
             PROMPT_TOKENS,
             tenant="tenant",
@@ -46,10 +46,10 @@ def microseconds(num_replicas: int, num_adapters: int) -> list[float]:
             prefixes=prefixes,
         )
         start = time.perf_counter()
-        scheduler.submit(job)
+        scheduler.submit(request)
         times.append(1e6 * (time.perf_counter() - start))
         assert not scheduler.queued()
-        scheduler.finish(job)
+        scheduler.finish(request)
     return times
 
 

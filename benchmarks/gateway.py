@@ -21,7 +21,7 @@ from benchmarks.speed.assets import FULL, WEIGHTS, Assets
 from benchmarks.speed.report import table
 from benchmarks.speed.server import Server
 from lorafleet_cluster.bench.client import BenchClient
-from lorafleet_cluster.bench.metrics import RunMetrics, percentile, spread
+from lorafleet_cluster.bench.metrics import RunMetrics, format_spread, percentile
 from lorafleet_cluster.bench.workloads import BenchRequest
 from lorafleet_cluster.config import validate_config
 from lorafleet_cluster.local.fleet import share_cores
@@ -33,7 +33,7 @@ PROMPT_TOKENS, NEW_TOKENS, STREAMS = 16, 512, (1, 8, 32)
 PAUSE_S = 0.01  # so that a request's aftermath is not in the next one's way
 
 
-def ask(rng: random.Random, adapter: int, new_tokens: int) -> BenchRequest:
+def make_request(rng: random.Random, adapter: int, new_tokens: int) -> BenchRequest:
     return BenchRequest(
         adapter, rng.choices(range(tiny_model.VOCAB_SIZE), k=PROMPT_TOKENS), new_tokens
     )
@@ -44,7 +44,7 @@ async def first_tokens(engine: Engine[Any], adapter: Path, target: BenchClient, 
     await engine.load("a", await engine.prepare("a", adapter / WEIGHTS))
     rng, alone, through = random.Random(0), [], []
     for number in range(count):
-        each = ask(rng, 0, 1)
+        each = make_request(rng, 0, 1)
         request = EngineRequest(
             str(number), DEFAULT_TENANT, "a", tuple(each.prompt), each.new_tokens
         )
@@ -73,14 +73,16 @@ async def streaming(server: Server, runs: int) -> str:
     for streams in STREAMS:
         rates, tokens, chunks = [], [], []
         for _ in range(runs):
-            asks = [ask(rng, n % streams, NEW_TOKENS) for n in range(max(streams, 8))]
+            requests = [make_request(rng, n % streams, NEW_TOKENS) for n in range(max(streams, 8))]
             before = cpu_s()
-            answers = await server.target.run(asks, streams)
+            answers = await server.target.run(requests, streams)
             spent = cpu_s() - before
             rates.append(RunMetrics.of(answers).tokens_per_s)
             tokens.append(sum(answer.num_tokens for answer in answers) / spent)
             chunks.append(sum(len(answer.times) for answer in answers) / spent)
-        rows.append([str(streams), spread(rates), spread(tokens), spread(chunks)])
+        rows.append(
+            [str(streams), format_spread(rates), format_spread(tokens), format_spread(chunks)]
+        )
     return table(["Streams", "Tokens/s", "For each second of the gateway's CPU", "Chunks"], rows)
 
 
@@ -102,7 +104,7 @@ def main() -> None:
         (pool,) = share_cores(config).pools
         settings = pool.engine_settings(assets.model, pool.context_for(assets.base))
         with ours.lorafleet(assets, adapters, flags.pool) as (server, _):
-            loads = [ask(random.Random(n), n, 2) for n in range(len(adapters))]
+            loads = [make_request(random.Random(n), n, 2) for n in range(len(adapters))]
             asyncio.run(server.target.run(loads, len(loads)))
             engine = ENGINES[pool.engine].start(settings)
             print(asyncio.run(first_tokens(engine, adapters[0], server.target, flags.requests)))

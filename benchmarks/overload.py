@@ -20,7 +20,7 @@ from lorafleet_cluster.config import DEFAULT_MODEL
 
 EXAMPLES = sorted(Path("examples/adapters").iterdir())
 FACTORS = (0.5, 1, 2, 5, 10)
-PLACES = 16  # in the replica. With more, too few batches would end within a step
+MAX_BATCH_SIZE = 16  # in the replica. With more, too few batches would end within a step
 PROMPT_TOKENS, NEW_TOKENS = 16, range(16, 49)  # answers differ, or they would end in waves
 TIMEOUT_S = 60  # an answer that comes later is of no use
 ROUNDS, TURN_S = 10, 8  # the machine's speed drifts, so the highest load also takes turns with 1
@@ -36,48 +36,48 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Step:
+class LoadStep:
     start: float
     seconds: float
     outcomes: list[Outcome]
 
     @property
     def tokens_a_second(self) -> float:
-        """Of what ended while the load was on."""
+        """The goodput: tokens of the requests that ended while the load was on."""
         tokens = sum(each.tokens for each in self.outcomes if self._counts(each.ended))
         return tokens / (self.seconds * (1 - SETTLING))
 
     @property
     def offered(self) -> list[Outcome]:
-        """However late they ended, or the slowest would be left out."""
+        """The requests that began in the step, however late they ended."""
         return [each for each in self.outcomes if self._counts(each.began)]
 
     def _counts(self, time: float) -> bool:
         return SETTLING < (time - self.start) / self.seconds <= 1
 
 
-class Load:
+class LoadGenerator:
     def __init__(self, models: list[lorafleet.AsyncModel], seconds: float) -> None:
         self._models = models
         self._seconds = seconds
         self._rng = random.Random(0)
 
-    async def closed(self) -> Step:
+    async def closed(self) -> LoadStep:
         """Enough callers to keep the replica full, and too few to be refused."""
 
-        async def keep_asking() -> None:
+        async def client_loop() -> None:
             while time.monotonic() < start + self._seconds:
-                outcomes.append(await self._ask(time.monotonic()))
+                outcomes.append(await self._request(time.monotonic()))
 
         start, outcomes = time.monotonic(), list[Outcome]()
-        await asyncio.gather(*(keep_asking() for _ in range(PLACES * 3 // 2)))
-        return Step(start, self._seconds, outcomes)
+        await asyncio.gather(*(client_loop() for _ in range(MAX_BATCH_SIZE * 3 // 2)))
+        return LoadStep(start, self._seconds, outcomes)
 
-    async def open(self, rate: float) -> Step:
+    async def open(self, rate: float) -> LoadStep:
         """Poisson arrivals, which wait for no answer. Latency counts from when each was due."""
         start = time.monotonic()
         tasks = await self._offer(rate, self._seconds)
-        return Step(start, self._seconds, await asyncio.gather(*tasks))
+        return LoadStep(start, self._seconds, await asyncio.gather(*tasks))
 
     async def in_turns(self, rates: tuple[float, float]) -> list[list[float]]:
         """Useful tokens a second in each turn, by rate. The queue never empties between them."""
@@ -97,11 +97,11 @@ class Load:
         tasks = []
         while (due := due + self._rng.expovariate(rate)) < start + seconds:
             await asyncio.sleep(due - time.monotonic())
-            tasks.append(asyncio.create_task(self._ask(due)))
+            tasks.append(asyncio.create_task(self._request(due)))
         await asyncio.sleep(start + seconds - time.monotonic())
         return tasks
 
-    async def _ask(self, began: float) -> Outcome:
+    async def _request(self, began: float) -> Outcome:
         model, length = self._rng.choice(self._models), self._rng.choice(NEW_TOKENS)
         prompt = self._rng.choices(range(100, 10_000), k=PROMPT_TOKENS)
         try:
@@ -124,7 +124,7 @@ async def measure(fleet: Fleet, seconds: float) -> None:
         for model, folder in zip(models, EXAMPLES, strict=True):
             await model.push(folder)
             await model.warm()
-        load = Load(models, seconds)
+        load = LoadGenerator(models, seconds)
         capacity = (await load.closed()).tokens_a_second
         rate = capacity / float(np.mean(NEW_TOKENS))
         print(f"Capacity: {capacity:.0f} tokens or {rate:.1f} requests a second", flush=True)
@@ -160,7 +160,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "fleet.yaml")
-        pool = {"max_requests": PLACES, "cpus": arguments.cpus}
+        pool = {"max_requests": MAX_BATCH_SIZE, "cpus": arguments.cpus}
         base = {"model": DEFAULT_MODEL, "pools": [pool]}
         config.write_text(json.dumps({"bases": [base]}))
         with serving(Path(scratch, "data"), ["--config", str(config)]) as fleet:

@@ -31,11 +31,11 @@ class Ray(LeastLoaded):
         self._max_ongoing = max_ongoing
 
     def submit(
-        self, job: ScheduledRequest, attempt: int = 0, deadline: float | None = None
+        self, request: ScheduledRequest, attempt: int = 0, deadline: float | None = None
     ) -> None:
-        clock, replicas = self.gateway.clock, self.candidates(job)
+        clock, replicas = self.gateway.clock, self.candidates(request)
         deadline = deadline or clock.now + self.rng.uniform(1, 2)
-        digest = job.digest or ""
+        digest = request.digest or ""
         holders = [r for r in replicas if digest in r.adapters or r.tiers.get(digest) in self._held]
         if holders and not attempt:
             replicas = holders
@@ -46,10 +46,10 @@ class Ray(LeastLoaded):
             replicas = [r for r, count in zip(replicas, counts, strict=True) if count == fewest]
         best = min(self.rng.sample(replicas, min(2, len(replicas))), key=lambda r: r.requests)
         if best.requests < self._max_ongoing * best.limits.slots:
-            self.send(job, best)
+            self.send(request, best)
         else:
             backoff_s = min(0.025 * 2 ** min(attempt, 5), 0.5)
-            clock.after(backoff_s, lambda: self.submit(job, attempt + 1, deadline))
+            clock.after(backoff_s, lambda: self.submit(request, attempt + 1, deadline))
 
 
 class LlmD(LeastLoaded):
@@ -66,7 +66,7 @@ class LlmD(LeastLoaded):
         self._queue_weight, self._kv_weight = queue, kv  # the adapter's is 1
         self._unanswered: Counter[str] = Counter()  # by replica
 
-    def score(self, job: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
+    def score(self, request: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
         queues = []
         for replica in replicas:
             reported = replica.report.status.counters
@@ -74,19 +74,19 @@ class LlmD(LeastLoaded):
             queues.append(others + self._unanswered.get(replica.id, 0))
         longest, spread = max(queues), max(queues) - min(queues) or 1
         return [
-            self._adapter_score(job.digest or "", replica)
+            self._adapter_score(request.digest or "", replica)
             + self._queue_weight * (longest - queue) / spread
             + self._kv_weight * (1 - replica.kv_tokens / replica.limits.kv_tokens)
             for replica, queue in zip(replicas, queues, strict=True)
         ]
 
-    def send(self, job: ScheduledRequest, replica: ReplicaView) -> None:
-        super().send(job, replica)
+    def send(self, request: ScheduledRequest, replica: ReplicaView) -> None:
+        super().send(request, replica)
         self._unanswered[replica.id] += 1
 
-    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
-        self._unanswered[self.sent[job].id] -= not job.output_tokens
-        super().advance(job, num_tokens)
+    def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
+        self._unanswered[self.sent[request].id] -= not request.output_tokens
+        super().advance(request, num_tokens)
 
     @staticmethod
     def _released(digest: str, replica: ReplicaView) -> float:
@@ -161,12 +161,14 @@ class Dynamo(LeastLoaded):
         super().__init__(gateway)
         self._placement, self._prefill_weight = placement, prefill
 
-    def candidates(self, job: ScheduledRequest) -> list[ReplicaView]:
+    def candidates(self, request: ScheduledRequest) -> list[ReplicaView]:
         [pool] = self.gateway.pools
-        assigned = self._placement.assigned(job.digest or "", pool.serving, self.gateway.clock.now)
+        assigned = self._placement.assigned(
+            request.digest or "", pool.serving, self.gateway.clock.now
+        )
         return [pool.replicas[name] for name in assigned]
 
-    def score(self, job: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
+    def score(self, request: ScheduledRequest, replicas: list[ReplicaView]) -> list[float]:
         return [-self._prefill_weight * r.prefill_tokens - r.kv_tokens for r in replicas]
 
 
@@ -178,15 +180,15 @@ class BoundedLoads(LeastLoaded):
         self._factor = factor
         self._ring: list[tuple[int, int]] = []
 
-    def candidates(self, job: ScheduledRequest) -> list[ReplicaView]:
-        replicas = super().candidates(job)
+    def candidates(self, request: ScheduledRequest) -> list[ReplicaView]:
+        replicas = super().candidates(request)
         self._ring = self._ring or sorted(
             (stable_hash(f"{replica.id} {point}"), number)
             for number, replica in enumerate(replicas)
             for point in range(256)
         )
         bound = self._factor * (sum(replica.requests for replica in replicas) + 1) / len(replicas)
-        point = bisect.bisect(self._ring, (stable_hash(job.digest or ""), 0))
+        point = bisect.bisect(self._ring, (stable_hash(request.digest or ""), 0))
         while (replica := replicas[self._ring[point % len(self._ring)][1]]).requests >= bound:
             point += 1
         return [replica]

@@ -58,7 +58,7 @@ async def add_adapters(count: int, redis_url: str, data_dir: Path) -> None:
             await tiny_model.add_adapter(store, blobs, base, f"t{n % NUM_TENANTS}", f"a{n}", file)
 
 
-async def ask(model: lorafleet.AsyncModel, rng: random.Random) -> str:
+async def send_request(model: lorafleet.AsyncModel, rng: random.Random) -> str:
     prompt, draw = rng.choices(range(tiny_model.VOCAB_SIZE), k=rng.randint(4, 24)), rng.random()
     if draw < 0.45:
         await model.complete(prompt, max_tokens=4, ignore_eos=True)
@@ -77,28 +77,28 @@ async def ask(model: lorafleet.AsyncModel, rng: random.Random) -> str:
         return "cancelled after one"
 
 
-async def ask_all(models: list[lorafleet.AsyncModel], rng: random.Random) -> Counter[str]:
-    async def keep_asking() -> None:
+async def send_all(models: list[lorafleet.AsyncModel], rng: random.Random) -> Counter[str]:
+    async def client_loop() -> None:
         while models:
-            outcomes[await ask(models.pop(), rng)] += 1
+            outcomes[await send_request(models.pop(), rng)] += 1
 
     outcomes: Counter[str] = Counter()
-    await asyncio.gather(*(keep_asking() for _ in range(NUM_CALLERS)))
+    await asyncio.gather(*(client_loop() for _ in range(NUM_CALLERS)))
     return outcomes
 
 
 async def soak(fleet: Fleet, data_dir: Path, requests: int, adapters: int) -> list[Sample]:
-    gauges, rng = ResourceUsage(fleet.pid, data_dir), random.Random(0)
+    resources, rng = ResourceUsage(fleet.pid, data_dir), random.Random(0)
     samples, outcomes = [], Counter[str]()
     async with AsyncExitStack() as stack:
         clients = await add_tenants(fleet, stack)
-        await add_adapters(adapters, gauges.redis_url, data_dir)
+        await add_adapters(adapters, resources.redis_url, data_dir)
         models = [clients[n % NUM_TENANTS].model(f"a{n}") for n in range(adapters)]
         zipf, start = [1 / (n + 1) for n in range(adapters)], time.monotonic()
         for _ in range(NUM_SAMPLES):
-            outcomes += await ask_all(rng.choices(models, zipf, k=requests // NUM_SAMPLES), rng)
+            outcomes += await send_all(rng.choices(models, zipf, k=requests // NUM_SAMPLES), rng)
             await asyncio.sleep(1)  # for what was cancelled to end
-            samples.append(gauges.read())
+            samples.append(resources.read())
             print(f"{outcomes.total():,} requests in {time.monotonic() - start:.0f} s", flush=True)
     with lorafleet.Client(fleet.address, fleet.key) as operator:
         counters = operator.status().pools[0].replicas[0].counters
@@ -112,7 +112,7 @@ async def soak(fleet: Fleet, data_dir: Path, requests: int, adapters: int) -> li
 
 
 def report(samples: list[Sample]) -> bool:
-    """Whether all is flat."""
+    """Print the table, and return whether nothing has grown."""
     print("| What | Unit | Start of the plateau | End | Ratio | |\n|---|---|---|---|---|---|")
     is_flat = True
     for unit, name in samples[-1]:

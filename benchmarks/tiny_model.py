@@ -38,7 +38,7 @@ def make_model(folder: Path) -> Path:
 async def add_adapter(
     store: Database, blobs: BlobStore, base: Base, tenant: str, name: str, file: Path
 ) -> None:
-    """As intake would store it, without the second that a push takes. `file` is scratch."""
+    """Store a random adapter as intake would, but faster than a push. `file` is scratch."""
     rng = np.random.default_rng(list(f"{tenant}/{name}".encode()))
 
     def update() -> ModuleUpdate:

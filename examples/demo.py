@@ -57,7 +57,7 @@ def is_ready(http_port: int) -> bool:
 
 
 def require_free(port: int, flag: str) -> None:
-    """Otherwise another fleet's /readyz could pass for ours."""
+    """Exit if the port is taken, since another fleet's /readyz could pass for ours."""
     try:
         socket.create_server((HOST, port)).close()
     except (OSError, OverflowError) as error:
@@ -68,7 +68,7 @@ def require_free(port: int, flag: str) -> None:
 
 
 def find_key(grpc_port: int) -> tuple[str, str]:
-    """The fleet's key, and shell text that expands to it."""
+    """Return the fleet's key, and shell text that expands to it."""
     file = key_file(grpc_port)
     kept = file.read_text().strip() if file.exists() else ""
     key = os.environ.get("LORAFLEET_ADMIN_KEY") or kept
@@ -76,7 +76,7 @@ def find_key(grpc_port: int) -> tuple[str, str]:
 
 
 def push_examples(client: lorafleet.Client) -> list[str]:
-    """Returns the names that can now be called."""
+    """Push the example adapters, and return the names that can now be called."""
     before = {each.name: each.current.digest for each in client.adapters() if each.current}
     names = []
     for folder in ADAPTERS:

@@ -27,7 +27,7 @@ from lorafleet_cluster.config import DEFAULT_MODEL
 from lorafleet_deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES
 
 LARGE_RANK = 128
-MOST_SLOWDOWN, LEAST_THROUGHPUT = 3, 0.9  # the targets
+MAX_SLOWDOWN, MIN_THROUGHPUT = 3, 0.9  # the targets
 HEADINGS = ["Flood", "Server", "First token, s", "Beside a good neighbour", "Ratio"]
 HEADINGS += ["Tokens/s alone", "With the quiet tenant", "Notes"]
 
@@ -56,26 +56,28 @@ def parse() -> argparse.Namespace:
 
 
 def start(
-    server: str, scene: FloodScenario, flags: argparse.Namespace
+    server: str, scenario: FloodScenario, flags: argparse.Namespace
 ) -> AbstractContextManager[servers.Tenants]:
     if server == "llama.cpp":
-        return servers.llama_cpp(scene, flags.llama_server, flags.llama_source)
-    return servers.lorafleet(scene) if server == OURS else servers.vllm(scene)
+        return servers.llama_cpp(scenario, flags.llama_server, flags.llama_source)
+    return servers.lorafleet(scenario) if server == OURS else servers.vllm(scenario)
 
 
 def kv_tokens(assets: Assets) -> int:
-    """That ours and vLLM hold, in float32."""
+    """Return the tokens that the KV cache holds in float32, in lorafleet and in vLLM."""
     keys = sum(m.shape[0] for path, m in assets.modules(FULL).items() if path.endswith("k_proj"))
     return CPU_KV_CACHE_BYTES // (2 * 4 * keys)
 
 
-def measure(trial: FloodMeasurement, names: Sequence[str]) -> Iterator[tuple[str, FloodResult]]:
+def measure(
+    measurement: FloodMeasurement, names: Sequence[str]
+) -> Iterator[tuple[str, FloodResult]]:
     """The neighbour comes both before and after each flood, so that a steady drift cancels."""
     pairs = [(FLOODS[name], FloodResult()) for name in names]
-    asyncio.run(trial.beside_a_neighbour(pairs[:1]))
+    asyncio.run(measurement.beside_a_neighbour(pairs[:1]))
     for place, (flood, result) in enumerate(pairs):
-        asyncio.run(trial.under(flood, result))
-        asyncio.run(trial.beside_a_neighbour(pairs[place : place + 2]))
+        asyncio.run(measurement.under_flood(flood, result))
+        asyncio.run(measurement.beside_a_neighbour(pairs[place : place + 2]))
         yield flood.name, result
 
 
@@ -92,7 +94,7 @@ def cells(result: FloodResult, wait_s: float) -> list[str]:
 
     flooded, usual = median(result.flooded_s), median(result.neighboured_s)
     ratio = min(flooded, wait_s) / usual
-    slowdown = marked(f"{ratio:.1f}", ratio <= MOST_SLOWDOWN)
+    slowdown = marked(f"{ratio:.1f}", ratio <= MAX_SLOWDOWN)
     if flooded == math.inf:
         slowdown = marked(f"over {ratio:.1f}", is_met=False)
     alone, shared = rate(result.alone), rate(result.shared)
@@ -106,7 +108,7 @@ def cells(result: FloodResult, wait_s: float) -> list[str]:
         seconds(result.neighboured_s),
         slowdown if usual < math.inf else "",
         f"{alone:.0f}" if alone else "",
-        marked(f"{shared / alone:.0%}", shared > LEAST_THROUGHPUT * alone) if alone else "",
+        marked(f"{shared / alone:.0%}", shared > MIN_THROUGHPUT * alone) if alone else "",
         " ".join(notes),
     ]
 
@@ -127,9 +129,9 @@ def main() -> None:
         fill_s = flags.fill if server == OURS else flags.wait  # some floods never fill the others
         durations = Durations(fill_s, flags.wait, flags.window, flags.rounds)
         with tempfile.TemporaryDirectory(dir=assets.folder) as scratch:
-            scene = FloodScenario(assets, kv_tokens(assets), LARGE_RANK, Path(scratch))
-            with start(server, scene, flags) as tenants:
-                for name, result in measure(FloodMeasurement(scene, *tenants, durations), names):
+            scenario = FloodScenario(assets, kv_tokens(assets), LARGE_RANK, Path(scratch))
+            with start(server, scenario, flags) as tenants:
+                for name, result in measure(FloodMeasurement(scenario, *tenants, durations), names):
                     rows[name, server] = row = cells(result, flags.wait)
                     elapsed = time.monotonic() - began
                     print(f"{elapsed:5.0f} s  {name}, {server}: {row}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The floods, and how to tell from outside that each has filled what it is about."""
+"""The kinds of flood, and how to tell from outside that each has saturated its resource."""
 
 import json
 import random
@@ -25,7 +25,7 @@ LARGE_REPLY_BYTES = 5_000_000
 
 @dataclass
 class FloodScenario:
-    """What floods are made of. Adapters are made when they are first named."""
+    """The model, adapters and sizes that floods are built from. Adapters are made on first use."""
 
     assets: Assets
     kv_tokens: int
@@ -40,12 +40,12 @@ class FloodScenario:
 
     @cached_property
     def usual(self) -> list[Path]:
-        """The flood's, and the quiet tenant's."""
+        """Two ordinary adapters: the flood's, and the quiet tenant's."""
         return self.assets.adapters(FULL, 2)
 
     @cached_property
     def large(self) -> list[Path]:
-        """Likewise."""
+        """Two adapters of high rank: the flood's, and the quiet tenant's."""
         return self.assets.adapters(AdapterShape(f"all-r{self.large_rank}", self.large_rank), 2)
 
     @property
@@ -60,7 +60,7 @@ class FloodScenario:
         scale: float = 1,
         **fields: object,
     ) -> FloodRequest:
-        """No prompt comes twice, so no prefix cache helps."""
+        """Make a request with a fresh prompt, so that no prefix cache helps."""
         prompt = self.rng.choices(self.assets.token_ids, k=prompt_length)
         usual = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
         return FloodRequest((adapter or self.usual[0]).name, usual | fields, scale)
@@ -70,8 +70,8 @@ class FloodScenario:
         return _callers(num_callers, lambda: self.request(16, self.rng.randint(32, 160)))
 
 
-def _plain(scene: FloodScenario, max_tokens: int) -> FloodRequest:
-    return scene.request(16, max_tokens, scene.usual[1])
+def _plain(scenario: FloodScenario, max_tokens: int) -> FloodRequest:
+    return scenario.request(16, max_tokens, scenario.usual[1])
 
 
 @dataclass(frozen=True)
@@ -98,96 +98,100 @@ def _num_begun(traffic: Traffic) -> int:
     return sum(len(call.begun) for call in traffic.open)
 
 
-def _holds(room: int, traffic: Traffic) -> bool:
-    return _num_begun(traffic) >= room and _num_waiting(traffic) > 0
+def _has_filled(capacity: int, traffic: Traffic) -> bool:
+    return _num_begun(traffic) >= capacity and _num_waiting(traffic) > 0
 
 
-def _holds_the_places(scene: FloodScenario, traffic: Traffic) -> bool:
-    return _holds(MAX_BATCH_SIZE, traffic)
+def _fills_the_batch(scenario: FloodScenario, traffic: Traffic) -> bool:
+    return _has_filled(MAX_BATCH_SIZE, traffic)
 
 
-def _is_backed_up(scene: FloodScenario, traffic: Traffic) -> bool:
-    """Some have had their turn, and many wait for theirs though there are places for all."""
+def _is_backed_up(scenario: FloodScenario, traffic: Traffic) -> bool:
+    """Whether some answers have begun while many wait, though the batch could hold them all."""
     waiting = _num_waiting(traffic)
     has_begun = any(call.arrivals for call in traffic.calls)
     return has_begun and waiting >= 16 and waiting + _num_begun(traffic) < MAX_BATCH_SIZE
 
 
-def _large_n(scene: FloodScenario) -> list[Caller]:
-    return _callers(2, lambda: scene.request(8, ENDLESS, n=MAX_BATCH_SIZE))
+def _large_n(scenario: FloodScenario) -> list[Caller]:
+    return _callers(2, lambda: scenario.request(8, ENDLESS, n=MAX_BATCH_SIZE))
 
 
-def _no_max_tokens(scene: FloodScenario) -> list[Caller]:
+def _no_max_tokens(scenario: FloodScenario) -> list[Caller]:
     chat = {"messages": [{"role": "user", "content": "A story"}], "ignore_eos": True}
-    return [repeat(FloodRequest(scene.usual[0].name, chat)) for _ in range(CROWD)]
+    return [repeat(FloodRequest(scenario.usual[0].name, chat)) for _ in range(CROWD)]
 
 
-def _long_prompts(scene: FloodScenario) -> list[Caller]:
-    return _callers(NUM_LONG_PROMPTS, lambda: scene.request(LONG_PROMPT, 1))
+def _long_prompts(scenario: FloodScenario) -> list[Caller]:
+    return _callers(NUM_LONG_PROMPTS, lambda: scenario.request(LONG_PROMPT, 1))
 
 
-def _kv_pressure(scene: FloodScenario) -> list[Caller]:
+def _kv_pressure(scenario: FloodScenario) -> list[Caller]:
     return _callers(
-        MAX_BATCH_SIZE - 8, lambda: scene.request(scene.kv_tokens // KV_ANSWERS, ENDLESS)
+        MAX_BATCH_SIZE - 8, lambda: scenario.request(scenario.kv_tokens // KV_ANSWERS, ENDLESS)
     )
 
 
-def _outgrows_the_kv_cache(scene: FloodScenario, traffic: Traffic) -> bool:
-    """To within one of its prompts, which is all that an engine can start."""
-    prompt = scene.kv_tokens // KV_ANSWERS
+def _outgrows_the_kv_cache(scenario: FloodScenario, traffic: Traffic) -> bool:
+    """Whether the KV cache is too full for one more of the flood's prompts."""
+    prompt = scenario.kv_tokens // KV_ANSWERS
     held = sum(prompt + call.num_tokens for call in traffic.open if call.begun)
-    return held > scene.kv_tokens - prompt and _num_waiting(traffic) > 0
+    return held > scenario.kv_tokens - prompt and _num_waiting(traffic) > 0
 
 
-def _many_adapters(scene: FloodScenario) -> list[Caller]:
-    return [repeat(scene.request(4, ENDLESS, adapter)) for adapter in scene.many]
+def _many_adapters(scenario: FloodScenario) -> list[Caller]:
+    return [repeat(scenario.request(4, ENDLESS, adapter)) for adapter in scenario.many]
 
 
-def _large_mixes(scene: FloodScenario) -> list[Caller]:
-    scales = [0.5 + n / 256 for n in range(scene.mixes_that_fit + 4)]
-    return [repeat(scene.request(4, ENDLESS, scene.large[0], scale)) for scale in scales]
+def _large_mixes(scenario: FloodScenario) -> list[Caller]:
+    scales = [0.5 + n / 256 for n in range(scenario.mixes_that_fit + 4)]
+    return [repeat(scenario.request(4, ENDLESS, scenario.large[0], scale)) for scale in scales]
 
 
-def _holds_host_memory(scene: FloodScenario, traffic: Traffic) -> bool:
-    return _holds(scene.mixes_that_fit, traffic)
+def _fills_host_memory(scenario: FloodScenario, traffic: Traffic) -> bool:
+    return _has_filled(scenario.mixes_that_fit, traffic)
 
 
-def _with_large_adapter(scene: FloodScenario, max_tokens: int) -> FloodRequest:
-    """A small one would fit in what the mixes leave."""
-    return scene.request(16, max_tokens, scene.large[1])
+def _with_large_adapter(scenario: FloodScenario, max_tokens: int) -> FloodRequest:
+    """Make the quiet tenant's request. A small adapter would fit in what the mixes leave."""
+    return scenario.request(16, max_tokens, scenario.large[1])
 
 
-def _following(items: Json) -> Json:
-    """For an array that is too long for an answer to finish."""
+def _with_array_schema(items: Json) -> Json:
+    """Return the fields that ask for a JSON array too long for an answer to finish."""
     schema = {"type": "array", "minItems": 100, "items": items}
     response_format = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
     return {"response_format": response_format, "ignore_eos": False}
 
 
-def _costly_schemas(scene: FloodScenario) -> list[Caller]:
+def _costly_schemas(scenario: FloodScenario) -> list[Caller]:
     def request() -> FloodRequest:
         """Each is new, and takes about a fifth of the CPU time that one may take to compile."""
-        bounds = ((scene.rng.randrange(10**8), scene.rng.randrange(10**14)) for _ in range(500))
+        bounds = (
+            (scenario.rng.randrange(10**8), scenario.rng.randrange(10**14)) for _ in range(500)
+        )
         ranges = {
             f"field{n}": {"type": "integer", "minimum": low, "maximum": low + span}
             for n, (low, span) in enumerate(bounds)
         }
         record = {"type": "object", "properties": ranges, "required": list(ranges)}
-        return scene.request(4, 8, n=8, **_following(record))
+        return scenario.request(4, 8, n=8, **_with_array_schema(record))
 
     return _callers(4, request)
 
 
-def _with_schema(scene: FloodScenario, max_tokens: int) -> FloodRequest:
-    return scene.request(16, max_tokens, scene.usual[1], 1, **_following({"type": "boolean"}))
+def _with_schema(scenario: FloodScenario, max_tokens: int) -> FloodRequest:
+    return scenario.request(
+        16, max_tokens, scenario.usual[1], 1, **_with_array_schema({"type": "boolean"})
+    )
 
 
-def _pushes(scene: FloodScenario) -> list[Caller]:
+def _pushes(scenario: FloodScenario) -> list[Caller]:
     def push() -> FloodPush:
         """With a scale of its own, since intake knows files that it has converted before."""
-        source, folder = scene.usual[0], Path(tempfile.mkdtemp(dir=scene.scratch))
+        source, folder = scenario.usual[0], Path(tempfile.mkdtemp(dir=scenario.scratch))
         config = json.loads((source / "adapter_config.json").read_text())
-        config["lora_alpha"] *= 1 + scene.rng.random()
+        config["lora_alpha"] *= 1 + scenario.rng.random()
         (folder / "adapter_config.json").write_text(json.dumps(config))
         (folder / WEIGHTS).hardlink_to(source / WEIGHTS)
         return FloodPush("pushed", folder)
@@ -195,29 +199,29 @@ def _pushes(scene: FloodScenario) -> list[Caller]:
     return _callers(MAX_CONCURRENT_JOBS + 2, push)
 
 
-def _fills_intake(scene: FloodScenario, traffic: Traffic) -> bool:
+def _fills_intake(scenario: FloodScenario, traffic: Traffic) -> bool:
     return sum(bool(call.num_bytes) for call in traffic.open) > MAX_CONCURRENT_JOBS
 
 
-def _large_replies(scene: FloodScenario) -> list[Caller]:
+def _large_replies(scenario: FloodScenario) -> list[Caller]:
     """Each has 480,000 log-probabilities, and all but the gateway's work on it takes one step."""
     fields: Json = {"n": 128, "echo": True, "logprobs": 20, "stream": False}
-    return _callers(2, lambda: scene.request(180, 0, **fields))
+    return _callers(2, lambda: scenario.request(180, 0, **fields))
 
 
-def _has_large_replies(scene: FloodScenario, traffic: Traffic) -> bool:
+def _has_large_replies(scenario: FloodScenario, traffic: Traffic) -> bool:
     return any(call.num_bytes > LARGE_REPLY_BYTES for call in traffic.calls)
 
 
 FLOODS = {
     flood.name: flood
     for flood in [
-        Flood("large-n", _large_n, _holds_the_places),
-        Flood("no-max-tokens", _no_max_tokens, _holds_the_places),
+        Flood("large-n", _large_n, _fills_the_batch),
+        Flood("no-max-tokens", _no_max_tokens, _fills_the_batch),
         Flood("long-prompts", _long_prompts, _is_backed_up),
         Flood("kv-pressure", _kv_pressure, _outgrows_the_kv_cache),
-        Flood("many-adapters", _many_adapters, _holds_the_places),
-        Flood("large-mixes", _large_mixes, _holds_host_memory, 0, _with_large_adapter),
+        Flood("many-adapters", _many_adapters, _fills_the_batch),
+        Flood("large-mixes", _large_mixes, _fills_host_memory, 0, _with_large_adapter),
         Flood("costly-schemas", _costly_schemas, _is_backed_up, MAX_BATCH_SIZE - 33, _with_schema),
         Flood("pushes", _pushes, _fills_intake, MAX_BATCH_SIZE - 1),
         Flood("large-replies", _large_replies, _has_large_replies, MAX_BATCH_SIZE - 3),

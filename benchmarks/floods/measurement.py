@@ -36,7 +36,7 @@ class Durations:
 
 @dataclass
 class FloodResult:
-    """Waits are for the first token, and infinite if it had not come in time."""
+    """One flood's measurements. Waits are for the first token, and infinite if it timed out."""
 
     flooded_s: list[float] = field(default_factory=list)
     neighboured_s: list[float] = field(default_factory=list)
@@ -48,18 +48,18 @@ class FloodResult:
 
 @dataclass
 class FloodMeasurement:
-    scene: FloodScenario
+    scenario: FloodScenario
     loud: TenantClient
     quiet: TenantClient
     durations: Durations
 
     async def beside_a_neighbour(self, floods: Iterable[tuple[Flood, FloodResult]]) -> None:
-        """It keeps all places but one busy, with ordinary requests."""
+        """Measure the baseline, beside a tenant whose ordinary requests all but fill the batch."""
         waits: dict[Callable[[FloodScenario, int], FloodRequest], list[float]] = {}
         floods = list(floods)
         for flood, result in floods:
             await self._warm(flood, result)
-        async with sending(self.loud, self.scene.ordinary(MAX_BATCH_SIZE - 1)) as (traffic,):
+        async with sending(self.loud, self.scenario.ordinary(MAX_BATCH_SIZE - 1)) as (traffic,):
             await wait_for_condition(
                 lambda: _num_answered(traffic) >= MAX_BATCH_SIZE - 1, self.durations.fill_s
             )
@@ -69,15 +69,16 @@ class FloodMeasurement:
                     waits[flood.quiet_request] = list(map(_wait, probes))
                 result.neighboured_s += waits[flood.quiet_request]
 
-    async def under(self, flood: Flood, result: FloodResult) -> None:
-        scene, durations = self.scene, self.durations
+    async def under_flood(self, flood: Flood, result: FloodResult) -> None:
+        """Measure the quiet tenant's waits, and the throughput with and without it."""
+        scenario, durations = self.scenario, self.durations
         await self._warm(flood, result)
-        callers = flood.callers(scene), scene.ordinary(flood.num_ordinary)
+        callers = flood.callers(scenario), scenario.ordinary(flood.num_ordinary)
         async with sending(self.loud, *callers) as (traffic, ordinary):
 
             def is_full() -> bool:
                 is_busy = _num_answered(ordinary) >= flood.num_ordinary
-                return is_busy and flood.is_full(scene, traffic)
+                return is_busy and flood.is_full(scenario, traffic)
 
             result.was_full = await wait_for_condition(is_full, durations.fill_s)
             start = await self._next_delivery(traffic)
@@ -94,7 +95,7 @@ class FloodMeasurement:
             result.failures += traffic.failures + ordinary.failures
 
     async def _warm(self, flood: Flood, result: FloodResult) -> None:
-        """Also waits for the server to drop what it was last sent."""
+        """Load the quiet tenant's adapter, and wait for the server to drop earlier traffic."""
         await self._probe(flood, result, 1, DRAIN_S)
 
     async def _probes(
@@ -110,7 +111,7 @@ class FloodMeasurement:
     async def _probe(
         self, flood: Flood, result: FloodResult, num_tokens: int, limit_s: float
     ) -> CallProgress:
-        call = CallProgress(flood.quiet_request(self.scene, num_tokens), self.quiet.clock())
+        call = CallProgress(flood.quiet_request(self.scenario, num_tokens), self.quiet.clock())
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(limit_s):
@@ -120,7 +121,7 @@ class FloodMeasurement:
         return call
 
     async def _next_delivery(self, traffic: Traffic) -> float:
-        """Windows start and end with one, since some floods' work comes seconds apart."""
+        """Wait for the flood's next tokens. Windows end there, as some come seconds apart."""
 
         def later() -> list[float]:
             recent = (

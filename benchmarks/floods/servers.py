@@ -26,37 +26,37 @@ Tenants = tuple[TenantClient, TenantClient]
 
 
 @contextmanager
-def lorafleet(scene: FloodScenario) -> Iterator[Tenants]:
-    louds = [scene.usual[0], scene.large[0], *scene.many]
-    with ours.fleet_of(scene.assets, louds, {}) as (fleet, _):
+def lorafleet(scenario: FloodScenario) -> Iterator[Tenants]:
+    louds = [scenario.usual[0], scenario.large[0], *scenario.many]
+    with ours.fleet_of(scenario.assets, louds, {}) as (fleet, _):
         with Client(fleet.address, api_key=fleet.key) as operator:
             operator.tenant("quiet").create()
             key = operator.tenant("quiet").create_key().secret
         with Client(fleet.address, api_key=key) as client:
-            for adapter in (scene.usual[1], scene.large[1]):
+            for adapter in (scenario.usual[1], scenario.large[1]):
                 client.model(adapter.name).push(adapter)
         yield TenantClient(fleet.url, fleet.key, fleet.address), TenantClient(fleet.url, key)
 
 
 @contextmanager
-def llama_cpp(scene: FloodScenario, program: Path, source: Path) -> Iterator[Tenants]:
+def llama_cpp(scenario: FloodScenario, program: Path, source: Path) -> Iterator[Tenants]:
     def naming(request: FloodRequest) -> Json:
         fields: Json = {"lora": [{"id": ids[request.adapter], "scale": request.scale}]}
         if response_format := request.fields.get("response_format"):  # which it takes for chats
             fields["json_schema"] = response_format["json_schema"]["schema"]
         return fields
 
-    adapters = [*scene.usual, *scene.large, *scene.many]
+    adapters = [*scenario.usual, *scenario.large, *scenario.many]
     ids = {adapter.name: place for place, adapter in enumerate(adapters)}
     flags = ["--threads-http", str(4 * MAX_BATCH_SIZE)]  # or the flood would take every connection
-    with others.llama_cpp(scene.assets, _needs(adapters), program, source, flags) as server:
+    with others.llama_cpp(scenario.assets, _needs(adapters), program, source, flags) as server:
         tenant = TenantClient(server.target.url, naming=naming)
         yield tenant, tenant
 
 
 @contextmanager
-def vllm(scene: FloodScenario) -> Iterator[Tenants]:
-    with others.vllm(scene.assets, _needs([*scene.usual, *scene.many])) as server:
+def vllm(scenario: FloodScenario) -> Iterator[Tenants]:
+    with others.vllm(scenario.assets, _needs([*scenario.usual, *scenario.many])) as server:
         yield TenantClient(server.target.url), TenantClient(server.target.url)
 
 

@@ -20,8 +20,8 @@ from lorafleet.errors import LorafleetError
 Json = dict[str, Any]
 Clock = Callable[[], float]
 
-MOST_CALLS = 1000  # of one caller
-AFTER_A_FAILURE_S = 0.5
+MAX_CALLS = 1000  # of one caller
+FAILURE_BACKOFF_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class TenantClient:
             if isinstance(call.sent, FloodPush):
                 await self._push(call.sent, call)
             else:
-                await self._ask(call.sent, call)
+                await self._request(call.sent, call)
         except (OSError, EOFError) as error:
             raise LorafleetError(f"The connection broke: {error!r}") from None
         call.has_ended = True
@@ -98,7 +98,7 @@ class TenantClient:
             await client.model(push.name).push(push.folder, on_progress=note)
         call.arrivals.append((self.clock(), 0))
 
-    async def _ask(self, request: FloodRequest, call: CallProgress) -> None:
+    async def _request(self, request: FloodRequest, call: CallProgress) -> None:
         fields = {"stream": True, "return_token_ids": True} | self.naming(request) | request.fields
         path, rest = "chat/completions" if "messages" in fields else "completions", b""
         async with aclosing(self._post(path, json.dumps(fields).encode())) as pieces:
@@ -106,7 +106,7 @@ class TenantClient:
                 if fields["stream"]:
                     *events, rest = (rest + piece).split(b"\n\n")
                     for event in events:
-                        self._note(event, call)
+                        self._record_event(event, call)
                 else:
                     call.num_bytes += len(piece)
         if not fields["stream"]:
@@ -114,7 +114,7 @@ class TenantClient:
         if not call.arrivals:
             raise LorafleetError("An answer had no tokens.")
 
-    def _note(self, event: bytes, call: CallProgress) -> None:
+    def _record_event(self, event: bytes, call: CallProgress) -> None:
         if not event.startswith(b"data: {"):
             return
         chunk = json.loads(event.removeprefix(b"data:").decode(errors="replace"))
@@ -166,7 +166,7 @@ async def sending(
     is_over = False
 
     async def keep_calling(caller: Caller, traffic: Traffic) -> None:
-        for each in islice(caller, MOST_CALLS):
+        for each in islice(caller, MAX_CALLS):
             if is_over:
                 return
             traffic.calls.append(call := CallProgress(each, tenant.clock()))
@@ -179,7 +179,7 @@ async def sending(
             except LorafleetError as error:
                 call.has_ended = True
                 traffic.failures.append(str(error))
-                await asyncio.sleep(AFTER_A_FAILURE_S)
+                await asyncio.sleep(FAILURE_BACKOFF_S)
 
     requests: set[asyncio.Task[CallProgress]] = set()
     traffics = tuple(Traffic() for _ in groups)

@@ -1,4 +1,4 @@
-"""Holds the built-in engine on a GPU to PEFT, and times both. The 8B shape needs an 80 GB device.
+"""Checks the built-in engine against PEFT on a GPU, and times both. The 8B shape needs 80 GB.
 
 Run it from the repository's root: python -m benchmarks.gpu
 """
@@ -15,7 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.models import BASE, SHAPES, Ask, Ours, add_adapters, make_base, updates_of
+from benchmarks.gpu.models import (
+    BASE,
+    SHAPES,
+    AdapterPrompt,
+    EngineLoop,
+    add_adapters,
+    make_base,
+    updates_of,
+)
 from lorafleet.errors import LorafleetError
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.protocol import EngineSettings, SamplingParams, Token
@@ -41,20 +49,20 @@ def parse() -> argparse.Namespace:
     return flags
 
 
-def new_asks(names: Sequence[str], flags: argparse.Namespace) -> list[Ask]:
-    """Never the same prompts twice, which the prefix cache would remember."""
+def new_requests(names: Sequence[str], flags: argparse.Namespace) -> list[AdapterPrompt]:
+    """Draw fresh prompts each time, since the prefix cache would remember old ones."""
     prompts = torch.randint(SHAPES[flags.shape][0], (len(names), flags.prompt_tokens))
     return list(zip(names, prompts.tolist(), strict=True))
 
 
-def time_all(ours: Ours, peft: Any, names: list[str], flags: argparse.Namespace) -> None:
+def time_all(ours: EngineLoop, peft: Any, names: list[str], flags: argparse.Namespace) -> None:
     def by_us(adapters: list[str], temperature: float) -> float:
-        asks, start = new_asks(adapters, flags), time.perf_counter()
-        ours.answer(asks, flags.new_tokens, SamplingParams(temperature))
+        requests, start = new_requests(adapters, flags), time.perf_counter()
+        ours.answer(requests, flags.new_tokens, SamplingParams(temperature))
         return count * int(flags.new_tokens) / (time.perf_counter() - start)
 
     def by_peft(length: int) -> float:
-        prompts = torch.tensor([prompt for _, prompt in new_asks(names, flags)]).to(peft.device)
+        prompts = torch.tensor([prompt for _, prompt in new_requests(names, flags)]).to(peft.device)
         options = {"attention_mask": torch.ones_like(prompts), "do_sample": False}
         start = time.perf_counter()
         peft.generate(prompts, adapter_names=names, max_new_tokens=length, **options).cpu()
@@ -82,29 +90,29 @@ def time_all(ours: Ours, peft: Any, names: list[str], flags: argparse.Namespace)
 
 
 @torch.no_grad()
-def teacher_forced(peft: Any, asks: list[Ask], answers: list[list[Token]]) -> Tensor:
+def teacher_forced(peft: Any, requests: list[AdapterPrompt], answers: list[list[Token]]) -> Tensor:
     """PEFT's log-probabilities for the engine's alternatives: [answers, tokens * alternatives]."""
-    pairs = list(zip(asks, answers, strict=True))
+    pairs = list(zip(requests, answers, strict=True))
     ids = [prompt + [token.id for token in answer[:-1]] for (_, prompt), answer in pairs]
     top = [[[each for each, _ in token.top] for token in answer] for answer in answers]
-    options = {"adapter_names": [name for name, _ in asks], "logits_to_keep": CHECKED_TOKENS}
+    options = {"adapter_names": [name for name, _ in requests], "logits_to_keep": CHECKED_TOKENS}
     logits: Tensor = peft(torch.tensor(ids, device=peft.device), **options).logits
     return logits.float().log_softmax(-1).cpu().gather(2, torch.tensor(top)).flatten(1)
 
 
-def check(ours: Ours, peft: Any, asks: list[Ask]) -> bool:
-    """It leaves PEFT's model in float32."""
+def check(ours: EngineLoop, peft: Any, requests: list[AdapterPrompt]) -> bool:
+    """Compare the engine's error with PEFT's own. This leaves PEFT's model in float32."""
     # So that the graph which is checked was captured for other adapters and pages.
-    ours.answer([(asks[-1][0], prompt[::-1]) for _, prompt in asks], 2, SamplingParams())
-    answers = ours.answer(asks, CHECKED_TOKENS, SamplingParams(logprobs=ALTERNATIVES))
+    ours.answer([(requests[-1][0], prompt[::-1]) for _, prompt in requests], 2, SamplingParams())
+    answers = ours.answer(requests, CHECKED_TOKENS, SamplingParams(logprobs=ALTERNATIVES))
     found = torch.tensor([[p for token in each for _, p in token.top] for each in answers])
-    rounded = teacher_forced(peft, asks, answers)
-    expected = teacher_forced(peft.float(), asks, answers)
-    unadapted = teacher_forced(peft, [(BASE, prompt) for _, prompt in asks], answers)
+    rounded = teacher_forced(peft, requests, answers)
+    expected = teacher_forced(peft.float(), requests, answers)
+    unadapted = teacher_forced(peft, [(BASE, prompt) for _, prompt in requests], answers)
 
     pefts_error = (rounded - expected).norm(dim=1)
     ratios = (found - expected).norm(dim=1) / pefts_error
-    mistaken = ((unadapted - expected).norm(dim=1) / pefts_error)[[n != BASE for n, _ in asks]]
+    mistaken = ((unadapted - expected).norm(dim=1) / pefts_error)[[n != BASE for n, _ in requests]]
     print(
         f"\nIn one mixed batch, our error against float32 PEFT is {ratios.min():.2f} to "
         f"{ratios.max():.2f} times PEFT's own, and may be {LARGEST_RATIO}. Leaving the adapter "
@@ -129,7 +137,7 @@ def main() -> None:
         base = make_base(flags.shape, settings.model, kernels.device, kernels.dtype)
         model = ModelRunner(settings, kernels)
     peft = add_adapters(base, names, flags.rank)
-    ours = Ours(model, {name: model.pack(updates_of(peft, name)) for name in names})
+    ours = EngineLoop(model, {name: model.pack(updates_of(peft, name)) for name in names})
 
     is_real = kernels.device.type == "cuda"
     device = (
@@ -137,7 +145,7 @@ def main() -> None:
     )
     print(f"The {flags.shape} shape in {flags.dtype}, at rank {flags.rank}, on {device}.\n")
     time_all(ours, peft, names, flags)
-    if not check(ours, peft, new_asks([BASE, *names], flags)):
+    if not check(ours, peft, new_requests([BASE, *names], flags)):
         sys.exit("The check failed.")
 
 

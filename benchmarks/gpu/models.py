@@ -20,7 +20,7 @@ SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attentio
 SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (256, 64, 96, 1, 4)}  # Llama 3.1 8B's
 BASE = "__base__"  # PEFT's name for no adapter
 
-Ask = tuple[str, list[int]]  # an adapter's name, and a prompt
+AdapterPrompt = tuple[str, list[int]]  # an adapter's name, and a prompt
 
 
 def make_base(shape: str, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
@@ -60,7 +60,7 @@ def updates_of(peft: Any, name: str) -> Iterator[tuple[str, ModuleUpdate]]:
             yield path, ModuleUpdate(a=a.float().cpu().numpy(), b=scaled.cpu().numpy())
 
 
-class Ours:
+class EngineLoop:
     """The engine's loop, without its asyncio front."""
 
     def __init__(self, model: ModelRunner, adapters: dict[str, PreparedAdapter]) -> None:
@@ -68,10 +68,10 @@ class Ours:
         self._adapters = adapters
 
     def answer(
-        self, asks: Sequence[Ask], length: int, sampling: SamplingParams
+        self, requests: Sequence[AdapterPrompt], length: int, sampling: SamplingParams
     ) -> list[list[Token]]:
         answers: dict[Answering, list[Token]] = {}
-        for name, prompt in asks:
+        for name, prompt in requests:
             digest = None if name == BASE else name
             request = EngineRequest("", "tenant", digest, tuple(prompt), length, sampling)
             answers[sequence := Answering(request, self._adapters.get(name))] = []

@@ -81,11 +81,11 @@ def start(
         yield server
 
 
-def measure(server: Server, asks: Sequence[BenchRequest], concurrency: int) -> dict[str, Any]:
+def measure(server: Server, requests: Sequence[BenchRequest], concurrency: int) -> dict[str, Any]:
     def short(value: object) -> str:
         return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8]
 
-    answers = asyncio.run(server.target.run(asks, concurrency))
+    answers = asyncio.run(server.target.run(requests, concurrency))
     return {
         "figures": asdict(RunMetrics.of(answers)),
         "memory_mib": server.memory_mib(),
@@ -134,12 +134,15 @@ def main() -> None:
             say(f"{name} is ready")
         for run, workload, name in product(range(flags.runs), workloads, servers):
             kind, server = kind_of(workload), servers[name]
-            asks = workload.asks(f"{flags.seed} {run}", assets.token_ids)
+            requests = workload.requests(f"{flags.seed} {run}", assets.token_ids)
             if kind == LIGHT:  # they follow the others in each server's list
-                asks = [replace(ask, adapter=len(full) + (ask.adapter or 0)) for ask in asks]
-            with server.turn():
-                measured = measure(server, asks, workload.concurrency)
-            measured["demand"] = work_per_token(assets, kind, asks, workload.concurrency)
+                requests = [
+                    replace(request, adapter=len(full) + (request.adapter or 0))
+                    for request in requests
+                ]
+            with server.unfrozen():
+                measured = measure(server, requests, workload.concurrency)
+            measured["demand"] = work_per_token(assets, kind, requests, workload.concurrency)
             results["runs"].append({"workload": workload.name, "server": name, **measured})
             with writing_atomically(flags.results) as file:
                 file.write_text(json.dumps(results, indent=1))

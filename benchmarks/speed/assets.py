@@ -61,7 +61,7 @@ class Assets:
         }
 
     def adapters(self, kind: AdapterShape, count: int) -> list[Path]:
-        """A folder for each, whose name is the adapter's."""
+        """Make any missing adapters, and return their folders, each named after its adapter."""
         folders = [self.folder / "adapters" / f"{kind.name}-{n}" for n in range(count)]
         if missing := [folder for folder in folders if not (folder / WEIGHTS).exists()]:
             print(f"Making {len(missing):,} adapters in {self.folder}", file=sys.stderr)
@@ -94,7 +94,7 @@ class Assets:
 
 @contextmanager
 def writing_atomically(file: Path) -> Iterator[Path]:
-    """So that an interruption leaves no half of a file for the next run to trust."""
+    """Yield a temporary path, then rename it, so that an interruption leaves no partial file."""
     partial = file.with_name(f"partial-{file.name}")
     yield partial
     partial.rename(file)

@@ -29,7 +29,7 @@ class LlamaTarget(BenchClient):
 def llama_cpp(
     assets: Assets, needs: ServerRequirements, program: Path, source: Path, flags: Sequence[str]
 ) -> AbstractContextManager[Server]:
-    """Its weights and KV cache are float16, and its adapters float32."""
+    """Run llama-server. Its weights and KV cache are float16, and its adapters float32."""
     if not (model := assets.folder / "f16.gguf").exists():
         with writing_atomically(model) as file, (assets.folder / "conversion.log").open("w") as log:
             converter = [sys.executable, str(source / "convert_hf_to_gguf.py"), str(assets.model)]
@@ -52,7 +52,7 @@ def llama_cpp(
 
 
 def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:
-    """Its own server, in float32, on the plugin in tests/vllm_cpu."""
+    """Run vLLM's own server in float32, on the plugin in tests/vllm_cpu."""
     port, count = free_port(), len(needs.adapters)
     command: list[object] = [Path(sys.executable).with_name("vllm"), "serve", assets.model]
     command += ["--host", HOST, "--port", port, "--served-model-name", BASE_ID]

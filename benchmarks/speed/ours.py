@@ -26,7 +26,7 @@ from lorafleet_store.records import Content, Origin
 def lorafleet(
     assets: Assets, adapters: Sequence[Path], pool: Mapping[str, Any]
 ) -> Iterator[tuple[Server, Path]]:
-    """Gives its data folder too."""
+    """Run a fleet, and yield it as a `Server` with its data folder."""
     with fleet_of(assets, adapters, pool) as (fleet, data_dir):
         names = [folder.name for folder in adapters]
         yield Server(BenchClient(fleet.url, BASE_ID, names, fleet.key), fleet.pid), data_dir
@@ -46,13 +46,13 @@ def fleet_of(
 
 
 def register(adapters: Sequence[Path], data_dir: Path, redis_url: str) -> None:
-    """For the default tenant."""
+    """Add the adapters to the default tenant's catalog."""
     staged = {folder.name: _stage(folder, data_dir) for folder in adapters}
     asyncio.run(_register(staged, redis_url))
 
 
 def _stage(folder: Path, data_dir: Path) -> StagedVersion:
-    """As intake would, without the second that a push takes. A link saves copying gigabytes."""
+    """Store an adapter as intake would, but faster. A hard link saves copying gigabytes."""
     file = folder / WEIGHTS
     digest, size = digest_of(file), file.stat().st_size
     rank = json.loads((folder / "adapter_config.json").read_text())["r"]

@@ -27,24 +27,24 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.speed.assets import BASE_ID, WEIGHTS
 from benchmarks.speed.server import HOST
 
-LULL_S = 0.02  # with no arrival for this long, a batch starts
+BATCH_WAIT_S = 0.02  # with no arrival for this long, a batch starts
 
 
 @dataclass
-class Job:
+class QueuedRequest:
     body: dict[str, Any]
     send: Callable[[dict[str, Any]], object]
     answer: list[int] = field(default_factory=list)
 
 
-class Batch:
+class StaticBatch:
     """A streamer, as `generate` calls it."""
 
-    def __init__(self, jobs: list[Job], tokenizer: Any) -> None:
-        self._jobs, self._tokenizer = jobs, tokenizer
+    def __init__(self, requests: list[QueuedRequest], tokenizer: Any) -> None:
+        self._requests, self._tokenizer = requests, tokenizer
 
     def run(self, model: Any) -> None:
-        bodies = [job.body for job in self._jobs]
+        bodies = [request.body for request in self._requests]
         prompts = [body["prompt"] for body in bodies]
         longest = max(map(len, prompts))
         names = ["__base__" if body["model"] == BASE_ID else body["model"] for body in bodies]
@@ -61,13 +61,13 @@ class Batch:
     def put(self, tokens: torch.Tensor) -> None:
         if tokens.dim() > 1:  # the prompts
             return
-        for job, token in zip(self._jobs, tokens.tolist(), strict=True):
-            job.answer.append(token)
-            if (left := job.body["max_tokens"] - len(job.answer)) > 0:
-                job.send({"token_ids": [token], "text": "", "finish_reason": None})
+        for request, token in zip(self._requests, tokens.tolist(), strict=True):
+            request.answer.append(token)
+            if (left := request.body["max_tokens"] - len(request.answer)) > 0:
+                request.send({"token_ids": [token], "text": "", "finish_reason": None})
             elif not left:
-                text = self._tokenizer.decode(job.answer, skip_special_tokens=True)
-                job.send({"token_ids": [token], "text": text, "finish_reason": "length"})
+                text = self._tokenizer.decode(request.answer, skip_special_tokens=True)
+                request.send({"token_ids": [token], "text": text, "finish_reason": "length"})
 
     def end(self) -> None:
         pass
@@ -99,7 +99,11 @@ def main() -> None:
 
         choices, loop = asyncio.Queue[dict[str, Any]](), asyncio.get_running_loop()
         body = await request.json()
-        waiting.put(Job(body, lambda choice: loop.call_soon_threadsafe(choices.put_nowait, choice)))
+        waiting.put(
+            QueuedRequest(
+                body, lambda choice: loop.call_soon_threadsafe(choices.put_nowait, choice)
+            )
+        )
         return StreamingResponse(events(), media_type="text/event-stream")
 
     port, folder, *adapters = sys.argv[1:]
@@ -107,16 +111,16 @@ def main() -> None:
         load(folder, list(map(Path, adapters))),
         AutoTokenizer.from_pretrained(folder),
     )
-    waiting = SimpleQueue[Job]()
+    waiting = SimpleQueue[QueuedRequest]()
     app = Starlette(routes=[Route("/v1/completions", complete, methods=["POST"])])
     server = uvicorn.Server(uvicorn.Config(app, HOST, int(port), log_level="warning"))
     threading.Thread(target=server.run, daemon=True).start()
     while True:  # on this thread, so that a failure ends the process and its streams
-        jobs = [waiting.get()]
+        requests = [waiting.get()]
         with suppress(Empty):
             while True:
-                jobs.append(waiting.get(timeout=LULL_S))
-        Batch(jobs, tokenizer).run(model)
+                requests.append(waiting.get(timeout=BATCH_WAIT_S))
+        StaticBatch(requests, tokenizer).run(model)
 
 
 if __name__ == "__main__":

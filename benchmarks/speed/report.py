@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.speed import chart
-from lorafleet_cluster.bench.metrics import HEADINGS, RunMetrics, cells, spread
+from lorafleet_cluster.bench.metrics import HEADINGS, RunMetrics, format_spread, table_cells
 from lorafleet_cluster.bench.workloads import WORKLOADS
 
 SERVERS = {"lorafleet": "lorafleet", "llama.cpp": "llama.cpp", "vllm": "vLLM", "peft": "PEFT"}
@@ -32,10 +32,10 @@ def tables(results: dict[str, Any]) -> str:
             own = _rates(by_server.get(server, []))
             is_peer = own and ours and server != OURS
             lead = f"; {median(ours) / median(own):.2f}x" if is_peer else ""
-            row.append(spread(own) + lead if own else "")
+            row.append(format_spread(own) + lead if own else "")
         rates.append([*row, "{:,.0f} ({})".format(*_limit(machine, by_server))])
         for server, each in by_server.items():
-            figures = cells([RunMetrics(**run["figures"]) for run in each])[1:]
+            figures = table_cells([RunMetrics(**run["figures"]) for run in each])[1:]
             memory = f"{max(run['memory_mib'] for run in each):,.0f}"
             equal = _equal(each, by_server.get(ORACLE, [])) if server != ORACLE else ""
             details.append([title, SERVERS[server], *figures, memory, equal])

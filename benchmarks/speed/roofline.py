@@ -10,9 +10,9 @@ from lorafleet_deployments.models.files import weight_files
 
 
 def work_per_token(
-    assets: Assets, kind: AdapterShape, asks: Sequence[BenchRequest], concurrency: int
+    assets: Assets, kind: AdapterShape, requests: Sequence[BenchRequest], concurrency: int
 ) -> dict[str, float]:
-    """For each output token.
+    """Return the FLOPs and the bytes read for each output token.
 
     A step reads the checkpoint and each of its adapters once, and its requests' keys and values.
     Caches are taken to hold none of those. Norms, activations and sampling count as free.
@@ -27,17 +27,17 @@ def work_per_token(
     step_bytes = stored * (weights + head) / (weights + head * (1 if assets.base.is_tied else 2))
 
     def steps(some: Sequence[BenchRequest]) -> float:
-        lengths = [ask.new_tokens for ask in some]
+        lengths = [request.new_tokens for request in some]
         return max(max(lengths), sum(lengths) / concurrency)
 
-    flops, traffic, by_adapter = 0, steps(asks) * step_bytes, defaultdict(list)
-    for ask in asks:
-        length = len(ask.prompt) + ask.new_tokens - 1
-        flops += 2 * length * (weights + factors * (ask.adapter is not None))
-        flops += 2 * ask.new_tokens * head + 2 * queries * length * (length + 1)
-        traffic += 2 * 4 * keys * sum(range(len(ask.prompt), length + 1))
-        if ask.adapter is not None:
-            by_adapter[ask.adapter].append(ask)
+    flops, traffic, by_adapter = 0, steps(requests) * step_bytes, defaultdict(list)
+    for request in requests:
+        length = len(request.prompt) + request.new_tokens - 1
+        flops += 2 * length * (weights + factors * (request.adapter is not None))
+        flops += 2 * request.new_tokens * head + 2 * queries * length * (length + 1)
+        traffic += 2 * 4 * keys * sum(range(len(request.prompt), length + 1))
+        if request.adapter is not None:
+            by_adapter[request.adapter].append(request)
     traffic += 4 * factors * sum(map(steps, by_adapter.values()))
-    tokens = sum(ask.new_tokens for ask in asks)
+    tokens = sum(request.new_tokens for request in requests)
     return {"flops": flops / tokens, "bytes": traffic / tokens}

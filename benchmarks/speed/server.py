@@ -1,4 +1,4 @@
-"""A server under measurement: its processes, what they take, and their turn."""
+"""A server under measurement: its processes and memory. It is frozen while others are measured."""
 
 import asyncio
 import os
@@ -43,7 +43,7 @@ class Server:
         return [root, *root.children(recursive=True)]
 
     def memory_mib(self) -> float:
-        """PSS, so that a page which processes share counts once."""
+        """Return its PSS, so that a page which processes share counts once."""
         total = 0
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
@@ -51,7 +51,7 @@ class Server:
         return total / 2**20
 
     def freeze(self) -> None:
-        """Even an idle server takes CPU, and the one that is being measured must have it all."""
+        """Suspend its processes. Even an idle server takes CPU from the one that is measured."""
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
@@ -63,7 +63,7 @@ class Server:
                     process.resume()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def unfrozen(self) -> Iterator[None]:
         self.thaw()
         self.wait_until_it_answers(THAW_S)
         time.sleep(SETTLE_S)

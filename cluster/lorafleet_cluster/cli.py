@@ -1,16 +1,17 @@
-"""The server's `lorafleet` commands. Each imports its implementation only when it runs."""
+"""The server's `lorafleet` commands, which pyproject.toml registers as entry points.
+
+Each imports its implementation only when it runs, so that `--help` stays fast.
+"""
 
 import asyncio
 import math
-import sys
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, BadParameter, Exit, Option
 
-from lorafleet.cli.output import AsJson, echo, show_table
+from lorafleet.cli.output import AsJson, echo
 from lorafleet.cli.push import Accept
 from lorafleet.client import Client
 from lorafleet.errors import ConfigurationError
@@ -19,13 +20,12 @@ if TYPE_CHECKING:
     from lorafleet_cluster.config import FleetConfig
 
 
-# Commands that need the server's packages. They import those only when run.
-
-
 DataDir = Annotated[
     Path | None, Option(help="The fleet's data folder.", show_default="~/.local/share/lorafleet")
 ]
 Config = Annotated[Path | None, Option(help="A YAML file. Flags override it.")]
+
+NUMBERS = "N,N..."  # the metavar of a flag that takes a list
 
 
 def serve(
@@ -95,9 +95,9 @@ def backup(
     config: Config = None,
 ) -> None:
     """Back up the whole fleet, copying only what is new. The fleet may be running."""
-    from lorafleet_cluster.commands import backup as upkeep
+    from lorafleet_cluster.commands.backup import back_up
 
-    upkeep.back_up(_settings(config, data_dir), destination, typer.echo, keep)
+    back_up(_load_config(config, data_dir), destination, typer.echo, keep)
 
 
 def restore(
@@ -123,9 +123,11 @@ def restore(
     config: Config = None,
 ) -> None:
     """Restore a backup into a new data folder or an empty Redis. Nothing revoked comes back."""
-    from lorafleet_cluster.commands import backup as upkeep
+    from lorafleet_cluster.commands.backup import restore as restore_fleet
 
-    upkeep.restore(_settings(config, data_dir), source, typer.echo, old_store, rehearsal, undelete)
+    restore_fleet(
+        _load_config(config, data_dir), source, typer.echo, old_store, rehearsal, undelete
+    )
 
 
 def blobs(
@@ -139,18 +141,9 @@ def blobs(
     config: Config = None,
 ) -> None:
     """Compare the blob store with the catalog, and say whether deleting is paused."""
-    from lorafleet_cluster.commands import backup as upkeep
+    from lorafleet_cluster.commands.backup import check_blobs
 
-    upkeep.check_blobs(_settings(config, data_dir), resume, delete_unnamed, typer.echo)
-
-
-def _settings(config: Path | None, data_dir: Path | None) -> "FleetConfig":
-    from lorafleet_cluster.config import load_config
-
-    return load_config(config, None, {}, {"data_dir": data_dir})
-
-
-# `lorafleet inspect` and `lorafleet verify`. They import what they need only when run.
+    check_blobs(_load_config(config, data_dir), resume, delete_unnamed, typer.echo)
 
 
 def inspect(
@@ -165,9 +158,9 @@ def inspect(
     accept: Accept = None,
 ) -> None:
     """Explain an adapter as a push would read it, without a fleet."""
-    from lorafleet_cluster.commands import inspect as inspecting
+    from lorafleet_cluster.commands.inspect import report
 
-    for line in asyncio.run(inspecting.report(source, base, hub_token, [accept] if accept else [])):
+    for line in asyncio.run(report(source, base, hub_token, [accept] if accept else [])):
         echo(line)
 
 
@@ -188,17 +181,22 @@ def verify(
             file_okay=False,
         ),
     ] = None,
+    system: Annotated[
+        str | None,
+        Option(
+            help="The system prompt that it should have. '' if its push dropped the files' own.",
+            show_default="the version's, or else the files'",
+        ),
+    ] = None,
 ) -> None:
     """Compare the fleet's answers with those of PEFT and transformers. Exit 1 if they differ."""
-    from lorafleet_cluster.commands import verify as verifying
+    from lorafleet_cluster.commands.verify import PROMPTS
+    from lorafleet_cluster.commands.verify import verify as verify_adapter
 
     with Client(timeout=None) as client:
-        verdict = verifying.verify(client, name, base, prompt or verifying.PROMPTS, files)
+        verdict = verify_adapter(client, name, base, prompt or PROMPTS, files, system)
     echo(str(verdict))
     raise Exit(0 if verdict.is_exact else 1)
-
-
-# `lorafleet bench`. It imports what it needs only when run.
 
 
 def bench(
@@ -221,21 +219,9 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure a fleet's throughput and latency with your adapters. The requests count as usage."""
-    from lorafleet_cluster.bench import metrics
-    from lorafleet_cluster.commands import bench as own_fleet
+    from lorafleet_cluster.commands.bench import run
 
-    note = partial(echo, file=sys.stderr)
-    target = own_fleet.find_target(url, base, adapters or [])
-    workloads = own_fleet.choose_workloads(workload or [], target, note)
-    results = own_fleet.measure(target, workloads, runs, note)
-    rows = ([w.title, *metrics.cells(results[w.name])] for w in workloads)
-    show_table(results, as_json, ["Work", *metrics.HEADINGS], rows, "")
-
-
-# `lorafleet simulate`. It imports the simulator only when run.
-
-
-NUMBERS = "N,N..."
+    run(url, base, adapters or [], workload or [], runs, as_json)
 
 
 def simulate(
@@ -263,7 +249,7 @@ def simulate(
     per_token: Annotated[float, Option(help="The target for each later token, in s.")] = 0.05,
 ) -> None:
     """Estimate how many replicas and slots a workload needs, without running a model."""
-    rates = _numbers("--rate", rate)
+    rates = _parse_numbers("--rate", rate)
     if not any(rates):
         raise BadParameter("Give at least one rate above 0.", param_hint="--rate")
     if not 0 <= skew <= 10:
@@ -274,10 +260,9 @@ def simulate(
             raise BadParameter("Give a number above 0, and at most 1440.", param_hint=flag)
     if replicas == 0 and not autoscale:
         raise BadParameter("Give at least 1, or add --autoscale.", param_hint="--replicas")
-    slot_counts, adapter_ranks = _counts("--slots", slots), _counts("--ranks", ranks)
+    slot_counts, adapter_ranks = _parse_counts("--slots", slots), _parse_counts("--ranks", ranks)
 
-    from lorafleet_cluster.commands import simulate as printing
-    from lorafleet_cluster.commands.simulate import CapacityStudy
+    from lorafleet_cluster.commands.simulate import CapacityStudy, report
     from lorafleet_cluster.simulator.fleet import LatencyTarget
     from lorafleet_cluster.simulator.hardware import HardwareModel, read_hardware
     from lorafleet_cluster.simulator.workload import SyntheticWorkload, read_lengths
@@ -290,20 +275,17 @@ def simulate(
         60 * minutes,
         LatencyTarget(first_token, per_token),
     )
-    printing.introduce(study, str(hardware or "assumed figures for an 8B model on one 80 GB GPU"))
-    if autoscale:
-        trials = [
-            study.autoscaled(count, 1 if replicas is None else replicas) for count in slot_counts
-        ]
-        printing.show_sizes(trials)
-    elif replicas:
-        trials = [study.fixed(count, replicas) for count in slot_counts]
-    else:
-        trials = [study.fewest(count) for count in slot_counts]
-    printing.show_results(trials)
+    source = str(hardware or "assumed figures for an 8B model on one 80 GB GPU")
+    report(study, source, slot_counts, replicas, autoscale)
 
 
-def _numbers(flag: str, text: str) -> list[float]:
+def _load_config(config: Path | None, data_dir: Path | None) -> "FleetConfig":
+    from lorafleet_cluster.config import load_config
+
+    return load_config(config, None, {}, {"data_dir": data_dir})
+
+
+def _parse_numbers(flag: str, text: str) -> list[float]:
     # A part such as 000 is most likely the rest of 1,000.
     parts = [part.strip() for part in text.split(",")]
     try:
@@ -318,8 +300,8 @@ def _numbers(flag: str, text: str) -> list[float]:
     return numbers
 
 
-def _counts(flag: str, text: str) -> list[int]:
-    numbers = _numbers(flag, text)
+def _parse_counts(flag: str, text: str) -> list[int]:
+    numbers = _parse_numbers(flag, text)
     if not all(number >= 1 and number.is_integer() for number in numbers):
         raise BadParameter("Give whole numbers of 1 or more.", param_hint=flag)
     return [int(number) for number in numbers]

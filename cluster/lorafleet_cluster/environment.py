@@ -1,5 +1,6 @@
 """Environment variables for the processes that a fleet starts."""
 
+# Ray, vLLM and the hub's client all report usage unless they are told not to.
 NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",  # Ray reports the opt-out itself
@@ -12,3 +13,6 @@ NO_TELEMETRY = {
 
 # For each of Ray's log files. By default most reach 3 GiB, and a worker's output has no bound.
 LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(16 << 20), "RAY_ROTATION_BACKUP_COUNT": "2"}
+
+# Or `python -c` and `python -m`, which vLLM runs, would import from the working directory.
+SAFE_PATH = {"PYTHONSAFEPATH": "1"}

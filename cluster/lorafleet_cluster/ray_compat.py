@@ -1,4 +1,6 @@
-"""Versions, and calls to chosen replicas, by Serve's unstable APIs. Recheck with each new Ray."""
+"""Every use of Ray's private and unstable APIs. Recheck this module with each new Ray."""
+
+from __future__ import annotations
 
 import asyncio
 import contextvars
@@ -6,10 +8,11 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+from ray.job_config import JobConfig
 from ray.serve import Deployment
 from ray.serve._private.config import DeploymentConfig
 from ray.serve.config import RequestRouterConfig
@@ -18,12 +21,14 @@ from ray.serve.generated import serve_pb2
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from lorafleet_deployments.protocol import EngineRequest
-from lorafleet_deployments.replica.requests import ReplicaOutput
-from lorafleet_store.records import Content
+if TYPE_CHECKING:  # Serve's controller imports this module for the router, and needs none of these
+    from lorafleet_deployments.protocol import EngineRequest
+    from lorafleet_deployments.replica.requests import ReplicaOutput
+    from lorafleet_store.records import Content
+
 
 NOTIFY_TIMEOUT_S = 30
-ACCEPTED_KEY = "lorafleet/accepted"
+ACCEPTED_SETTINGS_KEY = "lorafleet/accepted"
 HEAD_NODE = {"node:__internal_head__": 0.001}  # a resource that only the head has
 
 # Calls stay on one loop at each end, which saves thread hops for every message.
@@ -41,6 +46,68 @@ GATEWAY_ENVIRONMENT = REPLICA_ENVIRONMENT | {
 # Or a replica that has hung keeps its devices, and a gateway its ports, for the whole of `drain_s`.
 CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
 HEALTH_CHECK_FAILURE_THRESHOLD = 3  # failed checks in a row, after which Serve replaces a replica
+
+
+class PoolHandle:
+    """Calls one pool's replicas. Each call names the replica that it is for as `target`."""
+
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        # Over gRPC, at a third of the CPU a message.
+        self._handle: Any = handle.options(_by_reference=False)
+        self._generate: Any = self._handle.options(method_name="generate", stream=True)
+        self._notifications: set[asyncio.Task[None]] = set()
+
+    def replicas(self) -> list[str]:
+        """Return the ids of the replicas that Serve considers running."""
+        router = self._generate._init_router()._asyncio_router.request_router
+        return [replica.unique_id for replica in router.curr_replicas] if router else []
+
+    async def generate(
+        self, request: EngineRequest, content: Content | None, gateway: str, target: str
+    ) -> AsyncGenerator[ReplicaOutput | None, None]:
+        """Stream a request's outputs, and abort it on the replica if the caller stops early."""
+        response = _call(self._generate, request, content, gateway=gateway, target=target)
+        finished = False
+        try:
+            async for reply in response:
+                if reply:
+                    target, finished = reply.replica, reply.output.finish_reason is not None
+                yield reply
+        finally:
+            response.cancel()
+            # Serve loses a cancellation that comes while it is writing a reply.
+            if not finished and target in self.replicas():
+                self.notify("abort", target, request.id)
+
+    async def call(self, method: str, target: str, *args: Any) -> Any:
+        """Call a replica's method. If the pool has none, Serve holds the call and starts one."""
+        response = _call(self._handle.options(method_name=method), *args, target=target)
+        return await await_or_cancel(response)
+
+    def notify(self, method: str, target: str, *args: Any) -> None:
+        """Call a replica's method in the background, ignoring its result and any failure."""
+
+        async def try_to_call() -> None:
+            with suppress(Exception):
+                async with asyncio.timeout(NOTIFY_TIMEOUT_S):
+                    await self.call(method, target, *args)
+
+        task = asyncio.create_task(try_to_call())
+        self._notifications.add(task)
+        task.add_done_callback(self._notifications.discard)
+
+
+async def await_or_cancel(response: Any) -> Any:
+    """Await a Serve call, and cancel it if the wait is cancelled. Serve would let it run on."""
+    try:
+        return await response
+    finally:
+        response.cancel()
+
+
+def _call(method: Any, *args: Any, **kwargs: Any) -> Any:
+    # Calls that share a context share Serve's request id, and its router then spins for ever.
+    return contextvars.Context().run(method.remote, *args, **kwargs)
 
 
 class PinningRouter(RequestRouter):
@@ -63,122 +130,86 @@ def pinning_router() -> RequestRouterConfig:
     return RequestRouterConfig(request_router_class=PinningRouter)  # type: ignore[arg-type]
 
 
-class _OwnVersion(DeploymentConfig):
-    """Serve would give all of a declared application one version, a hash of its arguments."""
+def with_version(deployment: Deployment, version: str) -> Deployment:
+    """Set a deployment's version. Serve keeps its replicas for as long as that is unchanged."""
+    fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
+    deployment._deployment_config = _FixedVersionConfig.model_construct(**fields)
+    return deployment
+
+
+class _FixedVersionConfig(DeploymentConfig):
+    """Ignores Serve's attempt to set the version.
+
+    Serve would give all of a declared application one version, a hash of its arguments.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "version":
             super().__setattr__(name, value)
 
 
-def with_version(deployment: Deployment, version: str) -> Deployment:
-    """Serve keeps a deployment's replicas for as long as its version stays the same."""
-    fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
-    deployment._deployment_config = _OwnVersion.model_construct(**fields)
-    return deployment
-
-
 @dataclass(frozen=True)
 class RunningDeployment:
+    """A deployment's current state on the cluster. The defaults mean that it does not exist."""
+
     version: str = ""
     running: int = 0  # replicas
     has_failed: bool = False
 
 
 def running_deployments(app: str) -> dict[str, RunningDeployment]:
-    """By the deployment's name. `serve.status` lists none while a declared application is built."""
+    """Return an application's deployments by name.
+
+    This asks the controller, because `serve.status` lists none while a declared application is
+    being built.
+    """
     controller: Any = _get_global_client()._controller  # type: ignore[union-attr]
     messages: Any = serve_pb2  # which has no types
 
-    def ask(method: str, *args: Any) -> Any:
+    def call_controller(method: str, *args: Any) -> Any:
         return ray.get(getattr(controller, method).remote(*args))
 
     found = {}
-    for each, replicas in ask("_all_running_replicas").items():
-        if each.app_name == app:
-            config = ask("get_deployment_config", each)
-            status = ask("get_deployment_status", each.name, app)
+    for deployment_id, replicas in call_controller("_all_running_replicas").items():
+        if deployment_id.app_name == app:
+            config = call_controller("get_deployment_config", deployment_id)
+            status = call_controller("get_deployment_status", deployment_id.name, app)
             if config and status:  # or it has just been deleted
                 state = messages.DeploymentStatusInfo.FromString(status).status
                 has_failed = state == messages.DEPLOYMENT_STATUS_DEPLOY_FAILED
-                found[each.name] = RunningDeployment(config.version, len(replicas), has_failed)
+                found[deployment_id.name] = RunningDeployment(
+                    config.version, len(replicas), has_failed
+                )
     return found
 
 
 def save_accepted_settings(settings: dict[str, Any]) -> None:
-    """Kept with the cluster's own state, so it outlasts a head, and a second cluster has none."""
-    _internal_kv_put(ACCEPTED_KEY, json.dumps(settings))
+    """Store the last valid configuration in Ray's key-value store.
+
+    There it outlasts the head node, and a second cluster does not inherit it.
+    """
+    _internal_kv_put(ACCEPTED_SETTINGS_KEY, json.dumps(settings))
 
 
 def load_accepted_settings() -> dict[str, Any] | None:
-    return json.loads(text) if (text := _internal_kv_get(ACCEPTED_KEY)) else None
+    return json.loads(text) if (text := _internal_kv_get(ACCEPTED_SETTINGS_KEY)) else None
+
+
+class IsolatedJobConfig(JobConfig):
+    """Keeps the driver's working directory and script folder off its workers' `sys.path`.
+
+    `ray.init` adds both, ahead of everything else, and has no option against it.
+    """
+
+    def _serialize(self) -> Any:
+        self._py_driver_sys_path.clear()
+        return super()._serialize()
 
 
 def kill_local_cluster() -> None:
-    """As `ray.shutdown`, which would give each process a second to heed a SIGTERM."""
+    """Disconnect, and kill the local cluster. `ray.shutdown` would give each process a second."""
     worker = ray._private.worker
     node, worker._global_node = worker._global_node, None
     ray.shutdown()
     if node:
         node.kill_all_processes(check_alive=False, allow_graceful=False)
-
-
-class PoolHandle:
-    """The way to one pool's replicas."""
-
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        # Over gRPC, at a third of the CPU a message.
-        self._handle: Any = handle.options(_by_reference=False)
-        self._generate: Any = self._handle.options(method_name="generate", stream=True)
-        self._telling: set[asyncio.Task[None]] = set()
-
-    def replicas(self) -> list[str]:
-        """Those that Serve holds to be running."""
-        router = self._generate._init_router()._asyncio_router.request_router
-        return [replica.unique_id for replica in router.curr_replicas] if router else []
-
-    async def generate(
-        self, request: EngineRequest, content: Content | None, gateway: str, target: str
-    ) -> AsyncGenerator[ReplicaOutput | None, None]:
-        response = _call(self._generate, request, content, gateway=gateway, target=target)
-        finished = False
-        try:
-            async for reply in response:
-                if reply:
-                    target, finished = reply.replica, reply.output.finish_reason is not None
-                yield reply
-        finally:
-            response.cancel()
-            # Serve loses a cancellation that comes while it is writing a reply.
-            if not finished and target in self.replicas():
-                self.notify("abort", target, request.id)
-
-    async def call(self, method: str, target: str, *args: Any) -> Any:
-        """If the pool has no replica, Serve holds the call and starts one."""
-        response = _call(self._handle.options(method_name=method), *args, target=target)
-        return await await_or_cancel(response)
-
-    def notify(self, method: str, target: str, *args: Any) -> None:
-        """Like `call`, for a message that may be lost."""
-
-        async def try_to_call() -> None:
-            with suppress(Exception):
-                async with asyncio.timeout(NOTIFY_TIMEOUT_S):
-                    await self.call(method, target, *args)
-
-        task = asyncio.create_task(try_to_call())
-        self._telling.add(task)
-        task.add_done_callback(self._telling.discard)
-
-
-async def await_or_cancel(response: Any) -> Any:
-    """Waits for a call, whose work ends with the waiting. Serve alone would let it go on."""
-    try:
-        return await response
-    finally:
-        response.cancel()
-
-
-def _call(method: Any, *args: Any, **kwargs: Any) -> Any:
-    # Calls that share a context share Serve's request id, and its router then spins for ever.
-    return contextvars.Context().run(method.remote, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Pydantic's findings, as sentences for whoever sent the input."""
+"""Turns pydantic's validation errors into messages for whoever sent the input."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from lorafleet.errors import InvalidRequestError
 
-MOST_SHOWN = 5
-PLAINER = {
+MAX_ERRORS_SHOWN = 5
+MESSAGE_OVERRIDES = {
     "extra_forbidden": "Not supported. Check its spelling, or leave it out",
     "tuple_type": "Input should be a list",
     "model_type": "Input should be a mapping of keys to values",  # without our class's name
@@ -16,25 +16,31 @@ PLAINER = {
 
 
 def describe_errors(error: ValidationError) -> str:
+    """Return a sentence for each of the first few errors."""
     sentences = []
-    for problem in error.errors()[:MOST_SHOWN]:
-        place = ".".join(str(part)[:60] for part in problem["loc"])
-        message = PLAINER.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    for problem in error.errors()[:MAX_ERRORS_SHOWN]:
+        location = ".".join(str(part)[:60] for part in problem["loc"])
+        message = MESSAGE_OVERRIDES.get(
+            problem["type"], problem["msg"].removeprefix("Value error, ")
+        )
         if problem["type"] == "too_short" and problem["input"]:
-            continue  # an echo: the list is short only because its items were refused
-        sentences.append(f"{place}: {message}." if place else f"{message}.")
+            continue  # the list is short only because its items were rejected
+        sentences.append(f"{location}: {message}." if location else f"{message}.")
     return " ".join(sentences)
 
 
 @contextmanager
 def validating_request() -> Iterator[None]:
+    """Raise InvalidRequestError for a ValidationError in the block."""
     try:
         yield
     except ValidationError as error:
-        raise InvalidRequestError(describe_errors(error), param=_param(error)) from None
+        raise InvalidRequestError(
+            describe_errors(error), param=_first_invalid_param(error)
+        ) from None
 
 
-def _param(error: ValidationError) -> str | None:
-    """The first wrong field, as in `messages[0].role`."""
+def _first_invalid_param(error: ValidationError) -> str | None:
+    """Return the path of the first invalid field, such as `messages[0].role`."""
     steps = (f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in error.errors()[0]["loc"])
     return "".join(steps).removeprefix(".") or None

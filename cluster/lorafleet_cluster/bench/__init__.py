@@ -1,1 +1,1 @@
-"""Measures any OpenAI-style server. `lorafleet bench` and the benchmarks share it."""
+"""A load test for any OpenAI-style server, shared by `lorafleet bench` and benchmarks/."""

@@ -1,4 +1,4 @@
-"""What is asked of a server: Punica's patterns of popularity, long prompts and S-LoRA's sweep."""
+"""Benchmark workloads: Punica's patterns of popularity, long prompts and S-LoRA's sweep."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ SKEW = 1.5  # in Punica's Skewed, each adapter has this many times the requests 
 
 @dataclass(frozen=True)
 class BenchRequest:
-    adapter: int | None  # its place in a list of adapters. None: the base model
+    adapter: int | None  # an index into a list of adapters. None: the base model
     prompt: list[int]
     new_tokens: int
 
@@ -29,8 +29,8 @@ class BenchWorkload:
     prompt_tokens: tuple[int, int] = (64, 64)  # the fewest and the most
     new_tokens: tuple[int, int] = (64, 64)
 
-    def asks(self, seed: str, token_ids: range) -> list[BenchRequest]:
-        """Lengths never depend on the seed, so that every run does the same work."""
+    def requests(self, seed: str, token_ids: range) -> list[BenchRequest]:
+        """Draw one run's requests. Lengths ignore the seed, so every run does the same work."""
         lengths, rng = random.Random(0), random.Random(f"{self.name} {seed}")
         return [
             BenchRequest(
@@ -56,7 +56,7 @@ class BenchWorkload:
 
 
 def _sweep(count: int) -> BenchWorkload:
-    """S-LoRA draws adapters evenly, and lengths from 8 to 511. These are a quarter as long."""
+    """Return S-LoRA's workload, whose lengths of 8 to 511 tokens are cut to a quarter here."""
     title, lengths = f"128 requests over {count:,} adapters", (8, 127)
     return BenchWorkload(
         f"sweep-{count}", "sweep", title, count, 128, 32, "random", lengths, lengths
@@ -83,7 +83,7 @@ WORKLOADS = {
 
 
 def select_workloads(names: Iterable[str]) -> list[BenchWorkload]:
-    """Each name is a workload's, or a group's."""
+    """Look up workloads by their own names or their groups'."""
     chosen = []
     for name in names:
         if not (found := [w for w in WORKLOADS.values() if name in (w.name, w.group)]):

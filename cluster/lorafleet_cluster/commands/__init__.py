@@ -1,1 +1,1 @@
-"""What the commands in `cli.py` do, and the smoke test that `helm test` runs."""
+"""The implementations of the commands in `cli.py`, and the smoke test that `helm test` runs."""

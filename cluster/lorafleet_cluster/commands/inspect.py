@@ -1,4 +1,4 @@
-"""Reads an adapter with intake's own job, and says what was found."""
+"""`lorafleet inspect`: reads an adapter with intake's own job, and describes it."""
 
 import asyncio
 import json
@@ -23,16 +23,17 @@ from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
 from lorafleet_store.records import Base, Content, PushOptions
 
-ON_ITS_BASE = ", if it runs the base with LoRA"
+BASE_CAVEAT = ", if it runs the base with LoRA"
 
 
 async def report(
     source: str, base_model: str | None, hub_token: str | None, accept: Sequence[Acceptable] = ()
 ) -> list[str]:
+    """Convert an adapter as a push would, and return the lines that describe it."""
     with tempfile.TemporaryDirectory(prefix="lorafleet-inspect-") as scratch:
         files, tokenizer = Path(scratch, "files"), Path(scratch, "tokenizer")
-        await _gather(source, hub_token, files)
-        model = base_model or _named_base(files)
+        await _collect_files(source, hub_token, files)
+        model = base_model or _base_from_config(files)
 
         async def with_weights() -> Path:
             return (await asyncio.to_thread(locate_model, model))[0]
@@ -57,7 +58,8 @@ async def report(
     return [f"{heading:<9} {text}" for heading, text in _findings(result, base, folder)]
 
 
-async def _gather(source: str, hub_token: str | None, folder: Path) -> None:
+async def _collect_files(source: str, hub_token: str | None, folder: Path) -> None:
+    """Download the source into `folder`, or link to its files if they are local."""
     await asyncio.to_thread(folder.mkdir)
     if source.startswith(sources.BUCKET_SCHEMES):  # with the caller's own credentials
         await sources.download_from_bucket(sources.BucketUri.parse(source), {}, folder)
@@ -69,7 +71,7 @@ async def _gather(source: str, hub_token: str | None, folder: Path) -> None:
             (folder / name).symlink_to(file.resolve())
 
 
-def _named_base(files: Path) -> str:
+def _base_from_config(files: Path) -> str:
     for config in files.rglob(ADAPTER_CONFIG):
         with suppress(ValueError):  # intake says what is wrong with it, given a base
             match json.loads(config.read_bytes()):
@@ -79,6 +81,7 @@ def _named_base(files: Path) -> str:
 
 
 def _findings(result: JobResult, base: Base, base_folder: Path) -> Iterator[tuple[str, str]]:
+    """Yield the report's lines, each as a heading and a text."""
     content = result.content
     assert content
     yield "Format", result.format
@@ -87,20 +90,20 @@ def _findings(result: JobResult, base: Base, base_folder: Path) -> Iterator[tupl
         yield "Accepted", f"It was trained on another base: {result.other_base}"
     yield "Files", ", ".join(result.files)
     yield "Size", f"{decimal(content.size_bytes)} as stored, at rank {content.rank}"
-    yield from (("Module", line) for line in _modules(result.modules))
+    yield from (("Module", line) for line in _describe_modules(result.modules))
     yield "Needs", ", ".join(sorted(content.features)) or "plain LoRA"
-    yield "Text", _text(content, base)
+    yield "Text", _describe_text(content, base)
     yield from (("Warning", warning) for warning in result.warnings)
     config = AutoConfig.from_pretrained(base_folder, trust_remote_code=False)
     for name, engine in ENGINES.items():
         if reason := engine.why_not(content, config):
             yield "Engine", f"{name} cannot serve it. {reason}"
         else:
-            yield "Engine", f"{name} can serve it" + ("" if engine.check_base else ON_ITS_BASE)
+            yield "Engine", f"{name} can serve it" + ("" if engine.check_base else BASE_CAVEAT)
 
 
-def _modules(ranks: dict[str, int]) -> Iterator[str]:
-    """One line for all the layers' modules of one name."""
+def _describe_modules(ranks: dict[str, int]) -> Iterator[str]:
+    """Yield a line for each kind of module, across all the layers that have it."""
     by_pattern = defaultdict(list)
     for module, rank in ranks.items():
         by_pattern[re.sub(r"\b\d+\b", "*", module)].append(rank)
@@ -110,7 +113,8 @@ def _modules(ranks: dict[str, int]) -> Iterator[str]:
         yield f"{pattern}{layers}: " + (f"rank {listed}" if listed else "saved values")
 
 
-def _text(content: Content, base: Base) -> str:
+def _describe_text(content: Content, base: Base) -> str:
+    """Say which parts of the text format differ from the base's."""
     own = content.text or base.text
     parts = {
         "tokenizer": own.tokenizer != base.text.tokenizer,

@@ -1,4 +1,7 @@
-"""The reference for `lorafleet verify`: an adapter run by PEFT and transformers alone."""
+"""The reference for `lorafleet verify`: an adapter run by PEFT and transformers alone.
+
+It must share no code with intake, the gateway or the engines, or their bugs would cancel out.
+"""
 
 import json
 import logging
@@ -29,10 +32,35 @@ from lorafleet import Defaults, Generation, Message, Model
 from lorafleet.adapter_files import find_weights, run_folders
 from lorafleet.errors import InvalidRequestError
 
-# A version's files on this machine: as they were pushed, and as the fleet exports them.
+logger = logging.getLogger(__name__)
+
+# Settings that choose another search, length or form of output. All others apply as saved.
+IGNORED_SETTINGS = {
+    *("do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff", "num_beams", "early_stopping", "length_penalty"),
+    *("max_length", "max_new_tokens", "max_time", "num_return_sequences"),
+    "prompt_lookup_num_tokens",
+    *("return_dict_in_generate", "use_cache", "cache_implementation", "cache_config"),
+}
+
+VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"}
+TOKENIZER_CONFIG_FILES = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
+TEMPLATE_FILES = (
+    "chat_template.jinja",
+    "tokenizer_config.json",
+    "chat_template.json",
+)  # best first
+
+Prompt = str | list[Message]
+
+GENERATION_CONFIG = "generation_config.json"
+THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+LAST_WORD = "Goodbye"
 
 
 class PulledVersion:
+    """A version's files on this machine: as they were pushed, and as the fleet exports them."""
+
     def __init__(self, model: Model, scratch: Path) -> None:
         self._model = model
         self._scratch = scratch
@@ -49,39 +77,24 @@ class PulledVersion:
         return self._scratch / "export"
 
 
-# A version as transformers and PEFT run it, with none of the fleet's maths.
-
-
-logger = logging.getLogger(__name__)
-
-# These choose another search, length or form of output. All others hold as they are saved.
-NOT_FOR_GREEDY = {
-    *("do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p"),
-    *("epsilon_cutoff", "eta_cutoff", "num_beams", "early_stopping", "length_penalty"),
-    *(
-        "max_length",
-        "max_new_tokens",
-        "max_time",
-        "num_return_sequences",
-        "prompt_lookup_num_tokens",
-    ),
-    *("return_dict_in_generate", "use_cache", "cache_implementation", "cache_config"),
-}
-
-
 @dataclass(frozen=True)
 class LogprobSample:
+    """One of the fleet's answers, with its log-probabilities."""
+
     prompt: list[int]
     answer: list[int]
     top: list[dict[int, float]]  # at each token of the answer: id -> log-probability
 
 
-def largest_gap(found: Sequence[float], expected: Sequence[float]) -> float:
-    gaps = (torch.tensor(found) - torch.tensor(expected)).abs()
-    return float(gaps.nan_to_num(torch.inf, torch.inf).max())
+def max_abs_error(found: Sequence[float], expected: Sequence[float]) -> float:
+    """Return the largest difference between two lists. A NaN counts as infinite."""
+    errors = (torch.tensor(found) - torch.tensor(expected)).abs()
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
 class ReferenceModel:
+    """The base and the adapter, loaded by PEFT."""
+
     def __init__(self, base: Path, adapter: Path, loaded_from: str) -> None:
         self.loaded_from = loaded_from
         self._base = base
@@ -91,7 +104,7 @@ class ReferenceModel:
 
     @classmethod
     def of(cls, pulled: PulledVersion, base: Path) -> "ReferenceModel":
-        """From the files as pushed where PEFT can read them, since only that checks intake too."""
+        """Load the pushed files if PEFT can, since only that checks intake too, else the export."""
         disable_progress_bar()
         if pulled.original and (pulled.original[0] / "adapter_config.json").is_file():
             try:
@@ -103,12 +116,15 @@ class ReferenceModel:
     def generate(
         self, found: Generation, settings: dict[str, Any], tokenizer: Any, limit: int, tie: float
     ) -> tuple[list[int], int]:
-        """The greedy answer to the same prompt, and how often it followed the fleet at a tie."""
+        """Generate greedily from the prompt of `found`.
+
+        Returns the token ids, and how many near-ties were broken in the fleet's favour.
+        """
         prompt = torch.tensor([found.prompt_token_ids])
         # A penalty stretches the scores, and their errors with them.
         penalty = settings.get("repetition_penalty") or 1
-        following = _TieBreaker(prompt.shape[1], found.token_ids, tie * max(penalty, 1 / penalty))
-        known = GenerationConfig().to_dict().keys() - NOT_FOR_GREEDY
+        tie_breaker = _TieBreaker(prompt.shape[1], found.token_ids, tie * max(penalty, 1 / penalty))
+        known = GenerationConfig().to_dict().keys() - IGNORED_SETTINGS
         chosen = {name: value for name, value in settings.items() if name in known}
         config = GenerationConfig(**chosen, do_sample=False, max_new_tokens=limit)
         self._model.get_base_model().generation_config = GenerationConfig()  # `settings` has it
@@ -116,16 +132,17 @@ class ReferenceModel:
             input_ids=prompt,
             attention_mask=torch.ones_like(prompt),
             generation_config=config,
-            logits_processor=[following],
+            logits_processor=[tie_breaker],
             tokenizer=tokenizer,  # for stop_strings
         )
-        return output[0, prompt.shape[1] :].tolist(), following.num_ties
+        return output[0, prompt.shape[1] :].tolist(), tie_breaker.num_ties
 
     def logprobs(self, samples: Sequence[LogprobSample], dtype: str = "float32") -> list[float]:
+        """Return the teacher-forced log-probability of every token that the samples list."""
         return _logprobs(self._model if dtype == "float32" else self._load(dtype), samples)
 
     def base_logprobs(self, samples: Sequence[LogprobSample]) -> list[float]:
-        """A fresh model, since PEFT changes the base's weights for some adapters."""
+        """Like `logprobs`, without the adapter. It loads the base again, as PEFT may change it."""
         return _logprobs(self._load_base("float32"), samples)
 
     def _load(self, dtype: str) -> Any:
@@ -134,7 +151,7 @@ class ReferenceModel:
             # Given names that it does not know, PEFT only warns, and answers as the base.
             warnings.filterwarnings("error", ".*missing adapter keys")
             model = PeftModel.from_pretrained(self._load_base(dtype), self._adapter)
-            # Of tensors that it has no use for, such as Tinker's head, only this tells.
+            # Only this reports the tensors that PEFT has no use for, such as Tinker's head.
             loaded = model.load_adapter(self._adapter, "default", torch_device="cpu")
         if ignored := [key for key in loaded.unexpected_keys if ".lora_" in key]:
             raise ValueError(f"PEFT ignores {ignored[0]}")
@@ -147,12 +164,12 @@ class ReferenceModel:
             attn_implementation="eager",  # the others drop soft caps
             trust_remote_code=False,
         )
-        if (size := self._saved_vocabulary(model)) != model.get_input_embeddings().num_embeddings:
+        if (size := self._saved_vocab_size(model)) != model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(size, mean_resizing=False)
         return model.eval()
 
-    def _saved_vocabulary(self, model: Any) -> int:
-        """No setting says that a trainer resized the embedding. Only what it saved does."""
+    def _saved_vocab_size(self, model: Any) -> int:
+        """Infer the vocabulary's size from the saved tensors. No setting records a resize."""
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         paths = "|".join(path for path, module in model.named_modules() if module in ends)
         for key, tensor in load_peft_weights(str(self._adapter), device="cpu").items():
@@ -165,7 +182,10 @@ class ReferenceModel:
 
 @dataclass
 class _TieBreaker:
-    """Rounding may tip a near-tie. Taking the fleet's side there keeps the rest comparable."""
+    """A logits processor that picks the fleet's token at a near-tie, which rounding may tip.
+
+    This keeps the rest of the two answers comparable.
+    """
 
     prompt_length: int
     found: list[int]
@@ -196,22 +216,14 @@ def _logprobs(model: Any, samples: Sequence[LogprobSample]) -> list[float]:
     return found
 
 
-# Has transformers load the tokenizer, template and settings that a trainer left, without intake.
-#
-# Whatever the folders lack is the base's.
-
-
-VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"}
-SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
-TEMPLATES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")  # best first
-
-
 class TrainerFiles:
+    """Loads a trainer's tokenizer, template and settings. Whatever they lack is the base's."""
+
     def __init__(self, folders: Sequence[Path]) -> None:
-        """The nearest to the weights comes first."""
+        """`folders` are searched in order, so put the nearest to the weights first."""
         self._folders = folders
-        self._tokenizer = self._nearest(VOCABULARIES | SETTINGS)
-        self.has_vocabulary = not VOCABULARIES.isdisjoint(self._tokenizer)
+        self._tokenizer = self._nearest(VOCABULARY_FILES | TOKENIZER_CONFIG_FILES)
+        self.has_vocabulary = not VOCABULARY_FILES.isdisjoint(self._tokenizer)
 
     def json(self, name: str) -> dict[str, Any] | None:
         file = self._nearest({name}).get(name)
@@ -224,7 +236,7 @@ class TrainerFiles:
         with TemporaryDirectory() as scratch:
             for name, file in files.items():
                 is_binary = name == "tokenizer.model"
-                content = file.read_bytes() if is_binary else _text(file).encode()
+                content = file.read_bytes() if is_binary else _read_text(file).encode()
                 Path(scratch, name).write_bytes(content)
             if not self.has_vocabulary:
                 base_tokenizer.backend_tokenizer.save(f"{scratch}/tokenizer.json")
@@ -246,10 +258,12 @@ class TrainerFiles:
         return tokenizer
 
     def template(self, base_tokenizer: Any) -> str | None:
-        files = self._nearest(TEMPLATES)
+        files = self._nearest(TEMPLATE_FILES)
         found = [
-            _text(file) if name.endswith(".jinja") else json.loads(_text(file)).get("chat_template")
-            for name in TEMPLATES
+            _read_text(file)
+            if name.endswith(".jinja")
+            else json.loads(_read_text(file)).get("chat_template")
+            for name in TEMPLATE_FILES
             if (file := files.get(name))
         ]
         template = next(filter(None, found), base_tokenizer.chat_template)
@@ -258,66 +272,67 @@ class TrainerFiles:
         return template.get("default") if isinstance(template, dict) else template
 
     def _nearest(self, names: Collection[str]) -> dict[str, Path]:
+        """Return those of `names` that are in the first folder to have any of them."""
         found = ({n: f / n for n in names if (f / n).is_file()} for f in self._folders)
         return next(filter(None, found), {})
 
 
-def _text(file: Path) -> str:
-    """Windows' editors may have left a BOM or UTF-16, which transformers does not expect."""
+def _read_text(file: Path) -> str:
+    """Read a file that may have a BOM or be UTF-16, which transformers does not expect."""
     content = file.read_bytes()
     return content.decode(json.detect_encoding(content))
 
 
-# A version's prompts, stops and text as transformers has them, with none of the gateway's code.
-#
-# Comments mark the rules by which the fleet departs from plain transformers on purpose.
-
-
-Prompt = str | list[Message]
-
-GENERATION = "generation_config.json"
-THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
-LAST_WORD = "Goodbye"
-
-
 class ReferenceTokenizer:
+    """Encodes prompts, finds stop tokens and decodes answers as transformers does.
+
+    Comments mark the rules by which the fleet departs from plain transformers on purpose.
+    """
+
     def __init__(self, files: TrainerFiles, base: Path, base_tokenizer: Any, own: Defaults) -> None:
         self._base_tokenizer = base_tokenizer
         self.tokenizer = files.tokenizer(base_tokenizer, base)
         self.template = files.template(base_tokenizer)
         added = self.tokenizer.added_tokens_decoder
-        self.added_ids = [i for i in added if not self._is_the_bases(i)]
-        # The base's special tokens are no text, but those that the adapter added are.
+        self.added_ids = [i for i in added if not self._is_base_token(i)]
+        # The base's special tokens are left out of the text, but not those that the adapter added.
         self.hidden_ids = [i for i in added if added[i].special and i not in self.added_ids]
 
         # An answer stops where the base's would, as well as where its own files say.
         config = AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config()
-        of_base = TrainerFiles([base]).json(GENERATION) or {}
-        saved = of_base if (found := files.json(GENERATION)) is None else found
-        usual = _ids(of_base.get("eos_token_id"), config.eos_token_id)
-        usual = _with_ends(usual, base_tokenizer, base_tokenizer.chat_template)
-        stops = _ids((found or {}).get("eos_token_id"), list(filter(self._is_the_bases, usual)))
-        self.stop_ids = sorted(_with_ends(stops, self.tokenizer, self.template))
+        of_base = TrainerFiles([base]).json(GENERATION_CONFIG) or {}
+        saved = of_base if (found := files.json(GENERATION_CONFIG)) is None else found
+        usual = _token_ids(of_base.get("eos_token_id"), config.eos_token_id)
+        usual = _with_turn_end(usual, base_tokenizer, base_tokenizer.chat_template)
+        stops = _token_ids(
+            (found or {}).get("eos_token_id"), list(filter(self._is_base_token, usual))
+        )
+        self.stop_ids = sorted(_with_turn_end(stops, self.tokenizer, self.template))
         self.generation = saved | {"eos_token_id": self.stop_ids or None}
 
         # A version's own defaults go over its files.
         self._variables = own.chat_template_kwargs
-        self._system = own.system_prompt
+        self.system_prompt = own.system_prompt
         if own.system_prompt is None:
-            self._system = (files.json("args.json") or {}).get("system")
+            self.system_prompt = (files.json("args.json") or {}).get("system")
         if own.repetition_penalty is not None:
             self.generation["repetition_penalty"] = own.repetition_penalty
+        self.penalty: float = self.generation.get("repetition_penalty") or 1
+        # Whether the version has no penalty of its own, so that an operator's default applies.
+        self.inherits_penalty = own.repetition_penalty is None and (
+            self.penalty in (1, of_base.get("repetition_penalty"))
+        )
 
     def encode(self, prompt: Prompt, days_ahead: int = 0) -> list[int]:
-        """A template may refuse a chat, and may tell the date."""
+        """Return a prompt's token ids. A template may raise, and may use the date."""
         if isinstance(prompt, str):
             ids = list(self.tokenizer(prompt).input_ids)
             # An add_eos_token that was saved with the adapter is for training.
             own, usual = (self._adds_eos(each) for each in (self.tokenizer, self._base_tokenizer))
             return ids[:-1] if own and not usual else ids
         # ms-swift's system prompt, or the push's, stands in where a chat has none.
-        if self._system and all(message["role"] != "system" for message in prompt):
-            prompt = [{"role": "system", "content": self._system}, *prompt]
+        if self.system_prompt and all(message["role"] != "system" for message in prompt):
+            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
         now = datetime.now() + timedelta(days=days_ahead)
         variables = {"strftime_now": now.strftime} | self._variables
         encoded = self.tokenizer.apply_chat_template(
@@ -325,31 +340,31 @@ class ReferenceTokenizer:
         )
         return list(encoded["input_ids"])
 
-    def read(self, prompt: list[int], answer: list[int], is_chat: bool) -> tuple[str, str]:
-        """The reasoning and the text."""
+    def split_answer(self, prompt: list[int], answer: list[int], is_chat: bool) -> tuple[str, str]:
+        """Decode an answer into its reasoning and its text."""
         answer = [i for i in answer if i not in self.stop_ids]
         if not is_chat:  # it continues its prompt, where a chat's answer stands by itself
-            return "", self._show(prompt + answer)[len(self._show(prompt)) :]
-        # Reasoning comes apart, without its tags and the space around them.
+            return "", self._visible_text(prompt + answer)[len(self._visible_text(prompt)) :]
+        # Reasoning is split off, without its tags and the space around them.
         for opening, closing in THINKING_TAGS.items():
             if opening in (self.template or "") or closing in (self.template or ""):
-                end = self.spell(prompt).rstrip()
+                end = self.decode(prompt).rstrip()
                 if end.endswith(closing):
                     break
-                text = self._show(answer, kept=(opening, closing))
+                text = self._visible_text(answer, kept=(opening, closing))
                 text = opening + text if end.endswith(opening) else text
                 first, last = re.escape(opening), re.escape(closing)
                 parts = re.fullmatch(rf"\s*{first}\s*(.*?)\s*(?:{last}\s*(.*))?", text, re.DOTALL)
                 return (parts[1], parts[2] or "") if parts else ("", text)
-        return "", self._show(answer)
+        return "", self._visible_text(answer)
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
 
-    def _show(self, ids: list[int], kept: Sequence[str] = ()) -> str:
-        return self.spell([i for i in ids if i not in self.hidden_ids or self.spell([i]) in kept])
+    def _visible_text(self, ids: list[int], kept: Sequence[str] = ()) -> str:
+        return self.decode([i for i in ids if i not in self.hidden_ids or self.decode([i]) in kept])
 
-    def _is_the_bases(self, token_id: int) -> bool:
+    def _is_base_token(self, token_id: int) -> bool:
         own, base = self.tokenizer.backend_tokenizer, self._base_tokenizer.backend_tokenizer
         return bool(own.id_to_token(token_id) == base.id_to_token(token_id))
 
@@ -357,17 +372,18 @@ class ReferenceTokenizer:
         return tokenizer(LAST_WORD).input_ids[-1] in self.stop_ids
 
 
-def _with_ends(stops: set[int], tokenizer: Any, template: Any) -> set[int]:
-    # The tokenizer's eos stops an answer too, and so does the token that ends a turn.
-    stops = stops | _ids(tokenizer.eos_token_id)
-    added, ending = tokenizer.added_tokens_decoder, _after_an_answer(tokenizer, template)
+def _with_turn_end(stops: set[int], tokenizer: Any, template: Any) -> set[int]:
+    """Add the tokenizer's eos to `stops`, and the token with which the template ends a turn."""
+    stops = stops | _token_ids(tokenizer.eos_token_id)
+    added, ending = tokenizer.added_tokens_decoder, _text_after_answer(tokenizer, template)
     ids = tokenizer(ending, add_special_tokens=False).input_ids
     special = [i for i in ids if i in added and added[i].special]
     ends = special or [i for i in ids[-1:] if i in added]
     return stops | set(ends[:1]) if stops.isdisjoint(ids) else stops
 
 
-def _after_an_answer(tokenizer: Any, template: Any) -> str:
+def _text_after_answer(tokenizer: Any, template: Any) -> str:
+    """Return what the template writes after an assistant's message."""
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": LAST_WORD}]
     for chat in (turns, [{"role": "system", "content": "Help."}, *turns]):
         with suppress(Exception):  # there is no template, or it refuses, in any way that it likes
@@ -376,5 +392,5 @@ def _after_an_answer(tokenizer: Any, template: Any) -> str:
     return ""
 
 
-def _ids(*settings: int | list[int] | None) -> set[int]:
+def _token_ids(*settings: int | list[int] | None) -> set[int]:
     return {i for each in settings for i in ([each] if isinstance(each, int) else each or [])}

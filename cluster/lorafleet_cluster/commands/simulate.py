@@ -19,22 +19,23 @@ from lorafleet_cluster.simulator.hardware import HardwareModel
 from lorafleet_cluster.simulator.workload import SyntheticWorkload, at_rate
 from lorafleet_store.fleet.placement import Tier
 
-# An operator's questions: will this many replicas do, how few would, and what would scale?
-
-
-MOST_REPLICAS = 256
-MOST_REQUESTS = 1_000_000
-MOST_WARM_UP = 20_000  # requests; otherwise ten for each adapter
+MAX_REPLICAS = 256
+MAX_REQUESTS = 1_000_000
+MAX_WARM_UP = 20_000  # requests; otherwise ten for each adapter
 
 
 @dataclass(frozen=True)
 class SimulationRun:
+    """One simulated pool: its slots, its size over time, and what it achieved."""
+
     slots: int
     sizes: Sequence[PoolSize]
     results: SimulationResults
 
 
 class CapacityStudy:
+    """Runs one set of requests on pools of different sizes."""
+
     def __init__(
         self,
         hardware: HardwareModel,
@@ -43,16 +44,16 @@ class CapacityStudy:
         phase_s: float,
         target: LatencyTarget,
     ) -> None:
-        """Each rate lasts about `phase_s`."""
-        counts = [math.ceil(min(rate * phase_s, MOST_REQUESTS + 1)) for rate in rates]
-        if sum(counts) > MOST_REQUESTS:
+        """Draw the requests: each rate in turn, for about `phase_s` each."""
+        counts = [math.ceil(min(rate * phase_s, MAX_REQUESTS + 1)) for rate in rates]
+        if sum(counts) > MAX_REQUESTS:
             raise ConfigurationError(
-                f"That is more than {MOST_REQUESTS:,} requests. Lower --rate or --minutes."
+                f"That is more than {MAX_REQUESTS:,} requests. Lower --rate or --minutes."
             )
         self.target, self._hardware, self._rank = target, hardware, max(workload.ranks)
         self._seconds = phase_s * len(rates)
         stream = workload.requests(seed=0)
-        self._warm_up = list(itertools.islice(stream, min(10 * workload.adapters, MOST_WARM_UP)))
+        self._warm_up = list(itertools.islice(stream, min(10 * workload.adapters, MAX_WARM_UP)))
         self.requests = [
             request
             for phase, (rate, count) in enumerate(zip(rates, counts, strict=True))
@@ -61,39 +62,38 @@ class CapacityStudy:
         # More replicas than there are requests at once cannot help.
         longest = max(request.output_tokens for request in self.requests)
         at_once = max(rates) * (target.first_token_s + target.per_token_s * longest)
-        self._most_replicas = min(math.ceil(at_once) + 1, MOST_REPLICAS)
+        self._max_replicas = min(math.ceil(at_once) + 1, MAX_REPLICAS)
 
     def fixed(self, slots: int, replicas: int, give_up_at: float = math.inf) -> SimulationRun:
-        """With caches that earlier traffic has warmed."""
+        """Simulate a pool of fixed size, with caches that earlier traffic has warmed."""
         fleet = SimulatedFleet(
             self._hardware, [PoolSpec(replicas, slots, self._rank)], target=self.target
         )
         # A light load, since a queue would scatter the adapters.
         clients = math.ceil(replicas * min(slots, self._hardware.requests) / 2)
         fleet.run(self._warm_up, clients=clients)
-        return SimulationRun(
-            slots, [PoolSize(0, replicas, 0)], fleet.run(self.requests, give_up_at=give_up_at)
-        )
+        results = fleet.run(self.requests, give_up_at=give_up_at)
+        return SimulationRun(slots, [PoolSize(0, replicas, 0)], results)
 
     def fewest(self, slots: int) -> SimulationRun:
-        """If no number of replicas meets the target, the trial of the most that were tried."""
+        """Find the fewest replicas that meet the target. If none do, return the largest run."""
         late = 1 - self.target.share
         too_few, enough = 0, 1
         while not (best := self.fixed(slots, enough, late)).results.meets_target:
-            if enough == self._most_replicas:
+            if enough == self._max_replicas:
                 return self.fixed(slots, enough)
-            too_few, enough = enough, min(2 * enough, self._most_replicas)
+            too_few, enough = enough, min(2 * enough, self._max_replicas)
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
-            if (trial := self.fixed(slots, middle, late)).results.meets_target:
-                best, enough = trial, middle
+            if (run := self.fixed(slots, middle, late)).results.meets_target:
+                best, enough = run, middle
             else:
                 too_few = middle
         return best
 
     def autoscaled(self, slots: int, replicas: int) -> SimulationRun:
-        """From cold."""
-        pool = PoolSpec(replicas, slots, self._rank, bounds=(0, max(replicas, MOST_REPLICAS)))
+        """Simulate an autoscaled pool that starts cold, with `replicas` replicas."""
+        pool = PoolSpec(replicas, slots, self._rank, bounds=(0, max(replicas, MAX_REPLICAS)))
         fleet = SimulatedFleet(self._hardware, [pool], target=self.target)
         results = fleet.run(self.requests)
         while fleet.clock.now < self._seconds:  # the last rate may be 0
@@ -102,10 +102,27 @@ class CapacityStudy:
         return SimulationRun(slots, running.sizes, results)
 
 
-# A study's findings, for a terminal.
+def report(
+    study: CapacityStudy,
+    hardware: str,
+    slot_counts: Sequence[int],
+    replicas: int | None,
+    autoscale: bool,
+) -> None:
+    """Simulate each number of slots, and print the results. `hardware` names the model's source."""
+    _print_header(study, hardware)
+    if autoscale:
+        start = 1 if replicas is None else replicas
+        runs = [study.autoscaled(slots, start) for slots in slot_counts]
+        _print_sizes(runs)
+    elif replicas:
+        runs = [study.fixed(slots, replicas) for slots in slot_counts]
+    else:
+        runs = [study.fewest(slots) for slots in slot_counts]
+    _print_results(runs)
 
 
-def introduce(study: CapacityStudy, hardware: str) -> None:
+def _print_header(study: CapacityStudy, hardware: str) -> None:
     target, requests = study.target, study.requests
     prompt = fmean(request.prompt_tokens for request in requests)
     output = fmean(request.output_tokens for request in requests)
@@ -119,33 +136,35 @@ def introduce(study: CapacityStudy, hardware: str) -> None:
     )
 
 
-def show_sizes(trials: Sequence[SimulationRun]) -> None:
+def _print_sizes(runs: Sequence[SimulationRun]) -> None:
     rows = [
         (
-            trial.slots,
+            run.slots,
             f"{size.time_s // 60:.0f}:{size.time_s % 60:02.0f}",
             size.running,
             size.starting,
         )
-        for trial in trials
-        for size in trial.sizes
+        for run in runs
+        for size in run.sizes
     ]
     echo_table(("SLOTS", "TIME", "RUNNING", "STARTING"), rows)
     echo()
 
 
-def show_results(trials: Sequence[SimulationRun]) -> None:
+def _print_results(runs: Sequence[SimulationRun]) -> None:
     headings = ("SLOTS", "REPLICAS", "TARGET", "ON TIME", "FIRST P50", "FIRST P99", "LATER P99")
-    echo_table((*headings, "TOKENS/S", "LOADS"), map(_row, trials))
+    echo_table((*headings, "TOKENS/S", "LOADS"), map(_row, runs))
     echo("\nLOADS: into a slot / into memory / onto disk, for each 1,000 requests.")
 
 
-def _row(trial: SimulationRun) -> Sequence[object]:
-    results = trial.results
-    loads = (results.loads[tier] / len(results.calls) for tier in (Tier.SLOT, Tier.HOST, Tier.DISK))
-    sizes = sorted({size.running for size in trial.sizes})
+def _row(run: SimulationRun) -> Sequence[object]:
+    results = run.results
+    loads = (
+        results.loads[tier] / len(results.finished) for tier in (Tier.SLOT, Tier.HOST, Tier.DISK)
+    )
+    sizes = sorted({size.running for size in run.sizes})
     return (
-        trial.slots,
+        run.slots,
         f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0],
         "met" if results.meets_target else "missed",
         f"{results.on_time:.1%}",

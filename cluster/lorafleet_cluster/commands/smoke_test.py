@@ -29,21 +29,21 @@ def main() -> None:
         raise ConfigurationError("Set LORAFLEET_REDIS_URL to the fleet's Redis.")
     with lorafleet.Client(timeout=1200) as client:  # a pool may have to start
         for base in client.bases():
-            plain = _ask(client.model(base.id))  # first, since a base is pinned by its replica
+            plain = _complete(client.model(base.id))  # first, since a base is pinned by its replica
             print(f"{base.id} answered from the pool {plain.served and plain.served.pool}.")
             if all(pool.has_fixed_set for pool in base.pools):
                 print(f"{base.id} has only fixed sets, so nothing was pushed.")
             else:
-                _try_an_adapter(client, asyncio.run(_pinned(redis_url, base.id)), plain)
+                _check_adapter(client, asyncio.run(_read_base(redis_url, base.id)), plain)
 
 
-def _try_an_adapter(client: lorafleet.Client, base: Base, plain: lorafleet.Generation) -> None:
+def _check_adapter(client: lorafleet.Client, base: Base, plain: lorafleet.Generation) -> None:
     model = client.model(f"smoke-test-{secrets.token_hex(4)}")
     with tempfile.TemporaryDirectory() as folder:
         write_adapter(base, Path(folder))
         version = model.push(folder, base=base.id)
     try:
-        tuned = _ask(model)
+        tuned = _complete(model)
     finally:
         model.delete()
     if not tuned.served or tuned.served.digest != version.digest:
@@ -54,7 +54,7 @@ def _try_an_adapter(client: lorafleet.Client, base: Base, plain: lorafleet.Gener
 
 
 def write_adapter(base: Base, folder: Path) -> None:
-    """Rank 1 on the first linear layer, which every engine can serve."""
+    """Write a rank-1 adapter on the first linear layer, which every engine can serve."""
     path = next(path for path, module in base.modules.items() if module.kind == "linear")
     outputs, inputs = base.modules[path].shape
     normal = np.random.default_rng(0).standard_normal
@@ -67,11 +67,11 @@ def write_adapter(base: Base, folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def _ask(model: lorafleet.Model) -> lorafleet.Generation:
+def _complete(model: lorafleet.Model) -> lorafleet.Generation:
     return model.complete(PROMPT, max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
 
 
-async def _pinned(redis_url: str, base_id: str) -> Base:
+async def _read_base(redis_url: str, base_id: str) -> Base:
     async with database.open_unchecked(redis_url) as store:
         with database.translate_redis_errors():
             base = await Catalog(store).base(base_id)

@@ -2,14 +2,15 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, Unpack
 
 from transformers import AutoTokenizer
 
-from lorafleet import Base, Client, Generation, GenerationOptions, Model, PoolLimits, Version
+from lorafleet import Base, Client, Defaults, Generation, GenerationOptions, Model, PoolLimits
 from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
 from lorafleet_cluster.commands.reference import (
     LogprobSample,
@@ -18,27 +19,41 @@ from lorafleet_cluster.commands.reference import (
     ReferenceModel,
     ReferenceTokenizer,
     TrainerFiles,
-    largest_gap,
+    max_abs_error,
 )
 from lorafleet_deployments.models.files import locate_model
-
-# Holds the fleet's whole answers to transformers': the prompt's ids, the text and the stop.
-
 
 NUM_COMPARED_TOKENS = 24
 NUM_FORCED = 4  # of the added tokens, and as many of the base's special ones
 # Tokenizers that agree on prose differ on runs of spaces, digits and accents.
-AWKWARD = "Mend this list:\n\n  1. café,  2024\n\t2. 3.14159 "
+TRICKY_TEXT = "Mend this list:\n\n  1. café,  2024\n\t2. 3.14159 "
 CONVERSATION: Prompt = [
     {"role": "system", "content": "Answer in a few words."},
     {"role": "user", "content": "Hello!"},
     {"role": "assistant", "content": "Hello. How can I help?"},
-    {"role": "user", "content": AWKWARD},
+    {"role": "user", "content": TRICKY_TEXT},
 ]
+
+MAX_DIFFERENCES_SHOWN = 2  # of each kind, since one cause shows in most prompts
+
+PROMPTS = (
+    "The three most important things to know about the sea are",
+    "Dear customer,\n\nThank you for your message of 12 March.",
+    "def median(values):\n",
+)
+NUM_LOGPROB_TOKENS = 16
+NUM_ALTERNATIVES = 4
+FLOAT32_TOLERANCE = 1e-3
+# A push may set these over its files, so a difference between the two proves nothing.
+TRUSTED_DEFAULTS = ("system_prompt", "chat_template_kwargs", "repetition_penalty")
+# These override whatever the version's defaults are.
+NEUTRAL_OPTIONS = GenerationOptions(temperature=0, min_p=0, repetition_penalty=1, ignore_eos=True)
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which an answer of the fleet's differs from transformers'."""
+
     kind: Literal["prompt ids", "text", "stop"]
     subject: str
     found: str
@@ -53,131 +68,14 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class AnswerComparison:
+    """The result of comparing whole answers: their prompt ids, their text and where they stop."""
+
     num_texts: int
     num_chats: int
     num_forced: int
-    num_ties: int  # where the fleet chose a token that was all but the likeliest
+    num_ties: int  # where the fleet chose a token that was within rounding of the likeliest
     differences: list[Difference]
-
-
-def compare(
-    model: Model, oracle: ReferenceModel, text: ReferenceTokenizer, texts: Sequence[str], tie: float
-) -> Comparison:
-    """Tokens whose log-probabilities are within `tie` of the best are as right as it is."""
-    chats: list[Prompt] = [[{"role": "user", "content": each}] for each in texts]
-    chats = [chat for chat in [*chats, CONVERSATION] if _renders(text, chat)]
-    prompts: list[Prompt] = [*texts, AWKWARD, *chats]
-    differences, num_ties = [], 0
-    for prompt in prompts:
-        subject = _name(prompt)
-        try:
-            found = ask(model, prompt, max_tokens=NUM_COMPARED_TOKENS)
-        except InvalidRequestError as error:
-            expected = repr(text.spell(text.encode(prompt)))
-            differences.append(Difference("prompt ids", subject, f"refuses: {error}", expected))
-            continue
-        if difference := _in_prompt(text, prompt, found):
-            differences.append(difference)
-            continue
-        ids, ties = oracle.generate(
-            found, text.generation, text.tokenizer, NUM_COMPARED_TOKENS, tie
-        )
-        num_ties += ties
-        differences += _in_answer(text, prompt, subject, found, ids, NUM_COMPARED_TOKENS)
-
-    forced = list(_forced(model, text, prompts[-1], oracle.vocab_size))
-    for token, found in forced:
-        ids = [token] * (1 if token in text.stop_ids else 2)
-        subject = f"the token {text.spell([token])!r} ({token})"
-        differences += _in_answer(text, prompts[-1], subject, found, ids, 2)
-    return Comparison(len(prompts) - len(chats), len(chats), len(forced), num_ties, differences)
-
-
-def ask(model: Model, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
-    """Greedy, and otherwise with the version's own defaults."""
-    options |= {"temperature": 0, "return_prompt_token_ids": True}
-    if isinstance(prompt, str):
-        return model.complete(prompt, **options)
-    return model.chat(prompt, **options)
-
-
-def _renders(text: ReferenceTokenizer, chat: Prompt) -> bool:
-    try:
-        return bool(text.template and text.encode(chat))
-    except Exception:  # some templates take no system message, and they may raise anything
-        return False
-
-
-def _forced(
-    model: Model, text: ReferenceTokenizer, prompt: Prompt, vocab_size: int
-) -> Iterator[tuple[int, Generation]]:
-    """A short answer may reach no stop token and no added one, so a bias makes it say each."""
-    tokens = {*text.stop_ids, *text.added_ids[:NUM_FORCED], *text.hidden_ids[:NUM_FORCED]}
-    for token in sorted(each for each in tokens if each < vocab_size):
-        try:
-            yield token, ask(model, prompt, max_tokens=2, logit_bias={token: 100})
-        except InvalidRequestError:  # some pools take no bias. Any other refusal is listed already
-            return
-
-
-def _in_prompt(text: ReferenceTokenizer, prompt: Prompt, found: Generation) -> Difference | None:
-    # The fleet may be in another time zone.
-    if any(found.prompt_token_ids == text.encode(prompt, days) for days in (0, 1, -1)):
-        return None
-    shown = _from_where_they_part(text, found.prompt_token_ids, text.encode(prompt))
-    return Difference("prompt ids", _name(prompt), *shown)
-
-
-def _in_answer(
-    text: ReferenceTokenizer,
-    prompt: Prompt,
-    subject: str,
-    found: Generation,
-    ids: list[int],
-    limit: int,
-) -> list[Difference]:
-    shared = min(len(ids), len(found.token_ids))
-    if found.token_ids[:shared] != ids[:shared]:
-        return [Difference("text", subject, *_from_where_they_part(text, found.token_ids, ids))]
-    reason = "stop" if ids[-1] in text.stop_ids or len(ids) < limit else "length"
-    if (found.token_ids, found.finish_reason) != (ids, reason):
-        ends = _end(text, found.token_ids, found.finish_reason), _end(text, ids, reason)
-        return [Difference("stop", subject, *ends)]
-    expected = text.read(found.prompt_token_ids, ids, is_chat=not isinstance(prompt, str))
-    if (read := (found.reasoning_content, found.text)) != expected:
-        return [Difference("text", subject, _reading(*read), _reading(*expected))]
-    return []
-
-
-def _from_where_they_part(
-    text: ReferenceTokenizer, found: list[int], expected: list[int]
-) -> list[str]:
-    start = next(n for n, (one, other) in enumerate(zip_longest(found, expected)) if one != other)
-    rests = (ids[start : start + 8] for ids in (found, expected))
-    return [f"from token {start + 1}: {ids} {text.spell(ids)!r}" for ids in rests]
-
-
-def _end(text: ReferenceTokenizer, ids: list[int], reason: str | None) -> str:
-    if reason == "length":
-        return f"goes on to the limit of {len(ids)} tokens"
-    return f"stops at token {len(ids)}, {text.spell(ids[-1:])!r}"
-
-
-def _reading(reasoning: str, text: str) -> str:
-    return f"{text!r}, after the reasoning {reasoning!r}" if reasoning else repr(text)
-
-
-def _name(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return f"the text {prompt[:40]!r}"
-    return f"the chat {prompt[-1]['content'][:40]!r}"
-
-
-# What `lorafleet verify` found, and how it says so.
-
-
-MOST_SHOWN = 2  # of each kind, since one cause shows in most prompts
 
 
 @dataclass(frozen=True)
@@ -191,31 +89,35 @@ class LogprobErrors:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifyResult:
+    """What `verify` found. As a string, it is the report that the command prints."""
+
     label: str
     conditions: list[str]  # what it was compared with
-    gaps: LogprobErrors
-    answers: Comparison
+    errors: LogprobErrors
+    answers: AnswerComparison
 
     @property
     def is_exact(self) -> bool:
-        gaps = self.gaps
-        return gaps.error <= gaps.tolerance < gaps.base_error and not self.answers.differences
+        errors = self.errors
+        return errors.error <= errors.tolerance < errors.base_error and not self.answers.differences
 
     def __str__(self) -> str:
-        gaps, answers = self.gaps, self.answers
+        errors, answers = self.errors, self.answers
         ties = f", following the fleet at {answers.num_ties} near-ties" if answers.num_ties else ""
         lines = [
             f"{self.label} {self._finding}.",
             *self.conditions,
-            f"Over {gaps.num_compared} log-probabilities the fleet is at most {gaps.error:.1e} "
-            f"away, and may be {gaps.tolerance:.1e}. The base model is {gaps.base_error:.1e} away.",
+            f"Over {errors.num_compared} log-probabilities the fleet is at most {errors.error:.1e} "
+            f"away, and may be {errors.tolerance:.1e}. The base model is {errors.base_error:.1e} away.",
             f"Prompt ids, text and stop were compared for {answers.num_texts} texts, "
             f"{answers.num_chats} chats and {answers.num_forced} forced tokens{ties}. "
             f"Answers that differ: {len(answers.differences)}.",
         ]
         for kind in self._kinds:
-            lines += [str(each) for each in answers.differences if each.kind == kind][:MOST_SHOWN]
+            lines += [str(each) for each in answers.differences if each.kind == kind][
+                :MAX_DIFFERENCES_SHOWN
+            ]
         return "\n".join(lines)
 
     @property
@@ -224,29 +126,12 @@ class Verdict:
 
     @property
     def _finding(self) -> str:
-        others = ["log-probabilities"] * (self.gaps.error > self.gaps.tolerance) + self._kinds
+        others = ["log-probabilities"] * (self.errors.error > self.errors.tolerance) + self._kinds
         if others:
             return f"does NOT match PEFT and transformers: other {', other '.join(others)}"
         if self.is_exact:
             return "matches PEFT and transformers"
         return "cannot be told from its base on these prompts. Try others with --prompt"
-
-
-# Holds what a fleet answers to what PEFT and transformers make of the pushed files.
-
-
-PROMPTS = (
-    "The three most important things to know about the sea are",
-    "Dear customer,\n\nThank you for your message of 12 March.",
-    "def median(values):\n",
-)
-NUM_TOKENS = 16
-NUM_ALTERNATIVES = 4
-FLOAT32_TOLERANCE = 1e-3
-# A push may set these over its files, so a difference between the two proves nothing.
-TAKEN_ON_TRUST = ("system_prompt", "chat_template_kwargs", "repetition_penalty")
-# Whatever the version's defaults are.
-PLAIN = GenerationOptions(temperature=0, min_p=0, repetition_penalty=1, ignore_eos=True)
 
 
 def verify(
@@ -255,10 +140,15 @@ def verify(
     base_model: str | None,
     prompts: Sequence[str],
     trainers_folder: Path | None = None,
-) -> Verdict:
-    """`trainers_folder` may hold what the fleet does not store, such as ms-swift's args.json."""
+    system_prompt: str | None = None,
+) -> VerifyResult:
+    """Compare a version's log-probabilities and whole answers with the reference's.
+
+    `trainers_folder` may hold what the fleet does not store, such as ms-swift's args.json.
+    A version does not record that its push dropped a system prompt, so `system_prompt` can say so.
+    """
     # First, so that a push meanwhile cannot change the version.
-    label = client.model(name).complete([0], **PLAIN | {"max_tokens": 1}).model
+    label = client.model(name).complete([0], **NEUTRAL_OPTIONS | {"max_tokens": 1}).model
     if label == name and "@" not in name:
         raise InvalidRequestError(f"{name} is a base model. Name an adapter.")
     model = client.model(label)
@@ -270,79 +160,227 @@ def verify(
     except ConfigurationError as error:
         raise NotFoundError(f"{error} Say where it is with --base.") from None
 
+    defaults = version.defaults
+    if system_prompt is not None:
+        defaults = replace(defaults, system_prompt=system_prompt)
+
     with tempfile.TemporaryDirectory(prefix="lorafleet-verify-") as scratch:
         pulled = PulledVersion(model, Path(scratch))
-        oracle = ReferenceModel.of(pulled, folder)
+        reference = ReferenceModel.of(pulled, folder)
         stored = pulled.original or [pulled.export]
         files = TrainerFiles([trainers_folder, *stored] if trainers_folder else stored)
-        text, tokenizer = _text_oracle(model, files, folder, version, prompts)
-        gaps, pools = _gaps(model, oracle, [text.encode(prompt) for prompt in prompts], base)
-        # Each of two tokens may be off by the tolerance.
-        compared = compare(model, oracle, text, prompts, tie=2 * gaps.tolerance)
+        text, tokenizer = _load_tokenizer(model, files, folder, defaults, prompts)
+        errors, pools = _compare_logprobs(
+            model, reference, [text.encode(prompt) for prompt in prompts], base
+        )
+        tie = 2 * errors.tolerance  # each of two tokens may be off by the tolerance
+        compare = partial(_compare_answers, model, reference, text, prompts, tie)
+        compared, has_other_penalty = compare(), False
+        if compared.differences and text.inherits_penalty:
+            # The API does not show an operator's default penalty, but a request can override it.
+            overridden = compare(repetition_penalty=text.penalty)
+            has_other_penalty = len(overridden.differences) < len(compared.differences)
+            compared = overridden if has_other_penalty else compared
     conditions = [
-        _base_and_precision(base, None if commit else folder, pools),
-        f"PEFT loaded {oracle.loaded_from}. The tokenizer is {tokenizer}.",
+        _describe_setup(base, None if commit else folder, pools),
+        f"PEFT loaded {reference.loaded_from}. The tokenizer is {tokenizer}.",
     ]
-    if taken := [each for each in TAKEN_ON_TRUST if getattr(version.defaults, each)]:
+    if taken := [each for each in TRUSTED_DEFAULTS if getattr(version.defaults, each)]:
         conditions.append(f"Both sides used the version's own {', '.join(taken)}.")
+    if compared.differences and text.system_prompt and defaults.system_prompt is None:
+        conditions.append(
+            "The files have a system prompt, and the version has none. If it was pushed with "
+            "--system '', give that here too."
+        )
+    if has_other_penalty:
+        conditions.append(
+            f"The fleet's default repetition_penalty for {base.id} is not the {text.penalty:g} of "
+            f"its files, so both sides used {text.penalty:g}."
+        )
     if version.other_base:
         conditions.append(
             f"It was accepted though trained on another base ({version.other_base}). That one was "
             "not compared with, and its trainer's answers may differ from these."
         )
-    return Verdict(label, conditions, gaps, compared)
+    return VerifyResult(label, conditions, errors, compared)
 
 
-def _text_oracle(
-    model: Model, files: TrainerFiles, base: Path, version: Version, prompts: Sequence[str]
+def _load_tokenizer(
+    model: Model, files: TrainerFiles, base: Path, defaults: Defaults, prompts: Sequence[str]
 ) -> tuple[ReferenceTokenizer, str]:
-    """And whose tokenizer it has."""
+    """Return the reference tokenizer, and words for whose tokenizer it is."""
     rebuilt = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
-    text = ReferenceTokenizer(files, base, rebuilt, version.defaults)
+    text = ReferenceTokenizer(files, base, rebuilt, defaults)
     if files.has_vocabulary:
         return text, "the adapter's"
     # Only the fleet's ids tell whether its operator chose the base's file as it stands.
-    texts = [*prompts, AWKWARD]
-    found = [ask(model, each, **PLAIN | {"max_tokens": 1}).prompt_token_ids for each in texts]
+    texts = [*prompts, TRICKY_TEXT]
+    found = [
+        _generate(model, each, **NEUTRAL_OPTIONS | {"max_tokens": 1}).prompt_token_ids
+        for each in texts
+    ]
     if found != list(map(text.encode, texts)) and (base / "tokenizer.json").is_file():
         other = ReferenceTokenizer(
-            files, base, TrainerFiles([base]).tokenizer(rebuilt, base), version.defaults
+            files, base, TrainerFiles([base]).tokenizer(rebuilt, base), defaults
         )
         if found == list(map(other.encode, texts)):
             return other, "the base's tokenizer.json as it stands, which is not transformers' own"
     return text, "the base's"
 
 
-def _gaps(
-    model: Model, oracle: ReferenceModel, prompts: list[list[int]], base: Base
+def _compare_logprobs(
+    model: Model, reference: ReferenceModel, prompts: list[list[int]], base: Base
 ) -> tuple[LogprobErrors, list[PoolLimits]]:
-    """And the pools that answered."""
-    asked = [_ask(model, prompt) for prompt in prompts]
+    """Return the fleet's errors against float32 PEFT, and the pools that answered."""
+    asked = [_sample_logprobs(model, prompt) for prompt in prompts]
     samples = [sample for sample, _ in asked]
     pools = [pool for pool in base.pools if pool.name in {name for _, name in asked}]
-    expected = oracle.logprobs(samples)
+    expected = reference.logprobs(samples)
     # In 16 bits, the fleet may be twice as far from float32 as PEFT itself then is.
     dtypes = {pool.dtype for pool in pools}
-    own_errors = [largest_gap(oracle.logprobs(samples, dtype), expected) for dtype in dtypes]
-    gaps = LogprobErrors(
+    own_errors = [max_abs_error(reference.logprobs(samples, dtype), expected) for dtype in dtypes]
+    errors = LogprobErrors(
         num_compared=len(expected),
-        error=largest_gap([p for s in samples for top in s.top for p in top.values()], expected),
+        error=max_abs_error([p for s in samples for top in s.top for p in top.values()], expected),
         tolerance=max(FLOAT32_TOLERANCE, 2 * max(own_errors)),
-        base_error=largest_gap(oracle.base_logprobs(samples), expected),
+        base_error=max_abs_error(reference.base_logprobs(samples), expected),
     )
-    return gaps, pools
+    return errors, pools
 
 
-def _ask(model: Model, prompt: list[int]) -> tuple[LogprobSample, str]:
-    """The fleet's answer, and the pool that gave it."""
+def _sample_logprobs(model: Model, prompt: list[int]) -> tuple[LogprobSample, str]:
+    """Return the fleet's answer with its log-probabilities, and the pool that gave it."""
     answer = model.complete(
-        prompt, **PLAIN | {"max_tokens": NUM_TOKENS, "logprobs": NUM_ALTERNATIVES}
+        prompt, **NEUTRAL_OPTIONS | {"max_tokens": NUM_LOGPROB_TOKENS, "logprobs": NUM_ALTERNATIVES}
     )
     top = [{each.token_id: each.logprob for each in token.top} for token in answer.logprobs]
     return LogprobSample(prompt, answer.token_ids, top), answer.served.pool if answer.served else ""
 
 
-def _base_and_precision(base: Base, folder: Path | None, pools: list[PoolLimits]) -> str:
+def _compare_answers(
+    model: Model,
+    reference: ReferenceModel,
+    text: ReferenceTokenizer,
+    texts: Sequence[str],
+    tie: float,
+    **options: Unpack[GenerationOptions],
+) -> AnswerComparison:
+    """Compare greedy answers to texts and chats. `options` go to the fleet.
+
+    A token whose log-probability is within `tie` of the best counts as equally right.
+    """
+    chats: list[Prompt] = [[{"role": "user", "content": each}] for each in texts]
+    chats = [chat for chat in [*chats, CONVERSATION] if _renders(text, chat)]
+    prompts: list[Prompt] = [*texts, TRICKY_TEXT, *chats]
+    differences, num_ties = [], 0
+    for prompt in prompts:
+        subject = _show_prompt(prompt)
+        try:
+            found = _generate(model, prompt, **options | {"max_tokens": NUM_COMPARED_TOKENS})
+        except InvalidRequestError as error:
+            expected = repr(text.decode(text.encode(prompt)))
+            differences.append(Difference("prompt ids", subject, f"refuses: {error}", expected))
+            continue
+        if difference := _compare_prompt(text, prompt, found):
+            differences.append(difference)
+            continue
+        ids, ties = reference.generate(
+            found, text.generation, text.tokenizer, NUM_COMPARED_TOKENS, tie
+        )
+        num_ties += ties
+        differences += _compare_answer(text, prompt, subject, found, ids, NUM_COMPARED_TOKENS)
+
+    forced = list(_force_tokens(model, text, prompts[-1], reference.vocab_size))
+    for token, found in forced:
+        ids = [token] * (1 if token in text.stop_ids else 2)
+        subject = f"the token {text.decode([token])!r} ({token})"
+        differences += _compare_answer(text, prompts[-1], subject, found, ids, 2)
+    return AnswerComparison(
+        len(prompts) - len(chats), len(chats), len(forced), num_ties, differences
+    )
+
+
+def _generate(model: Model, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
+    """Ask the fleet for a greedy answer, and otherwise with the version's own defaults."""
+    options |= {"temperature": 0, "return_prompt_token_ids": True}
+    if isinstance(prompt, str):
+        return model.complete(prompt, **options)
+    return model.chat(prompt, **options)
+
+
+def _renders(text: ReferenceTokenizer, chat: Prompt) -> bool:
+    try:
+        return bool(text.template and text.encode(chat))
+    except Exception:  # some templates take no system message, and they may raise anything
+        return False
+
+
+def _force_tokens(
+    model: Model, text: ReferenceTokenizer, prompt: Prompt, vocab_size: int
+) -> Iterator[tuple[int, Generation]]:
+    """Force each stop token and some added ones by a bias, as a short answer may reach none."""
+    tokens = {*text.stop_ids, *text.added_ids[:NUM_FORCED], *text.hidden_ids[:NUM_FORCED]}
+    for token in sorted(each for each in tokens if each < vocab_size):
+        try:
+            yield token, _generate(model, prompt, max_tokens=2, logit_bias={token: 100})
+        except InvalidRequestError:  # some pools take no bias. Any other refusal is listed already
+            return
+
+
+def _compare_prompt(
+    text: ReferenceTokenizer, prompt: Prompt, found: Generation
+) -> Difference | None:
+    # The fleet may be in another time zone.
+    if any(found.prompt_token_ids == text.encode(prompt, days) for days in (0, 1, -1)):
+        return None
+    shown = _show_divergence(text, found.prompt_token_ids, text.encode(prompt))
+    return Difference("prompt ids", _show_prompt(prompt), *shown)
+
+
+def _compare_answer(
+    text: ReferenceTokenizer,
+    prompt: Prompt,
+    subject: str,
+    found: Generation,
+    ids: list[int],
+    limit: int,
+) -> list[Difference]:
+    shared = min(len(ids), len(found.token_ids))
+    if found.token_ids[:shared] != ids[:shared]:
+        return [Difference("text", subject, *_show_divergence(text, found.token_ids, ids))]
+    reason = "stop" if ids[-1] in text.stop_ids or len(ids) < limit else "length"
+    if (found.token_ids, found.finish_reason) != (ids, reason):
+        ends = _show_stop(text, found.token_ids, found.finish_reason), _show_stop(text, ids, reason)
+        return [Difference("stop", subject, *ends)]
+    expected = text.split_answer(found.prompt_token_ids, ids, is_chat=not isinstance(prompt, str))
+    if (read := (found.reasoning_content, found.text)) != expected:
+        return [Difference("text", subject, _show_text(*read), _show_text(*expected))]
+    return []
+
+
+def _show_divergence(text: ReferenceTokenizer, found: list[int], expected: list[int]) -> list[str]:
+    start = next(n for n, (one, other) in enumerate(zip_longest(found, expected)) if one != other)
+    rests = (ids[start : start + 8] for ids in (found, expected))
+    return [f"from token {start + 1}: {ids} {text.decode(ids)!r}" for ids in rests]
+
+
+def _show_stop(text: ReferenceTokenizer, ids: list[int], reason: str | None) -> str:
+    if reason == "length":
+        return f"goes on to the limit of {len(ids)} tokens"
+    return f"stops at token {len(ids)}, {text.decode(ids[-1:])!r}"
+
+
+def _show_text(reasoning: str, text: str) -> str:
+    return f"{text!r}, after the reasoning {reasoning!r}" if reasoning else repr(text)
+
+
+def _show_prompt(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return f"the text {prompt[:40]!r}"
+    return f"the chat {prompt[-1]['content'][:40]!r}"
+
+
+def _describe_setup(base: Base, folder: Path | None, pools: list[PoolLimits]) -> str:
     commit = f" at commit {base.commit}" if base.commit else ""
     source = f", as read from {folder}," if folder else ""
     precisions = {

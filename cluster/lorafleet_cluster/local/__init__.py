@@ -1,1 +1,1 @@
-"""A whole fleet on this machine: its own Redis and Ray, on loopback."""
+"""`lorafleet serve` on one machine, with a private Redis and Ray. Start at `fleet.run`."""

@@ -13,11 +13,13 @@ from lorafleet_store import database
 from lorafleet_store.blobs.disk import scratch_folder
 
 
-class InUseError(ConfigurationError):
-    """A running fleet has the folder."""
+class FolderInUseError(ConfigurationError):
+    """A running fleet holds the data folder's lock."""
 
 
 class DataFolder:
+    """The folder that holds a local fleet's Redis files, blobs, cache and admin key."""
+
     def __init__(self, config: FleetConfig) -> None:
         self.path = config.data_dir.expanduser().resolve()
         self._config = config
@@ -27,6 +29,7 @@ class DataFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Create the folder and lock it, so that only one process runs its Redis."""
         # Redis rewrites its files when it starts, so asking it for the format would be too late.
         with suppress(OSError, ValueError):
             database.check_format(f"The data folder {self.path}", int(self._format.read_text()))
@@ -41,7 +44,7 @@ class DataFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InUseError(
+                raise FolderInUseError(
                     f"Another fleet is using {self.path}. Stop it, or choose another --data-dir."
                 ) from None
             self._socket.unlink(missing_ok=True)  # a killed fleet's
@@ -49,7 +52,10 @@ class DataFolder:
 
     @contextmanager
     def opened(self, upgrades: bool = True) -> Iterator[tuple[Path, Storage]]:
-        """For the lock's holder. Starts Redis, unless there is one. Gives a scratch folder too."""
+        """Start Redis unless `redis_url` names one, and yield a scratch folder and the storage.
+
+        The caller must hold the lock. `upgrades` marks an existing folder with the current format.
+        """
         # Under /tmp whatever TMPDIR says, since a socket's path may be only about 100 bytes long.
         with scratch_folder(Path("/tmp")) as scratch:
             if self._config.redis_url:
@@ -67,7 +73,7 @@ class DataFolder:
 
     @contextmanager
     def visited(self) -> Iterator[Storage]:
-        """For a command that works whether or not the fleet is running."""
+        """Yield the storage of the running fleet, or else start Redis for the block."""
         if self._config.redis_url:
             yield self._storage(self._config.redis_url)
             return
@@ -75,7 +81,7 @@ class DataFolder:
             try:
                 stack.enter_context(self.locked())
                 _, storage = stack.enter_context(self.opened(upgrades=False))
-            except InUseError:
+            except FolderInUseError:
                 if not self._socket.exists():
                     raise UnavailableError(
                         f"The fleet in {self.path} has no Redis of its own running. Give its "

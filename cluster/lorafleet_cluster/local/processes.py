@@ -14,73 +14,77 @@ import psutil
 
 from lorafleet.errors import UnavailableError
 
-# The processes that a local fleet starts, and the few that it cannot go on without.
-
-
-RAY = {"raylet", "gcs_server"}
-VITAL = {*RAY, "redis-server", "valkey-server"}  # nothing restarts these
-TICK_S = 0.2
-TICKS_PER_SEARCH = 25  # a search reads every process on the machine
+RAY_CORE = {"raylet", "gcs_server"}
+CRITICAL = {*RAY_CORE, "redis-server", "valkey-server"}  # nothing restarts these
+POLL_S = 0.2
+POLLS_PER_SCAN = 25  # a scan reads every process on the machine
 PR_SET_CHILD_SUBREAPER = 36
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class ProcessTree:
-    """Those started since it was made. It remembers them, since orphans cannot be found later."""
+    """Tracks the descendants that were started after this object was made.
+
+    It keeps a list of them, because a process cannot be found once its parent has died.
+    """
 
     def __init__(self) -> None:
-        self._earlier = _descendants()
+        self._preexisting = _descendants()
         self._started: set[psutil.Process] = set()
-        self._vital: dict[psutil.Process, str] = {}
+        self._critical: dict[psutil.Process, str] = {}
 
-    def find_vital(self) -> None:
+    def find_critical(self) -> None:
+        """Note the running processes that the fleet cannot go on without."""
         for process in _descendants():
             with suppress(psutil.NoSuchProcess):
                 name = process.name()
-                if name in VITAL and psutil.Process(process.ppid()).name() != name:  # not a fork
-                    self._vital[process] = name
+                if name in CRITICAL and psutil.Process(process.ppid()).name() != name:  # not a fork
+                    self._critical[process] = name
 
-    def gone(self) -> set[str]:
-        """The names of the vital ones that have ended."""
-        return {name for each, name in self._vital.items() if not _is_alive(each)}
+    def exited(self) -> set[str]:
+        """Return the names of the critical processes that have exited."""
+        return {name for each, name in self._critical.items() if not _is_alive(each)}
 
     def watch(self) -> NoReturn:
-        """Raises when a vital one has gone, so that a supervisor can start the fleet again."""
-        ticks = itertools.count()
-        while not (gone := self.gone()):
-            if next(ticks) % TICKS_PER_SEARCH == 0:
-                self.remember()
+        """Block until a critical process exits, then raise so that a supervisor restarts us."""
+        polls = itertools.count()
+        while not (exited := self.exited()):
+            if next(polls) % POLLS_PER_SCAN == 0:
+                self.scan()
             # signal.pause() would sleep through a signal that another thread took.
-            time.sleep(TICK_S)
+            time.sleep(POLL_S)
         raise UnavailableError(
-            f"The fleet has stopped, because its {min(gone)} process ended. Check whether the "
+            f"The fleet has stopped, because its {min(exited)} process ended. Check whether the "
             "machine ran out of memory or disk, and start it again."
         )
 
-    def remember(self) -> None:
-        self._started = set(filter(_is_alive, self._started)) | (_descendants() - self._earlier)
+    def scan(self) -> None:
+        """Add new descendants to the list, and drop those that have exited."""
+        self._started = set(filter(_is_alive, self._started)) | (_descendants() - self._preexisting)
 
     @contextmanager
-    def ending(self) -> Iterator[None]:
-        """Kills all that outlive the block, and any that they start before they die."""
+    def killing_all(self) -> Iterator[None]:
+        """After the block, kill every tracked process, and any that they start before dying."""
         _adopt_orphans(True)
-        self.remember()
+        self.scan()
         try:
             yield
         finally:
             killed: set[psutil.Process] = set()
-            self.remember()
+            self.scan()
             while living := self._started - killed:
                 for process in living:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
                 psutil.wait_procs(list(living), timeout=5)
                 killed |= living
-                self.remember()
+                self.scan()
             _adopt_orphans(False)
 
 
 def _adopt_orphans(is_on: bool) -> None:
-    """So that a process is still a descendant once its parent has been killed."""
+    """Become a subreaper, so that a process stays our descendant after its parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, int(is_on), 0, 0, 0)
 
@@ -95,25 +99,22 @@ def _is_alive(process: psutil.Process) -> bool:
     return False
 
 
-# The signals that stop a local fleet. Only its first process heeds them, and it stops the rest.
-
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
 class StopSignals:
-    """The first raises KeyboardInterrupt. Later ones are counted, and interrupt no clean-up."""
+    """Handles the signals that stop a fleet. Only this process heeds them, and it stops the rest.
+
+    The first raises KeyboardInterrupt. Later ones are only counted, so they interrupt no clean-up.
+    """
 
     def __init__(self) -> None:
         self.is_stopping = False
         self.num_ctrl_c = 0  # supervisors and shells repeat the others, so those mean no hurry
 
-    def listen(self) -> None:
+    def install(self) -> None:
         for each in STOP_SIGNALS:
             if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN):  # as under nohup
-                signal.signal(each, self._note)
+                signal.signal(each, self._handle)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         self.num_ctrl_c += number == signal.SIGINT
         if not self.is_stopping:
             self.is_stopping = True
@@ -121,17 +122,17 @@ class StopSignals:
 
 
 def ignore_stop_signals() -> None:
-    """Python puts the default handlers back as it exits, and a late signal would then kill it."""
+    """Ignore them from now on. Python restores the defaults as it exits, and one would kill it."""
     for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
 
 
 @contextmanager
 def shielding_children() -> Iterator[None]:
-    """Processes started in here, and theirs, never get SIGTERM or SIGHUP.
+    """Block SIGTERM and SIGHUP in the processes that this block starts, and in theirs.
 
     A terminal signals its whole process group, and systemd every process of a unit. A blocked
-    signal stays blocked in a child, whatever handler that installs. Ray does this for SIGINT.
+    signal stays blocked in a child, whatever handler that installs. Ray does the same for SIGINT.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
     try:

@@ -10,14 +10,11 @@ from pathlib import Path
 
 from grpc.aio._server import Server
 
-from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY
+from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY, SAFE_PATH
 from lorafleet_cluster.local.processes import ProcessTree, shielding_children
 
-# A private Ray cluster that listens on loopback and tells nobody about itself.
-
-
 WORKER_SETUP = "lorafleet_cluster.local.ray_cluster.bind_to_loopback"
-LOCAL = {
+LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by dialling 8.8.8.8
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
     "no_grpc_proxy": "127.0.0.1,localhost",  # or Ray talks to itself through http_proxy
@@ -32,7 +29,10 @@ LOCAL = {
 
 
 def isolate_ray(scratch: Path) -> Path:
-    """Call this before Ray is imported, which reads some of these. Returns the user's own home."""
+    """Set this process's environment for a private cluster, and return the user's real home.
+
+    Call this before Ray is imported, since Ray reads some of the variables at import.
+    """
     # Ray probes the clouds' metadata addresses unless ~/ray_bootstrap_config.yaml exists, and no
     # variable stops it. So its own processes get a home that has one.
     users_home, home = Path.home(), scratch / "home"
@@ -43,7 +43,7 @@ def isolate_ray(scratch: Path) -> Path:
     token.write_text(secrets.token_hex(32))
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(
-        NO_TELEMETRY | LOG_ROTATION | LOCAL,
+        NO_TELEMETRY | LOG_ROTATION | SAFE_PATH | LOCAL_ENVIRONMENT,
         HOME=str(home),
         PYTHONUSERBASE=site.getuserbase(),
         RAY_AUTH_MODE="token",
@@ -56,10 +56,10 @@ def isolate_ray(scratch: Path) -> Path:
 def running_ray(
     scratch: Path, users_home: Path, num_cpus: int
 ) -> Iterator[tuple[dict[str, float], ProcessTree]]:
-    """Gives the resources that Ray has found, and its processes."""
+    """Run a one-node cluster, and yield the resources that Ray found and its processes."""
     import ray
 
-    from lorafleet_cluster.ray_compat import kill_local_cluster
+    from lorafleet_cluster.ray_compat import IsolatedJobConfig, kill_local_cluster
 
     processes = ProcessTree()
     try:
@@ -73,23 +73,24 @@ def running_ray(
                 num_cpus=num_cpus,
                 object_store_memory=80 << 20,  # we pass nothing through it
                 logging_level=logging.ERROR,
+                job_config=IsolatedJobConfig(),
                 runtime_env={
                     "env_vars": {"HOME": str(users_home)},  # for workers' caches and credentials
                     "worker_process_setup_hook": WORKER_SETUP,
                 },
             )
-        processes.find_vital()
+        processes.find_critical()
         yield ray.cluster_resources(), processes
     finally:
-        with processes.ending():  # agents and workers are slow to notice that Ray has gone
+        with processes.killing_all():  # agents and workers are slow to notice that Ray has gone
             kill_local_cluster()
 
 
-# Runs first in each of a local fleet's workers.
-
-
 def bind_to_loopback() -> None:
-    """Serve opens a port on every interface in each replica, and has no setting for it."""
+    """Make gRPC servers bind to loopback. This runs first in each of a local fleet's workers.
+
+    Serve opens a port on every interface in each replica, and has no setting for it.
+    """
     bind = Server.add_insecure_port
 
     def bind_locally(self: Server, address: str) -> int:

@@ -1,4 +1,4 @@
-"""A private Redis on a Unix socket."""
+"""Finds and runs a private Redis server on a Unix socket."""
 
 import os
 import re
@@ -38,6 +38,7 @@ WATCHDOG = (
 
 
 def find_redis() -> str:
+    """Return the path of a recent enough Redis or Valkey, or say how to install one."""
     programs = [
         program
         for folder in (*os.get_exec_path(), SBIN)
@@ -49,8 +50,8 @@ def find_redis() -> str:
             return program
     if programs:  # as on Ubuntu 22.04 and RHEL 9
         raise ConfigurationError(
-            f"lorafleet needs Redis {MIN_REDIS_VERSION}.0 or newer, and {programs[0]} is older. Put a newer "
-            f"one on PATH, from packages.redis.io or with:\n\n    {FROM_CONDA}\n"
+            f"lorafleet needs Redis {MIN_REDIS_VERSION}.0 or newer, and {programs[0]} is older. "
+            f"Put a newer one on PATH, from packages.redis.io or with:\n\n    {FROM_CONDA}\n"
         )
     commands = (command for tool, command in INSTALL_COMMANDS.items() if shutil.which(tool))
     command = next(commands, FROM_CONDA)
@@ -62,7 +63,7 @@ def find_redis() -> str:
 
 @contextmanager
 def running_redis(program: str, folder: Path, socket: Path) -> Iterator[str]:
-    """Gives its URL."""
+    """Run Redis with its data in `folder`, and yield its URL."""
     folder.mkdir(exist_ok=True)
     log = folder / "redis.log"
     settings = {
@@ -86,7 +87,7 @@ def running_redis(program: str, folder: Path, socket: Path) -> Iterator[str]:
             start_new_session=True,  # Ctrl-C must not stop it before the replicas
         )
     with server:
-        while not _answers(socket):
+        while not _is_ready(socket):
             if server.poll() is not None:
                 last_lines = "\n".join(log.read_text().splitlines()[-5:])
                 raise ConfigurationError(f"Redis did not start. {log} ends:\n{last_lines}")
@@ -95,13 +96,13 @@ def running_redis(program: str, folder: Path, socket: Path) -> Iterator[str]:
 
 
 def _is_too_old(program: str) -> bool:
-    """If it cannot say, starting it will tell why."""
-    said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-    version = re.search(r"v=(\d+)", said)
+    """Check the program's version. One that reports none passes, as starting it will show why."""
+    output = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"v=(\d+)", output)
     return bool(version and int(version[1]) < MIN_REDIS_VERSION)
 
 
-def _answers(socket: Path) -> bool:
+def _is_ready(socket: Path) -> bool:
     client = redis.Redis(unix_socket_path=str(socket), retry=Retry(NoBackoff(), 0))
     with client, suppress(redis.ConnectionError):
         return bool(client.ping())

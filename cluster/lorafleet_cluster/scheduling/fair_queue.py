@@ -1,4 +1,4 @@
-"""The queue for when every replica is full: the tenant who has had least goes next.
+"""The gateway's queue for when every replica is full. The least served tenant goes next.
 
 This is the Virtual Token Counter of Sheng et al., "Fairness in Serving Large Language Models".
 """
@@ -11,31 +11,33 @@ from typing import TypeAlias
 
 from lorafleet_cluster.scheduling.view import ScheduledRequest
 
-OUTPUT_COST = 2  # an output token counts as this many of a prompt's
+OUTPUT_COST = 2  # an output token counts as this many prompt tokens
 
-Lane: TypeAlias = tuple[str | None, tuple[str, ...]]  # its jobs all fit the same replicas
+# An adapter and its pools. All the requests of one lane fit the same replicas.
+Lane: TypeAlias = tuple[str | None, tuple[str, ...]]
 
 
 @dataclass(slots=True)
-class _Account:
+class _TenantCounter:
     service: float = 0.0  # tokens, divided by the tenant's weight
     weight: float = 1.0
     num_queued: int = 0
-    lanes: dict[Lane, dict[ScheduledRequest, None]] = field(
-        default_factory=dict
-    )  # in turn; each oldest first
-    running: set[ScheduledRequest] = field(
-        default_factory=set
-    )  # begun under contention: they keep it open
+    # Served round-robin, and each lane oldest first.
+    lanes: dict[Lane, dict[ScheduledRequest, None]] = field(default_factory=dict)
+    # Those that started under contention. They keep the counter alive.
+    running: set[ScheduledRequest] = field(default_factory=set)
 
 
 class FairQueue:
-    """A tenant has an account only under contention: room that nobody else wanted is free."""
+    """Orders queued requests by how many tokens each tenant has been served.
+
+    A tenant has a counter only under contention, so capacity that nobody else wanted is free.
+    """
 
     def __init__(self) -> None:
         self.max_lead = math.inf  # tokens
-        self._accounts: dict[str, _Account] = {}
-        self._waiting: dict[str, _Account] = {}
+        self._counters: dict[str, _TenantCounter] = {}
+        self._waiting: dict[str, _TenantCounter] = {}
         self._last_served = 0.0
         self._num_queued = 0
 
@@ -43,76 +45,81 @@ class FairQueue:
         return self._num_queued
 
     def __iter__(self) -> Iterator[ScheduledRequest]:
-        for account in self._waiting.values():
-            for jobs in account.lanes.values():
-                yield from jobs
+        for counter in self._waiting.values():
+            for requests in counter.lanes.values():
+                yield from requests
 
-    def push(self, job: ScheduledRequest) -> None:
-        account = self._accounts.setdefault(job.tenant, _Account())
-        account.weight = job.weight
-        if not account.lanes:  # time away earns no credit
+    def push(self, request: ScheduledRequest) -> None:
+        counter = self._counters.setdefault(request.tenant, _TenantCounter())
+        counter.weight = request.weight
+        if not counter.lanes:  # time away earns no credit
             least = min((a.service for a in self._waiting.values()), default=self._last_served)
-            account.service = max(account.service, least)
-            self._waiting[job.tenant] = account
-        account.lanes.setdefault((job.digest, job.pools), {})[job] = None
-        account.num_queued += 1
+            counter.service = max(counter.service, least)
+            self._waiting[request.tenant] = counter
+        counter.lanes.setdefault((request.digest, request.pools), {})[request] = None
+        counter.num_queued += 1
         self._num_queued += 1
 
-    def has_room(self, tenant: str, size: int, num_jobs: int = 1) -> bool:
-        """A tenant may hold as much as is still free, so a flood always leaves room for others."""
-        account = self._waiting.get(tenant)
-        return (account.num_queued + num_jobs if account else 1) <= size - self._num_queued
+    def has_room(self, tenant: str, size: int, num_requests: int = 1) -> bool:
+        """Return whether a queue of `size` can take more of this tenant's requests.
 
-    def has_jobs_of(self, tenant: str) -> bool:
+        A tenant may hold only as much as is still free, so a flood always leaves room for others.
+        """
+        counter = self._waiting.get(tenant)
+        return (counter.num_queued + num_requests if counter else 1) <= size - self._num_queued
+
+    def has_queued(self, tenant: str) -> bool:
         return tenant in self._waiting
 
     def first(self, fits: Callable[[ScheduledRequest, bool], bool]) -> ScheduledRequest | None:
-        """The next job among those that fit. Looking past the others leaves no room idle.
+        """Return the next request that `fits`, skipping those that do not so that nothing idles.
 
-        `fits` is also told whether the job's tenant has had more than all the others.
+        `fits` is also told whether the request's tenant has been served more than all the others.
         """
-        accounts = sorted(self._waiting.values(), key=attrgetter("service"))
-        for account in accounts:
-            # One who is passed over, for want of a slot, must not be owed without limit.
-            lead = self.max_lead / account.weight
-            account.service = min(account.service, accounts[0].service + lead)
-            is_furthest_ahead = account is accounts[-1] and account.service > accounts[0].service
-            for jobs in account.lanes.values():
-                if fits(job := next(iter(jobs)), is_furthest_ahead):
-                    return job
+        counters = sorted(self._waiting.values(), key=attrgetter("service"))
+        for counter in counters:
+            # A tenant that is skipped for lack of a slot must not build up unlimited credit.
+            lead = self.max_lead / counter.weight
+            counter.service = min(counter.service, counters[0].service + lead)
+            is_furthest_ahead = counter is counters[-1] and counter.service > counters[0].service
+            for requests in counter.lanes.values():
+                if fits(request := next(iter(requests)), is_furthest_ahead):
+                    return request
         return None
 
-    def start(self, job: ScheduledRequest) -> None:
-        """Call it for every job that is dispatched, whether or not it was queued."""
-        if account := self._accounts.get(job.tenant):
-            was_queued = self._unqueue(account, job)
+    def start(self, request: ScheduledRequest) -> None:
+        """Charge for the prompt. Call this for every dispatched request, queued or not."""
+        if counter := self._counters.get(request.tenant):
+            was_queued = self._dequeue(counter, request)
             if was_queued:
-                self._last_served = account.service
-            if was_queued or account.lanes:
-                account.running.add(job)
-                account.service += job.prompt_tokens / account.weight
+                self._last_served = counter.service
+            if was_queued or counter.lanes:
+                counter.running.add(request)
+                counter.service += request.prompt_tokens / counter.weight
 
-    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
-        if account := self._accounts.get(job.tenant):
-            account.service += OUTPUT_COST * num_tokens / account.weight
+    def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
+        """Charge for new output tokens."""
+        if counter := self._counters.get(request.tenant):
+            counter.service += OUTPUT_COST * num_tokens / counter.weight
 
-    def remove(self, job: ScheduledRequest) -> None:
-        if account := self._accounts.get(job.tenant):
-            self._unqueue(account, job)
-            account.running.discard(job)
-            if not account.lanes and not account.running:
-                del self._accounts[job.tenant]
+    def remove(self, request: ScheduledRequest) -> None:
+        """Forget a request that has ended, queued or not."""
+        if counter := self._counters.get(request.tenant):
+            self._dequeue(counter, request)
+            counter.running.discard(request)
+            if not counter.lanes and not counter.running:
+                del self._counters[request.tenant]
 
-    def _unqueue(self, account: _Account, job: ScheduledRequest) -> bool:
-        lane = (job.digest, job.pools)
-        if job not in account.lanes.get(lane, ()):
+    def _dequeue(self, counter: _TenantCounter, request: ScheduledRequest) -> bool:
+        lane = (request.digest, request.pools)
+        if request not in counter.lanes.get(lane, ()):
             return False
-        jobs = account.lanes.pop(lane)
-        del jobs[job]
-        account.num_queued -= 1
+        requests = counter.lanes.pop(lane)
+        del requests[request]
+        counter.num_queued -= 1
         self._num_queued -= 1
-        if jobs:
-            account.lanes[lane] = jobs  # now last in turn
-        elif not account.lanes:
-            del self._waiting[job.tenant]
+        if requests:
+            counter.lanes[lane] = requests  # the lane goes to the back
+        elif not counter.lanes:
+            del self._waiting[request.tenant]
         return True

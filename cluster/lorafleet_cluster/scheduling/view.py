@@ -1,4 +1,4 @@
-"""A gateway's view of its requests and replicas: their last reports, plus what it has sent since."""
+"""A gateway's view of its replicas: their last reports, plus what it has sent them since."""
 
 import hashlib
 from collections import Counter
@@ -8,35 +8,21 @@ from dataclasses import dataclass, field
 from lorafleet_store.fleet.load import LatencyEstimates, ReplicaLimits, ReplicaLoad, RequestProgress
 from lorafleet_store.fleet.placement import ReplicaReport, Tier
 
-# A request, as scheduling sees it.
-
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class ScheduledRequest(RequestProgress):
+    """What scheduling needs to know about one request to an engine."""
+
     tenant: str
     pools: tuple[str, ...]  # those that can serve it
     size_bytes: int = 0  # its adapter's
     weight: float = 1.0  # its tenant's
-    prefixes: Sequence[int] = ()  # from `prefixes.hash_prefixes`
-
-
-# A gateway's picture of the replicas: their last reports, and all that it has sent them since.
-
-
-def max_waiting(limits: ReplicaLimits) -> int:
-    """How many requests a gateway keeps waiting on a full replica. The rest go in its fair queue.
-
-    Those few are fetched while they wait, and start without a round trip when room comes. With
-    fewer, a moment's crowd sends adapters to replicas that do not hold them.
-    """
-    return max(3, min(limits.slots, limits.requests) // 2)
-
-
-def stable_hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    prefixes: Sequence[int] = ()  # from `routing.hash_prefixes`
 
 
 class ReplicaView:
+    """One replica's load: this gateway's own requests exactly, and others' as last reported."""
+
     def __init__(self, replica: str, pool: str, gateway: str, report: ReplicaReport) -> None:
         self.id = replica
         self.pool = pool
@@ -58,87 +44,100 @@ class ReplicaView:
             self.tiers = report.tiers.copy()  # `advance` writes to it
         self.report = report
         self.limits = report.status.limits
-        self._depth = max_waiting(self.limits)
+        self._max_waiting = max_waiting(self.limits)
         work = report.status.work
         self._others = ReplicaLoad.total([work[each] for each in work if each != self._gateway])
-        self._add_up()
+        self._update_totals()
 
     def has_room_for(self, digest: str | None) -> bool:
-        """Whether a request would start without waiting for another to end."""
-        return self.fullness < 1 and (
+        """Return whether a request would start without waiting for another to end."""
+        return self.utilization < 1 and (
             len(self.adapters) < self.limits.slots or digest is None or digest in self.adapters
         )
 
     def accepts(self, digest: str | None) -> bool:
+        """Return whether a request may be sent: it would start, or few enough are waiting here."""
         return self.accepts_any or self.has_room_for(digest)
 
-    def can_free(self, needs_slot: bool) -> bool:
-        """With a tenant for each place or slot, it may be that nobody has one to spare."""
+    def has_preemptible(self, needs_slot: bool) -> bool:
+        """Return whether some tenant could give up a place in the batch, and a slot if needed.
+
+        With as many tenants as places or slots, it may be that none has one to spare.
+        """
         has_slots = min(len(self.adapters), len(self._num_with_adapters)) < self.limits.slots
         return len(self._weights) < self.limits.requests and (has_slots or not needs_slot)
 
-    def can_preempt_for(self, job: ScheduledRequest) -> bool:
-        """Whether other tenants have this one's part of the waiting room, which is at least 1.
+    def can_preempt_for(self, request: ScheduledRequest) -> bool:
+        """Return whether the request's tenant has less than its share of those waiting here.
 
-        The job may then go all the same, since only a replica can make another tenant give way.
+        A share is at least 1. The request may then be sent though the replica is full, since only
+        the replica can preempt another tenant.
         """
-        if not self.can_free(needs_slot=job.digest is not None and job.digest not in self.adapters):
+        if not self.has_preemptible(
+            needs_slot=request.digest is not None and request.digest not in self.adapters
+        ):
             return False
-        part = job.weight / sum((self._weights | {job.tenant: job.weight}).values())
-        return self._num_waiting[job.tenant] < max(part * self._depth, 1)
+        share = request.weight / sum((self._weights | {request.tenant: request.weight}).values())
+        return self._num_waiting[request.tenant] < max(share * self._max_waiting, 1)
 
-    def add(self, job: ScheduledRequest) -> None:
-        if not self.has_room_for(job.digest):
-            self._waiting.add(job)
-            self._num_waiting[job.tenant] += 1
-        self._weights[job.tenant] = job.weight
-        self._num_sent[job.tenant] += 1
-        if job.digest:
-            self._num_with_adapters[job.tenant] += 1
-        self._own.add(job)
-        self._add_up()
+    def add(self, request: ScheduledRequest) -> None:
+        if not self.has_room_for(request.digest):
+            self._waiting.add(request)
+            self._num_waiting[request.tenant] += 1
+        self._weights[request.tenant] = request.weight
+        self._num_sent[request.tenant] += 1
+        if request.digest:
+            self._num_with_adapters[request.tenant] += 1
+        self._own.add(request)
+        self._update_totals()
 
-    def advance(self, job: ScheduledRequest, num_tokens: int) -> None:
-        is_first = num_tokens > 0 and not job.output_tokens
-        self._own.advance(job, num_tokens)
+    def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
+        is_first = num_tokens > 0 and not request.output_tokens
+        self._own.advance(request, num_tokens)
         if is_first:
-            self._stop_waiting(job)
-            if job.digest:
-                self.tiers[job.digest] = Tier.SLOT  # ahead of its next report
-            self._add_up()
+            self._stop_waiting(request)
+            if request.digest:
+                self.tiers[request.digest] = Tier.SLOT  # ahead of its next report
+            self._update_totals()
 
-    def remove(self, job: ScheduledRequest) -> None:
-        self._stop_waiting(job)
-        self._num_sent[job.tenant] -= 1
-        if not self._num_sent[job.tenant]:
-            del self._num_sent[job.tenant], self._num_waiting[job.tenant], self._weights[job.tenant]
-        if job.digest:
-            self._num_with_adapters[job.tenant] -= 1
-            if not self._num_with_adapters[job.tenant]:
-                del self._num_with_adapters[job.tenant]
-        self._own.remove(job)
-        self._add_up()
+    def remove(self, request: ScheduledRequest) -> None:
+        self._stop_waiting(request)
+        self._num_sent[request.tenant] -= 1
+        if not self._num_sent[request.tenant]:
+            del (
+                self._num_sent[request.tenant],
+                self._num_waiting[request.tenant],
+                self._weights[request.tenant],
+            )
+        if request.digest:
+            self._num_with_adapters[request.tenant] -= 1
+            if not self._num_with_adapters[request.tenant]:
+                del self._num_with_adapters[request.tenant]
+        self._own.remove(request)
+        self._update_totals()
 
-    def _stop_waiting(self, job: ScheduledRequest) -> None:
-        if job in self._waiting:
-            self._waiting.remove(job)
-            self._num_waiting[job.tenant] -= 1
+    def _stop_waiting(self, request: ScheduledRequest) -> None:
+        if request in self._waiting:
+            self._waiting.remove(request)
+            self._num_waiting[request.tenant] -= 1
 
-    def _add_up(self) -> None:
-        """Once for each change, rather than for each replica in each decision."""
+    def _update_totals(self) -> None:
+        """Recompute the totals once for each change, so that routing only has to read them."""
         own, others, limits = self._own, self._others, self.limits
         self.adapters = own.adapters.keys() | others.adapters.keys()  # running or waiting
         self.requests = own.requests + others.requests
         self.kv_tokens = own.kv_tokens + others.kv_tokens
         self.prefill_tokens = own.prefill_tokens + others.prefill_tokens
-        self.fullness = max(self.requests / limits.requests, self.kv_tokens / limits.kv_tokens)
-        self.accepts_any = len(self._waiting) < self._depth or (
-            self.fullness < 1 and len(self.adapters) < limits.slots
+        self.utilization = max(self.requests / limits.requests, self.kv_tokens / limits.kv_tokens)
+        self.accepts_any = len(self._waiting) < self._max_waiting or (
+            self.utilization < 1 and len(self.adapters) < limits.slots
         )
 
 
 @dataclass
 class PoolView:
+    """A pool's replicas, and the latencies that they have measured."""
+
     name: str
     rank_class: int  # its largest rank; 0 for a fixed set, which holds its adapters already
     can_grow: bool = False
@@ -147,7 +146,7 @@ class PoolView:
     serving: list[ReplicaView] = field(default_factory=list)  # neither cordoned nor suspect
 
     def observe(self, gateway: str, reports: Mapping[str, ReplicaReport]) -> None:
-        """A replica that has no report here has gone."""
+        """Update the replicas from their reports. One that has no report is dropped."""
         known, self.replicas = self.replicas, {}
         for replica, report in sorted(reports.items()):
             view = known.get(replica) or ReplicaView(replica, self.name, gateway, report)
@@ -164,3 +163,17 @@ class PoolView:
             for replica in self.replicas.values()
             if not replica.report.status.is_cordoned and not replica.is_suspect
         ]
+
+
+def max_waiting(limits: ReplicaLimits) -> int:
+    """Return how many requests a gateway keeps waiting on a full replica. The rest queue.
+
+    Those few have their adapters fetched while they wait, and start without a round trip when
+    capacity frees up. With fewer, a brief burst sends adapters to replicas that do not hold them.
+    """
+    return max(3, min(limits.slots, limits.requests) // 2)
+
+
+def stable_hash(text: str) -> int:
+    """Hash text the same way in every process, which `hash` does not."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

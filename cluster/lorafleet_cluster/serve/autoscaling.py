@@ -1,4 +1,4 @@
-"""The scaler as a Ray Serve policy. It runs in Serve's controller, so it must never block."""
+"""Runs `scheduling.autoscaler` as a Ray Serve autoscaling policy."""
 
 import warnings
 from functools import partial
@@ -11,23 +11,26 @@ from lorafleet_deployments.config import Scaled
 from lorafleet_deployments.replica.reporting import Demand
 
 SAMPLE_PERIOD_S = 1.0
-CALM_STARTUPS = 5  # by default a replica idles for this many start-ups before it goes
+SCALE_DOWN_STARTUPS = 5  # by default a replica idles for this many start-ups before it goes
 
 
 class ScalingPolicy:
-    def __init__(self, startup_s: float, scale_down_after_s: float, build_id: str = "") -> None:
-        """A build makes Serve drop every policy, and take up again only those that differ.
+    """Decides a deployment's size. It runs in Serve's controller, so it must never block."""
 
-        So `build_id` is here to differ. Without it, an unchanged pool would never scale again.
+    def __init__(self, startup_s: float, scale_down_after_s: float, build_id: str = "") -> None:
+        """`build_id` is unused, but must differ for each build.
+
+        A build makes Serve drop every policy, and restore only those whose arguments changed.
+        Without it, an unchanged pool would never scale again.
         """
-        self._new_scaler = partial(Autoscaler, startup_s, scale_down_after_s)
-        self._scaler = self._new_scaler()
+        self._new_autoscaler = partial(Autoscaler, startup_s, scale_down_after_s)
+        self._autoscaler = self._new_autoscaler()
         self._next_decision = 0.0
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now, target = context.current_time or 0.0, context.target_num_replicas
         if not context.current_num_replicas:  # Serve itself wakes a pool that is called
-            self._scaler = self._new_scaler()  # or the calm before its sleep would still count
+            self._autoscaler = self._new_autoscaler()  # forget the idle time before it slept
         elif now >= self._next_decision:
             self._next_decision = now + SAMPLE_PERIOD_S
             target = self._decide(now, context)
@@ -41,7 +44,7 @@ class ScalingPolicy:
         running, target = context.current_num_replicas, context.target_num_replicas
         demand = Demand(sum(latest("busy")), sum(latest("backlog_s")))
         cordoned = round(sum(latest("cordoned")))  # Serve counts them, but they take nothing
-        needed = self._scaler.decide(now, demand, running - cordoned, target - cordoned)
+        needed = self._autoscaler.decide(now, demand, running - cordoned, target - cordoned)
         wanted = cordoned + max(needed, context.capacity_adjusted_min_replicas)
         # Serve chooses which replica stops, and would spare a cordoned one.
         may_shrink = not cordoned and len(latest("busy")) >= running
@@ -49,12 +52,15 @@ class ScalingPolicy:
 
 
 def scaling_options(size: Scaled, keeps_size: bool, build_id: str = "") -> dict[str, Any]:
-    """For `serve.deployment`. One that scales starts again at `replicas`, unless `keeps_size`."""
+    """Return the `serve.deployment` options that set a deployment's size.
+
+    An autoscaled deployment goes back to `replicas` at each deploy, unless `keeps_size`.
+    """
     if size.min_replicas == size.max_replicas:
         return {"num_replicas": size.replicas}
     arguments = {
         "startup_s": size.startup_s,
-        "scale_down_after_s": size.scale_down_after_s or CALM_STARTUPS * size.startup_s,
+        "scale_down_after_s": size.scale_down_after_s or SCALE_DOWN_STARTUPS * size.startup_s,
         "build_id": build_id,
     }
     # Serve means to replace metrics_interval_s, with variables that are the whole cluster's.

@@ -12,14 +12,13 @@ from lorafleet_cluster.config import FleetConfig
 from lorafleet_deployments.config import Storage
 from lorafleet_store.tenants.api_keys import hash_key, new_key
 
-# All that a fleet is built from: its configuration, and the secrets that are kept out of that.
-
-
 DEFAULT_CACHE_DIR = Path("/var/tmp/lorafleet")
 
 
 @dataclass(frozen=True)
 class FleetSpec:
+    """A fleet's configuration, plus the secrets that are kept out of that."""
+
     config: FleetConfig
     storage: Storage
     admin_key_hash: str = field(repr=False)
@@ -29,13 +28,14 @@ class FleetSpec:
 
     @classmethod
     def of(cls, config: FleetConfig, storage: Storage, admin_key: str) -> Self:
-        """Takes the hub's tokens and the certificate from this process and its machine."""
+        """Read the hub tokens from this process's environment, and the certificate from disk."""
         tokens = {base.id: base.read_token() for base in config.bases}
         certificate = config.tls.fingerprint() if config.tls else None
         return cls(config, storage, hash_key(admin_key), tokens, certificate)
 
 
 def shared_storage(config: FleetConfig) -> Storage:
+    """Return the storage for a cluster, where every node must be able to reach it."""
     if not (config.redis_url and config.blob_store):
         raise ConfigurationError(
             "On a cluster, every node must reach the fleet's data. Set `redis_url` (or "
@@ -47,18 +47,19 @@ def shared_storage(config: FleetConfig) -> Storage:
     return Storage(config.redis_url, config.blob_store, config.blob_options, cache_dir)
 
 
-# A fleet's first key.
-
-
 def resolve_admin_key(data_dir: Path, grpc_port: int) -> tuple[str, str]:
-    """The key, and where its owner finds it."""
+    """Return the admin key, and where its owner can find it.
+
+    It is LORAFLEET_ADMIN_KEY if that is set. Otherwise it is generated once, kept in `data_dir`,
+    and copied to where local clients look for it.
+    """
     if key := admin_key_from_env():
         key_file(grpc_port).unlink(missing_ok=True)  # an earlier fleet's
         return key, "LORAFLEET_ADMIN_KEY"
-    kept = data_dir / "admin.key"
-    if not kept.exists() or not kept.read_text().strip():
-        _write_secret(kept, new_key())
-    key = kept.read_text().strip()
+    stored = data_dir / "admin.key"
+    if not stored.exists() or not stored.read_text().strip():
+        _write_secret(stored, new_key())
+    key = stored.read_text().strip()
     _write_secret(key_file(grpc_port), key)
     return key, str(key_file(grpc_port))
 

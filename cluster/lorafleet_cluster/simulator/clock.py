@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""A discrete-event loop on virtual time."""
 
 import heapq
 import itertools
@@ -25,6 +25,6 @@ class Clock:
         self.after(seconds, repeat)
 
     def tick(self) -> None:
-        """Go to the next event, and carry it out."""
+        """Advance to the next event, and run it."""
         self.now, _, action = heapq.heappop(self._events)
         action()

@@ -22,12 +22,12 @@ KV_BYTES = 128 << 10  # for each token
 
 
 class StepModel(Settings):
-    """One forward pass: a fixed time, and then arithmetic and the reading of memory."""
+    """The time of one forward pass: a fixed part, plus arithmetic and memory reads."""
 
-    tokens: PositiveInt  # the most that it takes
+    tokens: PositiveInt  # the most in one step
     fixed_s: Seconds = 0
     token_s: Seconds = 0  # arithmetic: for each token, of a prompt or an answer,
-    decode_s: Seconds = 0  # and besides for each of an answer
+    decode_s: Seconds = 0  # plus this for each token of an answer
     weights_s: Seconds = 0  # reading: the base,
     context_s: Seconds = 0  # each token in the running requests' KV cache,
     adapter_s: Seconds = 0  # each distinct adapter,
@@ -48,7 +48,7 @@ class StepModel(Settings):
 
 
 class TransferModel(Settings):
-    """Bringing an adapter one tier nearer to the engine."""
+    """The time to move an adapter one tier nearer to the engine."""
 
     fixed_s: Seconds = 0
     bytes_per_s: Annotated[float, Field(ge=1e3)] = float("inf")
@@ -59,6 +59,8 @@ class TransferModel(Settings):
 
 
 class HardwareModel(Settings):
+    """The file that `lorafleet simulate --hardware` reads."""
+
     step: StepModel = StepModel(
         tokens=2048,
         fixed_s=0.002,
@@ -68,13 +70,10 @@ class HardwareModel(Settings):
         rank_s=RANK_BYTES / BANDWIDTH,
         overlaps=True,
     )
-    fetch: TransferModel = TransferModel(fixed_s=0.1, bytes_per_s=1e9)  # from the store to disk,
-    prepare: TransferModel = TransferModel(
-        fixed_s=0.01, bytes_per_s=2e9, stalls=True
-    )  # from there to memory,
-    load: TransferModel = TransferModel(
-        fixed_s=0.002, bytes_per_s=20e9, stalls=True
-    )  # and from there to a slot
+    # From the blob store to disk, from there to memory, and from there to a slot.
+    fetch: TransferModel = TransferModel(fixed_s=0.1, bytes_per_s=1e9)
+    prepare: TransferModel = TransferModel(fixed_s=0.01, bytes_per_s=2e9, stalls=True)
+    load: TransferModel = TransferModel(fixed_s=0.002, bytes_per_s=20e9, stalls=True)
     requests: PositiveInt = 256
     kv_tokens: PositiveInt = int(53e9 / KV_BYTES)  # before the slots take their share
     rank_kv_tokens: NonNegativeInt = round(RANK_BYTES / KV_BYTES)  # for each unit of a slot's rank
@@ -88,7 +87,7 @@ class HardwareModel(Settings):
 
 
 def read_hardware(file: Path) -> HardwareModel:
-    """From YAML or JSON."""
+    """Read a hardware model from a YAML or JSON file."""
     try:
         return HardwareModel.model_validate(read_yaml_mapping(file, "requests: 256"))
     except ValidationError as error:

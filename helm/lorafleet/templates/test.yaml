@@ -20,7 +20,7 @@ spec:
     - name: test
       image: {{ include "lorafleet.image" (list . "cpu") | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
-      command: [python, -m, lorafleet_cluster.commands.smoke_test]
+      command: [python, -P, -m, lorafleet_cluster.commands.smoke_test]
       securityContext: {{- include "lorafleet.containerSecurity" . | nindent 8 }}
       resources: {requests: {cpu: 100m}, limits: {memory: 1Gi}}
       env:

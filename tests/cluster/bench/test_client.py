@@ -7,7 +7,7 @@ import pytest
 
 from lorafleet.errors import InvalidRequestError, LorafleetError, UnavailableError
 from lorafleet_cluster.bench.client import BenchClient, RecordedResponse, parse_response
-from lorafleet_cluster.bench.metrics import RunMetrics, cells
+from lorafleet_cluster.bench.metrics import RunMetrics, table_cells
 from lorafleet_cluster.bench.workloads import BenchRequest
 from tests.cluster.gateway.scripted import KEY, LETTERS, running_gateway
 from tests.fleet import free_ports
@@ -37,11 +37,9 @@ def usage(count):
 async def test_it_gets_whole_answers_from_a_gateway_and_reports_refusals(store, tmp_path):
     async with running_gateway(store, tmp_path) as gateway:
         url, replicas = f"http://127.0.0.1:{gateway.http_port}/v1", gateway.replicas
-        target, asks = (
-            BenchClient(url, "b", ["absent"], KEY),
-            [BenchRequest(None, [n], n) for n in range(1, 8)],
-        )
-        answers = await target.run(asks, 2)
+        target = BenchClient(url, "b", ["absent"], KEY)
+        batch = [BenchRequest(None, [n], n) for n in range(1, 8)]
+        answers = await target.run(batch, 2)
 
         assert [a.token_ids for a in answers] == [LETTERS[:n] for n in range(1, 8)]
         assert answers[-1].text == "abcdefg"
@@ -53,12 +51,12 @@ async def test_it_gets_whole_answers_from_a_gateway_and_reports_refusals(store, 
         ]
 
         with pytest.raises(LorafleetError, match=r"answered 404: .*absent"):
-            await target.run([BenchRequest(0, [1], 1), *asks], 1)
-        assert len(replicas.attempts) == len(asks)  # it sent no more
+            await target.run([BenchRequest(0, [1], 1), *batch], 1)
+        assert len(replicas.attempts) == len(batch)  # it sent no more
         with pytest.raises(LorafleetError, match="answered 401"):
-            await BenchClient(url, "b", [], "wrong").run(asks, 2)
+            await BenchClient(url, "b", [], "wrong").run(batch, 2)
         with pytest.raises(LorafleetError, match="server's HTTP address"):
-            await BenchClient(f"http://127.0.0.1:{gateway.grpc_port}/v1", "b", []).run(asks, 1)
+            await BenchClient(f"http://127.0.0.1:{gateway.grpc_port}/v1", "b", []).run(batch, 1)
 
 
 async def test_a_wrong_url_is_named():
@@ -83,7 +81,7 @@ def test_figures_come_from_when_each_chunk_was_whole_however_many_tokens_it_hold
         RunMetrics(1, 3000, 750, 1, {"slot": 2, "disk": 1}),
         RunMetrics(9, 2000, 750, 1, {}),
     ]
-    rate, first, *_, tiers = cells(runs)
+    rate, first, *_, tiers = table_cells(runs)
     assert (rate, first, tiers) == ("2.7 (1.0 to 9.0)", "2,000 (1,000 to 3,000)", "2 slot, 2 disk")
 
 

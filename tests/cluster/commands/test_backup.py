@@ -19,7 +19,7 @@ from tests.stored import World
 
 pytestmark = pytest.mark.slow
 
-KEPT = Path(__file__).parents[1] / f"released/format-{database.FORMAT_VERSION}"
+KEPT = Path(__file__).parents[2] / f"released/format-{database.FORMAT_VERSION}"
 BACKUP = KEPT / "backup.jsonl"
 
 

@@ -12,7 +12,7 @@ HI, THERE, NEWLINE, OPEN, CLOSE = range(1, 6)
 
 
 @pytest.fixture(scope="module")
-def oracle(tmp_path_factory):
+def reference(tmp_path_factory):
     """With SentencePiece's spaces, and a template that tells of thinking."""
     base = tmp_path_factory.mktemp("base")
     backend = Tokenizer(models.WordLevel({piece: i for i, piece in enumerate(PIECES)}, "</s>"))
@@ -27,9 +27,9 @@ def oracle(tmp_path_factory):
     )
 
 
-def test_only_a_completion_continues_its_prompt(oracle):
-    assert oracle.read([HI], [THERE, 0], is_chat=False) == ("", " there")
-    assert oracle.read([HI], [THERE, 0], is_chat=True) == ("", "there")
+def test_only_a_completion_continues_its_prompt(reference):
+    assert reference.split_answer([HI], [THERE, 0], is_chat=False) == ("", " there")
+    assert reference.split_answer([HI], [THERE, 0], is_chat=True) == ("", "there")
 
 
 @pytest.mark.parametrize(
@@ -42,5 +42,5 @@ def test_only_a_completion_continues_its_prompt(oracle):
     ],
     ids=["whole", "opened by the prompt", "cut short", "switched off"],
 )
-def test_reasoning_comes_apart(oracle, prompt, answer, expected):
-    assert oracle.read(prompt, answer, is_chat=True) == expected
+def test_reasoning_comes_apart(reference, prompt, answer, expected):
+    assert reference.split_answer(prompt, answer, is_chat=True) == expected

@@ -134,7 +134,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.finish(0)
         assert self.queued == []
         self.views_and_queue_count_each_job_once()
-        assert self.scheduler._queue._accounts == self.scheduler._sent == {}
+        assert self.scheduler._queue._counters == self.scheduler._sent == {}
 
     def replicas(self):
         return [view for pool in self.scheduler.pools.values() for view in pool.replicas.values()]

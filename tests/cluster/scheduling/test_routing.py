@@ -150,12 +150,12 @@ def test_jobs_wait_for_a_pool_without_replicas_and_count_as_its_demand():
     assert (gateway.sent, gateway.queued()) == ({kept: "new"}, {})
 
 
-def test_quotes_explain_the_choice():
+def test_costs_explain_the_choice():
     gateway = Gateway({"r0": report(), "r1": report({"a": "slot"})})
-    quotes = {replica.id: (total, terms) for total, replica, terms in gateway.costs(job())}
-    assert all(total == pytest.approx(sum(terms)) for total, terms in quotes.values())
+    costs = {replica.id: (total, terms) for total, replica, terms in gateway.costs(job())}
+    assert all(total == pytest.approx(sum(terms)) for total, terms in costs.values())
     load = {
         name: dict(zip(COST_TERMS, terms, strict=True))["load"]
-        for name, (_, terms) in quotes.items()
+        for name, (_, terms) in costs.items()
     }
     assert load["r0"] > load["r1"] == 0

@@ -27,10 +27,10 @@ def refusal(settings, kind=ConfigurationError):
 
 
 def test_the_secrets_come_from_the_environment(settings, redis_url):
-    plan = builder.checked_spec(settings)
-    assert plan.storage.redis_url == redis_url
-    assert (plan.admin_key_hash, plan.hub_tokens) == (hash_key("hush-key"), {"a/b": "hush-token"})
-    assert "hush" not in repr(plan)
+    spec = builder.checked_spec(settings)
+    assert spec.storage.redis_url == redis_url
+    assert (spec.admin_key_hash, spec.hub_tokens) == (hash_key("hush-key"), {"a/b": "hush-token"})
+    assert "hush" not in repr(spec)
 
 
 @pytest.mark.parametrize("name", ["LORAFLEET_REDIS_URL", "LORAFLEET_ADMIN_KEY", "ACME_TOKEN"])
@@ -70,8 +70,8 @@ async def test_dropping_a_base_that_has_adapters_must_be_confirmed(settings, sto
     for number in range(30):
         await add_version(store, f"a{number:02}", f"digest{number}", base="old")
     lines = (await asyncio.to_thread(refusal, settings)).splitlines()
-    assert "Its base is old" in lines[builder.MOST_LINES - 1]
-    assert len(lines) == builder.MOST_LINES + 2
+    assert "Its base is old" in lines[builder.MAX_WARNING_LINES - 1]
+    assert len(lines) == builder.MAX_WARNING_LINES + 2
     assert "retired_bases: [old]" in lines[-1]
     await asyncio.to_thread(builder.checked_spec, settings | {"retired_bases": ["old"]})
 
@@ -79,15 +79,15 @@ async def test_dropping_a_base_that_has_adapters_must_be_confirmed(settings, sto
 async def test_it_waits_for_a_redis_that_is_starting(settings, tmp_path, monkeypatch, caplog):
     socket = tmp_path / "r"
     monkeypatch.setenv("LORAFLEET_REDIS_URL", f"unix://{socket}")
-    monkeypatch.setattr(builder, "RETRY_GAP_S", 0.01)
-    monkeypatch.setattr(builder.log, "handlers", [caplog.handler])
-    planning = asyncio.get_running_loop().run_in_executor(None, builder.checked_spec, settings)
+    monkeypatch.setattr(builder, "RETRY_INTERVAL_S", 0.01)
+    monkeypatch.setattr(builder.logger, "handlers", [caplog.handler])
+    checking = asyncio.get_running_loop().run_in_executor(None, builder.checked_spec, settings)
     wait_until(lambda: "Waiting for Redis" in caplog.text)
     with running_redis(find_redis(), tmp_path / "redis", socket) as url:
-        assert (await planning).storage.redis_url == url
+        assert (await checking).storage.redis_url == url
 
 
 def test_it_does_not_wait_for_ever(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("LORAFLEET_REDIS_URL", f"unix://:hush@{tmp_path}/r")
-    monkeypatch.setattr(builder, "REDIS_PATIENCE_S", 0)
+    monkeypatch.setattr(builder, "REDIS_WAIT_S", 0)
     assert "Check LORAFLEET_REDIS_URL" in refusal(settings, UnavailableError)

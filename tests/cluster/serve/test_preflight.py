@@ -14,7 +14,7 @@ def config_with(*pools):
 
 async def test_a_redis_that_is_too_old_is_refused_and_left_empty(store, redis_url, monkeypatch):
     await store.flushall()
-    monkeypatch.setattr(preflight, "OLDEST", 99)
+    monkeypatch.setattr(preflight, "MIN_REDIS_VERSION", 99)
     with pytest.raises(ConfigurationError, match=r"99.0 or newer, and this one is \d+\.\d+"):
         await preflight.connect(redis_url)
     assert await store.dbsize() == 0

@@ -13,23 +13,23 @@ NEW = RunningDeployment()
 STORAGE = Storage("redis://r", "/blobs", {}, Path("/cache"))
 
 
-def plan(pool=None, others=({"name": "q"},), base=None, storage=STORAGE, key="key", **settings):
+def spec(pool=None, others=({"name": "q"},), base=None, storage=STORAGE, key="key", **settings):
     own = {"name": "p", "env": {"A": "1", "B": "2"}} | (pool or {})
     bases = [{"model": "a/b", "pools": [own, *others]} | (base or {})]
     return FleetSpec.of(FleetConfig(bases=bases, **settings), storage, key)
 
 
 def version(before=NEW, **change):
-    new = plan(**change)
+    new = spec(**change)
     return app.pool_version(new, new.config.bases[0], new.config.pools[0], before)
 
 
 def replaced(old, new):
-    def every(plan):
-        (base,) = plan.config.bases
-        pools = {pool.name: app.pool_version(plan, base, pool, NEW) for pool in base.pools}
+    def every(spec):
+        (base,) = spec.config.bases
+        pools = {pool.name: app.pool_version(spec, base, pool, NEW) for pool in base.pools}
         others = {"gateway": app.gateway_version, "intake": app.intake_version}
-        return pools | {name: of(plan, NEW) for name, of in others.items()}
+        return pools | {name: of(spec, NEW) for name, of in others.items()}
 
     return {name for name, version in every(old).items() if every(new)[name] != version}
 
@@ -51,23 +51,23 @@ def replaced(old, new):
     ],
 )
 def test_a_change_replaces_only_those_that_need_it(change, expected):
-    assert replaced(plan(), plan(**change)) == expected
+    assert replaced(spec(), spec(**change)) == expected
 
 
 def test_a_new_hub_token_replaces_those_that_download(monkeypatch):
     monkeypatch.setenv("TOKEN", "old")
-    old = plan(base={"token_env": "TOKEN"})
+    old = spec(base={"token_env": "TOKEN"})
     monkeypatch.setenv("TOKEN", "new")
-    assert replaced(old, plan(base={"token_env": "TOKEN"})) == {"p", "q", "intake"}
+    assert replaced(old, spec(base={"token_env": "TOKEN"})) == {"p", "q", "intake"}
 
 
 def test_a_renewed_certificate_replaces_the_gateways(tmp_path):
     tls = {"cert_file": tmp_path / "certificate", "key_file": tmp_path / "key"}
-    assert replaced(plan(tls=tls), plan(tls=tls)) == set()  # this node need not have it
+    assert replaced(spec(tls=tls), spec(tls=tls)) == set()  # this node need not have it
     tls["cert_file"].write_text("old")
-    old = plan(tls=tls)
+    old = spec(tls=tls)
     tls["cert_file"].write_text("new")
-    assert replaced(old, plan(tls=tls)) == {"gateway"}
+    assert replaced(old, spec(tls=tls)) == {"gateway"}
 
 
 def test_a_failed_pool_is_tried_again_and_then_left_alone():

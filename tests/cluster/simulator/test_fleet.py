@@ -56,10 +56,10 @@ def test_skipping_steps_gives_the_times_of_taking_each(seed):
     ]
     first, last = step_by_step(requests)
     results = SimulatedFleet(hardware(), [PoolSpec(1, 3)]).run(requests)
-    assert len(results.calls) == 20
-    for call in results.calls:  # to within a step, since an arrival may just miss one
-        assert call.first_token == pytest.approx(first[call.request], abs=0.04)
-        assert call.ended == pytest.approx(last[call.request], abs=0.06)
+    assert len(results.finished) == 20
+    for done in results.finished:  # to within a step, since an arrival may just miss one
+        assert done.first_token == pytest.approx(first[done.spec], abs=0.04)
+        assert done.ended == pytest.approx(last[done.spec], abs=0.06)
 
 
 def test_a_closed_loop_keeps_so_many_in_flight():
@@ -67,9 +67,9 @@ def test_a_closed_loop_keeps_so_many_in_flight():
     results = SimulatedFleet(machine, [PoolSpec(1, 1)]).run(
         [WorkloadRequest(None, 1, 10)] * 40, clients=4
     )
-    assert len(results.calls) / results.seconds == pytest.approx(40, rel=0.1)
+    assert len(results.finished) / results.seconds == pytest.approx(40, rel=0.1)
     assert results.output_tokens_per_s == pytest.approx(400, rel=0.1)
-    assert median(c.ended - c.arrived for c in results.calls) == pytest.approx(0.1, rel=0.11)
+    assert median(c.ended - c.arrived for c in results.finished) == pytest.approx(0.1, rel=0.11)
 
 
 def test_an_adapter_is_loaded_from_the_nearest_tier_that_has_it():
@@ -82,7 +82,7 @@ def test_an_adapter_is_loaded_from_the_nearest_tier_that_has_it():
         hardware(**moves, rank_bytes=1, host_bytes=32, disk_bytes=48), [PoolSpec(1, 1)]
     )
     results = fleet.run([WorkloadRequest(adapter, 1, 1) for adapter in "aabacb"], clients=1)
-    assert [round(call.first_token_s) for call in results.calls] == [7, 0, 7, 1, 7, 3]
+    assert [round(done.first_token_s) for done in results.finished] == [7, 0, 7, 1, 7, 3]
     assert results.loads == {Tier.DISK: 3, Tier.HOST: 4, Tier.SLOT: 5}
     assert not fleet.run([WorkloadRequest("b", 1, 1)]).loads
 
@@ -91,7 +91,7 @@ def test_an_adapter_is_loaded_from_the_nearest_tier_that_has_it():
 def test_a_load_delays_others_only_if_it_stalls(stalls, seconds):
     fleet = SimulatedFleet(hardware(load=TransferModel(fixed_s=5, stalls=stalls)), [PoolSpec(1, 1)])
     results = fleet.run([WorkloadRequest(None, 1, 100), WorkloadRequest("a", 1, 1, arrival_s=0.5)])
-    assert [round(call.ended) for call in results.calls if not call.digest] == [seconds]
+    assert [round(done.ended) for done in results.finished if not done.digest] == [seconds]
 
 
 @pytest.mark.parametrize(("reserves_kv", "waits"), [(True, True), (False, False)])
@@ -108,7 +108,7 @@ def test_affinity_saves_loads_and_runs_repeat_exactly():
         for policy in (OURS, OURS, LEAST_LOADED)
     )
     assert ours.loads[Tier.SLOT] < rival.loads[Tier.SLOT] / 2
-    assert [call.ended for call in ours.calls] == [call.ended for call in again.calls]
+    assert [done.ended for done in ours.finished] == [done.ended for done in again.finished]
 
 
 def test_a_burst_through_two_gateways_fetches_a_cold_adapter_once():
@@ -125,8 +125,8 @@ def test_ageing_bounds_a_slot_wait_under_a_flood():
     requests = [*flood[:21], WorkloadRequest("cold", 5, 1, arrival_s=1), *flood[21:]]
 
     def wait(policy):
-        calls = SimulatedFleet(hardware(), [PoolSpec(1, 2)], policy).run(requests).calls
-        return next(call.first_token_s for call in calls if call.digest == "cold")
+        finished = SimulatedFleet(hardware(), [PoolSpec(1, 2)], policy).run(requests).finished
+        return next(done.first_token_s for done in finished if done.digest == "cold")
 
     assert wait(OURS) < 2
     assert wait(RoutingPolicy(OURS.router, has_plain_replicas=True)) > 18
@@ -137,8 +137,10 @@ def test_tenants_share_by_weight_through_several_gateways():
         WorkloadRequest("a", 20, 10, tenant="one"),
         WorkloadRequest("b", 20, 10, tenant="two", weight=2),
     ]
-    calls = SimulatedFleet(hardware(requests=4), [PoolSpec(2, 4)], gateways=3).run(pair * 400).calls
-    served = Counter(call.tenant for call in calls[50:450])
+    finished = (
+        SimulatedFleet(hardware(requests=4), [PoolSpec(2, 4)], gateways=3).run(pair * 400).finished
+    )
+    served = Counter(done.tenant for done in finished[50:450])
     assert served["two"] / served["one"] == pytest.approx(2, rel=0.1)
 
 
@@ -165,9 +167,13 @@ def test_a_quiet_tenant_is_served_at_once_in_a_flood(resource):
 
     def run(policy):
         machine = hardware(step=StepModel(tokens=100, fixed_s=0.1), **sizes)
-        calls = SimulatedFleet(machine, [PoolSpec(1, 8)], policy, gateways=1).run(requests).calls
-        assert len(calls) == len(requests)
-        return next(call for call in calls if call.tenant == "quiet"), max(c.ended for c in calls)
+        finished = (
+            SimulatedFleet(machine, [PoolSpec(1, 8)], policy, gateways=1).run(requests).finished
+        )
+        assert len(finished) == len(requests)
+        return next(done for done in finished if done.tenant == "quiet"), max(
+            c.ended for c in finished
+        )
 
     (quiet, end), (held_up, plain_end) = run(OURS), run(RoutingPolicy(OURS.router, True))
     assert quiet.first_token_s < 0.8 < 8 < held_up.first_token_s
@@ -187,15 +193,15 @@ def test_every_request_ends_however_its_tenants_contend(seed):
         requests.append(
             WorkloadRequest(adapter, *lengths, rank, number / 2, str(tenant), 4.0**tenant)
         )
-    calls = SimulatedFleet(machine, [PoolSpec(1, 4)]).run(requests).calls
-    assert len(calls) == len(requests)
-    assert any(call.backoff.is_resumed for call in calls)
+    finished = SimulatedFleet(machine, [PoolSpec(1, 4)]).run(requests).finished
+    assert len(finished) == len(requests)
+    assert any(done.backoff.is_resumed for done in finished)
 
 
 def test_an_overloaded_run_is_given_up():
     fleet = SimulatedFleet(hardware(), [PoolSpec(1, 1)])
     results = fleet.run(traffic(2000, 100), give_up_at=0.05)
-    assert len(results.calls) < 200
+    assert len(results.finished) < 200
     assert not results.meets_target
     with pytest.raises(RuntimeError):
         fleet.run(traffic(1, 1))
@@ -210,7 +216,7 @@ def test_a_pool_grows_drains_to_zero_and_wakes_without_losing_a_request():
     assert 1 < sizes[peak] < 8
     assert sizes == [*sorted(sizes[:peak]), *sorted(sizes[peak:-2], reverse=True), 0, 1]
     assert results.is_complete
-    assert 12 < results.calls[-1].first_token_s < 15
+    assert 12 < results.finished[-1].first_token_s < 15
 
 
 @pytest.mark.parametrize(
