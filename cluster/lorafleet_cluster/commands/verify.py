@@ -109,7 +109,8 @@ class VerifyResult:
             f"{self.label} {self._finding}.",
             *self.conditions,
             f"Over {errors.num_compared} log-probabilities the fleet is at most {errors.error:.1e} "
-            f"away, and may be {errors.tolerance:.1e}. The base model is {errors.base_error:.1e} away.",
+            f"away, and may be {errors.tolerance:.1e}. "
+            f"The base model is {errors.base_error:.1e} away.",
             f"Prompt ids, text and stop were compared for {answers.num_texts} texts, "
             f"{answers.num_chats} chats and {answers.num_forced} forced tokens{ties}. "
             f"Answers that differ: {len(answers.differences)}.",

@@ -35,7 +35,7 @@ class SimulatedEngine(FairBatch[SimulatedRequest]):
         self._emit = emit
         self._stalls: deque[tuple[float, Callable[[], None]]] = deque()
         self._preempting: dict[SimulatedRequest, Callable[[], None]] = {}
-        self._prefilling: dict[SimulatedRequest, int] = {}  # prompt tokens left
+        self._prompt_left: dict[SimulatedRequest, int] = {}  # in tokens
         # A heap of (the step that ends its chunk, a tie-breaker, the chunk's tokens, the request).
         self._decoding: list[tuple[int, int, int, SimulatedRequest]] = []
         self._chunk_began: dict[SimulatedRequest, int] = {}  # the step at which each chunk began
@@ -69,15 +69,15 @@ class SimulatedEngine(FairBatch[SimulatedRequest]):
         return Allocation(sequence, sequence.share, sequence.prompt_tokens + answer, is_protected)
 
     def num_to_prefill(self, sequence: SimulatedRequest) -> int:
-        return self._prefilling[sequence]
+        return self._prompt_left[sequence]
 
     def allocate(self, sequence: SimulatedRequest) -> int:
         used = (
-            self._reserved if self._reserves_kv else self._context + sum(self._prefilling.values())
+            self._reserved if self._reserves_kv else self._context + sum(self._prompt_left.values())
         )
         if not (lacking := max(used + self.allocation(sequence).size - self._kv_tokens, 0)):
             sequence.tokens_at_admission = sequence.progress.output_tokens
-            self._prefilling[sequence] = sequence.prompt_tokens + sequence.tokens_at_admission
+            self._prompt_left[sequence] = sequence.prompt_tokens + sequence.tokens_at_admission
             self._count(sequence, 1)
         return lacking
 
@@ -89,7 +89,7 @@ class SimulatedEngine(FairBatch[SimulatedRequest]):
             if num_unemitted:
                 self._emit(sequence, num_unemitted)
         length = sequence.prompt_tokens + sequence.progress.output_tokens
-        self._context -= length - self._prefilling.pop(sequence, 0)
+        self._context -= length - self._prompt_left.pop(sequence, 0)
         self._count(sequence, -1)
 
     def _num_unemitted(self, request: SimulatedRequest) -> int:
@@ -136,9 +136,9 @@ class SimulatedEngine(FairBatch[SimulatedRequest]):
         taken, completed = 0, []
         for request, count in self.schedule_prefill(self._step.tokens - len(self._decoding)):
             taken += count
-            self._prefilling[request] -= count
-            if not self._prefilling[request]:
-                del self._prefilling[request]
+            self._prompt_left[request] -= count
+            if not self._prompt_left[request]:
+                del self._prompt_left[request]
                 completed.append(request)
         self._context += taken
         return taken, completed

@@ -354,12 +354,12 @@ async def test_a_bucket_holds_backups(old, new, s3_options):
 async def test_a_version_deleted_during_a_backup_is_no_loss(old, new, backups, monkeypatch):
     async def snapshot_and_delete(database, location):
         monkeypatch.undo()
-        backup = await repository.snapshot(database, location)
+        backup = await repository.take_snapshot(database, location)
         await Versions(database).delete_adapter("t", "a", ACTOR)
         shutil.rmtree(old.root / "tenants")
         return backup
 
-    monkeypatch.setattr(repository, "snapshot", snapshot_and_delete)
+    monkeypatch.setattr(repository, "take_snapshot", snapshot_and_delete)
     await old.run("backup", backups)
     assert "0 of 0 versions" in await new.run("restore", backups, "--old-store", "none")
 
