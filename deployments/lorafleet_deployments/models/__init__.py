@@ -1,1 +1,10 @@
-"""Base models: their files, their description and their weights, and the table of families."""
+"""What is known about base models.
+
+files.py          finds, downloads and fingerprints a model's files
+describe.py       builds its record (modules, tokenizer, defaults), and imports torch to do so
+weights.py        reads single tensors of it, for intake
+families.py       the table of model families
+module_names.py   matches the names that trainers give its modules
+
+`lorafleet_deployments/pinning.py` pins a base in the catalog at its first start.
+"""

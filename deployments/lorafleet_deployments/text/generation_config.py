@@ -12,9 +12,8 @@ from lorafleet_store.records import NEUTRAL_SAMPLING, Base, SamplingDefaults
 FILE_NAME = "generation_config.json"
 MAX_STOP_IDS = 256
 # The file's key for each field of SamplingDefaults.
-CONFIG_KEYS = {name: name for name in SamplingDefaults.model_fields} | {
-    "max_tokens": "max_new_tokens"
-}
+CONFIG_KEYS = {name: name for name in SamplingDefaults.model_fields}
+CONFIG_KEYS["max_tokens"] = "max_new_tokens"
 # Other settings that change an answer, and the value at which each changes nothing.
 UNAPPLIED_KEYS: dict[str, object] = {
     "typical_p": 1,

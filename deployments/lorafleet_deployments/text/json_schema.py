@@ -34,9 +34,8 @@ VALUE_KEYWORDS |= {"minItems", "maxItems", "minLength", "maxLength", "pattern", 
 VALUE_KEYWORDS |= {"multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 ENFORCED_KEYWORDS = SCHEMA_KEYWORDS | SCHEMA_MAP_KEYWORDS | VALUE_KEYWORDS
 # These rule out no value, and are dropped. An old `$schema` would switch newer keywords off.
-ANNOTATIONS = {"$schema", "$comment", "title", "description", "default"}
-ANNOTATIONS |= {"example", "examples", "nullable"}
-ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly", "discriminator"}
+ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "example", "examples"}
+ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly", "discriminator", "nullable"}
 
 # One optional space after a comma or colon, and no other: a model cannot pad for ever.
 WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
