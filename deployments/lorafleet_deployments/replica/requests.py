@@ -106,7 +106,11 @@ class RequestRunner:
         nothing else. `read_ahead` provides such a task.
         """
         state, coalescer = _RequestState(request, content), Coalescer()
-        with self._traced(state), self._abortable(request.id), self._counted(state, gateway) as add:
+        with (
+            self._traced(state),
+            self._abortable(request.id),
+            self._counted(state, gateway) as add_tokens,
+        ):
             while not state.is_done:
                 async with self._preemptible(state) as outer, self._slot(state, outer) as tier:
                     state.tier = state.tier or tier
@@ -119,7 +123,7 @@ class RequestRunner:
                             async for output in outputs:
                                 self._record(state, output)
                                 if due := coalescer.add(output, num_streams=len(self._tasks)):
-                                    add(len(due.tokens))
+                                    add_tokens(len(due.tokens))
                                     seconds = dict(state.timer.seconds)
                                     yield ReplicaOutput(self._replica_id, state.tier, due, seconds)
 

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+from contextlib import aclosing
 
 import pytest
 
@@ -20,12 +21,16 @@ class EndlessEngine:
     unload = None
 
     def __init__(self):
-        self.started = asyncio.Queue()
+        self.started, self.running = asyncio.Queue(), set()
 
     async def generate(self, request):
         self.started.put_nowait(request.id)
-        yield EngineOutput((Token(7),))
-        await asyncio.Event().wait()
+        self.running.add(request.id)
+        try:
+            yield EngineOutput((Token(7),))
+            await asyncio.Event().wait()
+        finally:
+            self.running.remove(request.id)
 
 
 @pytest.fixture
@@ -54,6 +59,17 @@ async def test_an_abort_gives_its_place_to_the_next_request(runner, engine):
         assert await engine.started.get() == "b"
         runner.abort("b")
     assert (first.cancelled(), second.cancelled()) == (True, True)
+
+
+async def test_closing_a_stream_takes_it_out_of_the_engine_and_frees_its_place(runner, engine):
+    for name in "ab":
+        request = EngineRequest(name, "tenant", digest=None, prompt=(5,), max_tokens=9)
+        async with aclosing(runner.generate(request, None, "gateway")) as outputs:
+            async with asyncio.timeout(30):
+                await anext(outputs)
+            assert engine.running == {name}
+        assert engine.running == set()
+    assert runner.counters()["pauses"] == 0
 
 
 async def test_an_abort_may_overtake_its_request(runner, engine):
