@@ -74,8 +74,7 @@ def _attributed(
         quantization=routed.pool.quantization_for(model.base),
     )
     if part.is_first or part.finished:
-        versions = [model.version] if model.version else [term.version for term in model.terms]
-        served.other_base = next(filter(None, (each.other_base for each in versions)), "")
+        served.other_base = model.other_base
     if part.is_first:
         served.route = routed.route
     if part.finished:
