@@ -1,1 +1,5 @@
-"""Engines turn token ids into token ids. Only this package knows which one is running."""
+"""Inference engines, which turn token ids into token ids behind `protocol.Engine`.
+
+`registry` lists the two engines, `builtin` and `vllm`. Nothing outside this package knows which one
+is running. Both use `checks` for their inputs, `grammar` for JSON schemas and `base` for outputs.
+"""

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
+from typing import Self
 
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet_deployments.protocol import (
@@ -16,11 +17,12 @@ from lorafleet_deployments.protocol import (
     Token,
 )
 
-# Where a request's tokens wait for their reader.
-
 
 class OutputQueue:
-    """Used from the event loop alone."""
+    """Buffers one request's tokens until its reader takes them. Use it from the event loop only.
+
+    Each iteration gives all the tokens that have arrived, so a slow reader gets fewer outputs.
+    """
 
     def __init__(self) -> None:
         self._tokens: list[Token] = []
@@ -30,6 +32,7 @@ class OutputQueue:
         self._ready = asyncio.Event()
 
     def put(self, outcome: EngineOutput | LorafleetError) -> None:
+        """Add tokens, or end the request with an error. Ignored once the request has ended."""
         if self._finish_reason or self._error:
             return
         if isinstance(outcome, EngineOutput):
@@ -40,9 +43,14 @@ class OutputQueue:
             self._error = outcome
         self._ready.set()
 
-    async def take(self) -> EngineOutput:
-        """Wait for tokens, and return all there are. An error comes after the last of them."""
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> EngineOutput:
+        """Wait for tokens, and return all there are. An error is raised after the last of them."""
         while not self._tokens:
+            if self._finish_reason:
+                raise StopAsyncIteration
             if self._error:
                 raise self._error
             self._ready.clear()
@@ -52,10 +60,12 @@ class OutputQueue:
         return EngineOutput(tuple(tokens), self._finish_reason, prompt)
 
 
-# Judges an engine's health by its progress, since one that has hung may still say it is well.
-
-
 class WatchdogEngine(Engine[Prepared]):
+    """Wraps an engine, and fails its health check once it has made no progress for `stall_s`.
+
+    An engine that has hung may still pass its own health check.
+    """
+
     def __init__(self, engine: Engine[Prepared], stall_s: float) -> None:
         self.limits = engine.limits
         self._engine = engine
@@ -63,7 +73,7 @@ class WatchdogEngine(Engine[Prepared]):
         self._num_waiting = 0  # for a token, a load or an unload
         self._last_progress = time.monotonic()
         self._num_steps = 0
-        self._has_stalled = False  # for good, or its requests' leaving would cure it
+        self._has_stalled = False  # never reset, or aborting its requests would hide the stall
 
     async def prepare(self, digest: str, file: Path) -> Prepared:
         return await self._engine.prepare(digest, file)
@@ -102,6 +112,7 @@ class WatchdogEngine(Engine[Prepared]):
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
+        """Mark a wait for the engine. An idle engine needs to make no progress."""
         if not self._num_waiting:
             self._last_progress = time.monotonic()
         self._num_waiting += 1

@@ -1,4 +1,8 @@
-"""Rejects requests and adapters that no engine may be handed."""
+"""Validation of an engine's inputs: requests, and adapters' tensors.
+
+Callers validate both too. Engines do it again because one bad request could stop every other, and
+because kernels trust the shapes that they are given.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,13 +13,13 @@ from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 from lorafleet_store.records import VOCABULARY_KINDS, Module
 from lorafleet_store.tensors.canonical import CanonicalAdapter, ModuleUpdate
 
-# What no engine may be handed. Callers check it too, but one slip could stop every request.
+MAX_BIASES = 1024  # one more crashes vLLM
 
-
-MAX_BIASES = 1024  # one more ends vLLM
+Shapes = dict[str, tuple[int, ...]]  # of a module's tensors, by part
 
 
 def check_request(request: EngineRequest, vocab_size: int, context_length: int) -> None:
+    """Reject a request whose tokens, length or sampling options are out of range."""
     tokens = request.prompt + request.generated
     if not request.prompt or not 0 <= min(tokens) <= max(tokens) < vocab_size:
         raise InvalidRequestError("A prompt must be one or more ids from the vocabulary.")
@@ -49,16 +53,10 @@ def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         )
 
 
-# Whether a canonical file fits the base. Kernels trust shapes, so every engine asks first.
-
-
-Shapes = dict[str, tuple[int, ...]]  # by part
-
-
 def checked_updates(
     adapter: CanonicalAdapter, modules: Mapping[str, Module]
 ) -> Iterator[tuple[str, ModuleUpdate]]:
-    """Read the updates one at a time, refusing the first that does not fit."""
+    """Yield an adapter's updates one at a time, and reject the first that does not fit the base."""
     num_added = _count_added_tokens(adapter, modules)
     for path, shapes in adapter.shapes.items():
         if path not in modules:
@@ -72,6 +70,7 @@ def checked_updates(
 
 
 def _count_added_tokens(adapter: CanonicalAdapter, modules: Mapping[str, Module]) -> int:
+    """Return how many tokens the adapter adds. The embedding and the head must agree."""
     counts = {
         _count_added_rows(adapter, path, module.shape[0])
         for path, module in modules.items()
@@ -112,7 +111,7 @@ def _check_shapes(path: str, shapes: Shapes, module: Module, num_added: int) -> 
 
 
 def _expected_shapes(found: Shapes, module: Module, num_added: int) -> Shapes:
-    """Of each part that the module may have, at the rank and number of rows that were found."""
+    """Return the shape of each part that the module may have, given its rank and number of rows."""
     expected: Shapes = {"replacement": module.shape}
     if module.kind == "norm":
         return expected | {"bias_delta": module.shape}

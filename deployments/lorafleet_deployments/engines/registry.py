@@ -1,4 +1,7 @@
-"""What is known of each engine without importing it, so that only replicas load torch."""
+"""The table of engines: what each one supports, and how to start it.
+
+Gateways and the CLI import this, so it must not import torch or vLLM.
+"""
 
 import pkgutil
 from collections.abc import Callable
@@ -15,21 +18,23 @@ from lorafleet_store.records import Content, Feature
 
 @dataclass(frozen=True)
 class EngineSpec:
-    implementation: str
-    check: Callable[[EngineSettings], None]  # refuses what it can, before anything starts
-    check_base: Callable[[Any], None] | None  # of a model's config. None: only starting it tells
-    why_not_sample: Callable[[SamplingParams, str], str | None]  # on that kind of hardware
-    features: frozenset[Feature]
+    """What is known of an engine without importing it."""
+
+    implementation: str  # its class, as "module:name"
+    check: Callable[[EngineSettings], None]  # rejects what it can before anything starts
+    check_base: Callable[[Any], None] | None  # takes a model's config. None: only a start tells
+    why_not_sample: Callable[[SamplingParams, str], str | None]  # also takes the hardware's name
+    features: frozenset[Feature]  # what it applies beyond plain LoRA
     max_rank: int | None
-    has_host_tier: bool  # else what `prepare` makes is on disk
+    has_host_tier: bool  # whether prepared adapters are in memory, rather than on disk
 
     def start(self, settings: EngineSettings) -> Engine[Any]:
-        """Blocks until the engine can serve."""
+        """Import and start the engine. Blocks until it can serve."""
         engine: Engine[Any] = pkgutil.resolve_name(self.implementation)(settings)
         return engine
 
     def why_not(self, content: Content, base_config: Any) -> str | None:
-        """Why no pool with this engine could serve an adapter exactly, however it were set up."""
+        """Return why no pool with this engine could serve an adapter exactly, or None."""
         if missing := content.features - self.features:
             return f"It does not apply {', '.join(sorted(missing))}."
         if content.rank > (self.max_rank or content.rank):
@@ -65,7 +70,7 @@ ENGINES = {
 
 
 def describe_quantization(options: dict[str, Any], of_checkpoint: str | None) -> str:
-    """How an engine with these options departs from full precision. Empty if it does not."""
+    """Name how a pool's weights and KV cache are quantized, or return "" if neither is."""
     weights = options.get("quantization") or of_checkpoint
     cache = options.get("kv_cache_dtype", "auto")
     parts = [weights, None if cache in ("auto", "bfloat16", "float16") else f"{cache} KV cache"]

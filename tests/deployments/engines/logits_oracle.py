@@ -46,7 +46,7 @@ def _allowed(texts, answer, stop_ids):
 
 
 @torch.inference_mode()
-def assert_steered(tokens, model, request, texts=None):
+def assert_processed(tokens, model, request, texts=None):
     """Each token is the greedy choice. `texts` is all that the request's schema allows."""
     sampling, answer = request.sampling, ids(tokens)
     rows = model(torch.tensor([[*request.prompt, *answer[:-1]]])).logits[0, -len(answer) :]

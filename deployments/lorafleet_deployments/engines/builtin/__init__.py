@@ -1,9 +1,10 @@
 """The built-in engine: transformers' model definitions, run on our own kernels.
 
-A request goes from `engine` to the thread of `runner`, as a `sequence`. At each step `scheduler`
-chooses tokens, `model` computes their logits, and `logits_processor` and `sampler` draw the next ones.
-`model` runs transformers' code with the stand-ins of `layers`, or a recording of that from
-`replay`. Both end in `kernels`, where `reference` is the one to read first.
+`engine` turns a request into a `sequence`, and hands it to the thread that runs `core`. At each
+step `scheduler` chooses tokens and gives them pages of the `kv_cache`, `model_runner` computes
+their logits, and `sampler` draws the next tokens.
 
-An adapter goes from `adapters` to `Model.pack`, and each of the `layers` takes its share.
+`model_runner` runs transformers' code with our `layers` swapped in, or a trace of that code from
+`replay`. Both end in `kernels`, where `reference` is the one to read first. `support` lists the
+models that the engine accepts.
 """

@@ -1,4 +1,7 @@
-"""The paged KV cache: its size, its memory, and which pages are in use."""
+"""The paged KV cache: its size, its memory, and the block manager with its prefix cache.
+
+A page is what vLLM calls a block: the keys and values of `PAGE_SIZE` tokens, in every layer.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -11,95 +14,97 @@ from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from lorafleet_deployments.engines.builtin.layers import ForwardContext
 from lorafleet_deployments.protocol import EngineSettings
 
-# Which pages of the KV cache are held, which are free, and which can be found again.
+DEFAULT_HOST_BYTES = 2**30
 
 
 class KVCacheManager:
-    """A page with a key is whole and is never written again, so any number may hold it."""
+    """Hands out pages by number, counts references to them, and keeps the prefix cache.
+
+    A page with a hash is full and is never written again, so any number of sequences may share it.
+    When none does, it is idle: it stays in the prefix cache until its room is needed.
+    """
 
     def __init__(self, num_pages: int, page_size: int) -> None:
         self.num_pages = num_pages
         self.page_size = page_size
-        self.holders: Counter[int] = Counter()  # of the pages that have any
-        self._idle: OrderedDict[int, None] = OrderedDict()  # with a key; least recently used first
-        # The rest. A stack, so that freed pages are reused before untouched memory is.
+        self.ref_counts: Counter[int] = Counter()  # of the pages in use only
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # A stack, so that freed pages are reused before untouched memory is.
         self._free = list(reversed(range(num_pages)))
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
     def num_used(self) -> int:
-        return len(self.holders)
+        return len(self.ref_counts)
 
     @property
     def num_idle(self) -> int:
         return len(self._idle)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """Hold the pages with these keys, up to the first that is missing."""
+    def acquire_cached(self, hashes: Iterable[bytes]) -> list[int]:
+        """Take a reference to the cached pages with these hashes, up to the first miss."""
         pages = []
-        for key in keys:
-            if key not in self._page_by_key:
+        for page_hash in hashes:
+            if page_hash not in self._page_by_hash:
                 break
-            pages.append(self._hold(self._page_by_key[key]))
+            pages.append(self._acquire(self._page_by_hash[page_hash]))
         return pages
 
-    def num_lacking(self, pages: list[int], num_tokens: int) -> int:
-        """How many more would have to be free for `pages` to hold that many tokens."""
+    def shortfall(self, pages: list[int], num_tokens: int) -> int:
+        """Return how many more pages would have to be free for `allocate` to succeed."""
         missing = -(-num_tokens // self.page_size) - len(pages)
         return max(missing - len(self._free) - len(self._idle), 0)
 
-    def grow(self, pages: list[int], num_tokens: int) -> bool:
+    def allocate(self, pages: list[int], num_tokens: int) -> bool:
         """Extend `pages` to hold that many tokens, or change nothing and return False."""
-        if self.num_lacking(pages, num_tokens):
+        if self.shortfall(pages, num_tokens):
             return False
         while len(pages) * self.page_size < num_tokens:
-            pages.append(self._hold(self._free.pop() if self._free else self._evict()))
+            pages.append(self._acquire(self._free.pop() if self._free else self._evict()))
         return True
 
-    def publish(self, page: int, key: bytes) -> int:
-        """Let a held page be found. Return the one to hold from now on: its twin, if it has one."""
-        if key in self._page_by_key:
-            self._drop(page)
-            return self._hold(self._page_by_key[key])
-        self._page_by_key[key], self._key_by_page[page] = page, key
+    def cache_page(self, page: int, page_hash: bytes) -> int:
+        """Put a full page in the prefix cache, and return the page to use from now on.
+
+        If the cache already has a page with that hash, the caller's reference moves to that one.
+        """
+        if page_hash in self._page_by_hash:
+            self._release(page)
+            return self._acquire(self._page_by_hash[page_hash])
+        self._page_by_hash[page_hash], self._hash_by_page[page] = page, page_hash
         return page
 
-    def release(self, pages: list[int]) -> None:
-        """Let go of all of `pages`, leaving it empty."""
+    def free(self, pages: list[int]) -> None:
+        """Release all of `pages`, leaving the list empty."""
         # Last first: a page is found only through those before it, so they must outlast it.
         while pages:
-            self._drop(pages.pop())
+            self._release(pages.pop())
 
-    def _hold(self, page: int) -> int:
+    def _acquire(self, page: int) -> int:
         self._idle.pop(page, None)
-        self.holders[page] += 1
+        self.ref_counts[page] += 1
         return page
 
-    def _drop(self, page: int) -> None:
-        self.holders[page] -= 1
-        if self.holders[page]:
+    def _release(self, page: int) -> None:
+        self.ref_counts[page] -= 1
+        if self.ref_counts[page]:
             return
-        del self.holders[page]
-        if page in self._key_by_page:
+        del self.ref_counts[page]
+        if page in self._hash_by_page:
             self._idle[page] = None
         else:
             self._free.append(page)
 
     def _evict(self) -> int:
+        """Drop the least recently used idle page from the prefix cache, and return it."""
         page, _ = self._idle.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
+        del self._page_by_hash[self._hash_by_page.pop(page)]
         return page
 
 
-# Sizes the KV cache, and makes it.
-
-
-DEFAULT_HOST_BYTES = 2**30
-
-
-def check_cache_size(config: Any, settings: EngineSettings) -> None:
-    """What can be told before the weights load."""
+def check_kv_cache_size(config: Any, settings: EngineSettings) -> None:
+    """Reject a cache that is too small for one context. This needs no weights, so it goes first."""
     size, needed = settings.kv_cache_bytes, _context_bytes(config, settings)
     if size is not None and size < needed:
         raise ConfigurationError(
@@ -108,20 +113,23 @@ def check_cache_size(config: Any, settings: EngineSettings) -> None:
         )
 
 
-def make_caches(config: Any, settings: EngineSettings, context: ForwardContext) -> int:
-    """Returns their number of pages. The weights must be on the device."""
-    room = context.kernels.room_for_caches(settings.adapter_bytes)
+def allocate_kv_cache(config: Any, settings: EngineSettings, context: ForwardContext) -> int:
+    """Give `context` a cache for each layer, and return the number of pages.
+
+    The weights must already be on the device, since the default size is what they leave.
+    """
+    free = context.kernels.room_for_caches(settings.adapter_bytes)
     size = settings.kv_cache_bytes
     if size is None:
-        size = max(_context_bytes(config, settings), DEFAULT_HOST_BYTES if room is None else room)
-    if room is not None and size > room:
+        size = max(_context_bytes(config, settings), DEFAULT_HOST_BYTES if free is None else free)
+    if free is not None and size > free:
         raise ConfigurationError(
-            f"The KV cache needs {size:,} bytes, and the device has {room:,} beside the weights "
+            f"The KV cache needs {size:,} bytes, and the device has {free:,} beside the weights "
             "and the adapters. Lower context_length, kv_cache or host_cache."
         )
     num_pages = size // _page_bytes(config, settings)
     for _ in range(config.num_hidden_layers):
-        context.caches.append(context.kernels.new_cache(num_pages, *_heads(config)))
+        context.kv_caches.append(context.kernels.new_cache(num_pages, *_kv_heads(config)))
     return num_pages
 
 
@@ -130,12 +138,12 @@ def _context_bytes(config: Any, settings: EngineSettings) -> int:
 
 
 def _page_bytes(config: Any, settings: EngineSettings) -> int:
-    num_heads, head_size = _heads(config)
+    num_heads, head_size = _kv_heads(config)
     num_values = 2 * config.num_hidden_layers * PAGE_SIZE * num_heads * head_size
     return int(num_values * getattr(torch, settings.dtype).itemsize)
 
 
-def _heads(config: Any) -> tuple[int, int]:
-    """The number and size of a layer's heads of keys."""
+def _kv_heads(config: Any) -> tuple[int, int]:
+    """Return the number and size of a layer's key-value heads."""
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return getattr(config, "num_key_value_heads", config.num_attention_heads), size

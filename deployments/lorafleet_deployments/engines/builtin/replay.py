@@ -1,4 +1,9 @@
-"""Runs a model's step from a recording, since Python would take longer than a small step's work."""
+"""Traces the model's forward pass once, and replays it at each step without Python.
+
+Python would take longer than a small step's arithmetic. Between its layers a model treats every
+token alike, so a trace of one token stands for any number of rows. A trace is a list of the
+kernels' operations, with a few calls back into Python between them.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -32,232 +37,307 @@ from lorafleet_deployments.engines.builtin.layers import (
     ReplaceableLayer,
 )
 
-# What a recording holds: the kernels' operations, and what is left to Python between them.
+aten = torch.ops.aten
+
+PROBE_TOKENS = [1, 0, 2, 1, 3]
+# Relative to a row's norm, and well above rounding.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+ROW_ALIGNMENT = 16  # values
+ROW_FIELDS = ("x", "a", "b", "query", "key", "value", "y")  # a node's tensors that have rows
 
 
-ROW_FIELDS = ("x", "a", "b", "query", "key", "value", "y")
+def build_replayer(decoder: nn.Module, context: ForwardContext) -> "Replayer | None":
+    """Trace a decoder, and check the replay against the decoder's own code on other tokens.
+
+    Returns None if it cannot be traced, or the two disagree. Overwrites the KV cache's first page.
+    """
+    with context.step([None], [Span(0, 1, [0])]):
+        trace = trace_decoder(decoder, context)
+    if not trace:
+        return None
+    replayer, rows = Replayer(trace, context), len(PROBE_TOKENS)
+    positions = list(range(rows))
+    with torch.inference_mode(), context.step([None] * rows, [Span(0, rows, [0])]):
+        expected = run_eager(decoder, context, PROBE_TOKENS, positions)
+        errors = (replayer.run(PROBE_TOKENS, positions) - expected).float().norm(dim=-1)
+    allowed = TOLERANCE[expected.dtype] * expected.float().norm(dim=-1)
+    return replayer if (errors <= allowed).all() else None
+
+
+def run_eager(
+    decoder: nn.Module, context: ForwardContext, ids: list[int], positions: list[int]
+) -> Tensor:
+    """Return the hidden states, as the model's own Python code computes them."""
+    inputs = {"input_ids": context.to_ids([ids]), "position_ids": context.to_ids([positions])}
+    hidden: Tensor = decoder(**inputs, use_cache=False, attend=context.attend).last_hidden_state
+    return hidden[0]
 
 
 @dataclass(frozen=True)
 class PythonCall:
     """A module that runs as transformers wrote it, such as the rotary embedding."""
 
-    function: Callable[..., Any]  # of the inputs, each as [1, rows, ...]
+    function: Callable[..., Any]  # takes the inputs, each as [1, rows, ...]
     inputs: list[Tensor]
     outputs: list[Tensor]
 
+    def run(self, rows: int) -> None:
+        result = self.function(*(x[None, :rows].contiguous() for x in self.inputs))
+        results = [result] if isinstance(result, Tensor) else result
+        for y, values in zip(self.outputs, results, strict=True):
+            y[:rows] = values[0]
+
 
 @dataclass(frozen=True)
-class ReplacementPoint:
-    """Needed only in steps where an adapter has replaced that module."""
+class OverridePoint:
+    """Where a replay returns to Python, but only if an adapter in the step overrides the layer."""
 
-    site: ReplaceableLayer
+    layer: ReplaceableLayer
     x: Tensor
     y: Tensor
 
 
-TraceNode = Operation | PythonCall | ReplacementPoint
+TraceNode = Operation | PythonCall | OverridePoint
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Of one token. A tensor that is no step's output, and no input, is a constant."""
+    """One token's forward pass. A tensor that is neither an input nor an output is a constant."""
 
-    steps: list[TraceNode]
+    nodes: list[TraceNode]
     ids: Tensor
     positions: Tensor
     hidden: Tensor
-    varying: set[int]  # the storage of all that is not a constant
+    variables: set[int]  # the storage of every tensor that is not a constant
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+class Replayer:
+    """Runs a trace on a whole step's rows."""
+
+    def __init__(self, trace: Trace, context: ForwardContext) -> None:
+        self._context = context
+        buffers = _BufferPool(trace.variables, context.kernels.step_tokens)
+        self._ids, self._positions = buffers.expand(trace.ids), buffers.expand(trace.positions)
+        uses = [{*map(_storage, _row_tensors(node))} for node in trace.nodes]
+        last_use = {storage: index for index, used in enumerate(uses) for storage in used}
+        del last_use[_storage(trace.hidden)]
+
+        operations: list[Operation] = []
+        # Each return to Python, after the number of operations that precede it.
+        self._breaks: list[tuple[int, PythonCall | OverridePoint]] = []
+        for index, traced in enumerate(trace.nodes):
+            node = _map_row_tensors(traced, buffers.expand)
+            if isinstance(node, PythonCall | OverridePoint):
+                self._breaks.append((len(operations), node))
+            else:
+                operations.append(node)
+            buffers.free([storage for storage in uses[index] if last_use.get(storage) == index])
+        self._calls = [each for each in self._breaks if isinstance(each[1], PythonCall)]
+        self._hidden = buffers.expand(trace.hidden)
+        self._program = context.kernels.compile(operations)
+        self._num_operations = len(operations)
+
+    def run(self, ids: list[int], positions: list[int]) -> Tensor:
+        """Return the hidden states, which the next run overwrites. Call it in `context.step`."""
+        rows, batch, metadata = len(ids), self._context.batch, self._context.attention_metadata
+        self._ids[:rows], self._positions[:rows] = self._context.to_ids([ids, positions])
+        overridden = {index for _, overrides in batch.override_rows for index in overrides}
+        done = 0
+        for until, node in self._breaks if overridden else self._calls:
+            if isinstance(node, OverridePoint) and node.layer.index not in overridden:
+                continue
+            self._program.run(range(done, until), rows, batch.segments, metadata)
+            done = until
+            if isinstance(node, OverridePoint):
+                node.layer.apply_overrides(node.x[None, :rows], node.y[None, :rows], batch)
+            else:
+                node.run(rows)
+        self._program.run(range(done, self._num_operations), rows, batch.segments, metadata)
+        return self._hidden[:rows]
 
 
-def with_tensors(step: TraceNode, change: Callable[[Tensor], Tensor]) -> TraceNode:
-    """A copy, with each tensor that has rows changed."""
-    if isinstance(step, PythonCall):
-        return PythonCall(step.function, [*map(change, step.inputs)], [*map(change, step.outputs)])
-    if isinstance(step, Products):
-        return Products(change(step.x), [replace(p, y=change(p.y)) for p in step.products])
-    changed: dict[str, Any] = {n: change(getattr(step, n)) for n in ROW_FIELDS if hasattr(step, n)}
-    return replace(step, **changed)
+class _BufferPool:
+    """Gives a trace's one-row tensors buffers for a whole step, and reuses those that are free.
+
+    A buffer is reused only at the same width, so a row never lies where another row did. Threads
+    can then take their rows through many operations without waiting for each other.
+    """
+
+    def __init__(self, variables: set[int], rows: int) -> None:
+        self._rows = rows
+        self._variables = variables
+        self._in_use: dict[int, Tensor] = {}  # by the traced storage
+        self._free: defaultdict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+
+    def expand(self, row: Tensor) -> Tensor:
+        """Return the many-row tensor that stands for a traced one."""
+        shape, storage = (self._rows, *row.shape[1:]), _storage(row)
+        if storage not in self._variables:
+            return row.expand(shape)
+        if storage not in self._in_use:
+            size = row.untyped_storage().nbytes() // row.itemsize
+            width = -(-size // ROW_ALIGNMENT) * ROW_ALIGNMENT + ROW_SLACK
+            free = self._free[width, row.dtype]
+            self._in_use[storage] = free.pop() if free else row.new_empty(self._rows, width)
+        buffer = self._in_use[storage]
+        return buffer.as_strided(shape, (buffer.stride(0), *row.stride()[1:]), row.storage_offset())
+
+    def free(self, storages: list[int]) -> None:
+        for storage in self._variables.intersection(storages):
+            buffer = self._in_use.pop(storage)
+            self._free[buffer.shape[1], buffer.dtype].append(buffer)
 
 
-def tensors_of(step: TraceNode) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    with_tensors(step, note)
-    return found
-
-
-# From the torch operations that models use between their layers, to the kernels' own.
-
-
-aten = torch.ops.aten
-
-
-class UnknownOperationError(Exception):
-    pass
-
-
-def translate(operation: Any, arguments: Any, options: dict[str, Any], y: Any) -> list[Map]:
-    match operation, arguments, options:
-        case aten.add.Tensor, (a, b), {} if not options:
-            return [_map("add", a, b, y)]
-        case aten.mul.Tensor, (a, b), _:
-            return [_map("multiply", a, b, y)]
-        case aten.neg.default, (a,), _:
-            return [_map("multiply", a, -1, y)]
-        case aten.clone.default, (a,), _:
-            return [_map("multiply", a, 1, y)]
-        case aten.cat.default, (parts, dimension), _ if dimension in (-1, y.dim() - 1):
-            places = y.split([part.shape[-1] for part in parts], -1)
-            pairs = zip(parts, places, strict=True)
-            return [_map("multiply", part, 1, place) for part, place in pairs if part.numel()]
-        case aten.silu.default, (a,), _:
-            return [_map("silu", a, a, y)]
-        case aten.gelu.default, (a,), {"approximate": "tanh"}:
-            return [_map("gelu", a, a, y)]
-    raise UnknownOperationError
-
-
-def as_row(tensor: Tensor, *shape: int) -> Tensor:
-    """One token's tensor as [1, *shape], in the same memory."""
-    try:
-        row = tensor.view(1, *shape)
-    except RuntimeError:
-        raise UnknownOperationError from None
-    if not row.is_floating_point() or (row.stride(-1) != 1 and shape[-1] != 1):
-        raise UnknownOperationError
-    return row
-
-
-def _map(function: Function, a: Any, b: Any, y: Tensor) -> Map:
-    if not y.dim() or not y.is_floating_point():
-        raise UnknownOperationError
-    width = y.shape[-1]
-    operands = (x if isinstance(x, Tensor) else y.new_full([width], x) for x in (a, b, y))
-    return Map(function, *(as_row(x.expand_as(y), -1, width) for x in operands))
-
-
-# Watches transformers' own code compute one token, and notes what it does.
-#
-# Between its layers a model treats each token alike, so that one row stands for any number.
+class UntraceableError(Exception):
+    """The model did something that the kernels have no operation for."""
 
 
 @torch.no_grad()  # under inference mode, torch would not break its composite operations down
-def record(decoder: nn.Module, context: ForwardContext) -> Trace | None:
-    """Call it within a step of one token. None if the model does what the kernels cannot."""
-    ids, positions = context.ids([[0]]), context.ids([[0]])
-    recorder = _Tracer(context, [ids, positions])
+def trace_decoder(decoder: nn.Module, context: ForwardContext) -> Trace | None:
+    """Record what a decoder does with one token, or return None if the kernels cannot do it.
+
+    Call it within a `context.step` of one token.
+    """
+    ids, positions = context.to_ids([[0]]), context.to_ids([[0]])
+    tracer = _Tracer(context, [ids, positions])
     with ExitStack() as stack:
         for module in decoder.modules():
-            if isinstance(module, Linear | Norm) or _is_left_to_python(module):
-                module.forward = partial(recorder.run_module, module, module.forward)
+            if isinstance(module, Linear | Norm) or _stays_in_python(module):
+                module.forward = partial(tracer.run_module, module, module.forward)
                 stack.callback(delattr, module, "forward")
-        with recorder:
-            inputs = {"input_ids": ids, "position_ids": positions, "attend": recorder.attend}
+        with tracer:
+            inputs = {"input_ids": ids, "position_ids": positions, "attend": tracer.attend}
             hidden = decoder(**inputs, use_cache=False).last_hidden_state
-    operations = [step for step in recorder.steps if not isinstance(step, PythonCall)]
-    kinds = {(x.device, x.dtype) for step in operations for x in tensors_of(step)}
-    if storage_of(hidden) in recorder.unknown or kinds - {(ids.device, context.kernels.dtype)}:
+    operations = [node for node in tracer.nodes if not isinstance(node, PythonCall)]
+    kinds = {(x.device, x.dtype) for node in operations for x in _row_tensors(node)}
+    if _storage(hidden) in tracer.untraced or kinds - {(ids.device, context.kernels.dtype)}:
         return None
-    return Trace(recorder.steps, ids[0], positions[0], hidden[0], recorder.varying)
+    return Trace(tracer.nodes, ids[0], positions[0], hidden[0], tracer.variables)
 
 
-def _is_left_to_python(module: nn.Module) -> bool:
+def _stays_in_python(module: nn.Module) -> bool:
     is_rotary = type(module).__name__.endswith("RotaryEmbedding")
     return is_rotary or isinstance(module, Embedding | nn.Embedding) or hasattr(module, "experts")
 
 
 class _Tracer(TorchDispatchMode):
-    """What it cannot note is unknown, and so is all that is made from that, such as masks."""
+    """Records our layers as one node each, and the torch operations that run between them.
+
+    What it cannot record is marked as untraced, and so is everything computed from that. This
+    spoils a trace only if it reaches the hidden states, which attention masks never do.
+    """
 
     def __init__(self, context: ForwardContext, inputs: list[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[TraceNode] = []
-        self.varying = set(map(storage_of, inputs))
-        self.unknown: set[int] = set()
+        self.nodes: list[TraceNode] = []
+        self.variables = set(map(_storage, inputs))
+        self.untraced: set[int] = set()
         self._context = context
-        self._kept: list[Tensor] = []  # so that no two have the same storage in turn
-        self._is_inside = False
+        self._keep_alive: list[Tensor] = []  # so that no storage's address is used twice
+        self._is_in_layer = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         y = func(*args, **kwargs or {})
-        given = _storages([args, kwargs])
-        is_view = _storages(y) <= given and not func._schema.is_mutable
-        if not (self._is_inside or is_view):
-            with self._making(y, given):
-                self.steps += translate(func, args, kwargs or {}, y)
+        inputs = _storages([args, kwargs])
+        is_view = _storages(y) <= inputs and not func._schema.is_mutable
+        if not (self._is_in_layer or is_view):
+            with self._recording(y, inputs):
+                self.nodes += lower_torch_op(func, args, kwargs or {}, y)
         return y
 
     def run_module(
         self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_inside:
+        if self._is_in_layer:
             return forward(*args, **kwargs)
-        with self._inside():
+        with self._in_layer():
             y = forward(*args, **kwargs)
-            with self._making(y, _storages([args, kwargs])):
+            with self._recording(y, _storages([args, kwargs])):
                 if isinstance(module, Linear):
-                    self._note_product(module, as_row(args[0], -1), as_row(y, -1))
+                    self._record_linear(module, _as_row(args[0], -1), _as_row(y, -1))
                 elif isinstance(module, Norm):
-                    self._note_norm(module, args[0], y)
+                    self._record_norm(module, args[0], y)
                 else:
-                    self.steps.append(_trace_call(forward, args, kwargs, y))
+                    self.nodes.append(_python_call(forward, args, kwargs, y))
         return y
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, layer: int
+        self, query: Tensor, key: Tensor, value: Tensor, params: Scoring, layer: int
     ) -> Tensor:
-        with self._inside():
-            y = self._context.attend(query, key, value, scoring, layer)
-            with self._making(y, _storages([query, key, value])):
-                q, k, v, output = (as_row(x, -1).view(x.shape) for x in (query, key, value, y))
-                self.steps.append(Attend(q, k, v, output, scoring, self._context.caches[layer]))
+        with self._in_layer():
+            y = self._context.attend(query, key, value, params, layer)
+            with self._recording(y, _storages([query, key, value])):
+                q, k, v, output = (_as_row(x, -1).view(x.shape) for x in (query, key, value, y))
+                self.nodes.append(Attend(q, k, v, output, params, self._context.kv_caches[layer]))
         return y
 
-    def _note_product(self, site: Linear, x: Tensor, y: Tensor) -> None:
-        """Beside the last products, if they have the same input."""
-        last = next((each for each in reversed(self.steps) if isinstance(each, Products)), None)
+    def _record_linear(self, layer: Linear, x: Tensor, y: Tensor) -> None:
+        """Record a linear layer, in one operation with the last ones if they have its input."""
+        last = next((each for each in reversed(self.nodes) if isinstance(each, Products)), None)
         if not (last and last.x.is_set_to(x)):
-            self.steps.append(last := Products(x, []))
-        last.products.append(Product(y, site.weight, site.number, site.bias))
-        self.steps.append(ReplacementPoint(site, x, y))
+            self.nodes.append(last := Products(x, []))
+        last.products.append(Product(y, layer.weight, layer.index, layer.bias))
+        self.nodes.append(OverridePoint(layer, x, y))
 
-    def _note_norm(self, site: Norm, x: Tensor, y: Tensor) -> None:
-        x, y = (as_row(each, -1, len(site.weight)) for each in (x, y))
-        self.steps.append(Normalise(x, y, site.weight, site.bias, site.epsilon, site.is_centred))
-        self.steps.append(ReplacementPoint(site, x, y))
+    def _record_norm(self, norm: Norm, x: Tensor, y: Tensor) -> None:
+        x, y = (_as_row(each, -1, len(norm.weight)) for each in (x, y))
+        self.nodes.append(Normalise(x, y, norm.weight, norm.bias, norm.epsilon, norm.is_centred))
+        self.nodes.append(OverridePoint(norm, x, y))
 
     @contextmanager
-    def _making(self, outputs: Any, given: set[int]) -> Iterator[None]:
-        self._kept += _tensors(outputs)
-        made, is_known = _storages(outputs), False
-        with suppress(UnknownOperationError):
+    def _recording(self, outputs: Any, inputs: set[int]) -> Iterator[None]:
+        """Mark outputs as variables, and as untraced if an input is or the body cannot record."""
+        self._keep_alive += _tensors(outputs)
+        storages, is_traced = _storages(outputs), False
+        with suppress(UntraceableError):
             yield
-            is_known = not given & self.unknown
-        self.varying |= made
-        self.unknown |= set() if is_known else made
+            is_traced = not inputs & self.untraced
+        self.variables |= storages
+        self.untraced |= set() if is_traced else storages
 
     @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self._is_inside = True
+    def _in_layer(self) -> Iterator[None]:
+        self._is_in_layer = True
         try:
             yield
         finally:
-            self._is_inside = False
+            self._is_in_layer = False
 
 
-def _trace_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) -> PythonCall:
+def lower_torch_op(operation: Any, arguments: Any, options: dict[str, Any], y: Any) -> list[Map]:
+    """Return the kernels' operations for one that a model uses between its layers."""
+    match operation, arguments, options:
+        case aten.add.Tensor, (a, b), {} if not options:
+            return [_elementwise("add", a, b, y)]
+        case aten.mul.Tensor, (a, b), _:
+            return [_elementwise("multiply", a, b, y)]
+        case aten.neg.default, (a,), _:
+            return [_elementwise("multiply", a, -1, y)]
+        case aten.clone.default, (a,), _:
+            return [_elementwise("multiply", a, 1, y)]
+        case aten.cat.default, (parts, dimension), _ if dimension in (-1, y.dim() - 1):
+            pairs = zip(parts, y.split([part.shape[-1] for part in parts], -1), strict=True)
+            return [_elementwise("multiply", part, 1, into) for part, into in pairs if part.numel()]
+        case aten.silu.default, (a,), _:
+            return [_elementwise("silu", a, a, y)]
+        case aten.gelu.default, (a,), {"approximate": "tanh"}:
+            return [_elementwise("gelu", a, a, y)]
+    raise UntraceableError
+
+
+def _elementwise(function: Function, a: Any, b: Any, y: Tensor) -> Map:
+    if not y.dim() or not y.is_floating_point():
+        raise UntraceableError
+    width = y.shape[-1]
+    operands = (x if isinstance(x, Tensor) else y.new_full([width], x) for x in (a, b, y))
+    return Map(function, *(_as_row(x.expand_as(y), -1, width) for x in operands))
+
+
+def _python_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) -> PythonCall:
+    """Return a node that repeats a call, with other tensors in place of its own."""
     leaves, structure = tree_flatten((args, kwargs))
     if any(tensor.shape[:2] != (1, 1) for tensor in _tensors([leaves, y])):
-        raise UnknownOperationError
+        raise UntraceableError
 
     def function(*inputs: Tensor) -> Any:
         given = iter(inputs)
@@ -268,125 +348,46 @@ def _trace_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) -> 
     return PythonCall(function, [x[0] for x in _tensors(leaves)], [x[0] for x in _tensors(y)])
 
 
+def _as_row(tensor: Tensor, *shape: int) -> Tensor:
+    """View one token's tensor as [1, *shape], in the same memory."""
+    try:
+        row = tensor.view(1, *shape)
+    except RuntimeError:
+        raise UntraceableError from None
+    if not row.is_floating_point() or (row.stride(-1) != 1 and shape[-1] != 1):
+        raise UntraceableError
+    return row
+
+
+def _map_row_tensors(node: TraceNode, change: Callable[[Tensor], Tensor]) -> TraceNode:
+    """Return a copy of a node, with `change` applied to each tensor that has rows."""
+    if isinstance(node, PythonCall):
+        return PythonCall(node.function, [*map(change, node.inputs)], [*map(change, node.outputs)])
+    if isinstance(node, Products):
+        return Products(change(node.x), [replace(p, y=change(p.y)) for p in node.products])
+    changed: dict[str, Any] = {n: change(getattr(node, n)) for n in ROW_FIELDS if hasattr(node, n)}
+    return replace(node, **changed)
+
+
+def _row_tensors(node: TraceNode) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    _map_row_tensors(node, collect)
+    return found
+
+
 def _tensors(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
+def _storage(tensor: Tensor) -> int:
+    """Return the address that identifies a tensor's memory, which its views share."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def _storages(nested: Any) -> set[int]:
-    return {storage_of(tensor) for tensor in _tensors(nested) if tensor.numel()}
-
-
-# Gives a recording's tensors room for many rows, and runs it.
-
-
-ALIGNMENT = 16  # values
-
-
-class Player:
-    def __init__(self, recording: Trace, context: ForwardContext) -> None:
-        self._context = context
-        room = _BufferPool(recording.varying, context.kernels.step_tokens)
-        self._ids, self._positions = room.place(recording.ids), room.place(recording.positions)
-        uses = [{*map(storage_of, tensors_of(step))} for step in recording.steps]
-        last_use = {storage: index for index, used in enumerate(uses) for storage in used}
-        del last_use[storage_of(recording.hidden)]
-
-        operations: list[Operation] = []
-        self._pauses: list[
-            tuple[int, PythonCall | ReplacementPoint]
-        ] = []  # after so many operations
-        for index, recorded in enumerate(recording.steps):
-            step = with_tensors(recorded, room.place)
-            if isinstance(step, PythonCall | ReplacementPoint):
-                self._pauses.append((len(operations), step))
-            else:
-                operations.append(step)
-            room.free([storage for storage in uses[index] if last_use.get(storage) == index])
-        self._calls = [pause for pause in self._pauses if isinstance(pause[1], PythonCall)]
-        self._hidden = room.place(recording.hidden)
-        self._program = context.kernels.compile(operations)
-        self._num_operations = len(operations)
-
-    def run(self, ids: list[int], positions: list[int]) -> Tensor:
-        """Within the context's step. The hidden states that it returns last until the next."""
-        rows, batch, plan = len(ids), self._context.batch, self._context.plan
-        self._ids[:rows], self._positions[:rows] = self._context.ids([ids, positions])
-        replaced = {number for _, own in batch.owners for number in own}
-        done = 0
-        for place, step in self._pauses if replaced else self._calls:
-            if isinstance(step, ReplacementPoint) and step.site.number not in replaced:
-                continue
-            self._program.run(range(done, done := place), rows, batch.segments, plan)
-            if isinstance(step, ReplacementPoint):
-                step.site.amend(step.x[None, :rows], step.y[None, :rows], batch)
-            else:
-                _call(step, rows)
-        self._program.run(range(done, self._num_operations), rows, batch.segments, plan)
-        return self._hidden[:rows]
-
-
-def _call(call: PythonCall, rows: int) -> None:
-    made = call.function(*(x[None, :rows].contiguous() for x in call.inputs))
-    for y, values in zip(call.outputs, [made] if isinstance(made, Tensor) else made, strict=True):
-        y[:rows] = values[0]
-
-
-class _BufferPool:
-    """A buffer is reused only at the same width, so a row never lies where another row did.
-
-    Threads can then take their rows through many operations without waiting for each other.
-    """
-
-    def __init__(self, varying: set[int], rows: int) -> None:
-        self._rows = rows
-        self._varying = varying
-        self._taken: dict[int, Tensor] = {}  # by the recorded storage
-        self._free: defaultdict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-
-    def place(self, row: Tensor) -> Tensor:
-        shape, storage = (self._rows, *row.shape[1:]), storage_of(row)
-        if storage not in self._varying:
-            return row.expand(shape)
-        if storage not in self._taken:
-            size = row.untyped_storage().nbytes() // row.itemsize
-            width = -(-size // ALIGNMENT) * ALIGNMENT + ROW_SLACK
-            free = self._free[width, row.dtype]
-            self._taken[storage] = free.pop() if free else row.new_empty(self._rows, width)
-        buffer = self._taken[storage]
-        return buffer.as_strided(shape, (buffer.stride(0), *row.stride()[1:]), row.storage_offset())
-
-    def free(self, storages: list[int]) -> None:
-        for storage in self._varying.intersection(storages):
-            buffer = self._taken.pop(storage)
-            self._free[buffer.shape[1], buffer.dtype].append(buffer)
-
-
-# Trusts a recording only once it has agreed with the model on other tokens than its own.
-
-
-PROBE = [1, 0, 2, 1, 3]
-# Of a row's size, and well above rounding.
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
-
-
-def checked_player(decoder: nn.Module, context: ForwardContext) -> Player | None:
-    """It overwrites the cache's first page."""
-    with context.step([None], [Span(0, 1, [0])]):
-        recording = record(decoder, context)
-    if not recording:
-        return None
-    player, positions = Player(recording, context), list(range(len(PROBE)))
-    with torch.inference_mode(), context.step([None] * len(PROBE), [Span(0, len(PROBE), [0])]):
-        expected = decode(decoder, context, PROBE, positions)
-        errors = (player.run(PROBE, positions) - expected).float().norm(dim=-1)
-    allowed = TOLERANCE[expected.dtype] * expected.float().norm(dim=-1)
-    return player if (errors <= allowed).all() else None
-
-
-def decode(
-    decoder: nn.Module, context: ForwardContext, ids: list[int], positions: list[int]
-) -> Tensor:
-    """The hidden states, by the model's own code."""
-    inputs = {"input_ids": context.ids([ids]), "position_ids": context.ids([positions])}
-    hidden: Tensor = decoder(**inputs, use_cache=False, attend=context.attend).last_hidden_state
-    return hidden[0]
+    return {_storage(tensor) for tensor in _tensors(nested) if tensor.numel()}

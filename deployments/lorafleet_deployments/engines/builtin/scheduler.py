@@ -1,4 +1,7 @@
-"""Which tokens go into the next forward pass. `sharing/batch.py` says whose turn it is."""
+"""Continuous batching: which tokens go into the next forward pass.
+
+`FairBatch` decides whom to admit, prefill and preempt. This module gives it the paged KV cache.
+"""
 
 from dataclasses import dataclass
 
@@ -9,7 +12,7 @@ from lorafleet_deployments.fairness.policy import Allocation, Share
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ScheduledChunk:
     """The tokens of one sequence that a step computes."""
 
     sequence: Sequence
@@ -18,15 +21,18 @@ class Chunk:
 
     @property
     def is_last(self) -> bool:
-        """Whether it reaches the newest token, and so yields the next."""
+        """Whether it reaches the newest token, and so gives the logits for the next."""
         return self.end == len(self.sequence.tokens)
 
 
 class Scheduler(FairBatch[Sequence]):
-    def __init__(self, pages: KVCacheManager, step_tokens: int) -> None:
-        super().__init__(pages.num_pages * pages.page_size)
-        self.pages = pages
-        self.num_found_tokens = 0
+    """Schedules decoding and chunked prefill. Its allocations are measured in tokens."""
+
+    def __init__(self, kv_cache: KVCacheManager, step_tokens: int) -> None:
+        super().__init__(kv_cache.num_pages * kv_cache.page_size)
+        self.kv_cache = kv_cache
+        # Totals over all requests.
+        self.num_cached_tokens = 0  # found in the prefix cache
         self.num_computed_tokens = 0
         self._step_tokens = step_tokens
 
@@ -37,84 +43,93 @@ class Scheduler(FairBatch[Sequence]):
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, if it is still here, and free its pages."""
         super().remove(sequence)
-        self.pages.release(sequence.pages)
+        self.kv_cache.free(sequence.pages)
 
-    def schedule(self) -> list[Chunk]:
-        """Choose a step's chunks, give them pages, and count their tokens as cached."""
+    def schedule(self) -> list[ScheduledChunk]:
+        """Choose a step's chunks, give them pages, and count their tokens as computed."""
         for sequence in self.decoding():
-            while sequence in self.running and not self.pages.grow(
+            while sequence in self.running and not self.kv_cache.allocate(
                 sequence.pages, len(sequence.tokens)
             ):
                 self.preempt_most_over_share()
         if self.waiting:
             self.admit(self._step_tokens - len(self.decoding()))
         decoding = self.decoding()
-        counts = [(sequence, 1) for sequence in decoding if sequence.num_pending]
+        counts = [(sequence, 1) for sequence in decoding if sequence.num_uncomputed_tokens]
         counts += self.schedule_prefill(self._step_tokens - len(decoding))
 
         chunks = []
         for sequence, count in counts:
-            chunks.append(Chunk(sequence, sequence.num_cached, sequence.num_cached + count))
-            sequence.num_cached += count
+            start = sequence.num_computed_tokens
+            chunks.append(ScheduledChunk(sequence, start, start + count))
+            sequence.num_computed_tokens += count
             self.num_computed_tokens += count
         return chunks
 
-    def publish(self, sequence: Sequence) -> None:
-        """Let others find a sequence's whole pages, once it has had finite logits from them.
+    def cache_full_pages(self, sequence: Sequence) -> None:
+        """Put a sequence's full pages in the prefix cache.
 
-        No sooner, since a NaN can spread to earlier tokens of its chunk, which others may share.
+        Call it only once they have given finite logits. A NaN can spread to earlier tokens of its
+        chunk, which other sequences would then share.
         """
-        size, pages = self.pages.page_size, sequence.pages
-        for index in range(sequence.num_published, sequence.num_cached // size):
-            pages[index] = self.pages.publish(pages[index], sequence.page_keys(size)[index])
-            sequence.num_published += 1
+        size, pages = self.kv_cache.page_size, sequence.pages
+        for index in range(sequence.num_cached_pages, sequence.num_computed_tokens // size):
+            pages[index] = self.kv_cache.cache_page(pages[index], sequence.page_hashes(size)[index])
+            sequence.num_cached_pages += 1
+
+    # What `FairBatch` asks of an engine.
 
     def share(self, sequence: Sequence) -> Share:
         return sequence.share
 
     def allocation(self, sequence: Sequence) -> Allocation[Sequence]:
-        size = self.pages.page_size
-        return self._holding(sequence, num_pages=-(-len(sequence.tokens) // size))
+        size = self.kv_cache.page_size
+        return self._allocation_of(sequence, num_pages=-(-len(sequence.tokens) // size))
 
     def allocations(self) -> list[Allocation[Sequence]]:
         allocations, seen = [], set[int]()
         for sequence in self.running:
             num_seen = len(seen)
             seen.update(sequence.pages)
-            allocations.append(self._holding(sequence, len(seen) - num_seen))
+            allocations.append(self._allocation_of(sequence, len(seen) - num_seen))
         return allocations
 
     def num_to_prefill(self, sequence: Sequence) -> int:
-        return sequence.num_pending
+        return sequence.num_uncomputed_tokens
 
     def allocate(self, sequence: Sequence) -> int | None:
-        size = self.pages.page_size
-        keys = sequence.page_keys(size)[: sequence.num_skippable // size]
-        pages = self.pages.find(keys)
-        num_found = len(pages)
-        # Those that arrive together share too: pages that another is computing are worth the wait.
-        if num_found < len(keys) and self._is_coming(keys[num_found]):
-            self.pages.release(pages)
+        size = self.kv_cache.page_size
+        hashes = sequence.page_hashes(size)[: sequence.max_cache_hit_length // size]
+        pages = self.kv_cache.acquire_cached(hashes)
+        num_hits = len(pages)
+        # Wait for a page that another is computing, so that those that arrive together share too.
+        if num_hits < len(hashes) and self._is_being_computed(hashes[num_hits]):
+            self.kv_cache.free(pages)
             return None
-        # Pages for the whole prompt at once: starting one that cannot finish only wastes work.
-        if not self.pages.grow(pages, len(sequence.tokens)):
-            lacking = self.pages.num_lacking(pages, len(sequence.tokens))
-            self.pages.release(pages)
-            return lacking * size
-        sequence.pages, sequence.num_published = pages, num_found
-        sequence.num_cached, sequence.admitted_with = num_found * size, len(sequence.tokens)
-        self.num_found_tokens += sequence.num_cached
+        # Allocate for the whole prompt at once: starting one that cannot finish only wastes work.
+        if not self.kv_cache.allocate(pages, len(sequence.tokens)):
+            shortfall = self.kv_cache.shortfall(pages, len(sequence.tokens))
+            self.kv_cache.free(pages)
+            return shortfall * size
+        sequence.pages, sequence.num_cached_pages = pages, num_hits
+        sequence.num_computed_tokens = num_hits * size
+        sequence.num_tokens_at_admission = len(sequence.tokens)
+        self.num_cached_tokens += sequence.num_computed_tokens
         return 0
 
     def evict(self, sequence: Sequence) -> None:
-        self.pages.release(sequence.pages)
-        sequence.num_cached = sequence.num_published = 0
+        self.kv_cache.free(sequence.pages)
+        sequence.num_computed_tokens = sequence.num_cached_pages = 0
         sequence.logits = None
 
-    def _holding(self, sequence: Sequence, num_pages: int) -> Allocation[Sequence]:
-        is_new = self.is_protected(sequence, len(sequence.tokens) - sequence.admitted_with)
-        return Allocation(sequence, sequence.share, num_pages * self.pages.page_size, is_new)
+    def _allocation_of(self, sequence: Sequence, num_pages: int) -> Allocation[Sequence]:
+        num_generated = len(sequence.tokens) - sequence.num_tokens_at_admission
+        size = num_pages * self.kv_cache.page_size
+        is_protected = self.is_protected(sequence, num_generated)
+        return Allocation(sequence, sequence.share, size, is_protected)
 
-    def _is_coming(self, key: bytes) -> bool:
-        size = self.pages.page_size
-        return any(key in each.page_keys(size)[each.num_published :] for each in self.running)
+    def _is_being_computed(self, page_hash: bytes) -> bool:
+        size = self.kv_cache.page_size
+        return any(
+            page_hash in each.page_hashes(size)[each.num_cached_pages :] for each in self.running
+        )

@@ -1,4 +1,7 @@
-"""What the engine runs exactly. Anything else is refused at start-up, by name."""
+"""The models and settings that the built-in engine supports. Start-up rejects others by name.
+
+The registry imports this, so it must not import torch.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ FAMILIES = (
     *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "mistral", "mixtral"),
     *("phi", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 )
-# The other kinds change with the longest sequence in a batch, so neighbours would change answers.
+# Other types depend on the longest sequence in a batch, so one request would change another.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 UNSUPPORTED_FIELDS = {
     "quantization_config": "quantized checkpoints",
@@ -22,38 +25,41 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def check_settings(settings: EngineSettings) -> None:
+    """Reject a device, dtype or option that the engine does not support."""
     if (dtypes := DTYPES.get(settings.device)) is None:
-        raise _refusal(f"the device {settings.device!r}", f"Use {' or '.join(DTYPES)}.")
+        raise _unsupported(f"the device {settings.device!r}", f"Use {' or '.join(DTYPES)}.")
     if settings.dtype not in dtypes:
         what = f"the dtype {settings.dtype!r} on {settings.device}"
-        raise _refusal(what, f"Use {' or '.join(dtypes)}.")
+        raise _unsupported(what, f"Use {' or '.join(dtypes)}.")
     if settings.tensor_parallel > 1:
-        raise _refusal("tensor parallelism", "Use the engine vllm.")
+        raise _unsupported("tensor parallelism", "Use the engine vllm.")
     if settings.options:
-        raise _refusal(f"the options {sorted(settings.options)}", "It takes none.")
+        raise _unsupported(f"the options {sorted(settings.options)}", "It takes none.")
 
 
 def check_architecture(config: Any, context_length: int) -> None:
+    """Reject a transformers configuration that the engine cannot run exactly."""
     text = config.get_text_config()  # the same, unless the checkpoint is multimodal
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(config, field, None) or getattr(text, field, None):
-            raise _refusal(f"{feature} ({field})")
+            raise _unsupported(f"{feature} ({field})")
     for family in (config.model_type, text.model_type):
         if family not in FAMILIES:
-            raise _refusal(f"the architecture {family!r}", f"It runs {', '.join(FAMILIES)}.")
+            raise _unsupported(f"the architecture {family!r}", f"It runs {', '.join(FAMILIES)}.")
     if not getattr(text, "is_causal", True):
-        raise _refusal("bidirectional attention (is_causal)")
+        raise _unsupported("bidirectional attention (is_causal)")
     for layer_type in getattr(text, "layer_types", None) or ():
         if layer_type not in LAYER_TYPES:
-            raise _refusal(f"layers of the type {layer_type!r}")
+            raise _unsupported(f"layers of the type {layer_type!r}")
     rope = getattr(text, "rope_parameters", None) or {}
     for each in [rope[kind] for kind in LAYER_TYPES if kind in rope] or [rope]:
         _check_positions(text, each, context_length)
 
 
 def check_precision(config: Any, dtype: str) -> None:
+    """Reject a dtype that the model overflows."""
     if dtype == "float16" and config.model_type in OVERFLOW_FLOAT16:
-        raise _refusal(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
+        raise _unsupported(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
 
 
 def _check_positions(config: Any, rope: dict[str, Any], context_length: int) -> None:
@@ -64,12 +70,14 @@ def _check_positions(config: Any, rope: dict[str, Any], context_length: int) -> 
     elif rope["rope_type"] in ROPE_TYPES:
         return
     else:
-        raise _refusal(f"{rope['rope_type']!r} rope scaling")
+        raise _unsupported(f"{rope['rope_type']!r} rope scaling")
     if context_length > longest:
-        raise _refusal(
+        raise _unsupported(
             f"{what} past {longest} tokens", f"Set the context length to {longest} or less."
         )
 
 
-def _refusal(what: str, remedy: str = "Use another engine for this model.") -> ConfigurationError:
+def _unsupported(
+    what: str, remedy: str = "Use another engine for this model."
+) -> ConfigurationError:
     return ConfigurationError(f"The built-in engine does not support {what}. {remedy}")

@@ -1,6 +1,14 @@
-"""vLLM behind the engine contract, through calls that vLLM 0.26 and 0.35 both have.
+"""The vLLM engine, which uses only calls that vLLM 0.26 (for Gaudi) and 0.35 both have.
 
-`startup` makes a `core` from the pool's `arguments`. A request goes from `engine` to `answers`,
-which hands vLLM its `translation`. An adapter goes from `adapters` to each rank's `worker`.
-In the core, `scheduler` has vLLM follow `batch`, so that tenants share it by weight.
+In the replica's process:
+
+- `engine` takes requests and adapters, which `translation` and `adapters` put in vLLM's terms.
+- `core_client` starts vLLM with the pool's `arguments`, and calls it.
+
+In vLLM's processes, which import these modules by name:
+
+- The core runs `scheduler`, so that tenants share it by weight, and `structured_output`.
+- Each worker runs `worker`, with `models` on a GPU or CPU, and `gaudi` on a Gaudi.
+
+Only `worker`, `models` and `gaudi` import vLLM at the top, since its environment must be set first.
 """

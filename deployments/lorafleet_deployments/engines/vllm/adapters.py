@@ -1,4 +1,4 @@
-"""From a canonical file to a folder that vLLM reads, refusing what vLLM would get wrong."""
+"""Adapters for vLLM: preparing the folders that it reads, and rate limiting their loads."""
 
 import asyncio
 import json
@@ -13,24 +13,26 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.engines.checks import checked_updates
 from lorafleet_deployments.models.describe import linear_modules
 from lorafleet_deployments.protocol import EngineSettings
-from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.canonical import CanonicalAdapter, ModuleUpdate
 
 # Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
 # NaN in everybody's rows just by being loaded. Values this small leave that product ample room.
-LARGEST_ON_GAUDI = 2.0**16
+MAX_VALUE_ON_GAUDI = 2.0**16
 
 
 class AdapterPreparer:
+    """Turns canonical files into PEFT folders, and rejects what vLLM would get wrong."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self._modules = linear_modules(settings.model)
         self._max_rank = settings.max_rank
-        self._largest = torch.finfo(getattr(torch, settings.dtype)).max
+        self._max_value = torch.finfo(getattr(torch, settings.dtype)).max
         if settings.device == "hpu":
-            self._largest = LARGEST_ON_GAUDI
+            self._max_value = MAX_VALUE_ON_GAUDI
 
     def prepare(self, digest: str, file: Path) -> Path:
-        adapter = canonical.CanonicalAdapter(file)
+        """Return a new folder beside the file, whose weights are a link to it. Blocks."""
+        adapter = CanonicalAdapter(file)
         if adapter.header.activation_tokens:
             raise AdapterRefusedError("The vLLM engine does not apply activation tokens.")
         if not adapter:
@@ -40,7 +42,7 @@ class AdapterPreparer:
                 f"Its rank is {adapter.rank}, and this pool's max_rank is {self._max_rank}."
             )
         for module, update in checked_updates(adapter, self._modules):
-            self._check(module, update)
+            self._check_update(module, update)
 
         # Absolute, since vLLM takes a relative path that is missing for a repository to download.
         folder = file.resolve().parent / f"vllm-{digest}"
@@ -57,45 +59,47 @@ class AdapterPreparer:
         (folder / "adapter_config.json").write_text(json.dumps(config))
         return folder
 
-    def _check(self, module: str, update: ModuleUpdate) -> None:
+    def _check_update(self, module: str, update: ModuleUpdate) -> None:
+        """Reject anything but the two factors, and values that would overflow."""
         for part, tensor in vars(update).items():
             if tensor is None:
                 continue
             if part not in ("a", "b"):
                 raise AdapterRefusedError(f"The vLLM engine does not apply the {part} of {module}.")
-            if not float(np.abs(tensor).max()) <= self._largest:
+            if not float(np.abs(tensor).max()) <= self._max_value:
                 raise AdapterRefusedError(
                     f"{module} has values that are not finite, or above this pool's "
-                    f"{self._largest:g}."
+                    f"{self._max_value:g}."
                 )
 
 
-# vLLM loads an adapter between two steps, so every running request waits for it.
-
-
 class LoadThrottle:
-    """Loads go one at a time. After each, decoding gets as long as the load took from it."""
+    """Lets loads go one at a time, and after each gives decoding as long as the load took.
+
+    vLLM loads an adapter between two steps, so every running request waits for it.
+    """
 
     def __init__(self, is_decoding: Callable[[], bool]) -> None:
         self._is_decoding = is_decoding
         self._lock = asyncio.Lock()
-        self._next_turn = 0.0
+        self._next_load_at = 0.0
         self._num_stalls = 0
         self._stalled_s = 0.0
         self._paused_s = 0.0
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[None]:
+        """Wait until a load may start, and keep others out until it ends."""
         async with self._lock:
-            owed = self._next_turn - asyncio.get_running_loop().time()
-            if owed > 0 and self._is_decoding():
-                await asyncio.sleep(owed)
-                self._paused_s += owed
+            delay_s = self._next_load_at - asyncio.get_running_loop().time()
+            if delay_s > 0 and self._is_decoding():
+                await asyncio.sleep(delay_s)
+                self._paused_s += delay_s
             yield
 
     def record_load(self, seconds: float) -> None:
-        """Call it within a turn, as the load ends."""
-        self._next_turn = asyncio.get_running_loop().time() + seconds
+        """Record how long a load took. Call it inside `acquire`, as the load ends."""
+        self._next_load_at = asyncio.get_running_loop().time() + seconds
         if self._is_decoding():
             self._num_stalls += 1
             self._stalled_s += seconds

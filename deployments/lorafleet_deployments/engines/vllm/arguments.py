@@ -1,4 +1,7 @@
-"""From a pool's settings to vLLM's arguments and environment."""
+"""Checks a pool's settings, and turns them into vLLM's engine arguments and environment.
+
+The registry imports this, so it must not import torch or vLLM.
+"""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -13,6 +16,7 @@ RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accep
 MAX_LOGPROBS = 20
 CPU_KV_CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory
 DEFAULT_OPTIONS = {"disable_log_stats": True, "use_tqdm_on_load": False, "load_format": "hf"}
+# Why a pool may not set an option, and the patterns of the options that this applies to.
 FORBIDDEN_OPTIONS = {
     "the base would not be the one that adapters were checked against": (
         "model_weights hf_config_path hf_overrides model_class_overrides revision code_revision "
@@ -44,6 +48,7 @@ FORBIDDEN_OPTIONS = {
 
 
 def check_settings(settings: EngineSettings) -> None:
+    """Reject settings and options that vLLM cannot honour, without importing it."""
     if settings.device not in HARDWARE:
         raise ConfigurationError(
             f"The vLLM engine does not run on {settings.device!r}. Use {' or '.join(HARDWARE)}."
@@ -60,25 +65,26 @@ def check_settings(settings: EngineSettings) -> None:
             "vllm-gaudi ignores a KV cache size. Set the option gpu_memory_utilization instead."
         )
     for name, value in settings.options.items():
-        is_ours = name in _own_arguments(settings)
-        if reason := "the engine sets it from the pool" if is_ours else _harm(name, value):
+        if reason := _why_forbidden(name, value, settings):
             raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
 
 
 def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[str, Any]:
-    """`known` holds the names that the installed vLLM takes."""
+    """Return the arguments for vLLM's AsyncEngineArgs, whose field names are `known`."""
     for name in settings.options:
         if name not in known:
             guess = "".join(f" Did you mean {n}?" for n in get_close_matches(name, known, n=1))
             raise ConfigurationError(f"vLLM has no option {name}.{guess}")
-    return {**DEFAULT_OPTIONS, **settings.options, **_own_arguments(settings)}
+    return {**DEFAULT_OPTIONS, **settings.options, **_managed_arguments(settings)}
 
 
 def slot_rank(settings: EngineSettings) -> int:
+    """Return the smallest slot size that holds the pool's `max_rank`."""
     return next(rank for rank in RANKS if rank >= settings.max_rank)
 
 
 def environment(settings: EngineSettings) -> dict[str, str]:
+    """Return the variables to set before vLLM is imported."""
     variables = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -99,7 +105,8 @@ def environment(settings: EngineSettings) -> dict[str, str]:
     return variables
 
 
-def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
+def _managed_arguments(settings: EngineSettings) -> dict[str, Any]:
+    """Return the arguments that the engine decides, which options may not override."""
     kv_cache_bytes = settings.kv_cache_bytes  # on each device
     if settings.device == "cpu" and kv_cache_bytes is None:
         kv_cache_bytes = CPU_KV_CACHE_BYTES // settings.tensor_parallel
@@ -136,7 +143,9 @@ def _own_arguments(settings: EngineSettings) -> dict[str, Any]:
     }
 
 
-def _harm(name: str, value: Any) -> str | None:
+def _why_forbidden(name: str, value: Any, settings: EngineSettings) -> str | None:
+    if name in _managed_arguments(settings):
+        return "the engine sets it from the pool"
     if (name, value) == ("load_format", "dummy"):
         return "the base would have random weights"
     for reason, patterns in FORBIDDEN_OPTIONS.items():

@@ -1,4 +1,4 @@
-"""Starts vLLM's processes, calls them and ends them."""
+"""Starts vLLM's core and worker processes, calls them, and ends them."""
 
 import asyncio
 import dataclasses
@@ -17,93 +17,36 @@ import psutil
 import torch
 
 from lorafleet.errors import ConfigurationError, UnavailableError
-from lorafleet_deployments.engines.vllm import arguments, scheduler, structured_output
-from lorafleet_deployments.engines.vllm.arguments import CPU_KV_CACHE_BYTES, slot_rank
-from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats
+from lorafleet_deployments.engines.vllm import arguments
+from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats, install_fair_scheduler
+from lorafleet_deployments.engines.vllm.structured_output import install_grammar_backend
 from lorafleet_deployments.models.describe import linear_modules
 from lorafleet_deployments.models.files import WEIGHTS, WEIGHTS_INDEX, weight_files
 from lorafleet_deployments.protocol import EngineSettings
 
-# Ties vLLM's core process to the process that starts it.
-#
-# Left alone, the core outlives an owner that is killed and keeps its devices. And when it cannot
-# start, it tells its owner only to read the log.
-
-
-OWNER_POLL_S = 0.2
-
-
-class CoreStartupHook(dict[str, Any]):
-    """Stands in for vLLM's `additional_config`, and acts when the core unpickles that.
-
-    vLLM has no hook that runs so early: before the core waits on its owner or takes a device.
-    """
-
-    def __init__(self, config: dict[str, Any], folder: Path, set_up: Callable[[], None]) -> None:
-        """`set_up` is pickled too, and runs in the core."""
-        super().__init__(config)
-        self._set_up = set_up
-        self._folder = folder
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (dict(self), os.getpid(), self._folder, self._set_up)
-
-    def processes(self) -> list[psutil.Process]:
-        """The core and its workers, if they are running."""
-        try:
-            core = psutil.Process(int((self._folder / "pid").read_text()))
-            return [core, *core.children(recursive=True)]
-        except (FileNotFoundError, psutil.NoSuchProcess):
-            return []
-
-    def cause_of_failure(self) -> str | None:
-        file = self._folder / "failure"
-        return file.read_text() if file.exists() else None
-
-
-def kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-def _attach(
-    config: dict[str, Any], owner: int, folder: Path, set_up: Callable[[], None]
-) -> dict[str, Any]:
-    def note_failure(record: logging.LogRecord) -> bool:
-        if record.exc_info:
-            with suppress(FileNotFoundError):  # the folder goes once the core has started
-                (folder / "failure").write_text(str(record.exc_info[1]))
-        return True
-
-    if os.getpid() != owner:  # the owner gets here by copying the configuration
-        threading.Thread(target=_die_with, args=(owner,), name="lifeline", daemon=True).start()
-        (folder / "pid").write_text(str(os.getpid()))
-        # A filter, because vLLM removes handlers when it sets up its logging.
-        logging.getLogger("vllm.v1.engine.core").addFilter(note_failure)
-        set_up()
-    return config
-
-
-def _die_with(owner: int) -> None:
-    # Not PR_SET_PDEATHSIG, which fires when the owner's starting thread ends.
-    while os.getppid() == owner:
-        time.sleep(OWNER_POLL_S)
-    core = psutil.Process()
-    kill([*core.children(recursive=True), core])
-
-
-# vLLM's running processes, and calls to them that end when they do.
-
-
 HEALTH_POLL_S = 0.1
+OWNER_POLL_S = 0.2
+PLATFORM_REMEDIES = {
+    "cuda": "Check that this process can see an NVIDIA GPU, and that its driver is installed.",
+    "hpu": "Install vllm-gaudi and the vLLM that it is built for, on a machine with a Gaudi.",
+    "cpu": "vLLM's wheel does not run on a CPU. Use the built-in engine there.",
+}
+
+# For a pool that does not set `slots`.
+SLOT_MEMORY_FRACTION = 0.4  # of what the weights leave. The KV cache gets the rest
+MIN_SLOTS = 2
+MAX_SLOTS = 128  # start-up and each step take a little longer for every slot
+GAUDI_TOTAL_RANK = 256  # each of its steps multiplies by all slots at the full rank, used or not
 
 
 class CoreClient:
-    def __init__(self, llm: Any, processes: list[psutil.Process], tally: SchedulerStats) -> None:
+    """A running vLLM. Unlike vLLM's own calls, these fail when its processes die."""
+
+    def __init__(self, llm: Any, processes: list[psutil.Process], stats: SchedulerStats) -> None:
         self.llm = llm  # vLLM's AsyncLLM
+        self.vocab_size: int = llm.model_config.get_vocab_size()
         self.processes = processes
-        self.tally = tally
+        self.stats = stats
         self._closed = False
 
     def check_health(self) -> None:
@@ -112,8 +55,8 @@ class CoreClient:
         if self.llm.errored:
             raise UnavailableError("vLLM or one of its ranks has died. The replica's log says why.")
 
-    async def until_down(self) -> UnavailableError:
-        """vLLM has a flag for this, and no event."""
+    async def wait_until_down(self) -> UnavailableError:
+        """Return the health check's error once it fails. This polls, since vLLM has no event."""
         while True:
             try:
                 self.check_health()
@@ -121,11 +64,14 @@ class CoreClient:
                 return error
             await asyncio.sleep(HEALTH_POLL_S)
 
-    async def call_ranks(self, method: str, *args: Any) -> list[Any]:
-        """Runs between two steps, after all that was sent before it, even if cancelled."""
+    async def collective_rpc(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every rank's worker, and return their replies.
+
+        It runs between two steps, after all that was sent before it, even if this is cancelled.
+        """
         self.check_health()
         call = asyncio.create_task(self.llm.collective_rpc(method, args=args))
-        down = asyncio.create_task(self.until_down())  # a dead vLLM never answers
+        down = asyncio.create_task(self.wait_until_down())  # a dead vLLM never answers
         try:
             await asyncio.wait([call, down], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -140,9 +86,9 @@ class CoreClient:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.to_thread(self._end_processes)
+        await asyncio.to_thread(self._shut_down)
 
-    def _end_processes(self) -> None:
+    def _shut_down(self) -> None:
         try:
             self.llm.shutdown()
         finally:
@@ -151,59 +97,46 @@ class CoreClient:
                 psutil.wait_procs(self.processes, timeout=5)
 
 
-# Starts vLLM, or says why it cannot. vLLM is imported late, once its environment is set.
-
-
-PLATFORM_REMEDIES = {
-    "cuda": "Check that this process can see an NVIDIA GPU, and that its driver is installed.",
-    "hpu": "Install vllm-gaudi and the vLLM that it is built for, on a machine with a Gaudi.",
-    "cpu": "vLLM's wheel does not run on a CPU. Use the built-in engine there.",
-}
-
-
 def start_core(settings: EngineSettings) -> CoreClient:
+    """Start vLLM and block until it can serve, or raise a ConfigurationError that says why not."""
     os.environ.update(arguments.environment(settings))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    _check_platform(settings.device)
+    _check_platform(settings.device)  # the first import of vLLM, which reads those variables
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from lorafleet_deployments.engines.vllm import worker  # noqa: F401 (the config needs its models too)
+    # Importing this registers our models, which the configuration needs too.
+    from lorafleet_deployments.engines.vllm import worker  # noqa: F401
 
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known)
     try:
-        # Only as a server does it size its steps by the device.
+        # Only as a server does vLLM size its steps by the device.
         as_a_server = UsageContext.OPENAI_API_SERVER
         config = AsyncEngineArgs(**engine_arguments).create_engine_config(as_a_server)
     except Exception as error:
-        raise _failure(str(error)) from error
+        raise _start_failure(str(error)) from error
 
     vocab_size = config.model_config.get_vocab_size()
     with tempfile.TemporaryDirectory(prefix="lorafleet-vllm-") as folder:
-        tally = SchedulerStats(tally_file := Path(folder, "tally"))
-        set_up = partial(_set_up_core, settings.model, vocab_size, tally_file)
-        lifeline = config.additional_config = CoreStartupHook(
-            config.additional_config, Path(folder), set_up
-        )
+        stats = SchedulerStats(stats_file := Path(folder, "stats"))
+        set_up = partial(_patch_core, settings.model, vocab_size, stats_file)
+        hook = CoreStartupHook(config.additional_config, Path(folder), set_up)
+        config.additional_config = hook
         try:
             llm = AsyncLLM.from_vllm_config(
                 config, disable_log_stats=engine_arguments["disable_log_stats"]
             )
         except Exception as error:
-            kill(lifeline.processes())
-            raise _failure(lifeline.cause_of_failure() or str(error)) from error
-        return CoreClient(llm, lifeline.processes(), tally)
-
-
-def _set_up_core(model: Path, vocab_size: int, tally_file: Path) -> None:
-    structured_output.install_backend(model, vocab_size)
-    scheduler.install(tally_file)
+            kill(hook.processes())
+            raise _start_failure(hook.cause_of_failure() or str(error)) from error
+        return CoreClient(llm, hook.processes(), stats)
 
 
 def _check_platform(device: str) -> None:
+    """Reject a missing vLLM, or one that finds another kind of device than the pool's."""
     try:
         from vllm.platforms import current_platform
     except ModuleNotFoundError as error:
@@ -217,55 +150,48 @@ def _check_platform(device: str) -> None:
         )
 
 
-def _failure(cause: str) -> ConfigurationError:
+def _start_failure(cause: str) -> ConfigurationError:
     return ConfigurationError(
         f"vLLM could not start: {cause.strip()}\nCheck the pool's options, and that the weights, "
         "slots x max_rank and one full context fit the device. The replica's log has more."
     )
 
 
-# How many slots a device can afford, for a pool that does not say.
-
-
-SHARE = 0.4  # of what the weights leave. The KV cache gets the rest
-FEWEST = 2
-MOST = 128  # start-up and each step take a little longer for every slot
-GAUDI_RANKS = 256  # each of its steps multiplies by all slots at the full rank, used or not
-
-
 def affordable_slots(settings: EngineSettings) -> int:
+    """Return how many slots the device has room for, for a pool that does not set `slots`."""
+    rank = arguments.slot_rank(settings)
     if settings.device == "hpu":
-        slots = GAUDI_RANKS // slot_rank(settings)
+        slots = GAUDI_TOTAL_RANK // rank
     else:
-        # Not divided among the ranks, since each keeps one factor of every layer whole.
+        # Not divided by tensor_parallel, since each device keeps one factor of every layer whole.
         width = sum(sum(module.shape) for module in linear_modules(settings.model).values())
-        slot_bytes = width * slot_rank(settings) * getattr(torch, settings.dtype).itemsize
-        slots = int(_spare_bytes(settings) // slot_bytes)
-        if slots < FEWEST:
+        slot_bytes = width * rank * getattr(torch, settings.dtype).itemsize
+        slots = int(_bytes_for_slots(settings) // slot_bytes)
+        if slots < MIN_SLOTS:
             raise ConfigurationError(
                 f"Beside the weights' files, there is room for {max(slots, 0)} slots. Lower "
                 "max_rank, raise tensor_parallel, or set `slots` yourself."
             )
-    return max(1, min(slots, MOST, settings.max_requests))
+    return max(1, min(slots, MAX_SLOTS, settings.max_requests))
 
 
-def _spare_bytes(settings: EngineSettings) -> float:
-    """On each device."""
+def _bytes_for_slots(settings: EngineSettings) -> float:
+    """Return the memory that slots may take on each device."""
     if settings.device == "cpu":
-        return CPU_KV_CACHE_BYTES
+        return arguments.CPU_KV_CACHE_BYTES
     weights = sum((settings.model / name).stat().st_size for name in weight_files(settings.model))
     total = torch.cuda.get_device_properties(0).total_memory
     usable = total * float(settings.options.get("gpu_memory_utilization", 0.9))
     free: float = usable - weights / settings.tensor_parallel
-    return min(SHARE * free, free - (settings.kv_cache_bytes or 0))
-
-
-# Shows vLLM only the weights by which the base is pinned.
+    return min(SLOT_MEMORY_FRACTION * free, free - (settings.kv_cache_bytes or 0))
 
 
 @contextmanager
-def without_strays(folder: Path) -> Iterator[Path]:
-    """vLLM prefers an index to a single file, and with no index it loads every file in sight."""
+def hide_stray_weights(folder: Path) -> Iterator[Path]:
+    """Give a folder in which vLLM finds only the weights by which the base is pinned.
+
+    vLLM prefers an index to a single file, and with no index it loads every file in sight.
+    """
     strays = {*folder.glob("*.safetensors"), *folder.glob(WEIGHTS_INDEX)} - {folder / WEIGHTS}
     if not strays or weight_files(folder) != [WEIGHTS]:
         yield folder  # a path that stays the same keeps vLLM's compiled code
@@ -274,3 +200,74 @@ def without_strays(folder: Path) -> Iterator[Path]:
         for file in set(folder.iterdir()) - strays:
             Path(links, file.name).symlink_to(file.resolve())
         yield Path(links)
+
+
+class CoreStartupHook(dict[str, Any]):
+    """Runs our code in vLLM's core process as it starts, and ties that process to this one.
+
+    Left alone, the core outlives an owner that is killed, and keeps its devices. And when it cannot
+    start, it tells its owner only to read the log.
+
+    vLLM has no hook that runs early enough: before the core waits on its owner or takes a device.
+    So this stands in for vLLM's `additional_config`, and acts when the core unpickles that.
+    """
+
+    def __init__(self, config: dict[str, Any], folder: Path, set_up: Callable[[], None]) -> None:
+        """`set_up` is pickled too, and runs in the core. The core writes files in `folder`."""
+        super().__init__(config)
+        self._set_up = set_up
+        self._folder = folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_unpickle, (dict(self), os.getpid(), self._folder, self._set_up)
+
+    def processes(self) -> list[psutil.Process]:
+        """Return the core and its workers, if they are running."""
+        try:
+            core = psutil.Process(int((self._folder / "pid").read_text()))
+            return [core, *core.children(recursive=True)]
+        except (FileNotFoundError, psutil.NoSuchProcess):
+            return []
+
+    def cause_of_failure(self) -> str | None:
+        """Return the last exception that the core logged, if any."""
+        file = self._folder / "failure"
+        return file.read_text() if file.exists() else None
+
+
+def _on_unpickle(
+    config: dict[str, Any], owner: int, folder: Path, set_up: Callable[[], None]
+) -> dict[str, Any]:
+    def record_failure(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            with suppress(FileNotFoundError):  # the folder is removed once the core has started
+                (folder / "failure").write_text(str(record.exc_info[1]))
+        return True
+
+    if os.getpid() != owner:  # the owner gets here too, when it copies the configuration
+        threading.Thread(target=_die_with, args=(owner,), name="watch-owner", daemon=True).start()
+        (folder / "pid").write_text(str(os.getpid()))
+        # A filter, because vLLM removes handlers when it sets up its logging.
+        logging.getLogger("vllm.v1.engine.core").addFilter(record_failure)
+        set_up()
+    return config
+
+
+def _patch_core(model: Path, vocab_size: int, stats_file: Path) -> None:
+    install_grammar_backend(model, vocab_size)
+    install_fair_scheduler(stats_file)
+
+
+def _die_with(owner: int) -> None:
+    """Kill this process and its workers once their owner has gone."""
+    # Not PR_SET_PDEATHSIG, which fires when the owner's starting thread ends.
+    while os.getppid() == owner:
+        time.sleep(OWNER_POLL_S)
+    core = psutil.Process()
+    kill([*core.children(recursive=True), core])
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -1,8 +1,8 @@
-"""vLLM as a replica sees it.
+"""The vLLM engine's asyncio interface: loading adapters, and running requests.
 
 A request for an adapter that vLLM does not hold makes it load the adapter inside a step, where a
-failure ends the engine for everybody. So only a loaded adapter is ever named, and an adapter goes
-only after the requests that name it.
+failure ends the engine for everybody. So a request only ever names a loaded adapter, and an adapter
+is removed only after the requests that name it.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,29 +24,37 @@ from lorafleet.errors import (
     UnavailableError,
 )
 from lorafleet_deployments.engines.base import OutputQueue
-from lorafleet_deployments.engines.grammar import COMPILING_THREADS
-from lorafleet_deployments.engines.vllm import structured_output, translation
+from lorafleet_deployments.engines.checks import check_request
+from lorafleet_deployments.engines.grammar import GrammarThreadPool
+from lorafleet_deployments.engines.vllm import translation
 from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer, LoadThrottle
 from lorafleet_deployments.engines.vllm.arguments import check_settings
-from lorafleet_deployments.engines.vllm.core_client import CoreClient, start_core, without_strays
-from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.engines.vllm.core_client import (
+    CoreClient,
+    hide_stray_weights,
+    start_core,
+)
+from lorafleet_deployments.engines.vllm.structured_output import wrap_grammar
 from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, EngineSettings
 from lorafleet_deployments.runtime.logs import redacted_traceback
 from lorafleet_deployments.text.json_schema import schema_to_grammar
 from lorafleet_store.fleet.load import ReplicaLimits
 
+logger = logging.getLogger(__name__)
+
 FIRST_ADAPTER_ID = 1_000_000  # vLLM warms up with dummy adapters, numbered from 1
 
 
 class VllmEngine(Engine[Path]):
+    """Implements `protocol.Engine`, which documents the public methods."""
+
     def __init__(self, settings: EngineSettings) -> None:
-        """Blocks until vLLM can serve."""
+        """Start vLLM, and block until it can serve."""
         check_settings(settings)
-        self._preparer = AdapterPreparer(
-            settings
-        )  # first, so that its failure leaves no process behind
+        self._settings = settings
+        self._preparer = AdapterPreparer(settings)  # first, so that a failure leaves no process
         with ExitStack() as files:
-            model = files.enter_context(without_strays(settings.model))
+            model = files.enter_context(hide_stray_weights(settings.model))
             self._core = start_core(replace(settings, model=model))
             self._files = files.pop_all()
         config = self._core.llm.vllm_config
@@ -57,12 +64,12 @@ class VllmEngine(Engine[Path]):
             # Not blocks x block size, which is wrong when a model's layers are of several kinds.
             kv_tokens=int(config.cache_config.kv_cache_size_tokens),
         )
-        self._answers = Answers(self._core, settings)
-        self._load_throttle = LoadThrottle(is_decoding=lambda: len(self._answers) > 0)
+        self._requests = RequestTracker(self._core)
+        self._load_throttle = LoadThrottle(is_decoding=lambda: len(self._requests) > 0)
         # vLLM finds weights by this number alone, so a reused one could serve another tenant's.
-        self._ids = itertools.count(FIRST_ADAPTER_ID)
+        self._lora_ids = itertools.count(FIRST_ADAPTER_ID)
         self._adapters: dict[str, Any] = {}  # vLLM's LoRARequest, by digest
-        self._unloading: set[asyncio.Task[None]] = set()
+        self._removals: set[asyncio.Task[None]] = set()
 
     async def prepare(self, digest: str, file: Path) -> Path:
         await self.check_health()
@@ -70,198 +77,184 @@ class VllmEngine(Engine[Path]):
 
     async def load(self, digest: str, prepared: Path) -> None:
         async with self._load_throttle.acquire():
-            while self._unloading:  # their slots are not free yet
-                await asyncio.wait(self._unloading)
+            while self._removals:  # their slots are not free yet
+                await asyncio.wait(self._removals)
             if digest in self._adapters:
                 return
             if len(self._adapters) >= self.limits.slots:
                 raise LorafleetError("Every slot is taken. Unload an adapter first.")
-            self._adapters[digest] = await self._add(digest, prepared)
+            self._adapters[digest] = await self._add_lora(digest, prepared)
 
     async def unload(self, digest: str) -> None:
-        if adapter := self._adapters.pop(digest, None):
-            await asyncio.shield(self._start_removing(adapter))
+        if lora := self._adapters.pop(digest, None):
+            await asyncio.shield(self._start_removal(lora))
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         self._core.check_health()
         if request.digest is not None and request.digest not in self._adapters:
             raise LorafleetError(f"The adapter {request.digest} is not loaded.")
-        adapter = None if request.digest is None else self._adapters[request.digest]
-        async with aclosing(self._answers.generate(request, adapter)) as outputs:
-            async for output in outputs:
+        check_request(request, self._core.vocab_size, self._settings.context_length)
+        translation.check_sampling(request.sampling, self._settings.device)
+        lora = None if request.digest is None else self._adapters[request.digest]
+        running = self._requests.submit(request, lora)
+        try:
+            async for output in running.outputs:
                 yield output
+        finally:
+            running.abort(LorafleetError("The request was aborted."))
 
     def counters(self) -> dict[str, int]:
-        now = {"running_requests": len(self._answers), "loaded_adapters": len(self._adapters)}
-        return (
-            now
-            | self._answers.totals
-            | self._core.tally.counters()
-            | self._load_throttle.counters()
-        )
+        return {
+            "running_requests": len(self._requests),
+            "loaded_adapters": len(self._adapters),
+            **self._requests.totals,
+            **self._core.stats.counters(),
+            **self._load_throttle.counters(),
+        }
 
     async def check_health(self) -> None:
         self._core.check_health()
 
     async def close(self) -> None:
         try:
-            await self._answers.close()
+            await self._requests.close()
         finally:
             with self._files:
                 await self._core.close()
 
-    async def _add(self, digest: str, folder: Path) -> Any:
+    async def _add_lora(self, digest: str, folder: Path) -> Any:
+        """Load an adapter on every rank, and return the LoRARequest that names it."""
         from vllm.lora.request import LoRARequest
 
         # The prefix cache knows an adapter by its name, and in later versions by its path too.
-        lora_id, path = next(self._ids), str(folder)
-        adapter = LoRARequest(lora_name=digest, lora_int_id=lora_id, lora_path=path)
+        lora_id, path = next(self._lora_ids), str(folder)
+        lora = LoRARequest(lora_name=digest, lora_int_id=lora_id, lora_path=path)
         try:
-            replies = await self._core.call_ranks("load_checked", digest, lora_id, path)
+            replies = await self._core.collective_rpc("load_checked", digest, lora_id, path)
             self._load_throttle.record_load(max(seconds for _, seconds in replies))
             for problem, _ in replies:
                 if problem:
                     raise AdapterRefusedError(f"vLLM cannot apply the adapter: {problem}.")
         except BaseException:
-            await asyncio.shield(self._start_removing(adapter))  # a failed one can keep its slot
+            await asyncio.shield(self._start_removal(lora))  # a failed load can keep its slot
             raise
-        return adapter
+        return lora
 
-    def _start_removing(self, adapter: Any) -> asyncio.Task[None]:
+    def _start_removal(self, lora: Any) -> asyncio.Task[None]:
+        """Abort an adapter's requests and then free its slot, in a task that `load` waits for."""
+
         async def remove() -> None:
             # vLLM takes messages in order, and its workers finish steps already scheduled first.
-            await self._answers.stop_adapter(adapter.lora_name)
+            await self._requests.abort_adapter(lora.lora_name)
             with suppress(UnavailableError):  # a dead engine holds nothing
-                await self._core.call_ranks("remove_lora", adapter.lora_int_id)
+                await self._core.collective_rpc("remove_lora", lora.lora_int_id)
 
         task = asyncio.create_task(remove())
-        self._unloading.add(task)
-        task.add_done_callback(self._unloading.discard)
+        self._removals.add(task)
+        task.add_done_callback(self._removals.discard)
         return task
 
 
-# Gets a request's JSON schema ready for vLLM, away from the event loop.
-
-
-class Schemas:
-    def __init__(self, core: CoreClient) -> None:
-        self._core = core
-        self._checker = ThreadPoolExecutor(COMPILING_THREADS, "lorafleet-schemas")
-        self._turns = FairSemaphore(total=COMPILING_THREADS, per_tenant=1)
-        self._are_logprobs_raw = False
-
-    async def prepare(self, request: EngineRequest) -> Any:
-        """vLLM's StructuredOutputsParams, or None for a request without a schema."""
-        if (schema := request.sampling.json_schema) is None:
-            return None
-        check = partial(schema_to_grammar, schema, request.sampling.reasoning)
-        grammar = await self._turns.run(request.share, check, self._checker)
-        if request.sampling.logprobs is not None and not self._are_logprobs_raw:
-            await self._core.call_ranks("keep_logprobs_raw")
-            self._are_logprobs_raw = True
-        from vllm.sampling_params import StructuredOutputsParams
-
-        return StructuredOutputsParams(json=structured_output.wrap(grammar, request))
-
-    async def close(self) -> None:
-        await asyncio.to_thread(self._checker.shutdown)
-
-
-# The requests that vLLM is working on.
-
-
-logger = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True, eq=False)
-class _Answer:
+class TrackedRequest:
+    """A request that vLLM is working on."""
+
     digest: str | None
-    stream: OutputQueue
+    outputs: OutputQueue
     task: asyncio.Task[None]  # once it is done, vLLM has finished or been sent an abort
 
-    def stop(self, reason: LorafleetError) -> None:
-        self.stream.put(reason)
+    def abort(self, reason: LorafleetError) -> None:
+        """End the request, if it has not ended. Its reader gets `reason` after its last token."""
+        self.outputs.put(reason)
         if not self.task.cancelling():  # a second cancellation could interrupt the abort
             self.task.cancel()
 
 
-class Answers:
-    """Each is read by a task of its own, so an abort does not depend on how its reader ends."""
+class RequestTracker:
+    """Submits requests to vLLM, and copies their outputs to queues.
 
-    def __init__(self, core: CoreClient, settings: EngineSettings) -> None:
-        self._core = core
-        self._vocab_size = core.llm.model_config.get_vocab_size()
-        self._settings = settings
-        self._schemas = Schemas(core)
-        self._running: set[_Answer] = set()
-        self._watcher: asyncio.Task[None] | None = None
+    Each request has a task of its own, so that aborting it does not depend on how its reader ends.
+    """
+
+    def __init__(self, core: CoreClient) -> None:
         self.totals = Counter(output_tokens=0, cached_prompt_tokens=0)
+        self._core = core
+        self._running: set[TrackedRequest] = set()
+        self._health_watcher: asyncio.Task[None] | None = None
+        self._grammar_threads = GrammarThreadPool()
+        self._are_logprobs_raw = False
 
     def __len__(self) -> int:
         return len(self._running)
 
-    async def generate(
-        self, request: EngineRequest, adapter: Any
-    ) -> AsyncGenerator[EngineOutput, None]:
-        translation.check_request(request, self._vocab_size, self._settings)
-        self._watcher = self._watcher or asyncio.create_task(self._stop_all_when_down())
-        stream = OutputQueue()
-        task = asyncio.create_task(self._run(request, adapter, stream))
-        answer = _Answer(request.digest, stream, task)
-        self._running.add(answer)
-        task.add_done_callback(lambda _: self._running.remove(answer))
-        try:
-            while True:
-                output = await stream.take()
-                yield output
-                if output.finish_reason:
-                    return
-        finally:
-            answer.stop(LorafleetError("The request was aborted."))
+    def submit(self, request: EngineRequest, lora: Any) -> TrackedRequest:
+        """Start a request with a LoRARequest, or None. The caller must abort it when it is done."""
+        if not self._health_watcher:
+            self._health_watcher = asyncio.create_task(self._abort_all_when_down())
+        outputs = OutputQueue()
+        task = asyncio.create_task(self._run(request, lora, outputs))
+        tracked = TrackedRequest(request.digest, outputs, task)
+        self._running.add(tracked)
+        task.add_done_callback(lambda _: self._running.remove(tracked))
+        return tracked
 
-    async def stop_adapter(self, digest: str) -> None:
-        """Returns once vLLM has been sent an abort for each request that names the adapter."""
-        answers = [answer for answer in self._running if answer.digest == digest]
-        await _stop(answers, LorafleetError(f"The adapter {digest} was unloaded."))
+    async def abort_adapter(self, digest: str) -> None:
+        """Abort an adapter's requests, and return once vLLM has been sent every abort."""
+        requests = [each for each in self._running if each.digest == digest]
+        await _abort_all(requests, LorafleetError(f"The adapter {digest} was unloaded."))
 
     async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        await _stop(list(self._running), UnavailableError("The engine has been closed."))
-        await self._schemas.close()
+        if self._health_watcher:
+            self._health_watcher.cancel()
+        await _abort_all(list(self._running), UnavailableError("The engine has been closed."))
+        await asyncio.to_thread(self._grammar_threads.shutdown)
 
-    async def _stop_all_when_down(self) -> None:
-        reason = await self._core.until_down()
-        await _stop(list(self._running), reason)
+    async def _abort_all_when_down(self) -> None:
+        reason = await self._core.wait_until_down()
+        await _abort_all(list(self._running), reason)
 
-    async def _run(self, request: EngineRequest, adapter: Any, stream: OutputQueue) -> None:
+    async def _run(self, request: EngineRequest, lora: Any, outputs: OutputQueue) -> None:
         vllm_id = uuid.uuid4().hex  # a resumed request keeps its own id, and may overlap itself
         try:
-            await self._relay(vllm_id, request, adapter, stream)
+            await self._generate(vllm_id, request, lora, outputs)
         except asyncio.CancelledError:
             await self._core.llm.abort(vllm_id)  # vLLM misses one that it was still submitting
             raise
         except Exception as error:
-            stream.put(self._explain(error))
+            outputs.put(self._translate_error(error))
 
-    async def _relay(
-        self, vllm_id: str, request: EngineRequest, adapter: Any, stream: OutputQueue
+    async def _generate(
+        self, vllm_id: str, request: EngineRequest, lora: Any, outputs: OutputQueue
     ) -> None:
         prompt = translation.to_prompt(request)
-        structured_outputs = await self._schemas.prepare(request)
-        params = translation.to_sampling_params(request, self._vocab_size, structured_outputs)
-        results = self._core.llm.generate(prompt, params, vllm_id, lora_request=adapter)
-        first = True
+        structured_outputs = await self._structured_outputs(request)
+        params = translation.to_sampling_params(request, self._core.vocab_size, structured_outputs)
+        results = self._core.llm.generate(prompt, params, vllm_id, lora_request=lora)
+        is_first = True
         async with aclosing(results):
             async for result in results:
-                output = translation.to_output(result, request, first)
+                output = translation.to_output(result, request, is_first)
                 self.totals["output_tokens"] += len(output.tokens)
-                if first:
+                if is_first:
                     self.totals["cached_prompt_tokens"] += result.num_cached_tokens or 0
-                    first = False
-                stream.put(output)
+                    is_first = False
+                outputs.put(output)
 
-    def _explain(self, error: Exception) -> LorafleetError:
+    async def _structured_outputs(self, request: EngineRequest) -> Any:
+        """Check a request's schema in a thread. Return vLLM's StructuredOutputsParams, or None."""
+        if (schema := request.sampling.json_schema) is None:
+            return None
+        convert = partial(schema_to_grammar, schema, request.sampling.reasoning)
+        grammar = await self._grammar_threads.run(request.share, convert)
+        if request.sampling.logprobs is not None and not self._are_logprobs_raw:
+            await self._core.collective_rpc("keep_logprobs_raw")
+            self._are_logprobs_raw = True
+        from vllm.sampling_params import StructuredOutputsParams
+
+        return StructuredOutputsParams(json=wrap_grammar(grammar, request))
+
+    def _translate_error(self, error: Exception) -> LorafleetError:
+        """Return the error that a request's reader gets for one that vLLM raised."""
         from vllm.exceptions import VLLMValidationError
 
         try:
@@ -276,8 +269,8 @@ class Answers:
         return LorafleetError(f"The request failed in vLLM: {error.__cause__ or error!r}")
 
 
-async def _stop(answers: list[_Answer], reason: LorafleetError) -> None:
-    for answer in answers:
-        answer.stop(reason)
-    if answers:
-        await asyncio.wait([answer.task for answer in answers])
+async def _abort_all(requests: list[TrackedRequest], reason: LorafleetError) -> None:
+    for request in requests:
+        request.abort(reason)
+    if requests:
+        await asyncio.wait([request.task for request in requests])

@@ -1,4 +1,4 @@
-"""The worker class that vLLM is told to use on a Gaudi."""
+"""The worker class that vLLM is told to use on a Gaudi. Importing it needs vllm-gaudi."""
 
 from vllm_gaudi.v1.worker.hpu_worker import HPUWorker
 
@@ -6,4 +6,4 @@ from lorafleet_deployments.engines.vllm.worker import GaudiWorkerMixin
 
 
 class GaudiWorker(GaudiWorkerMixin, HPUWorker):  # type: ignore[misc]
-    pass
+    """vllm-gaudi's worker, with what it lacks."""

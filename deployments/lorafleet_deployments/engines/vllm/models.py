@@ -1,6 +1,7 @@
-"""Models whose query, key and value are one layer in the checkpoint.
+"""vLLM's GPT-2 and Phi-3, with LoRA on their fused query, key and value layer.
 
 vLLM can put LoRA on such a layer, but does so only for a model that lists it as packed from itself.
+`worker` registers these by name, and not on Gaudi, whose older vLLM never imports this module.
 """
 
 from typing import Any

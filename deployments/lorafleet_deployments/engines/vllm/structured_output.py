@@ -1,69 +1,72 @@
-"""Stands in for vLLM's llguidance backend, in its core process.
+"""JSON schemas in vLLM's processes: our grammar backend, its threads, and raw log-probabilities.
 
-vLLM's own ends a value with the tokenizer's end token, whatever the request's stop tokens are. It
-does the same when llguidance gives up, so that half a value looks like a whole answer.
+The backend replaces vLLM's own for llguidance. That one ends a value with the tokenizer's end
+token, whatever the request's stop tokens are. It does the same when llguidance gives up, so that
+half a value looks like a whole answer.
 """
 
 import asyncio
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.engines.grammar import COMPILING_THREADS, GrammarCompiler, GrammarMatcher
-from lorafleet_deployments.engines.vllm import translation
-from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.engines.grammar import GrammarCompiler, GrammarMatcher, GrammarThreadPool
+from lorafleet_deployments.engines.vllm.translation import read_share
 from lorafleet_deployments.protocol import EngineRequest
 
 
-def wrap(grammar: str, request: EngineRequest) -> str:
-    """A schema for vLLM to carry. It compiles that on the event loop, so ours goes as a note."""
-    notes = {
+def wrap_grammar(grammar: str, request: EngineRequest) -> str:
+    """Return a trivial schema that carries a grammar to `GrammarBackend` in extension fields.
+
+    vLLM compiles the schema that it is given on the event loop, so that cannot be the real one.
+    """
+    extensions = {
         "x-grammar": grammar,
         "x-stop-ids": sorted(request.stop_token_ids),
         "x-tags": request.sampling.tag_tokens,
         "x-generated": request.generated,
     }
-    return json.dumps({"type": "null", **notes})
+    return json.dumps({"type": "null", **extensions})
 
 
-def install_backend(model: Path, vocab_size: int) -> None:
+def install_grammar_backend(model: Path, vocab_size: int) -> None:
+    """Replace vLLM's llguidance backend with ours. Call it in the core process."""
     from vllm.v1 import structured_output
 
     backend = GrammarBackend(GrammarCompiler(model, vocab_size), vocab_size)
     structured_output.GuidanceBackend = lambda *_, **__: backend
 
 
-class Grammar:
-    """vLLM's StructuredOutputGrammar, less what only speculative decoding calls."""
+class RequestGrammar:
+    """Implements vLLM's StructuredOutputGrammar, less what only speculative decoding calls."""
 
-    def __init__(self, constraint: GrammarMatcher, vocab_size: int) -> None:
-        self._constraint = constraint
+    def __init__(self, matcher: GrammarMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
         self._vocab_size = vocab_size
         self._has_failed = False
-        constraint.allowed(vocab_size)  # the first costs most, and is kept
+        matcher.allowed_tokens(vocab_size)  # the first mask costs most, and is cached
 
-    def fill_bitmask(self, bitmask: torch.Tensor, index: int) -> None:
+    def fill_bitmask(self, bitmask: Tensor, index: int) -> None:
         row = bitmask[index].numpy().view(np.uint8)
         try:
-            bits = np.packbits(self._constraint.allowed(self._vocab_size), bitorder="little")
-        except InvalidRequestError:  # raising here would end vLLM
+            bits = np.packbits(self._matcher.allowed_tokens(self._vocab_size), bitorder="little")
+        except InvalidRequestError:  # raising here would crash vLLM
             self._has_failed = True
             row[:] = 0xFF
         else:
             row[: len(bits)], row[len(bits) :] = bits, 0
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        """False makes vLLM end the request with an error."""
+        """Advance over sampled tokens. Returning False makes vLLM fail the request."""
         for token_id in tokens:
-            self._constraint.advance(token_id)
+            self._matcher.advance(token_id)
         return not self._has_failed
 
     def is_terminated(self) -> bool:
@@ -71,57 +74,56 @@ class Grammar:
 
 
 class GrammarBackend:
-    """vLLM's StructuredOutputBackend. vLLM compiles in threads, and fails only that request."""
+    """Implements vLLM's StructuredOutputBackend."""
 
-    def __init__(self, vocabulary: GrammarCompiler, vocab_size: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, compiler: GrammarCompiler, vocab_size: int) -> None:
+        self._compiler = compiler
         self._vocab_size = vocab_size
 
-    def compile_grammar(self, request_type: Any, wrapped: str, **_: Any) -> Grammar:
-        notes = json.loads(wrapped)
-        constraint = self._vocabulary.constrain(
-            notes["x-grammar"], notes["x-stop-ids"], notes["x-tags"]
+    def compile_grammar(self, request_type: Any, wrapped: str, **_: Any) -> RequestGrammar:
+        """Compile what `wrap_grammar` made. This runs in a thread, and may fail its request."""
+        fields = json.loads(wrapped)
+        matcher = self._compiler.compile(
+            fields["x-grammar"], fields["x-stop-ids"], fields["x-tags"]
         )
-        for token_id in notes["x-generated"]:
-            constraint.advance(token_id)
-        return Grammar(constraint, self._vocab_size)
+        for token_id in fields["x-generated"]:
+            matcher.advance(token_id)
+        return RequestGrammar(matcher, self._vocab_size)
 
     def destroy(self) -> None:
-        """It holds nothing but memory."""
-
-
-# Stands in for the threads that compile grammars in vLLM's core, which serve the first to come.
+        """Do nothing, since it holds nothing but memory."""
 
 
 class FairGrammarExecutor:
+    """Replaces the core's executor for compiling grammars, which serves them in arrival order."""
+
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(COMPILING_THREADS, "lorafleet-schemas")
-        self._turns = FairSemaphore(total=COMPILING_THREADS, per_tenant=1)
+        self._threads = GrammarThreadPool()
         self._loop = asyncio.new_event_loop()  # the core has none
-        threading.Thread(target=self._loop.run_forever, name="lorafleet-turns", daemon=True).start()
+        name = "lorafleet-schema-queue"
+        threading.Thread(target=self._loop.run_forever, name=name, daemon=True).start()
 
     def submit(self, create: Callable[..., Any], request: Any, *args: Any) -> Future[Any]:
         def unless_aborted() -> Any:
             return None if request.is_finished() else create(request, *args)
 
-        work = self._turns.run(translation.read_share(request), unless_aborted, self._threads)
+        work = self._threads.run(read_share(request), unless_aborted)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def shutdown(self, wait: bool = True, cancel_futures: bool = False) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+        self._threads.shutdown(wait, cancel_futures)
 
 
-# Runs in vLLM's workers, and keeps a schema out of the log-probabilities that they report.
-#
-# vLLM masks the logits in place, draws from them, and then reports them as the model's own. So they
-# are put back between the last two. A step with no schema in it copies nothing.
+def install_raw_logprobs(model_runner: Any) -> None:
+    """Keep a schema's mask out of the log-probabilities that a worker reports.
 
-
-def install_raw_logprobs(runner: Any) -> None:
-    masker, sampler = runner.structured_outputs_worker, runner.sampler
-    mask, draw = masker.apply_grammar_bitmask, sampler.sample
-    if draw.__module__ == __name__:  # two requests asked at once
+    vLLM masks the logits in place, samples from them, and then reports them as the model's own. So
+    this restores them after the sampling. A step with no schema in it copies nothing.
+    """
+    masker, sampler = model_runner.structured_outputs_worker, model_runner.sampler
+    mask, sample = masker.apply_grammar_bitmask, sampler.sample
+    if sample.__module__ == __name__:  # already installed, as two requests asked at once
         return
     saved: list[Tensor] = []
 
@@ -129,10 +131,10 @@ def install_raw_logprobs(runner: Any) -> None:
         saved.append(logits.clone())
         mask(logits, *args)
 
-    def draw_and_restore(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        drawn = draw(logits, *args, **kwargs)
+    def sample_and_restore(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+        sampled = sample(logits, *args, **kwargs)
         if saved:
             logits.copy_(saved.pop())
-        return drawn
+        return sampled
 
-    masker.apply_grammar_bitmask, sampler.sample = save_and_mask, draw_and_restore
+    masker.apply_grammar_bitmask, sampler.sample = save_and_mask, sample_and_restore

@@ -1,4 +1,4 @@
-"""Runs inside each of vLLM's workers, mixed into the worker's class."""
+"""Our additions to vLLM's worker processes: checked loads, and what Gaudi's worker lacks."""
 
 import logging
 import tempfile
@@ -10,7 +10,7 @@ from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from lorafleet_deployments.engines.vllm import structured_output
+from lorafleet_deployments.engines.vllm.structured_output import install_raw_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,13 @@ if current_platform.device_type != "hpu":
 
 
 class WorkerExtension:
+    """vLLM mixes this into each worker's class. `collective_rpc` calls its methods by name."""
+
     def keep_logprobs_raw(self: Any) -> None:
-        structured_output.install_raw_logprobs(self.model_runner)
+        install_raw_logprobs(self.model_runner)
 
     def load_checked(self: Any, name: str, lora_id: int, path: str) -> tuple[str | None, float]:
-        """`add_lora`. Returns what went wrong, if anything, and the seconds that it took.
+        """Load an adapter. Return what went wrong, if anything, and the seconds that it took.
 
         It must not raise. vLLM stops reading replies at the first rank that does, and then takes
         the other ranks' replies for answers to its later calls.
@@ -46,17 +48,20 @@ class WorkerExtension:
 
 
 def _ignored_modules(manager: Any, lora_id: int) -> list[str]:
-    """vLLM checks only the last part of a module's name, and drops what then matches no layer."""
+    """Return the modules of a loaded adapter that vLLM does not apply.
+
+    It checks only the last part of a module's name, and silently drops what matches no layer.
+    """
     adapter = manager.get_adapter(lora_id)
     applied = {id(manager._get_lora_layer_weights(adapter, layer)) for layer in manager.modules}
     return [module for module, weights in adapter.loras.items() if id(weights) not in applied]
 
 
-# What vllm-gaudi's worker lacks. It is apart from that worker so that it runs without a Gaudi.
-
-
 class GaudiWorkerMixin:
-    """Without the LoRA calls adapters load inside a step, where a failure ends the engine."""
+    """What vllm-gaudi's worker lacks. It is a mixin so that tests can run it without a Gaudi.
+
+    Without the LoRA calls, adapters would load inside a step, where a failure ends the engine.
+    """
 
     model_runner: Any
     vllm_config: Any

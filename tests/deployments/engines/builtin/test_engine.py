@@ -13,7 +13,7 @@ import pytest
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
 from lorafleet_deployments.engines.builtin import core
 from lorafleet_deployments.engines.builtin.sampler import sample
-from lorafleet_deployments.engines.builtin.scheduler import Chunk
+from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
 from lorafleet_store.tensors.canonical import ModuleUpdate
@@ -92,7 +92,7 @@ async def test_preemption_leaves_random_answers_as_they_were(start, base):
     assert cramped.counters()["preemptions"] > roomy.counters()["preemptions"] == 0
 
 
-async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base, monkeypatch):
+async def test_costly_sampling_is_deferred_and_gives_the_same_tokens(start, base, monkeypatch):
     engine, seconds = start(base, threads=1), [0]
     costly = [make_request(None, PROMPT, 5, SamplingParams(1.0, seed=seed)) for seed in range(8)]
     quiet = replace(make_request(None, PROMPT, 10), tenant="quiet")
@@ -105,7 +105,7 @@ async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base,
     monkeypatch.setattr(core, "sample", sample_slowly)
     clocks = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: seconds[0])
     monkeypatch.setattr(core, "time", clocks)
-    stepper = core.EngineCore(engine._model)
+    stepper = core.EngineCore(engine._model_runner)
     answers = {Sequence(request): [] for request in [*costly, quiet]}
     for sequence in answers:
         stepper.scheduler.add(sequence)
@@ -123,7 +123,7 @@ async def test_costly_sampling_is_put_off_and_gives_the_same_tokens(start, base,
 
 
 async def test_a_prompt_that_is_left_half_read_is_not_read_again(start, base):
-    stepper = core.EngineCore(start(base, threads=1)._model)
+    stepper = core.EngineCore(start(base, threads=1)._model_runner)
     request = make_request(None, random_prompt(seed=1, length=500), 1)
     for sequence in (Sequence(request), Sequence(request)):
         stepper.scheduler.add(sequence)
@@ -228,19 +228,19 @@ async def test_prepare_refuses_to_activate_lora_on_the_embedding(start, base, tm
         await start(base).prepare("a", write_canonical(updates, tmp_path, header))
 
 
-async def test_a_prompt_preempted_half_way_is_rated_once_in_small_blocks(start, base, monkeypatch):
-    model, num_rows = start(base, threads=1)._model, []
+async def test_a_preempted_prompts_logprobs_are_computed_once_in_blocks(start, base, monkeypatch):
+    model, num_rows = start(base, threads=1)._model_runner, []
     logits = model._head.logits
     monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
     request = make_request(None, random_prompt(1, 400), 1, SamplingParams(prompt_logprobs=0))
     sequence = Sequence(request)
     sequence.pages += range(13)
     for first, end in [(0, 150), (0, 100), (100, 380), (380, 400)]:
-        model.forward([Chunk(sequence, first, end)])
+        model.forward([ScheduledChunk(sequence, first, end)])
 
-    rest = sequence.rated[1:]
+    rest = sequence.prompt_logprobs[1:]
     expected = teacher_forced(load_peft(base), rest, replace(request, prompt=request.prompt[:1]))
-    assert ids(sequence.rated) == list(request.prompt)
+    assert ids(sequence.prompt_logprobs) == list(request.prompt)
     assert [token.logprob for token in rest] == pytest.approx(
         expected[range(len(rest)), ids(rest)].tolist(), abs=TOLERANCE
     )

@@ -260,9 +260,7 @@ async def test_preempted_requests_stay_exact(start, base, activated, tmp_path):
     assert engine.counters()["preemptions"] >= len(tunes)
 
 
-async def test_a_prompt_is_rated_under_added_tokens_and_activation(
-    start, base, activated, tmp_path
-):
+async def test_prompt_logprobs_follow_added_tokens_and_activation(start, base, activated, tmp_path):
     engine = start(base, threads=1)
     tunes = {"activated": activated, "grown": tune(base, **CASES["rows under DoRA"][1])}
     for (digest, fine_tune), ending in zip(tunes.items(), [[5, 6], ADDED], strict=True):

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import model_runner
+from lorafleet_deployments.engines.builtin.model_runner import read_model
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
 from lorafleet_deployments.protocol import SamplingParams
@@ -34,6 +35,7 @@ from tests.models import (
     VOCAB_SIZE,
     load_peft,
     make_adapter,
+    make_base,
     random_prompt,
 )
 
@@ -125,11 +127,13 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
     oracles = {None: load_peft(base), "adapter": adapter.model, "other": other.model}
     await assert_batch_matches(engine, oracles, length=3 * WINDOW + 20)
 
-    assert bool(engine._model._player) == (options.get("hidden_act") != "gelu")  # or it is slow
+    assert bool(engine._model_runner._replayer) == (
+        options.get("hidden_act") != "gelu"
+    )  # or it is slow
     # Whatever a push may be allowed to change, the engine has a place for.
     for path, module in describe_base("base", base, None, "weights")[0].modules.items():
         if module.kind != "other":
-            site = engine._model.sites[path]
+            site = engine._model_runner.layers[path]
             assert (site.kind, site.shape) == (module.kind, module.shape)
 
 
@@ -165,7 +169,7 @@ async def test_an_adapters_own_tokens_and_modules(start, tmp_path, family, retra
     changes = {"retrained": retrained, "rows": {"lm_head": [7]}, "num_added": 2}
     engine, adapter = start(base), tune(base, target_modules=targets, **changes)
     if not is_replayed:
-        engine._model._player = None
+        engine._model_runner._replayer = None
     await adapter.load(engine, "adapter", tmp_path)
     # Four rows in all, as many as there are heads.
     oracles = {None: load_peft(base), "adapter": adapter.model}
@@ -271,3 +275,9 @@ async def test_refuses_a_base_whose_logits_are_not_finite(start, tmp_path):
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(ConfigurationError, match="not finite"):
         start(tmp_path)
+
+
+def test_a_stray_file_beside_the_weights_is_not_read(tmp_path):
+    folder = make_base(tmp_path)
+    (folder / "consolidated.safetensors").write_text("cut short")
+    assert read_model(folder, "eager").config.model_type == "llama"

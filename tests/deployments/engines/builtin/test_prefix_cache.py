@@ -31,7 +31,7 @@ def engine(start, base):
     return start(base, threads=1)
 
 
-async def num_found(engine, request, model):
+async def num_cache_hits(engine, request, model):
     """Having checked the answer against that model's."""
     before = engine.counters()["cached_prompt_tokens"]
     assert_exact(await collect(engine.generate(request)), model, request)
@@ -45,7 +45,7 @@ async def test_a_second_turn_skips_the_first_and_its_answer(engine, base, tmp_pa
     assert engine.counters()["computed_tokens"] == 139
 
     second = make_request("a", [*PROMPT, *answer, *random_prompt(1, 10)], 5, EVERY_TOKEN)
-    assert await num_found(engine, second, tuned.model) == 128
+    assert await num_cache_hits(engine, second, tuned.model) == 128
     counters = engine.counters()
     assert counters["computed_tokens"] == 139 + (150 - 128) + 4
     assert (counters["kv_pages_used"], counters["kv_pages_idle"]) == (0, 4)
@@ -54,7 +54,7 @@ async def test_a_second_turn_skips_the_first_and_its_answer(engine, base, tmp_pa
 @pytest.mark.parametrize(("length", "expected"), [(32, 0), (33, 32), (96, 64)])
 async def test_a_repeated_prompts_last_token_is_computed(engine, base, length, expected):
     request, model = make_request(None, PROMPT[:length], 3, EVERY_TOKEN), load_peft(base)
-    assert [await num_found(engine, request, model) for _ in range(2)] == [0, expected]
+    assert [await num_cache_hits(engine, request, model) for _ in range(2)] == [0, expected]
 
 
 async def test_a_hit_changes_no_bit_of_the_answer(engine, base, tmp_path):
@@ -74,7 +74,7 @@ async def test_tenants_and_adapters_share_nothing(engine, base, tmp_path):
         for tenant in ("one", "two"):
             for digest, model in models.items():
                 request = replace(make_request(digest, PROMPT, 2, EVERY_TOKEN), tenant=tenant)
-                assert await num_found(engine, request, model) == expected
+                assert await num_cache_hits(engine, request, model) == expected
 
 
 async def test_eight_answers_compute_their_prompt_once(engine, base):
@@ -96,14 +96,14 @@ async def test_a_resumed_request_finds_its_answer_so_far_and_ends_as_it_would_ha
     assert (rest, engine.counters()["cached_prompt_tokens"]) == (whole[35:], 128)
 
 
-async def test_a_rated_prompt_is_computed_whole_and_then_found_by_others(engine, base):
+async def test_a_prompt_with_logprobs_is_computed_whole_and_then_found_by_others(engine, base):
     model = load_peft(base)
-    rated = make_request(None, PROMPT, 1, SamplingParams(prompt_logprobs=VOCAB_SIZE))
+    scored = make_request(None, PROMPT, 1, SamplingParams(prompt_logprobs=VOCAB_SIZE))
     for _ in range(2):
-        [output] = [output async for output in engine.generate(rated)]
+        [output] = [output async for output in engine.generate(scored)]
         assert_exact(output.prompt[1:], model, make_request(None, PROMPT[:1], len(PROMPT) - 1))
     assert engine.counters()["cached_prompt_tokens"] == 0
-    assert await num_found(engine, make_request(None, PROMPT, 2, EVERY_TOKEN), model) == 96
+    assert await num_cache_hits(engine, make_request(None, PROMPT, 2, EVERY_TOKEN), model) == 96
 
 
 async def test_a_later_activation_finds_only_what_came_before_the_earlier(engine, base, tmp_path):
@@ -112,7 +112,7 @@ async def test_a_later_activation_finds_only_what_came_before_the_earlier(engine
     first = [*PROMPT[:40], *INVOCATION, *PROMPT[40:]]
     for prompt, expected in [(first, 0), ([*first, 5], 96), ([*first, *INVOCATION], 32)]:
         request = make_request("a", prompt, 3, EVERY_TOKEN)
-        assert await num_found(engine, request, tuned.model) == expected
+        assert await num_cache_hits(engine, request, tuned.model) == expected
 
 
 async def test_a_request_that_meets_nan_leaves_nothing_to_be_found(engine, base, tmp_path):
@@ -123,4 +123,4 @@ async def test_a_request_that_meets_nan_leaves_nothing_to_be_found(engine, base,
         await collect(engine.generate(make_request("a", [*PROMPT[:64], bad_token], 2)))
 
     request = make_request("a", PROMPT, 1, EVERY_TOKEN)
-    assert await num_found(engine, request, load_peft(base)) == 0
+    assert await num_cache_hits(engine, request, load_peft(base)) == 0

@@ -8,7 +8,7 @@ from torch import nn
 
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers import ForwardContext
-from lorafleet_deployments.engines.builtin.replay import checked_player, record
+from lorafleet_deployments.engines.builtin.replay import build_replayer, trace_decoder
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import tune
 from tests.deployments.engines.harness import answer_all, make_request
@@ -45,10 +45,10 @@ def context():
 )
 def test_one_recorded_row_stands_for_many(context, compute):
     decoder, ids = Decoder(compute), [3, 1, 4, 1, 5]
-    player = checked_player(decoder, context)
+    replayer = build_replayer(decoder, context)
     expected = decoder(torch.tensor([ids]), torch.arange(5)[None]).last_hidden_state[0]
     with context.step([None] * 5, []):
-        assert torch.equal(player.run(ids, list(range(5))), expected)
+        assert torch.equal(replayer.run(ids, list(range(5))), expected)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_one_recorded_row_stands_for_many(context, compute):
     ],
 )
 def test_what_would_be_replayed_wrongly_is_not_recorded(context, compute):
-    assert record(Decoder(compute), context) is None
+    assert trace_decoder(Decoder(compute), context) is None
 
 
 @pytest.mark.parametrize(
@@ -76,8 +76,8 @@ def test_what_would_be_replayed_wrongly_is_not_recorded(context, compute):
     ],
 )
 def test_what_one_token_cannot_show_is_caught_by_the_check(context, compute):
-    assert record(Decoder(compute), context)
-    assert checked_player(Decoder(compute), context) is None
+    assert trace_decoder(Decoder(compute), context)
+    assert build_replayer(Decoder(compute), context) is None
 
 
 async def test_neighbours_that_replace_modules_change_no_bit_of_an_answer(start, base, tmp_path):

@@ -12,7 +12,7 @@ PAGE_SIZE, ACTIVATION, ANSWER = 4, 2, 1
 ADAPTERS = {
     None: None,
     "plain": SimpleNamespace(activation_tokens=()),
-    "activated": SimpleNamespace(activation_tokens=(ACTIVATION,), dormant="dormant"),
+    "activated": SimpleNamespace(activation_tokens=(ACTIVATION,), before_activation="dormant"),
 }
 PLAIN = SamplingParams()
 _unused_tokens = itertools.count(100)
@@ -38,38 +38,38 @@ def add(scheduler, prompt, max_tokens=100, **fields):
 def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
-        finish_reason = chunk.is_last and chunk.sequence.append(ANSWER)
-        scheduler.publish(chunk.sequence)
+        finish_reason = chunk.is_last and chunk.sequence.append_token(ANSWER)
+        scheduler.cache_full_pages(chunk.sequence)
         if finish_reason:
             scheduler.remove(chunk.sequence)
     return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]
 
 
-def num_found(scheduler, prompt, max_tokens=1, **fields):
+def num_cache_hits(scheduler, prompt, max_tokens=1, **fields):
     """Answer a request to its end."""
-    before = scheduler.num_found_tokens
+    before = scheduler.num_cached_tokens
     add(scheduler, prompt, max_tokens, **fields)
     while scheduler.has_work:
         step(scheduler)
-    return scheduler.num_found_tokens - before
+    return scheduler.num_cached_tokens - before
 
 
 def test_pages_are_given_all_together_or_not_at_all():
-    allocator, pages = KVCacheManager(3, PAGE_SIZE), []
-    assert allocator.grow(pages, 5)
-    assert not allocator.grow(pages, 13)
-    assert (pages, allocator.num_used) == ([0, 1], 2)
-    assert allocator.grow(pages, 12)
+    kv_cache, pages = KVCacheManager(3, PAGE_SIZE), []
+    assert kv_cache.allocate(pages, 5)
+    assert not kv_cache.allocate(pages, 13)
+    assert (pages, kv_cache.num_used) == ([0, 1], 2)
+    assert kv_cache.allocate(pages, 12)
     assert pages == [0, 1, 2]
 
 
 def test_the_pages_freed_last_are_reused_first():
-    allocator, first, second, third = KVCacheManager(10, PAGE_SIZE), [], [], []
-    allocator.grow(first, 8)
-    allocator.grow(second, 8)
-    allocator.release(first)
-    allocator.release(second)
-    allocator.grow(third, 20)
+    kv_cache, first, second, third = KVCacheManager(10, PAGE_SIZE), [], [], []
+    kv_cache.allocate(first, 8)
+    kv_cache.allocate(second, 8)
+    kv_cache.free(first)
+    kv_cache.free(second)
+    kv_cache.allocate(third, 20)
     assert third == [2, 3, 0, 1, 4]
 
 
@@ -105,7 +105,7 @@ def test_those_that_arrive_together_wait_for_the_first_and_share_its_pages():
     assert step(scheduler) == [(first, 0, 12)]
     assert step(scheduler) == [(first, 12, 13), (second, 8, 12), (third, 8, 12)]
     assert first.pages[:3] == second.pages == third.pages  # the last page's twins have merged
-    assert scheduler.pages.num_used == 4
+    assert scheduler.kv_cache.num_used == 4
 
 
 def test_their_wait_holds_up_no_other_tenant():
@@ -238,28 +238,28 @@ def test_a_short_prompt_goes_past_a_long_one_that_waits_for_pages():
 def test_a_page_is_found_only_after_the_same_history():
     scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50)
     one, two, three = new_text(4), new_text(4), new_text(4)
-    assert num_found(scheduler, [*one, *two, 9]) == 0
-    assert num_found(scheduler, [*three, *two, 9]) == 0
-    assert num_found(scheduler, [*one, *three, *two, 9]) == 4
-    assert num_found(scheduler, [*one, *two, 8]) == 8
+    assert num_cache_hits(scheduler, [*one, *two, 9]) == 0
+    assert num_cache_hits(scheduler, [*three, *two, 9]) == 0
+    assert num_cache_hits(scheduler, [*one, *three, *two, 9]) == 4
+    assert num_cache_hits(scheduler, [*one, *two, 8]) == 8
 
 
 def test_an_answers_pages_are_found_up_to_its_last_token_which_was_never_computed():
     scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(3)
-    num_found(scheduler, prompt, max_tokens=9)
-    assert num_found(scheduler, prompt + [ANSWER] * 20) == 8
+    num_cache_hits(scheduler, prompt, max_tokens=9)
+    assert num_cache_hits(scheduler, prompt + [ANSWER] * 20) == 8
 
 
 def test_the_least_recently_used_prompt_gives_up_its_room_from_its_end():
     scheduler = Scheduler(KVCacheManager(5, PAGE_SIZE), step_tokens=50)
     kept, trimmed = new_text(9), new_text(9)
-    assert [num_found(scheduler, each) for each in (kept, trimmed, kept)] == [0, 0, 8]
-    num_found(scheduler, new_text(5))
-    assert [num_found(scheduler, each) for each in (kept, trimmed)] == [8, 4]
+    assert [num_cache_hits(scheduler, each) for each in (kept, trimmed, kept)] == [0, 0, 8]
+    num_cache_hits(scheduler, new_text(5))
+    assert [num_cache_hits(scheduler, each) for each in (kept, trimmed)] == [8, 4]
 
 
 def test_pages_before_an_activation_are_shared_wherever_it_comes():
     scheduler, text = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(12)
     first_turn = [*text[:5], ACTIVATION, *text[5:]]
     turns = [first_turn, [*first_turn, 9], [*first_turn, ACTIVATION], [*first_turn, 9, ACTIVATION]]
-    assert [num_found(scheduler, turn, digest="activated") for turn in turns] == [0, 12, 4, 12]
+    assert [num_cache_hits(scheduler, turn, digest="activated") for turn in turns] == [0, 12, 4, 12]

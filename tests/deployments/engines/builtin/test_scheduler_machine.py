@@ -47,12 +47,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         owner=OWNERS,
         prompts=st.lists(st.tuples(TEXTS, st.integers(1, LONGEST)), min_size=1, max_size=3),
         answer=st.integers(1, LONGEST),
-        rated=st.sampled_from([None, None, 0]),
+        logprobs=st.sampled_from([None, None, 0]),
     )
-    def admit(self, owner, prompts, answer, rated):
+    def admit(self, owner, prompts, answer, logprobs):
         for text, length in prompts:
             sequence = new_sequence(
-                text[:length], answer, *owner, SamplingParams(prompt_logprobs=rated)
+                text[:length], answer, *owner, SamplingParams(prompt_logprobs=logprobs)
             )
             self.scheduler.add(sequence)
             self.sequences.append(sequence)
@@ -67,7 +67,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.live)
     @rule(token=st.sampled_from([1, 1, ACTIVATION]))
     def step(self, token):
-        reached = {each: each.num_cached for each in self.live}
+        reached = {each: each.num_computed_tokens for each in self.live}
         decoding = self.scheduler.decoding()
         chunks = self.scheduler.schedule()
         assert chunks
@@ -83,15 +83,15 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.compute(chunk.sequence, chunk.start, chunk.end)
         for chunk in chunks:
             if not chunk.is_last and NAN not in chunk.sequence.tokens[: chunk.end]:
-                self.scheduler.publish(chunk.sequence)
+                self.scheduler.cache_full_pages(chunk.sequence)
         for sequence in (chunk.sequence for chunk in chunks if chunk.is_last):
             if NAN in sequence.tokens:
                 self.remove(sequence)
                 continue
-            assert len(sequence.rated) in (0, len(sequence.request.prompt))
-            sequence.rated = []
-            finish_reason = sequence.append(token)
-            self.scheduler.publish(sequence)
+            assert len(sequence.prompt_logprobs) in (0, len(sequence.request.prompt))
+            sequence.prompt_logprobs = []
+            finish_reason = sequence.append_token(token)
+            self.scheduler.cache_full_pages(sequence)
             if finish_reason:
                 self.remove(sequence)
 
@@ -100,29 +100,31 @@ class SchedulerMachine(RuleBasedStateMachine):
         is_spoilt = NAN in sequence.tokens[:end]
         for position in range(start, end):
             page, _ = place = cell(sequence, position)
-            assert self.scheduler.pages.holders[page] == 1
+            assert self.scheduler.kv_cache.ref_counts[page] == 1
             self.cache[place] = NAN if is_spoilt else meaning(sequence, position)
         if not is_spoilt:
             assert all(self.cache[cell(sequence, at)] == meaning(sequence, at) for at in range(end))
-        if sequence.rated:
-            assert all(at >= start for at in sequence.unrated(end))
-            sequence.rated += sequence.unrated(end)
+        if sequence.prompt_logprobs:
+            assert all(at >= start for at in sequence.pending_logprob_positions(end))
+            sequence.prompt_logprobs += sequence.pending_logprob_positions(end)
 
     def remove(self, sequence):
         self.scheduler.remove(sequence)
         self.live = [each for each in self.live if each is not sequence]
 
     @invariant()
-    def each_page_counts_its_holders(self):
+    def each_page_counts_its_references(self):
         held = Counter(page for sequence in self.sequences for page in sequence.pages)
-        assert held == self.scheduler.pages.holders
-        assert len(held) == self.scheduler.pages.num_used
+        assert held == self.scheduler.kv_cache.ref_counts
+        assert len(held) == self.scheduler.kv_cache.num_used
         assert set(held) <= set(range(self.num_pages))
         assert {each for each in self.sequences if each.pages} == set(self.scheduler.running)
 
     @invariant()
-    def only_what_is_computed_is_published(self):
-        assert all(each.num_published * PAGE_SIZE <= each.num_cached for each in self.live)
+    def only_what_is_computed_is_cached(self):
+        assert all(
+            each.num_cached_pages * PAGE_SIZE <= each.num_computed_tokens for each in self.live
+        )
 
     @invariant()
     def within_a_tenant_first_come_is_first_served(self):
@@ -136,11 +138,11 @@ class SchedulerMachine(RuleBasedStateMachine):
                 if not self.live:
                     break
                 self.step(1)
-                self.each_page_counts_its_holders()
-                self.only_what_is_computed_is_published()
-            assert (self.scheduler.has_work, self.scheduler.pages.num_used) == (False, 0)
+                self.each_page_counts_its_references()
+                self.only_what_is_computed_is_cached()
+            assert (self.scheduler.has_work, self.scheduler.kv_cache.num_used) == (False, 0)
             pages = []
-            assert self.scheduler.pages.grow(pages, self.num_pages * PAGE_SIZE)
+            assert self.scheduler.kv_cache.allocate(pages, self.num_pages * PAGE_SIZE)
             assert sorted(pages) == list(range(self.num_pages))
 
 

@@ -23,6 +23,6 @@ async def assert_serves(engine, oracles, digest="rank-8"):
     oracles[digest].assert_greedy(await collect(engine.generate(request)), request)
 
 
-def steered(digest, max_tokens=48, prompt=PROMPT, stops=(), **sampling):
+def request_with(digest, max_tokens=48, prompt=PROMPT, stops=(), **sampling):
     sampling = replace(GREEDY, **sampling)
     return make_request(digest, prompt, max_tokens, sampling, stop_token_ids=frozenset(stops))

@@ -15,7 +15,7 @@ from tests.deployments.engines.conformance.common import (
     FAVOURED,
     PROMPT,
     assert_serves,
-    steered,
+    request_with,
 )
 from tests.deployments.engines.harness import (
     GREEDY,
@@ -31,7 +31,7 @@ from tests.deployments.engines.logits_oracle import (
     TOKENIZER,
     TOOL_CALL,
     TOOL_CALLS,
-    assert_steered,
+    assert_processed,
 )
 from tests.models import VOCAB_SIZE, random_prompt
 
@@ -57,49 +57,51 @@ async def test_each_request_in_a_batch_has_its_own_biases_and_penalties(engine, 
         {},
         ALL_AT_ONCE,
     ]
-    requests = [steered(d, **each) for d, each in zip(oracles, settings, strict=False)]
+    requests = [request_with(d, **each) for d, each in zip(oracles, settings, strict=False)]
     for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
         oracle = oracles[request.digest]
-        assert_steered(tokens, oracle.model, request)
+        assert_processed(tokens, oracle.model, request)
         oracle.assert_logprobs(tokens, request)
         if request.sampling != GREEDY:
             with pytest.raises(AssertionError):
-                assert_steered(tokens, oracle.model, replace(request, sampling=GREEDY))
+                assert_processed(tokens, oracle.model, replace(request, sampling=GREEDY))
 
 
 async def test_the_comparison_catches_each_wrong_penalty(engine, oracles):
-    request = steered("rank-8", 100, **ALL_AT_ONCE)
+    request = request_with("rank-8", 100, **ALL_AT_ONCE)
     tokens = await collect(engine.generate(request))
-    assert_steered(tokens, oracles["rank-8"].model, request)
+    assert_processed(tokens, oracles["rank-8"].model, request)
 
     swapped = {"presence_penalty": 0.5, "frequency_penalty": 2}
     for mistake in [swapped, *({name: getattr(GREEDY, name)} for name in ALL_AT_ONCE)]:
         wrong = replace(request, sampling=replace(request.sampling, **mistake))
         with pytest.raises(AssertionError):
-            assert_steered(tokens, oracles["rank-8"].model, wrong)
+            assert_processed(tokens, oracles["rank-8"].model, wrong)
 
 
 async def test_biases_come_before_top_k(engine):
-    request = steered(None, 8, temperature=2, top_k=2, logit_bias=((5, 100), (6, 100)))
+    request = request_with(None, 8, temperature=2, top_k=2, logit_bias=((5, 100), (6, 100)))
     assert set(ids(await collect(engine.generate(request)))) <= {5, 6}
 
 
 async def test_min_p_leaves_only_tokens_that_are_likely_enough(engine):
     def drawing(min_p):
-        return steered(None, 24, temperature=2, min_p=min_p, logit_bias=((5, 100), (6, 100)))
+        return request_with(None, 24, temperature=2, min_p=min_p, logit_bias=((5, 100), (6, 100)))
 
-    greedy = ids(await collect(engine.generate(steered(None, 24, logit_bias=((5, 100), (6, 100))))))
+    greedy = ids(
+        await collect(engine.generate(request_with(None, 24, logit_bias=((5, 100), (6, 100)))))
+    )
     assert ids(await collect(engine.generate(drawing(1)))) == greedy
     assert ids(await collect(engine.generate(drawing(0)))) != greedy
 
 
-async def rated_prompt(engine, request):
+async def prompt_logprobs(engine, request):
     first, *rest = [output async for output in engine.generate(request)]
     assert not any(output.prompt for output in rest)
     return first.prompt
 
 
-def assert_rated(prompt, oracle, request):
+def assert_prompt_logprobs(prompt, oracle, request):
     assert ids(prompt) == list(request.prompt)
     assert prompt[0] == Token(request.prompt[0])
     assert all(len(token.top) == request.sampling.prompt_logprobs for token in prompt[1:])
@@ -110,24 +112,24 @@ def assert_rated(prompt, oracle, request):
 async def test_a_prompts_log_probabilities_are_pefts(engine, oracles):
     long = random_prompt(seed=2, length=400)  # more than a step
     plain = make_request("rank-8", long, 2)
-    assert await rated_prompt(engine, plain) == ()  # a prefix cache now holds it
+    assert await prompt_logprobs(engine, plain) == ()  # a prefix cache now holds it
     requests = [
-        steered("rank-8", 3, long, prompt_logprobs=5, **ALL_AT_ONCE),
-        steered(None, 3, long[:50], prompt_logprobs=0, logprobs=None),
-        steered("rank-1", 3, long[:1], prompt_logprobs=1),
-        replace(steered("rank-64", 4, prompt_logprobs=20), generated=(7, 8)),
+        request_with("rank-8", 3, long, prompt_logprobs=5, **ALL_AT_ONCE),
+        request_with(None, 3, long[:50], prompt_logprobs=0, logprobs=None),
+        request_with("rank-1", 3, long[:1], prompt_logprobs=1),
+        replace(request_with("rank-64", 4, prompt_logprobs=20), generated=(7, 8)),
     ]
-    *prompts, none = await asyncio.gather(*(rated_prompt(engine, r) for r in [*requests, plain]))
+    *prompts, none = await asyncio.gather(*(prompt_logprobs(engine, r) for r in [*requests, plain]))
     assert none == ()
     for request, prompt in zip(requests, prompts, strict=True):
-        assert_rated(prompt, oracles[request.digest], request)
+        assert_prompt_logprobs(prompt, oracles[request.digest], request)
     with pytest.raises(AssertionError):
-        assert_rated(prompts[0], oracles[None], requests[0])
+        assert_prompt_logprobs(prompts[0], oracles[None], requests[0])
 
 
 async def test_preemption_changes_no_penalty_schema_or_prompt(engine, oracles):
     requests = [
-        steered(
+        request_with(
             digest,
             70,
             random_prompt(seed, length=110),
@@ -144,17 +146,19 @@ async def test_preemption_changes_no_penalty_schema_or_prompt(engine, oracles):
 
     for request, outputs in zip(requests, await asyncio.gather(*map(read, requests)), strict=True):
         oracle, texts = oracles[request.digest], request.sampling.json_schema and TOOL_CALLS
-        assert_rated([token for output in outputs for token in output.prompt], oracle, request)
-        assert_steered([t for o in outputs for t in o.tokens], oracle.model, request, texts)
+        assert_prompt_logprobs(
+            [token for output in outputs for token in output.prompt], oracle, request
+        )
+        assert_processed([t for o in outputs for t in o.tokens], oracle.model, request, texts)
 
 
 async def test_a_schema_gives_pefts_best_value_and_then_a_stop_token(engine, oracles):
     tilde, at, an = (TOKENIZER.convert_tokens_to_ids(text) for text in ["~", "at", "an"])
     special = ((END, 100), (START, 100), (at, 50), (TOKENIZER.convert_tokens_to_ids("<"), 50))
     requests = [
-        steered(None, 60, stops=[END], json_schema=TOOL_CALL),
-        steered("rank-1", 60, stops=[START], json_schema=TOOL_CALL, logit_bias=special),
-        steered("rank-8", 60, stops=[tilde, an], json_schema=TOOL_CALL, **ALL_AT_ONCE),
+        request_with(None, 60, stops=[END], json_schema=TOOL_CALL),
+        request_with("rank-1", 60, stops=[START], json_schema=TOOL_CALL, logit_bias=special),
+        request_with("rank-8", 60, stops=[tilde, an], json_schema=TOOL_CALL, **ALL_AT_ONCE),
     ]
     plain = make_request("rank-8", PROMPT, 40)
     *answers, neighbour = await answer_all(engine, [*requests, plain])
@@ -162,17 +166,19 @@ async def test_a_schema_gives_pefts_best_value_and_then_a_stop_token(engine, ora
     oracles["rank-8"].assert_greedy(neighbour, plain)
     for request, tokens in zip(requests, answers, strict=True):
         assert tokens[-1].id in request.stop_token_ids
-        assert_steered(tokens, oracles[request.digest].model, request, TOOL_CALLS)
+        assert_processed(tokens, oracles[request.digest].model, request, TOOL_CALLS)
         oracles[request.digest].assert_logprobs(tokens, request)
     assert "<|end|>" in TOKENIZER.decode(ids(answers[1]))  # spelled out, in ordinary tokens
     with pytest.raises(AssertionError):
-        assert_steered(answers[2], oracles[None].model, requests[2], TOOL_CALLS)
+        assert_processed(answers[2], oracles[None].model, requests[2], TOOL_CALLS)
 
 
 async def test_a_schema_applies_after_reasoning(engine):
     def thinking(reasoning, generated, bias=()):
         settings = {"json_schema": TOOL_CALL, "reasoning": reasoning, "logit_bias": bias}
-        return replace(steered("rank-8", 80, stops=[END], **settings), generated=tuple(generated))
+        return replace(
+            request_with("rank-8", 80, stops=[END], **settings), generated=tuple(generated)
+        )
 
     tags, in_one_token = ReasoningTags("<t>", "</t>"), ((START, "</t>"),)
     free, ended, closed, skipped = await answer_all(
@@ -206,7 +212,7 @@ async def test_random_answers_fit_their_schema_however_they_are_biased(engine):
         "logit_bias": tuple((token_id, 100) for token_id in padding),
         "temperature": 1.5,
     }
-    requests = [steered("rank-8", 100, stops=[END], seed=n, **settings) for n in range(2)]
+    requests = [request_with("rank-8", 100, stops=[END], seed=n, **settings) for n in range(2)]
     requests += [replace(r, sampling=replace(r.sampling, logit_bias=())) for r in requests]
     for *value, stop in await answer_all(engine, requests):
         assert stop.id == END
@@ -233,7 +239,7 @@ async def test_random_answers_fit_their_schema_however_they_are_biased(engine):
 async def test_a_bad_request_fails_alone(engine, oracles, settings, cause):
     neighbour = asyncio.create_task(assert_serves(engine, oracles))
     with pytest.raises(InvalidRequestError, match=cause):
-        await collect(engine.generate(steered(None, 60, **settings)))
+        await collect(engine.generate(request_with(None, 60, **settings)))
     await neighbour
     await engine.check_health()
 
@@ -247,8 +253,8 @@ RESUMED = {name: {name: value} for name, value in ALL_AT_ONCE.items()} | {
 
 
 @pytest.mark.parametrize("name", RESUMED)
-async def test_a_steered_answer_is_resumed_exactly(engine, oracles, name):
-    request = steered("rank-8", stops=[END], **RESUMED[name])
+async def test_an_answer_with_processed_logits_is_resumed_exactly(engine, oracles, name):
+    request = request_with("rank-8", stops=[END], **RESUMED[name])
     whole = await collect(engine.generate(request))
     before = engine.counters()["steps"]
     tokens = whole[:15] + await collect(engine.generate(request.after(ids(whole[:15]))))
@@ -256,13 +262,13 @@ async def test_a_steered_answer_is_resumed_exactly(engine, oracles, name):
     # What it had made is read like a prompt. A step or two may run on after a stop token.
     assert engine.counters()["steps"] - before <= len(tokens) - 15 + 2
     texts = request.sampling.json_schema and TOOL_CALLS
-    assert_steered(tokens, oracles["rank-8"].model, request, texts)
+    assert_processed(tokens, oracles["rank-8"].model, request, texts)
     oracles["rank-8"].assert_logprobs(tokens, request)
     assert IS_16_BIT or ids(tokens) == ids(whole)
 
 
-async def test_a_random_steered_answer_is_the_same_however_often_it_is_paused(engine):
-    request = steered("rank-8", 40, temperature=1.5, seed=3, **ALL_AT_ONCE)
+async def test_a_random_penalised_answer_is_the_same_however_often_it_is_paused(engine):
+    request = request_with("rank-8", 40, temperature=1.5, seed=3, **ALL_AT_ONCE)
     whole = ids(await collect(engine.generate(request)))
     made = []
     while len(made) < len(whole):
@@ -273,7 +279,7 @@ async def test_a_random_steered_answer_is_the_same_however_often_it_is_paused(en
 
 
 async def test_an_answer_that_has_left_its_schema_is_not_resumed(engine, oracles):
-    request = steered(None, stops=[END], json_schema=TOOL_CALL).after(TOKENIZER.encode("}"))
+    request = request_with(None, stops=[END], json_schema=TOOL_CALL).after(TOKENIZER.encode("}"))
     with pytest.raises(InvalidRequestError, match="cannot go on"):
         await collect(engine.generate(request))
     await assert_serves(engine, oracles)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from lorafleet_deployments.engines.vllm import translation
-from lorafleet_deployments.engines.vllm.scheduler import shared_by_weight
+from lorafleet_deployments.engines.vllm.scheduler import fair_scheduler_class
 from tests.deployments.engines.harness import make_request
 from tests.models import VOCAB_SIZE
 
@@ -55,7 +55,7 @@ def new_prompt(length):
 
 
 class Stepper:
-    def __init__(self, config, cache, tally=None):
+    def __init__(self, config, cache, stats=None):
         """Without a tally, the scheduler is vLLM's unchanged."""
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -66,7 +66,7 @@ class Stepper:
         self._in_flight = deque()
         config.cache_config.num_gpu_blocks = cache.num_blocks
         own = config.scheduler_config.get_scheduler_cls()
-        self.scheduler = (shared_by_weight(own, tally) if tally else own)(
+        self.scheduler = (fair_scheduler_class(own, stats) if stats else own)(
             vllm_config=config,
             kv_cache_config=cache,
             structured_output_manager=SimpleNamespace(accept_tokens=lambda *_: True),

@@ -1,14 +1,17 @@
-"""vLLM would take most of these adapters without complaint, and answer wrongly."""
+"""Preparing adapters for vLLM, and rate limiting their loads."""
+
+import asyncio
 
 import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
+from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer, LoadThrottle
 from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
 
+HOUR_S = 3600
 QUERY = "model.layers.0.self_attn.q_proj"
 
 
@@ -34,6 +37,7 @@ def factors(rank=4, inputs=128, outputs=128, value=1.0, **parts):
     ],
 )
 def test_what_vllm_would_get_wrong_is_refused(updates, reason, base, tmp_path):
+    """vLLM would take most of these without complaint, and answer wrongly."""
     preparer = AdapterPreparer(engine_settings(base, max_rank=12))
     with pytest.raises(AdapterRefusedError, match=reason):
         preparer.prepare("digest", write_canonical(updates, tmp_path))
@@ -52,3 +56,30 @@ def test_how_large_a_value_may_be_depends_on_the_pool(device, dtype, base, tmp_p
     AdapterPreparer(engine_settings(base, device="cuda", dtype="bfloat16")).prepare("digest", file)
     with pytest.raises(AdapterRefusedError, match="above this pool's"):
         AdapterPreparer(engine_settings(base, device=device, dtype=dtype)).prepare("digest", file)
+
+
+async def may_load_at_once(throttle):
+    async def load():
+        async with throttle.acquire():
+            pass
+
+    task = asyncio.create_task(load())
+    await asyncio.sleep(0)
+    return not task.cancel()
+
+
+async def test_loads_go_one_at_a_time():
+    throttle = LoadThrottle(is_decoding=lambda: False)
+    async with throttle.acquire():
+        assert not await may_load_at_once(throttle)
+    assert await may_load_at_once(throttle)
+
+
+@pytest.mark.parametrize("is_decoding", [True, False])
+async def test_a_load_delays_the_next_only_while_requests_run(is_decoding):
+    throttle = LoadThrottle(lambda: is_decoding)
+    async with throttle.acquire():
+        throttle.record_load(HOUR_S)
+
+    assert await may_load_at_once(throttle) is not is_decoding
+    assert throttle.counters()["load_stall_ms"] == (1000 * HOUR_S if is_decoding else 0)

@@ -36,7 +36,7 @@ async def engine(base, vllm_environment):
 
 
 async def test_the_ranks_meet_at_our_file(engine):
-    first, second = await engine._core.call_ranks("meeting_place")
+    first, second = await engine._core.collective_rpc("meeting_place")
     assert first == second
     assert first.startswith("file://")
     assert "lorafleet-ranks-" in first

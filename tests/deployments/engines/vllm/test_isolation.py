@@ -106,7 +106,7 @@ async def assert_answers(engine, digest, oracle):
 
 
 async def held_by_vllm(engine):
-    first, second = map(set, await engine._core.call_ranks("list_loras"))
+    first, second = map(set, await engine._core.collective_rpc("list_loras"))
     assert first == second
     return first
 
@@ -209,12 +209,12 @@ async def test_a_load_that_vllm_fails_leaves_nothing(damage, engine, bystanders,
 async def test_a_cancelled_load_leaves_nothing(engine, bystanders, files, monkeypatch):
     before = await held_by_vllm(engine)
     prepared = await engine.prepare("first", files["first"])
-    call_ranks = engine._core.llm.collective_rpc
+    collective_rpc = engine._core.llm.collective_rpc
 
     def cancel_on_the_way(method, **arguments):
         if method == "load_checked":
             loading.cancel()
-        return call_ranks(method, **arguments)
+        return collective_rpc(method, **arguments)
 
     monkeypatch.setattr(engine._core.llm, "collective_rpc", cancel_on_the_way)
     async with bystanders():

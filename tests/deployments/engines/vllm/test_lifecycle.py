@@ -51,7 +51,7 @@ async def test_an_idle_engine_that_dies_fails_its_health_check(base):
     try:
         await engine.check_health()
         vllm_processes()["EngineCore"].kill()
-        await asyncio.wait_for(engine._core.until_down(), 60)
+        await asyncio.wait_for(engine._core.wait_until_down(), 60)
         with pytest.raises(UnavailableError, match="has died"):
             await engine.check_health()
     finally:

@@ -30,15 +30,15 @@ def has_window(request):
 
 
 @pytest.fixture
-def tally(tmp_path):
+def stats(tmp_path):
     return SchedulerStats(tmp_path / "tally")
 
 
 @pytest.fixture
-def start(config, has_window, tally):
+def start(config, has_window, stats):
     def start(tokens=ROOMY, is_fair=True):
         cache = make_cache(1 + tokens // BLOCK, has_window)
-        return Stepper(config, cache, tally if is_fair else None)
+        return Stepper(config, cache, stats if is_fair else None)
 
     return start
 
@@ -73,7 +73,7 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(start):
     assert engine.made_in[long]
 
 
-def test_a_quiet_tenant_gets_in_at_a_full_cache_and_is_never_the_one_preempted(start, tally):
+def test_a_quiet_tenant_gets_in_at_a_full_cache_and_is_never_the_one_preempted(start, stats):
     engine = start(2048)
     flood = [engine.add("flood", 100, 400) for _ in range(30)]
     engine.step(40)
@@ -81,7 +81,7 @@ def test_a_quiet_tenant_gets_in_at_a_full_cache_and_is_never_the_one_preempted(s
 
     engine.finish(*flood)
     assert [request.num_output_tokens for request in flood] == [400] * 30
-    assert tally.counters()["preemptions"] == sum(request.num_preemptions for request in flood) > 0
+    assert stats.counters()["preemptions"] == sum(request.num_preemptions for request in flood) > 0
 
 
 def test_a_shared_prefix_counts_once(start):

@@ -1,16 +1,12 @@
-from pathlib import Path
-
 import pytest
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.engines.vllm.translation import check_request
+from lorafleet_deployments.engines.vllm.translation import check_sampling
 from lorafleet_deployments.protocol import SamplingParams
-from tests.deployments.engines.harness import engine_settings, make_request
 
 
 def check(device, **sampling):
-    request = make_request(None, [1], 1, SamplingParams(**sampling), stop_token_ids=frozenset({2}))
-    check_request(request, 10, engine_settings(Path(), device=device))
+    check_sampling(SamplingParams(**sampling), device)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.config import Pool
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.kv_cache import make_caches
+from lorafleet_deployments.engines.builtin.kv_cache import allocate_kv_cache
 from lorafleet_deployments.engines.builtin.layers import ForwardContext
 from lorafleet_deployments.engines.builtin.model_runner import read_config
 from lorafleet_deployments.engines.registry import ENGINES
@@ -53,7 +53,7 @@ async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_
         ]
         for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
             assert_matches_peft(tokens, oracles[request.digest], request)
-    assert {(2, 16), (2, 32)} <= engine._model._player._program._captured.keys()
+    assert {(2, 16), (2, 32)} <= engine._model_runner._replayer._program._captured.keys()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -66,7 +66,7 @@ async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
     engine = ENGINES[pool.engine].start(pool.engine_settings(base, context_length=64))
     try:
         assert isinstance(engine._kernels, CudaKernels)
-        assert engine._model._player
+        assert engine._model_runner._replayer
         await load(engine, "adapter", write_canonical(read_updates(folder), folder))
         requests = [
             make_request(digest, random_prompt(0, 30), 6, SamplingParams(logprobs=20))
@@ -101,10 +101,10 @@ def test_the_cache_leaves_the_adapters_their_room(monkeypatch, base, free, setti
     context = ForwardContext(backend.CudaKernels(torch.float16))
     arguments = read_config(base), engine_settings(base, dtype="float16", **settings), context
     if pages:
-        assert make_caches(*arguments) == pages
+        assert allocate_kv_cache(*arguments) == pages
     else:
         with pytest.raises(ConfigurationError, match="Lower context_length"):
-            make_caches(*arguments)
+            allocate_kv_cache(*arguments)
 
 
 async def test_refuses_a_family_that_overflows_float16(start, tmp_path):

@@ -14,7 +14,7 @@ from lorafleet_deployments.engines.builtin.kernels.cuda import (
     norm,
 )
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
-from lorafleet_deployments.engines.builtin.replay import translate
+from lorafleet_deployments.engines.builtin.replay import lower_torch_op
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.kernels.cuda.pretended import GPU, PretendedGpu, is_on_gpu
@@ -57,13 +57,13 @@ class Launcher:
         return launch
 
 
-def translate_while_pretending(operation, arguments, options, y):
+def lower_while_pretending(operation, arguments, options, y):
     """The recorder is called beneath the pretence, before that has marked the result."""
     if isinstance(y, torch.Tensor):
         inputs = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
         y.untyped_storage().is_pretended = any(map(is_on_gpu, inputs))
     with torch._C._EnableTorchFunction(), PretendedGpu():
-        return translate(operation, arguments, options, y)
+        return lower_torch_op(operation, arguments, options, y)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def kernels(monkeypatch):
     launched = [(lora, "_shrink"), (lora, "_expand"), (attention, "_attend"), (norm, "_normalise")]
     for module, name in launched:
         monkeypatch.setattr(module, name, Launcher(getattr(module, name)))
-    monkeypatch.setattr(replay, "translate", translate_while_pretending)
+    monkeypatch.setattr(replay, "lower_torch_op", lower_while_pretending)
     return kernels
 
 
@@ -105,6 +105,6 @@ def test_nothing_is_left_on_the_host(kernels, tmp_path, family):
         runner.scheduler.add(Sequence(request, adapter))
         while runner.scheduler.has_work:
             tokens += (token for result in runner.step() for token in result.outcome.tokens)
-    assert model._player
+    assert model._replayer
     expected = teacher_forced(tuned.model, tokens, request)[range(3), [t.id for t in tokens]]
     assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=0.03)

@@ -1,5 +1,6 @@
-"""A GPU's memory is declared here, since the tests have none."""
+"""What is decided before vLLM starts: the number of slots, and which weights it sees."""
 
+import json
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -7,8 +8,8 @@ import pytest
 from transformers import LlamaConfig
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.vllm.core_client import affordable_slots
-from lorafleet_deployments.models.files import WEIGHTS_INDEX
+from lorafleet_deployments.engines.vllm.core_client import affordable_slots, hide_stray_weights
+from lorafleet_deployments.models.files import WEIGHTS, WEIGHTS_INDEX
 from tests.deployments.engines.harness import engine_settings
 
 
@@ -25,6 +26,7 @@ from tests.deployments.engines.harness import engine_settings
     ],
 )
 def test_slots_for_an_8b_model_on_80_gb(tmp_path, monkeypatch, settings, slots):
+    """A GPU's memory is declared here, since the tests have none."""
     LlamaConfig(intermediate_size=14336, num_key_value_heads=8).save_pretrained(tmp_path)
     (tmp_path / WEIGHTS_INDEX).write_text('{"weight_map": {"tensor": "layers.safetensors"}}')
     for name in ("layers", "consolidated"):  # the second is a copy in Mistral's format
@@ -35,3 +37,31 @@ def test_slots_for_an_8b_model_on_80_gb(tmp_path, monkeypatch, settings, slots):
     pool = {"device": "cuda", "dtype": "bfloat16", "slots": None} | settings
     with nullcontext() if slots else pytest.raises(ConfigurationError, match="set `slots`"):
         assert affordable_slots(engine_settings(tmp_path, **pool)) == slots
+
+
+def write(folder, names):
+    for name in ["config.json", *names]:
+        (folder / name).write_text(json.dumps({"weight_map": {"tensor": "shard.safetensors"}}))
+
+
+@pytest.mark.parametrize(
+    "strays", [["consolidated.safetensors"], [WEIGHTS_INDEX], [WEIGHTS_INDEX, "shard.safetensors"]]
+)
+def test_a_single_file_is_shown_alone(tmp_path, strays):
+    write(tmp_path, [WEIGHTS, *strays])
+    with hide_stray_weights(tmp_path) as shown:
+        assert {file.resolve() for file in shown.iterdir()} == {
+            tmp_path / "config.json",
+            tmp_path / WEIGHTS,
+        }
+    assert not shown.exists()
+    assert (tmp_path / WEIGHTS).exists()
+
+
+@pytest.mark.parametrize(
+    "names", [[WEIGHTS], [WEIGHTS_INDEX, "shard.safetensors", "consolidated.safetensors"]]
+)
+def test_a_folder_that_vllm_reads_rightly_keeps_its_path(tmp_path, names):
+    write(tmp_path, names)
+    with hide_stray_weights(tmp_path) as shown:
+        assert shown == tmp_path
