@@ -17,7 +17,7 @@ from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings, SamplingParams
 from lorafleet_store.tensors import canonical
 from lorafleet_store.tensors.canonical import ModuleUpdate
-from tests.models import CONTEXT_LENGTH, greedy, load_peft
+from tests.models import CONTEXT_LENGTH, load_peft
 
 # What the conformance suite runs on. `make conformance` sets these.
 _device = os.environ.get("CONFORMANCE_DEVICE") or "cpu"
@@ -118,9 +118,11 @@ def ids(tokens):
 
 
 def assert_matches_peft(tokens, model, request):
-    expected = greedy(model, request.prompt, request.max_tokens)
-    assert ids(tokens) == expected.token_ids
-    assert [token.logprob for token in tokens] == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    """It is PEFT's greedy answer if each token is PEFT's likeliest, given those before it."""
+    assert len(tokens) == request.max_tokens
+    logprobs, token_ids = teacher_forced(model, tokens, request).max(-1)
+    assert ids(tokens) == token_ids.tolist()
+    assert [token.logprob for token in tokens] == pytest.approx(logprobs.tolist(), abs=TOLERANCE)
 
 
 @torch.inference_mode()

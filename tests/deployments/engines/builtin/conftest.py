@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.deployments.engines.harness import engine_settings
@@ -17,7 +19,12 @@ async def start():
     engines = []
 
     def start(base, **overrides):
-        engines.append(BuiltinEngine(engine_settings(base, **overrides)))
+        # An engine collects garbage as it starts. In this process, that would take a second.
+        gc.freeze()
+        try:
+            engines.append(BuiltinEngine(engine_settings(base, **overrides)))
+        finally:
+            gc.unfreeze()
         return engines[-1]
 
     yield start
