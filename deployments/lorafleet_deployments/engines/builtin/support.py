@@ -1,18 +1,16 @@
 """The models and settings that the built-in engine supports. Start-up rejects others by name.
 
-The registry imports this, so it must not import torch.
+The model types come from `models.families`. The registry imports this, so it must not import torch.
 """
 
 from typing import Any
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.families import FAMILIES, get_family
 from lorafleet_deployments.protocol import EngineSettings
 
 DTYPES = {"cpu": ("float32",), "cuda": ("bfloat16", "float16")}
-FAMILIES = (
-    *("gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "mistral", "mixtral"),
-    *("phi", "phi3", "qwen2", "qwen3", "qwen3_moe"),
-)
+MODEL_TYPES = [name for name, family in FAMILIES.items() if family.builtin]
 # Other types depend on the longest sequence in a batch, so one request would change another.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 UNSUPPORTED_FIELDS = {
@@ -20,7 +18,6 @@ UNSUPPORTED_FIELDS = {
     "add_cross_attention": "cross-attention",
     "use_bidirectional_attention": "bidirectional attention",
 }
-OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text")  # with their activations
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -43,9 +40,9 @@ def check_architecture(config: Any, context_length: int) -> None:
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(config, field, None) or getattr(text, field, None):
             raise _unsupported(f"{feature} ({field})")
-    for family in (config.model_type, text.model_type):
-        if family not in FAMILIES:
-            raise _unsupported(f"the architecture {family!r}", f"It runs {', '.join(FAMILIES)}.")
+    for name in (config.model_type, text.model_type):
+        if name not in MODEL_TYPES:
+            raise _unsupported(f"the architecture {name!r}", f"It runs {', '.join(MODEL_TYPES)}.")
     if not getattr(text, "is_causal", True):
         raise _unsupported("bidirectional attention (is_causal)")
     for layer_type in getattr(text, "layer_types", None) or ():
@@ -58,7 +55,7 @@ def check_architecture(config: Any, context_length: int) -> None:
 
 def check_precision(config: Any, dtype: str) -> None:
     """Reject a dtype that the model overflows."""
-    if dtype == "float16" and config.model_type in OVERFLOW_FLOAT16:
+    if dtype == "float16" and get_family(config.model_type).overflows_float16:
         raise _unsupported(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.builtin import model_runner
+from lorafleet_deployments.engines.builtin import model_runner, support
 from lorafleet_deployments.engines.builtin.model_runner import read_model
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
@@ -83,41 +83,45 @@ async def assert_batch_matches(engine, oracles, length=40):
         assert_matches_peft(tokens, oracles[request.digest], request)
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
-        ("llama", {"tie_word_embeddings": True, "hidden_act": "gelu", "dtype": torch.float16}),
-        ("llama", rope("linear")),
-        ("llama", rope("yarn", original_max_position_embeddings=128)),
-        (
-            "llama",
-            rope(
-                "llama3",
-                original_max_position_embeddings=128,
-                low_freq_factor=1.0,
-                high_freq_factor=4.0,
-            ),
+SUPPORTED = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": torch.float32}),
+    ("llama", {"tie_word_embeddings": True, "hidden_act": "gelu", "dtype": torch.float16}),
+    ("llama", rope("linear")),
+    ("llama", rope("yarn", original_max_position_embeddings=128)),
+    (
+        "llama",
+        rope(
+            "llama3",
+            original_max_position_embeddings=128,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
         ),
-        ("mistral", WINDOWED),
-        ("qwen2", {"tie_word_embeddings": True} | ONE_LAYER_WINDOWED),
-        ("qwen3", {"head_dim": 24} | ONE_LAYER_WINDOWED),
-        ("gemma", {}),
-        ("gemma2", {}),
-        ("gemma3_text", {"num_key_value_heads": 1, "final_logit_softcapping": 3.0}),
-        ("gemma3", {"rope_parameters": GEMMA3_ROPE}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-        ("mixtral", {"intermediate_size": 100} | WINDOWED),  # transformers needs a multiple of 4
-        ("phi", {"partial_rotary_factor": 0.4, "dtype": torch.float16}),
-        ("phi", {"partial_rotary_factor": 0.4, "qk_layernorm": True}),
-        ("phi3", {"partial_rotary_factor": 0.6} | WINDOWED),
-        ("phi3", longrope(CONTEXT_LENGTH)),
-        (
-            "qwen3_moe",
-            {"norm_topk_prob": True, "mlp_only_layers": [0], "use_sliding_window": True} | WINDOWED,
-        ),
-    ],
-)
+    ),
+    ("mistral", WINDOWED),
+    ("qwen2", {"tie_word_embeddings": True} | ONE_LAYER_WINDOWED),
+    ("qwen3", {"head_dim": 24} | ONE_LAYER_WINDOWED),
+    ("gemma", {}),
+    ("gemma2", {}),
+    ("gemma3_text", {"num_key_value_heads": 1, "final_logit_softcapping": 3.0}),
+    ("gemma3", {"rope_parameters": GEMMA3_ROPE}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ("mixtral", {"intermediate_size": 100} | WINDOWED),  # transformers needs a multiple of 4
+    ("phi", {"partial_rotary_factor": 0.4, "dtype": torch.float16}),
+    ("phi", {"partial_rotary_factor": 0.4, "qk_layernorm": True}),
+    ("phi3", {"partial_rotary_factor": 0.6} | WINDOWED),
+    ("phi3", longrope(CONTEXT_LENGTH)),
+    (
+        "qwen3_moe",
+        {"norm_topk_prob": True, "mlp_only_layers": [0], "use_sliding_window": True} | WINDOWED,
+    ),
+]
+
+
+def test_every_family_in_the_table_is_held_to_peft():
+    assert {family for family, _ in SUPPORTED} == set(support.MODEL_TYPES)
+
+
+@pytest.mark.parametrize(("family", "options"), SUPPORTED)
 async def test_gives_pefts_answers(start, tmp_path, family, options):
     base = make_model(tmp_path / "base", family, **options)
     engine, adapter = start(base, threads=1), tune(base, **FAMILY_TARGETS.get(family, {}))

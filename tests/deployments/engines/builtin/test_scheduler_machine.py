@@ -72,7 +72,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         chunks = self.scheduler.schedule()
         assert chunks
         computing = [chunk.sequence for chunk in chunks]
-        assert all(each in computing for each in decoding if each in self.scheduler.running)
+        # One that is preempted may be admitted again at once, and then waits its turn to prefill.
+        assert all(each in computing for each in decoding if each in self.scheduler.decoding())
         if len({each.request.tenant for each in self.live}) == 1 and self.live[0] in decoding:
             assert (chunks[0].sequence, chunks[0].start) == (self.live[0], reached[self.live[0]])
         num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
