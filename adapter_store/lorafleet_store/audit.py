@@ -1,7 +1,7 @@
-"""Who changed what. An event is written in the same transaction as its change.
+"""The audit log: who changed what. An event is written in the same transaction as its change.
 
-audit             stream of every tenant's recent events. `archive/audit.py` moves and lists them
-audit:cursors     hash: `journal` and `archive` -> the position of the last event that each has
+audit            stream of every tenant's recent events. `archive/audit.py` moves and lists them
+audit:cursors    hash: `journal` and `archive` -> the position of the last event that each has
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ StreamEntry = tuple[str, dict[str, str]]  # a position and an event's fields, as
 
 
 class StreamId(NamedTuple):
-    """An event's id in the stream, in a form that sorts."""
+    """An event's position in the log: its id in the Redis stream, in a form that sorts."""
 
     milliseconds: int
     sequence: int
@@ -48,31 +48,34 @@ class AuditEvent:
 def append_event(
     pipe: Database, tenant: str, actor: str, action: str, target: str, detail: str = ""
 ) -> None:
+    """Queues an event on `pipe`, so that it commits with the change that it describes."""
     fields = {"actor": actor, "action": action, "target": target, "detail": detail}
     pipe.xadd(STREAM, fields | {"tenant": tenant})
 
 
 class AuditLog:
+    """Appends to the log and follows it."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def record(
         self, tenant: str, actor: str, action: str, target: str, detail: str = ""
     ) -> None:
-        """For a change that is not made in a transaction."""
+        """Appends an event for a change that is not made in a transaction."""
         async with self._database.pipeline() as pipe:
             append_event(pipe, tenant, actor, action, target, detail)
             await pipe.execute()
 
     async def end(self) -> str:
-        """The position of the newest event, which may have been archived."""
+        """Returns the position of the newest event, which may have been archived."""
         async with self._database.pipeline(transaction=False) as pipe:
             pipe.xrevrange(STREAM, count=1).hget(CURSORS, "archive")
             newest, archived = await pipe.execute()
         return str(newest[0][0] if newest else archived or START)
 
     async def follow(self, position: str, wait_s: float) -> tuple[list[AuditEvent], str]:
-        """Everybody's events after a position, as soon as there are any, and the new position."""
+        """Waits for any tenant's events after a position. Returns them and the new position."""
         found = await self._database.xread({STREAM: position}, block=int(1000 * wait_s))
         entries = found[0][1] if found else []
         events = [AuditEvent(StreamId.parse(each).time, **fields) for each, fields in entries]

@@ -1,4 +1,8 @@
-"""The Redis connection: keys, transactions, format versions and pagination."""
+"""The Redis connection: keys, transactions, format versions and pagination.
+
+fleet    hash: format_version, id, and `restoring` during a restore or `restored` after one. Once
+         the id has changed, `lineage` is the first id that it had
+"""
 
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
@@ -14,19 +18,16 @@ from redis.backoff import NoBackoff
 
 from lorafleet.errors import ConfigurationError, InvalidRequestError, UnavailableError
 
-# The connection to Redis, and the record that says whose data it holds and in which format.
-#
-# fleet    hash: format_version, id, and `restoring` during a restore or `restored` after one. Once
-#          the id has changed, `lineage` is the first that it had
-
-
 FORMAT_VERSION = 3  # of Redis's keys, a data folder, the blob store's layout and a backup
 FIRST_RELEASED_FORMAT = 2
 TIMEOUT_S = 10
-LOST = (redis.ConnectionError, redis.TimeoutError)
+DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE = 100, 1000
+
+CONNECTION_ERRORS = (redis.ConnectionError, redis.TimeoutError)
 # A failover leaves connections on what has become a replica. New ones find the primary.
-ENDS_A_CONNECTION = (*LOST, redis.ReadOnlyError)
-# By class, or else by the reply's first word, which redis-py drops if it has a class for it.
+RECONNECT_ERRORS = (*CONNECTION_ERRORS, redis.ReadOnlyError)
+# Why Redis refuses a write. By exception class, or else by the reply's first word, which redis-py
+# drops if it has a class for it.
 REFUSALS: dict[type[Exception] | str, str] = {
     redis.ReadOnlyError: "it is a read-only replica",
     redis.OutOfMemoryError: "its memory is full",
@@ -41,11 +42,11 @@ REFUSALS: dict[type[Exception] | str, str] = {
 Database: TypeAlias = Any
 T = TypeVar("T")
 
-# For scripts. Redis's clock is the one that all gateways share.
+# Lua that defines `now` in seconds. Redis's clock is the one that all gateways share.
 NOW = "local time = redis.call('TIME') local now = time[1] + time[2] / 1e6"
 EVEN_IF_FULL = "#!lua flags=allow-oom\n"  # begins a script that makes room, or needs next to none
 SET_FORMAT = f"{EVEN_IF_FULL} redis.call('HSET', KEYS[1], 'format_version', ARGV[1])"
-MARK_IF_NEW = """
+INITIALIZE_IF_EMPTY = """
 if redis.call('EXISTS', KEYS[1]) == 0 then
     redis.call('HSET', KEYS[1], 'format_version', ARGV[1], 'id', ARGV[2])
 end
@@ -53,30 +54,37 @@ end
 
 
 def redis_key(*parts: str) -> str:
-    """Every part must be a checked name, which has no colon, so that keys cannot collide."""
+    """Joins parts into a key. Each must be a checked name, with no colon, or keys may collide."""
     return ":".join(("lorafleet", *parts))
 
 
+def tenant_key(tenant: str, *parts: str) -> str:
+    """Returns the key of a tenant's record, or of something else that it owns."""
+    return redis_key("tenant", tenant, *parts)
+
+
+FLEET_KEY = redis_key("fleet")
+
+
 def open_unchecked(url: str, timeout_s: float = TIMEOUT_S) -> Database:
+    """Returns a client, without checking whose data Redis holds or in which format."""
     timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": TIMEOUT_S}
     # A URL may not change the shape of replies, or have a change whose reply was lost sent again.
     fixed = {
         "protocol": 2,
         "decode_responses": True,
-        "retry": Retry(NoBackoff(), 0, ENDS_A_CONNECTION),
+        "retry": Retry(NoBackoff(), 0, RECONNECT_ERRORS),
     }
     settings: dict[str, Any] = {**timeouts, **parse_url(url), **fixed}
     return redis.asyncio.Redis.from_pool(redis.asyncio.BlockingConnectionPool(**settings))
 
 
 async def connect(url: str) -> Database:
-    """Open a fleet's data, marking an empty Redis as a new fleet's."""
+    """Connects to a fleet's Redis and checks its format. An empty one becomes a new fleet's."""
     database = open_unchecked(url)
     try:
         with translate_redis_errors():
-            await database.eval(
-                MARK_IF_NEW, 1, redis_key("fleet"), FORMAT_VERSION, uuid.uuid4().hex
-            )
+            await database.eval(INITIALIZE_IF_EMPTY, 1, FLEET_KEY, FORMAT_VERSION, uuid.uuid4().hex)
             await fleet_id(database)
     except BaseException:
         await database.aclose()
@@ -85,8 +93,8 @@ async def connect(url: str) -> Database:
 
 
 async def fleet_id(database: Database) -> str:
-    """Refuses data that this release must not touch."""
-    if not (fleet := await database.hgetall(redis_key("fleet"))):
+    """Returns the fleet's id, or rejects data that this release must not touch."""
+    if not (fleet := await database.hgetall(FLEET_KEY)):
         raise ConfigurationError("This Redis holds no fleet. Check `redis_url` or --data-dir.")
     check_format("The catalog", int(fleet.get("format_version", 0)))
     if "restoring" in fleet:
@@ -98,19 +106,20 @@ async def fleet_id(database: Database) -> str:
 
 
 def lineage_of(fleet: Mapping[str, str]) -> str:
-    """What a catalog has in common with its backups, and with the catalogs restored from them."""
+    """Returns the id that a catalog shares with its backups and the catalogs restored from them."""
     return fleet.get("lineage") or fleet.get("id", "")
 
 
 async def migrate(database: Database) -> None:
-    """Brings format 2 up to 3, which has an archive and one stream of audit events for all."""
-    if await database.hget(redis_key("fleet"), "format_version") == "2":
-        async for copy in database.scan_iter(redis_key("tenant", "*", "audit"), 1000, "stream"):
+    """Upgrades format 2 to 3, which has an archive and one audit stream for all tenants."""
+    if await database.hget(FLEET_KEY, "format_version") == "2":
+        async for copy in database.scan_iter(tenant_key("*", "audit"), 1000, "stream"):
             await database.unlink(copy)
-        await database.eval(SET_FORMAT, 1, redis_key("fleet"), 3)
+        await database.eval(SET_FORMAT, 1, FLEET_KEY, 3)
 
 
 def check_format(what: str, found: int) -> None:
+    """Rejects a format version that this release cannot read."""
     if found > FORMAT_VERSION:
         raise ConfigurationError(
             f"{what} is in format {found}, and this release reads up to {FORMAT_VERSION}. Nothing "
@@ -126,7 +135,10 @@ def check_format(what: str, found: int) -> None:
 async def transaction(
     database: Database, attempt: Callable[[Database], Awaitable[T]], *watched: str
 ) -> T:
-    """`attempt` reads, calls `multi` and writes. It is run again if a watched key has changed."""
+    """Runs an optimistic transaction, and retries it whenever a watched key has changed.
+
+    `attempt` reads, calls `multi`, and then writes.
+    """
     async with database.pipeline() as pipe:
         while True:
             try:
@@ -136,12 +148,12 @@ async def transaction(
                 return result
             except redis.WatchError as error:
                 # redis-py says this of a lost reply too, when the change may have been made.
-                if isinstance(error.__context__, ENDS_A_CONNECTION):
+                if isinstance(error.__context__, RECONNECT_ERRORS):
                     raise error.__context__ from None
 
 
 def refusal_kind(error: redis.ResponseError) -> type[Exception] | str:
-    """What `REFUSALS` would know it by."""
+    """Returns the key under which `REFUSALS` would list this error."""
     if type(error) in REFUSALS:
         return type(error)
     # A pipeline puts its command first, and some releases show the reply as a tuple.
@@ -151,12 +163,12 @@ def refusal_kind(error: redis.ResponseError) -> type[Exception] | str:
 
 @contextmanager
 def translate_redis_errors() -> Iterator[None]:
-    """Turn a lost connection into an error that a caller may see: one without Redis's address."""
+    """Turns an outage or a refused write into an UnavailableError that hides Redis's address."""
     try:
         yield
     except redis.BusyLoadingError as error:
         raise UnavailableError("Redis is still loading its data. Try again shortly.") from error
-    except LOST as error:
+    except CONNECTION_ERRORS as error:
         raise UnavailableError(
             "The fleet cannot reach Redis. Try again shortly. If this call was a change, look "
             "first whether it was made."
@@ -167,12 +179,6 @@ def translate_redis_errors() -> Iterator[None]:
         raise UnavailableError(f"Redis takes no changes: {cause}. Tell the operator.") from error
 
 
-# Lists, a page at a time. A token is a position, so changes between pages repeat nothing.
-
-
-DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE = 100, 1000
-
-
 @dataclass(frozen=True)
 class Page(Generic[T]):
     items: list[T]
@@ -181,17 +187,20 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True)
 class PageRequest:
+    """Which page to list. A token is a position, so changes between pages repeat nothing."""
+
     size: int = DEFAULT_PAGE_SIZE
     token: str = ""
 
     @classmethod
     def checked(cls, size: int, token: str) -> "PageRequest":
+        """Validates a caller's page size, and applies its default and its limit."""
         if size < 0:
             raise InvalidRequestError("Give a page_size of 0 or more.", param="page_size")
         return cls(min(size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE), token)
 
     def next_token(self, positions: Sequence[str]) -> str:
-        """`positions` has one more than a page, if there is more."""
+        """Returns the next page's token, given up to `size + 1` positions from this page on."""
         return positions[self.size - 1] if len(positions) > self.size else ""
 
 
@@ -199,13 +208,16 @@ def invalid_page_token() -> InvalidRequestError:
     return InvalidRequestError("Give no page_token but one from this call.", param="page_token")
 
 
-async def page_of_names(database: Database, names: str, wanted: PageRequest) -> Page[str]:
-    """`names` is the key of a sorted set whose scores are all 0."""
-    found = await database.zrangebylex(names, f"({wanted.token}", "+", 0, wanted.size + 1)
-    return Page(found[: wanted.size], wanted.next_token(found))
+async def page_of_names(database: Database, names: str, page_request: PageRequest) -> Page[str]:
+    """Returns a page of the sorted set at the key `names`, whose scores must all be 0."""
+    found = await database.zrangebylex(
+        names, f"({page_request.token}", "+", 0, page_request.size + 1
+    )
+    return Page(found[: page_request.size], page_request.next_token(found))
 
 
 async def iter_pages(read: Callable[[PageRequest], Awaitable[Page[T]]]) -> AsyncIterator[T]:
+    """Yields every item of every page."""
     token = ""
     while True:
         page = await read(PageRequest(MAX_PAGE_SIZE, token))

@@ -1,4 +1,4 @@
-"""Compares what the catalog names with what the blob store lists. It reads no blob."""
+"""Checks the catalog against the blob store's listing, for `lorafleet blobs`. It reads no blob."""
 
 import re
 from collections.abc import AsyncIterator
@@ -12,39 +12,49 @@ from lorafleet_store.names import NAME, FullName
 from lorafleet_store.records import Version
 from lorafleet_store.tenants.tenants import Tenants
 
-BLOB = re.compile(NAME + "/[0-9a-f]{64}")  # anything else in the store is not ours
+TENANT_BLOB = re.compile(NAME + "/[0-9a-f]{64}")  # anything else in the store is not ours
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """Where the catalog and the blob store disagree."""
+
     num_versions: int
-    broken: list[FullName]  # one of whose blobs is missing, or has the wrong size
+    broken: list[FullName]  # versions with a blob that is missing, or has the wrong size
     bases_without_tokenizer: list[str]
-    unnamed: dict[str, int]  # TENANT/DIGEST -> bytes
+    unnamed: dict[str, int]  # blobs that no version refers to: TENANT/DIGEST -> bytes
     missing_from_archive: list[str]  # paths
 
 
 async def take_inventory(database: Database, store: BlobStore) -> Inventory:
+    """Finds the blobs and archive files that are missing, and the blobs that are unreferenced."""
     catalog = Catalog(database)
     versions = [version async for version in all_versions(database)]
     stored, tokenizers = await store.sizes(TENANTS), await store.sizes(BASES)
-    named = {blob for version in versions for blob in _sizes(version)}
+    referenced = {blob for version in versions for blob in _blob_sizes(version)}
     return Inventory(
-        len(versions),
-        [
+        num_versions=len(versions),
+        broken=[
             version.full_name
             for version in versions
             # On a running fleet, it may have been deleted since it was read.
-            if not _sizes(version).items() <= stored.items()
+            if not _blob_sizes(version).items() <= stored.items()
             and await catalog.find(version.full_name)
         ],
-        [base.id for base in await catalog.bases() if base.text.tokenizer not in tokenizers],
-        {blob: size for blob, size in stored.items() if BLOB.fullmatch(blob) and blob not in named},
-        await missing_files(database, store),
+        bases_without_tokenizer=[
+            base.id for base in await catalog.bases() if base.text.tokenizer not in tokenizers
+        ],
+        unnamed={
+            blob: size
+            for blob, size in stored.items()
+            if TENANT_BLOB.fullmatch(blob) and blob not in referenced
+        },
+        missing_from_archive=await missing_files(database, store),
     )
 
 
 async def all_versions(database: Database) -> AsyncIterator[Version]:
+    """Yields every version of every tenant."""
     catalog = Catalog(database)
     async for tenant in iter_pages(Tenants(database).page):
         async for summary in catalog.adapters(tenant.name):
@@ -53,5 +63,5 @@ async def all_versions(database: Database) -> AsyncIterator[Version]:
                     yield version
 
 
-def _sizes(version: Version) -> dict[str, int]:
+def _blob_sizes(version: Version) -> dict[str, int]:
     return {f"{version.content.tenant}/{digest}": size for digest, size in version.blobs.items()}

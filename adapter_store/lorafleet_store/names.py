@@ -1,4 +1,4 @@
-"""Names that users choose. They end up in keys and paths, so they come from a small alphabet."""
+"""The names that users choose. They end up in keys and paths, so their alphabet is small."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ MAX_QUOTED_LENGTH = 160
 
 
 def quoted(value: object) -> str:
-    """A tenant's value, made safe for a message: short, and with no control characters."""
+    """Returns a user's value for an error message: shortened, with control characters escaped."""
     text = repr(value)
     if len(text) <= MAX_QUOTED_LENGTH:
         return text
@@ -21,6 +21,7 @@ def quoted(value: object) -> str:
 
 
 def check_name(name: str, whose: str = "an adapter's") -> str:
+    """Returns the name if it is valid. `whose` completes the error message."""
     if not re.fullmatch(NAME, name):
         raise InvalidRequestError(
             f"{quoted(name)} cannot be {whose} name. Use up to 64 letters, digits, dots, "
@@ -31,13 +32,14 @@ def check_name(name: str, whose: str = "an adapter's") -> str:
 
 @dataclass(frozen=True)
 class Reference:
-    """`support`, `support@3` or `support@canary`."""
+    """A tenant's way to name a version: `support`, `support@3` or `support@canary`."""
 
     name: str
     selector: int | str = DEFAULT_ALIAS  # a version's number, or an alias
 
     @classmethod
     def parse(cls, text: str) -> "Reference | None":
+        """Returns None if the text is not a valid reference."""
         match = re.fullmatch(rf"({NAME})(?:@({NAME}))?", text)
         if not match:
             return None
@@ -46,6 +48,7 @@ class Reference:
 
     @classmethod
     def of_alias(cls, text: str) -> "Reference":
+        """Parses a reference that must name an alias, and not a version's number."""
         reference = cls.parse(text)
         if reference is None or isinstance(reference.selector, int):
             raise InvalidRequestError(

@@ -1,4 +1,4 @@
-"""The catalog's vocabulary. Records are stored as JSON, so a new field needs a default."""
+"""The catalog's records. They are stored as JSON, so a new field needs a default."""
 
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
@@ -17,10 +17,12 @@ from lorafleet_store.option_types import (
     TopK,
 )
 
-MAX_ROLLBACKS = 16  # how far back an alias remembers
+MAX_ROLLBACKS = 16  # the length of an alias's history
 
 
 class Record(BaseModel):
+    """An immutable value that is stored or sent as JSON."""
+
     model_config = ConfigDict(frozen=True)
 
 
@@ -52,12 +54,12 @@ class Module(Record):
 
     @property
     def is_stack(self) -> bool:
-        """Of experts' matrices."""
+        """Whether the weight is a stack of matrices, one for each expert."""
         return self.kind == "experts" and len(self.shape) == 3
 
 
 def _is_unset(value: Any) -> bool:
-    """Such a field is not stored, so the same files keep the digest that they had without it."""
+    """Whether to leave a field out of the JSON, so that adding it changed no existing digest."""
     return value is None or value == {}
 
 
@@ -72,7 +74,7 @@ NEUTRAL_SAMPLING = {
 
 
 class SamplingDefaults(Record):
-    """For what a request leaves unset. Where these are None too, the API's defaults hold."""
+    """Values for the options that a request leaves unset. None means the API's default."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -84,46 +86,49 @@ class SamplingDefaults(Record):
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
 
     def given(self) -> dict[str, Any]:
+        """Returns the options that are set."""
         return self.model_dump(exclude_none=True)
 
-    def over(self, others: "SamplingDefaults") -> "SamplingDefaults":
-        return others.model_copy(update=self.given())
+    def over(self, defaults: "SamplingDefaults") -> "SamplingDefaults":
+        """Returns `defaults`, overridden by the options that are set here."""
+        return defaults.model_copy(update=self.given())
 
 
 class Defaults(Record):
-    """What a push sets for its version's requests, over whatever its files say."""
+    """The request defaults that a push sets for its version. They override the files' own."""
 
     sampling: SamplingDefaults = SamplingDefaults()
     template_variables: TemplateVariables = {}
     system_prompt: str | None = None  # "": none, though its files have one
 
-    def over(self, others: "Defaults") -> "Defaults":
-        variables = others.template_variables | self.template_variables
-        prompt = others.system_prompt if self.system_prompt is None else self.system_prompt
+    def over(self, defaults: "Defaults") -> "Defaults":
+        """Returns `defaults`, overridden by what is set here."""
+        variables = defaults.template_variables | self.template_variables
+        prompt = defaults.system_prompt if self.system_prompt is None else self.system_prompt
         return Defaults(
-            sampling=self.sampling.over(others.sampling),
+            sampling=self.sampling.over(defaults.sampling),
             template_variables=dict(sorted(variables.items())),  # one digest, whatever their order
             system_prompt=prompt,
         )
 
 
 class PushOptions(Record):
-    """What a push asks for, beside its files."""
+    """The options of a push."""
 
     accept: tuple[Acceptable, ...] = ()
     defaults: Defaults = Defaults()
 
 
 class TextFormat(Record):
-    """How text becomes a model's tokens, how its answers are drawn, and where they end."""
+    """A model's tokenizer, chat template, stop tokens and request defaults."""
 
     tokenizer: str  # digest of the blob that holds its tokenizer.json
     chat_template: str | None
     special_tokens: dict[str, str]  # the template's variables, such as bos_token
     stop_token_ids: tuple[int, ...]
-    # A version's go over its base's. A base has None only if an earlier release pinned it.
+    # A version's override its base's. A base has None only if an earlier release pinned it.
     sampling: SamplingDefaults | None = Field(None, exclude_if=_is_unset)
-    # A request's `chat_template_kwargs` go over these.
+    # A request's `chat_template_kwargs` override these.
     template_variables: TemplateVariables = Field({}, exclude_if=_is_unset)
     system_prompt: str | None = Field(None, exclude_if=_is_unset)  # for a chat that has none
 
@@ -165,21 +170,21 @@ class Content(Record):
     mix: tuple[tuple[str, float], ...] = ()  # digests and scales, if it is not stored but built
 
     @field_serializer("features")
-    def _in_one_order(self, features: frozenset[Feature]) -> list[Feature]:
+    def _sorted_features(self, features: frozenset[Feature]) -> list[Feature]:
         return sorted(features)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """The blobs that a replica makes it from."""
+        """The digests of the blobs that a replica builds it from."""
         return tuple(digest for digest, _ in self.mix) or (self.digest,)
 
     def for_replicas(self) -> "Content":
-        """They have no use for its template, which may be long."""
+        """Returns a copy without the text format, which may be long and is of no use to them."""
         return self.model_copy(update={"text": None})
 
 
 class Origin(Record):
-    """What a version was made from, kept so that a reader's mistake can be mended later."""
+    """What a version was made from, kept so that it can be converted again after a bug fix."""
 
     files: dict[str, str]  # path in the pushed folder -> blob digest
     intake_version: int
@@ -188,6 +193,8 @@ class Origin(Record):
 
 
 class Version(Record):
+    """One immutable, numbered version of an adapter."""
+
     name: str
     number: int
     content: Content
@@ -207,17 +214,22 @@ class Version(Record):
 
 
 class Alias(Record):
+    """A movable name for one version, or for a traffic split between several."""
+
     weights: dict[int, float]  # version number -> its share of the requests
     history: tuple[int, ...] = ()  # where rollbacks go, the next one last
 
     @classmethod
     def after(cls, old: "Alias | None", weights: Mapping[int, float]) -> "Alias":
-        """A split is a step on the way, so a rollback never returns to one."""
+        """Returns the alias `old`, moved to `weights` and with its rollback history updated.
+
+        A split is a step in a rollout, so a rollback never returns to one.
+        """
         new, history = cls(weights=dict(sorted(weights.items()))), old.history if old else ()
         if old and len(old.weights) == 1:
             # A split that hands the lead back to an older version makes a canary of the newer.
-            safe = min(old.main, new.main) if old.main in weights else old.main
-            history = (*(number for number in history if number != safe), safe)
+            fallback = min(old.main, new.main) if old.main in weights else old.main
+            history = (*(number for number in history if number != fallback), fallback)
         history = tuple(number for number in history if [number] != list(weights))
         return cls(weights=new.weights, history=history[-MAX_ROLLBACKS:])
 
@@ -227,6 +239,7 @@ class Alias(Record):
         return max(self.weights, key=self.weights.__getitem__)
 
     def without(self, pruned: Collection[int]) -> "Alias":
+        """Returns a copy whose history leaves out the pruned versions."""
         history = tuple(number for number in self.history if number not in pruned)
         return Alias(weights=self.weights, history=history)
 

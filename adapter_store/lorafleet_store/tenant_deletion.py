@@ -1,15 +1,19 @@
-"""Deletes a tenant. Each step may be repeated, so deleting again ends what was interrupted."""
+"""Deletes a tenant and everything that it owns."""
 
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import Versions
-from lorafleet_store.database import Database, redis_key
+from lorafleet_store.database import Database, redis_key, tenant_key
 from lorafleet_store.fleet.activity import Activity
 from lorafleet_store.fleet.warm_adapters import WarmAdapters
 from lorafleet_store.tenants.api_keys import ApiKeys
-from lorafleet_store.tenants.tenants import Tenants, tenant_key
+from lorafleet_store.tenants.tenants import Tenants
 
 
 async def delete_tenant(database: Database, name: str, actor: str) -> None:
+    """Deletes a tenant's keys, adapters and activity, and leaves its record as a tombstone.
+
+    Each step is idempotent, so deleting again finishes a deletion that was interrupted.
+    """
     tenants = Tenants(database)
     tenant = await tenants.get(name)
     if tenant is None or tenant.state != "deleting":  # from here on, nothing can be added to it
@@ -27,7 +31,5 @@ async def delete_tenant(database: Database, name: str, actor: str) -> None:
     async with database.pipeline() as pipe:
         pipe.set(tenant_key(name), deleted.model_dump_json())
         pipe.zrem(redis_key("tenants"), name)
-        pipe.delete(
-            redis_key("tenant", name, "last_numbers"), redis_key("tenant", name, "stored_bytes")
-        )
+        pipe.delete(tenant_key(name, "last_numbers"), tenant_key(name, "stored_bytes"))
         await pipe.execute()

@@ -158,12 +158,12 @@ async def test_a_token_shows_no_other_tenants_rows(records):
         partial(records.archiver.usage.page, start=None, end=None),
         records.archiver.audit.page,
     ):
-        token = (await read(None, wanted=PageRequest(1))).next_token
-        rest = (await read("t", wanted=PageRequest(99, token))).items
+        token = (await read(None, page_request=PageRequest(1))).next_token
+        rest = (await read("t", page_request=PageRequest(99, token))).items
         assert {(row[0] if isinstance(row, tuple) else row).tenant for row in rest} == {"t"}
         for bad in ("é", "0-0", "9" * 18 + "-0", "bm90IGEgcm93"):
             with pytest.raises(InvalidRequestError, match="page_token"):
-                await read("t", wanted=PageRequest(1, bad))
+                await read("t", page_request=PageRequest(1, bad))
 
 
 class Dying:
@@ -249,7 +249,7 @@ async def test_nothing_is_moved_into_another_fleets_store(records, store):
     assert [file.name for file in records.root.rglob("*") if file.is_file()] == ["fleet"]
 
 
-async def test_an_archived_log_still_proves_custody(records, store):
+async def test_an_archived_log_still_proves_ownership(records, store):
     await records.fill(days=1)
     older = {name: await store.dump(name) for name in await store.keys()}
     await records.change(FIRST + DAY)

@@ -1,8 +1,6 @@
 import pytest
 
-from lorafleet.errors import (
-    InvalidRequestError,
-)
+from lorafleet.errors import InvalidRequestError
 from lorafleet_store.archive.audit import AuditArchive
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.catalog.aliases import Aliases

@@ -99,13 +99,16 @@ async def test_everything_durable_is_carried(world, store, empty, tmp_path, monk
 
 
 def keys_in_the_source():
-    """Every call of `key`, with x for what varies."""
+    """Every key that `redis_key` or `tenant_key` builds, with x for what varies."""
+    prefixes = {"redis_key": [], "tenant_key": ["tenant"]}
+    sources = (file.read_text() for package in PACKAGES for file in (ROOT / package).rglob("*.py"))
     return {
-        ":".join(part.value if isinstance(part, ast.Constant) else "x" for part in node.args)
-        for package in PACKAGES
-        for file in (ROOT / package).rglob("*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "key"
+        ":".join(prefix + [p.value if isinstance(p, ast.Constant) else "x" for p in node.args])
+        for source in sources
+        if any(function in source for function in prefixes)
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call)
+        and (prefix := prefixes.get(getattr(node.func, "id", None))) is not None
     }
 
 
@@ -117,7 +120,7 @@ async def test_no_key_is_left_out_unless_it_is_named_here(store, empty, tmp_path
     await AuditLog(store).record("t", ACTOR, "action", "target")
     await back_up(store, tmp_path / "backup")
     await restore(empty, read_snapshot(tmp_path / "backup"))
-    assert {"keys", "usage:sealed"} < names
+    assert {"keys", "usage:sealed", "tenant:x:last_numbers"} < names
     hints = {"hot:x", "activity:x", "tenant:x:activity:x"}
     assert names - set(await contents(empty)) == {
         "garbage",

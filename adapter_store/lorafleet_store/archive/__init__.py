@@ -1,8 +1,8 @@
-"""Closed days of usage and of the audit log, as Parquet files in the blob store.
+"""Past days of usage and of the audit log, as Parquet files in the blob store.
 
-files.py       names, reads and writes the files, and lists them in Redis
-usage.py       moves a day of the ledger, and lists usage from both places
-audit.py       the same for the audit log
-listing.py     cuts a long listing into pages
-archiver.py    decides when to move
+archiver.py    decides when to move a day out of Redis
+usage.py       moves a day of usage, and lists usage from both places
+audit.py       does the same for the audit log
+files.py       reads and writes the files, keeps their manifest, and paginates scans
+journal.py     copies audit events to the blob store at once, before their day is archived
 """

@@ -1,6 +1,6 @@
-"""Moves closed days out of Redis. Every gateway runs one.
+"""Moves closed days of usage and audit events from Redis to the archive.
 
-archive:lock    which gateway is moving a day, expiring. It only saves work
+archive:lock    which gateway is moving a day, expiring. It only saves duplicate work
 """
 
 import asyncio
@@ -16,23 +16,32 @@ from lorafleet_store.archive.audit import AuditArchive
 from lorafleet_store.archive.usage import UsageArchive
 from lorafleet_store.blobs import ownership
 from lorafleet_store.blobs.store import BlobStore
-from lorafleet_store.database import EVEN_IF_FULL, FORMAT_VERSION, Database, migrate, redis_key
+from lorafleet_store.database import (
+    EVEN_IF_FULL,
+    FLEET_KEY,
+    FORMAT_VERSION,
+    Database,
+    migrate,
+    redis_key,
+)
 
 logger = logging.getLogger(__name__)
 
 PERIOD_S = 60
-UPGRADE_S = 3600
+UPGRADE_S = 3600  # for which a new release leaves format 2 alone, so that it can be rolled back
 LOCK_KEY, LOCK_S = redis_key("archive", "lock"), 300
-USAGE_STAYS = timedelta(hours=1)  # after its day, so that late counts seldom need a second part
-AUDIT_STAYS = timedelta(days=1)  # for a gateway that was cut off to hear of what changed
+USAGE_DELAY = timedelta(hours=1)  # after its day, so that late counts seldom need a second part
+AUDIT_DELAY = timedelta(days=1)  # for a gateway that was cut off to hear of what changed
 
-LOCK = f"""{EVEN_IF_FULL}
+ACQUIRE_LOCK = f"""{EVEN_IF_FULL}
 if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return false end
 return redis.call('SET', KEYS[1], ARGV[1], 'EX', {LOCK_S})
 """
 
 
 class Archiver:
+    """Both archives, and the loop that fills them. Every gateway runs one."""
+
     def __init__(self, database: Database, store: BlobStore) -> None:
         self.is_behind = False
         self.usage = UsageArchive(database, store)
@@ -42,20 +51,20 @@ class Archiver:
         self._id = uuid.uuid4().hex
 
     async def archive(self, now: datetime) -> None:
-        """Moves the days that are closed at that time, oldest first. It works in a full Redis."""
+        """Moves the days that are closed at `now`, oldest first. It works even if Redis is full."""
         await migrate(self._database)  # first, so that no earlier release starts on a part of it
-        await self._move_days(self.usage, now - USAGE_STAYS)
-        if await self._move_days(self.audit, now - AUDIT_STAYS):
+        await self._move_days(self.usage, now - USAGE_DELAY)
+        if await self._move_days(self.audit, now - AUDIT_DELAY):
             await self.audit.trim_journal()
 
     async def adopt(self) -> None:
-        """Takes in the days that the blob store has and Redis does not know of."""
+        """Registers the days that the blob store has and Redis does not know of."""
         await migrate(self._database)
         await self.usage.adopt()
         await self.audit.adopt()
 
     async def archive_forever(self, cluster: str) -> None:
-        """`cluster` is the id of this gateway's Ray cluster."""
+        """Archives once a period. `cluster` is the id of this gateway's Ray cluster."""
         started = time.monotonic()
         while True:
             try:
@@ -71,10 +80,7 @@ class Archiver:
 
     async def _is_upgrading(self, cluster: str, running_s: float) -> bool:
         """Whether an earlier release may still be serving this data, or be rolled back to."""
-        if (
-            int(await self._database.hget(redis_key("fleet"), "format_version") or 0)
-            >= FORMAT_VERSION
-        ):
+        if int(await self._database.hget(FLEET_KEY, "format_version") or 0) >= FORMAT_VERSION:
             return False
         leases = self._database.scan_iter(redis_key("placement", "*"), 1000)
         others = [
@@ -83,10 +89,10 @@ class Archiver:
         return running_s < UPGRADE_S or bool(others)
 
     async def _move_days(self, archive: UsageArchive | AuditArchive, end: datetime) -> bool:
-        """Moves those that are over by `end`, and says whether there were any."""
+        """Moves the days that are over by `end`, and returns whether there were any."""
         first_open, has_moved = end.astimezone(UTC).date().isoformat(), False
         while (day := await archive.oldest_day()) and day < first_open:
-            if not await self._database.eval(LOCK, 1, LOCK_KEY, self._id):
+            if not await self._database.eval(ACQUIRE_LOCK, 1, LOCK_KEY, self._id):
                 break
             await ownership.confirm_ownership(self._database, self._store)
             await archive.move_day(day)

@@ -31,7 +31,7 @@ SCHEMA = pl.Schema(
     {"time": pl.Datetime("ms", "UTC"), "sequence": pl.Int64()} | dict.fromkeys(FIELDS, pl.String())
 )
 
-# Goes back from ARGV[1]. Gives the last position that it saw, and one tenant's events.
+# Reads backward from ARGV[1]. Returns the last position that it saw, and one tenant's events.
 READ = f"""
 local entries = redis.call('XREVRANGE', KEYS[1], ARGV[1], '-', 'COUNT', {EVENTS_AT_ONCE})
 local found = {{}}
@@ -55,15 +55,15 @@ class AuditArchive:
         self._database = database
         self._store = store
         self._files = ArchiveFiles("audit", SCHEMA, database, store)
-        self._listings = ScanPaginator(lambda row: str(_position(row)))
+        self._paginator = ScanPaginator(lambda row: str(_position(row)))
 
-    async def page(self, tenant: str | None, wanted: PageRequest) -> Page[AuditEvent]:
-        """Newest first. With no tenant, everybody's."""
-        page = await self._listings.page(tenant, wanted, partial(self._scan, tenant))
+    async def page(self, tenant: str | None, page_request: PageRequest) -> Page[AuditEvent]:
+        """Returns a page of events, newest first. A tenant of None means all tenants."""
+        page = await self._paginator.page(tenant, page_request, partial(self._scan, tenant))
         return Page(list(map(_event, page.items)), page.next_token)
 
     async def back_to(self, start: StreamId) -> AsyncIterator[AuditEvent]:
-        """Everybody's events after a position, newest first."""
+        """Yields all tenants' events after a position, newest first."""
         async for rows in self._scan(None, "", start):
             for row in rows.iter_rows():
                 if _position(row) <= start:
@@ -71,67 +71,72 @@ class AuditArchive:
                 yield _event(row)
 
     async def oldest_day(self) -> str | None:
-        """The first that Redis has anything of."""
+        """Returns the first day of which Redis has any event."""
         oldest = await self._database.xrange(STREAM, count=1)
         return _day(StreamId.parse(oldest[0][0])) if oldest else None
 
     async def move_day(self, day: str) -> None:
-        """Moves the oldest day. Many gateways may do this at once, and die at any step."""
+        """Archives the oldest day. Many gateways may do this at once, and die at any step."""
         await self._move(await self._files.next_part(day))
 
     async def adopt(self) -> None:
-        """Takes in the files that Redis does not know of, with what it has of the same parts."""
+        """Registers the files that the manifest lacks, merged with Redis's rows of those parts."""
         for part in await self._files.unlisted():
-            while (day := await self.oldest_day()) and day < part.day:  # a stream loses its start
+            while (day := await self.oldest_day()) and day < part.day:  # streams trim oldest first
                 await self.move_day(day)
             await self._move(part)
 
     async def _move(self, part: DayPart) -> None:
         midnight = datetime.fromisoformat(part.day).replace(tzinfo=UTC) + timedelta(days=1)
         end = StreamId(1000 * int(midnight.timestamp()), 0)
-        frames = [rows async for rows, _ in self._in_redis(None, end)]
+        frames = [rows async for rows, _ in self._read_redis(None, end)]
         rows = pl.concat([SCHEMA.to_frame(), *frames])
-        if not (shards := await self._files.write(part, rows, _each_once)):
+        if not (shards := await self._files.write(part, rows, _deduplicate)):
             return  # another gateway has just moved the day
         moved = _position(rows.row(0)) if len(rows) else StreamId(0, 0)
         cursor = max(
-            _position(_each_once(await self._files.read({part: shards}, None)).row(-1)),
-            await self._archived(),
+            _position(_deduplicate(await self._files.read({part: shards}, None)).row(-1)),
+            await self._last_archived(),
         )
-        kept = StreamId(moved.milliseconds, moved.sequence + 1)
+        first_kept = StreamId(moved.milliseconds, moved.sequence + 1)
         entry = manifest_entry(part, shards)
-        await self._database.eval(COMMIT, 1, manifest_key("audit"), *entry, str(kept), str(cursor))
+        await self._database.eval(
+            COMMIT, 1, manifest_key("audit"), *entry, str(first_kept), str(cursor)
+        )
 
     async def trim_journal(self) -> None:
-        await journal.trim(self._store, await self._archived())
+        """Deletes the journal's segments whose events are all archived."""
+        await journal.trim(self._store, await self._last_archived())
 
-    async def _archived(self) -> StreamId:
+    async def _last_archived(self) -> StreamId:
         return StreamId.parse(await self._database.hget(CURSORS, "archive") or START)
 
     async def _scan(self, tenant: str | None, position: str, start: StreamId | None = None) -> Scan:
-        """Reads no file that has only events up to `start`."""
+        """Yields the events before `position`. It reads no file that ends by `start`."""
         if not re.fullmatch(r"([1-9][0-9]{0,13}-[0-9]{1,18})?", position):
             raise invalid_page_token()
         before = StreamId.parse(position) if position else None
-        async for rows, reached in self._in_redis(tenant, before):
+        async for rows, reached in self._read_redis(tenant, before):
             before = reached
             yield rows
-        if start and await self._archived() <= start:
+        if start and await self._last_archived() <= start:
             return
-        # Second, so it lists any day that left Redis as that was being read.
+        # Read after Redis, so that it lists any day that was archived meanwhile.
         manifest = await self._files.manifest()
         days = sorted({day for day, _ in manifest if not before or day <= _day(before)})
         days = [day for day in days if not start or day >= _day(start)]
         at_once = NUM_SHARDS if tenant else 1
-        while some := days[-at_once:]:
+        while batch := days[-at_once:]:
             del days[-at_once:]
-            parts = {part: shards for part, shards in manifest.items() if part.day in some}
-            yield await asyncio.to_thread(_listed, await self._files.read(parts, tenant), before)
+            parts = {part: shards for part, shards in manifest.items() if part.day in batch}
+            yield await asyncio.to_thread(
+                _rows_before, await self._files.read(parts, tenant), before
+            )
 
-    async def _in_redis(
+    async def _read_redis(
         self, tenant: str | None, before: StreamId | None
     ) -> AsyncIterator[tuple[pl.DataFrame, StreamId]]:
-        """Newest first, each lot with the position that the search has reached."""
+        """Yields batches of events, newest first, each with the position that it reached."""
         while True:
             high = f"({before}" if before else "+"
             reached, text = await self._database.eval_ro(READ, 1, STREAM, high, tenant or "")
@@ -145,11 +150,12 @@ class AuditArchive:
             yield pl.DataFrame(rows, SCHEMA, orient="row"), before
 
 
-def _each_once(rows: pl.DataFrame) -> pl.DataFrame:
+def _deduplicate(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.unique(ORDER).sort(ORDER)
 
 
-def _listed(rows: pl.DataFrame, before: StreamId | None) -> pl.DataFrame:
+def _rows_before(rows: pl.DataFrame, before: StreamId | None) -> pl.DataFrame:
+    """Returns the rows before a position, newest first."""
     if before:
         time, (milliseconds, sequence) = pl.col("time").dt.epoch("ms"), before
         is_just_before = (time == milliseconds) & (pl.col("sequence") < sequence)

@@ -1,7 +1,7 @@
 """Copies the audit log to the blob store as it grows, so that a restore knows what came later.
 
 A segment is `journal/FIRST_LAST.json`, named by its events' positions. Segments may overlap, and
-each goes once the archive has its events.
+each is deleted once the archive has its events.
 """
 
 import asyncio
@@ -21,18 +21,18 @@ from lorafleet_store.database import EVEN_IF_FULL, Database
 logger = logging.getLogger(__name__)
 
 JOURNAL = "journal"
-FIRST_FORMAT = 3  # that has one
+FIRST_FORMAT = 3  # the first that has a journal
 SEGMENT_EVENTS = 1000
 PERIOD_S = 1
-PATIENCE_S = 5
+SYNC_TIMEOUT_S = 5
 SEGMENT = TypeAdapter(list[StreamEntry])
-NAME = re.compile(r"[0-9]+-[0-9]+_([0-9]+-[0-9]+)\.json")
+SEGMENT_NAME = re.compile(r"[0-9]+-[0-9]+_([0-9]+-[0-9]+)\.json")
 
-ADVANCE = f"{EVEN_IF_FULL} redis.call('HSET', '{CURSORS}', 'journal', ARGV[1])"
+ADVANCE_CURSOR = f"{EVEN_IF_FULL} redis.call('HSET', '{CURSORS}', 'journal', ARGV[1])"
 
 
 class AuditJournal:
-    """One gateway's part: it writes whatever is not written yet, whoever made the change."""
+    """One gateway's writer. It copies every new event, whichever gateway made the change."""
 
     def __init__(self, database: Database, store: BlobStore) -> None:
         self.is_behind = False
@@ -41,7 +41,7 @@ class AuditJournal:
         self._writing = asyncio.Lock()
 
     async def write(self) -> None:
-        """Stores every event so far."""
+        """Stores every event that the journal lacks."""
         async with self._writing:
             while True:
                 cursor = await self._database.hget(CURSORS, "journal") or START
@@ -53,14 +53,14 @@ class AuditJournal:
                 first, last = entries[0][0], entries[-1][0]
                 content = SEGMENT.dump_json(entries)
                 await self._store.write(f"{JOURNAL}/{first}_{last}.json", content)
-                await self._database.eval(ADVANCE, 0, last)
+                await self._database.eval(ADVANCE_CURSOR, 0, last)
                 if len(entries) < SEGMENT_EVENTS:
                     return
 
     async def sync(self) -> None:
-        """Call it before acknowledging a change. If the store fails, the change stands anyway."""
+        """Writes the journal before a change is acknowledged. A failure does not undo it."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._try_to_write(), PATIENCE_S)
+            await asyncio.wait_for(self._try_to_write(), SYNC_TIMEOUT_S)
 
     async def write_forever(self) -> None:
         while True:
@@ -80,12 +80,13 @@ class AuditJournal:
 
 
 async def segments(store: BlobStore) -> dict[str, StreamId]:
-    """Each one's name, and the position of its last event."""
-    matches = map(NAME.fullmatch, await store.sizes(JOURNAL))
+    """Returns the position of each segment's last event, by the segment's name."""
+    matches = map(SEGMENT_NAME.fullmatch, await store.sizes(JOURNAL))
     return {match[0]: StreamId.parse(match[1]) for match in matches if match}
 
 
 async def entries_after(store: BlobStore, start: StreamId) -> dict[StreamId, dict[str, str]]:
+    """Returns the fields of the journal's events after `start`, by position."""
     found: dict[StreamId, dict[str, str]] = {}
     for name, last in (await segments(store)).items():
         # One that has gone meanwhile is in the archive.

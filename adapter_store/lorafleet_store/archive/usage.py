@@ -1,4 +1,4 @@
-"""Moves days of the ledger from Redis to the blob store, and lists usage from both."""
+"""Moves days of usage from Redis to the blob store, and lists usage from both."""
 
 import asyncio
 import base64
@@ -27,7 +27,7 @@ from lorafleet_store.database import (
     Page,
     PageRequest,
     invalid_page_token,
-    redis_key,
+    tenant_key,
 )
 from lorafleet_store.tenants.usage import (
     COUNTERS,
@@ -53,14 +53,14 @@ CELLS = pl.Schema(
     {"hour": pl.String(), "tenant": pl.String(), "part": pl.Int64()}
     | {"field": pl.String(), "count": pl.Int64()}
 )
-ACCOUNT = TypeAdapter(UsageKey)
+USAGE_KEY = TypeAdapter(UsageKey)
 
-# Both go through an index from ARGV[1] to ARGV[2], and return the last position that they reached.
+# Begins a script that walks an index from ARGV[1] to ARGV[2], and returns the last position.
 EACH_HOUR = f"""{LOCATE}
 local positions = redis.call('ZRANGEBYLEX', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, {HOURS_AT_ONCE})
 local function parse(position) return position:match('^(%S+) (%S+) ?(%d*)$') end
 """
-# Gives CELLS as lines of text, which is many times quicker to read than Redis's own protocol.
+# Returns CELLS as lines of text, which is many times quicker to parse than Redis's own protocol.
 READ = f"""{EACH_HOUR}
 local lines, last = {{}}, false
 for _, position in ipairs(positions) do
@@ -100,16 +100,20 @@ class UsageArchive:
     def __init__(self, database: Database, store: BlobStore) -> None:
         self._database = database
         self._files = ArchiveFiles("usage", SCHEMA, database, store)
-        self._listings = ScanPaginator(_position)
+        self._paginator = ScanPaginator(_encode_position)
 
     async def page(
-        self, tenant: str | None, start: datetime | None, end: datetime | None, wanted: PageRequest
+        self,
+        tenant: str | None,
+        start: datetime | None,
+        end: datetime | None,
+        page_request: PageRequest,
     ) -> Page[tuple[UsageKey, UsageCounts]]:
-        """The hours that overlap that time. With no tenant, everybody's."""
+        """Returns a page of the hours that overlap a range. A tenant of None means all tenants."""
         first = hour_of(start) if start else ""
         last = hour_of(end - timedelta(microseconds=1)) if end else LAST
         scan = partial(self._scan, tenant, first, last)
-        page = await self._listings.page((tenant, first, last), wanted, scan)
+        page = await self._paginator.page((tenant, first, last), page_request, scan)
         rows = [
             (UsageKey(*row[:5]), +Counter(dict(zip(COUNTERS, row[5:], strict=True))))
             for row in page.items
@@ -117,24 +121,25 @@ class UsageArchive:
         return Page(rows, page.next_token)
 
     async def oldest_day(self) -> str | None:
-        """The first that Redis has anything of."""
-        return await self._day_from(INDEX, "")
+        """Returns the first day of which Redis has any usage."""
+        return await self._first_day(INDEX, "")
 
     async def move_day(self, day: str) -> None:
-        """Moves all of a day. Many gateways may do this at once, and die at any step."""
+        """Archives all of a day. Many gateways may do this at once, and die at any step."""
         await self._drop_archived(day)
-        while await self._day_from(INDEX, day) == day:
+        while await self._first_day(INDEX, day) == day:
             part = await self._files.next_part(day)
             await self._move(part)
 
     async def adopt(self) -> None:
-        """Takes in the files that Redis does not know of, with what it has of the same parts."""
+        """Registers the files that the manifest lacks, merged with Redis's rows of those parts."""
         for part in await self._files.unlisted():
             await self._move(part)
 
     async def _move(self, part: DayPart) -> None:
+        """Seals a part, writes its files, adds it to the manifest, and then deletes its rows."""
         await self._database.eval(SEAL, 1, SEALED, *part)
-        rows = await self._in_redis(INDEX, part.day, part.day + LAST)
+        rows = await self._read_redis(INDEX, part.day, part.day + LAST)
         rows = rows.filter(part=part.number).select(SCHEMA.names())
         shards = await self._files.write(part, rows, _highest_counts)
         await self._database.eval(COMMIT, 1, manifest_key("usage"), *manifest_entry(part, shards))
@@ -146,28 +151,27 @@ class UsageArchive:
             low = f"({last}"
 
     async def _scan(self, tenant: str | None, first: str, last: str, position: str) -> Scan:
-        after = _account(position) if position else UsageKey("", "", "", "", 0)
-        first, index = (
-            max(first, after.hour),
-            redis_key("tenant", tenant, "usage") if tenant else INDEX,
-        )
+        after = _decode_position(position) if position else UsageKey("", "", "", "", 0)
+        first, index = (max(first, after.hour), tenant_key(tenant, "usage") if tenant else INDEX)
         days, low = set(), first
-        while (day := await self._day_from(index, low)) and day <= last:
+        while (day := await self._first_day(index, low)) and day <= last:
             days.add(day)
             low = day + LAST
-        # Second, since a day leaves Redis only after it is listed here.
+        # Read after Redis, since a day leaves Redis only once the manifest lists it.
         days |= {day for day, _ in await self._files.manifest() if first[:10] <= day <= last}
         in_order, at_once = sorted(days), NUM_SHARDS if tenant else 1
         for start in range(0, len(days), at_once):
-            some = in_order[start : start + at_once]
-            hours = max(first, some[0]), min(last, some[-1] + LAST)
-            rows = await self._in_both(index, tenant, *hours)
-            yield await asyncio.to_thread(_listed, rows, after, *hours)
+            batch = in_order[start : start + at_once]
+            hours = max(first, batch[0]), min(last, batch[-1] + LAST)
+            rows = await self._read_both(index, tenant, *hours)
+            yield await asyncio.to_thread(_rows_after, rows, after, *hours)
 
-    async def _in_both(self, index: str, tenant: str | None, first: str, last: str) -> pl.DataFrame:
-        """Those hours from Redis, and their whole days from the files, with nothing twice."""
-        live = await self._in_redis(index, first, last)
-        # Second, so it lists any part that left Redis as that was being read.
+    async def _read_both(
+        self, index: str, tenant: str | None, first: str, last: str
+    ) -> pl.DataFrame:
+        """Returns those hours from Redis and their whole days from the files, nothing twice."""
+        live = await self._read_redis(index, first, last)
+        # Read after Redis, so that it lists any part that was archived meanwhile.
         manifest = await self._files.manifest()
         parts = {
             part: shards for part, shards in manifest.items() if first[:10] <= part.day <= last
@@ -177,33 +181,35 @@ class UsageArchive:
             live = live.filter(~name.is_in([f"{day} {number}" for day, number in parts]))
         return pl.concat([live.select(SCHEMA.names()), await self._files.read(parts, tenant)])
 
-    async def _in_redis(self, index: str, first: str, last: str) -> pl.DataFrame:
-        """Rows with their parts' numbers."""
+    async def _read_redis(self, index: str, first: str, last: str) -> pl.DataFrame:
+        """Returns the rows of those hours, each with its part's number."""
         texts: list[str] = []
         low = f"[{first}"
         while True:
             reached, text = await self._database.eval_ro(READ, 1, index, low, f"({last}!")
             if not reached:
-                return await asyncio.to_thread(_rows_of, texts)
+                return await asyncio.to_thread(_parse_cells, texts)
             texts.append(text)
             low = f"({reached}"
 
-    async def _day_from(self, index: str, low: str) -> str | None:
+    async def _first_day(self, index: str, low: str) -> str | None:
+        """Returns the first day in an index, from the position `low` on."""
         found = await self._database.zrangebylex(index, f"[{low}", "+", 0, 1)
         return str(found[0][:10]) if found else None
 
 
-def _rows_of(texts: list[str]) -> pl.DataFrame:
+def _parse_cells(texts: list[str]) -> pl.DataFrame:
+    """Turns the output of the READ script into rows."""
     if not (text := "".join(texts).encode()):
         return SCHEMA.to_frame().with_columns(part=pl.lit(0, pl.Int64))
     cells = pl.read_csv(text, has_header=False, separator="\t", quote_char=None, schema=CELLS)
-    meanings = pl.DataFrame(
+    fields = pl.DataFrame(
         [(field, *json.loads(field)) for field in cells["field"].unique()],
         {"field": pl.String()} | NAMES | {"counter": pl.String()},
         orient="row",
     )
     return (
-        cells.join(meanings, on="field")
+        cells.join(fields, on="field")
         .group_by(*UsageKey._fields, "part")
         .agg(**{name: (pl.col("count") * (pl.col("counter") == name)).sum() for name in COUNTERS})
         .with_columns((pl.col("hour") + ":00").str.strptime(pl.Datetime("ms", "UTC"), "%FT%R"))
@@ -211,11 +217,12 @@ def _rows_of(texts: list[str]) -> pl.DataFrame:
 
 
 def _highest_counts(rows: pl.DataFrame) -> pl.DataFrame:
-    """Two copies of a row are the same counts at two moments, and counts only grow."""
+    """Merges copies of a row. They are its counts at different times, and counts only grow."""
     return rows.group_by(UsageKey._fields).max().sort(UsageKey._fields)
 
 
-def _listed(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> pl.DataFrame:
+def _rows_after(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> pl.DataFrame:
+    """Returns the sorted rows of those hours that follow `after`, with their parts summed."""
     is_later = pl.lit(False)
     for name, value in reversed(after._asdict().items()):
         is_later = (pl.col(name) > value) | ((pl.col(name) == value) & is_later)
@@ -228,15 +235,15 @@ def _listed(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> pl.Da
     )
 
 
-def _position(row: Row) -> str:
-    return base64.urlsafe_b64encode(ACCOUNT.dump_json(UsageKey(*row[:5]))).decode()
+def _encode_position(row: Row) -> str:
+    return base64.urlsafe_b64encode(USAGE_KEY.dump_json(UsageKey(*row[:5]))).decode()
 
 
-def _account(position: str) -> UsageKey:
+def _decode_position(position: str) -> UsageKey:
     try:
-        account = ACCOUNT.validate_json(base64.urlsafe_b64decode(position))
+        key = USAGE_KEY.validate_json(base64.urlsafe_b64decode(position))
     except ValueError:
         raise invalid_page_token() from None
-    if not 0 <= account.version < 2**63:
+    if not 0 <= key.version < 2**63:
         raise invalid_page_token()
-    return account
+    return key

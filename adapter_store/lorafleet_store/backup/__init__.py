@@ -1,9 +1,6 @@
-"""Backs a fleet up, and restores it.
+"""Backup and restore of a fleet.
 
-file.py          the file that holds all of Redis's durable records
-taking.py        reads them from a running fleet
-repository.py    the folder or bucket that holds those files, with the blobs and the archive
-sources.py       finds a backup, and the blob stores that know what came after it
-restoring.py     fills an empty Redis and a blob store from those
-replay.py        applies what was revoked, suspended, deleted or numbered since
+snapshot.py      reads Redis's durable records from a running fleet, and defines their file
+repository.py    the folder or bucket that holds snapshots, with the blobs and the archive
+restore.py       fills an empty Redis and a blob store, and replays later revocations and deletions
 """

@@ -1,8 +1,8 @@
-"""A folder or a bucket's prefix that holds one fleet's whole backups. They share their blobs.
+"""A folder or a bucket's prefix that holds one fleet's full backups, which share their blobs.
 
-backup.json             whose backups these are
-catalogs/TIME.jsonl     each backup's records from Redis. It is written last, and makes the backup
-blobs/                  the blobs that those name, the archive and the journal, as in the blob store
+backup.json            which fleet's backups these are
+catalogs/TIME.jsonl    each backup's snapshot. It is written last, and so commits the backup
+blobs/                 the snapshots' blobs, the archive and the journal, as in the blob store
 """
 
 import asyncio
@@ -18,18 +18,17 @@ from pydantic import ValidationError
 from lorafleet.errors import ConfigurationError, CorruptDataError
 from lorafleet_store.archive import journal
 from lorafleet_store.archive.files import KINDS, matches_checksum
-from lorafleet_store.backup import snapshot as backup_file
-from lorafleet_store.backup.snapshot import Snapshot, take_snapshot
-from lorafleet_store.blobs import ownership
+from lorafleet_store.backup.snapshot import Snapshot, parse_snapshot, take_snapshot, write_snapshot
 from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full
+from lorafleet_store.blobs.ownership import MARKER_PATH, OwnerMarker
 from lorafleet_store.blobs.store import BASES, TENANTS, BlobStore
 from lorafleet_store.database import Database, check_format
 
 OWNER, CATALOGS, BLOBS = "backup.json", "catalogs", "blobs"
-CATALOG = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z\.jsonl")
-RECORDS = (journal.JOURNAL, *KINDS)  # in the order that events move, so that none is missed
+CATALOG_NAME = re.compile(r"[0-9]{8}T[0-9]{6}\.[0-9]{6}Z\.jsonl")
+RECORD_AREAS = (journal.JOURNAL, *KINDS)  # in the order that events move, so that none is missed
 COPIES_AT_ONCE = 4
-MOST_RETAKES = 10
+MAX_RETRIES = 10
 
 
 @dataclass
@@ -53,64 +52,67 @@ class BackupRepository:
         return BlobStore(f"{self.location}/{BLOBS}", self._options)
 
     async def catalogs(self) -> list[str]:
-        """Their names, oldest first."""
-        return sorted(filter(CATALOG.fullmatch, await self._root.sizes(CATALOGS)))
+        """Returns the snapshots' file names, oldest first."""
+        return sorted(filter(CATALOG_NAME.fullmatch, await self._root.sizes(CATALOGS)))
 
     async def read(self, catalog: str) -> Snapshot:
         path = f"{CATALOGS}/{catalog}"
         if (content := await self._root.read(path)) is None:
             raise ConfigurationError(f"{self.location} has no {path}. Check the name.")
-        return backup_file.parse_snapshot(content, f"{self.location}/{path}")
+        return parse_snapshot(content, f"{self.location}/{path}")
 
     async def back_up(
         self, database: Database, store: BlobStore, store_location: str
     ) -> tuple[Snapshot, CopyStats, list[str]]:
-        """Copies what it does not have yet. Also returns the files that the store has lost."""
+        """Takes a snapshot, and copies the blobs that the repository lacks.
+
+        Returns the snapshot, how much was copied, and the paths that the blob store has lost.
+        """
         backup = await take_snapshot(database, store_location)
-        await self._claim(backup.lineage)
+        await self._check_owner(backup.lineage)
         await self._check_history(backup)
         blobs, copied = self.blobs, CopyStats()
         lost = await copy_blobs(backup.blobs(), [store], blobs, copied)
-        for _ in range(MOST_RETAKES):
+        for _ in range(MAX_RETRIES):
             if not lost:
                 break
-            # Their versions may just have been deleted. Those that are still named are really lost.
+            # Their versions may just have been deleted. Those still in use are really lost.
             backup, earlier = await take_snapshot(database, store_location), lost
             if (lost := await copy_blobs(backup.blobs(), [store], blobs, copied)) <= earlier:
                 break
-        await copy_records(RECORDS, store, blobs, copied, replaces=True)
+        await copy_records(RECORD_AREAS, store, blobs, copied, replaces=True)
         present = {f"{kind}/{name}" for kind in KINDS for name in await blobs.sizes(kind)}
         lost |= backup.archive_files() - present
 
-        name = f"{stamp(backup.header.created)}.jsonl"
+        name = f"{timestamp_name(backup.header.created)}.jsonl"
         await self._write_catalog(name, backup)
         await journal.trim(blobs, backup.archived)
         return backup, copied, sorted(lost)
 
     async def prune(self, keep: int) -> int:
-        """Deletes all but the newest backups, and the blobs that only they name. Says how many."""
+        """Deletes all but the newest backups, with the blobs only they use. Returns how many."""
         blobs = self.blobs
-        unnamed, catalogs = set(await _blob_sizes(blobs)), await self.catalogs()
+        unreferenced, catalogs = set(await _blob_sizes(blobs)), await self.catalogs()
         for catalog in catalogs[-keep:]:
-            unnamed -= (await self.read(catalog)).blobs().keys()
+            unreferenced -= (await self.read(catalog)).blobs().keys()
         await self._root.delete(CATALOGS, catalogs[:-keep])
-        for area, _, name in (path.partition("/") for path in unnamed):
+        for area, _, name in (path.partition("/") for path in unreferenced):
             await blobs.delete(area, [name])
         return len(catalogs[:-keep])
 
-    async def _claim(self, lineage: str) -> None:
-        for path in (ownership.MARKER_PATH, f"{BLOBS}/{ownership.MARKER_PATH}"):
+    async def _check_owner(self, lineage: str) -> None:
+        """Rejects a live blob store or another fleet's repository, and claims an empty one."""
+        for path in (MARKER_PATH, f"{BLOBS}/{MARKER_PATH}"):
             if await self._is_file(path):
                 raise ConfigurationError(
                     f"{self.location} holds a fleet's own data. Back up somewhere else."
                 )
         if (stored := await self._root.read(OWNER)) is None:
-            await self._root.write(
-                OWNER, ownership.OwnerMarker(id=lineage).model_dump_json().encode()
-            )
+            owner = OwnerMarker(id=lineage)
+            await self._root.write(OWNER, owner.model_dump_json().encode())
             return
         try:
-            owner = ownership.OwnerMarker.model_validate_json(stored)
+            owner = OwnerMarker.model_validate_json(stored)
         except ValidationError:
             raise CorruptDataError(
                 f"{self.location}/{OWNER} is damaged or not ours. Back up somewhere else."
@@ -123,7 +125,10 @@ class BackupRepository:
             )
 
     async def _check_history(self, backup: Snapshot) -> None:
-        """Two fleets that went separate ways would apply each other's deletions at a restore."""
+        """Rejects a fleet that has diverged from the newest backup.
+
+        Otherwise the two would apply each other's deletions at a restore.
+        """
         for catalog in (await self.catalogs())[-1:]:
             with suppress(CorruptDataError):  # a damaged one must not stop the next
                 if not backup.includes((await self.read(catalog)).position):
@@ -140,12 +145,12 @@ class BackupRepository:
 
     async def _write_catalog(self, name: str, backup: Snapshot) -> None:
         with scratch_folder() as scratch:
-            backup_file.write_snapshot(backup, scratch / name)
+            write_snapshot(backup, scratch / name)
             await self._root.write(f"{CATALOGS}/{name}", scratch / name)
 
 
-def stamp(time: datetime) -> str:
-    """A time in UTC, as a name that sorts."""
+def timestamp_name(time: datetime) -> str:
+    """Formats a time in UTC as a file name that sorts."""
     return f"{time:%Y%m%dT%H%M%S.%f}Z"
 
 
@@ -155,9 +160,9 @@ async def copy_blobs(
     target: BlobStore,
     copied: CopyStats,
 ) -> set[str]:
-    """Brings each path that the target lacks from the first source that has it whole.
+    """Copies each blob that the target lacks, from the first source that has it intact.
 
-    Returns those that none has. A size of None is not known.
+    `wanted` maps paths to sizes, with None if unknown. Returns the paths that no source has.
     """
     present, lost = await _blob_sizes(target), set[str]()
     missing = (
@@ -192,7 +197,7 @@ async def copy_records(
     copied: CopyStats,
     replaces: bool = False,
 ) -> None:
-    """Brings the files that the target lacks, and with `replaces` those whose size differs."""
+    """Copies the files that the target lacks, and with `replaces` those whose size differs."""
     for area in areas:
         present = await target.sizes(area)
         for name, size in (await source.sizes(area)).items():

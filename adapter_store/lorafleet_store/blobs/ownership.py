@@ -1,6 +1,6 @@
-"""Whether this Redis knows all that the blob store's blobs are needed for.
+"""Pauses garbage collection and archiving unless this Redis is the blob store's current catalog.
 
-The store's file `fleet` names a fleet and a recent event in its audit log. A Redis that is empty or
+The store's marker file names a fleet and a recent event in its audit log. A Redis that is empty or
 another fleet's lacks the id, and an older copy lacks the event, whatever it has added since.
 """
 
@@ -14,7 +14,7 @@ from lorafleet.errors import UnavailableError
 from lorafleet_store import audit
 from lorafleet_store.audit import CURSORS, START, STREAM, StreamId
 from lorafleet_store.blobs.store import TENANTS, BlobStore
-from lorafleet_store.database import FORMAT_VERSION, Database, check_format, lineage_of, redis_key
+from lorafleet_store.database import FLEET_KEY, FORMAT_VERSION, Database, check_format, lineage_of
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Record
 
@@ -22,7 +22,7 @@ MARKER_PATH = "fleet"
 CLI_ACTOR = "command-line"  # which needs no key, as it can reach Redis
 
 # A script, since a full Redis refuses even to read in a transaction.
-READ = f"""
+READ_FLEET = f"""
 return {{
     redis.call('HGETALL', KEYS[1]),
     redis.call('XRANGE', '{STREAM}', ARGV[1], ARGV[1]),
@@ -32,7 +32,15 @@ return {{
 """
 
 
+class _Format(Record):
+    """All that a marker of any format is sure to have."""
+
+    format_version: int
+
+
 class OwnerMarker(Record):
+    """The file in a blob store that says which catalog owns it."""
+
     format_version: int = FORMAT_VERSION
     id: str
     event: str = Field("", pattern=r"^([0-9]{1,18}-[0-9]{1,18})?$")  # empty: there was none yet
@@ -54,10 +62,10 @@ class OwnershipError(Exception):
 
 
 async def confirm_ownership(database: Database, store: BlobStore) -> OwnerMarker:
-    """Brings the store's mark up to date and returns it, or raises PausedError."""
+    """Brings the store's marker up to date and returns it, or raises OwnershipError."""
     stored = await read_marker(store)  # first, so that Redis is read at a later moment
     event = (stored and stored.event) or "0-1"
-    fields, has_event, newest, archived = await database.eval_ro(READ, 1, redis_key("fleet"), event)
+    fields, has_event, newest, archived = await database.eval_ro(READ_FLEET, 1, FLEET_KEY, event)
     fleet = dict(zip(fields[::2], fields[1::2], strict=True))
     is_archived = StreamId.parse(event) <= StreamId.parse(archived or START)
 
@@ -77,51 +85,40 @@ async def confirm_ownership(database: Database, store: BlobStore) -> OwnerMarker
             "Redis is an older copy, which lacks changes that the blob store has seen",
             "Go back to a newer copy if there is one. ",
         )
-    mark = OwnerMarker(
+    marker = OwnerMarker(
         format_version=int(fleet["format_version"]),
         id=fleet["id"],
         event=newest[0][0] if newest else archived or "",
-        earlier=_earlier(stored, fleet, fleet["id"]),
+        earlier=_earlier_ids(stored, fleet, fleet["id"]),
     )
     if stored is None:
-        await _write(store, mark)
-    elif stored != mark:
+        await _write_marker(store, marker)
+    elif stored != marker:
         with suppress(UnavailableError):  # a store that is full needs deletions most
-            await _write(store, mark)
-    return mark
+            await _write_marker(store, marker)
+    return marker
 
 
 async def is_owner(database: Database, store: BlobStore) -> bool:
-    """Whether the store's records are of this catalog's history, even if deleting is paused."""
-    mark = await read_marker(store)
-    return mark is None or mark.descends_from(
-        lineage_of(await database.hgetall(redis_key("fleet")))
-    )
+    """Whether the store belongs to this catalog's lineage, even if deleting is paused."""
+    marker = await read_marker(store)
+    return marker is None or marker.descends_from(lineage_of(await database.hgetall(FLEET_KEY)))
 
 
 async def take_ownership(database: Database, store: BlobStore) -> None:
-    """Under a new id, so that every other copy of this catalog stops deleting."""
-    stored, fleet = await read_marker(store), await database.hgetall(redis_key("fleet"))
+    """Makes this Redis the owner, under a new id so that every other copy stops deleting."""
+    stored, fleet = await read_marker(store), await database.hgetall(FLEET_KEY)
     new = uuid.uuid4().hex
-    await _write(store, OwnerMarker(id=new, earlier=_earlier(stored, fleet, new)))
+    await _write_marker(store, OwnerMarker(id=new, earlier=_earlier_ids(stored, fleet, new)))
     async with database.pipeline() as pipe:
-        pipe.hset(redis_key("fleet"), mapping={"id": new, "lineage": lineage_of(fleet)})
-        pipe.hdel(redis_key("fleet"), "restored")
+        pipe.hset(FLEET_KEY, mapping={"id": new, "lineage": lineage_of(fleet)})
+        pipe.hdel(FLEET_KEY, "restored")
         audit.append_event(pipe, DEFAULT_TENANT, CLI_ACTOR, "blobs.resume", new)
         await pipe.execute()
 
 
-def _earlier(stored: OwnerMarker | None, fleet: Mapping[str, str], current: str) -> tuple[str, ...]:
-    known = {stored.id, *stored.earlier} if stored else set()
-    return tuple(sorted({*known, lineage_of(fleet)} - {current}))
-
-
-class _Format(Record):
-    format_version: int
-
-
 async def read_marker(store: BlobStore) -> OwnerMarker | None:
-    """A damaged one counts as none."""
+    """Returns the store's marker, or None if it is missing or damaged."""
     stored = await store.read(MARKER_PATH) or b""
     try:
         check_format("The blob store", _Format.model_validate_json(stored).format_version)
@@ -130,5 +127,12 @@ async def read_marker(store: BlobStore) -> OwnerMarker | None:
         return None
 
 
-async def _write(store: BlobStore, mark: OwnerMarker) -> None:
-    await store.write(MARKER_PATH, mark.model_dump_json().encode())
+async def _write_marker(store: BlobStore, marker: OwnerMarker) -> None:
+    await store.write(MARKER_PATH, marker.model_dump_json().encode())
+
+
+def _earlier_ids(
+    stored: OwnerMarker | None, fleet: Mapping[str, str], current: str
+) -> tuple[str, ...]:
+    known = {stored.id, *stored.earlier} if stored else set()
+    return tuple(sorted({*known, lineage_of(fleet)} - {current}))

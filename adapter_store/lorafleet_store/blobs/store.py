@@ -1,4 +1,13 @@
-"""The blob store: files named by their SHA-256, in a folder or an object store."""
+"""The blob store: files named by their SHA-256, in a folder or an object store.
+
+bases/DIGEST             a base's tokenizer
+tenants/TENANT/DIGEST    canonical adapters, their tokenizers, and the files as pushed
+uploads/ID/DIGEST        a push's or a pull's files, on their way to or from intake
+partial/ID               in a folder only: a file that is being written
+fleet                    which fleet owns these blobs (`ownership.py`)
+
+An area is the part of a path before the digest.
+"""
 
 import asyncio
 import hashlib
@@ -23,24 +32,28 @@ from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableEr
 from lorafleet_store.blobs.disk import (
     StorageError,
     check_free_space,
+    fsync,
     translate_disk_full,
     write_above_floor,
 )
 
-# Moves bytes to and from an object store. Each step raises TimeoutError if it makes no progress.
-#
-# The library's limit is on a whole request, and would cut off a slow reader of a large adapter.
+logger = logging.getLogger(__name__)
 
+BASES, TENANTS, UPLOADS, PARTIAL = "bases", "tenants", "uploads", "partial"
 
+# obstore's own timeout is on a whole request, and would cut off a slow reader of a large adapter.
 STALL_TIMEOUT_S = 20  # for one answer, one chunk, or one part
+DISCARD_TIMEOUT_S = 5
+FSYNC_TIMEOUT_S = 60  # gigabytes may be waiting in the page cache
+ABANDONED_S = 2 * FSYNC_TIMEOUT_S  # the age at which a partial file's writer must be dead
 CHUNK_BYTES = 1 << 20
 PART_BYTES = 5 << 20  # the least that S3 takes
 PARTS_AT_ONCE = 4
 JOINED_BYTES_PER_S = 50 << 20  # S3 may take minutes to join a large file's parts
 FIRST_RETRY_S = 0.4  # so that three outlast GCS's limit of one write a second to an object
 NO_BUCKET = "NoSuchBucket"
-# By what the library's message holds, since it has one class for most failures.
-CAUSES = {
+# By a substring of obstore's message, since it has one exception class for most failures.
+ERROR_CAUSES = {
     NO_BUCKET: "the bucket does not exist",
     "redirect without LOCATION": "the bucket is not in the configured region",
     "status code: 401": "the credentials were refused",
@@ -48,165 +61,6 @@ CAUSES = {
 }
 
 T = TypeVar("T")
-
-
-def open_store(location: str, options: Any) -> ObjectStore:
-    if "://" not in location:
-        return LocalStore(location, mkdir=True, automatic_cleanup=True)
-    # The library knows an endpoint under several names, both there and in the options.
-    endpoints = [value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT")]
-    is_plain = any(value.startswith("http://") for value in (*options.values(), *endpoints))
-    return from_url(
-        location,
-        config=options,
-        client_options={"allow_http": is_plain, "timeout": timedelta(days=1)},
-        # Requests are waiting, so give up in seconds rather than minutes.
-        retry_config={
-            "max_retries": 3,
-            "backoff": {"init_backoff": timedelta(seconds=FIRST_RETRY_S)},
-        },
-    )
-
-
-def describe_store_error(error: Exception) -> str:
-    """For anybody to read. The library's own message names endpoints and paths."""
-    if isinstance(error, TimeoutError):
-        return "it stopped answering"
-    if code := re.search(r"Os \{\s*code: (\d+)", str(error)):  # as the library prints an errno
-        return os.strerror(int(code[1]))
-    known = next((cause for sign, cause in CAUSES.items() if sign in str(error)), None)
-    return known or getattr(error, "strerror", None) or "the fleet's log has the cause"
-
-
-async def with_stall_timeout(step: Awaitable[T]) -> T:
-    async with asyncio.timeout(STALL_TIMEOUT_S):
-        return await step
-
-
-async def iter_chunks(response: "obstore.GetResult") -> AsyncIterator[memoryview]:
-    stream = response.stream(CHUNK_BYTES)
-    while (chunk := await with_stall_timeout(anext(stream, None))) is not None:
-        yield memoryview(chunk)
-
-
-async def list_sizes(store: ObjectStore, prefix: str | None) -> AsyncIterator[dict[str, int]]:
-    """By path, a page at a time."""
-    pages = obstore.list(store, prefix, chunk_size=1000)
-    while page := await with_stall_timeout(anext(pages, None)):
-        yield {meta["path"]: meta["size"] for meta in page}
-
-
-async def upload_object(store: ObjectStore, path: str, source: Path | bytes) -> None:
-    if isinstance(source, bytes) or (await asyncio.to_thread(source.stat)).st_size <= PART_BYTES:
-        await with_stall_timeout(obstore.put_async(store, path, source))
-        return
-
-    async def parts() -> AsyncIterator[bytes]:
-        """The store asks for the next only once it has room for it."""
-        while part := await asyncio.to_thread(file.read, PART_BYTES):
-            limit.reschedule(now() + STALL_TIMEOUT_S)
-            yield part
-        limit.reschedule(now() + STALL_TIMEOUT_S + file.tell() // JOINED_BYTES_PER_S)
-
-    now = asyncio.get_running_loop().time
-    with source.open("rb") as file:
-        async with asyncio.timeout(STALL_TIMEOUT_S) as limit:
-            await obstore.put_async(
-                store, path, parts(), chunk_size=PART_BYTES, max_concurrency=PARTS_AT_ONCE
-            )
-
-
-# Durable writes to a blob store that is a folder. The library flushes nothing.
-
-
-PARTIAL = "partial"
-FLUSH_S = 60  # gigabytes may be waiting in the page cache
-ABANDONED_S = 2 * FLUSH_S
-
-
-class FolderWriter:
-    def __init__(self, store: LocalStore) -> None:
-        assert store.prefix
-        self._store = store
-        self._root = store.prefix
-        self._threads = ThreadPoolExecutor()  # its own, since a hung mount keeps those it gets
-
-    async def write(self, path: str, source: Path | bytes, keeps_floor: bool) -> None:
-        """Flushed before it takes its name, or a power cut could spoil a good copy."""
-        partial = f"{PARTIAL}/{uuid.uuid4().hex}"
-        if keeps_floor and isinstance(source, Path):
-            await self._copy(source, self._root / partial)
-        else:
-            await upload_object(self._store, partial, source)
-        await self._in_a_thread(fsync, self._root / partial)
-        await with_stall_timeout(obstore.rename_async(self._store, partial, path))
-        for folder in Path(path).parents:
-            await self._in_a_thread(fsync, self._root / folder)
-
-    async def check_free_space(self, size: int) -> None:
-        await with_stall_timeout(self._in_a_thread(check_free_space, self._root, size))
-
-    async def clear_partial(self) -> None:
-        """By age, since nodes that share the folder may not share its locks."""
-        await self._in_a_thread(_clear_abandoned, self._root / PARTIAL)
-
-    async def _copy(self, source: Path, copy: Path) -> None:
-        """Not by the library, which queues parts where no check of the disk can see them."""
-        size = (await asyncio.to_thread(source.stat)).st_size
-        try:
-            await with_stall_timeout(self._in_a_thread(_create, copy, size))
-            for start in range(0, size, CHUNK_BYTES):
-                await with_stall_timeout(self._in_a_thread(_copy_chunk, source, copy, start))
-        except BaseException:
-            self._threads.submit(copy.unlink, missing_ok=True)  # not awaited: it may hang too
-            raise
-
-    async def _in_a_thread(self, work: Callable[..., None], *arguments: object) -> None:
-        async with asyncio.timeout(FLUSH_S):
-            await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
-
-
-def _create(file: Path, size: int) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    check_free_space(file.parent, size)
-    file.touch()
-
-
-def _copy_chunk(source: Path, copy: Path, start: int) -> None:
-    with source.open("rb") as reading, copy.open("r+b") as writing:
-        reading.seek(start)
-        writing.seek(start)
-        write_above_floor(writing, reading.read(CHUNK_BYTES))
-
-
-def fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _clear_abandoned(folder: Path) -> None:
-    for file in folder.glob("*"):
-        with suppress(FileNotFoundError):
-            if time.time() - file.stat().st_mtime > ABANDONED_S:
-                file.unlink()
-
-
-# Files named by their SHA-256, in a folder or an object store.
-#
-# bases/DIGEST             a base's tokenizer
-# tenants/TENANT/DIGEST    canonical adapters, their tokenizers, and the files as pushed
-# uploads/ID/DIGEST        a push's or a pull's files, on their way to or from intake
-# partial/ID               in a folder only: a file that is being written
-# fleet                    whose blobs these are (`custody.py`)
-
-
-logger = logging.getLogger(__name__)
-
-BASES, TENANTS, UPLOADS = "bases", "tenants", "uploads"
-DISCARD_S = 5
 
 
 def tenant_area(tenant: str) -> str:
@@ -217,8 +71,14 @@ def new_upload_area() -> str:
     return f"{UPLOADS}/{uuid.uuid4().hex}"
 
 
+def digest_of(file: Path) -> str:
+    """Returns a file's SHA-256, in hex."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 class BlobStore:
-    """A store that is down, full or silent raises UnavailableError."""
+    """Reads and writes blobs. A store that is down, full or stalled raises UnavailableError."""
 
     def __init__(self, location: str, options: Mapping[str, str] | None = None) -> None:
         """`location` is a folder, `s3://bucket/prefix` or `gs://bucket/prefix`."""
@@ -230,44 +90,49 @@ class BlobStore:
                 f"Cannot open the blob store {location}. Check `blob_store` and `blob_options`: "
                 f"{cause}"
             ) from None
-        self._folder = FolderWriter(self._store) if isinstance(self._store, LocalStore) else None
+        self._folder = _FolderWriter(self._store) if isinstance(self._store, LocalStore) else None
 
     async def put(self, area: str, file: Path, digest: str | None = None) -> str:
-        """Store a file durably, and return its digest. Storing it again mends a damaged copy."""
+        """Stores a file durably, and returns its digest. Storing it again repairs a bad copy."""
         digest = digest or await asyncio.to_thread(digest_of, file)
         await self.write(f"{area}/{digest}", file)
         return digest
 
     async def write(self, path: str, source: Path | bytes) -> None:
-        """Bytes are the fleet's own records, which may use the space below a disk's floor."""
-        with _answering("store a file"):
+        """Stores a file or bytes at a path.
+
+        Bytes are the fleet's own records, which may use the space below a disk's floor.
+        """
+        with _translate_store_errors("store a file"):
             if self._folder:
                 await self._folder.write(path, source, _keeps_floor(path))
             else:
                 await upload_object(self._store, path, source)
 
     async def check_free_space(self, size: int) -> None:
-        """Refuses early what a folder could not take now."""
+        """Rejects up front a size that a folder could not take now."""
         if self._folder:
-            with _answering("store a file"):
+            with _translate_store_errors("store a file"):
                 await self._folder.check_free_space(size)
 
     async def read(self, path: str) -> bytes | None:
-        with _answering("fetch a file"), suppress(FileNotFoundError):
+        """Returns a small file's content, or None if it does not exist."""
+        with _translate_store_errors("fetch a file"), suppress(FileNotFoundError):
             response = await with_stall_timeout(obstore.get_async(self._store, path))
             return bytes(await with_stall_timeout(response.bytes_async()))
         return None
 
     async def fetch(self, area: str, digest: str, file: Path) -> None:
+        """Downloads a blob to a file, and verifies its digest."""
         with translate_disk_full("a file from the blob store"), file.open("wb") as output:
             write = partial(write_above_floor, output) if _keeps_floor(area) else output.write
             async for chunk in self.stream(area, digest):
                 await asyncio.to_thread(write, chunk)
 
     async def stream(self, area: str, digest: str) -> AsyncIterator[memoryview]:
-        """A blob's bytes, which are known to be right only once the stream has ended well."""
+        """Yields a blob's bytes. They are verified only once the stream has ended."""
         found = hashlib.sha256()
-        with _answering("fetch a file"):
+        with _translate_store_errors("fetch a file"):
             try:
                 response = await with_stall_timeout(
                     obstore.get_async(self._store, f"{area}/{digest}")
@@ -285,8 +150,8 @@ class BlobStore:
             )
 
     async def sizes(self, area: str) -> dict[str, int]:
-        """Of all that is below it, by path from there."""
-        with _answering("list its files"):
+        """Returns the size of each file below an area, by its path from there."""
+        with _translate_store_errors("list its files"):
             return {
                 path.removeprefix(f"{area}/"): size
                 async for page in list_sizes(self._store, area)
@@ -294,46 +159,178 @@ class BlobStore:
             }
 
     async def has_any(self, area: str) -> bool:
-        with _answering("list its files"):
+        with _translate_store_errors("list its files"):
             return bool(await anext(list_sizes(self._store, area), None))
 
     async def delete(self, area: str, digests: Iterable[str]) -> None:
-        with _answering("delete a file"):
+        """Deletes blobs, ignoring those that are gone already."""
+        with _translate_store_errors("delete a file"):
             for digest in set(digests):
                 with suppress(FileNotFoundError):
                     await with_stall_timeout(obstore.delete_async(self._store, f"{area}/{digest}"))
 
     async def discard(self, area: str, digests: Iterable[str]) -> None:
-        """For an upload's files. Nobody should wait or fail for it: the collector gets the rest."""
+        """Deletes an upload's files if that is quick. The garbage collector gets the rest."""
         with suppress(UnavailableError, TimeoutError):
-            await asyncio.wait_for(self.delete(area, digests), DISCARD_S)
+            await asyncio.wait_for(self.delete(area, digests), DISCARD_TIMEOUT_S)
 
     async def clear_partial(self) -> None:
+        """Deletes the half-written files that dead writers have left in a folder."""
         if self._folder:
-            with _answering("delete a file"):
+            with _translate_store_errors("delete a file"):
                 await self._folder.clear_partial()
 
 
 def _keeps_floor(path: str) -> bool:
-    """A base's tokenizer need not, or a disk that is nearly full would keep it from serving."""
+    """Whether a write respects the floor of free space.
+
+    A base's tokenizer does not, or a nearly full disk would keep the base from serving.
+    """
     return path.partition("/")[0] != BASES
 
 
 @contextmanager
-def _answering(action: str) -> Iterator[None]:
-    """The store's own message names buckets and paths, so it goes to the log alone."""
+def _translate_store_errors(action: str) -> Iterator[None]:
+    """Turns obstore's errors into StorageError. They name buckets and paths, so are only logged."""
     try:
         yield
     except (BaseError, OSError) as error:
-        logger.error(
-            "The blob store could not %s: %s", action, str(error) or describe_store_error(error)
-        )
+        cause = describe_store_error(error)
+        logger.error("The blob store could not %s: %s", action, str(error) or cause)
         raise StorageError(
-            f"The blob store could not {action}: {describe_store_error(error)}. Try again, or tell the fleet's "
-            "operator."
+            f"The blob store could not {action}: {cause}. Try again, or tell the fleet's operator."
         ) from error
 
 
-def digest_of(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+class _FolderWriter:
+    """Writes durably to a blob store that is a folder, since obstore never calls fsync."""
+
+    def __init__(self, store: LocalStore) -> None:
+        assert store.prefix
+        self._store = store
+        self._root = store.prefix
+        self._threads = ThreadPoolExecutor()  # its own, since a hung mount never frees them
+
+    async def write(self, path: str, source: Path | bytes, keeps_floor: bool) -> None:
+        """Writes, flushes and then renames a file, so that a power cut spoils no good copy."""
+        temporary = f"{PARTIAL}/{uuid.uuid4().hex}"
+        if keeps_floor and isinstance(source, Path):
+            await self._copy(source, self._root / temporary)
+        else:
+            await upload_object(self._store, temporary, source)
+        await self._in_thread(fsync, self._root / temporary)
+        await with_stall_timeout(obstore.rename_async(self._store, temporary, path))
+        for folder in Path(path).parents:
+            await self._in_thread(fsync, self._root / folder)
+
+    async def check_free_space(self, size: int) -> None:
+        await with_stall_timeout(self._in_thread(check_free_space, self._root, size))
+
+    async def clear_partial(self) -> None:
+        """Deletes partial files by age, since nodes that share a folder may not share locks."""
+        await self._in_thread(_clear_abandoned, self._root / PARTIAL)
+
+    async def _copy(self, source: Path, copy: Path) -> None:
+        """Copies in chunks. obstore would queue parts where no free-space check sees them."""
+        size = (await asyncio.to_thread(source.stat)).st_size
+        try:
+            await with_stall_timeout(self._in_thread(_create, copy, size))
+            for start in range(0, size, CHUNK_BYTES):
+                await with_stall_timeout(self._in_thread(_copy_chunk, source, copy, start))
+        except BaseException:
+            self._threads.submit(copy.unlink, missing_ok=True)  # not awaited: it may hang too
+            raise
+
+    async def _in_thread(self, work: Callable[..., None], *arguments: object) -> None:
+        async with asyncio.timeout(FSYNC_TIMEOUT_S):
+            await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+def _create(file: Path, size: int) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    check_free_space(file.parent, size)
+    file.touch()
+
+
+def _copy_chunk(source: Path, copy: Path, start: int) -> None:
+    with source.open("rb") as reading, copy.open("r+b") as writing:
+        reading.seek(start)
+        writing.seek(start)
+        write_above_floor(writing, reading.read(CHUNK_BYTES))
+
+
+def _clear_abandoned(folder: Path) -> None:
+    for file in folder.glob("*"):
+        with suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > ABANDONED_S:
+                file.unlink()
+
+
+def open_store(location: str, options: Any) -> ObjectStore:
+    """Returns obstore's client for a folder or a bucket's URL."""
+    if "://" not in location:
+        return LocalStore(location, mkdir=True, automatic_cleanup=True)
+    # obstore knows an endpoint under several names, both there and in the options.
+    endpoints = [value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT")]
+    is_plain = any(value.startswith("http://") for value in (*options.values(), *endpoints))
+    return from_url(
+        location,
+        config=options,
+        client_options={"allow_http": is_plain, "timeout": timedelta(days=1)},
+        # Requests are waiting, so give up in seconds rather than minutes.
+        retry_config={
+            "max_retries": 3,
+            "backoff": {"init_backoff": timedelta(seconds=FIRST_RETRY_S)},
+        },
+    )
+
+
+def describe_store_error(error: Exception) -> str:
+    """Returns a cause that is safe to show to anybody: one without endpoints or paths."""
+    if isinstance(error, TimeoutError):
+        return "it stopped answering"
+    if code := re.search(r"Os \{\s*code: (\d+)", str(error)):  # as obstore prints an errno
+        return os.strerror(int(code[1]))
+    known = next((cause for sign, cause in ERROR_CAUSES.items() if sign in str(error)), None)
+    return known or getattr(error, "strerror", None) or "the fleet's log has the cause"
+
+
+async def with_stall_timeout(step: Awaitable[T]) -> T:
+    """Awaits one step of a transfer, and raises TimeoutError if it stalls."""
+    async with asyncio.timeout(STALL_TIMEOUT_S):
+        return await step
+
+
+async def list_sizes(store: ObjectStore, prefix: str | None) -> AsyncIterator[dict[str, int]]:
+    """Yields the sizes of the objects under a prefix by path, a page at a time."""
+    pages = obstore.list(store, prefix, chunk_size=1000)
+    while page := await with_stall_timeout(anext(pages, None)):
+        yield {meta["path"]: meta["size"] for meta in page}
+
+
+async def upload_object(store: ObjectStore, path: str, source: Path | bytes) -> None:
+    """Uploads a file or bytes, in parts if it is large. Raises TimeoutError if it stalls."""
+    if isinstance(source, bytes) or (await asyncio.to_thread(source.stat)).st_size <= PART_BYTES:
+        await with_stall_timeout(obstore.put_async(store, path, source))
+        return
+
+    async def parts() -> AsyncIterator[bytes]:
+        """obstore asks for the next part only once it has room for it."""
+        while part := await asyncio.to_thread(file.read, PART_BYTES):
+            limit.reschedule(now() + STALL_TIMEOUT_S)
+            yield part
+        limit.reschedule(now() + STALL_TIMEOUT_S + file.tell() // JOINED_BYTES_PER_S)
+
+    now = asyncio.get_running_loop().time
+    with source.open("rb") as file:
+        async with asyncio.timeout(STALL_TIMEOUT_S) as limit:
+            await obstore.put_async(
+                store, path, parts(), chunk_size=PART_BYTES, max_concurrency=PARTS_AT_ONCE
+            )
+
+
+async def iter_chunks(response: "obstore.GetResult") -> AsyncIterator[memoryview]:
+    """Yields a download's bytes in chunks. Raises TimeoutError if it stalls."""
+    stream = response.stream(CHUNK_BYTES)
+    while (chunk := await with_stall_timeout(anext(stream, None))) is not None:
+        yield memoryview(chunk)

@@ -1,4 +1,4 @@
-"""Moves aliases. Each change is one transaction, with its entry in the audit log."""
+"""Sets, rolls back and deletes aliases. Each change is one transaction, with its audit event."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ MAX_ALIASES = 32  # of one adapter
 
 @dataclass(frozen=True)
 class ExpectedAlias:
-    """An alias as a caller last saw it."""
+    """The precondition of a rollback: the alias as its caller last saw it."""
 
     shares: Mapping[int, float]
     previous: int = 0  # where a rollback would go; 0 for anywhere
@@ -37,44 +37,50 @@ class Aliases:
     async def set(
         self, tenant: str, reference: Reference, weights: Mapping[int, float], actor: str
     ) -> Alias:
+        """Points an alias at one version, or splits its traffic between several."""
+
         def point(old: Alias | None) -> Alias:
             return Alias.after(old, weights)
 
-        alias = await self._change(tenant, reference, point, actor, "alias.set")
+        alias = await self._update(tenant, reference, point, actor, "alias.set")
         assert alias
         return alias
 
     async def roll_back(
         self, tenant: str, reference: Reference, actor: str, expected: ExpectedAlias | None = None
     ) -> Alias:
+        """Points an alias at its previous version, unless it differs from `expected`."""
+
         def roll_back(old: Alias | None) -> Alias:
             if old is None:
-                raise _no_alias(reference)
+                raise _alias_not_found(reference)
             if expected and not expected.matches(old):
-                raise _moved(reference, old)
+                raise _alias_moved(reference, old)
             if not old.history:
                 raise InvalidRequestError(
                     f"{reference} has no earlier version to go back to. Promote one by its number."
                 )
             return Alias(weights={old.history[-1]: 1}, history=old.history[:-1])
 
-        alias = await self._change(tenant, reference, roll_back, actor, "alias.rollback")
+        alias = await self._update(tenant, reference, roll_back, actor, "alias.rollback")
         assert alias
         return alias
 
     async def delete(self, tenant: str, reference: Reference, actor: str) -> None:
+        """Deletes an alias other than the default one."""
+
         def delete(old: Alias | None) -> None:
             if old is None:
-                raise _no_alias(reference)
+                raise _alias_not_found(reference)
 
         if reference.selector == DEFAULT_ALIAS:
             raise InvalidRequestError(
                 f"{reference} is the adapter's own name. Name an alias, such as "
                 f"{reference.name}@canary, or delete the adapter."
             )
-        await self._change(tenant, reference, delete, actor, "alias.delete")
+        await self._update(tenant, reference, delete, actor, "alias.delete")
 
-    async def _change(
+    async def _update(
         self,
         tenant: str,
         reference: Reference,
@@ -82,6 +88,7 @@ class Aliases:
         actor: str,
         action: str,
     ) -> Alias | None:
+        """Replaces an alias with what `change` makes of it. None stands for no alias."""
         adapter = adapter_key(tenant, reference.name)
 
         async def attempt(pipe: Database) -> Alias | None:
@@ -106,7 +113,7 @@ def write_alias(
     actor: str,
     action: str,
 ) -> None:
-    """`aliases` are all that the adapter has now."""
+    """Queues an alias's change and its audit event. `aliases` are all the adapter's now."""
     name = str(reference.selector)
     if new == (old := aliases.get(name)):
         return
@@ -119,7 +126,7 @@ def write_alias(
     )
 
 
-def _moved(reference: Reference, alias: Alias) -> AliasMovedError:
+def _alias_moved(reference: Reference, alias: Alias) -> AliasMovedError:
     back = f", and a rollback would go to version {alias.history[-1]}" if alias.history else ""
     return AliasMovedError(
         f"{reference} has moved meanwhile, so nothing was done. It now points at version "
@@ -127,7 +134,7 @@ def _moved(reference: Reference, alias: Alias) -> AliasMovedError:
     )
 
 
-def _no_alias(reference: Reference) -> NotFoundError:
+def _alias_not_found(reference: Reference) -> NotFoundError:
     return NotFoundError(
         f"{reference} points at no version. See `lorafleet versions {reference.name}`."
     )

@@ -1,10 +1,12 @@
-"""Reads the catalog: pinned bases, and each tenant's adapters. `versions.py` changes those.
+"""Reads the catalog, pins bases, and tracks the state of pushes.
 
-bases                        hash: id -> Base
-tenant:T:adapters            sorted set of names, for paging
-tenant:T:adapter:NAME        hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}
-tenant:T:last_numbers        hash: name -> its highest version number. Outlives the adapter.
-tenant:T:push:NAME           Push, expiring
+`versions.py` and `aliases.py` change the adapters.
+
+bases                    hash: id -> Base
+tenant:T:adapters        sorted set of names, for paging
+tenant:T:adapter:NAME    hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}
+tenant:T:last_numbers    hash: name -> its highest version number. Outlives the adapter
+tenant:T:push:NAME       Push, expiring
 """
 
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -21,13 +23,14 @@ from lorafleet_store.database import (
     iter_pages,
     page_of_names,
     redis_key,
+    tenant_key,
     transaction,
 )
 from lorafleet_store.names import DEFAULT_ALIAS, FullName, Reference
 from lorafleet_store.records import Alias, Base, Push, Version
-from lorafleet_store.tenants.tenants import Tenants, tenant_key
+from lorafleet_store.tenants.tenants import Tenants
 
-PUSH_KEPT_S = 24 * 3600
+PUSH_TTL_S = 24 * 3600
 WHOLE_HASH = 1_000_000  # fields, so that one scan takes all of an adapter's
 ALIASES = TypeAdapter(dict[str, Alias])
 
@@ -36,12 +39,15 @@ TrafficSplit = Sequence[tuple[Version, float]]  # each with its share of the tra
 
 @dataclass(frozen=True)
 class AdapterEntry:
+    """An adapter's aliases and versions."""
+
     name: str
     aliases: dict[str, Alias]
     versions: dict[int, Version]  # oldest first. In a page, only those that an alias points at
 
     @property
     def current(self) -> Version | None:
+        """The main version of the default alias, if there is one."""
         alias = self.aliases.get(DEFAULT_ALIAS)
         return self.versions.get(alias.main) if alias else None
 
@@ -51,29 +57,31 @@ class AdapterEntry:
 
 
 def adapter_key(tenant: str, name: str) -> str:
-    return redis_key("tenant", tenant, "adapter", name)
+    return tenant_key(tenant, "adapter", name)
 
 
 def push_key(tenant: str, name: str) -> str:
-    return redis_key("tenant", tenant, "push", name)
+    return tenant_key(tenant, "push", name)
 
 
 class Catalog:
+    """Reads from a connection, or from a transaction's pipeline before `multi`."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def pin(self, base: Base) -> Base:
-        """Record a base unless its id is taken. Returns the record that stands."""
+        """Records a base unless its id is taken, and returns the record that is in effect."""
         await self._database.hsetnx(redis_key("bases"), base.id, base.model_dump_json())
         return Base.model_validate_json(await self._database.hget(redis_key("bases"), base.id))
 
     async def complete(self, pinned: Base, completed: Base) -> None:
-        """Adds what an earlier release did not record, unless the record has changed since."""
+        """Fills in what an earlier release did not record, unless `pinned` has changed since."""
 
         async def replace(pipe: Database) -> None:
-            stands = await Catalog(pipe).base(pinned.id) == pinned
+            is_unchanged = await Catalog(pipe).base(pinned.id) == pinned
             pipe.multi()
-            if stands:
+            if is_unchanged:
                 pipe.hset(redis_key("bases"), pinned.id, completed.model_dump_json())
 
         await transaction(self._database, replace, redis_key("bases"))
@@ -86,99 +94,106 @@ class Catalog:
         return list(map(Base.model_validate_json, await self._database.hvals(redis_key("bases"))))
 
     async def resolve(self, tenant: str, reference: Reference) -> TrafficSplit:
-        """Empty if there is no such thing."""
+        """Returns the versions that a reference points at: none, if it does not exist."""
         if isinstance(reference.selector, int):
             weights = {reference.selector: 1.0}
         elif alias := (await self.aliases(tenant, reference.name)).get(reference.selector):
             weights = alias.weights
         else:
             return []
-        stored = await self._database.hmget(adapter_key(tenant, reference.name), _fields(weights))
-        return [(version, weights[number]) for number, version in _versions(stored).items()]
+        stored = await self._database.hmget(
+            adapter_key(tenant, reference.name), _version_fields(weights)
+        )
+        return [(version, weights[number]) for number, version in _parse_versions(stored).items()]
 
     async def find(self, name: FullName) -> Version | None:
         split = await self.resolve(name.tenant, Reference(name.name, name.number))
         return split[0][0] if split else None
 
     async def aliases(self, tenant: str, name: str) -> dict[str, Alias]:
-        return _aliases(await self._database.hget(adapter_key(tenant, name), "aliases"))
+        return _parse_aliases(await self._database.hget(adapter_key(tenant, name), "aliases"))
 
     async def adapter(self, tenant: str, name: str) -> AdapterEntry | None:
+        """Returns an adapter with all of its versions."""
         fields = await self._database.hgetall(adapter_key(tenant, name))
         stored = [value for field, value in fields.items() if field.startswith("version:")]
         return (
-            AdapterEntry(name, _aliases(fields.get("aliases")), _versions(stored))
+            AdapterEntry(name, _parse_aliases(fields.get("aliases")), _parse_versions(stored))
             if stored
             else None
         )
 
-    async def page(self, tenant: str, wanted: PageRequest) -> Page[AdapterEntry]:
-        names = await page_of_names(self._database, redis_key("tenant", tenant, "adapters"), wanted)
+    async def page(self, tenant: str, page_request: PageRequest) -> Page[AdapterEntry]:
+        names = await page_of_names(self._database, tenant_key(tenant, "adapters"), page_request)
         return Page(await self.summaries(tenant, names.items), names.next_token)
 
     async def summaries(self, tenant: str, names: Sequence[str]) -> list[AdapterEntry]:
-        """Those that exist, as a page has them."""
+        """Returns those adapters that exist, with only the versions that an alias points at."""
         async with self._database.pipeline(transaction=False) as pipe:
             for name in names:
                 pipe.hget(adapter_key(tenant, name), "aliases")
             found = zip(names, await pipe.execute(), strict=True)
-            aliases = {name: _aliases(stored) for name, stored in found if stored}
+            aliases = {name: _parse_aliases(stored) for name, stored in found if stored}
             for name, by_name in aliases.items():
                 numbers = {number for alias in by_name.values() for number in alias.weights}
                 # HMGET needs a field, and no version has the number 0.
-                pipe.hmget(adapter_key(tenant, name), _fields(numbers or [0]))
-            versions = map(_versions, await pipe.execute())
+                pipe.hmget(adapter_key(tenant, name), _version_fields(numbers or [0]))
+            versions = map(_parse_versions, await pipe.execute())
         return list(map(AdapterEntry, aliases, aliases.values(), versions))
 
     def adapters(self, tenant: str) -> AsyncIterator[AdapterEntry]:
+        """Yields the summary of each of a tenant's adapters."""
         return iter_pages(partial(self.page, tenant))
 
     async def names(self, tenants: Sequence[str]) -> dict[str, FullName]:
-        """Of all their versions, by digest. It reads no version, so it is quick."""
+        """Returns the names of these tenants' versions by digest, without reading any version."""
         found = {}
         async with self._database.pipeline(transaction=False) as pipe:
             for tenant in tenants:
-                pipe.zrange(redis_key("tenant", tenant, "adapters"), 0, -1)
+                pipe.zrange(tenant_key(tenant, "adapters"), 0, -1)
             lists = zip(tenants, await pipe.execute(), strict=True)
             adapters = [(tenant, name) for tenant, names in lists for name in names]
             for start in range(0, len(adapters), MAX_PAGE_SIZE):
-                for tenant, name in (some := adapters[start : start + MAX_PAGE_SIZE]):
+                for tenant, name in (batch := adapters[start : start + MAX_PAGE_SIZE]):
                     pipe.hscan(adapter_key(tenant, name), match="digest:*", count=WHOLE_HASH)
-                for adapter, (_, fields) in zip(some, await pipe.execute(), strict=True):
+                for adapter, (_, fields) in zip(batch, await pipe.execute(), strict=True):
                     for field, number in fields.items():
                         found[field.split(":")[1]] = FullName(*adapter, int(number))
         return found
 
-    async def record_push(self, tenant: str, push: Push, keep_s: int = PUSH_KEPT_S) -> None:
-        async def note(pipe: Database) -> None:
+    async def record_push(self, tenant: str, push: Push, ttl_s: int = PUSH_TTL_S) -> None:
+        """Stores the state of the latest push to a name, for `ttl_s`."""
+
+        async def write(pipe: Database) -> None:
             owner = await Tenants(pipe).get(tenant)
             pipe.multi()
             if not (owner and owner.is_gone):  # a push may end after its tenant has
-                pipe.set(push_key(tenant, push.name), push.model_dump_json(), ex=keep_s)
+                pipe.set(push_key(tenant, push.name), push.model_dump_json(), ex=ttl_s)
 
-        await transaction(self._database, note, tenant_key(tenant))
+        await transaction(self._database, write, tenant_key(tenant))
 
     async def delete_pushes(self, tenant: str) -> None:
-        """It scans all keys, since a failed push's name is on no list."""
+        """Deletes a tenant's push states. It scans all keys, as a failed push is in no index."""
         async for stored in self._database.scan_iter(push_key(tenant, "*"), count=1000):
             await self._database.delete(stored)
 
-    async def extend_push(self, tenant: str, name: str, keep_s: int) -> None:
-        await self._database.expire(push_key(tenant, name), keep_s, gt=True)
+    async def extend_push(self, tenant: str, name: str, ttl_s: int) -> None:
+        """Keeps a push's state for at least `ttl_s` more."""
+        await self._database.expire(push_key(tenant, name), ttl_s, gt=True)
 
     async def last_push(self, tenant: str, name: str) -> Push | None:
         stored = await self._database.get(push_key(tenant, name))
         return Push.model_validate_json(stored) if stored else None
 
 
-def _fields(numbers: Iterable[int]) -> list[str]:
+def _version_fields(numbers: Iterable[int]) -> list[str]:
     return [f"version:{number}" for number in numbers]
 
 
-def _aliases(stored: str | None) -> dict[str, Alias]:
+def _parse_aliases(stored: str | None) -> dict[str, Alias]:
     return ALIASES.validate_json(stored or "{}")
 
 
-def _versions(stored: Iterable[str | None]) -> dict[int, Version]:
+def _parse_versions(stored: Iterable[str | None]) -> dict[int, Version]:
     versions = [Version.model_validate_json(each) for each in stored if each]
     return {version.number: version for version in sorted(versions, key=lambda v: v.number)}

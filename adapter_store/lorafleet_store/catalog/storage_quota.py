@@ -1,6 +1,6 @@
-"""Counts the bytes of pushes under way against their tenant's quota, for all gateways together.
+"""Reserves a tenant's `stored_bytes` quota for the pushes under way, across all gateways.
 
-tenant:T:reserved    hash: push -> `BYTES LAPSES`, expiring. It lapses unless its gateway renews it
+tenant:T:reserved    hash: push -> `BYTES EXPIRY`, expiring. A push's gateway renews its entry
 """
 
 import asyncio
@@ -13,7 +13,7 @@ import redis
 
 from lorafleet.errors import QuotaExceededError
 from lorafleet_store.catalog.reads import Catalog
-from lorafleet_store.database import NOW, Database, redis_key
+from lorafleet_store.database import NOW, Database, tenant_key
 from lorafleet_store.tenants.tenants import Tenants
 
 LEASE_S = 30
@@ -21,12 +21,13 @@ RETRY_S = 5
 
 PRELUDE = f"""{NOW}
 local reserved, push = KEYS[1], ARGV[1]
-local function hold(size)
+local function lease(size)
     redis.call('HSET', reserved, push, size .. ' ' .. (now + {LEASE_S}))
     redis.call('EXPIRE', reserved, {LEASE_S})
 end
 """
-# A push that is refused loses what it had in the same step, so two cannot refuse each other.
+# Returns nothing, or on a refusal the bytes that are stored and those reserved by other pushes.
+# A refused push loses its reservation in the same step, so two cannot refuse each other.
 RESERVE = f"""{PRELUDE}
 local size, quota, may_repeat = tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4] == '1'
 local stored, others = tonumber(redis.call('GET', KEYS[2]) or 0), 0
@@ -40,16 +41,18 @@ end
 if size > 0 and stored + others + size > quota and not (may_repeat and others == 0) then
     return {{stored, others}}
 end
-hold(ARGV[2])
+lease(ARGV[2])
 """
 RENEW = f"""{PRELUDE}
 local entry = redis.call('HGET', reserved, push)
-if entry then hold(entry:match('%S+')) end
+if entry then lease(entry:match('%S+')) end
 """
 
 
 @dataclass(frozen=True)
 class StorageReservation:
+    """Identifies one push's share of the quota."""
+
     tenant: str
     name: str  # of the adapter
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -61,12 +64,12 @@ class StorageQuota:
 
     @asynccontextmanager
     async def reserve(self, tenant: str, name: str) -> AsyncIterator[StorageReservation | None]:
-        """Empty at first. None if the tenant has no quota."""
+        """Yields an empty reservation and renews it until exit. None: the tenant has no quota."""
         if (await Tenants(self._database).require(tenant)).quotas.stored_bytes is None:
             yield None
             return
         reservation, has_ended = StorageReservation(tenant, name), asyncio.Event()
-        renewing = asyncio.create_task(self._keep(reservation, has_ended))
+        renewing = asyncio.create_task(self._renew_until(reservation, has_ended))
         try:
             yield reservation
         finally:
@@ -74,9 +77,10 @@ class StorageQuota:
             await asyncio.shield(renewing)
 
     async def declare(self, reservation: StorageReservation, size: int) -> None:
-        """For files known only by size. They may be a version's own, pushed again at no cost.
+        """Reserves bytes for files of which only the size is known.
 
-        So one push at a time may go past the quota here, if it is no larger than such a version.
+        They may repeat an existing version, which costs nothing. So one push at a time may exceed
+        the quota here, if it is no larger than such a version.
         """
         adapter = await Catalog(self._database).adapter(reservation.tenant, reservation.name)
         versions = adapter.versions.values() if adapter else ()
@@ -84,14 +88,14 @@ class StorageQuota:
         await self._reserve(reservation, size, may_repeat)
 
     async def settle(self, reservation: StorageReservation, size: int) -> None:
-        """For the bytes that the push is now known to add, before they are stored."""
+        """Reserves the bytes that the push is now known to add, before they are stored."""
         await self._reserve(reservation, size, may_repeat=False)
 
     async def _reserve(self, reservation: StorageReservation, size: int, may_repeat: bool) -> None:
         tenant = reservation.tenant
         if (quota := (await Tenants(self._database).require(tenant)).quotas.stored_bytes) is None:
             return
-        keys = (_reserved(tenant), redis_key("tenant", tenant, "stored_bytes"))
+        keys = (_reserved_key(tenant), tenant_key(tenant, "stored_bytes"))
         arguments = (reservation.id, size, quota, int(may_repeat))
         if refusal := await self._database.eval(RESERVE, len(keys), *keys, *arguments):
             stored, others = refusal
@@ -105,9 +109,9 @@ class StorageQuota:
                 retry_after=RETRY_S,
             )
 
-    async def _keep(self, reservation: StorageReservation, has_ended: asyncio.Event) -> None:
-        """What Redis cannot be told of lapses."""
-        reserved = _reserved(reservation.tenant)
+    async def _renew_until(self, reservation: StorageReservation, has_ended: asyncio.Event) -> None:
+        """Renews a reservation, and then releases it. If Redis is down, it expires instead."""
+        reserved = _reserved_key(reservation.tenant)
         while not has_ended.is_set():
             try:
                 await asyncio.wait_for(has_ended.wait(), LEASE_S / 6)
@@ -127,5 +131,5 @@ def storage_quota_exceeded(stored: int, more: int, quota: int) -> QuotaExceededE
     )
 
 
-def _reserved(tenant: str) -> str:
-    return redis_key("tenant", tenant, "reserved")
+def _reserved_key(tenant: str) -> str:
+    return tenant_key(tenant, "reserved")

@@ -12,9 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lorafleet_store.database import NOW, Database, redis_key
+from lorafleet_store.database import NOW, Database, redis_key, tenant_key
 from lorafleet_store.names import DEFAULT_TENANT
-from lorafleet_store.tenants.tenants import tenant_key
 
 REQUESTS_KEPT = 50
 KEPT_S = 3600
@@ -22,7 +21,7 @@ STEPS_S = (5, 60)
 STEPS_KEPT = 60
 
 # A request may end after its tenant has, and must not bring the tenant's keys back.
-ADD = f"""
+ADD_BATCH = f"""
 local owner = redis.call('GET', KEYS[1])
 if not owner or cjson.decode(owner).state:find('^delet') then return end
 {NOW}
@@ -51,20 +50,21 @@ ActivityEntry = dict[str, Any]  # with at least its `tenant`, and when it `ended
 
 @dataclass(frozen=True)
 class ActivityBatch:
-    """One tenant's, from one gateway. It stays small however long it waits."""
+    """One tenant's unsent activity at one gateway. It stays small however long it waits."""
 
     counts: Counter[str] = field(default_factory=Counter)
     requests: deque[ActivityEntry] = field(default_factory=lambda: deque(maxlen=REQUESTS_KEPT))
 
 
 class Activity:
-    """Where a tenant is None, it is everybody's."""
+    """Stores and reads recent activity. A tenant of None means all tenants."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._add = database.register_script(ADD)
+        self._add = database.register_script(ADD_BATCH)
 
     async def add(self, batches: Mapping[str, ActivityBatch]) -> None:
+        """Adds a gateway's batches, which are keyed by tenant."""
         total: Counter[str] = Counter()
         async with self._database.pipeline(transaction=False) as pipe:
             for tenant, batch in batches.items():
@@ -75,13 +75,13 @@ class Activity:
             await pipe.execute()
 
     async def requests(self, tenant: str | None) -> list[ActivityEntry]:
-        """The last to end comes first."""
+        """Returns the latest requests, the last to end first."""
         now, _ = await self._database.time()
         stored = await self._database.zrevrangebyscore(_key(tenant), "+inf", now - KEPT_S)
         return list(map(json.loads, stored))
 
     async def steps(self, tenant: str | None, step_s: int) -> tuple[float, dict[int, Counter[str]]]:
-        """The time now, and the counts of each step by its start. The last is not over yet."""
+        """Returns the time now, and each step's counts by its start. The last is not over yet."""
         seconds, microseconds = await self._database.time()
         stored = map(json.loads, await self._database.zrange(_key(tenant, step_s), 0, -1))
         found = {counts.pop("start"): counts for counts in stored}
@@ -89,7 +89,7 @@ class Activity:
         return seconds + microseconds / 1e6, {start: Counter(found.get(start)) for start in starts}
 
     async def forget(self, tenant: str) -> None:
-        """Its share of everybody's counts stays, since that names nobody."""
+        """Deletes a tenant's activity. Its share of the totals stays, since that names nobody."""
         await self._database.delete(_key(tenant), *(_key(tenant, step) for step in STEPS_S))
         stored = await self._database.zrange(_key(None), 0, -1)
         if own := [each for each in stored if json.loads(each)["tenant"] == tenant]:
@@ -97,11 +97,7 @@ class Activity:
 
 
 def _key(tenant: str | None, part: int | str = "requests") -> str:
-    return (
-        redis_key("tenant", tenant, "activity", str(part))
-        if tenant
-        else redis_key("activity", str(part))
-    )
+    return tenant_key(tenant, "activity", str(part)) if tenant else redis_key("activity", str(part))
 
 
 def _script_keys(tenant: str | None) -> list[str]:

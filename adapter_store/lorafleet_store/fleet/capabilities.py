@@ -1,4 +1,4 @@
-"""What a pool can serve, as plain data: push and routing know it with no replica running."""
+"""What a pool can serve, as plain data, so that pushes and routing need no running replica."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Capabilities:
     fixed_set: frozenset[FullName] | None = None  # None: it loads any adapter on demand
 
     def why_not(self, content: Content, name: FullName | None) -> str | None:
-        """Why this pool cannot serve an adapter exactly, and the change that would let it.
+        """Returns why this pool cannot serve an adapter exactly, with the remedy, or None.
 
         An adapter that is still being pushed has no name.
         """
@@ -36,7 +36,7 @@ class Capabilities:
 def why_no_pool_serves(
     pools: Mapping[str, Capabilities], content: Content, name: FullName | None = None
 ) -> str | None:
-    """Each pool's reason, unless one of them can serve the adapter."""
+    """Returns each pool's reason, or None if one of them can serve the adapter."""
     reasons = {pool: capabilities.why_not(content, name) for pool, capabilities in pools.items()}
     if not all(reasons.values()):
         return None

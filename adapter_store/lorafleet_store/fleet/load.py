@@ -1,10 +1,14 @@
-"""A replica's load, limits and measured latencies."""
+"""A replica's load, limits and measured latencies. Replicas and gateways count them alike."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-# How much a replica has to do, and how much it can hold. Replicas and gateways count alike.
+# Names in a replica's report. `hold` is the time for which a request holds its slot.
+LatencyKind = Literal["hold", "prefill", "fetch", "prepare", "load"]
+
+WINDOW_SAMPLES = 200  # about this many of the latest samples count
+OVERHEAD_BYTES = 32 << 20  # moving even a tiny adapter takes about as long as this many bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +31,7 @@ class ReplicaLimits:
 
 @dataclass(slots=True)
 class ReplicaLoad:
-    """A sum of tasks, running or waiting."""
+    """The sum of a set of requests, running or waiting."""
 
     requests: int = 0
     kv_tokens: int = 0
@@ -46,77 +50,69 @@ class ReplicaLoad:
             total.adapters |= part.adapters | sums
         return total
 
-    def add(self, task: RequestProgress) -> None:
-        self._count(task, 1)
+    def add(self, request: RequestProgress) -> None:
+        self._apply(request, 1)
 
-    def remove(self, task: RequestProgress) -> None:
-        self._count(task, -1)
+    def remove(self, request: RequestProgress) -> None:
+        self._apply(request, -1)
 
-    def advance(self, task: RequestProgress, num_tokens: int) -> None:
-        """Count new tokens, both here and in the task."""
-        if num_tokens and not task.output_tokens:
-            self.prefill_tokens -= task.prompt_tokens
-        task.output_tokens += num_tokens
+    def advance(self, request: RequestProgress, num_tokens: int) -> None:
+        """Counts new output tokens, both here and in the request."""
+        if num_tokens and not request.output_tokens:
+            self.prefill_tokens -= request.prompt_tokens
+        request.output_tokens += num_tokens
         self.kv_tokens += num_tokens
 
-    def _count(self, task: RequestProgress, sign: int) -> None:
+    def _apply(self, request: RequestProgress, sign: int) -> None:
         self.requests += sign
-        self.kv_tokens += sign * (task.prompt_tokens + task.output_tokens)
-        if not task.output_tokens:
-            self.prefill_tokens += sign * task.prompt_tokens
-        if task.digest is not None:
-            if count := self.adapters.get(task.digest, 0) + sign:
-                self.adapters[task.digest] = count
+        self.kv_tokens += sign * (request.prompt_tokens + request.output_tokens)
+        if not request.output_tokens:
+            self.prefill_tokens += sign * request.prompt_tokens
+        if request.digest is not None:
+            if count := self.adapters.get(request.digest, 0) + sign:
+                self.adapters[request.digest] = count
             else:
-                del self.adapters[task.digest]
-
-
-# How long things take on a pool's hardware, learnt from its replicas as they work.
-
-
-LatencyKind = Literal["hold", "prefill", "fetch", "prepare", "load"]
-
-WINDOW_SAMPLES = 200  # about this many of the latest samples count
-OVERHEAD_BYTES = 32 << 20  # moving even a tiny adapter takes about as long as this many bytes
+                del self.adapters[request.digest]
 
 
 def effective_bytes(size_bytes: int) -> int:
-    """What the time to move an adapter is proportional to."""
+    """Returns the size that the time to move an adapter is proportional to."""
     return size_bytes + OVERHEAD_BYTES
 
 
 @dataclass(frozen=True, slots=True)
 class LatencyEstimates:
-    """Seconds. The defaults stand only until the first measurement."""
+    """How long things take on a pool's hardware. The defaults hold until it is measured."""
 
     request_s: float = 1.0  # for a request in the engine, and so in its slot
     prefill_s: float = 1e-4  # for each token of a prompt
-    fetch_s: float = 1e-9  # for each unit of effort: from the store to disk,
+    fetch_s: float = 1e-9  # for each effective byte: from the store to disk,
     prepare_s: float = 5e-10  # from there to memory,
     load_s: float = 5e-11  # and from there to a slot
 
     @classmethod
     def pooled(cls, replicas: Iterable[Mapping[str, float]]) -> "LatencyEstimates":
-        """One pace for all, so that noise never makes one replica look better than its twin."""
+        """Averages replicas' measurements, so that noise never favours one over its twin."""
         samples: dict[str, list[float]] = {}
         for measured in replicas:
-            for name, seconds in measured.items():
-                samples.setdefault("request_s" if name == "hold" else f"{name}_s", []).append(
-                    seconds
-                )
+            for kind, seconds in measured.items():
+                name = "request_s" if kind == "hold" else f"{kind}_s"
+                samples.setdefault(name, []).append(seconds)
         return cls(**{name: sum(values) / len(values) for name, values in samples.items()})
 
 
 class LatencyTracker:
-    """A replica's running averages."""
+    """A replica's exponential moving averages of its latencies."""
 
     def __init__(self) -> None:
         self._sums: dict[str, tuple[float, float]] = {}
 
-    def record(self, measure: LatencyKind, seconds: float, units: float = 1) -> None:
-        old_seconds, old_units = self._sums.get(measure, (0, 0))
-        kept = 1 - 1 / WINDOW_SAMPLES
-        self._sums[measure] = (kept * old_seconds + seconds, kept * old_units + units)
+    def record(self, kind: LatencyKind, seconds: float, units: float = 1) -> None:
+        """Adds a sample. `units` are the tokens or effective bytes that it covered."""
+        old_seconds, old_units = self._sums.get(kind, (0, 0))
+        decay = 1 - 1 / WINDOW_SAMPLES
+        self._sums[kind] = (decay * old_seconds + seconds, decay * old_units + units)
 
     def measured(self) -> dict[str, float]:
+        """Returns the seconds for one unit, for each kind that has samples."""
         return {name: seconds / units for name, (seconds, units) in self._sums.items() if units}

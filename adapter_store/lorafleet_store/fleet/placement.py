@@ -19,7 +19,7 @@ STALE_S = 2.5  # without a renewal, which is due every second
 
 
 class Tier(StrEnum):
-    """Nearest to the engine first."""
+    """Where a replica holds an adapter, nearest to the engine first."""
 
     SLOT = "slot"
     HOST = "host"
@@ -29,8 +29,11 @@ class Tier(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ReplicaStats:
+    """A replica's limits, load and latencies."""
+
     limits: ReplicaLimits
     work: dict[str, ReplicaLoad] = field(default_factory=dict)  # by the gateway that sent it
+    # From `LatencyTracker.measured`. The alias is its name in Redis.
     latency: Annotated[dict[str, float], Field(alias="pace")] = field(default_factory=dict)
     is_cordoned: bool = False
     counters: dict[str, int] = field(default_factory=dict)
@@ -38,16 +41,18 @@ class ReplicaStats:
 
 @dataclass(frozen=True, slots=True)
 class ReplicaReport:
+    """All that a gateway knows about a replica."""
+
     status: ReplicaStats
     tiers: dict[str, Tier]  # by digest
     revision: int = 0  # changes when `tiers` does. 0 if it did not come through Redis
 
 
-HEAD = TypeAdapter(tuple[int, ReplicaStats])  # a revision, and the status
+STATUS_FIELD = TypeAdapter(tuple[int, ReplicaStats])  # a revision, and the status
 
 
 class PlacementLease:
-    """A replica's side. It writes only what has changed."""
+    """Publishes one replica's report."""
 
     def __init__(self, database: Database, cluster: str, replica: str) -> None:
         self._database = database
@@ -56,9 +61,10 @@ class PlacementLease:
         self._written: dict[str, Tier] | None = None  # None: not known
 
     async def renew(self, tiers: dict[str, Tier], status: ReplicaStats) -> None:
+        """Extends the lease, and writes the status and the tiers that have changed."""
         written, self._written = self._written, None  # until Redis confirms the write
         self._revision += tiers != written
-        head = HEAD.dump_json((self._revision, status), by_alias=True)
+        encoded = STATUS_FIELD.dump_json((self._revision, status), by_alias=True)
         async with self._database.pipeline() as pipe:
             pipe.hget(self._key, "status")
             if written is None:
@@ -66,7 +72,7 @@ class PlacementLease:
             elif gone := written.keys() - tiers.keys():
                 pipe.hdel(self._key, *gone)
             changed = dict(tiers.items() - (written or {}).items())
-            pipe.hset(self._key, mapping={**changed, "status": head})
+            pipe.hset(self._key, mapping={**changed, "status": encoded})
             pipe.expire(self._key, LEASE_S)
             previous, *_ = await pipe.execute()
         if written is not None and previous is None:  # it had lapsed: the changes are not enough
@@ -80,9 +86,9 @@ class PlacementLease:
 async def read_reports(
     database: Database, cluster: str, replicas: Iterable[str], known: Mapping[str, ReplicaReport]
 ) -> dict[str, ReplicaReport]:
-    """A gateway's side. It reads a replica's adapters only if they differ from `known`.
+    """Returns these replicas' reports. It reads their tiers only if they differ from `known`.
 
-    A stale report is left out if another is known, which may be newer.
+    A stale report is left out if another is known, since that one may be newer.
     """
     keys = {replica: redis_key("placement", cluster, replica) for replica in replicas}
     reports, changed = {}, []
@@ -93,7 +99,7 @@ async def read_reports(
         for replica, stored, left_ms in zip(keys, replies[::2], replies[1::2], strict=True):
             if not stored or (replica in known and LEASE_S - left_ms / 1000 > STALE_S):
                 continue
-            revision, status = HEAD.validate_json(stored)
+            revision, status = STATUS_FIELD.validate_json(stored)
             if replica in known and revision == known[replica].revision:
                 reports[replica] = ReplicaReport(status, known[replica].tiers, revision)
             else:
@@ -101,7 +107,7 @@ async def read_reports(
                 pipe.hgetall(keys[replica])
         for replica, fields in zip(changed, await pipe.execute(), strict=True):
             if fields:
-                revision, status = HEAD.validate_json(fields.pop("status"))
+                revision, status = STATUS_FIELD.validate_json(fields.pop("status"))
                 tiers = {digest: Tier(tier) for digest, tier in fields.items()}
                 reports[replica] = ReplicaReport(status, tiers, revision)
     return reports

@@ -1,4 +1,4 @@
-"""API keys, and what each may do. Only a key's hash is ever stored.
+"""API keys and their permissions. Only a key's hash is ever stored.
 
 keys             hash: a key's hash -> Grant
 tenant:T:keys    sorted set of `ID HASH`, for paging
@@ -15,18 +15,26 @@ from pydantic import Field
 
 from lorafleet.errors import InvalidRequestError, NotFoundError, PermissionDeniedError
 from lorafleet_store import audit
-from lorafleet_store.database import Database, Page, PageRequest, iter_pages, redis_key, transaction
+from lorafleet_store.database import (
+    Database,
+    Page,
+    PageRequest,
+    iter_pages,
+    redis_key,
+    tenant_key,
+    transaction,
+)
 from lorafleet_store.names import DEFAULT_TENANT, check_name, quoted
 from lorafleet_store.records import Record
-from lorafleet_store.tenants.tenants import Tenant, Tenants, add_tenant, tenant_key
+from lorafleet_store.tenants.tenants import Tenant, Tenants, add_tenant
 
 Scope = Literal["infer", "manage", "admin"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
-ADMIN_KEY_ID = "admin"  # the id of the one that the fleet is started with
+ADMIN_KEY_ID = "admin"  # of the key that the fleet is started with
 
 
 class Grant(Record):
-    """What a key stands for."""
+    """The identity and the permissions of an API key."""
 
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
     tenant: str
@@ -38,22 +46,30 @@ class Grant(Record):
 
     @property
     def actor(self) -> str:
+        """The key's name in the audit log."""
         return f"{self.tenant}/{self.id}"
 
     @property
     def is_operator(self) -> bool:
+        """Whether the key may manage the fleet and other tenants."""
         return self.tenant == DEFAULT_TENANT and "admin" in self.scopes
 
     def may_use(self, model: str) -> bool:
         return self.adapter in (None, model.partition("@")[0])
 
     def check_use(self, *models: str) -> None:
-        """Call it before looking, so that a refusal says nothing of what exists."""
+        """Rejects models that the key may not use.
+
+        Call it before any lookup, so that a refusal reveals nothing about what exists.
+        """
         if not all(map(self.may_use, models)):
-            raise self._limited()
+            raise self._restricted_error()
 
     def check_generation(self, model: str, mix: Sequence[tuple[str, float]]) -> None:
-        """A key for one adapter gets it whole: scaled down or cancelled out, it is the base."""
+        """Rejects a request's model and mix unless the key may use them.
+
+        A key for one adapter cannot scale or mix it: scaled down or cancelled out, it is the base.
+        """
         model = model or (mix[0][0] if mix else "")
         self.check_use(model, *(name for name, _ in mix))
         if self.adapter and list(mix) not in ([], [(model, 1)]):
@@ -63,21 +79,21 @@ class Grant(Record):
             )
 
     def check_base_use(self) -> None:
-        """One may have the name of the key's adapter as its id."""
+        """Rejects a key for one adapter, even if a base's id equals that adapter's name."""
         if self.adapter:
-            raise self._limited()
+            raise self._restricted_error()
 
     def target_tenant(self, tenant: str) -> str:
-        """The tenant that a call about a whole tenant is for. Empty means the key's own."""
+        """Returns the tenant that a tenant-wide call may act on. Empty means the key's own."""
         if self.adapter:
-            raise self._limited()
+            raise self._restricted_error()
         if tenant not in ("", self.tenant) and not self.is_operator:
             raise PermissionDeniedError(
                 f"This key belongs to {self.tenant}. Only an operator's key may name another."
             )
         return check_name(tenant or self.tenant, "a tenant's")
 
-    def _limited(self) -> PermissionDeniedError:
+    def _restricted_error(self) -> PermissionDeniedError:
         return PermissionDeniedError(f"This key is only for the adapter {self.adapter}.")
 
 
@@ -94,27 +110,28 @@ class ApiKeys:
         self._database = database
 
     async def grant(self, key_hash: str) -> Grant | None:
+        """Returns the grant of the key with this hash, even if it has expired."""
         stored = await self._database.hget(redis_key("keys"), key_hash)
         return Grant.model_validate_json(stored) if stored else None
 
-    async def page(self, tenant: str, wanted: PageRequest) -> Page[Grant]:
+    async def page(self, tenant: str, page_request: PageRequest) -> Page[Grant]:
         # `!` comes just after the space, so this skips the token's own entry.
         entries = await self._database.zrangebylex(
-            _index(tenant), f"[{wanted.token}!", "+", 0, wanted.size + 1
+            _index_key(tenant), f"[{page_request.token}!", "+", 0, page_request.size + 1
         )
-        hashes = [entry.split()[1] for entry in entries[: wanted.size]]
+        hashes = [entry.split()[1] for entry in entries[: page_request.size]]
         stored = await self._database.hmget(redis_key("keys"), hashes) if hashes else []
         grants = [Grant.model_validate_json(each) for each in stored if each]
-        return Page(grants, wanted.next_token([entry.split()[0] for entry in entries]))
+        return Page(grants, page_request.next_token([entry.split()[0] for entry in entries]))
 
     async def create(self, grant: Grant, actor: str) -> str:
-        """Returns the secret."""
+        """Creates a key, and returns its secret."""
         secret = new_key()
 
         async def create(pipe: Database) -> None:
             await Tenants(pipe).require(grant.tenant)
             pipe.multi()
-            _add(pipe, hash_key(secret), grant)
+            _add_key(pipe, hash_key(secret), grant)
             audit.append_event(pipe, grant.tenant, actor, "key.create", grant.id, _describe(grant))
 
         await transaction(self._database, create, tenant_key(grant.tenant))
@@ -133,28 +150,28 @@ class ApiKeys:
                     f"{tenant} has no key with the id {quoted(key_id)}. See `lorafleet keys list`."
                 )
             pipe.multi()
-            _remove(pipe, tenant, key_id, key_hash)
+            _remove_key(pipe, tenant, key_id, key_hash)
             audit.append_event(pipe, tenant, actor, "key.revoke", key_id)
 
-        await transaction(self._database, revoke, _index(tenant))
+        await transaction(self._database, revoke, _index_key(tenant))
 
     async def revoke_all(self, tenant: str, actor: str) -> None:
         async for grant in iter_pages(partial(self.page, tenant)):
             await self.revoke(tenant, grant.id, actor)
 
     async def hash_of(self, tenant: str, key_id: str) -> str | None:
-        found = await self._database.zrangebylex(_index(tenant), f"[{key_id} ", f"({key_id}!")
+        found = await self._database.zrangebylex(_index_key(tenant), f"[{key_id} ", f"({key_id}!")
         return str(found[0].split()[1]) if found else None
 
     async def drop_admin_key(self) -> None:
-        """For a stopped fleet, whose next start sets one."""
+        """Removes the admin key of a stopped fleet, whose next start sets one."""
         if key_hash := await self.hash_of(DEFAULT_TENANT, ADMIN_KEY_ID):
             async with self._database.pipeline() as pipe:
-                _remove(pipe, DEFAULT_TENANT, ADMIN_KEY_ID, key_hash)
+                _remove_key(pipe, DEFAULT_TENANT, ADMIN_KEY_ID, key_hash)
                 await pipe.execute()
 
     async def set_admin_key(self, key_hash: str) -> None:
-        """The key that was configured before this one stops working."""
+        """Sets the key that the fleet is started with. The previous one stops working."""
         grant = Grant(
             id=ADMIN_KEY_ID, tenant=DEFAULT_TENANT, scopes=frozenset(SCOPES), label="the first key"
         )
@@ -165,29 +182,30 @@ class ApiKeys:
             if previous == key_hash:
                 return
             if previous:
-                _remove(pipe, DEFAULT_TENANT, ADMIN_KEY_ID, previous)
+                _remove_key(pipe, DEFAULT_TENANT, ADMIN_KEY_ID, previous)
                 audit.append_event(pipe, DEFAULT_TENANT, grant.actor, "key.replace", ADMIN_KEY_ID)
             add_tenant(pipe, Tenant(name=DEFAULT_TENANT))
-            _add(pipe, key_hash, grant)
+            _add_key(pipe, key_hash, grant)
 
-        await transaction(self._database, replace, _index(DEFAULT_TENANT))
-
-
-def _index(tenant: str) -> str:
-    return redis_key("tenant", tenant, "keys")
+        await transaction(self._database, replace, _index_key(DEFAULT_TENANT))
 
 
-def _add(pipe: Database, key_hash: str, grant: Grant) -> None:
+def _index_key(tenant: str) -> str:
+    return tenant_key(tenant, "keys")
+
+
+def _add_key(pipe: Database, key_hash: str, grant: Grant) -> None:
     pipe.hset(redis_key("keys"), key_hash, grant.model_dump_json())
-    pipe.zadd(_index(grant.tenant), {f"{grant.id} {key_hash}": 0})
+    pipe.zadd(_index_key(grant.tenant), {f"{grant.id} {key_hash}": 0})
 
 
-def _remove(pipe: Database, tenant: str, key_id: str, key_hash: str) -> None:
+def _remove_key(pipe: Database, tenant: str, key_id: str, key_hash: str) -> None:
     pipe.hdel(redis_key("keys"), key_hash)
-    pipe.zrem(_index(tenant), f"{key_id} {key_hash}")
+    pipe.zrem(_index_key(tenant), f"{key_id} {key_hash}")
 
 
 def _describe(grant: Grant) -> str:
+    """Describes a key's permissions, for the audit log."""
     parts = [
         " and ".join(scope for scope in SCOPES if scope in grant.scopes),
         f"for {grant.adapter}" if grant.adapter else "",

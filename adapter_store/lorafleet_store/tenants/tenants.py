@@ -2,7 +2,7 @@
 
 tenants                  sorted set of names, for paging
 tenant:T                 Tenant. It stays after deletion, so that a bill never has two owners
-tenant:T:stored_bytes    the size of the blobs that its versions name
+tenant:T:stored_bytes    the size of the blobs that its versions refer to
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from lorafleet_store.database import (
     PageRequest,
     page_of_names,
     redis_key,
+    tenant_key,
     transaction,
 )
 from lorafleet_store.names import DEFAULT_TENANT
@@ -29,7 +30,7 @@ TenantState = Literal["active", "suspended", "deleting", "deleted"]
 
 
 class Quotas(Record):
-    """None is unlimited."""
+    """A tenant's limits. None is unlimited."""
 
     requests_per_minute: NonNegativeInt | None = None
     tokens_per_minute: NonNegativeInt | None = None
@@ -42,8 +43,8 @@ class Tenant(Record):
     name: str
     state: TenantState = "active"
     weight: float = Field(1.0, ge=0.01, le=100)  # its share of a full fleet, against others'
-    sources: tuple[str, ...] = ()  # the buckets' prefixes under which it may push from
-    max_mixes: NonNegativeInt = 64  # live at once
+    sources: tuple[str, ...] = ()  # the bucket prefixes that it may push from
+    max_mixes: NonNegativeInt = 64  # distinct mixes in use at once
     quotas: Quotas = Quotas()
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
@@ -54,12 +55,10 @@ class Tenant(Record):
 
 @dataclass(frozen=True)
 class StorageUsage:
+    """How much of the quotas `adapters` and `stored_bytes` a tenant uses."""
+
     adapters: int
     stored_bytes: int
-
-
-def tenant_key(name: str) -> str:
-    return redis_key("tenant", name)
 
 
 def tenant_not_found(name: str) -> NotFoundError:
@@ -71,30 +70,33 @@ class Tenants:
         self._database = database
 
     async def get(self, name: str) -> Tenant | None:
-        """In any state."""
+        """Returns a tenant in any state, even a deleted one."""
         stored = await self._database.get(tenant_key(name))
         return Tenant.model_validate_json(stored) if stored else None
 
     async def require(self, name: str) -> Tenant:
+        """Returns a tenant, or raises NotFoundError if it is unknown, deleted or being deleted."""
         tenant = await self.get(name)
         if tenant is None or tenant.is_gone:
             raise tenant_not_found(name)
         return tenant
 
-    async def page(self, wanted: PageRequest) -> Page[Tenant]:
-        names = await page_of_names(self._database, redis_key("tenants"), wanted)
+    async def page(self, page_request: PageRequest) -> Page[Tenant]:
+        names = await page_of_names(self._database, redis_key("tenants"), page_request)
         stored = await self._database.mget(map(tenant_key, names.items)) if names.items else []
         return Page([Tenant.model_validate_json(each) for each in stored], names.next_token)
 
     async def storage_usage(self, names: Sequence[str]) -> list[StorageUsage]:
         async with self._database.pipeline(transaction=False) as pipe:
             for name in names:
-                pipe.zcard(redis_key("tenant", name, "adapters"))
-                pipe.get(redis_key("tenant", name, "stored_bytes"))
+                pipe.zcard(tenant_key(name, "adapters"))
+                pipe.get(tenant_key(name, "stored_bytes"))
             counts = [int(count or 0) for count in await pipe.execute()]
         return list(map(StorageUsage, counts[::2], counts[1::2]))
 
     async def create(self, tenant: Tenant, actor: str) -> None:
+        """Creates a tenant. The name of a deleted one is never used again."""
+
         async def create(pipe: Database) -> None:
             if existing := await Tenants(pipe).get(tenant.name):
                 raise AlreadyExistsError(
@@ -106,12 +108,14 @@ class Tenants:
                 )
             pipe.multi()
             add_tenant(pipe, tenant)
-            settings = _differences(Tenant(name=tenant.name), tenant)
+            settings = _describe_changes(Tenant(name=tenant.name), tenant)
             audit.append_event(pipe, tenant.name, actor, "tenant.create", tenant.name, settings)
 
         await transaction(self._database, create, tenant_key(tenant.name))
 
     async def update(self, name: str, change: Callable[[Tenant], Tenant], actor: str) -> Tenant:
+        """Replaces a tenant with what `change` makes of it, in one transaction."""
+
         async def update(pipe: Database) -> Tenant:
             after = change(before := await Tenants(pipe).require(name))
             if name == DEFAULT_TENANT and after.state != "active":
@@ -125,7 +129,7 @@ class Tenants:
                 verbs = {"active": "resume", "suspended": "suspend", "deleting": "delete"}
                 verb = "update" if after.state == before.state else verbs[after.state]
                 audit.append_event(
-                    pipe, name, actor, f"tenant.{verb}", name, _differences(before, after)
+                    pipe, name, actor, f"tenant.{verb}", name, _describe_changes(before, after)
                 )
             return after
 
@@ -133,12 +137,13 @@ class Tenants:
 
 
 def add_tenant(pipe: Database, tenant: Tenant) -> None:
-    """Unless it is there."""
+    """Queues a tenant's creation, unless it exists."""
     pipe.set(tenant_key(tenant.name), tenant.model_dump_json(), nx=True)
     pipe.zadd(redis_key("tenants"), {tenant.name: 0})
 
 
-def _differences(before: Tenant, after: Tenant) -> str:
+def _describe_changes(before: Tenant, after: Tenant) -> str:
+    """Describes the settings that differ, for the audit log."""
     old, new = (
         tenant.model_dump(mode="json", exclude={"quotas", "created", "state"})
         | {name: "unlimited" if limit is None else limit for name, limit in tenant.quotas}

@@ -1,4 +1,16 @@
-"""The usage ledger in Redis, and its spool in the blob store for when Redis is down."""
+"""Metered usage: the ledger in Redis, and a spool in the blob store for when Redis is down.
+
+The ledger holds only counts and names, and outlives tenants.
+
+tenant:T:usage:HOUR    hash: [base, adapter, version, counter] as JSON -> count
+tenant:T:usage         sorted set of `HOUR TENANT`, for paging
+usage                  the same, for all tenants
+usage:sealed           hash: day -> how many of its parts take no more counts
+usage:sender:ID        the number of the last batch from one gateway, expiring
+
+`archive/usage.py` seals a day before it moves it to the blob store. Counts that come later go to
+the day's next part, whose number follows the hour in its keys and the tenant in its positions.
+"""
 
 import json
 import logging
@@ -13,26 +25,14 @@ from lorafleet_store.blobs import ownership
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.database import Database, redis_key
 
-# The ledger of metered tokens. It holds counts and names, and outlives tenants.
-#
-# tenant:T:usage:HOUR    hash: [base, adapter, version, counter] as JSON -> count
-# tenant:T:usage         sorted set of `HOUR TENANT`, for paging
-# usage                  the same, for all tenants
-# usage:sealed           hash: day -> how many of its parts take no more counts
-# usage:sender:ID        the number of the last batch from one gateway, expiring
-#
-# `archive/usage.py` seals a day before it moves it to the blob store. Counts that come later go to
-# the day's next part, whose number follows the hour in its keys and the tenant in its positions.
+logger = logging.getLogger(__name__)
 
-
+SPOOL = "spool"  # its area of the blob store
 SENDER_KEPT_S = 30 * 24 * 3600  # far longer than a batch can wait to be sent again
-INDEX, SEALED, SENDERS = (
-    redis_key("usage"),
-    redis_key("usage", "sealed"),
-    redis_key("usage", "sender", ""),
-)
+INDEX, SEALED = redis_key("usage"), redis_key("usage", "sealed")
+SENDERS = redis_key("usage", "sender", "")  # a prefix
 
-# For scripts: a tenant's index, and the hash of one of its hours.
+# Lua that returns the keys of a tenant's index, and of the hash of one of its hours.
 LOCATE = f"""
 local function locate(hour, tenant, part)
     local index = '{redis_key("tenant")}:' .. tenant .. ':usage'
@@ -56,7 +56,7 @@ redis.call('SET', sender, number, 'EX', {SENDER_KEPT_S})
 
 
 class UsageKey(NamedTuple):
-    """What one row of the ledger is for. Rows are listed in this order."""
+    """Identifies one row of the ledger. Rows are listed in this order."""
 
     hour: str  # from `hour_of`
     tenant: str
@@ -67,13 +67,17 @@ class UsageKey(NamedTuple):
 
 COUNTERS = ("requests", "prompt_tokens", "output_tokens")
 UsageCounts = Counter[str]  # of COUNTERS
+# A sender, a batch's number, and its rows.
+SPOOLED_BATCH = TypeAdapter(tuple[str, int, list[tuple[UsageKey, UsageCounts]]])
 
 
 def hour_of(time: datetime) -> str:
+    """Returns the hour in UTC, as 2027-01-31T09."""
     return time.astimezone(UTC).isoformat()[:13]
 
 
 def start_of(hour: str) -> datetime:
+    """Returns the time at which an hour from `hour_of` starts."""
     return datetime.fromisoformat(hour).replace(tzinfo=UTC)
 
 
@@ -82,39 +86,33 @@ class UsageLedger:
         self._record = database.register_script(RECORD)
 
     async def record(self, sender: str, number: int, batch: Mapping[UsageKey, UsageCounts]) -> None:
-        """Adds a batch once. A sender numbers them from 1, and sends each until it is answered."""
+        """Adds a batch exactly once.
+
+        A sender numbers its batches from 1, and retries each one until it is acknowledged.
+        """
         amounts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for (hour, tenant, *row), counts in batch.items():
-            opening = json.dumps(row)[:-1]
+            prefix = json.dumps(row)[:-1]
             for counter, amount in counts.items():
-                amounts[hour, tenant] += (f'{opening}, "{counter}"]', str(amount))
+                amounts[hour, tenant] += (f'{prefix}, "{counter}"]', str(amount))
         entries = json.dumps([(*place, each) for place, each in amounts.items()])
         await self._record([SENDERS + sender], [number, entries])
 
 
-# Keeps usage in the blob store while Redis does not take it, so that it outlives its gateway.
-
-
-logger = logging.getLogger(__name__)
-
-SPOOL = "spool"
-BATCH = TypeAdapter(
-    tuple[str, int, list[tuple[UsageKey, UsageCounts]]]
-)  # a sender, a number and rows
-
-
 class UsageSpool:
+    """Holds the batches that Redis has not taken, so that they outlive their gateway."""
+
     def __init__(self, database: Database, store: BlobStore) -> None:
         self._database = database
         self._store = store
 
     async def put(self, sender: str, number: int, batch: Mapping[UsageKey, UsageCounts]) -> None:
-        """It must be its sender's last batch, or the ledger would take it for a repeat."""
-        content = BATCH.dump_json((sender, number, list(batch.items())))
+        """Stores a batch. It must be its sender's last, or the ledger takes it for a repeat."""
+        content = SPOOLED_BATCH.dump_json((sender, number, list(batch.items())))
         await self._store.write(f"{SPOOL}/{sender}-{number}.json", content)
 
     async def deliver(self) -> None:
-        """Records every gateway's batches. The ledger counts each once, whoever else sends it."""
+        """Records every gateway's batches. The ledger counts each once, whoever sends it."""
         names = await self._store.sizes(SPOOL)
         if not names or not await ownership.is_owner(self._database, self._store):
             return
@@ -123,7 +121,7 @@ class UsageSpool:
             if (content := await self._store.read(f"{SPOOL}/{name}")) is None:
                 continue  # another gateway was quicker
             try:
-                sender, number, rows = BATCH.validate_json(content)
+                sender, number, rows = SPOOLED_BATCH.validate_json(content)
             except ValidationError:
                 logger.error("%s/%s in the blob store is damaged, and is not billed.", SPOOL, name)
                 continue

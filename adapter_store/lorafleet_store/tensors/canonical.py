@@ -1,4 +1,8 @@
-"""The canonical form of an adapter: one safetensors file, which is all that replicas load."""
+"""The canonical form of an adapter: one safetensors file, which is all that replicas load.
+
+It holds a `ModuleUpdate` for each module. The header names the tenant, the base and the text
+format, so the file's SHA-256 is a digest of everything that decides an answer.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,43 +17,8 @@ from lorafleet.errors import ConfigurationError, CorruptDataError
 from lorafleet_store.records import Base, Feature, Record, TextFormat
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
 
-# An adapter's maths: a module computes  y = gain * (W x) + B A x + b + bias_delta.
-#
-# The trainer's scale is folded into B.
-
-
-MASKED_LOGIT_BIAS = (
-    -1e4
-)  # the head's bias_delta for a token that the trainer cut from the vocabulary
-
-Floats = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class ModuleUpdate:
-    """What an adapter changes in one module. Each module has its own rank.
-
-    `replacement` and `rows` apply first, and give the W of the equation. An embedding gives
-    gain * W[t] + B A[:, t], before the model scales it. Added tokens have rows in both the
-    embedding and the head, whose factors and vectors then cover them. A tied pair is two modules.
-    """
-
-    a: Floats | None = None  # [rank, in]; [rank, vocabulary] on an embedding; experts lead
-    b: Floats | None = None  # [out, rank]
-    gain: Floats | None = None  # [out]; [hidden] on an embedding
-    bias_delta: Floats | None = None  # [out]
-    replacement: Floats | None = None  # stands in for the module's weight, in its shape
-    row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
-    rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
-
-
-# The canonical form: one safetensors file, and the only thing that replicas load.
-#
-# It holds an `ModuleUpdate` for each module. The header names the tenant, the base and the text format, so
-# the file's SHA-256 is a digest of everything that decides an answer.
-
-
 FORMAT_VERSION = 1
+MASKED_LOGIT_BIAS = -1e4  # the head's bias_delta for a token that the trainer removed
 
 # The factors carry PEFT's names, so that engines which read PEFT files take this one as it is.
 SUFFIXES = {
@@ -73,8 +42,32 @@ FEATURE_OF_PART = {
     "rows": Feature.ROWS,
 }
 
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class ModuleUpdate:
+    """What an adapter changes in one module: y = gain * (W x) + B A x + bias + bias_delta.
+
+    The trainer's scale is folded into B, and each module has its own rank.
+
+    `replacement` and `rows` apply first, and give the W of the equation. An embedding gives
+    gain * W[t] + B A[:, t], before the model scales it. Added tokens have rows in both the
+    embedding and the head, whose factors and vectors then cover them. A tied pair is two modules.
+    """
+
+    a: Floats | None = None  # [rank, in]; [rank, vocabulary] on an embedding; experts lead
+    b: Floats | None = None  # [out, rank]
+    gain: Floats | None = None  # [out]; [hidden] on an embedding
+    bias_delta: Floats | None = None  # [out]
+    replacement: Floats | None = None  # stands in for the module's weight, in its shape
+    row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
+    rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
+
 
 class CanonicalHeader(Record):
+    """The metadata of a canonical file."""
+
     format_version: int = FORMAT_VERSION
     tenant: str
     base_fingerprint: str
@@ -89,7 +82,7 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
         self.shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by module, and then by part
         try:
             self._file = SafetensorsFile(path, is_mapped=is_mapped)
-            self.header = _header(self._file.metadata["lorafleet"])
+            self.header = _parse_header(self._file.metadata["lorafleet"])
             for name, shape in self._file.shapes.items():
                 part, suffix = next(item for item in SUFFIXES.items() if name.endswith(item[1]))
                 self.shapes.setdefault(name.removesuffix(suffix), {})[part] = shape
@@ -109,13 +102,16 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
         return module in self.shapes
 
     def read(self, module: str, part: str) -> Any:
+        """Reads one tensor. `part` is the name of a field of `ModuleUpdate`."""
         return self._file.read(module + SUFFIXES[part])
 
     @property
     def rank(self) -> int:
+        """The largest rank among its modules."""
         return max((parts["a"][-2] for parts in self.shapes.values() if "a" in parts), default=0)
 
     def features(self, base: Base) -> frozenset[Feature]:
+        """Returns what the adapter needs of an engine, beyond plain LoRA."""
         found = {Feature.ACTIVATION} if self.header.activation_tokens else set()
         for module, parts in self.shapes.items():
             kind = base.modules[module].kind
@@ -125,7 +121,7 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
         return frozenset(found)
 
     def vocab_size(self, base: Base) -> int:
-        """With its added tokens."""
+        """Returns the size of the vocabulary, with the adapter's added tokens."""
         with_rows = (module for module, parts in self.shapes.items() if "row_ids" in parts)
         return max([base.vocab_size, *(int(self.read(m, "row_ids").max()) + 1 for m in with_rows)])
 
@@ -133,7 +129,7 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
 def write_canonical(
     header: CanonicalHeader, updates: Iterable[tuple[str, ModuleUpdate]], path: Path
 ) -> None:
-    """Equal adapters give equal bytes. It holds one update in memory at a time."""
+    """Writes a canonical file, with one update in memory at a time. Equal input, equal bytes."""
     tensors = (
         (module + suffix, tensor)
         for module, update in updates
@@ -143,7 +139,7 @@ def write_canonical(
     write_safetensors(tensors, {"lorafleet": header.model_dump_json()}, path)
 
 
-def _header(stored: str) -> CanonicalHeader:
+def _parse_header(stored: str) -> CanonicalHeader:
     header = CanonicalHeader.model_validate_json(stored)
     if header.format_version > FORMAT_VERSION:
         raise ConfigurationError(

@@ -1,6 +1,8 @@
-"""Safetensors files, a tensor at a time.
+"""Reads and writes safetensors files in bounded memory.
 
-The library maps a whole file to read it, and holds a whole file's tensors to write it.
+The safetensors library validates each file, but does not read or write it. In 0.8, its `mmap`
+backend keeps all that it has read resident, its `pread` backend reads a whole tensor for every
+slice, and its writer holds all of a file's tensors.
 """
 
 import json
@@ -15,15 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-NAMES = {np.dtype(storage): name for name, storage in STORAGE.items() if name != "BF16"}
+TYPE_NAMES = {np.dtype(storage): name for name, storage in NUMPY_TYPES.items() if name != "BF16"}
 COPY_BYTES = 16 << 20
 
 
 class SafetensorsFile:
+    """A validated safetensors file, whose tensors are read on demand."""
+
     def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
-        """Mapping is quicker, but counts as memory all that has been read."""
+        """`is_mapped` reads more quickly, but keeps all that has been read resident."""
         # Opening proves that the header is sound and that its offsets tile the file.
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
             self._mapped = _map(file) if is_mapped else None
@@ -34,21 +38,22 @@ class SafetensorsFile:
         self._path = path
 
     def dtype(self, key: str) -> str:
+        """Returns a tensor's type as the file names it, such as BF16."""
         return str(self._entries[key]["dtype"])
 
     def read(self, key: str) -> NDArray[Any]:
-        """A tensor whose type is in STORAGE. NumPy has no bfloat16, so that comes as float32."""
+        """Reads a tensor of one of NUMPY_TYPES. NumPy has no bfloat16, so that comes as float32."""
         return self._read(key, self.shapes[key], skipped=0)
 
     def read_rows(self, key: str, rows: slice) -> NDArray[np.float32]:
-        """A run along the first axis, since a whole embedding takes gigabytes. For FLOAT_TYPES."""
+        """Reads some rows of a float tensor as float32, since a whole embedding takes gigabytes."""
         length, *row = self.shapes[key]
         first, last, _ = rows.indices(length)
         values = self._read(key, (last - first, *row), skipped=first * math.prod(row))
         return values.astype(np.float32, copy=False)
 
     def _read(self, key: str, shape: tuple[int, ...], skipped: int) -> NDArray[Any]:
-        storage = np.dtype(STORAGE[self.dtype(key)])
+        storage = np.dtype(NUMPY_TYPES[self.dtype(key)])
         start = self._data_start + self._entries[key]["data_offsets"][0]
         offset = start + skipped * storage.itemsize
         if self._mapped is None:
@@ -69,11 +74,14 @@ def _map(file: BinaryIO) -> mmap.mmap:
 def write_safetensors(
     tensors: Iterable[tuple[str, NDArray[Any]]], metadata: Mapping[str, str], path: Path
 ) -> None:
-    """The bytes do not depend on the order in which the tensors come."""
+    """Writes tensors one at a time. The bytes do not depend on the order that they come in.
+
+    Adapters' digests are taken of these bytes, so they must never change.
+    """
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         spooled = []
         for name, tensor in tensors:
-            entry = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape}
+            entry = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape}
             spooled.append((-tensor.itemsize, name, entry, spool.tell(), tensor.nbytes))
             spool.write(np.ascontiguousarray(tensor).reshape(-1).data)
         spooled.sort(key=lambda each: each[:2])  # the widest first, so that all are aligned

@@ -17,6 +17,8 @@ from lorafleet_store.blobs.disk import (
 from lorafleet_store.blobs.store import BASES, BlobStore
 from tests.disk import SmallDisk
 
+MB, GIB = 10**6, 1 << 30
+
 
 def test_a_lock_has_one_holder_until_its_file_is_closed(tmp_path):
     path = tmp_path / "lock"
@@ -25,9 +27,6 @@ def test_a_lock_has_one_holder_until_its_file_is_closed(tmp_path):
             assert try_lock(first)
             assert not try_lock(second)
         assert try_lock(second)
-
-
-MB, GIB = 10**6, 1 << 30
 
 
 @pytest.mark.parametrize(

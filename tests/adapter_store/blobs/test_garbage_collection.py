@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from lorafleet.errors import QuotaExceededError, UnavailableError
-from lorafleet_store.blobs import garbage_collection as garbage_module
+from lorafleet_store.blobs import garbage_collection
 from lorafleet_store.blobs.garbage_collection import GRACE_S, LEASE_S, BlobLeases
 from lorafleet_store.blobs.store import new_upload_area
 from lorafleet_store.catalog.versions import Versions
@@ -20,7 +20,7 @@ async def world(store, tmp_path):
     return await World.new(store, tmp_path)
 
 
-async def test_a_blob_goes_with_the_last_version_that_names_it(world):
+async def test_a_blob_goes_with_the_last_version_that_refers_to_it(world):
     await world.push("a", "aaa", "config")
     await world.push("b", "bbb", "config")
     assert (await world.left_after(LEASE_S), await world.stored_bytes()) == (
@@ -70,7 +70,7 @@ async def test_a_push_waits_for_a_deletion_that_is_under_way(world, monkeypatch)
 
     begun, may_end, delete = asyncio.Event(), asyncio.Event(), world.blobs.delete
     monkeypatch.setattr(world.blobs, "delete", slow_delete)
-    monkeypatch.setattr(garbage_module, "PERIOD_S", 0.01)
+    monkeypatch.setattr(garbage_collection, "PERIOD_S", 0.01)
     await world.stage("aaa")
     collecting = asyncio.create_task(world.left_after(GRACE_S))
     await begun.wait()
@@ -100,7 +100,7 @@ async def test_a_deletion_that_was_abandoned_yields_to_a_push(world):
     assert await world.left_after(999) == {"aaa"}
 
 
-async def test_uploads_go_once_nobody_holds_them(world):
+async def test_uploads_go_once_nobody_leases_them(world):
     async def left():
         await world.collector.find_leftovers()
         await world.left_after(GRACE_S)

@@ -30,10 +30,10 @@ async def go_back_to(store, copy):
 
 
 async def assert_paused(world, cause):
-    before, mark = world.left(), await world.blobs.read("fleet")
+    before, marker = world.left(), await world.blobs.read("fleet")
     with pytest.raises(OwnershipError, match=f"{cause}.*lorafleet blobs --resume"):
         await world.left_after(999)
-    assert (world.left(), await world.blobs.read("fleet")) == (before, mark)
+    assert (world.left(), await world.blobs.read("fleet")) == (before, marker)
 
 
 async def test_a_redis_that_comes_back_empty(world, store, redis_url):
@@ -44,7 +44,7 @@ async def test_a_redis_that_comes_back_empty(world, store, redis_url):
     await assert_paused(world, "belongs to the fleet")
 
 
-async def test_a_store_with_blobs_and_no_mark_is_not_claimed(world):
+async def test_a_store_with_blobs_and_no_marker_is_not_claimed(world):
     await world.stage("unnamed")
     (world.root / "fleet").write_text("{ damaged")
     await assert_paused(world, "does not say which fleet's")
@@ -81,11 +81,11 @@ async def test_resuming_stops_every_other_copy(world, store):
 
 
 @pytest.mark.parametrize("lost", ["lorafleet:fleet", "lorafleet:audit"])
-async def test_redis_is_replaced_just_after_the_mark_is_confirmed(world, monkeypatch, lost):
+async def test_redis_is_replaced_just_after_the_marker_is_confirmed(world, monkeypatch, lost):
     async def confirm_and_lose(*arguments):
-        mark = await confirm(*arguments)
+        marker = await confirm(*arguments)
         await world.store.delete(lost)
-        return mark
+        return marker
 
     confirm = ownership.confirm_ownership
     monkeypatch.setattr(ownership, "confirm_ownership", confirm_and_lose)

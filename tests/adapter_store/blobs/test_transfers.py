@@ -12,7 +12,7 @@ import obstore
 import pytest
 
 from lorafleet.errors import UnavailableError
-from lorafleet_store.blobs import store as transfers
+from lorafleet_store.blobs import store as blob_store
 from lorafleet_store.blobs.store import BlobStore
 from tests import s3
 from tests.disk import full_disk
@@ -20,7 +20,7 @@ from tests.fleet import free_ports
 
 pytestmark = pytest.mark.slow
 
-LARGE = random.Random(0).randbytes(2 * transfers.PART_BYTES + 1)
+LARGE = random.Random(0).randbytes(2 * blob_store.PART_BYTES + 1)
 SMALL = b"small"
 
 
@@ -45,7 +45,7 @@ async def test_a_silent_store_fails_each_call_until_it_is_back(proxied, files, m
     if not limit:
         calls += [blobs.put("area", small), blobs.sizes("area"), blobs.delete("area", ["other"])]
     with monkeypatch.context() as patch:
-        patch.setattr(transfers, "STALL_TIMEOUT_S", 0.5)
+        patch.setattr(blob_store, "STALL_TIMEOUT_S", 0.5)
         for error in await asyncio.gather(*calls, return_exceptions=True):
             assert isinstance(error, UnavailableError)
             assert "it stopped answering" in str(error)
@@ -129,11 +129,11 @@ async def test_a_limit_of_one_write_a_second_is_waited_out():
 async def test_a_large_file_has_longer_for_its_parts_to_be_joined(files, tmp_path, monkeypatch):
     async def join_slowly(store, path, parts, **_):
         taken.extend([part async for part in parts])
-        monkeypatch.setattr(loop, "time", lambda: time.monotonic() + 2 * transfers.STALL_TIMEOUT_S)
+        monkeypatch.setattr(loop, "time", lambda: time.monotonic() + 2 * blob_store.STALL_TIMEOUT_S)
         await asyncio.sleep(0.01)  # in which the loop acts on overdue limits
 
     loop, taken = asyncio.get_running_loop(), []
     monkeypatch.setattr(obstore, "put_async", join_slowly)
-    monkeypatch.setattr(transfers, "JOINED_BYTES_PER_S", len(LARGE) // 100)
-    await transfers.upload_object(None, "file", files[0])
+    monkeypatch.setattr(blob_store, "JOINED_BYTES_PER_S", len(LARGE) // 100)
+    await blob_store.upload_object(None, "file", files[0])
     assert b"".join(taken) == LARGE

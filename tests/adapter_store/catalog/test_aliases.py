@@ -2,11 +2,7 @@ import asyncio
 
 import pytest
 
-from lorafleet.errors import (
-    AliasMovedError,
-    InvalidRequestError,
-    NotFoundError,
-)
+from lorafleet.errors import AliasMovedError, InvalidRequestError, NotFoundError
 from lorafleet_store.catalog.aliases import MAX_ALIASES, Aliases, ExpectedAlias
 from lorafleet_store.names import Reference
 from tests.catalog import ACTOR, add_versions, shares

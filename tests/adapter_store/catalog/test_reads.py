@@ -1,8 +1,6 @@
 import asyncio
 
-from lorafleet.errors import (
-    QuotaExceededError,
-)
+from lorafleet.errors import QuotaExceededError
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import PageRequest

@@ -1,4 +1,6 @@
-from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad
+import json
+
+from lorafleet_store.fleet.load import LatencyEstimates, ReplicaLimits, ReplicaLoad
 from lorafleet_store.fleet.placement import PlacementLease, ReplicaStats, Tier, read_reports
 
 IDLE = ReplicaStats(ReplicaLimits(slots=2, requests=8, kv_tokens=99))
@@ -31,3 +33,11 @@ async def test_a_lapsed_lease_is_rebuilt_whole(store):
     await store.flushall()
     await lease.renew({"a": Tier.HOST, "b": Tier.SLOT}, IDLE)
     assert await tiers_seen(store) == {"r": {"a": "host", "b": "slot"}}
+
+
+async def test_latencies_keep_their_stored_names(store):
+    await PlacementLease(store, "c", "r").renew({}, BUSY)
+    _, stored = json.loads(await store.hget("lorafleet:placement:c:r", "status"))
+    assert stored["pace"] == {"hold": 0.5}
+    pooled = LatencyEstimates.pooled([stored["pace"], {"hold": 1.5, "load": 2}])
+    assert pooled == LatencyEstimates(request_s=1, load_s=2)

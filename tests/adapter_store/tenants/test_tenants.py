@@ -16,7 +16,7 @@ def new_key(store, tenant="t"):
     return ApiKeys(store).create(Grant(tenant=tenant, scopes={"infer"}), ACTOR)
 
 
-async def test_a_new_first_key_ends_the_old_one(store):
+async def test_a_new_admin_key_ends_the_old_one(store):
     keys = ApiKeys(store)
     for key_hash in ("old", "new", "new"):
         await keys.set_admin_key(key_hash)
