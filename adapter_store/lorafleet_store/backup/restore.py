@@ -258,10 +258,11 @@ async def restore(
 
 async def _begin(names: dict[str, str], backup: Snapshot, pipe: Database) -> None:
     """Marks an empty Redis as being restored, or takes over an unfinished restore."""
+    count = await pipe.dbsize()  # first, so that a restore which begins meanwhile is seen as one
     found = await pipe.hgetall(FLEET_KEY)
     if "restoring" in found:
         check_format("The unfinished restore in this Redis", int(found["format_version"]))
-    elif count := await pipe.dbsize():
+    elif count:
         raise ConfigurationError(
             f"This Redis is not empty: it has {count:,} keys. Nothing was changed. Restore into a "
             "new --data-dir, or an empty database that no fleet is running on."
