@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import json
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import ray
+from ray._private.node import Node
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.job_config import JobConfig
 from ray.serve import Deployment
@@ -204,6 +207,31 @@ class IsolatedJobConfig(JobConfig):
     def _serialize(self) -> Any:
         self._py_driver_sys_path.clear()
         return super()._serialize()
+
+
+@contextmanager
+def lean_head_node(worker_launcher: Path) -> Iterator[None]:
+    """Make `ray.init` start only the processes that a one-node fleet needs.
+
+    Even with its dashboard off, Ray starts the dashboard's server, a full metrics agent and the
+    autoscaler's monitor, and waits for the first two. `ray.init` has no options for these.
+    """
+
+    class LeanNode(Node):
+        def start_monitor(self) -> None:
+            pass
+
+        def start_api_server(self, **_: Any) -> None:
+            self._webui_url = ""
+
+        def start_raylet(self, *args: Any, **kwargs: Any) -> None:
+            self._ray_params.setup_worker_path = str(worker_launcher)
+            # The raylet needs an agent. This gives it the idle one of a minimal install of Ray.
+            with patch("ray._private.utils.get_dashboard_dependency_error", ImportError):
+                super().start_raylet(*args, **kwargs)
+
+    with patch("ray._private.node.Node", LeanNode):
+        yield
 
 
 def kill_local_cluster() -> None:

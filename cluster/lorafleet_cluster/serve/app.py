@@ -95,7 +95,7 @@ def _wait_until_running(
                 echo(message)
         if status.status == ApplicationStatus.DEPLOY_FAILED:
             raise LorafleetError("\n".join(["The fleet did not start.", status.message, *messages]))
-        time.sleep(0.1)
+        time.sleep(0.2)
 
 
 def build_app(
