@@ -1,5 +1,8 @@
 """Logits to compare: of a PEFT fine-tune, and of the canonical form merged into its base."""
 
+import copy
+from functools import cache
+
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
@@ -11,8 +14,16 @@ from tests.models import FAMILY_TARGETS, PROJECTIONS, load_base, random_prompt
 PROMPT = random_prompt(seed=0, length=12)
 
 
+_load_once = cache(load_base)
+
+
+def copy_of_base(folder):
+    """The model of a base that no test changes on disk. Copying is quicker than loading."""
+    return copy.deepcopy(_load_once(folder))
+
+
 def base_model(reader):
-    model = load_base(reader.base_folder)
+    model = copy_of_base(reader.base_folder)
     model.set_attn_implementation("eager")  # the default leaves out Gemma 2's cap on scores
     return model
 

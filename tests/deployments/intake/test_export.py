@@ -16,8 +16,8 @@ from lorafleet_store.tensors.canonical import (
     ModuleUpdate,
     write_canonical,
 )
-from tests.deployments.intake.answers import PROMPT, logits, pull, tuned
-from tests.models import VOCAB_SIZE, load_base, make_tokenizer
+from tests.deployments.intake.answers import PROMPT, copy_of_base, logits, pull, tuned
+from tests.models import VOCAB_SIZE, make_tokenizer
 
 TIED = {"tie_word_embeddings": True}
 ENDS = ["embed_tokens", "lm_head"]
@@ -56,7 +56,7 @@ CASES = {
 
 
 def loaded(reader, folder, vocab_size):
-    model = load_base(reader.base_folder)
+    model = copy_of_base(reader.base_folder)
     model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return PeftModel.from_pretrained(model, folder).eval()
 

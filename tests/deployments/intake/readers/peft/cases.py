@@ -10,6 +10,7 @@ from peft.tuners.lora.variants import QALoraLinearVariant
 from safetensors.torch import save_file
 
 from lorafleet_store.records import Feature
+from tests.deployments.intake.answers import copy_of_base
 from tests.deployments.intake.readers.peft.training import (
     PADDED_SIZE,
     WEIGHTS,
@@ -20,7 +21,7 @@ from tests.deployments.intake.readers.peft.training import (
     save_state_dict,
     train,
 )
-from tests.models import VOCAB_SIZE, load_base, random_prompt
+from tests.models import VOCAB_SIZE, random_prompt
 
 TRAINED_TOKENS = [9, 4, 200]
 INVOCATION = [7, 8]
@@ -249,7 +250,7 @@ def peft_0_2(base, folder):
     """Its merged layer ran B as a grouped convolution, and left the keys' outputs alone."""
     train(base, folder, target_modules=["c_attn"], fan_in_fan_out=True)
     change_config(folder, enable_lora=[True, False, True])
-    model, tensors = load_base(base), {}
+    model, tensors = copy_of_base(base), {}
     for number, block in enumerate(model.transformer.h):
         hidden = block.attn.embed_dim
         a, b = 0.1 * torch.randn(2 * 4, hidden), 0.1 * torch.randn(2 * hidden, 4, 1)

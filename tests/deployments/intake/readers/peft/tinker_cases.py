@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import save_file
 
 from lorafleet_store.records import Feature
+from tests.deployments.intake.answers import copy_of_base
 from tests.deployments.intake.readers.peft.cases import Case, without
 from tests.deployments.intake.readers.peft.training import WEIGHTS
-from tests.models import load_base
 
 RANK, ALPHA = 4, 12
 CONFIG = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": "all-linear"}
@@ -40,7 +40,7 @@ def weights_by_tinkers_name(model):
 def download(shared=AS_TINKER_SHARES, head="unembed_tokens"):
     @torch.no_grad()
     def make(base, folder):
-        model, tensors = load_base(base), {}
+        model, tensors = copy_of_base(base), {}
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # if it was tied
         torch.manual_seed(0)
         for path, weight in (weights_by_tinkers_name(model) | {head: model.lm_head.weight}).items():

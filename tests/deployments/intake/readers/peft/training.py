@@ -7,7 +7,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tests.models import VOCAB_SIZE, load_base, make_family_base
+from tests.deployments.intake.answers import copy_of_base
+from tests.models import VOCAB_SIZE, make_family_base
 
 WEIGHTS = "adapter_model.safetensors"
 PADDED_SIZE = VOCAB_SIZE + 16
@@ -40,7 +41,7 @@ def make_base(folder, family):
 
 def train(base, folder, before=None, after=None, save=None, **settings):
     """Returns the model that was saved. `before` and `after` get it around PEFT's wrapping."""
-    model = load_base(base)
+    model = copy_of_base(base)
     torch.manual_seed(0)
     defaults = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj", "down_proj"]}
     config = LoraConfig(**defaults | settings)
