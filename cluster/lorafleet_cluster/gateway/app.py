@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from ray.serve.handle import DeploymentHandle
-from starlette.applications import Starlette
 
 from lorafleet.errors import LorafleetError
 from lorafleet_cluster.config import FleetConfig
@@ -20,11 +20,8 @@ from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder
 from lorafleet_cluster.gateway.api.console.reports import PlacementMap
 from lorafleet_cluster.gateway.api.console.routes import Console
 from lorafleet_cluster.gateway.api.drain import Readiness
-from lorafleet_cluster.gateway.api.grpc.fleet import FleetService
 from lorafleet_cluster.gateway.api.grpc.inference import InferenceService
-from lorafleet_cluster.gateway.api.grpc.management import AdapterService
 from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
-from lorafleet_cluster.gateway.api.grpc.tenants import TenantService
 from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
 from lorafleet_cluster.gateway.api.openai.routes import openai_routes
@@ -32,9 +29,9 @@ from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
 from lorafleet_cluster.gateway.inference.preprocess import Preprocessor
 from lorafleet_cluster.gateway.inference.tokenizer import TokenizerCache
-from lorafleet_cluster.gateway.management.adapters import Releases
-from lorafleet_cluster.gateway.management.pull import Pulls
-from lorafleet_cluster.gateway.management.push import Pushes
+from lorafleet_cluster.gateway.management.pull import AdapterPuller
+from lorafleet_cluster.gateway.management.push import AdapterPusher
+from lorafleet_cluster.gateway.management.verbs import ManagementContext
 from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
 from lorafleet_cluster.gateway.routing.dispatcher import Dispatcher
 from lorafleet_cluster.gateway.routing.mirror import PlacementMirror
@@ -54,7 +51,6 @@ from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import Database
 from lorafleet_store.fleet.activity import Activity
-from lorafleet_store.fleet.warm_adapters import WarmAdapters
 from lorafleet_store.tenants.api_keys import ApiKeys
 from lorafleet_store.tenants.rate_limits import MixLimiter, RedisRateLimiter
 from lorafleet_store.tenants.tenants import Tenants
@@ -65,13 +61,15 @@ AsyncStep = Callable[[], Coroutine[Any, Any, None]]
 
 @dataclass(frozen=True)
 class GatewayParts:
+    """What the deployment needs in order to serve, reconfigure and stop a gateway."""
+
     services: GrpcServices
-    app: Starlette
+    app: FastAPI
     metrics: CollectorRegistry
     loops: Sequence[AsyncStep]  # run for as long as the gateway does
     meter: UsageMeter
     shutdown_steps: Sequence[AsyncStep]  # in order, once its sockets have closed
-    wait_for_pushes: AsyncStep  # waits for them, since they go on when their callers leave
+    wait_for_pushes: AsyncStep  # they go on when their callers leave
     stop_throttling: Callable[[], None]  # lets the answers of tenants in debt finish in time
     abort_requests: Callable[[LorafleetError], None]  # fails every request, push and pull
     reconfigure: Callable[[BaseSource], None]  # with new settings for the same pools
@@ -84,6 +82,7 @@ def assemble(
     intake: DeploymentHandle[Any],
     handles: Mapping[str, PoolHandle],
 ) -> GatewayParts:
+    """Builds a gateway's parts. It opens no socket and starts no task."""
     catalog, blob_leases = Catalog(store), BlobLeases(store)
     bases, monitor = config.bases, RedisMonitor(AuditLog(store), config.gateway.redis_outage_s)
     resolver = ModelResolver(bases, catalog, Tenants(store), monitor)
@@ -91,7 +90,6 @@ def assemble(
 
     dispatcher = Dispatcher(bases, handles, identity.replica_id(), config.gateway.max_queued)
     mirror = PlacementMirror(handles, store, identity.cluster_id(), dispatcher.observe)
-    controls = AdapterWarmer(resolver, WarmAdapters(store), mirror, dispatcher.views, handles)
 
     limiter = RateLimiter(
         RedisRateLimiter(store), LocalQuotas(config.gateway.max_replicas), monitor, resolver.tenant
@@ -100,13 +98,10 @@ def assemble(
     tokenizers = TokenizerCache(blobs, slicer)
 
     journal, archiver = AuditJournal(store, blobs), Archiver(store, blobs)
-    releases = Releases(store, blob_leases, resolver, controls, journal)
-    pushes = Pushes(resolver, catalog, releases, blobs, blob_leases, intake)
-    pulls = Pulls(resolver, blobs, blob_leases, intake)
 
     registry, collector = new_registry(), GarbageCollector(store, blobs)
-    writes = WriteProbe(store)
-    registry.register(FleetMetrics(dispatcher, monitor, collector, writes, journal, archiver))
+    write_probe = WriteProbe(store)
+    registry.register(FleetMetrics(dispatcher, monitor, collector, write_probe, journal, archiver))
     tracing = Tracing("gateway", identity.replica_id())
     recorder = ActivityRecorder(Activity(store))
     pipeline = InferencePipeline(
@@ -120,23 +115,31 @@ def assemble(
         slicer,
     )
 
-    readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
-    services = GrpcServices(
-        InferenceService(pipeline),
-        AdapterService(auth, resolver, catalog, pushes, pulls, releases, controls),
-        FleetService(
-            auth, resolver, catalog, mirror, dispatcher.views, controls, AuditLog(store), writes
-        ),
-        TenantService(auth, store, meter, archiver, journal),
-        readiness,
+    warmer = AdapterWarmer(store, resolver, mirror, dispatcher.views, handles)
+    management = ManagementContext(
+        database=store,
+        auth=auth,
+        resolver=resolver,
+        pusher=AdapterPusher(store, resolver, warmer, journal, blobs, blob_leases, intake),
+        puller=AdapterPuller(resolver, blobs, blob_leases, intake),
+        warmer=warmer,
+        mirror=mirror,
+        views=dispatcher.views,
+        handles=handles,
+        meter=meter,
+        archiver=archiver,
+        journal=journal,
+        write_probe=write_probe,
     )
+
+    readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     loops = (
         monitor.follow_forever,
         mirror.refresh_forever,
         mirror.poll_replicas_forever,
-        writes.probe_forever,
+        write_probe.probe_forever,
         dispatcher.report_queues_forever,
-        controls.reconcile_warm_adapters,
+        warmer.reconcile_warm_adapters,
         limiter.settle_forever,
         meter.flush_forever,
         meter.deliver_forever,
@@ -148,21 +151,18 @@ def assemble(
     )
     routes = [*openai_routes(pipeline), metrics_route(registry, auth)]
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
-    routes += Console(auth, services, placement, Activity(store)).routes()
-    app = create_app(routes, readiness)
-    last_steps = (meter.close, recorder.flush, tokenizers.close, tracing.close)
-    reconfigure = partial(_reconfigure, resolver, dispatcher)
+    routes += Console(management, placement, Activity(store)).routes()
     return GatewayParts(
-        services,
-        app,
-        registry,
-        loops,
-        meter,
-        last_steps,
-        pushes.states.drain,
-        limiter.stop_throttling,
-        auth.revoker.revoke_all,
-        reconfigure,
+        services=GrpcServices(InferenceService(pipeline), management, readiness),
+        app=create_app(routes, readiness),
+        metrics=registry,
+        loops=loops,
+        meter=meter,
+        shutdown_steps=(meter.close, recorder.flush, tokenizers.close, tracing.close),
+        wait_for_pushes=management.pusher.drain,
+        stop_throttling=limiter.stop_throttling,
+        abort_requests=auth.revoker.revoke_all,
+        reconfigure=partial(_reconfigure, resolver, dispatcher),
     )
 
 

@@ -20,11 +20,17 @@ from lorafleet_deployments.runtime import identity, logs
 from lorafleet_store import database
 from lorafleet_store.tenants.api_keys import ApiKeys
 
-FULL_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
+MAX_CPU_SHARE = 0.7  # of a core. Beyond it, the one event loop makes every stream wait
 DRAIN_POLL_S = 0.5
 
 
 class Gateway:
+    """One gateway replica.
+
+    Serve stops it through `__del__`. A local fleet stops it with `fail_readiness`, `drain` and
+    `stop`, in that order.
+    """
+
     async def __init__(  # type: ignore[misc]
         self,
         config: FleetConfig,
@@ -34,8 +40,9 @@ class Gateway:
         pools: dict[str, DeploymentHandle[Any]],
         shares_ports: bool,
     ) -> None:
-        self._running, self._grpc, self._http = AsyncExitStack(), AsyncExitStack(), AsyncExitStack()
-        self._metrics, self._last_steps = AsyncExitStack(), AsyncExitStack()
+        self._grpc, self._http, self._metrics = AsyncExitStack(), AsyncExitStack(), AsyncExitStack()
+        self._shutdown_steps = AsyncExitStack()  # closed after those three servers
+        self._running = AsyncExitStack()  # closed last: pushes, background loops and port claims
         self._stop_throttling: Callable[[], None] = lambda: None  # even a failed start is closed
         logs.configure("gateway", identity.replica_id())
         if config.tls:
@@ -56,7 +63,7 @@ class Gateway:
             self._running.callback(task.cancel)
         self._running.push_async_callback(parts.wait_for_pushes)
         for step in reversed(parts.shutdown_steps):
-            self._last_steps.push_async_callback(step)
+            self._shutdown_steps.push_async_callback(step)
 
         self._draining: asyncio.Task[None] | None = None
         self._in_flight = [
@@ -71,16 +78,17 @@ class Gateway:
         self._clocks = (time.thread_time(), time.monotonic())
 
     async def reconfigure(self, bases: list[dict[str, Any]]) -> None:
-        """Serve calls this when a pool's settings change, in place of a restart."""
+        """Takes on pools' new settings. Serve calls this in place of a restart."""
         for base in bases:
             self._parts.reconfigure(BaseSource.model_validate(base))
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Tells the autoscaler how busy the event loop has been since the last call. 1 is full."""
         (worked, elapsed), self._clocks = self._clocks, (time.thread_time(), time.monotonic())
-        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / FULL_SHARE}
+        return {"busy": (self._clocks[0] - worked) / (self._clocks[1] - elapsed) / MAX_CPU_SHARE}
 
     async def fail_readiness(self) -> None:
-        """Fails its readiness checks, and serves on. This and the next two stop a local fleet."""
+        """Fails the readiness checks, and goes on serving."""
         await self._parts.services.readiness.fail()
 
     async def drain(self) -> bool:
@@ -91,17 +99,18 @@ class Gateway:
         return self._draining.done()
 
     async def stop(self) -> None:
-        """Cuts what is open, and records its usage."""
+        """Ends the requests that are still open, and records their usage."""
         await self._refuse_work()
         await self._close()
 
     async def check_health(self) -> None:
+        """Raises the error of any background loop that has died, so Serve replaces the replica."""
         for task in self._loops:
             if task.done():
                 task.result()
 
     async def __del__(self) -> None:
-        """Serve awaits this, which lets open streams finish."""
+        """Drains the ports and stops. Serve awaits this, which lets open streams finish."""
         async with self._running:
             await self._close()
 
@@ -117,8 +126,8 @@ class Gateway:
         await self._parts.wait_for_pushes()
 
     async def _close(self) -> None:
-        """The last usage is flushed only when no request is left to add to it."""
-        async with self._last_steps:
+        """Closes the servers, and only then flushes usage, when no request can add to it."""
+        async with self._shutdown_steps:
             self._stop_throttling()
             await self._metrics.aclose()  # first, or scrapes would flit between it and a successor
             await asyncio.gather(self._grpc.aclose(), self._http.aclose())

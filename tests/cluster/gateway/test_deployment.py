@@ -132,7 +132,7 @@ async def test_a_drain_refuses_new_work_and_finishes_and_bills_the_rest(deployed
 async def test_a_drain_waits_for_a_push_whose_caller_has_left(deployed, monkeypatch):
     has_ended = asyncio.Event()
     monkeypatch.setattr(
-        "lorafleet_cluster.gateway.management.push.PushTracker.drain",
+        "lorafleet_cluster.gateway.management.push.AdapterPusher.drain",
         lambda _: has_ended.wait(),
     )
     async with deployed() as (gateway, *_):

@@ -16,14 +16,14 @@ from safetensors.numpy import save_file
 
 from lorafleet import errors
 from lorafleet._files import Upload
-from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
+from lorafleet.v1.adapters_pb2 import PushHeader
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.access.cache import RedisMonitor
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
+from lorafleet_cluster.gateway.api.grpc.convert import request_fields
 from lorafleet_cluster.gateway.management import push as upload
-from lorafleet_cluster.gateway.management.adapters import Releases
-from lorafleet_cluster.gateway.management.pull import Pulls
-from lorafleet_cluster.gateway.management.push import Pushes
+from lorafleet_cluster.gateway.management.pull import AdapterPuller
+from lorafleet_cluster.gateway.management.push import AdapterPusher, PushRequest
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource, Storage
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
@@ -48,7 +48,7 @@ from tests.stored import World
 pytestmark = pytest.mark.slow
 
 WEIGHT = 7
-ONE_FILE = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 2 * ROOM_BYTES}])
+ONE_FILE = PushRequest(name="a", files=[{"path": "adapter.gguf", "size_bytes": 2 * ROOM_BYTES}])
 
 
 class Method:
@@ -89,24 +89,23 @@ class Gateway(World):
         )
         resolver = ModelResolver(sources, self.catalog, Tenants(self.store), monitor)
         self.sources = resolver.sources
-        releases = Releases(
-            self.store, self.blob_leases, resolver, self, AuditJournal(self.store, self.blobs)
-        )
+        journal = AuditJournal(self.store, self.blobs)
         shared = (self.blobs, self.blob_leases, self.intake)
-        self.pushes = Pushes(resolver, self.catalog, releases, *shared)
-        self.pulls = Pulls(resolver, *shared)
+        self.pushes = AdapterPusher(self.store, resolver, self, journal, *shared)
+        self.pulls = AdapterPuller(resolver, *shared)
 
     def caller(self):
         """It is never withdrawn, as when the news comes too late."""
         return Caller(self.grant, nullcontext, WEIGHT)
 
-    async def warm_before_release(self, old, new):
+    async def warm_before_release(self, tenant, alias, new):
         self.warmed += new
 
     async def upload(self, name="a", source=None, **options):
         upload = Upload(name, source or self.adapter, None, None, options=PushHeader(**options))
         first, *rest = upload.messages()
-        return await self.pushes.push(self.caller(), first.header, stream(rest))
+        request, chunks = PushRequest(**request_fields(first.header)), [each.chunk for each in rest]
+        return await self.pushes.push(self.caller(), request, stream(chunks))
 
     def while_in_intake(self, event):
         """In place of its work, which these tests have no need of."""
@@ -161,7 +160,7 @@ async def test_a_push_is_kept_for_intake_and_collected_if_intake_dies(gateway, c
     assert len(await gateway.uploads_after_a_grace()) == 2
 
     may_die.set()
-    await asyncio.wait(gateway.pushes.states._running)
+    await asyncio.wait(gateway.pushes._tracker._running)
     assert await gateway.uploads_after_a_grace() == []
     assert (await gateway.catalog.last_push("t", "a")).error == "Intake died."
     del caller
@@ -229,14 +228,14 @@ async def test_a_committed_push_succeeds_though_its_state_cannot_be_noted(gatewa
         raise redis.ConnectionError
 
     async def cut_off():
-        gateway.catalog.record_push = unreachable
+        gateway.pushes._catalog.record_push = unreachable
 
     gateway.while_in_intake(cut_off)
     assert (await gateway.upload()).number == 1
 
 
 async def test_a_full_spool(gateway):
-    chunks = [PushAdapterRequest(chunk=bytes(ROOM_BYTES))] * 2
+    chunks = [bytes(ROOM_BYTES)] * 2
     with full_disk(), pytest.raises(errors.UnavailableError, match="no room on disk for the upl"):
         await gateway.pushes.push(gateway.caller(), ONE_FILE, stream(chunks))
 
@@ -253,7 +252,7 @@ async def test_stalled_uploads_lose_their_turns(gateway, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(upload, "IDLE_S", 0.05)
-        header = upload.header_of(stream([], then=asyncio.Event()))
+        header = upload.receive_header(stream([], then=asyncio.Event()))
         calls = [header, *(stall() for _ in range(9))]
         for error in await asyncio.gather(*calls, return_exceptions=True):
             assert isinstance(error, errors.DeadlineExceededError)
@@ -283,11 +282,11 @@ async def test_an_upload_must_keep_up_the_least_rate(gateway, monkeypatch, share
         for _ in range(3 * upload.IDLE_S):
             clock.now += 1
             await asyncio.sleep(0)
-            yield PushAdapterRequest(chunk=bytes(int(share * upload.MIN_BYTES_PER_S)))
+            yield bytes(int(share * upload.MIN_BYTES_PER_S))
 
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(upload, "time", clock)
-    header = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 1 << 24}])
+    header = PushRequest(name="a", files=[{"path": "adapter.gguf", "size_bytes": 1 << 24}])
     with pytest.raises(errors.LorafleetError, match=outcome):
         await gateway.pushes.push(gateway.caller(), header, a_chunk_a_second())
 
@@ -350,7 +349,7 @@ async def test_the_cap_on_open_pushes_lasts_until_they_end(gateway, monkeypatch)
     with pytest.raises(errors.OverloadedError):
         await asyncio.wait_for(gateway.upload(), 30)
     may_end.set()
-    await gateway.pushes.states.drain()
+    await gateway.pushes.drain()
     await gateway.upload()
 
 
@@ -386,7 +385,7 @@ async def test_its_bytes_are_reserved_on_every_gateway_until_the_push_ends(gatew
         await on_another_gateway()
     assert refusal.value.retry_after
     may_end.set()
-    await gateway.pushes.states.drain()
+    await gateway.pushes.drain()
     await on_another_gateway()
     assert not await gateway.store.exists("lorafleet:tenant:t:reserved")
 
@@ -429,7 +428,7 @@ async def test_a_push_from_the_hub_is_measured_before_it_is_downloaded(gateway, 
 async def test_many_uploads_at_once_leave_the_disk_its_floor(gateway, tmp_path):
     async def chunks():
         for _ in range(2):
-            yield PushAdapterRequest(chunk=bytes(ROOM_BYTES))
+            yield bytes(ROOM_BYTES)
 
     gateway.while_in_intake((may_end := asyncio.Event()).wait)
     with (disk := SmallDisk(tmp_path, 15 * ROOM_BYTES)).mounted():

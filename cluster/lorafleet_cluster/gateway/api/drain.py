@@ -1,4 +1,8 @@
-"""Readiness and draining: how a stopping gateway gives up its ports without failing a request."""
+"""Readiness and draining: how a stopping gateway gives up its ports without failing a request.
+
+Stopping a server is not enough: gRPC cancels the calls that are on their way, and an HTTP client
+may be reusing a connection as it closes. So the clients leave first, and the server stops after.
+"""
 
 import asyncio
 import os
@@ -15,11 +19,16 @@ import psutil
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet_cluster.config import GatewayConfig
 
-# Whether a gateway should be sent requests. `/readyz` and gRPC's health check both ask here.
+REQUEST_POLL_S = 0.05
+SOCKET_POLL_S = 0.2
+LINGER_S = 0.5  # for connections to close in good order, which an idle client may never answer
+CLEAN_UP_S = 5  # for calls that were cut to settle their quotas and their bills
 
 
 @dataclass
 class Readiness:
+    """Whether a gateway should be sent requests. `/readyz` and gRPC's health check both ask it."""
+
     why_not_serving: Callable[[], str | None]
     is_stopping: bool = False
 
@@ -31,15 +40,9 @@ class Readiness:
         self.is_stopping = True
 
 
-# The calls that one of a gateway's servers is handling, so that it can wait for them to end.
-
-
-POLL_S = 0.05
-LINGER_S = 0.5  # for connections to close in good order, which an idle client may never answer
-CLEAN_UP_S = 5  # for calls that were cut to settle their quotas and their bills
-
-
 class InFlightRequests:
+    """The calls that one server is handling, so that it can wait for them to end, or end them."""
+
     def __init__(self, is_sending: Callable[[], bool] = lambda: False) -> None:
         """`is_sending` says whether a reply that has been handled is still on its way."""
         self.is_refusing = False
@@ -69,29 +72,25 @@ class InFlightRequests:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._tasks or self._is_sending():  # noqa: ASYNC110 (sockets have no event)
-                    await asyncio.sleep(POLL_S)
+                    await asyncio.sleep(REQUEST_POLL_S)
 
 
 def stopping_error() -> UnavailableError:
+    """Returns the error for a request that a stopping gateway refuses or cuts."""
     return UnavailableError("The fleet is stopping. Try again once it has been started.")
 
 
-# How a stopping gateway gives up a port without failing a request.
-#
-# Stopping a server is not enough: gRPC cancels the calls that are on their way, and an HTTP client
-# may be reusing a connection as it closes. So the clients leave first, and the server stops after.
-
-
-SOCKET_POLL_S = 0.2
-
-
 async def drain_port(
-    port: int, settings: GatewayConfig, warn: Callable[[], Awaitable[None]]
+    port: int, settings: GatewayConfig, fail_readiness: Callable[[], Awaitable[None]]
 ) -> float:
-    """Returns what is left of `drain_s`. `warn` makes this port's readiness check fail."""
-    # With another gateway on the port, a warning would send load balancers away from both.
+    """Stops listening on a port, and waits for its connections to close.
+
+    Returns what is left of `drain_s`. If no other gateway has the port, it first calls
+    `fail_readiness`, and gives load balancers `notice_s` to see that.
+    """
+    # With another gateway on the port, failing readiness would send load balancers away from both.
     if not await asyncio.to_thread(_has_another_listener, port):
-        await warn()
+        await fail_readiness()
         await asyncio.sleep(settings.notice_s)
     deadline = time.monotonic() + settings.drain_s
     with suppress(TimeoutError):
@@ -105,16 +104,20 @@ async def drain_port(
 
 
 async def _stop_listening(descriptor: int) -> None:
-    """gRPC has no call for this, and must still find a socket there when it stops."""
+    """Closes a listening socket by putting an unbound one under its descriptor.
+
+    gRPC has no call to stop listening, and must still find a socket there when it stops.
+    """
     waiting = select.poll()
     waiting.register(descriptor, select.POLLIN)
-    with socket.socket() as stand_in:
+    with socket.socket() as placeholder:
         while waiting.poll(0):  # noqa: ASYNC110 (connections not yet accepted would be reset)
             await asyncio.sleep(0)
-        os.dup2(stand_in.fileno(), descriptor, inheritable=False)
+        os.dup2(placeholder.fileno(), descriptor, inheritable=False)
 
 
 def _own_sockets(port: int) -> dict[int, str]:
+    """Returns the state of each of this process's sockets on the port, by descriptor."""
     sockets = psutil.Process().net_connections("tcp")
     return {each.fd: each.status for each in sockets if each.laddr and each.laddr.port == port}
 

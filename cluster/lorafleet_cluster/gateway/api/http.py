@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
@@ -30,30 +30,12 @@ from lorafleet_cluster.gateway.api.drain import (
 from lorafleet_cluster.gateway.api.errors import error_response, no_route_response
 from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, new_request_id
 
-# Gives each HTTP request an id, and its response an `x-request-id` header.
+NEVER_REFUSED = ("/healthz", "/health", "/readyz", "/metrics")  # even by a stopping gateway
 
 
-@dataclass(frozen=True)
-class RequestIdMiddleware:
-    """Never the client's own id, since replicas tell requests apart by it."""
+def create_app(routes: Sequence[BaseRoute], readiness: Readiness) -> FastAPI:
+    """Returns an application with these routes, and the liveness and readiness probes."""
 
-    app: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = new_request_id()
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-            await send(message)
-
-        await self.app({**scope, "request_id": request_id}, receive, send_with_id)
-
-
-# The HTTP routes.
-
-
-def create_app(routes: Sequence[BaseRoute], readiness: Readiness) -> Starlette:
     async def healthz(request: Request) -> Response:
         return PlainTextResponse("ok\n")
 
@@ -62,84 +44,30 @@ def create_app(routes: Sequence[BaseRoute], readiness: Readiness) -> Starlette:
             return PlainTextResponse(f"{reason}\n", status_code=503)
         return PlainTextResponse("ready\n")
 
-    app = Starlette(
-        routes=[
-            *routes,
-            Route("/healthz", healthz),
-            Route("/health", healthz),  # vLLM's name for it, which load tools try first
-            Route("/readyz", readyz),
-        ],
+    app = FastAPI(
+        openapi_url=None,  # which also leaves out /docs
         middleware=[Middleware(RequestIdMiddleware)],
         exception_handlers={LorafleetError: error_response, HTTPException: no_route_response},
     )
+    # A plain `Route` skips FastAPI's parsing and dependencies, which generation must not pay for.
+    app.router.routes += [
+        *routes,
+        Route("/healthz", healthz),
+        Route("/health", healthz),  # vLLM's name for it, which load tools try first
+        Route("/readyz", readyz),
+    ]
     app.state.readiness = readiness  # for the server to fail as it stops
     return app
 
 
-# The gateway's own HTTP socket.
-
-
-NEVER_REFUSED = ("/healthz", "/health", "/readyz", "/metrics")
-
-
-class EmbeddedServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, **settings: Any) -> None:
-        config = uvicorn.Config(
-            app,
-            # httptools takes headers of any size, and drops the body of a request that offers to
-            # upgrade to HTTP/2, as Java's client does.
-            http="h11",
-            ws="none",
-            lifespan="off",
-            log_config=None,  # its own would close Serve's log file, whose lines then pile up
-            log_level="warning",
-            **settings,
-        )
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # this process and its signals are Ray's
-
-    def is_sending(self) -> bool:
-        """Whether a client has yet to make room for the rest of a reply."""
-        sockets, count = select.poll(), 0
-        for connection in self.server_state.connections:
-            if connection.transport.get_write_buffer_size():
-                return True
-            # Under TLS the buffer is in a transport that is hidden, so a full socket must tell.
-            if (each := connection.transport.get_extra_info("socket")) and each.fileno() >= 0:
-                sockets.register(each.fileno(), select.POLLOUT)
-                count += 1
-        return len(sockets.poll(0)) < count
-
-    def abort_connections(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-
-
-@dataclass(frozen=True)
-class DrainMiddleware:
-    """Counts or refuses requests."""
-
-    app: ASGIApp
-    in_flight: InFlightRequests
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in NEVER_REFUSED or self.in_flight.admit():
-            with suppress(asyncio.CancelledError):  # or uvicorn logs each cut as a crash
-                await self.app(scope, receive, send)
-        else:
-            response = await error_response(Request(scope), stopping_error())
-            response.headers["connection"] = "close"
-            await RequestIdMiddleware(response)(scope, receive, send)
-
-
 @asynccontextmanager
 async def serve_http(
-    fleet: FleetConfig, app: Starlette, is_shared: bool
+    fleet: FleetConfig, app: FastAPI, is_shared: bool
 ) -> AsyncIterator[InFlightRequests]:
-    """Every request has ended when it exits. Unless it is refusing them, it lets clients leave."""
+    """Serves HTTP on the configured port. `is_shared` lets other gateways listen there too.
+
+    On exit it drains the port, unless it is refusing requests already, and then ends them all.
+    """
     address, tls = (fleet.gateway.host, fleet.http_port), fleet.tls
     in_flight = InFlightRequests(lambda: server.is_sending())
     server: EmbeddedServer = EmbeddedServer(
@@ -171,3 +99,78 @@ async def serve_http(
             await in_flight.wait(CLEAN_UP_S)
             server.force_exit = True
             await running
+
+
+@dataclass(frozen=True)
+class RequestIdMiddleware:
+    """Gives each request an id, and its response an `x-request-id` header.
+
+    It never takes the client's own id, since replicas tell requests apart by it.
+    """
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = new_request_id()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        await self.app({**scope, "request_id": request_id}, receive, send_with_id)
+
+
+@dataclass(frozen=True)
+class DrainMiddleware:
+    """Counts the requests in flight, or refuses new ones while the gateway stops."""
+
+    app: ASGIApp
+    in_flight: InFlightRequests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in NEVER_REFUSED or self.in_flight.admit():
+            with suppress(asyncio.CancelledError):  # or uvicorn logs each cut as a crash
+                await self.app(scope, receive, send)
+        else:
+            response = await error_response(Request(scope), stopping_error())
+            response.headers["connection"] = "close"
+            await RequestIdMiddleware(response)(scope, receive, send)
+
+
+class EmbeddedServer(uvicorn.Server):
+    """A uvicorn server that runs inside a Ray worker, on its event loop."""
+
+    def __init__(self, app: ASGIApp, **settings: Any) -> None:
+        config = uvicorn.Config(
+            app,
+            # httptools takes headers of any size, and drops the body of a request that offers to
+            # upgrade to HTTP/2, as Java's client does.
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,  # its own would close Serve's log file, whose lines then pile up
+            log_level="warning",
+            **settings,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # this process and its signals are Ray's
+
+    def is_sending(self) -> bool:
+        """Returns whether a client has yet to make room for the rest of a reply."""
+        sockets, count = select.poll(), 0
+        for connection in self.server_state.connections:
+            if connection.transport.get_write_buffer_size():
+                return True
+            # Under TLS the buffer is in a transport that is hidden, so a full socket must tell.
+            if (each := connection.transport.get_extra_info("socket")) and each.fileno() >= 0:
+                sockets.register(each.fileno(), select.POLLOUT)
+                count += 1
+        return len(sockets.poll(0)) < count
+
+    def abort_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -22,20 +22,23 @@ import psutil
 from lorafleet.errors import ConfigurationError
 
 EVERY_ADDRESS = "0.0.0.0"
-TRIES = 6
-PAUSE_S = 0.2  # at most
+MAX_ATTEMPTS = 6
+MAX_BACKOFF_S = 0.2
 
 
 @dataclass(frozen=True)
 class PortOwner:
-    """Gateways are of one fleet if either is the same, since a deploy can change the other."""
+    """Identifies a fleet.
+
+    Two gateways are of one fleet if either field is the same, since a deploy can change the other.
+    """
 
     cluster: str  # Ray's name for it
     data: str  # Redis's URL and the fleet's id. A restored copy has the id too
 
     @property
     def marks(self) -> list[str]:
-        """Hashed, since anyone on the machine can read them."""
+        """A hash of each field, since anyone on the machine can read a claim."""
         return [
             hashlib.sha256(each.encode()).hexdigest()[:16] for each in (self.cluster, self.data)
         ]
@@ -45,7 +48,10 @@ class PortOwner:
 async def claim_port(
     host: str, port: int, setting: str, owner: PortOwner, is_shared: bool
 ) -> AsyncIterator[None]:
-    """Raises unless the port is free, or held only by the owner's other gateways."""
+    """Holds a claim on a port. `setting` names its configuration key in a refusal.
+
+    Raises ConfigurationError unless the port is free, or held only by the owner's other gateways.
+    """
     address = await asyncio.to_thread(socket.gethostbyname, host)
 
     def refusal(holder: str) -> ConfigurationError:
@@ -54,9 +60,9 @@ async def claim_port(
             f"is using it. Stop that, or choose another `{setting}`."
         )
 
-    for _ in range(TRIES):
+    for _ in range(MAX_ATTEMPTS):
         with socket.socket(socket.AF_UNIX) as claim:
-            rivals, peers = _stake(claim, address, port, owner)
+            rivals, peers = _bind_claim(claim, address, port, owner)
             if not rivals:
                 # A peer has made this check, and may itself be of another Ray cluster.
                 is_foreign = not peers and await asyncio.to_thread(
@@ -66,12 +72,13 @@ async def claim_port(
                     raise refusal("another program or fleet")
                 yield
                 return
-        await asyncio.sleep(random.uniform(0, PAUSE_S))  # two that came together saw each other
+        # Two fleets that started together may each have seen the other.
+        await asyncio.sleep(random.uniform(0, MAX_BACKOFF_S))
     raise refusal("another fleet")
 
 
-def _stake(claim: socket.socket, address: str, port: int, owner: PortOwner) -> tuple[int, int]:
-    """Counts the claims of other fleets, and the owner's other ones."""
+def _bind_claim(claim: socket.socket, address: str, port: int, owner: PortOwner) -> tuple[int, int]:
+    """Makes the claim, and counts the port's other claims: other fleets', and the owner's."""
     if sys.platform != "linux":
         return 0, 0
     own = secrets.token_hex(8)
@@ -82,43 +89,49 @@ def _stake(claim: socket.socket, address: str, port: int, owner: PortOwner) -> t
     are_peers = [
         not set(owner.marks).isdisjoint(marks)
         for theirs, *marks, name in found
-        if name != own and _overlap(address, theirs)
+        if name != own and _addresses_overlap(address, theirs)
     ]
     return are_peers.count(False), are_peers.count(True)
 
 
 def _has_foreign_listener(address: str, port: int, cluster: str) -> bool:
-    """Older releases' gateways make no claim, and most gRPC servers would share a port too."""
+    """Returns whether a process outside the Ray cluster listens on the port.
+
+    Older releases' gateways make no claim, and most gRPC servers would share a port too.
+    """
     with suppress(psutil.AccessDenied):  # macOS
         return any(
             _is_foreign(each.pid, cluster)
             for each in psutil.net_connections("tcp")
             if each.status == psutil.CONN_LISTEN and each.pid and each.laddr
-            if each.laddr.port == port and _overlap(address, each.laddr.ip)
+            if each.laddr.port == port and _addresses_overlap(address, each.laddr.ip)
         )
     return False
 
 
 def _is_foreign(pid: int, cluster: str) -> bool:
-    """A worker descends from its node's raylet, whose command line names the cluster."""
+    """Returns whether a process is outside the Ray cluster.
+
+    A worker descends from its node's raylet, whose command line names the cluster.
+    """
     with suppress(psutil.Error):  # it has ended, or is hidden
         parents = psutil.Process(pid).parents()
         return not any(cluster in word for each in parents for word in each.cmdline())
     return False
 
 
-def _overlap(ours: str, theirs: str) -> bool:
+def _addresses_overlap(ours: str, theirs: str) -> bool:
     theirs = theirs.removeprefix("::ffff:")  # as gRPC listens
     return ours in (theirs, EVERY_ADDRESS) or theirs in (EVERY_ADDRESS, "::")
 
 
 def _can_bind(address: str, port: int, is_shared: bool) -> bool:
-    """It does not listen, so it takes nobody's connections."""
-    with socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
+    """Tries to bind the port. It does not listen, so it takes nobody's connections."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
         try:
-            trial.bind((address, port))
+            probe.bind((address, port))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

@@ -1,1 +1,10 @@
-"""Management verbs: plain functions with their permission checks, for any transport to mount."""
+"""Management verbs: plain functions with their permission checks, for any transport to mount.
+
+verbs.py       what a verb is, and how to add one
+adapters.py    verbs on adapters, versions and aliases: push, pull, promote, roll back, prune
+tenants.py     verbs on tenants and API keys, and the listings of usage and audit events
+fleet.py       verbs on bases and replicas: status, keep warm, cordon
+push.py        runs pushes and merges
+pull.py        streams a version as files
+warmup.py      brings adapters to replicas ahead of their requests
+"""

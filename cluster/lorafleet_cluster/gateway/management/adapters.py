@@ -1,133 +1,270 @@
 """Verbs on a tenant's adapters, versions and aliases."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from datetime import timedelta
 
-from lorafleet.errors import InvalidRequestError
+from pydantic import BaseModel
+
+from lorafleet import types
+from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet_cluster.gateway.access.auth import Caller
-from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
-from lorafleet_store.archive.journal import AuditJournal
-from lorafleet_store.blobs.garbage_collection import BlobLeases
+from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.verbs import ManagementContext, verb
+from lorafleet_cluster.gateway.request import Mix, ScaledAdapter
+from lorafleet_cluster.validation import validating_request
 from lorafleet_store.catalog.aliases import Aliases, ExpectedAlias
 from lorafleet_store.catalog.reads import AdapterEntry, Catalog
-from lorafleet_store.catalog.storage_quota import StorageQuota
-from lorafleet_store.catalog.versions import RetentionPolicy, StagedVersion, Versions
-from lorafleet_store.database import Database
-from lorafleet_store.names import Reference, check_name
-from lorafleet_store.records import Alias, Content, Version
-from lorafleet_store.tenants.api_keys import Grant
+from lorafleet_store.catalog.versions import RetentionPolicy, Versions
+from lorafleet_store.database import Page, PageRequest
+from lorafleet_store.fleet.warm_adapters import WarmAdapters
+from lorafleet_store.names import DEFAULT_ALIAS, Reference, check_name
+from lorafleet_store.records import Alias, TextFormat, Version
+from lorafleet_store.tensors.merge import MergeRecipe
 
-MAX_SPLIT = 16  # versions
-
-
-class Releases:
-    def __init__(
-        self,
-        database: Database,
-        blob_leases: BlobLeases,
-        resolver: ModelResolver,
-        controls: AdapterWarmer,
-        journal: AuditJournal,
-    ) -> None:
-        self.reservations = StorageQuota(database)
-        self._catalog = Catalog(database)
-        self._aliases = Aliases(database)
-        self._versions = Versions(database)
-        self._blob_leases = blob_leases
-        self._resolver = resolver
-        self._controls = controls
-        self._journal = journal
-
-    async def check_quotas(self, grant: Grant, name: str) -> None:
-        await self._versions.check_quotas(grant.tenant, name, blobs={})
-
-    async def add(self, caller: Caller, name: str, staged: StagedVersion, promote: bool) -> Version:
-        """The transaction is never interrupted, since it checks the key and the tenant itself."""
-        grant = caller.grant
-        with self._blob_leases.lease(grant.tenant, staged.blobs):
-            if promote:
-                await self._versions.check(name, staged, grant)  # warming evicts others' adapters
-                with caller.cancel_on_revoke():
-                    await self._prepare(grant.tenant, Reference(name), [staged.content])
-            version = await self._versions.add(name, staged, grant.actor, promote, grant)
-        await self._publish()
-        return version
-
-    async def set_alias(
-        self, caller: Caller, alias: Reference, weights: Mapping[int, float]
-    ) -> Alias:
-        grant, shares = caller.grant, shares_of(weights)
-        labels = [f"{alias.name}@{number}" for number in shares]
-        models = [await self._resolver.resolve(grant.tenant, label) for label in labels]
-        with caller.cancel_on_revoke():
-            await self._prepare(grant.tenant, alias, [m.content for m in models if m.content])
-        moved = await self._aliases.set(grant.tenant, alias, shares, grant.actor)
-        self._resolver.invalidate()
-        return moved
-
-    async def roll_back(
-        self, grant: Grant, alias: Reference, expected: ExpectedAlias | None
-    ) -> Alias:
-        """It warms nothing first, since whoever rolls back is in a hurry."""
-        moved = await self._aliases.roll_back(grant.tenant, alias, grant.actor, expected)
-        self._resolver.invalidate()
-        return moved
-
-    async def delete_alias(self, grant: Grant, alias: Reference) -> None:
-        await self._aliases.delete(grant.tenant, alias, grant.actor)
-        await self._publish()
-        await self._controls.warm_adapters.forget(grant.tenant, str(alias))
-
-    async def prune(
-        self, grant: Grant, name: str, rule: RetentionPolicy, dry_run: bool
-    ) -> Sequence[Version]:
-        tenant, pinned = grant.tenant, await self._pinned(grant.tenant, check_name(name))
-
-        def choose(adapter: AdapterEntry) -> list[Version]:
-            return rule.choose(adapter, pinned)
-
-        if dry_run:
-            adapter = await self._catalog.adapter(tenant, name)
-            pruned: Sequence[Version] | None = choose(adapter) if adapter else None
-        else:
-            pruned = await self._versions.prune(tenant, name, choose, grant.actor)
-            await self._publish()
-        if pruned is None:
-            raise await self._resolver.not_found(tenant, name)
-        return pruned
-
-    async def delete(self, grant: Grant, name: str) -> None:
-        if not await self._versions.delete_adapter(grant.tenant, check_name(name), grant.actor):
-            raise await self._resolver.not_found(grant.tenant, name)
-        await self._publish()
-        await self._controls.warm_adapters.forget(grant.tenant, name)
-
-    async def _publish(self) -> None:
-        """Before a change is acknowledged, this gateway goes by it, and so would a restore."""
-        self._resolver.invalidate()
-        await self._journal.sync()
-
-    async def _prepare(self, tenant: str, alias: Reference, new: Sequence[Content]) -> None:
-        old = [version.content for version, _ in await self._catalog.resolve(tenant, alias)]
-        await self._controls.warm_before_release(old, new)
-
-    async def _pinned(self, tenant: str, name: str) -> set[int]:
-        """The versions that the operator has asked for by number."""
-        pools = [pool for source in self._resolver.sources.values() for pool in source.pools]
-        fixed = [each for pool in pools for each in pool.capabilities.fixed_set or ()]
-        kept = [k.model for k in await self._controls.warm_adapters.kept() if k.tenant == tenant]
-        return {each.number for each in fixed if (each.tenant, each.name) == (tenant, name)} | {
-            each.selector
-            for each in map(Reference.parse, kept)
-            if each and each.name == name and isinstance(each.selector, int)
-        }
+MAX_SPLIT_VERSIONS = 16
 
 
-def shares_of(weights: Mapping[int, float]) -> dict[int, float]:
+class SeenAlias(BaseModel):
+    """An alias as a caller last saw it."""
+
+    weights: dict[int, float] = {}
+    previous: int = 0  # where a rollback would go; 0 for anywhere
+
+
+@verb("manage")
+async def push_adapter(
+    context: ManagementContext, caller: Caller, request: PushRequest, chunks: AsyncIterator[bytes]
+) -> types.Version:
+    """Adds a version. `chunks` has the bytes of the request's files, one file after another."""
+    caller.grant.check_use(request.name)
+    return _describe_version(await context.pusher.push(caller, request, chunks))
+
+
+@verb("manage")
+async def merge_adapters(
+    context: ManagementContext,
+    caller: Caller,
+    name: str,
+    adapters: Sequence[ScaledAdapter],
+    method: types.MergeMethod = "sum",
+    rank: int | None = None,
+    density: float | None = None,
+    seed: int | None = None,
+    no_promote: bool = False,
+) -> types.Merged:
+    """Adds a version that merges these adapters. It counts as a push."""
+    caller.grant.check_use(name, *(each.name for each in adapters))
+    settings = {"method": method, "rank": rank, "density": density, "seed": seed}
+    with validating_request():
+        mix = Mix(adapters=list(adapters))
+        recipe = MergeRecipe.model_validate({k: v for k, v in settings.items() if v is not None})
+    version, error = await context.pusher.merge(caller, name, mix.adapters, recipe, not no_promote)
+    return types.Merged(_describe_version(version), error)
+
+
+@verb("manage")
+def pull_adapter(
+    context: ManagementContext, caller: Caller, model: str, format: types.PullFormat = "peft"
+) -> AsyncGenerator[tuple[str, bytes], None]:
+    """Yields a version's files as paths and chunks. Read it inside `caller.cancel_on_revoke`."""
+    caller.grant.check_use(model)
+    return context.puller.pull(caller.share, model, format)
+
+
+@verb("manage")
+async def get_push(context: ManagementContext, caller: Caller, name: str) -> types.Push:
+    """Returns the state of the latest push to a name."""
+    caller.grant.check_use(name)
+    push = await Catalog(context.database).last_push(caller.grant.tenant, check_name(name))
+    if push is None:
+        raise NotFoundError(f"No push to {name} is running, and none has ended in the last day.")
+    return types.Push(push.name, push.state, push.version or 0, push.error or "")
+
+
+@verb("infer", "manage")
+async def get_adapter(context: ManagementContext, caller: Caller, name: str) -> types.Adapter:
+    """Returns an adapter with all its versions and aliases."""
+    caller.grant.check_use(name)
+    adapter = await Catalog(context.database).adapter(caller.grant.tenant, check_name(name))
+    if adapter is None:
+        raise await context.resolver.not_found(caller.grant.tenant, name)
+    return _describe_adapter(adapter, list(adapter.versions.values()))
+
+
+@verb("infer", "manage")
+async def list_adapters(
+    context: ManagementContext, caller: Caller, page_size: int = 0, page_token: str = ""
+) -> Page[types.Adapter]:
+    """Lists the adapters that the key may use, without their versions."""
+    page = await context.resolver.adapters(caller.grant, PageRequest.checked(page_size, page_token))
+    return Page([_describe_adapter(each, versions=[]) for each in page.items], page.next_token)
+
+
+@verb("manage")
+async def set_alias(
+    context: ManagementContext, caller: Caller, alias: str, weights: Mapping[int, float]
+) -> types.Alias:
+    """Promotes a version, or splits traffic among several, after warming them."""
+    grant = caller.grant
+    grant.check_use(alias)
+    reference, shares = Reference.of_alias(alias), _normalize_weights(weights)
+    labels = [f"{reference.name}@{number}" for number in shares]
+    models = [await context.resolver.resolve(grant.tenant, label) for label in labels]
+    with caller.cancel_on_revoke():
+        contents = [model.content for model in models if model.content]
+        await context.warmer.warm_before_release(grant.tenant, reference, contents)
+    moved = await Aliases(context.database).set(grant.tenant, reference, shares, grant.actor)
+    context.resolver.invalidate()
+    return _describe_alias(reference, moved)
+
+
+@verb("manage")
+async def roll_back_alias(
+    context: ManagementContext, caller: Caller, alias: str, expected: SeenAlias | None = None
+) -> types.Alias:
+    """Ends a canary or undoes a promotion. It warms nothing first, as a rollback is urgent."""
+    grant = caller.grant
+    grant.check_use(alias)
+    reference, seen = Reference.of_alias(alias), None
+    if expected is not None:
+        seen = ExpectedAlias(_normalize_weights(expected.weights), expected.previous)
+    moved = await Aliases(context.database).roll_back(grant.tenant, reference, grant.actor, seen)
+    context.resolver.invalidate()
+    return _describe_alias(reference, moved)
+
+
+@verb("manage")
+async def delete_alias(context: ManagementContext, caller: Caller, alias: str) -> None:
+    """Deletes an alias, and stops keeping it warm."""
+    grant = caller.grant
+    grant.check_use(alias)
+    reference = Reference.of_alias(alias)
+    await Aliases(context.database).delete(grant.tenant, reference, grant.actor)
+    await _publish(context)
+    await WarmAdapters(context.database).forget(grant.tenant, str(reference))
+
+
+@verb("manage")
+async def prune_versions(
+    context: ManagementContext,
+    caller: Caller,
+    name: str,
+    keep_last: int | None = None,
+    older_than: timedelta | None = None,
+    dry_run: bool = False,
+) -> list[types.Version]:
+    """Deletes the versions that the rules allow and nothing needs, and returns them."""
+    grant = caller.grant
+    grant.check_use(name)
+    policy = RetentionPolicy(keep_last, older_than)
+    pinned = await _pinned_versions(context, grant.tenant, check_name(name))
+
+    def choose(adapter: AdapterEntry) -> list[Version]:
+        return policy.choose(adapter, pinned)
+
+    pruned: Sequence[Version] | None
+    if dry_run:
+        adapter = await Catalog(context.database).adapter(grant.tenant, name)
+        pruned = choose(adapter) if adapter else None
+    else:
+        pruned = await Versions(context.database).prune(grant.tenant, name, choose, grant.actor)
+        await _publish(context)
+    if pruned is None:
+        raise await context.resolver.not_found(grant.tenant, name)
+    return list(map(_describe_version, pruned))
+
+
+@verb("manage")
+async def delete_adapter(context: ManagementContext, caller: Caller, name: str) -> None:
+    """Deletes an adapter with all its versions, and stops keeping it warm."""
+    grant, versions = caller.grant, Versions(context.database)
+    grant.check_use(name)
+    if not await versions.delete_adapter(grant.tenant, check_name(name), grant.actor):
+        raise await context.resolver.not_found(grant.tenant, name)
+    await _publish(context)
+    await WarmAdapters(context.database).forget(grant.tenant, name)
+
+
+@verb("manage")
+async def warm_adapter(
+    context: ManagementContext, caller: Caller, model: str, copies: int = 1
+) -> list[str]:
+    """Brings an adapter to replicas now, and returns their ids."""
+    caller.grant.check_use(model)
+    if copies < 1:
+        raise InvalidRequestError("Ask for at least one copy.")
+    with caller.cancel_on_revoke():
+        return await context.warmer.warm(caller.grant.tenant, model, copies)
+
+
+async def _publish(context: ManagementContext) -> None:
+    """Makes a change hold on this gateway and after a restore, before it is acknowledged."""
+    context.resolver.invalidate()
+    await context.journal.sync()
+
+
+def _normalize_weights(weights: Mapping[int, float]) -> dict[int, float]:
+    """Returns each version's share of the traffic, without those that get none."""
     total = sum(weights.values())
-    if not 0 < total < math.inf or min(weights.values()) < 0 or len(weights) > MAX_SPLIT:
+    if not 0 < total < math.inf or min(weights.values()) < 0 or len(weights) > MAX_SPLIT_VERSIONS:
         raise InvalidRequestError(
-            f"Give up to {MAX_SPLIT} versions a weight of 0 or more, and at least one more than 0."
+            f"Give up to {MAX_SPLIT_VERSIONS} versions a weight of 0 or more, and at least one "
+            "more than 0."
         )
     return {number: weight / total for number, weight in weights.items() if weight}
+
+
+async def _pinned_versions(context: ManagementContext, tenant: str, name: str) -> set[int]:
+    """Returns the versions that the operator has named, in a fixed set or to be kept warm."""
+    pinned = {
+        version.number
+        for source in context.resolver.sources.values()
+        for pool in source.pools
+        for version in pool.capabilities.fixed_set or ()
+        if (version.tenant, version.name) == (tenant, name)
+    }
+    for rule in await WarmAdapters(context.database).kept():
+        kept = Reference.parse(rule.model)
+        if kept and (rule.tenant, kept.name) == (tenant, name) and isinstance(kept.selector, int):
+            pinned.add(kept.selector)
+    return pinned
+
+
+def _describe_adapter(adapter: AdapterEntry, versions: Sequence[Version]) -> types.Adapter:
+    names = sorted(adapter.aliases, key=lambda name: (name != DEFAULT_ALIAS, name))
+    return types.Adapter(
+        name=adapter.name,
+        current=_describe_version(adapter.current) if adapter.current else None,
+        versions=list(map(_describe_version, versions)),
+        aliases=[_describe_alias(Reference(adapter.name, n), adapter.aliases[n]) for n in names],
+    )
+
+
+def _describe_alias(reference: Reference, alias: Alias) -> types.Alias:
+    previous = alias.history[-1] if alias.history else 0
+    return types.Alias(str(reference), alias.weights, previous)
+
+
+def _describe_version(version: Version) -> types.Version:
+    content = version.content
+    return types.Version(
+        name=version.name,
+        number=version.number,
+        base=content.base,
+        digest=content.digest,
+        rank=content.rank,
+        size_bytes=content.size_bytes,
+        warnings=list(version.warnings),
+        create_time=version.created,
+        other_base=version.other_base,
+        defaults=_describe_defaults(content.text) if content.text else types.Defaults(),
+    )
+
+
+def _describe_defaults(text: TextFormat) -> types.Defaults:
+    return types.Defaults(
+        **(text.sampling.given() if text.sampling else {}),
+        chat_template_kwargs=text.template_variables,
+        system_prompt=text.system_prompt,
+    )

@@ -19,7 +19,9 @@ from lorafleet_store.records import Version
 CHUNK_BYTES = 1 << 20
 
 
-class Pulls:
+class AdapterPuller:
+    """Reads versions out of the blob store as files."""
+
     def __init__(
         self,
         resolver: ModelResolver,
@@ -31,11 +33,12 @@ class Pulls:
         self._blobs = blobs
         self._blob_leases = blob_leases
         self._intake: Any = intake
-        self._turns = FairSemaphore(total=4, per_tenant=2)
+        self._semaphore = FairSemaphore(total=4, per_tenant=2)
 
     async def pull(
         self, share: Share, name: str, format: PullFormat
     ) -> AsyncGenerator[tuple[str, bytes], None]:
+        """Yields each file's path with each of its chunks. The version's blobs stay meanwhile."""
         version = await self._resolver.version(share.tenant, name)
         with self._blob_leases.lease(share.tenant, version.blobs):
             async with self._files(share, version, format) as (area, files):
@@ -45,10 +48,13 @@ class Pulls:
                             yield path, bytes(chunk[start : start + CHUNK_BYTES])
 
     async def _chunks(self, share: Share, area: str, digest: str) -> AsyncIterator[memoryview]:
-        """Each is hashed in a thread. A turn is for one, so that a slow reader holds none."""
+        """Reads a blob's chunks, each of which is hashed in a thread.
+
+        The semaphore is held for one chunk at a time, so a slow client holds up nobody.
+        """
         chunks = self._blobs.stream(area, digest)
         while True:
-            async with self._turns.acquire(share):
+            async with self._semaphore.acquire(share):
                 chunk = await anext(chunks, None)
             if chunk is None:
                 return
@@ -58,7 +64,10 @@ class Pulls:
     async def _files(
         self, share: Share, version: Version, format: PullFormat
     ) -> AsyncIterator[tuple[str, dict[str, str]]]:
-        """An area of the blob store, and each path's digest there."""
+        """Yields an area of the blob store, and each path's digest there.
+
+        For any format but the original files, intake exports them to an area of their own.
+        """
         if format == "original":
             if not version.origin.files:
                 raise InvalidRequestError(

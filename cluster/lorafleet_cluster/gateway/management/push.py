@@ -1,18 +1,23 @@
-"""Pushes and merges: checks them, receives the files, has intake convert them, and adds the version."""
+"""Runs pushes and merges.
+
+`AdapterPusher` checks the request and reserves its bytes. `UploadReceiver` leaves the files in the
+blob store. From then on the caller may leave: `PushTracker` runs the rest, in which intake converts
+the adapter and the version is added.
+"""
 
 import asyncio
 import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import redis
-from pydantic import AfterValidator, BeforeValidator, Field, Json
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json
 from ray.serve.handle import DeploymentHandle
 
 from lorafleet.errors import (
@@ -24,21 +29,20 @@ from lorafleet.errors import (
     OverloadedError,
     QuotaExceededError,
 )
-from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader, UploadedFile
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.access.rate_limits import InFlightCounter
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.api.grpc.convert import set_fields
 from lorafleet_cluster.gateway.errors import sanitize_errors
-from lorafleet_cluster.gateway.management.adapters import Releases
+from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_cluster.ray_compat import await_or_cancel
 from lorafleet_cluster.validation import validating_request
 from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
-from lorafleet_deployments.intake import sources as listing
 from lorafleet_deployments.intake.deployment import PushDestination, RemoteSource, UploadedSource
+from lorafleet_deployments.intake.sources import check_files
+from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.blobs.disk import (
     check_free_space,
     remove_abandoned_scratch,
@@ -49,267 +53,131 @@ from lorafleet_store.blobs.disk import (
 from lorafleet_store.blobs.garbage_collection import BlobLeases
 from lorafleet_store.blobs.store import BlobStore, digest_of, new_upload_area
 from lorafleet_store.catalog.reads import Catalog
-from lorafleet_store.names import check_name, quoted
+from lorafleet_store.catalog.storage_quota import StorageQuota
+from lorafleet_store.catalog.versions import StagedVersion, Versions
+from lorafleet_store.database import Database
+from lorafleet_store.names import Reference, check_name, quoted
 from lorafleet_store.option_types import MAX_DEFAULT_BYTES, TemplateVariables
 from lorafleet_store.records import Defaults, Push, PushOptions, SamplingDefaults, Version
 from lorafleet_store.tenants.api_keys import Grant
 from lorafleet_store.tensors import mix
 from lorafleet_store.tensors.merge import MergeRecipe
 
-# Checks what a push's header asks for, before any of its files is received.
+logger = logging.getLogger(__name__)
+
+MAX_OPEN = 64  # pushes and merges of one tenant. Each holds a transport's buffers, or blobs
+MAX_UPLOADS, MAX_UPLOADS_PER_TENANT = 32, 4  # at once. Each is spooled on this gateway's disk
+UPLOAD_TIMEOUT_S = 3600
+IDLE_S = 30  # how far an upload may fall behind MIN_BYTES_PER_S
+MIN_BYTES_PER_S = 64 << 10
+RUNNING_TTL_S = 30  # unless renewed, so that the state "running" does not outlast a dead gateway
+
+T = TypeVar("T")
 
 
-def _is_short(text: str) -> str:
+class FileHeader(BaseModel):
+    """Announces one file of an upload."""
+
+    path: str = ""
+    size_bytes: int = 0
+
+
+class PushRequest(BaseModel):
+    """What a push says before its files' bytes. Its fields are those of gRPC's `PushHeader`."""
+
+    name: str = ""
+    base: str = ""
+    files: list[FileHeader] = []
+    uri: str = ""
+    hub_token: str = Field("", repr=False)
+    no_promote: bool = False
+    accept: list[str] = []
+    defaults: dict[str, Any] = {}  # `options` checks them, so that a refusal names the bare field
+
+    def options(self) -> PushOptions:
+        """Returns what the push asks for beside its files, or refuses a wrong value."""
+        with validating_request():
+            sent = _RequestedDefaults.model_validate(self.defaults)
+            sampling = sent.model_dump(include=set(SamplingDefaults.model_fields))
+            defaults = Defaults(
+                sampling=SamplingDefaults(**sampling),
+                template_variables=sent.chat_template_kwargs,
+                system_prompt=sent.system_prompt,
+            )
+            return PushOptions.model_validate({"accept": set(self.accept), "defaults": defaults})
+
+
+def _check_length(text: str) -> str:
     if len(text.encode()) > MAX_DEFAULT_BYTES:
         raise ValueError(f"Send at most {MAX_DEFAULT_BYTES:,} bytes")
     return text
 
 
-def _is_storable(variables: dict[str, Any]) -> dict[str, Any]:
+def _check_storable(variables: dict[str, Any]) -> dict[str, Any]:
     json.dumps(variables, allow_nan=False)  # a record would hold null in the place of NaN
     return variables
 
 
-class _Sent(SamplingDefaults):
-    """Under the names that the caller used, so that a refusal names them too."""
+class _RequestedDefaults(SamplingDefaults):
+    """A version's defaults under the names that callers use, so that a refusal uses them too."""
 
     chat_template_kwargs: Annotated[
-        Json[TemplateVariables], BeforeValidator(_is_short), AfterValidator(_is_storable)
+        Json[TemplateVariables], BeforeValidator(_check_length), AfterValidator(_check_storable)
     ] = Field({})
-    system_prompt: Annotated[str | None, BeforeValidator(_is_short)] = None
+    system_prompt: Annotated[str | None, BeforeValidator(_check_length)] = None
 
 
-def options_of(header: PushHeader) -> PushOptions:
-    with validating_request():
-        sent = _Sent.model_validate(set_fields(header.defaults))
-        defaults = Defaults(
-            sampling=SamplingDefaults(**sent.model_dump(include={*SamplingDefaults.model_fields})),
-            template_variables=sent.chat_template_kwargs,
-            system_prompt=sent.system_prompt,
-        )
-        return PushOptions.model_validate({"accept": set(header.accept), "defaults": defaults})
+class AdapterPusher:
+    """Adds versions, from a push or from a merge."""
 
-
-# Receives a push's files, and leaves them in the blob store for intake.
-
-
-AT_ONCE, FOR_A_TENANT = 32, 4  # each is spooled on this disk
-TIME_LIMIT_S = 3600
-IDLE_S = 30
-MIN_BYTES_PER_S = 64 << 10
-
-
-class Uploads:
-    def __init__(self, blobs: BlobStore) -> None:
-        self._blobs = blobs
-        self._turns = FairSemaphore(AT_ONCE, FOR_A_TENANT)
-        self._threads = ThreadPoolExecutor(AT_ONCE, "upload")
-        remove_abandoned_scratch()
-
-    async def receive(
-        self,
-        share: Share,
-        files: Sequence[UploadedFile],
-        messages: AsyncIterator[PushAdapterRequest],
-        area: str,
-    ) -> dict[str, str]:
-        """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
-        size = sum(file.size_bytes for file in files)
-        async with self._turns.acquire(share):
-            with translate_disk_full("the upload"), scratch_folder() as spool:
-                check_free_space(spool, size)
-                await self._blobs.check_free_space(size)
-                copies = await _spool(files, _Paced(messages), spool, self._threads)
-                return await self._store(copies, area)
-
-    async def _store(self, copies: Mapping[str, Path], area: str) -> dict[str, str]:
-        digests: dict[str, str] = {}
-        loop = asyncio.get_running_loop()
-        try:
-            for path, copy in copies.items():
-                digest = await loop.run_in_executor(self._threads, digest_of, copy)
-                digests[path] = await self._blobs.put(area, copy, digest)
-        except BaseException:
-            await self._blobs.discard(area, digests.values())  # while they are still reserved
-            raise
-        return digests
-
-
-async def header_of(messages: AsyncIterator[PushAdapterRequest]) -> PushHeader:
-    return (await _Paced(messages).next() or PushAdapterRequest()).header
-
-
-class _Paced:
-    """Waiting spends an allowance of time, and bytes earn it back. Our own delays cost nothing."""
-
-    def __init__(self, messages: AsyncIterator[PushAdapterRequest]) -> None:
-        self._messages = messages
-        self._allowance_s: float = IDLE_S
-        self._end = time.monotonic() + TIME_LIMIT_S
-
-    async def next(self) -> PushAdapterRequest | None:
-        if (start := time.monotonic()) > self._end:
-            raise DeadlineExceededError(
-                f"The upload took over {TIME_LIMIT_S} s. Push it from the hub or from a bucket."
-            )
-        try:
-            async with asyncio.timeout(self._allowance_s):
-                message = await anext(self._messages, None)
-        except TimeoutError:
-            raise DeadlineExceededError(
-                f"The upload stalled: it fell {IDLE_S} s behind the least rate of "
-                f"{MIN_BYTES_PER_S >> 10} KiB/s. Push it again, or from the hub or a bucket."
-            ) from None
-        earned_s = len(message.chunk) / MIN_BYTES_PER_S if message else 0
-        self._allowance_s = min(self._allowance_s + earned_s - (time.monotonic() - start), IDLE_S)
-        return message
-
-
-async def _spool(
-    files: Sequence[UploadedFile], messages: _Paced, spool: Path, threads: Executor
-) -> dict[str, Path]:
-    copies = {file.path: spool / str(index) for index, file in enumerate(files)}
-    for file in files:
-        await _receive_file(file, messages, copies[file.path], threads)
-    while (message := await messages.next()) is not None:
-        if message.chunk:
-            raise InvalidRequestError("The upload has more bytes than it listed.")
-    return copies
-
-
-async def _receive_file(
-    file: UploadedFile, messages: _Paced, copy: Path, threads: Executor
-) -> None:
-    loop = asyncio.get_running_loop()
-    with copy.open("wb") as output:
-        while output.tell() < file.size_bytes:
-            message = await messages.next()
-            if message is None:
-                raise AdapterRefusedError(
-                    f"The upload is truncated: it ended after {output.tell():,} of the "
-                    f"{file.size_bytes:,} bytes of {quoted(file.path)}. Push it again."
-                )
-            if output.tell() + len(message.chunk) > file.size_bytes:
-                raise InvalidRequestError(
-                    f"The upload has more bytes of {quoted(file.path)} than its header lists."
-                )
-            await loop.run_in_executor(threads, write_above_floor, output, message.chunk)
-
-
-# Runs a push to its end and records how that went, whether or not its caller stays.
-
-
-logger = logging.getLogger(__name__)
-
-RUNNING_KEPT_S = 30  # unless renewed, so that "running" does not outlast a gateway's death
-
-PushWork = Callable[[], Awaitable[Version]]
-
-
-class PushTracker:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._running: set[asyncio.Task[Version]] = set()
-
-    async def run(self, tenant: str, name: str, work: PushWork, holds: AsyncExitStack) -> Version:
-        """`holds` is closed when the work has ended, in any way."""
-
-        async def run() -> Version:
-            async with holds:
-                return await self._recorded(tenant, name, work)
-
-        task = asyncio.create_task(run())
-        self._running.add(task)
-        task.add_done_callback(self._forget)
-        return await asyncio.shield(task)
-
-    async def note_failure(self, tenant: str, name: str, error: LorafleetError) -> None:
-        await self._note_ending(tenant, Push(name=name, state="failed", error=str(error)))
-
-    async def drain(self) -> None:
-        await asyncio.gather(*self._running, return_exceptions=True)
-
-    def _forget(self, task: asyncio.Task[Version]) -> None:
-        self._running.discard(task)
-        if not task.cancelled():
-            task.exception()  # or asyncio logs it, if the caller has left
-
-    async def _recorded(self, tenant: str, name: str, work: PushWork) -> Version:
-        await self._catalog.record_push(tenant, Push(name=name, state="running"), RUNNING_KEPT_S)
-        renewing = asyncio.create_task(self._keep_renewing(tenant, name))
-        try:
-            with sanitize_errors():
-                version = await work()
-        except LorafleetError as error:
-            await self.note_failure(tenant, name, error)
-            raise
-        finally:
-            renewing.cancel()
-        await self._note_ending(tenant, Push(name=name, state="succeeded", version=version.number))
-        return version
-
-    async def _note_ending(self, tenant: str, push: Push) -> None:
-        """The outcome stands even if it cannot be noted. Then "running" just lapses."""
-        try:
-            await self._catalog.record_push(tenant, push)
-        except redis.RedisError as error:
-            logger.warning("Could not note that a push to %s %s: %s", push.name, push.state, error)
-
-    async def _keep_renewing(self, tenant: str, name: str) -> None:
-        while True:
-            await asyncio.sleep(RUNNING_KEPT_S / 6)
-            with suppress(redis.RedisError):
-                await self._catalog.extend_push(tenant, name, RUNNING_KEPT_S)
-
-
-# Pushes and merges: checks them, has intake store their blobs, and releases the result.
-
-
-MAX_OPEN = 64  # for each tenant, from the header to the end: each holds gRPC's buffers, or blobs
-
-
-class Pushes:
     def __init__(
         self,
+        database: Database,
         resolver: ModelResolver,
-        catalog: Catalog,
-        releases: Releases,
+        warmer: AdapterWarmer,
+        journal: AuditJournal,
         blobs: BlobStore,
         blob_leases: BlobLeases,
         intake: DeploymentHandle[Any],
     ) -> None:
-        self.states = PushTracker(catalog)
+        self._catalog = Catalog(database)
+        self._versions = Versions(database)
+        self._storage_quota = StorageQuota(database)
         self._resolver = resolver
-        self._catalog = catalog
-        self._releases = releases
+        self._warmer = warmer
+        self._journal = journal
         self._blob_leases = blob_leases
         self._intake: Any = intake
-        self._uploads = Uploads(blobs)
+        self._receiver = UploadReceiver(blobs)
+        self._tracker = PushTracker(self._catalog)
         self._open = InFlightCounter()
 
     async def push(
-        self, caller: Caller, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest]
+        self, caller: Caller, request: PushRequest, chunks: AsyncIterator[bytes]
     ) -> Version:
-        if bool(header.files) == bool(header.uri):
+        """Receives an adapter, or has intake fetch it, and adds it as a version."""
+        if bool(request.files) == bool(request.uri):
             raise InvalidRequestError("A push begins with a header that has either files or a uri.")
-        tenant, area = caller.grant.tenant, new_upload_area()
-        options = options_of(header)
-        listing.check_files([(file.path, file.size_bytes) for file in header.files])
-        async with AsyncExitStack() as holds:
+        name, options, area = request.name, request.options(), new_upload_area()
+        check_files([(file.path, file.size_bytes) for file in request.files])
+        size = sum(file.size_bytes for file in request.files)
+        async with AsyncExitStack() as resources:
             with caller.cancel_on_revoke():
-                await self._check_name(caller.grant, header.name)
-                to = await self._destination(caller.share, header.name, header.base, options)
-                size = sum(file.size_bytes for file in header.files)
-                to = await holds.enter_async_context(self._admitted(to, header.name, size))
-                holds.enter_context(self._blob_leases.lease_upload(area))
-                source = await self._receive(caller.share, header, chunks, area)
+                await self._check_name(caller.grant, name)
+                destination = await self._destination(caller.share, name, request.base, options)
+                destination = await resources.enter_async_context(
+                    self._admit(destination, name, size)
+                )
+                resources.enter_context(self._blob_leases.lease_upload(area))
+                source = await self._receive(caller.share, request, chunks, area)
 
-            async def push() -> Version:
+            async def convert_and_add() -> Version:
                 with caller.cancel_on_revoke():
-                    staged = await await_or_cancel(self._intake.push.remote(to, source))
-                return await self._releases.add(caller, header.name, staged, not header.no_promote)
+                    staged = await await_or_cancel(self._intake.push.remote(destination, source))
+                return await self._add_version(caller, name, staged, not request.no_promote)
 
-            return await self.states.run(tenant, header.name, push, holds.pop_all())
+            tenant = caller.grant.tenant
+            return await self._tracker.run(tenant, name, convert_and_add, resources.pop_all())
 
     async def merge(
         self,
@@ -319,63 +187,38 @@ class Pushes:
         recipe: MergeRecipe,
         promote: bool,
     ) -> tuple[Version, float]:
+        """Has intake merge adapters. Returns the new version, and its error against the sum."""
         tenant, relative_error = caller.grant.tenant, 0.0
         await self._check_name(caller.grant, name)
         terms = await self._resolver.terms(tenant, adapters)
         if mix.mix_content(terms) is None:
             raise InvalidRequestError("Name at least one adapter whose scale is not 0.")
-        to = await self._destination(
-            caller.share, name, terms[0].version.content.base, PushOptions()
-        )
-        mix.check_mixable(terms, to.base)
+        base = terms[0].version.content.base
+        destination = await self._destination(caller.share, name, base, PushOptions())
+        mix.check_mixable(terms, destination.base)
 
-        async def merge() -> Version:
+        async def merge_and_add() -> Version:
             nonlocal relative_error
             with caller.cancel_on_revoke():
-                staged, relative_error = await await_or_cancel(
-                    self._intake.merge.remote(to, terms, recipe)
-                )
-            return await self._releases.add(caller, name, staged, promote)
+                merging = self._intake.merge.remote(destination, terms, recipe)
+                staged, relative_error = await await_or_cancel(merging)
+            return await self._add_version(caller, name, staged, promote)
 
-        holds, parts = AsyncExitStack(), [blob for term in terms for blob in term.version.blobs]
-        to = await holds.enter_async_context(self._admitted(to, name, 0))
-        holds.enter_context(self._blob_leases.lease(tenant, parts))
-        return await self.states.run(tenant, name, merge, holds), relative_error
+        resources = AsyncExitStack()
+        destination = await resources.enter_async_context(self._admit(destination, name, size=0))
+        inputs = [blob for term in terms for blob in term.version.blobs]
+        resources.enter_context(self._blob_leases.lease(tenant, inputs))
+        return await self._tracker.run(tenant, name, merge_and_add, resources), relative_error
 
-    @asynccontextmanager
-    async def _admitted(
-        self, to: PushDestination, name: str, size: int
-    ) -> AsyncIterator[PushDestination]:
-        """With a reservation of that size. If it is 0, intake finds out the real one."""
-        reservations = self._releases.reservations
-        with self._open.track(to.tenant) as num_open:
-            if num_open > MAX_OPEN:
-                raise OverloadedError(
-                    f"This tenant has {MAX_OPEN} pushes and merges open. Try again when some have "
-                    "ended.",
-                    retry_after=IDLE_S,
-                )
-            async with reservations.reserve(to.tenant, name) as reservation:
-                try:
-                    if reservation:
-                        await reservations.declare(reservation, max(size, 1))
-                except QuotaExceededError as refusal:
-                    await self.states.note_failure(to.tenant, name, refusal)
-                    raise
-                yield replace(to, reservation=reservation)
-
-    async def _receive(
-        self, share: Share, header: PushHeader, chunks: AsyncIterator[PushAdapterRequest], area: str
-    ) -> RemoteSource | UploadedSource:
-        if header.uri:
-            allowed = (await self._resolver.tenant(share.tenant)).sources
-            return RemoteSource(header.uri, allowed, header.hub_token or None)
-        return UploadedSource(area, await self._uploads.receive(share, header.files, chunks, area))
+    async def drain(self) -> None:
+        """Waits for the running pushes and merges, which go on when their callers leave."""
+        await self._tracker.drain()
 
     async def _check_name(self, grant: Grant, name: str) -> None:
+        """Refuses a name that is wrong, or that the tenant's quotas have no room for."""
         if self._resolver.find_base(check_name(name)):
             raise InvalidRequestError(f"{name} is a base model's id. Choose another name.")
-        await self._releases.check_quotas(grant, name)
+        await self._versions.check_quotas(grant.tenant, name, blobs={})
 
     async def _destination(
         self, share: Share, name: str, base: str, options: PushOptions
@@ -390,6 +233,7 @@ class Pushes:
         )
 
     async def _choose_base(self, tenant: str, name: str, base: str) -> BaseSource:
+        """Returns the base that is named, or else the adapter's earlier one, or the only one."""
         sources = self._resolver.sources
         choices = f"Name one of this fleet's base models: {', '.join(sources)}."
         if base:
@@ -407,3 +251,214 @@ class Pushes:
         if len(sources) > 1:
             raise InvalidRequestError(f"This push needs a base (--base). {choices}")
         return next(iter(sources.values()))
+
+    @asynccontextmanager
+    async def _admit(
+        self, destination: PushDestination, name: str, size: int
+    ) -> AsyncIterator[PushDestination]:
+        """Counts the push as open, and reserves its bytes. If `size` is 0, intake measures it."""
+        tenant = destination.tenant
+        with self._open.track(tenant) as num_open:
+            if num_open > MAX_OPEN:
+                raise OverloadedError(
+                    f"This tenant has {MAX_OPEN} pushes and merges open. Try again when some have "
+                    "ended.",
+                    retry_after=IDLE_S,
+                )
+            async with self._storage_quota.reserve(tenant, name) as reservation:
+                try:
+                    if reservation:
+                        await self._storage_quota.declare(reservation, max(size, 1))
+                except QuotaExceededError as refusal:
+                    await self._tracker.record_failure(tenant, name, refusal)
+                    raise
+                yield replace(destination, reservation=reservation)
+
+    async def _receive(
+        self, share: Share, request: PushRequest, chunks: AsyncIterator[bytes], area: str
+    ) -> RemoteSource | UploadedSource:
+        """Receives the files, if there are any, and returns where intake finds the adapter."""
+        if request.uri:
+            allowed = (await self._resolver.tenant(share.tenant)).sources
+            return RemoteSource(request.uri, allowed, request.hub_token or None)
+        digests = await self._receiver.receive(share, request.files, chunks, area)
+        return UploadedSource(area, digests)
+
+    async def _add_version(
+        self, caller: Caller, name: str, staged: StagedVersion, promote: bool
+    ) -> Version:
+        """Warms the version if it is to be promoted, and commits it.
+
+        A revocation never interrupts the transaction, which checks the key and the tenant itself.
+        """
+        grant = caller.grant
+        with self._blob_leases.lease(grant.tenant, staged.blobs):
+            if promote:
+                await self._versions.check(name, staged, grant)  # warming evicts others' adapters
+                with caller.cancel_on_revoke():
+                    alias, contents = Reference(name), [staged.content]
+                    await self._warmer.warm_before_release(grant.tenant, alias, contents)
+            version = await self._versions.add(name, staged, grant.actor, promote, grant)
+        # Before it is acknowledged, it must hold on this gateway and after a restore.
+        self._resolver.invalidate()
+        await self._journal.sync()
+        return version
+
+
+class UploadReceiver:
+    """Spools uploads on this gateway's disk, and then leaves them in the blob store for intake."""
+
+    def __init__(self, blobs: BlobStore) -> None:
+        self._blobs = blobs
+        self._semaphore = FairSemaphore(MAX_UPLOADS, MAX_UPLOADS_PER_TENANT)
+        self._threads = ThreadPoolExecutor(MAX_UPLOADS, "upload")
+        remove_abandoned_scratch()
+
+    async def receive(
+        self, share: Share, files: Sequence[FileHeader], chunks: AsyncIterator[bytes], area: str
+    ) -> dict[str, str]:
+        """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
+        size = sum(file.size_bytes for file in files)
+        async with self._semaphore.acquire(share):
+            with translate_disk_full("the upload"), scratch_folder() as spool:
+                check_free_space(spool, size)
+                await self._blobs.check_free_space(size)
+                reader = _MinRateReader(chunks)
+                copies = {file.path: spool / str(index) for index, file in enumerate(files)}
+                for file in files:
+                    await self._spool(file, reader, copies[file.path])
+                while (chunk := await reader.read()) is not None:
+                    if chunk:
+                        raise InvalidRequestError("The upload has more bytes than it listed.")
+                return await self._store(copies, area)
+
+    async def _spool(self, file: FileHeader, reader: "_MinRateReader", copy: Path) -> None:
+        loop = asyncio.get_running_loop()
+        with copy.open("wb") as output:
+            while output.tell() < file.size_bytes:
+                chunk = await reader.read()
+                if chunk is None:
+                    raise AdapterRefusedError(
+                        f"The upload is truncated: it ended after {output.tell():,} of the "
+                        f"{file.size_bytes:,} bytes of {quoted(file.path)}. Push it again."
+                    )
+                if output.tell() + len(chunk) > file.size_bytes:
+                    raise InvalidRequestError(
+                        f"The upload has more bytes of {quoted(file.path)} than its header lists."
+                    )
+                await loop.run_in_executor(self._threads, write_above_floor, output, chunk)
+
+    async def _store(self, copies: Mapping[str, Path], area: str) -> dict[str, str]:
+        digests: dict[str, str] = {}
+        loop = asyncio.get_running_loop()
+        try:
+            for path, copy in copies.items():
+                digest = await loop.run_in_executor(self._threads, digest_of, copy)
+                digests[path] = await self._blobs.put(area, copy, digest)
+        except BaseException:
+            await self._blobs.discard(area, digests.values())  # while they are still reserved
+            raise
+        return digests
+
+
+class _MinRateReader:
+    """Reads an upload's chunks, and fails an upload that is too slow or too long.
+
+    Waiting spends an allowance of time, and bytes earn it back. Our own delays cost nothing.
+    """
+
+    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
+        self._chunks = chunks
+        self._allowance_s: float = IDLE_S
+        self._deadline = time.monotonic() + UPLOAD_TIMEOUT_S
+
+    async def read(self) -> bytes | None:
+        """Returns the next chunk, or None after the last."""
+        if (start := time.monotonic()) > self._deadline:
+            raise DeadlineExceededError(
+                f"The upload took over {UPLOAD_TIMEOUT_S} s. Push it from the hub or from a bucket."
+            )
+        chunk = await _next_within(self._chunks, self._allowance_s)
+        earned_s = len(chunk or b"") / MIN_BYTES_PER_S
+        self._allowance_s = min(self._allowance_s + earned_s - (time.monotonic() - start), IDLE_S)
+        return chunk
+
+
+async def receive_header(messages: AsyncIterator[T]) -> T | None:
+    """Returns the first message of a push's stream, or fails as a stalled upload does."""
+    return await _next_within(messages, IDLE_S)
+
+
+async def _next_within(messages: AsyncIterator[T], timeout_s: float) -> T | None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            return await anext(messages, None)
+    except TimeoutError:
+        raise DeadlineExceededError(
+            f"The upload stalled: it fell {IDLE_S} s behind the least rate of "
+            f"{MIN_BYTES_PER_S >> 10} KiB/s. Push it again, or from the hub or a bucket."
+        ) from None
+
+
+PushWork = Callable[[], Awaitable[Version]]
+
+
+class PushTracker:
+    """Runs each push to its end and records its state, whether or not its caller stays."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._running: set[asyncio.Task[Version]] = set()
+
+    async def run(
+        self, tenant: str, name: str, work: PushWork, resources: AsyncExitStack
+    ) -> Version:
+        """Runs the work in a task of its own, and closes `resources` when that ends in any way."""
+
+        async def run() -> Version:
+            async with resources:
+                return await self._run_and_record(tenant, name, work)
+
+        task = asyncio.create_task(run())
+        self._running.add(task)
+        task.add_done_callback(self._on_done)
+        return await asyncio.shield(task)
+
+    async def record_failure(self, tenant: str, name: str, error: LorafleetError) -> None:
+        await self._record_outcome(tenant, Push(name=name, state="failed", error=str(error)))
+
+    async def drain(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _on_done(self, task: asyncio.Task[Version]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it, if the caller has left
+
+    async def _run_and_record(self, tenant: str, name: str, work: PushWork) -> Version:
+        await self._catalog.record_push(tenant, Push(name=name, state="running"), RUNNING_TTL_S)
+        renewing = asyncio.create_task(self._renew_forever(tenant, name))
+        try:
+            with sanitize_errors():
+                version = await work()
+        except LorafleetError as error:
+            await self.record_failure(tenant, name, error)
+            raise
+        finally:
+            renewing.cancel()
+        succeeded = Push(name=name, state="succeeded", version=version.number)
+        await self._record_outcome(tenant, succeeded)
+        return version
+
+    async def _record_outcome(self, tenant: str, push: Push) -> None:
+        """Records how a push ended. If Redis fails, the outcome stands and "running" expires."""
+        try:
+            await self._catalog.record_push(tenant, push)
+        except redis.RedisError as error:
+            logger.warning("Could not note that a push to %s %s: %s", push.name, push.state, error)
+
+    async def _renew_forever(self, tenant: str, name: str) -> None:
+        while True:
+            await asyncio.sleep(RUNNING_TTL_S / 6)
+            with suppress(redis.RedisError):
+                await self._catalog.extend_push(tenant, name, RUNNING_TTL_S)

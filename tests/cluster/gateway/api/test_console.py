@@ -3,15 +3,15 @@
 import asyncio
 import time
 from collections import Counter
-from types import SimpleNamespace
+from datetime import timedelta
 
 import pytest
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.v1 import tenants_pb2 as pb
+from lorafleet.types import UsageRow
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.api.console import activity, reports
-from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder
+from lorafleet_cluster.gateway.api.console import reports
+from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder, load_chart
 from lorafleet_cluster.gateway.api.console.reports import ADAPTERS_SHOWN, PlacementMap
 from lorafleet_cluster.gateway.telemetry.request_metrics import RequestSummary
 from lorafleet_cluster.scheduling.view import PoolView
@@ -44,7 +44,7 @@ async def test_two_gateways_requests_make_one_chart(store):
         await recorder.flush()
 
     _, steps = await Activity(store).steps(None, 5)
-    chart = activity.chart(max(steps) + 5, steps, 5)
+    chart = load_chart(max(steps) + 5, steps, 5)
     counts = {"requests": 102, "failures": 1, "prompt_tokens": 200, "output_tokens": 300}
     latencies = {"first_token_p50": 0.5, "first_token_p95": 0.95, "total_p50": 50, "total_p95": 95}
     assert {name: 300 * chart["overall"][name] for name in counts} == pytest.approx(counts)
@@ -68,7 +68,7 @@ async def test_tokens_are_charted_before_their_request_ends(store, tmp_path):
 
 def test_a_step_that_is_not_over_is_neither_a_dip_nor_a_spike():
     def rate(now, requests):
-        return activity.chart(now, {0: Counter(requests=requests)}, 60)["points"][0]["requests"]
+        return load_chart(now, {0: Counter(requests=requests)}, 60)["points"][0]["requests"]
 
     assert rate(40, 80) == 2
     assert rate(0.001, 3) == 0.1
@@ -124,19 +124,18 @@ async def test_the_map_of_2000_adapters_is_small_and_can_be_searched(store):
 def ledger(num_pages):
     """Each page has the same row in the first hour, and a new one in the last."""
 
-    async def read(request):
-        page = int(request.page_token or 0) + 1
-        rows = [pb.UsageRow(adapter=a, version=page, output_tokens=page) for a in ("a", f"b{page}")]
-        rows[0].hour.seconds = request.start_time.seconds
-        rows[1].hour.seconds = request.end_time.seconds - 3600
-        return SimpleNamespace(rows=rows, next_page_token=str(page) if page < num_pages else "")
+    async def read(start, end, wanted):
+        page = int(wanted.token or 0) + 1
+        hours = {"a": start, f"b{page}": end - timedelta(hours=1)}
+        rows = [UsageRow(hour, "", "", name, page, 0, 0, page) for name, hour in hours.items()]
+        return Page(rows, str(page) if page < num_pages else "")
 
     return read
 
 
 @pytest.mark.parametrize("period", reports.PERIODS)
 async def test_usage_adds_up_every_page(period):
-    added = await reports.add_up(ledger(3), "", period)
+    added = await reports.usage_report(ledger(3), period)
     rows = [(row["adapter"], row["output_tokens"]) for row in added["rows"]]
     assert rows == [("a", 6), ("b3", 3), ("b2", 2), ("b1", 1)]
     first, *between, last = (point["output_tokens"] for point in added["points"])
@@ -144,7 +143,7 @@ async def test_usage_adds_up_every_page(period):
 
 
 async def test_usage_takes_any_number_of_pages():
-    added = await reports.add_up(ledger(500), "", "month")
+    added = await reports.usage_report(ledger(500), "month")
     assert (added["num_rows"], len(added["rows"])) == (501, reports.ROWS_SHOWN)
 
 
@@ -168,4 +167,4 @@ async def test_usage_is_not_added_up_for_a_page_that_has_left(store, tmp_path, m
 
 async def test_usage_names_its_periods():
     with pytest.raises(InvalidRequestError, match="periods are hours, day, week, month"):
-        await reports.add_up(ledger(1), "", "year")
+        await reports.usage_report(ledger(1), "year")

@@ -15,7 +15,7 @@ from lorafleet_cluster.config import FleetConfig, GatewayConfig
 from lorafleet_cluster.gateway.api import drain
 from lorafleet_cluster.gateway.api.drain import Readiness
 from lorafleet_cluster.gateway.api.grpc.server import serve_grpc
-from lorafleet_cluster.gateway.api.http import OpenAiApi, serve_http
+from lorafleet_cluster.gateway.api.http import create_app, serve_http
 from lorafleet_cluster.serve.app import gateway_placement
 from tests.fleet import free_ports
 
@@ -50,7 +50,7 @@ def mock_services(readiness=None, **methods):
 
 
 def bare_app():
-    return OpenAiApi(Mock(), Mock(), [], Readiness(lambda: None)).app
+    return create_app([], Readiness(lambda: None))
 
 
 def app_with_a_stream(may_end):

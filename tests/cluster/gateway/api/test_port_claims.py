@@ -25,9 +25,9 @@ sys.stdin.read()
 """
 CLAIM = """
 import asyncio, os, sys
-from lorafleet_cluster.gateway.api.port_claims import PortOwner as Owner; from lorafleet_cluster.gateway.api.port_claims import claim_port as claiming
+from lorafleet_cluster.gateway.api.port_claims import PortOwner, claim_port
 async def hold():
-    async with claiming("127.0.0.1", int(sys.argv[1]), "", Owner("other", "other"), True):
+    async with claim_port("127.0.0.1", int(sys.argv[1]), "", PortOwner("other", "other"), True):
         print(os.getpid(), flush=True)
         sys.stdin.read()
 asyncio.run(hold())

@@ -18,7 +18,7 @@ from tests.deployments.intake.test_deployment import Method, stream
 pytestmark = pytest.mark.slow
 
 NO_KEY, SUSPENDED = grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED
-UPLOADS = 6  # two more than have a turn
+UPLOADS = 6  # two more than a tenant may run at once
 
 
 def header(name, **fields):
@@ -38,9 +38,9 @@ async def test_they_stop_wherever_they_are(store, tmp_path, end, code):
         running_gateway(store, tmp_path) as gateway,
         grpc.aio.insecure_channel(f"127.0.0.1:{gateway.grpc_port}") as channel,
     ):
-        service, stub = gateway.parts.services.adapters, AdapterServiceStub(channel)
+        management, stub = gateway.parts.services.management, AdapterServiceStub(channel)
         intake = SimpleNamespace(push=work, merge=work, export=work)
-        service.pushes._intake = service.pulls._intake = intake
+        management.pusher._intake = management.puller._intake = intake
         left, stayed = (
             stub.PushAdapter(stream([header(name, uri="hf://acme/a")]), metadata=metadata)
             for name in ("left", "stayed")
@@ -63,7 +63,7 @@ async def test_they_stop_wherever_they_are(store, tmp_path, end, code):
 
         await end(store)
         assert set(await ended(*(call.code() for call in calls))) == {code}
-        await ended(service.pushes.states.drain())
+        await ended(management.pusher.drain())
         await until(lambda: all(call.cancelled() for call in work.calls))
     assert not await store.exists("lorafleet:tenant:t:reserved")
     push = await Catalog(store).last_push("t", "left")

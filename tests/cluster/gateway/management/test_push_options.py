@@ -2,8 +2,13 @@ import pytest
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1.adapters_pb2 import PushHeader
-from lorafleet_cluster.gateway.management.push import options_of
+from lorafleet_cluster.gateway.api.grpc.convert import request_fields
+from lorafleet_cluster.gateway.management.push import PushRequest
 from lorafleet_store.records import Defaults
+
+
+def options_of(header):
+    return PushRequest(**request_fields(header)).options()
 
 
 def test_zero_and_empty_are_not_unset():

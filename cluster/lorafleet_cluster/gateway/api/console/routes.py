@@ -1,56 +1,170 @@
-"""Serves the console's page, and the JSON routes that it calls."""
+"""Serves the console's page, and the JSON routes that it calls.
+
+Those routes are no public API, and may change with the page. Where a management verb does the job,
+they call it, so its permission checks hold for the page too.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import NoReturn, TypeVar, cast
 
-from google.protobuf.json_format import MessageToDict, Parse, ParseError
-from google.protobuf.message import Message
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from lorafleet.errors import DeadlineExceededError, InvalidRequestError
-from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
-from lorafleet_cluster.gateway.access.auth import Authenticator, Need
-from lorafleet_cluster.gateway.api.console import activity as load
-from lorafleet_cluster.gateway.api.console import reports
-from lorafleet_cluster.gateway.api.console.reports import PlacementMap
-from lorafleet_cluster.gateway.api.grpc.calls import Context
-from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
+from lorafleet.types import Adapter, Alias, UsageRow
+from lorafleet_cluster.gateway.access.auth import Need
+from lorafleet_cluster.gateway.api.console.activity import load_chart
+from lorafleet_cluster.gateway.api.console.reports import PlacementMap, usage_report
 from lorafleet_cluster.gateway.errors import sanitize_errors
+from lorafleet_cluster.gateway.management.adapters import (
+    SeenAlias,
+    get_adapter,
+    list_adapters,
+    roll_back_alias,
+)
+from lorafleet_cluster.gateway.management.fleet import list_bases
+from lorafleet_cluster.gateway.management.tenants import list_usage
+from lorafleet_cluster.gateway.management.verbs import Arguments, ManagementContext, Result, Verb
 from lorafleet_cluster.gateway.request import Json
+from lorafleet_store.database import Page, PageRequest
 from lorafleet_store.fleet.activity import STEPS_S, Activity
 from lorafleet_store.tenants.api_keys import SCOPES, Grant
 
-# Serves the page. Its files hold no data, so they need no key.
-
-
-FOLDER = Path(__file__).with_name("static")
-TYPES = {
+STATIC_FOLDER = Path(__file__).with_name("static")
+MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-POLICY = (
+CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     *(f"{use} 'none'" for use in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",  # the browser then refuses to parse any text as markup
 )
 HEADERS = {
-    "content-security-policy": "; ".join(POLICY),
+    "content-security-policy": "; ".join(CONTENT_SECURITY_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
 }
+PAGE_SIZE = 25
+SEARCH_BATCH_SIZE = 200
+
+
+@dataclass(frozen=True)
+class Console:
+    management: ManagementContext
+    placement: PlacementMap
+    activity: Activity
+
+    def routes(self) -> list[Route]:
+        return [
+            _json_route("GET", "key", self._key),
+            _json_route("GET", "placement", self._placement),
+            _json_route("GET", "load", self._load),
+            _json_route("GET", "requests", self._requests),
+            _json_route("GET", "usage", self._usage),
+            _json_route("GET", "adapters", self._adapters),
+            _json_route("GET", "adapters/{name:path}", self._adapter),
+            _json_route("POST", "rollback/{name:path}", self._roll_back),
+            *file_routes(),
+        ]
+
+    async def _key(self, request: Request) -> Json:
+        grant = await self._grant(request, *SCOPES)
+        bases = await self._call(request, list_bases)
+        about = grant.model_dump(mode="json", include={"tenant", "scopes", "adapter", "label"})
+        return about | {"is_operator": grant.is_operator, "bases": [base.id for base in bases]}
+
+    async def _placement(self, request: Request) -> Json:
+        search = request.query_params.get("search", "")
+        return {"pools": await self.placement.pools(await self._visible_tenant(request), search)}
+
+    async def _load(self, request: Request) -> Json:
+        tenant, step = await self._visible_tenant(request), request.query_params.get("step", "5")
+        if step not in map(str, STEPS_S):
+            raise InvalidRequestError(f"The steps are {STEPS_S} seconds.", param="step")
+        return load_chart(*await self.activity.steps(tenant, int(step)), int(step))
+
+    async def _requests(self, request: Request) -> Json:
+        return {"requests": await self.activity.requests(await self._visible_tenant(request))}
+
+    async def _usage(self, request: Request) -> Json:
+        async def read(start: datetime, end: datetime, page: PageRequest) -> Page[UsageRow]:
+            if await request.is_disconnected():  # a long period may have a thousand pages
+                raise DeadlineExceededError("The page left before its usage was added up.")
+            return await self._call(request, list_usage, tenant, start, end, page.size, page.token)
+
+        tenant = request.query_params.get("tenant", "")
+        return await usage_report(read, request.query_params.get("period", "day"))
+
+    async def _adapters(self, request: Request) -> Json:
+        """Returns a page of the adapters after the name `after` whose names contain `search`."""
+        search, after = (request.query_params.get(name, "") for name in ("search", "after"))
+        size = SEARCH_BATCH_SIZE if search else PAGE_SIZE + 1
+        found: list[Adapter] = []
+        while True:
+            page = await self._call(request, list_adapters, size, after)
+            found += [each for each in page.items if search.lower() in each.name.lower()]
+            if len(found) > PAGE_SIZE or not (after := page.next_token):
+                return {"adapters": found[:PAGE_SIZE], "has_more": len(found) > PAGE_SIZE}
+
+    async def _adapter(self, request: Request) -> Adapter:
+        return await self._call(request, get_adapter, request.path_params["name"])
+
+    async def _roll_back(self, request: Request) -> Alias:
+        text = request.query_params.get("expected")
+        try:
+            expected = SeenAlias.model_validate_json(text) if text else None
+        except ValidationError:
+            raise InvalidRequestError("The page sent an unreadable Alias. Reload it.") from None
+        return await self._call(request, roll_back_alias, request.path_params["name"], expected)
+
+    async def _call(
+        self,
+        request: Request,
+        verb: Verb[Arguments, Awaitable[Result]],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Calls a management verb with the request's key."""
+        caller = await verb.authenticate(self.management, request.headers.get("authorization"))
+        return await verb(self.management, caller, *args, **kwargs)
+
+    async def _visible_tenant(self, request: Request) -> str | None:
+        """Returns whose activity the key may see, or None for all. It needs what usage needs."""
+        grant = await self._grant(request, *list_usage.scopes)
+        return None if grant.is_operator else grant.target_tenant("")
+
+    async def _grant(self, request: Request, *any_of: Need) -> Grant:
+        return await self.management.auth.grant(request.headers.get("authorization"), *any_of)
+
+
+def _json_route(method: str, path: str, handler: Callable[[Request], Awaitable[object]]) -> Route:
+    async def respond(request: Request) -> Response:
+        with sanitize_errors():
+            return JSONResponse(to_jsonable_python(await handler(request)), headers=HEADERS)
+
+    return Route(f"/console/api/{path}", respond, methods=[method])
 
 
 def file_routes() -> list[Route]:
-    """One for each file, so that no request's path ever reaches the file system."""
-    files = {f"/console/{file.name}": file for file in FOLDER.iterdir() if file.suffix in TYPES}
+    """Returns a route for each static file, so that no request's path reaches the file system.
+
+    The files hold no data, so they need no key.
+    """
+    files = {
+        f"/console/{file.name}": file
+        for file in STATIC_FOLDER.iterdir()
+        if file.suffix in MEDIA_TYPES
+    }
     files["/console"] = files.pop("/console/index.html")
     return [_file_route(path, file) for path, file in files.items()]
 
@@ -59,142 +173,6 @@ def _file_route(path: str, file: Path) -> Route:
     content = file.read_bytes()
 
     async def send(request: Request) -> Response:
-        return Response(content, headers=HEADERS, media_type=TYPES[file.suffix])
+        return Response(content, headers=HEADERS, media_type=MEDIA_TYPES[file.suffix])
 
     return Route(path, send)
-
-
-# Calls the gRPC services in this process, so that their rules of access hold for the page.
-
-
-In = TypeVar("In", bound=Message)
-Out = TypeVar("Out", bound=Message)
-
-
-@dataclass(frozen=True)
-class _Caller:
-    """As much of a call's context as `granted` uses."""
-
-    request: Request
-
-    def invocation_metadata(self) -> list[tuple[str, str]]:
-        return [("authorization", self.request.headers.get("authorization", ""))]
-
-    async def abort(self, *status: object) -> NoReturn:
-        raise  # the error that is being handled, which HTTP reports in its own shape
-
-
-async def call(rpc: Callable[[In, Context], Awaitable[Out]], message: In, request: Request) -> Out:
-    return await rpc(message, cast(Context, _Caller(request)))
-
-
-def as_json(message: Message) -> Json:
-    return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
-
-
-def read_json(text: str, into: Message) -> None:
-    """Fills in a message from what `as_json` made of one."""
-    into.SetInParent()  # even if it is empty
-    try:
-        Parse(text, into)
-    except ParseError:
-        raise InvalidRequestError(
-            f"The page sent an unreadable {into.DESCRIPTOR.name}. Reload it."
-        ) from None
-
-
-# The routes that the page calls. They are no public API, and may change with it.
-
-
-PAGE_SIZE = 25
-SEARCHED_AT_ONCE = 200
-
-
-@dataclass(frozen=True)
-class Console:
-    auth: Authenticator
-    services: GrpcServices
-    placement: PlacementMap
-    activity: Activity
-
-    def routes(self) -> list[Route]:
-        return [
-            _route("GET", "key", self._key),
-            _route("GET", "placement", self._placement),
-            _route("GET", "load", self._load),
-            _route("GET", "requests", self._requests),
-            _route("GET", "usage", self._usage),
-            _route("GET", "adapters", self._adapters),
-            _route("GET", "adapters/{name:path}", self._adapter),
-            _route("POST", "rollback/{name:path}", self._roll_back),
-            *file_routes(),
-        ]
-
-    async def _key(self, request: Request) -> Json:
-        grant = await self._grant(request, *SCOPES)
-        listed = await call(self.services.fleet.ListBases, fleet_pb2.ListBasesRequest(), request)
-        about = grant.model_dump(mode="json", include={"tenant", "scopes", "adapter", "label"})
-        return about | {"is_operator": grant.is_operator, "bases": [b.id for b in listed.bases]}
-
-    async def _placement(self, request: Request) -> Json:
-        search = request.query_params.get("search", "")
-        return {"pools": await self.placement.pools(await self._whose(request), search)}
-
-    async def _load(self, request: Request) -> Json:
-        tenant, step = await self._whose(request), request.query_params.get("step", "5")
-        if step not in map(str, STEPS_S):
-            raise InvalidRequestError(f"The steps are {STEPS_S} seconds.", param="step")
-        return load.chart(*await self.activity.steps(tenant, int(step)), int(step))
-
-    async def _requests(self, request: Request) -> Json:
-        return {"requests": await self.activity.requests(await self._whose(request))}
-
-    async def _usage(self, request: Request) -> Json:
-        async def read(wanted: tenants_pb2.ListUsageRequest) -> tenants_pb2.ListUsageResponse:
-            if await request.is_disconnected():  # a long period may have a thousand pages
-                raise DeadlineExceededError("The page left before its usage was added up.")
-            return await call(self.services.tenants.ListUsage, wanted, request)
-
-        query = request.query_params
-        return await reports.add_up(read, query.get("tenant", ""), query.get("period", "day"))
-
-    async def _adapters(self, request: Request) -> Json:
-        """A page of those after the name `after` that have `search` in their names."""
-        search, after = (request.query_params.get(name, "") for name in ("search", "after"))
-        size = SEARCHED_AT_ONCE if search else PAGE_SIZE + 1
-        found: list[adapters_pb2.Adapter] = []
-        while True:
-            wanted = adapters_pb2.ListAdaptersRequest(page_size=size, page_token=after)
-            page = await call(self.services.adapters.ListAdapters, wanted, request)
-            found += [each for each in page.adapters if search.lower() in each.name.lower()]
-            if len(found) > PAGE_SIZE or not (after := page.next_page_token):
-                shown = found[:PAGE_SIZE]
-                return {"adapters": list(map(as_json, shown)), "has_more": shown != found}
-
-    async def _adapter(self, request: Request) -> Json:
-        wanted = adapters_pb2.GetAdapterRequest(name=request.path_params["name"])
-        return as_json(await call(self.services.adapters.GetAdapter, wanted, request))
-
-    async def _roll_back(self, request: Request) -> Json:
-        wanted = adapters_pb2.RollBackAliasRequest(alias=request.path_params["name"])
-        if expected := request.query_params.get("expected"):
-            read_json(expected, wanted.expected)
-        return as_json(await call(self.services.adapters.RollBackAlias, wanted, request))
-
-    async def _whose(self, request: Request) -> str | None:
-        """Activity is for the keys that may read usage. None is everybody's."""
-        grant = await self._grant(request, "manage", "admin")
-        return None if grant.is_operator else grant.target_tenant("")
-
-    async def _grant(self, request: Request, *any_of: Need) -> Grant:
-        return await self.auth.grant(request.headers.get("authorization"), *any_of)
-
-
-def _route(verb: str, path: str, answer: Callable[[Request], Awaitable[Json]]) -> Route:
-    async def respond(request: Request) -> Response:
-        with sanitize_errors():
-            return JSONResponse(await answer(request), headers=HEADERS)
-
-    return Route(f"/console/api/{path}", respond, methods=[verb])

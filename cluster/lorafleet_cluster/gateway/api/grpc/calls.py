@@ -1,4 +1,4 @@
-"""What every RPC shares: a key on the way in, and a rich status on the way out."""
+"""What every RPC shares: reading its metadata, writing its stream, and ending in a rich status."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,35 +11,23 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from lorafleet.errors import DeadlineExceededError, LorafleetError
-from lorafleet_cluster.gateway.access.auth import Authenticator, Caller, Need
 from lorafleet_cluster.gateway.errors import sanitize_errors
 from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S
-from lorafleet_store.tenants.api_keys import Grant
 
 Context: TypeAlias = grpc.aio.ServicerContext[Any, Any]
 
-FIRST_WRITE_S = 0.5
-MAX_MESSAGE_BYTES = 1500  # a status travels in metadata, which clients drop beyond 8 KiB
-
-
-@asynccontextmanager
-async def granted(auth: Authenticator, context: Context, *any_of: Need) -> AsyncIterator[Grant]:
-    async with permitted(auth, context, *any_of) as caller:
-        yield caller.grant
-
-
-@asynccontextmanager
-async def permitted(auth: Authenticator, context: Context, *any_of: Need) -> AsyncIterator[Caller]:
-    async with errors_as_status(context):
-        yield await auth.authenticate(header(context, "authorization"), *any_of)
+FIRST_WRITE_GRACE_S = 0.5
+MAX_STATUS_BYTES = 1500  # a status travels in metadata, which clients drop beyond 8 KiB
 
 
 def header(context: Context, name: str) -> str:
+    """Returns a value of the call's metadata, or an empty string."""
     return str(dict(context.invocation_metadata() or ()).get(name, ""))
 
 
 @asynccontextmanager
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    """Ends the call with a status that has the error's reason, parameter and delay."""
     try:
         with sanitize_errors():
             yield
@@ -49,7 +37,7 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
 
 
 async def write_all(context: Context, messages: AsyncIterator[object]) -> None:
-    """The headers go only with the first message, so clients can still retry a refusal."""
+    """Writes a stream. Its headers wait for the first message, so clients can retry a refusal."""
     write = _write_first
     async for message in messages:
         await write(context, message)
@@ -57,10 +45,10 @@ async def write_all(context: Context, messages: AsyncIterator[object]) -> None:
 
 
 async def _write_first(context: Context, message: object) -> None:
-    """Outlasts a cancellation for a moment, as the message has been billed.
+    """Writes the headers and the first message, and outlasts a cancellation for a moment.
 
-    If the headers were cut short, gRPC would send them again with the status, which then never
-    arrives.
+    The message has been billed. And if the headers were cut short, gRPC would send them again with
+    the status, which then never arrives.
     """
 
     async def write() -> None:
@@ -72,7 +60,7 @@ async def _write_first(context: Context, message: object) -> None:
         await asyncio.shield(writing)
     except asyncio.CancelledError:
         with suppress(Exception):  # the caller may have left
-            await asyncio.wait_for(writing, FIRST_WRITE_S)
+            await asyncio.wait_for(writing, FIRST_WRITE_GRACE_S)
         raise
 
 
@@ -87,11 +75,11 @@ async def _write(context: Context, message: object) -> None:
 
 
 def _status(error: LorafleetError) -> status_pb2.Status:
-    message = _shortened(str(error))
+    message = _truncate(str(error))
     status = status_pb2.Status(code=grpc.StatusCode[error.grpc_code].value[0], message=message)
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain="lorafleet")
     if error.param:
-        info.metadata["param"] = _shortened(error.param[:100])
+        info.metadata["param"] = _truncate(error.param[:100])
     if error.quota:
         info.metadata["quota"] = error.quota
     status.details.add().Pack(info)
@@ -101,5 +89,5 @@ def _status(error: LorafleetError) -> status_pb2.Status:
     return status
 
 
-def _shortened(text: str) -> str:
-    return text.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+def _truncate(text: str) -> str:
+    return text.encode(errors="replace")[:MAX_STATUS_BYTES].decode(errors="ignore")

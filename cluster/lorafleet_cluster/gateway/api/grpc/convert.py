@@ -1,144 +1,120 @@
-"""Converts between protobuf messages and plain values."""
+"""Converts between protobuf messages and plain values, by the names of their fields.
+
+An enum's value is a lower-case word without the enum's prefix: `METHOD_SVD` is "svd".
+"""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Mapping
+from dataclasses import is_dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 from google.protobuf.message import Message
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.v1 import adapters_pb2, inference_pb2
-from lorafleet_cluster.scheduling.routing import COST_TERMS, ReplicaCost
-from lorafleet_cluster.scheduling.view import ReplicaView, ScheduledRequest
-from lorafleet_deployments.runtime.tracing import Stage
-from lorafleet_store.catalog.reads import AdapterEntry
-from lorafleet_store.fleet.placement import Tier
-from lorafleet_store.names import DEFAULT_ALIAS, Reference
-from lorafleet_store.records import Alias, Push, TextFormat, Version
+from lorafleet_store.database import Page
 
-# Our own records, as the contract's messages.
-
-
-OFFERS_SHOWN = 5
-TIERS = {
-    None: inference_pb2.TIER_UNSPECIFIED,
-    Tier.SLOT: inference_pb2.TIER_SLOT,
-    Tier.HOST: inference_pb2.TIER_HOST,
-    Tier.DISK: inference_pb2.TIER_DISK,
-    Tier.STORE: inference_pb2.TIER_STORE,
-}
-PUSH_STATES = {
-    "running": adapters_pb2.Push.STATE_RUNNING,
-    "succeeded": adapters_pb2.Push.STATE_SUCCEEDED,
-    "failed": adapters_pb2.Push.STATE_FAILED,
-}
+EPOCH = datetime.fromtimestamp(0, UTC)
+TIMESTAMP, DURATION = "google.protobuf.Timestamp", "google.protobuf.Duration"
 
 
 def set_fields(message: Message) -> dict[str, Any]:
-    """The fields that are set."""
+    """Returns the fields that are set, with their values as protobuf has them."""
     return {field.name: value for field, value in message.ListFields()}
 
 
-def version_message(version: Version) -> adapters_pb2.Version:
-    message = adapters_pb2.Version(
-        name=version.name,
-        number=version.number,
-        base=version.content.base,
-        digest=version.content.digest,
-        rank=version.content.rank,
-        size_bytes=version.content.size_bytes,
-        warnings=version.warnings,
-        other_base=version.other_base,
-        defaults=_defaults_message(version.content.text) if version.content.text else None,
-    )
-    message.create_time.FromDatetime(version.created)
-    return message
+def request_fields(request: Message) -> dict[str, Any]:
+    """Returns a request's fields as plain values.
+
+    A field that cannot tell unset from empty is given as "", 0, False or no items. An enum is the
+    exception: when it is unspecified it is left out, as any optional field that is unset.
+    """
+    return {
+        field.name: _to_plain(field, getattr(request, field.name))
+        for field in request.DESCRIPTOR.fields
+        if not field.has_presence and not field.enum_type
+    } | _message_to_dict(request)
 
 
-def _defaults_message(text: TextFormat) -> adapters_pb2.Defaults:
-    variables = text.template_variables
-    return adapters_pb2.Defaults(
-        **(text.sampling.given() if text.sampling else {}),
-        chat_template_kwargs=json.dumps(variables) if variables else "",
-        system_prompt=text.system_prompt,
-    )
+def reply_fields(descriptor: Any, result: object) -> dict[str, Any]:
+    """Returns the arguments that build a reply of this type from a verb's result.
+
+    A list or a page goes in the reply's first field, and None makes an empty reply.
+    """
+    match result:
+        case None:
+            return {}
+        case Page(items, next_token):
+            return reply_fields(descriptor, items) | {"next_page_token": next_token}
+        case list():
+            return {descriptor.fields[0].name: _to_proto(descriptor.fields[0], result)}
+        case _:
+            return _record_to_dict(descriptor, result)
 
 
-def alias_message(reference: Reference, alias: Alias) -> adapters_pb2.Alias:
-    previous = alias.history[-1] if alias.history else 0
-    return adapters_pb2.Alias(name=str(reference), weights=alias.weights, previous=previous)
+def _message_to_dict(message: Message) -> dict[str, Any]:
+    return {field.name: _to_plain(field, value) for field, value in message.ListFields()}
 
 
-def adapter_message(adapter: AdapterEntry) -> adapters_pb2.Adapter:
-    """Without its versions."""
-    names = sorted(adapter.aliases, key=lambda name: (name != DEFAULT_ALIAS, name))
-    return adapters_pb2.Adapter(
-        name=adapter.name,
-        current=version_message(adapter.current) if adapter.current else None,
-        aliases=[alias_message(Reference(adapter.name, n), adapter.aliases[n]) for n in names],
-    )
+def _to_plain(field: Any, value: Any) -> Any:
+    if isinstance(value, Message):
+        is_time = field.message_type.full_name in (TIMESTAMP, DURATION)
+        return _to_time(field, value) if is_time else _message_to_dict(value)
+    if isinstance(value, str | bytes | int | float):
+        return _enum_word(field.enum_type, value) if field.enum_type else value
+    if isinstance(value, Mapping):
+        return dict(value)
+    return [_to_plain(field, item) for item in value]
 
 
-def push_message(push: Push) -> adapters_pb2.Push:
-    return adapters_pb2.Push(
-        name=push.name,
-        state=PUSH_STATES[push.state],
-        version=push.version or 0,
-        error=push.error or "",
-    )
-
-
-def timings_message(seconds: Mapping[Stage, float]) -> inference_pb2.Timings:
-    return inference_pb2.Timings(**{f"{stage}_seconds": s for stage, s in seconds.items()})
-
-
-def route_message(
-    job: ScheduledRequest, quotes: Iterable[ReplicaCost], chosen: ReplicaView
-) -> inference_pb2.Route:
-    offers = [
-        inference_pb2.Offer(
-            pool=replica.pool,
-            replica=replica.id,
-            cost=cost,
-            terms=dict(zip(COST_TERMS, terms, strict=True)),
-            is_full=not replica.accepts(job.digest),
-        )
-        for cost, replica, terms in quotes
-    ]
-    best, *others = sorted(offers, key=lambda offer: (offer.replica != chosen.id, offer.cost))
-    rival = next((offer for offer in others if not offer.is_full), best)
-    lead, term = max((rival.terms[name] - best.terms[name], name) for name in COST_TERMS)
-    return inference_pb2.Route(
-        replica=chosen.id,
-        deciding_term=term if lead > 0 else "",
-        offers=[best, *others][:OFFERS_SHOWN],
-    )
-
-
-# Times in a request. Protobuf can carry some that Python cannot hold.
-
-
-EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-def timestamp(request: Message, field: str) -> datetime | None:
-    with _in_range(field):
-        time = getattr(request, field).ToDatetime(UTC) if request.HasField(field) else None
-    return time and max(time, EPOCH)
-
-
-def duration(request: Message, field: str) -> timedelta | None:
-    with _in_range(field):
-        return getattr(request, field).ToTimedelta() if request.HasField(field) else None
-
-
-@contextmanager
-def _in_range(field: str) -> Iterator[None]:
+def _to_time(field: Any, value: Any) -> datetime | timedelta:
+    """Converts a time or a duration. Protobuf can carry some that Python cannot hold."""
     try:
-        yield
+        time: datetime | timedelta
+        if field.message_type.full_name == DURATION:
+            time = value.ToTimedelta()
+        else:
+            time = max(value.ToDatetime(UTC), EPOCH)
     except (ValueError, OverflowError):
         raise InvalidRequestError(
-            f"{field} is out of range. Check its unit.", param=field
+            f"{field.name} is out of range. Check its unit.", param=field.name
         ) from None
+    return time
+
+
+def _enum_word(enum: Any, number: Any) -> str:
+    """Returns an enum value's word. A newer client's value stays a number, for a verb to refuse."""
+    value = enum.values_by_number.get(number)
+    return value.name.removeprefix(_enum_prefix(enum.name)).lower() if value else str(number)
+
+
+@cache
+def _enum_prefix(enum_name: str) -> str:
+    return f"{snake_case(enum_name).upper()}_"
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+def _record_to_dict(descriptor: Any, record: object) -> dict[str, Any]:
+    fields, converted = descriptor.fields_by_name, {}
+    for name, value in vars(record).items():
+        if value is not None and (value := _to_proto(fields[name], value)) is not None:
+            converted[name] = value
+    return converted
+
+
+def _to_proto(field: Any, value: Any) -> Any:
+    """Returns what a message's constructor takes for the field, or None to leave it unset."""
+    if isinstance(value, list):
+        return [_to_proto(field, item) for item in value]
+    if field.enum_type:
+        return _enum_prefix(field.enum_type.name) + value.upper()
+    if is_dataclass(value):
+        return _record_to_dict(field.message_type, value) or None
+    if isinstance(value, dict) and not field.message_type:  # a JSON object, in text
+        return json.dumps(value) if value else None
+    return value

@@ -1,184 +1,93 @@
-"""Mounts the management verbs as AdapterService, FleetService and TenantService."""
+"""Mounts the management verbs as AdapterService, FleetService and TenantService.
+
+Each RPC calls the verb of the same name in its service's module, so `RollBackAlias` calls
+`management.adapters.roll_back_alias`. Only the two that stream, push and pull, have code here.
+"""
 
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import aclosing
+from functools import partial
+from typing import Any, get_args
 
-from google.protobuf.empty_pb2 import Empty
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
-from lorafleet.errors import InvalidRequestError, NotFoundError
+from lorafleet.errors import InvalidRequestError
 from lorafleet.types import PullFormat
-from lorafleet.v1 import adapters_pb2 as pb
-from lorafleet.v1.adapters_pb2_grpc import AdapterServiceServicer
-from lorafleet_cluster.gateway.access.auth import Authenticator, Caller
-from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.api.grpc.calls import Context, granted, permitted, write_all
-from lorafleet_cluster.gateway.api.grpc.convert import (
-    adapter_message,
-    alias_message,
-    duration,
-    push_message,
-    set_fields,
-    version_message,
+from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
+from lorafleet_cluster.gateway.api.grpc.calls import Context, errors_as_status, header, write_all
+from lorafleet_cluster.gateway.api.grpc.convert import reply_fields, request_fields, snake_case
+from lorafleet_cluster.gateway.management import adapters, fleet, tenants
+from lorafleet_cluster.gateway.management.push import PushRequest, receive_header
+from lorafleet_cluster.gateway.management.verbs import ManagementContext, Verb
+
+SERVICE_MODULES = (
+    (adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"], adapters),
+    (fleet_pb2.DESCRIPTOR.services_by_name["FleetService"], fleet),
+    (tenants_pb2.DESCRIPTOR.services_by_name["TenantService"], tenants),
 )
-from lorafleet_cluster.gateway.management.adapters import Releases, shares_of
-from lorafleet_cluster.gateway.management.pull import Pulls
-from lorafleet_cluster.gateway.management.push import Pushes, header_of
-from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
-from lorafleet_cluster.gateway.request import Mix
-from lorafleet_cluster.validation import validating_request
-from lorafleet_store.catalog.aliases import ExpectedAlias
-from lorafleet_store.catalog.reads import Catalog
-from lorafleet_store.catalog.versions import RetentionPolicy
-from lorafleet_store.database import PageRequest
-from lorafleet_store.names import Reference, check_name
-from lorafleet_store.tenants.api_keys import Grant
-from lorafleet_store.tensors.merge import MergeRecipe
-
-METHODS = {
-    pb.MergeAdaptersRequest.METHOD_UNSPECIFIED: "sum",
-    pb.MergeAdaptersRequest.METHOD_SUM: "sum",
-    pb.MergeAdaptersRequest.METHOD_SVD: "svd",
-    pb.MergeAdaptersRequest.METHOD_TIES: "ties",
-    pb.MergeAdaptersRequest.METHOD_DARE: "dare",
-}
-FORMATS: dict[int, PullFormat] = {
-    pb.PullAdapterRequest.FORMAT_UNSPECIFIED: "peft",
-    pb.PullAdapterRequest.FORMAT_PEFT: "peft",
-    pb.PullAdapterRequest.FORMAT_GGUF: "gguf",
-    pb.PullAdapterRequest.FORMAT_LITERT: "litert",
-    pb.PullAdapterRequest.FORMAT_ORIGINAL: "original",
-}
 
 
-@dataclass
-class AdapterService(AdapterServiceServicer):
-    auth: Authenticator
-    resolver: ModelResolver
-    catalog: Catalog
-    pushes: Pushes
-    pulls: Pulls
-    releases: Releases
-    controls: AdapterWarmer
+def add_management_services(server: grpc.aio.Server, context: ManagementContext) -> None:
+    """Mounts every RPC of the three services. One that has no verb fails the gateway's start."""
+    for service, module in SERVICE_MODULES:
+        handlers = {
+            rpc.name: _handler(context, rpc, getattr(module, snake_case(rpc.name)))
+            for rpc in service.methods
+        }
+        generic = grpc.method_handlers_generic_handler(service.full_name, handlers)
+        server.add_generic_rpc_handlers([generic])
 
-    async def PushAdapter(
-        self, request_iterator: AsyncIterator[pb.PushAdapterRequest], context: Context
-    ) -> pb.Version:
-        async with self._working(context) as caller:
+
+def _handler(context: ManagementContext, rpc: Any, verb: Verb[..., Any]) -> Any:
+    request_type, reply_type = GetMessageClass(rpc.input_type), GetMessageClass(rpc.output_type)
+    codec: tuple[Any, Any] = (request_type.FromString, reply_type.SerializeToString)
+    match rpc.name:
+        case "PushAdapter":
+            return grpc.stream_unary_rpc_method_handler(partial(_push, context), *codec)
+        case "PullAdapter":
+            return grpc.unary_stream_rpc_method_handler(partial(_pull, context), *codec)
+    return grpc.unary_unary_rpc_method_handler(partial(_unary, context, verb, reply_type), *codec)
+
+
+async def _unary(
+    context: ManagementContext,
+    verb: Verb[..., Any],
+    reply_type: type[Message],
+    request: Message,
+    call: Context,
+) -> Message:
+    async with errors_as_status(call):
+        caller = await verb.authenticate(context, header(call, "authorization"))
+        result = await verb(context, caller, **verb.parse_arguments(request_fields(request)))
+        return reply_type(**reply_fields(reply_type.DESCRIPTOR, result))
+
+
+async def _push(
+    context: ManagementContext,
+    messages: AsyncIterator[adapters_pb2.PushAdapterRequest],
+    call: Context,
+) -> adapters_pb2.Version:
+    async with errors_as_status(call):
+        caller = await adapters.push_adapter.authenticate(context, header(call, "authorization"))
+        with caller.cancel_on_revoke():
+            first = await receive_header(messages) or adapters_pb2.PushAdapterRequest()
+        request = PushRequest.model_validate(request_fields(first.header))
+        chunks = (message.chunk async for message in messages)
+        version = await adapters.push_adapter(context, caller, request, chunks)
+        return adapters_pb2.Version(**reply_fields(adapters_pb2.Version.DESCRIPTOR, version))
+
+
+async def _pull(
+    context: ManagementContext, request: adapters_pb2.PullAdapterRequest, call: Context
+) -> None:
+    async with errors_as_status(call):
+        caller = await adapters.pull_adapter.authenticate(context, header(call, "authorization"))
+        format = request_fields(request).get("format", "peft")
+        if format not in get_args(PullFormat):
+            raise InvalidRequestError("This fleet does not know that format. Choose another.")
+        async with aclosing(adapters.pull_adapter(context, caller, request.model, format)) as files:
             with caller.cancel_on_revoke():
-                header = await header_of(request_iterator)
-            caller.grant.check_use(header.name)
-            return version_message(await self.pushes.push(caller, header, request_iterator))
-
-    async def MergeAdapters(
-        self, request: pb.MergeAdaptersRequest, context: Context
-    ) -> pb.MergeAdaptersResponse:
-        parts = [each.name for each in request.adapters]
-        async with self._working(context, request.name, *parts) as caller:
-            settings = {
-                k: v for k, v in set_fields(request).items() if k in MergeRecipe.model_fields
-            }
-            with validating_request():
-                mix = Mix.model_validate({"adapters": list(map(set_fields, request.adapters))})
-                recipe = MergeRecipe.model_validate(
-                    settings | {"method": METHODS.get(request.method)}
-                )
-            version, error = await self.pushes.merge(
-                caller, request.name, mix.adapters, recipe, not request.no_promote
-            )
-            return pb.MergeAdaptersResponse(version=version_message(version), relative_error=error)
-
-    async def PullAdapter(  # type: ignore[override]
-        self, request: pb.PullAdapterRequest, context: Context
-    ) -> None:
-        async with self._working(context, request.model) as caller:
-            if request.format not in FORMATS:
-                raise InvalidRequestError("This fleet does not know that format. Choose another.")
-            pulling = self.pulls.pull(caller.share, request.model, FORMATS[request.format])
-            async with aclosing(pulling) as chunks:
-                with caller.cancel_on_revoke():
-                    replies = (pb.PullAdapterResponse(path=p, chunk=c) async for p, c in chunks)
-                    await write_all(context, replies)
-
-    async def GetPush(self, request: pb.GetPushRequest, context: Context) -> pb.Push:
-        async with self._managing(context, request.name) as grant:
-            if push := await self.catalog.last_push(grant.tenant, check_name(request.name)):
-                return push_message(push)
-            raise NotFoundError(
-                f"No push to {request.name} is running, and none has ended in the last day."
-            )
-
-    async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.Adapter:
-        async with granted(self.auth, context, "infer", "manage") as grant:
-            grant.check_use(request.name)
-            if not (adapter := await self.catalog.adapter(grant.tenant, check_name(request.name))):
-                raise await self.resolver.not_found(grant.tenant, request.name)
-            message = adapter_message(adapter)
-            message.versions.extend(map(version_message, adapter.versions.values()))
-            return message
-
-    async def ListAdapters(
-        self, request: pb.ListAdaptersRequest, context: Context
-    ) -> pb.ListAdaptersResponse:
-        async with granted(self.auth, context, "infer", "manage") as grant:
-            wanted = PageRequest.checked(request.page_size, request.page_token)
-            page = await self.resolver.adapters(grant, wanted)
-            adapters = map(adapter_message, page.items)
-            return pb.ListAdaptersResponse(adapters=adapters, next_page_token=page.next_token)
-
-    async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.Alias:
-        async with self._working(context, request.alias) as caller:
-            alias = Reference.of_alias(request.alias)
-            moved = await self.releases.set_alias(caller, alias, request.weights)
-            return alias_message(alias, moved)
-
-    async def RollBackAlias(self, request: pb.RollBackAliasRequest, context: Context) -> pb.Alias:
-        async with self._managing(context, request.alias) as grant:
-            alias, expected = Reference.of_alias(request.alias), None
-            if request.HasField("expected"):
-                expected = ExpectedAlias(
-                    shares_of(request.expected.weights), request.expected.previous
-                )
-            return alias_message(alias, await self.releases.roll_back(grant, alias, expected))
-
-    async def DeleteAlias(self, request: pb.DeleteAliasRequest, context: Context) -> Empty:
-        async with self._managing(context, request.alias) as grant:
-            await self.releases.delete_alias(grant, Reference.of_alias(request.alias))
-            return Empty()
-
-    async def PruneVersions(
-        self, request: pb.PruneVersionsRequest, context: Context
-    ) -> pb.PruneVersionsResponse:
-        async with self._managing(context, request.name) as grant:
-            rule = RetentionPolicy(
-                set_fields(request).get("keep_last"), duration(request, "older_than")
-            )
-            pruned = await self.releases.prune(grant, request.name, rule, request.dry_run)
-            return pb.PruneVersionsResponse(versions=map(version_message, pruned))
-
-    async def DeleteAdapter(self, request: pb.DeleteAdapterRequest, context: Context) -> Empty:
-        async with self._managing(context, request.name) as grant:
-            await self.releases.delete(grant, request.name)
-            return Empty()
-
-    async def WarmAdapter(
-        self, request: pb.WarmAdapterRequest, context: Context
-    ) -> pb.WarmAdapterResponse:
-        async with self._working(context, request.model) as caller:
-            copies = set_fields(request).get("copies", 1)
-            if copies < 1:
-                raise InvalidRequestError("Ask for at least one copy.")
-            with caller.cancel_on_revoke():
-                replicas = await self.controls.warm(caller.grant.tenant, request.model, copies)
-            return pb.WarmAdapterResponse(replicas=replicas)
-
-    @asynccontextmanager
-    async def _managing(self, context: Context, *adapters: str) -> AsyncIterator[Grant]:
-        async with self._working(context, *adapters) as caller:
-            yield caller.grant
-
-    @asynccontextmanager
-    async def _working(self, context: Context, *adapters: str) -> AsyncIterator[Caller]:
-        async with permitted(self.auth, context, "manage") as caller:
-            caller.grant.check_use(*adapters)
-            yield caller
+                reply = adapters_pb2.PullAdapterResponse
+                await write_all(call, (reply(path=path, chunk=data) async for path, data in files))

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.slow
 async def test_a_quiet_call_outlasts_its_clients_keepalive_pings():
     """By default, gRPC hangs up at the fourth."""
 
-    async def hang(request, context):
+    async def hang(*_):
         await asyncio.Future()
 
     config, services = (
         configuration(connection_age_s=60, drain_s=1),
-        mock_services(**{"fleet.ListBases": hang}),
+        mock_services(**{"management.auth.authenticate": hang}),
     )
     pinging = {"grpc.keepalive_time_ms": 1000, "grpc.http2.max_pings_without_data": 0}
     async with serve_grpc(config, services, False), grpc_channel(config, pinging) as channel:
