@@ -1,12 +1,67 @@
-"""Checks the names and types of arguments. The fleet checks their ranges."""
+"""Checks the names and types of arguments. The fleet checks their ranges.
 
+An option's rule follows from its type in `types.py`, so a new option needs no change here unless
+its type is new.
+"""
+
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import Quota
+from lorafleet.types import (
+    GenerationOptions,
+    Quota,
+    ScaledAdapter,
+    TenantSettings,
+    Tool,
+    ToolChoice,
+)
+
+
+class Rule(NamedTuple):
+    """What an argument may be, and how it is sent."""
+
+    accepts: Callable[[object], bool]
+    expected: str  # in words, for a refusal
+    encode: Callable[[Any], object] = lambda value: value  # into what a protobuf field takes
+
+
+def check(name: str, value: object, rule: Rule) -> None:
+    """Refuses a value that the rule does not accept."""
+    if not rule.accepts(value):
+        raise InvalidRequestError(
+            f"{name} must be {rule.expected}, not {value!r:.200}.", param=name
+        )
+
+
+def encode_options(options: Mapping[str, object], rules: Mapping[str, Rule]) -> dict[str, Any]:
+    """Returns the options that are not None, ready to send, or refuses the first wrong one."""
+    for name, value in options.items():
+        if name not in rules:
+            raise InvalidRequestError(
+                f"Unknown option {name!r}. The options are {', '.join(rules)}.", param=name
+            )
+        if value is not None:
+            check(name, value, rules[name])
+    return {name: rules[name].encode(value) for name, value in options.items() if value is not None}
+
+
+def to_list(strings: str | Sequence[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings)
+
+
+def to_json(value: Mapping[str, Any]) -> str:
+    """Returns strict JSON, in which any mapping counts as an object."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_mapping_to_dict)
+
+
+def _mapping_to_dict(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+    return dict(value)
 
 
 def is_integer(value: object) -> bool:
@@ -68,68 +123,47 @@ def _is_quotas(value: object) -> bool:
     )
 
 
-Rule = tuple[Callable[[object], bool], str]  # a test, and what it wants in words
+INTEGER = Rule(is_integer, "an integer")
+STRING = Rule(lambda value: isinstance(value, str), "a string")
+SECONDS = Rule(_is_seconds, "a number of seconds")
+WEIGHTS = Rule(_is_numbers_by_integer, "a dict of version numbers to weights")
+ADAPTERS = Rule(
+    _is_scaled_adapters,
+    'a list of {"name": string, "scale": number}',
+    lambda adapters: list(map(dict, adapters)),
+)
 
-INTEGER: Rule = (is_integer, "an integer")
-STRING: Rule = (lambda value: isinstance(value, str), "a string")
-WEIGHTS: Rule = (_is_numbers_by_integer, "a dict of version numbers to weights")
-ADAPTERS: Rule = (_is_scaled_adapters, 'a list of {"name": string, "scale": number}')
-SECONDS: Rule = (_is_seconds, "a number of seconds")
-_NUMBER: Rule = (_is_number, "a number")
-_FLAG: Rule = (lambda value: isinstance(value, bool), "True or False")
-_DICT: Rule = (lambda value: isinstance(value, Mapping), "a dict")
-_STRINGS: Rule = (_is_strings, "a string or a list of strings")
+_RULES_BY_TYPE: dict[object, Rule] = {
+    int | None: INTEGER,
+    float | None: Rule(_is_number, "a number"),
+    bool | None: Rule(lambda value: isinstance(value, bool), "True or False"),
+    str | None: STRING,
+    str | Sequence[str] | None: Rule(_is_strings, "a string or a list of strings", to_list),
+    Sequence[int] | None: Rule(_is_integers, "a list of token ids"),
+    Mapping[int, float] | None: Rule(
+        _is_numbers_by_integer, "a dict of token ids to numbers", dict
+    ),
+    Mapping[str, Any] | None: Rule(lambda value: isinstance(value, Mapping), "a dict", to_json),
+    Sequence[ScaledAdapter] | None: ADAPTERS,
+    Sequence[Tool] | None: Rule(
+        _is_tools,
+        'a list of {"name": string, "description": string, "parameters": dict}',
+        lambda tools: [{"definition": to_json(tool)} for tool in tools],
+    ),
+    ToolChoice | None: Rule(_is_tool_choice, '"auto", "none", "required" or {"name": string}'),
+    Mapping[Quota, int | None] | None: Rule(
+        _is_quotas, f"a dict of integers or None for {', '.join(get_args(Quota))}"
+    ),
+}
 
-GENERATION: dict[str, Rule] = {
-    "adapters": ADAPTERS,
-    "max_tokens": INTEGER,
-    "temperature": _NUMBER,
-    "top_k": INTEGER,
-    "top_p": _NUMBER,
-    "min_p": _NUMBER,
-    "seed": INTEGER,
-    "stop": _STRINGS,
-    "stop_token_ids": (_is_integers, "a list of token ids"),
-    "skip_special_tokens": _FLAG,
-    "chat_template_kwargs": _DICT,
-    "reasoning_effort": STRING,
-    "return_prompt_token_ids": _FLAG,
-    "logprobs": (is_integer, "an integer (how many alternatives to report, 0 for none)"),
-    "ignore_eos": _FLAG,
-    "explain": _FLAG,
-    "presence_penalty": _NUMBER,
-    "frequency_penalty": _NUMBER,
-    "repetition_penalty": _NUMBER,
-    "logit_bias": (_is_numbers_by_integer, "a dict of token ids to numbers"),
-    "echo": _FLAG,
-    "json_schema": _DICT,
-    "tools": (_is_tools, 'a list of {"name": string, "description": string, "parameters": dict}'),
-    "tool_choice": (_is_tool_choice, '"auto", "none", "required" or {"name": string}'),
-    "parallel_tool_calls": _FLAG,
-    "user": STRING,
+
+def _rules_for(options: type) -> dict[str, Rule]:
+    return {name: _RULES_BY_TYPE[hint] for name, hint in options.__annotations__.items()}
+
+
+GENERATION_RULES = _rules_for(GenerationOptions) | {
+    "logprobs": Rule(is_integer, "an integer (how many alternatives to report, 0 for none)"),
     "timeout": SECONDS,
 }
-TENANT: dict[str, Rule] = {
-    "weight": _NUMBER,
-    "sources": _STRINGS,
-    "max_mixes": INTEGER,
-    "quotas": (_is_quotas, f"a dict of integers or None for {', '.join(get_args(Quota))}"),
-}
-
-
-def check(name: str, value: object, rule: Rule) -> None:
-    accepts, expected = rule
-    if not accepts(value):
-        raise InvalidRequestError(f"{name} must be {expected}, not {value!r:.200}.", param=name)
-
-
-def checked(options: Mapping[str, object], rules: Mapping[str, Rule]) -> dict[str, Any]:
-    """Returns the options that are set, or refuses the first wrong one."""
-    for name, value in options.items():
-        if name not in rules:
-            raise InvalidRequestError(
-                f"Unknown option {name!r}. The options are {', '.join(rules)}.", param=name
-            )
-        if value is not None:
-            check(name, value, rules[name])
-    return {name: value for name, value in options.items() if value is not None}
+DEFAULTS_RULES = GENERATION_RULES | {"system_prompt": STRING}
+TENANT_RULES = _rules_for(TenantSettings)

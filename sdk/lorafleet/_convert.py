@@ -12,16 +12,37 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message as ProtoMessage
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from lorafleet._checks import GENERATION, INTEGER, STRING, TENANT, check, checked, is_integer
+from lorafleet._checks import (
+    DEFAULTS_RULES,
+    GENERATION_RULES,
+    INTEGER,
+    STRING,
+    TENANT_RULES,
+    WEIGHTS,
+    Rule,
+    check,
+    encode_options,
+    is_integer,
+    to_json,
+    to_list,
+)
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import Acceptable, Defaults, GenerationOptions, Message, ToolCall
-from lorafleet.v1 import adapters_pb2 as pb
-from lorafleet.v1 import inference_pb2
+from lorafleet.types import Acceptable, Alias, Defaults, GenerationOptions, Message, ToolCall
+from lorafleet.v1 import adapters_pb2, inference_pb2
 
-# From a caller's arguments to protobuf messages.
+Text = str | Sequence[int]  # or its token ids
+Chat = str | Sequence[Message]  # a string is the user's only message
+Accept = Acceptable | Sequence[Acceptable] | None
+Convert = Callable[[Any], Any]
 
-
+Item = TypeVar("Item")
+Parsed = TypeVar("Parsed")
 RequestT = TypeVar("RequestT")
+
+_MESSAGE_TEXT_FIELDS = ("role", "content", "tool_call_id", "name", "reasoning_content")
+
+
+# Any request
 
 
 @contextmanager
@@ -34,13 +55,13 @@ def encoding(what: str) -> Iterator[None]:
 
 
 def build(kind: Callable[..., RequestT], **fields: object) -> RequestT:
-    """A field that is None is left unset."""
+    """Builds a message. A field that is None is left unset."""
     with encoding("the request"):
         return kind(**fields)
 
 
 def checked_name(name: str) -> str:
-    """None is refused, lest a slip act on the caller's own tenant."""
+    """Returns a handle's name. None is refused, or a slip could act on the caller's own tenant."""
     check("name", name, STRING)
     with encoding("the name"):
         name.encode()
@@ -48,14 +69,17 @@ def checked_name(name: str) -> str:
 
 
 def tenant_name(name: str | None) -> str:
-    """The fleet reads an empty name as the caller's own or as all, so only None may mean that."""
+    """Returns a tenant's name as it is sent.
+
+    The fleet reads an empty name as the caller's own tenant or as all, so only None may mean that.
+    """
     if name == "":
         raise InvalidRequestError("The tenant's name is empty. Give one.", param="tenant")
     return "" if name is None else name
 
 
-def choice(field: str, value: str, choices: Sequence[str]) -> str:
-    """The name of the enum's value."""
+def enum_value(field: str, value: str, choices: Sequence[str]) -> str:
+    """Returns the name of an enum's value, such as `METHOD_SVD`, or refuses an unknown word."""
     if value not in choices:
         raise InvalidRequestError(
             f"The {field} must be {' or '.join(choices)}, not {value!r}.", param=field
@@ -63,15 +87,11 @@ def choice(field: str, value: str, choices: Sequence[str]) -> str:
     return f"{field}_{value}".upper()
 
 
-def listed(strings: str | Sequence[str]) -> list[str]:
-    return [strings] if isinstance(strings, str) else list(strings)
-
-
 def timestamp(name: str, time: datetime | timedelta | None) -> Timestamp | None:
-    """A timedelta counts from now. A datetime with no zone is local, as elsewhere in Python."""
+    """Converts a time. A timedelta counts from now, and a datetime with no zone is local."""
     if time is None:
         return None
-    check(name, time, (lambda value: isinstance(value, datetime | timedelta), "a datetime"))
+    check(name, time, Rule(lambda value: isinstance(value, datetime | timedelta), "a datetime"))
     message = Timestamp()
     with encoding(name):
         moment = datetime.now(UTC) + time if isinstance(time, timedelta) else time
@@ -82,31 +102,37 @@ def timestamp(name: str, time: datetime | timedelta | None) -> Timestamp | None:
 def duration(name: str, span: timedelta | None) -> Duration | None:
     if span is None:
         return None
-    check(name, span, (lambda value: isinstance(value, timedelta), "a timedelta"))
+    check(name, span, Rule(lambda value: isinstance(value, timedelta), "a timedelta"))
     message = Duration()
     with encoding(name):
         message.FromTimedelta(span)
     return message
 
 
-def tenant_settings(settings: Mapping[str, object]) -> dict[str, Any]:
-    fields = checked(settings, TENANT)
-    if "sources" in fields:
-        fields["sources"] = {"prefixes": listed(fields["sources"])}
-    if quotas := fields.pop("quotas", None):
-        fields["quotas"] = {name: limit for name, limit in quotas.items() if limit is not None}
-        fields["unlimited"] = [name for name, limit in quotas.items() if limit is None]
-    return fields
+# Requests to generate
 
 
-# From prompts, conversations and options to a request to generate.
-
-
-Text = str | Sequence[int]  # or its token ids
-Chat = str | Sequence[Message]  # a string is the user's only message
-Item = TypeVar("Item")
-
-_TEXT_FIELDS = ("role", "content", "tool_call_id", "name", "reasoning_content")
+def generate_request(
+    kind: Callable[..., RequestT],
+    model: str,
+    prompts: list[inference_pb2.Prompt],
+    n: int,
+    options: GenerationOptions,
+) -> RequestT:
+    """Builds a `GenerateRequest` or a `StreamGenerateRequest`."""
+    if "n" in options:
+        raise InvalidRequestError("For several answers, use complete_many or chat_many.", param="n")
+    check("n", n, INTEGER)
+    with encoding("the options"):
+        fields = encode_options(options, GENERATION_RULES) | {"n": None if n == 1 else n}
+        fields.pop("timeout", None)  # travels as the call's deadline
+        adapters = fields.pop("adapters", None)
+        match fields.pop("tool_choice", None):
+            case {"name": name}:
+                fields["forced_tool"] = name
+            case str(word):
+                fields["tool_choice"] = f"TOOL_CHOICE_{word.upper()}"
+        return kind(model=model, prompts=prompts, options=fields, adapters=adapters)
 
 
 def text_prompt(prompt: Text) -> inference_pb2.Prompt:
@@ -139,57 +165,12 @@ def prompt_list(
     return [encode(prompt) for prompt in prompts]
 
 
-def generate_request(
-    kind: Callable[..., RequestT],
-    model: str,
-    prompts: list[inference_pb2.Prompt],
-    n: int,
-    options: GenerationOptions,
-) -> RequestT:
-    if "n" in options:
-        raise InvalidRequestError("For several answers, use complete_many or chat_many.", param="n")
-    check("n", n, INTEGER)
-    fields = checked(options, GENERATION)
-    fields.pop("timeout", None)  # travels as the call's deadline
-    adapters = [dict(each) for each in fields.pop("adapters", ())]
-    with encoding("the options"):
-        wire = _on_the_wire(fields) | {"n": None if n == 1 else n}
-        return kind(model=model, prompts=prompts, options=wire, adapters=adapters)
-
-
-def _on_the_wire(fields: dict[str, Any]) -> dict[str, Any]:
-    conversions: dict[str, Callable[[Any], object]] = {
-        "stop": listed,
-        "logit_bias": dict,
-        "json_schema": _json,
-        "chat_template_kwargs": _json,
-        "tools": lambda tools: [inference_pb2.Tool(definition=_json(each)) for each in tools],
-    }
-    wire = {k: conversions[k](v) if k in conversions else v for k, v in fields.items()}
-    match wire.pop("tool_choice", None):
-        case {"name": name}:
-            wire["forced_tool"] = name
-        case str(word):
-            wire["tool_choice"] = f"TOOL_CHOICE_{word.upper()}"
-    return wire
-
-
-def _json(value: Mapping[str, Any]) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_a_dict)
-
-
-def _as_a_dict(value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
-    return dict(value)
-
-
 def _message(message: Mapping[str, Any]) -> inference_pb2.Message:
     calls = message.get("tool_calls") or ()
-    fields = {name: message.get(name) or "" for name in _TEXT_FIELDS}
+    fields = {name: message.get(name) or "" for name in _MESSAGE_TEXT_FIELDS}
     wire = (inference_pb2.ToolCall(**(asdict(c) if isinstance(c, ToolCall) else c)) for c in calls)
     if others := {k: v for k, v in message.items() if k not in fields and k != "tool_calls"}:
-        fields["other_fields"] = _json(others)
+        fields["other_fields"] = to_json(others)
     return inference_pb2.Message(**fields, tool_calls=wire)
 
 
@@ -198,62 +179,83 @@ def _is_message(message: object) -> bool:
         isinstance(message, Mapping)
         and isinstance(message.get("role"), str)
         and (message.get("content") is not None or bool(message.get("tool_calls")))
-        and all(isinstance(message.get(name), str | None) for name in _TEXT_FIELDS)
+        and all(isinstance(message.get(name), str | None) for name in _MESSAGE_TEXT_FIELDS)
     )
 
 
-# From the options of a push to its header's fields.
+# Requests to manage
 
 
-Accept = Acceptable | Sequence[Acceptable] | None
-
-_RULES = GENERATION | {"system_prompt": STRING}
-
-
-def push_options(accept: Accept, defaults: Defaults | None, promote: bool) -> pb.PushHeader:
-    """A header with nothing else in it."""
+def push_options(
+    accept: Accept, defaults: Defaults | None, promote: bool
+) -> adapters_pb2.PushHeader:
+    """Returns a push's header with only these options set."""
     with encoding("the push's options"):
-        words = listed(accept or ())
+        words = to_list(accept or ())
         for word in words:
-            choice("accept", word, get_args(Acceptable))
+            enum_value("accept", word, get_args(Acceptable))
         sent = None if defaults is None else _defaults(defaults)
-        return pb.PushHeader(accept=words, defaults=sent, no_promote=not promote)
+        return adapters_pb2.PushHeader(accept=words, defaults=sent, no_promote=not promote)
 
 
-def _defaults(defaults: Defaults) -> pb.Defaults:
-    check("defaults", defaults, (lambda value: isinstance(value, Defaults), "a lorafleet.Defaults"))
-    fields = checked(vars(defaults), _RULES)
-    if variables := fields.pop("chat_template_kwargs", None):
-        fields["chat_template_kwargs"] = json.dumps(dict(variables), allow_nan=False)
-    return pb.Defaults(**fields)
+def _defaults(defaults: Defaults) -> adapters_pb2.Defaults:
+    is_defaults = Rule(lambda value: isinstance(value, Defaults), "a lorafleet.Defaults")
+    check("defaults", defaults, is_defaults)
+    fields = encode_options(vars(defaults), DEFAULTS_RULES)
+    if not defaults.chat_template_kwargs:
+        fields.pop("chat_template_kwargs", None)
+    return adapters_pb2.Defaults(**fields)
 
 
-# From protobuf messages to the SDK's types, whose fields bear the same names.
+def tenant_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the fields of a `TenantSettings` message."""
+    fields = encode_options(settings, TENANT_RULES)
+    if "sources" in fields:
+        fields["sources"] = {"prefixes": fields["sources"]}
+    if quotas := fields.pop("quotas", None):
+        fields["quotas"] = {name: limit for name, limit in quotas.items() if limit is not None}
+        fields["unlimited"] = [name for name, limit in quotas.items() if limit is None]
+    return fields
 
 
-Parsed = TypeVar("Parsed")
-Convert = Callable[[Any], Any]
+def expected_alias(expected: Alias | int | Mapping[int, float]) -> dict[str, object]:
+    """Returns the fields of the alias that a rollback expects to find."""
+    if isinstance(expected, Alias):
+        return {"weights": expected.weights, "previous": expected.previous}
+    if is_integer(expected):
+        return {"weights": {expected: 1}}
+    forms = f"an Alias, a version number or {WEIGHTS.expected}"
+    check("expected", expected, Rule(WEIGHTS.accepts, forms))
+    return {"weights": expected}
+
+
+# Replies. The fields of the SDK's types have the names of the messages' fields.
 
 
 def parse(kind: type[Parsed], reply: ProtoMessage) -> Parsed:
+    """Converts a message to one of the SDK's dataclasses."""
     readers = _readers(kind, reply.DESCRIPTOR)  # type: ignore[arg-type]  # a class is hashable
     return kind(**{name: read(reply) for name, read in readers.items()})
 
 
 def one(kind: type[Parsed]) -> Callable[[ProtoMessage], Parsed]:
+    """Returns a parser for a reply that is one `kind`."""
     return partial(parse, kind)
 
 
 def each(kind: type[Parsed], field: str) -> Callable[[ProtoMessage], list[Parsed]]:
+    """Returns a parser for a reply that lists them in `field`."""
     return lambda reply: [parse(kind, item) for item in getattr(reply, field)]
 
 
 def nothing(reply: ProtoMessage) -> None:
-    return None
+    """Parses an empty reply."""
+    return
 
 
 @cache
 def _readers(kind: type, descriptor: Any) -> dict[str, Convert]:
+    """Returns, for each of a dataclass's fields, a function that reads it from a message."""
     fields = descriptor.fields_by_name
     return {name: _reader(hint, fields[name]) for name, hint in get_type_hints(kind).items()}
 
@@ -267,6 +269,7 @@ def _reader(hint: Any, field: Any) -> Convert:
 
 
 def _converter(hint: Any, field: Any) -> Convert:
+    """Returns a function from a protobuf field's value to the type that `hint` names."""
     if get_origin(hint) is list:
         convert = _converter(get_args(hint)[0], field)
         return lambda values: [item for item in map(convert, values) if item is not None]

@@ -1,4 +1,4 @@
-"""Finds the fleet's address, key and TLS roots, in the arguments, the environment or a local fleet."""
+"""Finds the fleet's address, key and TLS roots: in arguments, the environment or a local fleet."""
 
 import ipaddress
 import os
@@ -12,50 +12,17 @@ import grpc
 from lorafleet.errors import AuthenticationError, InvalidRequestError
 from lorafleet.local import key_file
 
-# Whether to use TLS, and whose certificates to trust.
-
-
-Tls = bool | str | os.PathLike[str]  # off, the system's roots, or a PEM file of roots
-
-
-def find_credentials(tls: Tls | None) -> grpc.ChannelCredentials | None:
-    if tls is None:
-        setting = os.environ.get("LORAFLEET_TLS") or "false"
-        tls = {"true": True, "false": False}.get(setting.lower(), setting)
-    if tls is False:
-        return None
-    return grpc.ssl_channel_credentials(_system_roots() if tls is True else _file_roots(tls))
-
-
-def _system_roots() -> bytes | None:
-    """Left to itself, gRPC trusts a list of its own, which lacks a company's authorities."""
-    roots = ssl.create_default_context().get_ca_certs(binary_form=True)
-    return "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode() or None
-
-
-def _file_roots(path: str | os.PathLike[str]) -> bytes:
-    file = Path(path).expanduser()
-    remedy = "LORAFLEET_TLS, or `tls`, must be true, false or the path of a PEM certificate."
-    try:
-        # gRPC would take any bytes, and then fail each call without saying why.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
-        return file.read_bytes()
-    except ssl.SSLError:
-        raise InvalidRequestError(f"{file} is damaged or holds no certificate. {remedy}") from None
-    except OSError as error:
-        raise InvalidRequestError(f"Cannot read {file}: {error.strerror}. {remedy}") from None
-
-
-# Which fleet to call and with what key: from the arguments, the environment or a local fleet.
-
-
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 PING_INTERVAL_MS = 60_000  # well inside the time for which routers keep an idle connection
 PING_TIMEOUT_MS = 60_000
 
+Tls = bool | str | os.PathLike[str]  # off, the system's roots, or a PEM file of roots
+
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a fleet is, and how to connect and authenticate to it."""
+
     address: str
     is_loopback: bool
     key: str = field(repr=False)
@@ -85,6 +52,7 @@ class Endpoint:
 
 
 def find_endpoint(address: str | None, api_key: str | None, tls: Tls | None = None) -> Endpoint:
+    """Returns the endpoint, with what is None taken from the environment or a local fleet."""
     address = address or os.environ.get("LORAFLEET_ADDRESS") or DEFAULT_ADDRESS
     parts = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", address)
     if not parts or not 0 < int(parts[2]) < 65536:
@@ -102,7 +70,7 @@ def find_endpoint(address: str | None, api_key: str | None, tls: Tls | None = No
         raise AuthenticationError(
             "The API key may hold only printable ASCII characters. Check how it was copied."
         )
-    return Endpoint(address, is_loopback, key, find_credentials(tls))
+    return Endpoint(address, is_loopback, key, _tls_credentials(tls))
 
 
 def _is_loopback(host: str) -> bool:
@@ -121,3 +89,31 @@ def _local_key(port: int) -> str | None:
         raise AuthenticationError(
             f"Cannot read the local fleet's key ({error}). Set LORAFLEET_API_KEY instead."
         ) from None
+
+
+def _tls_credentials(tls: Tls | None) -> grpc.ChannelCredentials | None:
+    if tls is None:
+        setting = os.environ.get("LORAFLEET_TLS") or "false"
+        tls = {"true": True, "false": False}.get(setting.lower(), setting)
+    if tls is False:
+        return None
+    return grpc.ssl_channel_credentials(_system_roots() if tls is True else _file_roots(tls))
+
+
+def _system_roots() -> bytes | None:
+    """Returns the system's roots as PEM. gRPC's own list lacks a company's authorities."""
+    roots = ssl.create_default_context().get_ca_certs(binary_form=True)
+    return "".join(map(ssl.DER_cert_to_PEM_cert, roots)).encode() or None
+
+
+def _file_roots(path: str | os.PathLike[str]) -> bytes:
+    file = Path(path).expanduser()
+    remedy = "LORAFLEET_TLS, or `tls`, must be true, false or the path of a PEM certificate."
+    try:
+        # gRPC would take any bytes, and then fail each call without saying why.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
+        return file.read_bytes()
+    except ssl.SSLError:
+        raise InvalidRequestError(f"{file} is damaged or holds no certificate. {remedy}") from None
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot read {file}: {error.strerror}. {remedy}") from None

@@ -29,15 +29,12 @@ from lorafleet.v1.adapters_pb2 import (
     UploadedFile,
 )
 
-# Turns the source of a push into the messages that carry it.
-
-
 CHUNK_BYTES = 1 << 20
 SCHEMES = ("hf", "s3", "gs")
 
 
 class Upload:
-    """Chooses its files at once, and reads them as its messages are consumed."""
+    """A push's messages. It chooses the files at once, and reads them as they are sent."""
 
     def __init__(
         self,
@@ -68,7 +65,7 @@ class Upload:
         sent, total = 0, sum(listed.size_bytes for listed in self._header.files)
         try:
             for listed in self._header.files:
-                for chunk in _read(self._files[listed.path], listed.size_bytes):
+                for chunk in _read_chunks(self._files[listed.path], listed.size_bytes):
                     yield PushAdapterRequest(chunk=chunk)
                     sent += len(chunk)
                     self._on_progress(sent, total)
@@ -78,7 +75,7 @@ class Upload:
 
 
 def remote_uri(source: str | os.PathLike[str]) -> str:
-    """Empty for a local path."""
+    """Returns the source if it is an address that the fleet fetches, or "" for a local path."""
     match = re.match(r"([A-Za-z][A-Za-z0-9+.-]+)://", source) if isinstance(source, str) else None
     if match and match[1] not in SCHEMES:
         raise InvalidRequestError(
@@ -89,7 +86,7 @@ def remote_uri(source: str | os.PathLike[str]) -> str:
 
 
 def local_files(path: str | os.PathLike[str]) -> dict[str, Path]:
-    """Those worth uploading, by the name that each is to have."""
+    """Returns the files that are worth uploading, by the name that each is to have."""
     source = Path(path).expanduser()
     if source.is_file():
         folder = source.parent
@@ -110,14 +107,16 @@ def local_files(path: str | os.PathLike[str]) -> dict[str, Path]:
             "have another name, push that file."
         )
     folder = folder.resolve()
-    above = {name: folder.parent / name for name in select_parent_files(chosen, _above(folder))}
+    above = {
+        name: folder.parent / name for name in select_parent_files(chosen, _parent_files(folder))
+    }
     # The fleet can tell an unconverted PiSSA adapter only by its folder's name.
     prefix = f"{folder.name}/" if above or folder.name in PISSA_UNCONVERTED else ""
     return {prefix + file: folder / file for file in chosen} | above
 
 
-def _above(folder: Path) -> Iterator[str]:
-    """The parent's files, if it is a trainer's output: verl's, or one with another adapter too."""
+def _parent_files(folder: Path) -> Iterator[str]:
+    """Lists the parent's files, if it is a trainer's output: verl's, or with another adapter."""
     with suppress(OSError):
         parent = folder.parent
         others = {*parent.glob(ADAPTER_CONFIG), *parent.glob(f"*/{ADAPTER_CONFIG}")} - {
@@ -134,7 +133,7 @@ def _above(folder: Path) -> Iterator[str]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Follows links to files, as a hub cache needs, but not links to folders, which can loop."""
+    """Lists files. It follows links to files, as a hub cache needs, but none that could loop."""
     for entry in folder.iterdir():
         if not entry.is_dir():
             yield entry
@@ -142,7 +141,7 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(entry)
 
 
-def _read(file: Path, size_bytes: int) -> Iterator[bytes]:
+def _read_chunks(file: Path, size_bytes: int) -> Iterator[bytes]:
     with file.open("rb") as stream:
         for offset in range(0, size_bytes, CHUNK_BYTES):
             chunk = stream.read(CHUNK_BYTES)
@@ -154,12 +153,10 @@ def _read(file: Path, size_bytes: int) -> Iterator[bytes]:
             yield chunk
 
 
-# Writes a pull's files, so that the folder gets all of them or none.
-
-
 def save_files(
     replies: Iterable[PullAdapterResponse], folder: str | os.PathLike[str]
 ) -> list[Path]:
+    """Writes a pull's files, so that the folder gets all of them or none."""
     folder = Path(folder).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InvalidRequestError(f"{folder} is in the way. Name a new or an empty folder.")
@@ -167,7 +164,7 @@ def save_files(
     with tempfile.TemporaryDirectory(dir=nearest, prefix=".pull-") as scratch:
         paths = set()
         for reply in replies:
-            file = Path(scratch, _checked(reply.path))
+            file = Path(scratch, _safe_path(reply.path))
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("ab") as output:
                 output.write(reply.chunk)
@@ -178,7 +175,7 @@ def save_files(
     return [folder / path for path in sorted(paths)]
 
 
-def _checked(path: str) -> str:
+def _safe_path(path: str) -> str:
     strictest = PureWindowsPath(path)  # which takes either slash
     if not strictest.parts or strictest.anchor or ".." in strictest.parts:
         raise LorafleetError(f"The fleet sent the path {path!r}, which leads out of the folder.")

@@ -25,14 +25,15 @@ _LOST = re.compile("socket closed|by peer|broken pipe|ping timeout|keepalive|all
 
 
 @contextmanager
-def translated(endpoint: Endpoint) -> Iterator[None]:
+def translate_rpc_errors(endpoint: Endpoint) -> Iterator[None]:
+    """Raises a `LorafleetError` in place of a gRPC error."""
     try:
         yield
     except grpc.RpcError as failure:
         raise _rebuild(failure, endpoint) from None
 
 
-def cut_short(endpoint: Endpoint) -> errors.UnavailableError:
+def truncated_stream_error(endpoint: Endpoint) -> errors.UnavailableError:
     return errors.UnavailableError(
         f"The stream from {endpoint.address} ended before the answer was complete. Try again."
     )
@@ -72,6 +73,7 @@ def _detail(trailers: Any, detail: Any) -> Any:
 
 
 def _unreachable(endpoint: Endpoint, cause: str) -> errors.LorafleetError:
+    """Explains a failed connection, with the likely remedy."""
     address = endpoint.address
     if _UNTRUSTED.search(cause):
         return errors.ConfigurationError(

@@ -12,7 +12,7 @@ import grpc
 from lorafleet import _convert
 from lorafleet._endpoint import Endpoint
 from lorafleet._files import Upload
-from lorafleet._rpc_errors import cut_short, translated
+from lorafleet._rpc_errors import translate_rpc_errors, truncated_stream_error
 from lorafleet.errors import (
     InvalidRequestError,
     LorafleetError,
@@ -25,10 +25,13 @@ from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
 
-# Descriptions of calls, which either transport can carry out.
-
-
 Result = TypeVar("Result")
+
+FIRST_BACKOFF = 0.5  # seconds; it doubles with each retry
+MAX_RETRY_WAIT = 10.0  # beyond this, the caller should decide whether to wait
+MAX_TIMEOUT = 1e9  # gRPC's clock overflows not far beyond, and the call would fail at once
+
+_STUBS = (AdapterServiceStub, FleetServiceStub, InferenceServiceStub, TenantServiceStub)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class PagedCall(Generic[Result]):
     parse: Callable[[Any], list[Result]]
 
     def page(self, token: str) -> UnaryCall[tuple[list[Result], str]]:
-        """A page's items, and the next one's token."""
+        """Returns the call for one page, which gives its items and the next page's token."""
         self.request.page_token = token
         return UnaryCall(
             self.rpc,
@@ -72,15 +75,8 @@ class StreamCall(Generic[Result]):
     timeout: float | None = None
 
     def finished_by(self, reply: Any) -> set[int]:
+        """Returns the index of the answer that this reply finishes, if it finishes one."""
         return {reply.index} if self.answers and reply.finish_reason else set()
-
-
-# Decides whether a failed call is tried again, and when.
-
-
-FIRST_BACKOFF = 0.5  # seconds; it doubles with each retry
-LONGEST_WAIT = 10.0  # beyond this, the caller should decide whether to wait
-LONGEST_TIMEOUT = 1e9  # gRPC's clock overflows not far beyond, and the call would fail at once
 
 
 class Attempts:
@@ -88,7 +84,7 @@ class Attempts:
 
     def __init__(self, timeout: float | None, retries: int) -> None:
         self._deadline = None
-        if timeout is not None and timeout < LONGEST_TIMEOUT:
+        if timeout is not None and timeout < MAX_TIMEOUT:
             self._deadline = time.monotonic() + timeout
         self._retries_left = retries
         self._backoff = FIRST_BACKOFF
@@ -100,8 +96,8 @@ class Attempts:
         self._retries_left = 0
 
     def pause_after(self, error: LorafleetError) -> float:
-        """Seconds to wait before the next attempt. Raises the error if there is to be none."""
-        if self._retries_left <= 0 or not _passes_soon(error):
+        """Returns the seconds to wait before a retry. Raises the error if there is to be none."""
+        if self._retries_left <= 0 or not _is_transient(error):
             raise error
         # The jitter keeps clients that failed together from coming back together.
         pause = (error.retry_after or 0) + self._backoff * random.uniform(0.5, 1)
@@ -109,24 +105,32 @@ class Attempts:
         if left is not None and pause >= left:
             raise error
         self._retries_left -= 1
-        self._backoff = min(2 * self._backoff, LONGEST_WAIT)
+        self._backoff = min(2 * self._backoff, MAX_RETRY_WAIT)
         return pause
 
 
-def _passes_soon(error: LorafleetError) -> bool:
+def _is_transient(error: LorafleetError) -> bool:
     if error.retry_after is None:
         return isinstance(error, UnavailableError)
-    is_short = error.retry_after <= LONGEST_WAIT
+    is_short = error.retry_after <= MAX_RETRY_WAIT
     return is_short and isinstance(error, UnavailableError | QuotaExceededError)
 
 
-# Carries calls to the fleet, blocking or on an event loop.
+@dataclass(frozen=True)
+class TransportSettings:
+    endpoint: Endpoint
+    timeout: float | None
+    max_retries: int
 
-
-_STUBS = (AdapterServiceStub, FleetServiceStub, InferenceServiceStub, TenantServiceStub)
+    def attempts(self, call: UnaryCall[Any] | StreamCall[Any]) -> Attempts:
+        may_retry = isinstance(call, StreamCall) or call.may_retry
+        timeout = self.timeout if call.timeout is None else call.timeout
+        return Attempts(timeout, self.max_retries if may_retry else 0)
 
 
 class _Channel:
+    """A gRPC channel, with every RPC by its name."""
+
     def __init__(self, library: Any, endpoint: Endpoint) -> None:
         """`library` is `grpc` or `grpc.aio`."""
         address, options = endpoint.address, endpoint.channel_options
@@ -151,6 +155,7 @@ class _Channel:
         return self._channel.close()
 
     def rpcs(self) -> dict[str, Any]:
+        """Returns the RPCs, or raises if the channel is closed."""
         if not (rpcs := self._rpcs):
             raise InvalidRequestError(
                 "The client is closed. Make its calls, and read its listings and streams, inside "
@@ -159,19 +164,9 @@ class _Channel:
         return rpcs
 
 
-@dataclass(frozen=True)
-class TransportSettings:
-    endpoint: Endpoint
-    timeout: float | None
-    max_retries: int
-
-    def attempts(self, call: UnaryCall[Any] | StreamCall[Any]) -> Attempts:
-        may_retry = isinstance(call, StreamCall) or call.may_retry
-        timeout = self.timeout if call.timeout is None else call.timeout
-        return Attempts(timeout, self.max_retries if may_retry else 0)
-
-
 class Transport:
+    """Sends calls and blocks for their replies. Threads may share it."""
+
     def __init__(self, settings: TransportSettings) -> None:
         self.settings = settings
         self._channel = _Channel(grpc, settings.endpoint)
@@ -180,7 +175,7 @@ class Transport:
         attempts = self.settings.attempts(call)
         while True:
             try:
-                with translated(self.settings.endpoint):
+                with translate_rpc_errors(self.settings.endpoint):
                     return call.parse(self._channel.send(call, attempts))
             except LorafleetError as error:
                 time.sleep(attempts.pause_after(error))
@@ -198,14 +193,14 @@ class Transport:
         while True:
             replies = None
             try:
-                with translated(self.settings.endpoint):
+                with translate_rpc_errors(self.settings.endpoint):
                     replies = self._channel.send(stream, attempts)
                     for reply in replies:
                         attempts.forbid_retries()
                         finished |= stream.finished_by(reply)
                         yield stream.parse(reply)
                 if len(finished) < stream.answers:
-                    raise cut_short(self.settings.endpoint)
+                    raise truncated_stream_error(self.settings.endpoint)
                 return
             except LorafleetError as error:
                 time.sleep(attempts.pause_after(error))
@@ -214,8 +209,8 @@ class Transport:
                     replies.cancel()
 
     def push(self, upload: Upload) -> Version:
-        """Never retried: the fleet may have gone on with the first."""
-        with translated(self.settings.endpoint):
+        """Uploads an adapter. It is never retried, as the fleet may have gone on with it."""
+        with translate_rpc_errors(self.settings.endpoint):
             call = self._channel.upload(upload, Attempts(self.settings.timeout, retries=0))
             try:
                 return _convert.parse(Version, call.result())
@@ -225,7 +220,7 @@ class Transport:
                 call.cancel()
 
     def blocking(self) -> "Transport":
-        """A channel of its own, whose calls can be ended apart from this one's."""
+        """Returns a transport with its own channel, whose calls can be ended apart from these."""
         self._channel.rpcs()  # raises if closed
         return Transport(self.settings)
 
@@ -235,13 +230,15 @@ class Transport:
 
 
 class AsyncTransport:
+    """Sends calls on one event loop."""
+
     def __init__(self, settings: TransportSettings) -> None:
         self.settings = settings
         self._opened: tuple[asyncio.AbstractEventLoop, _Channel] | None = None
 
     @property
     def _channel(self) -> _Channel:
-        """A channel belongs to the loop it was made in, and a client may be made before any."""
+        """Opens the channel at first use, as it belongs to a loop and a client may predate any."""
         running = asyncio.get_running_loop()
         self._opened = self._opened or (running, _Channel(grpc.aio, self.settings.endpoint))
         loop, channel = self._opened
@@ -255,7 +252,7 @@ class AsyncTransport:
         attempts = self.settings.attempts(call)
         while True:
             try:
-                with translated(self.settings.endpoint):
+                with translate_rpc_errors(self.settings.endpoint):
                     return call.parse(await self._channel.send(call, attempts))
             except LorafleetError as error:
                 await asyncio.sleep(attempts.pause_after(error))
@@ -274,13 +271,13 @@ class AsyncTransport:
         while True:
             replies = self._channel.send(stream, attempts)
             try:
-                with translated(self.settings.endpoint):
+                with translate_rpc_errors(self.settings.endpoint):
                     async for reply in replies:
                         attempts.forbid_retries()
                         finished |= stream.finished_by(reply)
                         yield stream.parse(reply)
                 if len(finished) < stream.answers:
-                    raise cut_short(self.settings.endpoint)
+                    raise truncated_stream_error(self.settings.endpoint)
                 return
             except LorafleetError as error:
                 await asyncio.sleep(attempts.pause_after(error))
@@ -288,10 +285,10 @@ class AsyncTransport:
                 replies.cancel()
 
     def blocking(self) -> Transport:
-        """For a thread that reads or writes files. If the task is cancelled, closing ends the call.
+        """Returns a blocking transport, for a thread that reads or writes files.
 
-        It also reports a push's early refusal faithfully, where grpc.aio may report the write that
-        failed because of it.
+        If the task is cancelled, closing it ends the call. It also reports a push's early refusal
+        faithfully, where grpc.aio may report the write that failed because of it.
         """
         self._channel.rpcs()  # raises if closed
         return Transport(self.settings)

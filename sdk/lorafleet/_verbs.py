@@ -2,10 +2,10 @@
 
 A method marked `@verb` only describes its call, and the handle's transport carries it out:
 
-    described as   blocking        asyncio
-    Call[X]        X               awaitable of X
-    Pages[X]       Iterator[X]     AsyncIterator[X]
-    Stream[X]      Generator[X]    AsyncGenerator[X]
+    described as    blocking        asyncio
+    UnaryCall[X]    X               awaitable of X
+    PagedCall[X]    Iterator[X]     AsyncIterator[X]
+    StreamCall[X]   Generator[X]    AsyncGenerator[X]
 """
 
 from collections.abc import (
@@ -29,10 +29,14 @@ Via = TypeVar("Via", bound=Transport | AsyncTransport)
 
 
 class HasTransport(Generic[Via]):
+    """A client or a handle. The kind of its transport decides what its verbs return."""
+
     _transport: Via
 
 
 class Handle(HasTransport[Via]):
+    """A name on a fleet. Making one makes no call."""
+
     def __init__(self, transport: Via, name: str) -> None:
         self._transport = transport
         self.name = checked_name(name)
@@ -65,7 +69,7 @@ def verb(
 ) -> Verb[Arguments, Generator[Result, None, None], AsyncGenerator[Result, None]]: ...
 def verb(describe: Callable[..., UnaryCall[Any] | PagedCall[Any] | StreamCall[Any]]) -> Any:
     @wraps(describe)
-    def carry_out(self: HasTransport[Any], /, *arguments: Any, **keywords: Any) -> Any:
+    def send(self: HasTransport[Any], /, *arguments: Any, **keywords: Any) -> Any:
         match describe(self, *arguments, **keywords):
             case UnaryCall() as call:
                 return self._transport.call(call)
@@ -74,4 +78,4 @@ def verb(describe: Callable[..., UnaryCall[Any] | PagedCall[Any] | StreamCall[An
             case StreamCall() as stream:
                 return self._transport.stream(stream)
 
-    return carry_out
+    return send

@@ -70,7 +70,7 @@ def select_files(paths: Iterable[str]) -> list[str]:
 
 
 def find_weights(files: list[PurePosixPath]) -> PurePosixPath | None:
-    """The outermost adapter, or the last checkpoint of a run. Raises as `select_files` does."""
+    """Returns the outermost adapter, or a run's last checkpoint. Raises as `select_files` does."""
     found = _best(files, WEIGHTS) or _best(files, CONVERTED) or _best(files, ARCHIVES)
     found = [file for file in found if file.parent.name not in BY_PRODUCTS] or found
     converted = {file.parent.parent for file in found if file.parent.name == PISSA_CONVERTED}
@@ -94,7 +94,7 @@ def find_weights(files: list[PurePosixPath]) -> PurePosixPath | None:
 
 
 def with_companions(weights: PurePosixPath, files: Iterable[PurePosixPath]) -> set[PurePosixPath]:
-    """A weights file, and whichever of the files are read along with it."""
+    """Returns a weights file, and whichever of the files are read along with it."""
     if _matches(weights, ARCHIVES):
         return {weights}
     beside: tuple[str, ...] = () if _matches(weights, CONVERTED) else (ADAPTER_CONFIG,)
@@ -111,13 +111,16 @@ def with_companions(weights: PurePosixPath, files: Iterable[PurePosixPath]) -> s
 
 
 def run_folders(folder: PurePosixPath) -> list[PurePosixPath]:
-    """Where a trainer may have left files about the adapter in this folder, the nearest first."""
+    """Returns where a trainer may have left files about this folder's adapter, nearest first."""
     beside = [folder.with_name(VERL_TEXT)] if folder.name == VERL_ADAPTER else []
     return [folder, *beside, *folder.parents]
 
 
 def select_parent_files(chosen: Collection[str], above: Iterable[str]) -> list[str]:
-    """PEFT puts a named adapter in a subfolder, below the tokenizer that it was trained with."""
+    """Returns the files of the parent folder that the chosen ones lack.
+
+    PEFT puts a named adapter in a subfolder, below the tokenizer that it was trained with.
+    """
     if ADAPTER_CONFIG not in chosen:
         return []
     lacking = tuple(name for name in RUN_FILES if name not in chosen)
@@ -127,6 +130,7 @@ def select_parent_files(chosen: Collection[str], above: Iterable[str]) -> list[s
 
 
 def is_metadata_file(file: PurePosixPath) -> bool:
+    """Returns whether a file is a config, an index, a tokenizer or a template."""
     return _matches(
         file, (ADAPTER_CONFIG, *INDEXES, *TEXT_FILES, *RUN_FILES)
     ) or _is_named_template(file)
@@ -137,7 +141,7 @@ def is_hidden(name: str) -> bool:
 
 
 def _best(files: list[PurePosixPath], patterns: tuple[str, ...]) -> list[PurePosixPath]:
-    """In each folder, what matches the first pattern that anything does. Of shards, the first."""
+    """Returns each folder's matches for the first pattern that has any. Of shards, the first."""
     best: dict[PurePosixPath, list[PurePosixPath]] = {}
     for pattern in reversed(patterns):
         matching: dict[PurePosixPath, list[PurePosixPath]] = {}

@@ -44,93 +44,20 @@ from lorafleet.types import (
 from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
 from lorafleet.v1.adapters_pb2 import PushHeader
 
-# Pushes each adapter in a folder under its own name.
+DEFAULT_TIMEOUT = 600.0
 
-
-AT_ONCE = 2  # one uploads while the fleet checks the other
-MOST_WAITS = 120  # of one entry, for other pushes to give back what they have reserved of a quota
+_PUSHES_AT_ONCE = 2  # in `push_all`, one uploads while the fleet checks the other
+_MAX_QUOTA_WAITS = 120  # of one entry, for other pushes to give back the quota that they reserved
 _ADAPTER_FILE = re.compile(
     r"(.+?)\.(safetensors|bin|pt|npz|gguf|tflite|zip|tgz|tar|tar\.\w+)", re.DOTALL
 )
 
-Entries = dict[str, list[Path]]  # a name -> the entries that would get it
-
-
-def find_entries(path: str | os.PathLike[str]) -> Entries:
-    """Passes over hidden entries, and files that are neither weights nor archives."""
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        raise InvalidRequestError(f"There is no folder at {folder}.")
-    if (folder / ADAPTER_CONFIG).exists() and any(folder.glob("adapter_model[.-]*")):
-        raise InvalidRequestError(
-            f"{folder} is itself an adapter. Push it by name, or give the folder that holds it."
-        )
-    entries: Entries = {}
-    for entry in sorted(folder.iterdir()):
-        if name := _name(entry):
-            entries.setdefault(name, []).append(entry)
-    if not entries:
-        raise InvalidRequestError(f"{folder} holds no sub-folders, weights or archives to push.")
-    return dict(sorted(entries.items()))
-
-
-@contextmanager
-def pushing(
-    transport: Transport, entries: Entries, base: str | None, options: PushHeader
-) -> Iterator[list[Future[PushResult]]]:
-    """Leaving ends the uploads that are under way, by closing `transport`, and starts no more."""
-    threads, has_left = ThreadPoolExecutor(AT_ONCE), threading.Event()
-
-    def push(name: str, paths: list[Path]) -> PushResult:
-        for _ in range(MOST_WAITS):
-            result = push_once(name, paths)
-            wait_s = isinstance(result.error, QuotaExceededError) and result.error.retry_after
-            if not wait_s or has_left.wait(wait_s):
-                break
-        return result
-
-    def push_once(name: str, paths: list[Path]) -> PushResult:
-        try:
-            upload = Upload(name, _only(name, paths), base, None, options=options)
-            return PushResult(name, transport.push(upload), None)
-        except LorafleetError as error:
-            return PushResult(name, None, error)
-        except OSError as error:
-            return PushResult(name, None, InvalidRequestError(f"Cannot read {paths[0]}: {error}"))
-
-    try:
-        yield [threads.submit(push, name, paths) for name, paths in entries.items()]
-    finally:
-        has_left.set()
-        threads.shutdown(wait=False, cancel_futures=True)
-        transport.close()
-
-
-def _name(entry: Path) -> str | None:
-    if is_hidden(entry.name):
-        return None
-    if entry.is_dir():
-        return entry.name
-    match = _ADAPTER_FILE.fullmatch(entry.name)
-    return match[1] if match else None
-
-
-def _only(name: str, paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        raise InvalidRequestError(
-            f"{' and '.join(path.name for path in paths)} would each be named {name}, so none of "
-            "them was pushed. Rename or remove all but one."
-        )
-    return paths[0]
-
-
-# The two clients. `AsyncClient` has the verbs of `Client`, to be awaited.
-
-
-DEFAULT_TIMEOUT = 600.0
+_Entries = dict[str, list[Path]]  # a name -> the entries that would get it
 
 
 class _ClientVerbs(HasTransport[Via]):
+    """The constructor and the verbs that `Client` and `AsyncClient` share."""
+
     _transport_class: type[Via]
 
     def __init__(
@@ -151,28 +78,28 @@ class _ClientVerbs(HasTransport[Via]):
 
     @verb
     def adapters(self) -> PagedCall[Adapter]:
-        """Every adapter, in order of name and without its `versions`."""
+        """Lists every adapter, in order of name and without its `versions`."""
         return PagedCall(
             "ListAdapters", adapters_pb2.ListAdaptersRequest(), each(Adapter, "adapters")
         )
 
     @verb
     def bases(self) -> UnaryCall[list[Base]]:
-        """The base models that adapters can be pushed to, with their limits."""
+        """Returns the base models that adapters can be pushed to, with their limits."""
         return UnaryCall(
             "ListBases", fleet_pb2.ListBasesRequest(), each(Base, "bases"), may_retry=True
         )
 
     @verb
     def tenants(self) -> PagedCall[Tenant]:
-        """Every tenant, in order of name. Needs an operator's key."""
+        """Lists every tenant, in order of name. Needs an operator's key."""
         return PagedCall("ListTenants", tenants_pb2.ListTenantsRequest(), each(Tenant, "tenants"))
 
     @verb
     def usage(
         self, tenant: str | None = None, start: datetime | None = None, end: datetime | None = None
     ) -> PagedCall[UsageRow]:
-        """Tokens in each hour that overlaps the time. By default, of every tenant you may see."""
+        """Lists tokens in each hour that overlaps the time. By default, of all you may see."""
         request = build(
             tenants_pb2.ListUsageRequest,
             tenant=tenant_name(tenant),
@@ -184,13 +111,13 @@ class _ClientVerbs(HasTransport[Via]):
 
     @verb
     def audit(self, tenant: str | None = None) -> PagedCall[AuditEvent]:
-        """Who changed what, newest first. By default, in every tenant you may see."""
+        """Lists who changed what, newest first. By default, in every tenant you may see."""
         request = build(tenants_pb2.ListAuditEventsRequest, tenant=tenant_name(tenant))
         return PagedCall("ListAuditEvents", request, each(AuditEvent, "events"))
 
     @verb
     def status(self) -> UnaryCall[FleetStatus]:
-        """Every pool's replicas and what they hold. Needs an operator's key."""
+        """Returns every pool's replicas and what they hold. Needs an operator's key."""
         request = fleet_pb2.GetFleetStatusRequest()
         return UnaryCall("GetFleetStatus", request, one(FleetStatus), may_retry=True)
 
@@ -226,11 +153,11 @@ class Client(_ClientVerbs[Transport]):
     _transport_class = Transport
 
     def model(self, name: str) -> Model:
-        """`support`, `support@3`, `support@canary` or a base model's id. Makes no call."""
+        """Returns a handle on `support`, `support@3`, `support@canary` or a base. Makes no call."""
         return Model(self._transport, name)
 
     def tenant(self, name: str | EllipsisType = ...) -> TenantHandle:
-        """By default, the caller's own. Makes no call."""
+        """Returns a handle on a tenant, by default the caller's own. Makes no call."""
         return TenantHandle(self._transport, name)
 
     def push_all(
@@ -247,8 +174,8 @@ class Client(_ClientVerbs[Transport]):
         It starts when it is first read, gives results in order of name, and stops if closed.
         """
         options = push_options(accept, defaults, promote)
-        entries = find_entries(folder)
-        with pushing(self._transport.blocking(), entries, base, options) as pushes:
+        entries = _find_entries(folder)
+        with _push_entries(self._transport.blocking(), entries, base, options) as pushes:
             for push in pushes:
                 yield push.result()
 
@@ -290,8 +217,8 @@ class AsyncClient(_ClientVerbs[AsyncTransport]):
         defaults: Defaults | None = None,
     ) -> AsyncGenerator[PushResult, None]:
         options = push_options(accept, defaults, promote)
-        entries = await asyncio.to_thread(find_entries, folder)
-        with pushing(self._transport.blocking(), entries, base, options) as pushes:
+        entries = await asyncio.to_thread(_find_entries, folder)
+        with _push_entries(self._transport.blocking(), entries, base, options) as pushes:
             for push in pushes:
                 yield await asyncio.wrap_future(push)
 
@@ -303,3 +230,74 @@ class AsyncClient(_ClientVerbs[AsyncTransport]):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _find_entries(path: str | os.PathLike[str]) -> _Entries:
+    """Finds what `push_all` pushes: sub-folders, weights files and archives, unless hidden."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise InvalidRequestError(f"There is no folder at {folder}.")
+    if (folder / ADAPTER_CONFIG).exists() and any(folder.glob("adapter_model[.-]*")):
+        raise InvalidRequestError(
+            f"{folder} is itself an adapter. Push it by name, or give the folder that holds it."
+        )
+    entries: _Entries = {}
+    for entry in sorted(folder.iterdir()):
+        if name := _entry_name(entry):
+            entries.setdefault(name, []).append(entry)
+    if not entries:
+        raise InvalidRequestError(f"{folder} holds no sub-folders, weights or archives to push.")
+    return dict(sorted(entries.items()))
+
+
+@contextmanager
+def _push_entries(
+    transport: Transport, entries: _Entries, base: str | None, options: PushHeader
+) -> Iterator[list[Future[PushResult]]]:
+    """Pushes the entries on threads, and yields their futures.
+
+    On exit it starts no more, and ends the uploads that are under way by closing `transport`.
+    """
+    threads, has_exited = ThreadPoolExecutor(_PUSHES_AT_ONCE), threading.Event()
+
+    def push(name: str, paths: list[Path]) -> PushResult:
+        for _ in range(_MAX_QUOTA_WAITS):
+            result = push_once(name, paths)
+            wait_s = isinstance(result.error, QuotaExceededError) and result.error.retry_after
+            if not wait_s or has_exited.wait(wait_s):
+                break
+        return result
+
+    def push_once(name: str, paths: list[Path]) -> PushResult:
+        try:
+            upload = Upload(name, _only_entry(name, paths), base, None, options=options)
+            return PushResult(name, transport.push(upload), None)
+        except LorafleetError as error:
+            return PushResult(name, None, error)
+        except OSError as error:
+            return PushResult(name, None, InvalidRequestError(f"Cannot read {paths[0]}: {error}"))
+
+    try:
+        yield [threads.submit(push, name, paths) for name, paths in entries.items()]
+    finally:
+        has_exited.set()
+        threads.shutdown(wait=False, cancel_futures=True)
+        transport.close()
+
+
+def _entry_name(entry: Path) -> str | None:
+    if is_hidden(entry.name):
+        return None
+    if entry.is_dir():
+        return entry.name
+    match = _ADAPTER_FILE.fullmatch(entry.name)
+    return match[1] if match else None
+
+
+def _only_entry(name: str, paths: list[Path]) -> Path:
+    if len(paths) > 1:
+        raise InvalidRequestError(
+            f"{' and '.join(path.name for path in paths)} would each be named {name}, so none of "
+            "them was pushed. Rename or remove all but one."
+        )
+    return paths[0]

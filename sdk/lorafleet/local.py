@@ -9,5 +9,5 @@ def default_data_dir() -> Path:
 
 
 def key_file(grpc_port: int) -> Path:
-    """Holds the key of the local fleet on this port, whatever its data folder."""
+    """Returns the file with the key of the local fleet on this port, whatever its data folder."""
     return default_data_dir() / "keys" / str(grpc_port)

@@ -8,22 +8,26 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Unpack, get_args
 
-from lorafleet import _convert, _files
-from lorafleet._checks import ADAPTERS, INTEGER, WEIGHTS, check, is_integer
+from lorafleet._checks import ADAPTERS, INTEGER, WEIGHTS, check
 from lorafleet._convert import (
     Accept,
     Chat,
     Text,
     build,
-    choice,
+    chat_prompt,
     duration,
     each,
+    enum_value,
+    expected_alias,
+    generate_request,
     nothing,
     one,
     parse,
+    prompt_list,
     push_options,
+    text_prompt,
 )
-from lorafleet._files import Upload
+from lorafleet._files import Upload, save_files
 from lorafleet._transport import AsyncTransport, Result, StreamCall, Transport, UnaryCall
 from lorafleet._verbs import Handle, Via, verb
 from lorafleet.errors import InvalidRequestError
@@ -50,40 +54,33 @@ from lorafleet.v1.inference_pb2 import (
     StreamGenerateRequest,
 )
 
-# The verbs of a model's handle that generate.
 
+class _ModelVerbs(Handle[Via]):
+    """The verbs that `Model` and `AsyncModel` share: all but push and pull."""
 
-_all = each(Generation, "generations")
-
-
-def _first(reply: GenerateResponse) -> Generation:
-    return parse(Generation, reply.generations[0])
-
-
-class Generating(Handle[Via]):
     @verb
     def complete(self, prompt: Text, **options: Unpack[GenerationOptions]) -> UnaryCall[Generation]:
         """Continues text or token ids as they stand."""
-        return self._generate([_convert.text_prompt(prompt)], 1, options, _first)
+        return self._generate([text_prompt(prompt)], 1, options, _first_generation)
 
     @verb
     def chat(self, messages: Chat, **options: Unpack[GenerationOptions]) -> UnaryCall[Generation]:
         """Answers a conversation, or a string as the user's only message."""
-        return self._generate([_convert.chat_prompt(messages)], 1, options, _first)
+        return self._generate([chat_prompt(messages)], 1, options, _first_generation)
 
     @verb
     def complete_many(
         self, prompts: Iterable[Text], n: int = 1, **options: Unpack[GenerationOptions]
     ) -> UnaryCall[list[Generation]]:
         """Gives `n` answers to the first prompt, then `n` to the second, and so on."""
-        return self._generate(_convert.prompt_list(_convert.text_prompt, prompts), n, options, _all)
+        return self._generate(prompt_list(text_prompt, prompts), n, options, _all_generations)
 
     @verb
     def chat_many(
         self, chats: Iterable[Chat], n: int = 1, **options: Unpack[GenerationOptions]
     ) -> UnaryCall[list[Generation]]:
         """Gives `n` answers to the first conversation, then `n` to the second, and so on."""
-        return self._generate(_convert.prompt_list(_convert.chat_prompt, chats), n, options, _all)
+        return self._generate(prompt_list(chat_prompt, chats), n, options, _all_generations)
 
     @verb
     def stream_complete(
@@ -93,43 +90,24 @@ class Generating(Handle[Via]):
 
         The parts of `n` answers come mixed, and `index` tells them apart.
         """
-        return self._stream(_convert.text_prompt(prompt), n, options)
+        return self._stream(text_prompt(prompt), n, options)
 
     @verb
     def stream_chat(
         self, messages: Chat, n: int = 1, **options: Unpack[GenerationOptions]
     ) -> StreamCall[Generation]:
         """Like `chat`, in parts, as `stream_complete` gives them."""
-        return self._stream(_convert.chat_prompt(messages), n, options)
+        return self._stream(chat_prompt(messages), n, options)
 
-    def _generate(
-        self,
-        prompts: list[Prompt],
-        n: int,
-        options: GenerationOptions,
-        read: Callable[[Any], Result],
-    ) -> UnaryCall[Result]:
-        request = _convert.generate_request(GenerateRequest, self.name, prompts, n, options)
-        return UnaryCall("Generate", request, read, options.get("timeout"), may_retry=True)
-
-    def _stream(self, prompt: Prompt, n: int, options: GenerationOptions) -> StreamCall[Generation]:
-        request = _convert.generate_request(StreamGenerateRequest, self.name, [prompt], n, options)
-        return StreamCall("StreamGenerate", request, one(Generation), n, options.get("timeout"))
-
-
-# The verbs of a model's handle that read and change the catalog.
-
-
-class Managing(Handle[Via]):
     @verb
     def get(self) -> UnaryCall[Adapter]:
-        """The adapter with all its versions and aliases."""
+        """Returns the adapter with all its versions and aliases."""
         request = pb.GetAdapterRequest(name=self.name)
         return UnaryCall("GetAdapter", request, one(Adapter), may_retry=True)
 
     @verb
     def last_push(self) -> UnaryCall[Push]:
-        """How the latest push went. A fully uploaded push goes on without its client."""
+        """Returns how the latest push went. A fully uploaded push goes on without its client."""
         return UnaryCall("GetPush", pb.GetPushRequest(name=self.name), one(Push), may_retry=True)
 
     @verb
@@ -148,8 +126,8 @@ class Managing(Handle[Via]):
         request = build(
             pb.MergeAdaptersRequest,
             name=self.name,
-            adapters=[dict(term) for term in adapters],
-            method=choice("method", method, get_args(MergeMethod)),
+            adapters=ADAPTERS.encode(adapters),
+            method=enum_value("method", method, get_args(MergeMethod)),
             rank=rank,
             density=density,
             seed=seed,
@@ -178,7 +156,7 @@ class Managing(Handle[Via]):
         `expected` is the alias as you last saw it, its one version, or its split. If it has moved
         since, nothing is done and `AliasMovedError` is raised.
         """
-        seen = None if expected is None else _alias_fields(expected)
+        seen = None if expected is None else expected_alias(expected)
         request = build(pb.RollBackAliasRequest, alias=self.name, expected=seen)
         return UnaryCall("RollBackAlias", request, one(Alias), may_retry=False)
 
@@ -222,25 +200,26 @@ class Managing(Handle[Via]):
             "DeleteAdapter", pb.DeleteAdapterRequest(name=name), nothing, may_retry=False
         )
 
+    def _generate(
+        self,
+        prompts: list[Prompt],
+        n: int,
+        options: GenerationOptions,
+        read: Callable[[Any], Result],
+    ) -> UnaryCall[Result]:
+        request = generate_request(GenerateRequest, self.name, prompts, n, options)
+        return UnaryCall("Generate", request, read, options.get("timeout"), may_retry=True)
+
+    def _stream(self, prompt: Prompt, n: int, options: GenerationOptions) -> StreamCall[Generation]:
+        request = generate_request(StreamGenerateRequest, self.name, [prompt], n, options)
+        return StreamCall("StreamGenerate", request, one(Generation), n, options.get("timeout"))
+
     def _set_alias(self, weights: dict[int, float]) -> UnaryCall[Alias]:
         request = build(pb.SetAliasRequest, alias=self.name, weights=weights)
         return UnaryCall("SetAlias", request, one(Alias), may_retry=True)
 
 
-def _alias_fields(expected: Alias | int | Mapping[int, float]) -> dict[str, object]:
-    if isinstance(expected, Alias):
-        return {"weights": expected.weights, "previous": expected.previous}
-    if is_integer(expected):
-        return {"weights": {expected: 1}}
-    is_split, split = WEIGHTS
-    check("expected", expected, (is_split, f"an Alias, a version number or {split}"))
-    return {"weights": expected}
-
-
-# Handles on a model's name, with the verbs that move files. They inherit the other verbs.
-
-
-class Model(Generating[Transport], Managing[Transport]):
+class Model(_ModelVerbs[Transport]):
     """A handle on a name. The adapter need not exist yet: `push` makes it."""
 
     def push(
@@ -269,14 +248,14 @@ class Model(Generating[Transport], Managing[Transport]):
 
     def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
         """Writes the version into a new or an empty folder, and returns its files."""
-        chosen = choice("format", format, get_args(PullFormat))
+        chosen = enum_value("format", format, get_args(PullFormat))
         request = build(PullAdapterRequest, model=self.name, format=chosen)
         stream = StreamCall("PullAdapter", request, lambda reply: reply)
         with closing(self._transport.stream(stream)) as replies:
-            return _files.save_files(replies, folder)
+            return save_files(replies, folder)
 
 
-class AsyncModel(Generating[AsyncTransport], Managing[AsyncTransport]):
+class AsyncModel(_ModelVerbs[AsyncTransport]):
     """Like `Model`, with verbs to await and streams for `async for`."""
 
     async def push(
@@ -300,3 +279,10 @@ class AsyncModel(Generating[AsyncTransport], Managing[AsyncTransport]):
     async def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
         with closing(self._transport.blocking()) as transport:
             return await asyncio.to_thread(Model(transport, self.name).pull, folder, format)
+
+
+_all_generations = each(Generation, "generations")
+
+
+def _first_generation(reply: GenerateResponse) -> Generation:
+    return parse(Generation, reply.generations[0])

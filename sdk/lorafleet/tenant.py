@@ -5,12 +5,12 @@ from datetime import datetime, timedelta
 from types import EllipsisType
 from typing import Any, Unpack, get_args
 
+from lorafleet._checks import to_list
 from lorafleet._convert import (
     build,
     checked_name,
-    choice,
     each,
-    listed,
+    enum_value,
     nothing,
     one,
     tenant_name,
@@ -25,6 +25,8 @@ from lorafleet.v1 import tenants_pb2 as pb
 
 
 class _TenantVerbs(Handle[Via]):
+    """The verbs that `TenantHandle` and `AsyncTenantHandle` share."""
+
     def __init__(self, transport: Via, name: str | EllipsisType) -> None:
         super().__init__(transport, "" if name is ... else tenant_name(checked_name(name)))
 
@@ -36,7 +38,7 @@ class _TenantVerbs(Handle[Via]):
 
     @verb
     def get(self) -> UnaryCall[Tenant]:
-        """Its settings, and how much it stores."""
+        """Returns its settings, and how much it stores."""
         return UnaryCall(
             "GetTenant", pb.GetTenantRequest(name=self.name), one(Tenant), may_retry=True
         )
@@ -83,7 +85,7 @@ class _TenantVerbs(Handle[Via]):
         request = build(
             pb.CreateKeyRequest,
             tenant=self.name,
-            scopes=[choice("scope", scope, get_args(Scope)) for scope in listed(scopes)],
+            scopes=[enum_value("scope", scope, get_args(Scope)) for scope in to_list(scopes)],
             adapter=adapter,
             label=label,
             expire_time=timestamp("expires", expires),
@@ -92,12 +94,12 @@ class _TenantVerbs(Handle[Via]):
 
     @verb
     def keys(self) -> PagedCall[Key]:
-        """Its keys, in order of id and without their secrets."""
+        """Lists its keys, in order of id and without their secrets."""
         return PagedCall("ListKeys", pb.ListKeysRequest(tenant=self.name), each(Key, "keys"))
 
     @verb
     def revoke_key(self, id: str) -> UnaryCall[None]:
-        """Every gateway refuses the key within 2 s."""
+        """Revokes a key. Every gateway refuses it within 2 s."""
         request = build(pb.RevokeKeyRequest, tenant=self.name, id=id)
         return UnaryCall("RevokeKey", request, nothing, may_retry=False)
 

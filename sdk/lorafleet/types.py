@@ -53,7 +53,7 @@ class ScaledAdapter(TypedDict):
 
 
 class GenerationOptions(TypedDict, total=False):
-    """An option that is None takes the model's default, or else the one given here."""
+    """The options of a generation. One that is None takes the model's default, or the one here."""
 
     adapters: Sequence[ScaledAdapter] | None  # added to the model, as an exact weighted sum
     max_tokens: int | None  # default: as many as the context has room for
@@ -98,7 +98,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Usage:
-    """A prompt counts only in the first of its answers, so usages add up to the bill."""
+    """An answer's tokens. A prompt counts only in its first answer, so these add up to the bill."""
 
     prompt_tokens: int
     output_tokens: int
@@ -328,7 +328,7 @@ TenantState = Literal["active", "suspended", "deleting"]
 
 
 class TenantSettings(TypedDict, total=False):
-    """A setting that is None or left out stays as it is, or takes its default."""
+    """A tenant's settings. One that is None or left out stays as it is, or takes its default."""
 
     weight: float | None  # its share of a full fleet, against other tenants'
     sources: str | Sequence[str] | None  # all the s3:// and gs:// prefixes that it may push from
@@ -388,6 +388,3 @@ class AuditEvent:
     action: str  # such as `version.push` or `key.revoke`
     target: str
     detail: str  # for people to read
-
-
-# What the SDK takes and returns. Fields are named as in the wire contract.

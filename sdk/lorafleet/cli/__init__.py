@@ -1,47 +1,23 @@
 """The `lorafleet` command. Other packages add verbs through `lorafleet.commands` entry points."""
 
 import sys
-from collections.abc import Callable
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from lorafleet.cli import adapters, chat, fleet, push, tenants
-from lorafleet.cli import push as merge
-from lorafleet.cli import push as pull
-from lorafleet.cli import tenants as keys
-from lorafleet.cli import tenants as records
 from lorafleet.cli.output import echo
 from lorafleet.errors import LorafleetError
 
-PANELS: dict[str, list[Callable[..., None]]] = {
-    "Adapters": [
-        push.push,
-        push.push_all,
-        merge.merge,
-        pull.pull,
-        chat.chat,
-        adapters.adapters,
-        adapters.bases,
-        adapters.delete,
-    ],
-    "Releases": [
-        adapters.versions,
-        adapters.promote,
-        adapters.split,
-        adapters.rollback,
-        adapters.prune,
-    ],
-    "Tenants": [records.usage, records.audit],
-    "Fleet": [fleet.status, fleet.warm, fleet.keep_warm, fleet.cordon],
-}
+# Each module lists its commands in `COMMANDS`, by the panel of `--help` that shows them.
 VERBS = {
     verb.__name__.replace("_", "-"): (verb, panel)
-    for panel, verbs in PANELS.items()
+    for module in (push, chat, adapters, tenants, fleet)
+    for panel, verbs in module.COMMANDS.items()
     for verb in verbs
 }
-GROUPS = {"tenants": tenants.tenant_commands, "keys": keys.key_commands}
+GROUPS = {"tenants": tenants.tenant_commands, "keys": tenants.key_commands}
 
 
 def main(arguments: list[str] | None = None) -> None:

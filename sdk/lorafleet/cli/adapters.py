@@ -1,4 +1,4 @@
-"""`lorafleet bases`, `adapters`, `versions`, `delete`, `promote`, `split`, `rollback` and `prune`."""
+"""Commands on adapters and their releases, from `lorafleet adapters` to `rollback`."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -14,7 +14,6 @@ from lorafleet.cli.output import (
     echo,
     echo_json,
     on_a_terminal,
-    share,
     show,
     show_table,
     utc,
@@ -23,10 +22,9 @@ from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.types import Adapter, Alias, Version
 
-# `lorafleet bases`, `adapters`, `versions` and `delete`.
+_VERSION_HEADINGS = ("RANK", "SIZE", "PUSHED", "BASE")
 
-
-_HEADINGS = ("RANK", "SIZE", "PUSHED", "BASE")
+AliasName = Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")]
 
 
 def bases(as_json: AsJson = False) -> None:
@@ -53,9 +51,9 @@ def adapters(as_json: AsJson = False) -> None:
     """List your adapters. Of a split, the details are those of its largest share."""
     with Client() as client:
         found = list(client.adapters())
-    rows = ((each.name, _traffic(each), *_describe(each.current)) for each in found)
+    rows = ((each.name, _traffic(each), *_version_cells(each.current)) for each in found)
     if_empty = "No adapters yet. Add one with `lorafleet push NAME FOLDER`."
-    show_table(found, as_json, ["NAME", "VERSION", *_HEADINGS], rows, if_empty)
+    show_table(found, as_json, ["NAME", "VERSION", *_VERSION_HEADINGS], rows, if_empty)
 
 
 def versions(
@@ -65,10 +63,15 @@ def versions(
     with Client() as client:
         adapter = client.model(name).get()
     rows = (
-        (each.number, *_describe(each), _aliases(adapter, each.number)) for each in adapter.versions
+        (each.number, *_version_cells(each), _aliases(adapter, each.number))
+        for each in adapter.versions
     )
     show_table(
-        adapter, as_json, ["VERSION", *_HEADINGS, "ALIASES"], rows, f"{name} has no versions."
+        adapter,
+        as_json,
+        ["VERSION", *_VERSION_HEADINGS, "ALIASES"],
+        rows,
+        f"{name} has no versions.",
     )
 
 
@@ -86,32 +89,6 @@ def delete(
     show({"deleted": name}, as_json, f"Deleted {name}.")
 
 
-def _describe(version: Version | None) -> tuple[object, ...]:
-    if version is None:
-        return ("-",) * len(_HEADINGS)
-    size = decimal(version.size_bytes)
-    base = version.base + (" (trained on another)" if version.other_base else "")
-    return version.rank, size, utc(version.create_time), base
-
-
-def _traffic(adapter: Adapter) -> str:
-    own = (alias for alias in adapter.aliases if alias.name == adapter.name)
-    return ", ".join(f"{n}{share(alias, n)}" for alias in own for n in alias.weights) or "-"
-
-
-def _aliases(adapter: Adapter, number: int) -> str:
-    names = (
-        alias.name + share(alias, number) for alias in adapter.aliases if number in alias.weights
-    )
-    return ", ".join(names) or "-"
-
-
-# `lorafleet promote`, `split`, `rollback` and `prune`.
-
-
-AliasName = Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")]
-
-
 def promote(
     version: Annotated[str, Argument(help="NAME@VERSION.")],
     alias: Annotated[
@@ -125,7 +102,7 @@ def promote(
         raise parsing.unreadable(version, "NAME@VERSION, such as support@3")
     with Client() as client:
         model = client.model(name if alias is None else f"{name}@{alias}")
-        _show(model.promote(int(number)), as_json)
+        _show_alias(model.promote(int(number)), as_json)
 
 
 def split(
@@ -135,7 +112,7 @@ def split(
 ) -> None:
     """Share the traffic of a name or an alias among versions."""
     with Client() as client:
-        _show(client.model(name).split(parsing.parse_weights(weights)), as_json)
+        _show_alias(client.model(name).split(parsing.parse_weights(weights)), as_json)
 
 
 def rollback(
@@ -153,7 +130,7 @@ def rollback(
     """End a canary, or go back to the version that had all the traffic before."""
     seen = parsing.parse_version_or_weights(expected) if expected else None
     with Client() as client:
-        _show(client.model(name).rollback(seen), as_json)
+        _show_alias(client.model(name).rollback(seen), as_json)
 
 
 def prune(
@@ -185,6 +162,32 @@ def prune(
     _show_pruned(gone, dry_run, as_json)
 
 
+COMMANDS = {
+    "Adapters": [adapters, bases, delete],
+    "Releases": [versions, promote, split, rollback, prune],
+}
+
+
+def _version_cells(version: Version | None) -> tuple[object, ...]:
+    if version is None:
+        return ("-",) * len(_VERSION_HEADINGS)
+    size = decimal(version.size_bytes)
+    base = version.base + (" (trained on another)" if version.other_base else "")
+    return version.rank, size, utc(version.create_time), base
+
+
+def _traffic(adapter: Adapter) -> str:
+    own = (alias for alias in adapter.aliases if alias.name == adapter.name)
+    return ", ".join(f"{n}{_share(alias, n)}" for alias in own for n in alias.weights) or "-"
+
+
+def _aliases(adapter: Adapter, number: int) -> str:
+    names = (
+        alias.name + _share(alias, number) for alias in adapter.aliases if number in alias.weights
+    )
+    return ", ".join(names) or "-"
+
+
 def _show_pruned(gone: list[Version], dry_run: bool, as_json: bool) -> None:
     if as_json:
         echo_json(gone)
@@ -196,7 +199,12 @@ def _show_pruned(gone: list[Version], dry_run: bool, as_json: bool) -> None:
         echo("Nothing to prune.")
 
 
-def _show(alias: Alias, as_json: bool) -> None:
-    shares = (f"version {number}{share(alias, number)}" for number in alias.weights)
+def _show_alias(alias: Alias, as_json: bool) -> None:
+    shares = (f"version {number}{_share(alias, number)}" for number in alias.weights)
     back = f" A rollback would go to version {alias.previous}." if alias.previous else ""
     show(alias, as_json, f"{alias.name} points at {', '.join(shares)}.{back}")
+
+
+def _share(alias: Alias, number: int) -> str:
+    """Returns what follows a version's number: its part of the traffic, if there is a split."""
+    return f" ({100 * alias.weights[number]:.4g}%)" if len(alias.weights) > 1 else ""

@@ -56,11 +56,15 @@ def chat(
                 echo_json(answer)
                 text = answer.text
             else:
-                text = _show(model.stream_chat(messages, **options), explain)
+                text = _show_stream(model.stream_chat(messages, **options), explain)
             messages.append(Message(role="assistant", content=text))
 
 
+COMMANDS = {"Adapters": [chat]}
+
+
 def _questions() -> Iterator[str]:
+    """Yields the lines of standard input, with a prompt if it is a terminal."""
     at_terminal = sys.stdin.isatty()
     if at_terminal:
         echo("Type a message. Ctrl-D leaves.", file=sys.stderr)
@@ -76,7 +80,8 @@ def _questions() -> Iterator[str]:
             yield question
 
 
-def _show(parts: Iterable[Generation], explain: bool) -> str:
+def _show_stream(parts: Iterable[Generation], explain: bool) -> str:
+    """Prints an answer as it comes, and returns its text. Reasoning goes to standard error."""
     answer, timings, is_thinking = "", None, False
     try:
         for part in parts:

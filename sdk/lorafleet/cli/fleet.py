@@ -8,10 +8,9 @@ from lorafleet.cli.output import AsJson, echo, echo_json, echo_table, show
 from lorafleet.client import Client
 from lorafleet.types import PoolStatus, ReplicaStatus, Tier
 
-# `lorafleet status`.
-
-
 NAMES_SHOWN = 4  # a disk cache may hold thousands
+
+Name = Annotated[str, typer.Argument(help="An adapter, or NAME@VERSION.")]
 
 
 def status(as_json: AsJson = False) -> None:
@@ -32,40 +31,6 @@ def status(as_json: AsJson = False) -> None:
         echo("Kept warm:")
         rows = [(k.tenant, k.model, f"{k.warm_copies} of {k.copies}") for k in fleet.kept]
         echo_table(["TENANT", "ADAPTER", "COPIES"], rows)
-
-
-def _show_pool(pool: PoolStatus) -> None:
-    scales = pool.min_replicas < pool.max_replicas
-    size = f", scaling from {pool.min_replicas} to {pool.max_replicas} replicas" if scales else ""
-    echo(f"Pool {pool.name}: {pool.base} on {pool.hardware}, {pool.engine} engine{size}")
-    rows = [
-        (
-            replica.id + " (cordoned)" * replica.is_cordoned,
-            replica.requests,
-            replica.slots,
-            *(_held(replica, tier) for tier in ("slot", "host", "disk")),
-        )
-        for replica in pool.replicas
-    ]
-    if rows:
-        echo_table(["REPLICA", "REQUESTS", "SLOTS", "IN SLOTS", "IN MEMORY", "ON DISK"], rows)
-    else:
-        echo("No replica is running." + " A request starts one." * (not pool.min_replicas))
-
-
-def _held(replica: ReplicaStatus, tier: Tier) -> str:
-    """The busiest first."""
-    held = sorted(
-        (-h.requests, h.model or h.digest[:12]) for h in replica.adapters if h.tier == tier
-    )
-    more = f" and {len(held) - NAMES_SHOWN} more" if len(held) > NAMES_SHOWN else ""
-    return ", ".join(name for _, name in held[:NAMES_SHOWN]) + more or "-"
-
-
-# `lorafleet warm`, `keep-warm` and `cordon`.
-
-
-Name = Annotated[str, typer.Argument(help="An adapter, or NAME@VERSION.")]
 
 
 def warm(
@@ -108,3 +73,34 @@ def cordon(
         client.cordon(replica, undo=undo)
     text = f"{replica} takes requests again." if undo else f"{replica} takes no new requests."
     show({"replica": replica, "is_cordoned": not undo}, as_json, text)
+
+
+COMMANDS = {"Fleet": [status, warm, keep_warm, cordon]}
+
+
+def _show_pool(pool: PoolStatus) -> None:
+    scales = pool.min_replicas < pool.max_replicas
+    size = f", scaling from {pool.min_replicas} to {pool.max_replicas} replicas" if scales else ""
+    echo(f"Pool {pool.name}: {pool.base} on {pool.hardware}, {pool.engine} engine{size}")
+    rows = [
+        (
+            replica.id + " (cordoned)" * replica.is_cordoned,
+            replica.requests,
+            replica.slots,
+            *(_held(replica, tier) for tier in ("slot", "host", "disk")),
+        )
+        for replica in pool.replicas
+    ]
+    if rows:
+        echo_table(["REPLICA", "REQUESTS", "SLOTS", "IN SLOTS", "IN MEMORY", "ON DISK"], rows)
+    else:
+        echo("No replica is running." + " A request starts one." * (not pool.min_replicas))
+
+
+def _held(replica: ReplicaStatus, tier: Tier) -> str:
+    """Names the first few adapters in a tier, the busiest first."""
+    held = sorted(
+        (-h.requests, h.model or h.digest[:12]) for h in replica.adapters if h.tier == tier
+    )
+    more = f" and {len(held) - NAMES_SHOWN} more" if len(held) > NAMES_SHOWN else ""
+    return ", ".join(name for _, name in held[:NAMES_SHOWN]) + more or "-"

@@ -20,10 +20,10 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def parse_scaled_adapters(words: Iterable[str]) -> list[ScaledAdapter]:
-    return [_scaled_adapter(word) for word in words]
+    return [_parse_scaled_adapter(word) for word in words]
 
 
-def _scaled_adapter(word: str) -> ScaledAdapter:
+def _parse_scaled_adapter(word: str) -> ScaledAdapter:
     name, has_scale, scale = word.partition("=")
     with suppress(ValueError):
         return ScaledAdapter(name=name, scale=float(scale) if has_scale else 1)
@@ -66,22 +66,22 @@ def parse_size_limit(word: str) -> int | None:
 
 
 def parse_duration(word: str) -> timedelta:
-    if (found := _span(word)) is None:
+    if (found := _match_duration(word)) is None:
         raise unreadable(word, "a number and one of s, m, h, d and w, such as 30d")
     return found
 
 
 def parse_time(word: str, *, ahead: bool = False) -> datetime:
-    """A date or a time, in UTC unless it names a zone, or a span ago or ahead."""
+    """Parses a date or a time, in UTC unless it names a zone, or a duration ago or ahead."""
     with suppress(ValueError, OverflowError):
-        if (distance := _span(word)) is not None:
+        if (distance := _match_duration(word)) is not None:
             return datetime.now(UTC) + (distance if ahead else -distance)
         time = datetime.fromisoformat(word)
         return time if time.tzinfo else time.replace(tzinfo=UTC)
     raise unreadable(word, "a span such as 30d or 12h, or a time such as 2027-01-31[T09:00]")
 
 
-def _span(word: str) -> timedelta | None:
+def _match_duration(word: str) -> timedelta | None:
     match = re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?)([smhdw])", word)
     return timedelta(seconds=float(match[1]) * _SECONDS[match[2]]) if match else None
 
@@ -94,4 +94,5 @@ def parse_json_object(word: str) -> dict[str, Any]:
 
 
 def unreadable(word: str, form: str) -> InvalidRequestError:
+    """Returns the error for a word that does not have this form."""
     return InvalidRequestError(f"Cannot read {word!r}. Write {form}.")

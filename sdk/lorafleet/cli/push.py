@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from rich.console import Console
 from rich.live import Live
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 from rich.spinner import Spinner
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from lorafleet.cli.output import AsJson, echo, echo_json, show
 from lorafleet.cli.parsing import parse_json_object, parse_scaled_adapters
@@ -19,45 +18,43 @@ from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import Acceptable, Defaults, MergeMethod, OnProgress, PullFormat, Version
 
-# The flags by which a push sets its version's defaults.
 
-
-def _option(help: str, metavar: str | None = None) -> Any:
+def _default_flag(help: str, metavar: str | None = None) -> Any:
     return Option(help=help, metavar=metavar, rich_help_panel="Defaults for its requests")
 
 
-Temperature = Annotated[float | None, _option("0 is greedy.")]
-TopK = Annotated[int | None, _option("Sample among this many of the likeliest tokens. 0: all.")]
-TopP = Annotated[float | None, _option("Sample among the likeliest, up to this probability.")]
-MinP = Annotated[float | None, _option("Drop tokens less than this share as likely as the best.")]
-RepetitionPenalty = Annotated[float | None, _option("1 is none.")]
-MaxTokens = Annotated[int | None, _option("The most that an answer may have.")]
-TemplateKwargs = Annotated[str | None, _option("Variables for the chat template.", "JSON")]
-System = Annotated[
-    str | None, _option("For a chat with no system prompt. '' drops its files' own.")
+BaseId = Annotated[str | None, Option(help="The base model's id, if the fleet has several.")]
+NoPromote = Annotated[bool, Option("--no-promote", help="Leave the name where it is.")]
+Accept = Annotated[Acceptable | None, Option(help="Take it though it was trained on another base.")]
+
+
+# The flags by which a push sets its version's defaults.
+Temperature = Annotated[float | None, _default_flag("0 is greedy.")]
+TopK = Annotated[
+    int | None, _default_flag("Sample among this many of the likeliest tokens. 0: all.")
 ]
-
-
-# `lorafleet push` and `lorafleet push-all`.
-
-
-BaseId = Annotated[str | None, typer.Option(help="The base model's id, if the fleet has several.")]
-NoPromote = Annotated[bool, typer.Option("--no-promote", help="Leave the name where it is.")]
-Accept = Annotated[
-    Acceptable | None, typer.Option(help="Take it though it was trained on another base.")
+TopP = Annotated[float | None, _default_flag("Sample among the likeliest, up to this probability.")]
+MinP = Annotated[
+    float | None, _default_flag("Drop tokens less than this share as likely as the best.")
+]
+RepetitionPenalty = Annotated[float | None, _default_flag("1 is none.")]
+MaxTokens = Annotated[int | None, _default_flag("The most that an answer may have.")]
+TemplateKwargs = Annotated[str | None, _default_flag("Variables for the chat template.", "JSON")]
+System = Annotated[
+    str | None, _default_flag("For a chat with no system prompt. '' drops its files' own.")
 ]
 
 
 def push(
-    name: Annotated[str, typer.Argument(help="What to call the adapter.")],
+    name: Annotated[str, Argument(help="What to call the adapter.")],
     source: Annotated[
         str,
-        typer.Argument(help="A folder, a file, an archive, or an hf://, s3:// or gs:// address."),
+        Argument(help="A folder, a file, an archive, or an hf://, s3:// or gs:// address."),
     ],
     base: BaseId = None,
     hub_token: Annotated[
         str | None,
-        typer.Option(envvar="LORAFLEET_HUB_TOKEN", help="Yours, for a private hf:// repository."),
+        Option(envvar="LORAFLEET_HUB_TOKEN", help="Yours, for a private hf:// repository."),
     ] = None,
     no_promote: NoPromote = False,
     accept: Accept = None,
@@ -98,11 +95,11 @@ def push(
         )
     for warning in version.warnings:
         echo(f"Warning: {warning}", file=sys.stderr)
-    show(version, as_json, ready(version, no_promote))
+    show(version, as_json, _ready_message(version, no_promote))
 
 
 def push_all(
-    folder: Annotated[Path, typer.Argument(help="Holds sub-folders, weights files or archives.")],
+    folder: Annotated[Path, Argument(help="Holds sub-folders, weights files or archives.")],
     base: BaseId = None,
     no_promote: NoPromote = False,
     accept: Accept = None,
@@ -139,41 +136,12 @@ def push_all(
             for warning in result.version.warnings:
                 echo(f"Warning: {result.name}: {warning}", file=sys.stderr)
             if not as_json:
-                echo(ready(result.version, no_promote))
+                echo(_ready_message(result.version, no_promote))
     if as_json:
         echo_json(results)
     if failed := sum(result.version is None for result in results):
         echo(f"{failed} of {len(results)} failed.", file=sys.stderr)
-        raise typer.Exit(1)
-
-
-def ready(version: Version, no_promote: bool) -> str:
-    model = f"{version.name}@{version.number}"
-    hint = f" To release it, run `lorafleet promote {model}`." if no_promote else ""
-    other = f" It was trained on another base: {version.other_base}." if version.other_base else ""
-    return f"{model} is ready: rank {version.rank} on {version.base}.{other}{hint}"
-
-
-@contextmanager
-def _progress() -> Iterator[OnProgress]:
-    """Shows a bar while bytes are going up, and a spinner while the fleet is at work."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda sent, total: None
-        return
-    bar = Progress("Uploading", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    task = bar.add_task("upload")
-    checking = Spinner("dots", "Checking the adapter against its base model")
-    with Live(Spinner("dots", "Pushing"), console=console, transient=True) as live:
-
-        def update(sent: int, total: int) -> None:
-            bar.update(task, completed=sent, total=total)
-            live.update(bar if sent < total else checking)
-
-        yield update
-
-
-# `lorafleet merge`.
+        raise Exit(1)
 
 
 def merge(
@@ -201,10 +169,7 @@ def merge(
             promote=not no_promote,
         )
     error = f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}."
-    show(merged, as_json, ready(merged.version, no_promote), error)
-
-
-# `lorafleet pull`.
+    show(merged, as_json, _ready_message(merged.version, no_promote), error)
 
 
 def pull(
@@ -217,3 +182,32 @@ def pull(
     with Client(timeout=None) as client:
         files = [str(file) for file in client.model(name).pull(folder, format)]
     show(files, as_json, *files)
+
+
+COMMANDS = {"Adapters": [push, push_all, merge, pull]}
+
+
+def _ready_message(version: Version, no_promote: bool) -> str:
+    model = f"{version.name}@{version.number}"
+    hint = f" To release it, run `lorafleet promote {model}`." if no_promote else ""
+    other = f" It was trained on another base: {version.other_base}." if version.other_base else ""
+    return f"{model} is ready: rank {version.rank} on {version.base}.{other}{hint}"
+
+
+@contextmanager
+def _progress() -> Iterator[OnProgress]:
+    """Shows a bar while bytes are going up, and a spinner while the fleet is at work."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda sent, total: None
+        return
+    bar = Progress("Uploading", BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    task = bar.add_task("upload")
+    checking = Spinner("dots", "Checking the adapter against its base model")
+    with Live(Spinner("dots", "Pushing"), console=console, transient=True) as live:
+
+        def update(sent: int, total: int) -> None:
+            bar.update(task, completed=sent, total=total)
+            live.update(bar if sent < total else checking)
+
+        yield update

@@ -26,9 +26,6 @@ from lorafleet.errors import InvalidRequestError
 from lorafleet.tenant import TenantHandle
 from lorafleet.types import Quota, Scope, Tenant, TenantSettings, UsageRow
 
-# `lorafleet tenants`.
-
-
 Name = Annotated[str, Argument(help="The tenant's name.")]
 Count = Annotated[
     str | None, Option(metavar="N", help="A number, or `unlimited`.", rich_help_panel="Quotas")
@@ -37,8 +34,19 @@ Size = Annotated[
     str | None,
     Option(metavar="SIZE", help="Such as 10GB, or `unlimited`.", rich_help_panel="Quotas"),
 ]
+Owner = Annotated[str | None, Option(help="Whose keys.", show_default="yours")]
+Period = Literal["hour", "day", "month", "total"]
+TenantFilter = Annotated[
+    str | None, Option(help="Only this one.", show_default="all that you may see")
+]
+
+_PERIOD_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}
 
 tenant_commands = Typer(help="Manage tenants.", no_args_is_help=True)
+key_commands = Typer(help="Manage API keys.", no_args_is_help=True)
+
+
+# lorafleet tenants
 
 
 @tenant_commands.command("update", help="Change a tenant, and show it.")
@@ -79,7 +87,7 @@ def create_or_update(
     with Client() as client:
         tenant = client.tenant(name)
         change = tenant.create if context.info_name == "create" else tenant.update
-        _show(change(**settings), as_json)
+        _show_tenant(change(**settings), as_json)
 
 
 @tenant_commands.command("list")
@@ -102,7 +110,7 @@ def show_tenant(
 ) -> None:
     """Show a tenant's settings, and how much it stores."""
     with Client() as client:
-        _show(tenant_or_own(client, name).get(), as_json)
+        _show_tenant(_tenant_or_own(client, name).get(), as_json)
 
 
 @tenant_commands.command()
@@ -131,11 +139,11 @@ def delete(name: Name, yes: Yes = False, as_json: AsJson = False) -> None:
     show({"deleted": name}, as_json, f"Deleted {name}.")
 
 
-def tenant_or_own(client: Client, name: str | None) -> TenantHandle:
+def _tenant_or_own(client: Client, name: str | None) -> TenantHandle:
     return client.tenant() if name is None else client.tenant(name)
 
 
-def _show(tenant: Tenant, as_json: bool) -> None:
+def _show_tenant(tenant: Tenant, as_json: bool) -> None:
     quotas = (
         f"{name.replace('_', ' ')} {decimal(limit) if name == 'stored_bytes' else limit}"
         for name, limit in tenant.quotas.items()
@@ -152,12 +160,7 @@ def _show(tenant: Tenant, as_json: bool) -> None:
     )
 
 
-# `lorafleet keys`.
-
-
-Owner = Annotated[str | None, Option(help="Whose keys.", show_default="yours")]
-
-key_commands = Typer(help="Manage API keys.", no_args_is_help=True)
+# lorafleet keys
 
 
 @key_commands.command()
@@ -178,7 +181,7 @@ def create(
     scopes = cast("list[Scope]", scope or ["infer", "manage"])  # the SDK checks them
     end = None if expires is None else parse_time(expires, ahead=True)
     with Client() as client:
-        new = tenant_or_own(client, tenant).create_key(
+        new = _tenant_or_own(client, tenant).create_key(
             scopes, adapter=adapter, label=label, expires=end
         )
     show(new, as_json, new.secret)
@@ -190,7 +193,7 @@ def create(
 def list_keys(tenant: Owner = None, as_json: AsJson = False) -> None:
     """List keys, without their secrets."""
     with Client() as client:
-        found = list(tenant_or_own(client, tenant).keys())
+        found = list(_tenant_or_own(client, tenant).keys())
     rows = (
         (
             key.id,
@@ -214,21 +217,15 @@ def revoke(
 ) -> None:
     """Stop a key from working, within 2 s."""
     with Client() as client:
-        tenant_or_own(client, tenant).revoke_key(id)
+        _tenant_or_own(client, tenant).revoke_key(id)
     show({"revoked": id}, as_json, f"Revoked {id}.")
 
 
-# `lorafleet usage` and `lorafleet audit`.
-
-
-Period = Literal["hour", "day", "month", "total"]
-Whose = Annotated[str | None, Option(help="Only this one.", show_default="all that you may see")]
-
-_FORMATS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}
+# lorafleet usage, and lorafleet audit
 
 
 @dataclass
-class Line:
+class UsageLine:
     """What one tenant used of one version in one period."""
 
     period: str
@@ -242,7 +239,7 @@ class Line:
 
 
 def usage(
-    tenant: Whose = None,
+    tenant: TenantFilter = None,
     since: Annotated[str | None, Option(help="A date or a time in UTC, or 7d for ago.")] = None,
     until: Annotated[str | None, Option(help="The same. It is not included.")] = None,
     by: Annotated[Period, Option(help="The period of each line, in UTC.")] = "total",
@@ -256,8 +253,8 @@ def usage(
     if start and end and start >= end:
         raise InvalidRequestError("--since must be before --until, which is not included.")
     with Client() as client:
-        lines = _summed(client.usage(tenant, start, end), by)
-    names = [field.name for field in fields(Line)]
+        lines = _sum_by_period(client.usage(tenant, start, end), by)
+    names = [field.name for field in fields(UsageLine)]
     if as_csv:
         csv.writer(sys.stdout, lineterminator="\n").writerows([names, *map(_csv_row, lines)])
         return
@@ -277,7 +274,7 @@ def usage(
 
 
 def audit(
-    tenant: Whose = None,
+    tenant: TenantFilter = None,
     limit: Annotated[int, Option(min=0, help="How many events at most. 0 shows all.")] = 100,
     as_json: AsJson = False,
 ) -> None:
@@ -289,19 +286,28 @@ def audit(
     show_table(events, as_json, headings, rows, "Nothing has been changed yet.")
 
 
-def _summed(rows: Iterable[UsageRow], by: Period) -> list[Line]:
-    lines: dict[tuple[str, str, str, str, int], Line] = {}
+COMMANDS = {"Tenants": [usage, audit]}
+
+
+def _sum_by_period(rows: Iterable[UsageRow], by: Period) -> list[UsageLine]:
+    lines: dict[tuple[str, str, str, str, int], UsageLine] = {}
     for row in rows:
-        key = (row.hour.strftime(_FORMATS[by]), row.tenant, row.base, row.adapter, row.version)
-        line = lines.setdefault(key, Line(*key))
+        key = (
+            row.hour.strftime(_PERIOD_FORMATS[by]),
+            row.tenant,
+            row.base,
+            row.adapter,
+            row.version,
+        )
+        line = lines.setdefault(key, UsageLine(*key))
         line.requests += row.requests
         line.prompt_tokens += row.prompt_tokens
         line.output_tokens += row.output_tokens
     return [lines[key] for key in sorted(lines)]
 
 
-def _csv_row(line: Line) -> list[object]:
-    """Every name follows an apostrophe, since spreadsheets convert even quoted cells.
+def _csv_row(line: UsageLine) -> list[object]:
+    """Returns the cells, each name after an apostrophe, as spreadsheets convert even quoted ones.
 
     No list of risky names would be whole: `007`, `1e5`, `TRUE` and `mar-1` are all converted, and
     more in other languages.
