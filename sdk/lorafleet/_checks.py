@@ -60,7 +60,7 @@ def to_json(value: Mapping[str, Any]) -> str:
 
 def _mapping_to_dict(value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
-        raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
     return dict(value)
 
 

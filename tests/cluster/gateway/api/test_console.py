@@ -17,12 +17,13 @@ from lorafleet_cluster.gateway.telemetry.request_metrics import RequestSummary
 from lorafleet_cluster.scheduling.view import PoolView
 from lorafleet_store.archive.usage import UsageArchive
 from lorafleet_store.catalog.reads import Catalog
+from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import Page, open_unchecked
 from lorafleet_store.fleet.activity import Activity
 from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad
 from lorafleet_store.fleet.placement import ReplicaReport, ReplicaStats, Tier
 from lorafleet_store.tenants.tenants import Tenants
-from tests.catalog import add_tenant, add_version
+from tests.catalog import ACTOR, add_tenant, add_version, staged
 from tests.cluster.gateway.scripted import running_gateway, until
 
 
@@ -84,8 +85,9 @@ async def test_while_redis_is_away_nothing_piles_up(tmp_path, caplog):
 
 @pytest.mark.slow
 async def test_the_map_of_2000_adapters_is_small_and_can_be_searched(store):
+    await add_tenant(store, "big")
     for n in range(2000):
-        await add_version(store, f"a{n:04}", f"d{n}", tenant="big")
+        await Versions(store).add(f"a{n:04}", staged(f"d{n}", tenant="big"), ACTOR, promote=True)
     for digest in ("old", "new"):
         await add_version(store, "mine", digest, tenant="small")
     tiers = {f"d{n}": Tier.DISK for n in range(2000)} | {"old": Tier.HOST, "a-mix": Tier.SLOT}
