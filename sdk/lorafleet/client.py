@@ -42,7 +42,6 @@ from lorafleet.types import (
     UsageRow,
 )
 from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
-from lorafleet.v1.adapters_pb2 import PushHeader
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -252,7 +251,7 @@ def _find_entries(path: str | os.PathLike[str]) -> _Entries:
 
 @contextmanager
 def _push_entries(
-    transport: Transport, entries: _Entries, base: str | None, options: PushHeader
+    transport: Transport, entries: _Entries, base: str | None, options: adapters_pb2.PushHeader
 ) -> Iterator[list[Future[PushResult]]]:
     """Pushes the entries on threads, and yields their futures.
 

@@ -46,7 +46,6 @@ from lorafleet.types import (
     Version,
 )
 from lorafleet.v1 import adapters_pb2 as pb
-from lorafleet.v1.adapters_pb2 import PullAdapterRequest
 from lorafleet.v1.inference_pb2 import (
     GenerateRequest,
     GenerateResponse,
@@ -249,7 +248,7 @@ class Model(_ModelVerbs[Transport]):
     def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
         """Writes the version into a new or an empty folder, and returns its files."""
         chosen = enum_value("format", format, get_args(PullFormat))
-        request = build(PullAdapterRequest, model=self.name, format=chosen)
+        request = build(pb.PullAdapterRequest, model=self.name, format=chosen)
         stream = StreamCall("PullAdapter", request, lambda reply: reply)
         with closing(self._transport.stream(stream)) as replies:
             return save_files(replies, folder)

@@ -98,12 +98,13 @@ def assemble(
     tokenizers = TokenizerCache(blobs, slicer)
 
     journal, archiver = AuditJournal(store, blobs), Archiver(store, blobs)
+    collector, write_probe = GarbageCollector(store, blobs), WriteProbe(store)
 
-    registry, collector = new_registry(), GarbageCollector(store, blobs)
-    write_probe = WriteProbe(store)
+    registry = new_registry()
     registry.register(FleetMetrics(dispatcher, monitor, collector, write_probe, journal, archiver))
     tracing = Tracing("gateway", identity.replica_id())
     recorder = ActivityRecorder(Activity(store))
+
     pipeline = InferencePipeline(
         auth,
         RequestTracer(RequestMetrics(config, registry), tracing, recorder),
@@ -132,7 +133,6 @@ def assemble(
         write_probe=write_probe,
     )
 
-    readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     loops = (
         monitor.follow_forever,
         mirror.refresh_forever,
@@ -149,9 +149,11 @@ def assemble(
         blob_leases.renew_forever,
         collector.collect_forever,
     )
+
     routes = [*openai_routes(pipeline), metrics_route(registry, auth)]
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
     routes += Console(management, placement, Activity(store)).routes()
+    readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     return GatewayParts(
         services=GrpcServices(InferenceService(pipeline), management, readiness),
         app=create_app(routes, readiness),

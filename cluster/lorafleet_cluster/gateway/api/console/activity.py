@@ -31,6 +31,7 @@ class ActivityRecorder:
         self._unsent: defaultdict[str, ActivityBatch] = defaultdict(ActivityBatch)
 
     def note(self, summary: RequestSummary) -> None:
+        """Counts a request that has ended, and lists it among the recent ones."""
         if not summary.tenant:  # or anybody with no key could crowd the operator's list
             return
         batch, ended = self._unsent[summary.tenant], summary.started + summary.total_s

@@ -109,10 +109,12 @@ def _record_to_dict(descriptor: Any, record: object) -> dict[str, Any]:
 
 def _to_proto(field: Any, value: Any) -> Any:
     """Returns what a message's constructor takes for the field, or None to leave it unset."""
+    if isinstance(value, str):
+        return _enum_prefix(field.enum_type.name) + value.upper() if field.enum_type else value
+    if isinstance(value, int | float):
+        return value
     if isinstance(value, list):
         return [_to_proto(field, item) for item in value]
-    if field.enum_type:
-        return _enum_prefix(field.enum_type.name) + value.upper()
     if is_dataclass(value):
         return _record_to_dict(field.message_type, value) or None
     if isinstance(value, dict) and not field.message_type:  # a JSON object, in text
