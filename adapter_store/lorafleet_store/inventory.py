@@ -22,7 +22,7 @@ class Inventory:
     num_versions: int
     broken: list[FullName]  # versions with a blob that is missing, or has the wrong size
     bases_without_tokenizer: list[str]
-    unnamed: dict[str, int]  # blobs that no version refers to: TENANT/DIGEST -> bytes
+    unreferenced: dict[str, int]  # blobs that no version refers to: TENANT/DIGEST -> bytes
     missing_from_archive: list[str]  # paths
 
 
@@ -44,7 +44,7 @@ async def take_inventory(database: Database, store: BlobStore) -> Inventory:
         bases_without_tokenizer=[
             base.id for base in await catalog.bases() if base.text.tokenizer not in tokenizers
         ],
-        unnamed={
+        unreferenced={
             blob: size
             for blob, size in stored.items()
             if TENANT_BLOB.fullmatch(blob) and blob not in referenced

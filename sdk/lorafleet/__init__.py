@@ -1,6 +1,8 @@
 """The lorafleet SDK: one client, a handle for each adapter or tenant, then a verb."""
 
-from lorafleet.client import AsyncClient, Client
+import importlib
+from typing import TYPE_CHECKING
+
 from lorafleet.errors import (
     AdapterRefusedError,
     AliasMovedError,
@@ -19,8 +21,6 @@ from lorafleet.errors import (
     TenantSuspendedError,
     UnavailableError,
 )
-from lorafleet.model import AsyncModel, Model
-from lorafleet.tenant import AsyncTenantHandle, TenantHandle
 from lorafleet.types import (
     Acceptable,
     Adapter,
@@ -66,6 +66,31 @@ from lorafleet.types import (
     UsageRow,
     Version,
 )
+
+# These are imported on first use, since they load gRPC and protobuf. The server's short-lived
+# workers import this package only for its errors and types.
+if TYPE_CHECKING:
+    from lorafleet.client import AsyncClient, Client
+    from lorafleet.model import AsyncModel, Model
+    from lorafleet.tenant import AsyncTenantHandle, TenantHandle
+else:
+    _MODULES = {
+        "AsyncClient": "client",
+        "Client": "client",
+        "AsyncModel": "model",
+        "Model": "model",
+        "AsyncTenantHandle": "tenant",
+        "TenantHandle": "tenant",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})
+
 
 __all__ = [
     "Acceptable",

@@ -119,7 +119,7 @@ async def check_records(archiver, expected, num_new_events):
 
 async def check_blobs(store, blobs, source, scratch):
     inventory = await take_inventory(store, blobs)
-    assert (inventory.broken, inventory.unnamed) == ([], {})
+    assert (inventory.broken, inventory.unreferenced) == ([], {})
     await blobs.fetch(BASES, (await Catalog(store).base("tiny")).text.tokenizer, scratch / "file")
     base, _ = await open_base(source, None, Catalog(store), blobs)
 

@@ -202,9 +202,9 @@ class GarbageCollector:
         """Finds abandoned uploads by listing the store, since Redis may have lost track of them."""
         await self._store.clear_partial()
         ids = {path.partition("/")[0] for path in await self._store.sizes(UPLOADS)}
-        await self.list_as_garbage([f"/{UPLOADS}/{each}" for each in ids])
+        await self.mark_as_garbage([f"/{UPLOADS}/{each}" for each in ids])
 
-    async def list_as_garbage(self, blobs: Sequence[str]) -> None:
+    async def mark_as_garbage(self, blobs: Sequence[str]) -> None:
         """Schedules blobs for deletion. Each still stays if it has a reference or a lease."""
         for start in range(0, len(blobs), BATCH):
             await _run_script(self._database, MARK_AS_GARBAGE, *blobs[start : start + BATCH])

@@ -134,7 +134,7 @@ def check_blobs(config: FleetConfig, resume: bool, delete_unnamed: bool, echo: E
             await Archiver(store, blobs).adopt()
         echo("Deleting unused blobs is on.")
         if delete_unnamed:
-            await GarbageCollector(store, blobs).list_as_garbage(list(inventory.unnamed))
+            await GarbageCollector(store, blobs).mark_as_garbage(list(inventory.unreferenced))
             echo("The running fleet will delete the blobs that no version names.")
         if inventory.broken or inventory.bases_without_tokenizer or inventory.missing_from_archive:
             raise CorruptDataError("The blob store lacks what is listed above.")
@@ -183,7 +183,7 @@ def _report_inventory(inventory: Inventory, echo: Echo) -> None:
     if inventory.missing_from_archive:
         echo("The archive lacks these files. Listing their days fails until they are copied back:")
         echo("\n".join(f"  {path}" for path in inventory.missing_from_archive))
-    if unnamed := inventory.unnamed:
+    if unnamed := inventory.unreferenced:
         echo(f"Blobs that no version names: {len(unnamed):,}, of {sum(unnamed.values()):,} bytes.")
 
 

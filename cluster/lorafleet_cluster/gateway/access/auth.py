@@ -28,7 +28,7 @@ from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant, Scope, hash_key
 from lorafleet_store.tenants.tenants import Tenant
 
-Need = Scope | Literal["operator"]
+RequiredAccess = Scope | Literal["operator"]
 Refusals = tuple[LorafleetError | None, LorafleetError | None]  # of a key, and of its tenant
 
 # redis-py can swallow a cancellation, so it is repeated. Any sooner would cut a clean-up short.
@@ -112,7 +112,7 @@ class Authenticator:
         self._grants = AsyncTTLCache(grants.get, size=100_000, ttl_s=1)
         self.revoker = Revoker(monitor, self._refusals, self.invalidate)
 
-    async def authenticate(self, authorization: str | None, *any_of: Need) -> Caller:
+    async def authenticate(self, authorization: str | None, *any_of: RequiredAccess) -> Caller:
         """Return the caller, or raise unless its key is valid and has one of these scopes."""
         scheme, _, api_key = (authorization or "").strip().partition(" ")
         if scheme.lower() != "bearer" or not api_key.strip():
@@ -124,10 +124,10 @@ class Authenticator:
         tenant = await self._resolver.tenant(grant.tenant)
         if refusal := _tenant_refusal(tenant):
             raise refusal
-        _check_scope(grant, any_of)
+        check_scope(grant, any_of)
         return Caller(grant, partial(self.revoker.register, key_hash), tenant.weight)
 
-    async def grant(self, authorization: str | None, *any_of: Need) -> Grant:
+    async def grant(self, authorization: str | None, *any_of: RequiredAccess) -> Grant:
         """Authenticate a short call, which need not stop if its key or its tenant does."""
         return (await self.authenticate(authorization, *any_of)).grant
 
@@ -229,7 +229,7 @@ class Revoker:
                     caller.revoke(refusal, spare_running=not of_tenant)
 
 
-def _check_scope(grant: Grant, any_of: tuple[Need, ...]) -> None:
+def check_scope(grant: Grant, any_of: tuple[RequiredAccess, ...]) -> None:
     if "operator" in any_of:
         if not grant.is_operator:
             raise PermissionDeniedError(

@@ -18,7 +18,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pydantic import BaseModel, create_model
 
-from lorafleet_cluster.gateway.access.auth import Authenticator, Caller, Need, _check_scope
+from lorafleet_cluster.gateway.access.auth import Authenticator, Caller, RequiredAccess, check_scope
 from lorafleet_cluster.gateway.access.metering import UsageMeter
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
@@ -72,7 +72,7 @@ class Verb(Generic[Arguments, Result_co]):
     """
 
     def __init__(
-        self, function: VerbFunction[Arguments, Result_co], scopes: tuple[Need, ...]
+        self, function: VerbFunction[Arguments, Result_co], scopes: tuple[RequiredAccess, ...]
     ) -> None:
         self.scopes = scopes
         self._function = function
@@ -85,7 +85,7 @@ class Verb(Generic[Arguments, Result_co]):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result_co:
-        _check_scope(caller.grant, self.scopes)
+        check_scope(caller.grant, self.scopes)
         return self._function(context, caller, *args, **kwargs)
 
     async def authenticate(self, context: ManagementContext, authorization: str | None) -> Caller:
@@ -108,6 +108,8 @@ class Verb(Generic[Arguments, Result_co]):
         return create_model(self._function.__name__, **fields)
 
 
-def verb(*scopes: Need) -> Callable[[VerbFunction[Arguments, Result]], Verb[Arguments, Result]]:
+def verb(
+    *scopes: RequiredAccess,
+) -> Callable[[VerbFunction[Arguments, Result]], Verb[Arguments, Result]]:
     """Makes a function a verb that needs any one of these scopes, or else an operator's key."""
     return lambda function: Verb(function, scopes)

@@ -17,7 +17,7 @@ from starlette.routing import Route
 
 from lorafleet.errors import DeadlineExceededError, InvalidRequestError
 from lorafleet.types import Adapter, Alias, UsageRow
-from lorafleet_cluster.gateway.access.auth import Need
+from lorafleet_cluster.gateway.access.auth import RequiredAccess
 from lorafleet_cluster.gateway.api.console.activity import load_chart
 from lorafleet_cluster.gateway.api.console.reports import PlacementMap, usage_report
 from lorafleet_cluster.gateway.errors import sanitize_errors
@@ -143,7 +143,7 @@ class Console:
         grant = await self._grant(request, *list_usage.scopes)
         return None if grant.is_operator else grant.target_tenant("")
 
-    async def _grant(self, request: Request, *any_of: Need) -> Grant:
+    async def _grant(self, request: Request, *any_of: RequiredAccess) -> Grant:
         return await self.management.auth.grant(request.headers.get("authorization"), *any_of)
 
 
