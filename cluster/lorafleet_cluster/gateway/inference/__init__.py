@@ -1,1 +1,15 @@
-"""The path of a generation request, from a parsed request to events. Start at `pipeline.py`."""
+"""The path of a generation request, from a parsed request to events.
+
+    pipeline.py            the whole path: resolve, preprocess, admit, route, postprocess, meter
+    preprocess.py          defaults, tokenizing, limits, and the engine's requests
+    admission.py           quotas and billing for one request
+    postprocess.py         from an engine's tokens to the parts of an answer
+
+Those use:
+
+    tokenizer.py           a model's tokenizer and chat template; a tenant's run in `sandbox_pool.py`
+    detokenizer.py         incremental detokenizing, and stop strings
+    reasoning.py           thinking models' switches and tags
+    structured_output.py   which JSON schema and tool parser a request needs
+    tool_parsers.py        finds tool calls in the text
+"""
