@@ -7,7 +7,7 @@
 
 Those use:
 
-    tokenizer.py           a model's tokenizer and chat template; a tenant's run in `sandbox_pool.py`
+    tokenizer.py           tokenizers and chat templates; a tenant's run in `sandbox_pool.py`
     detokenizer.py         incremental detokenizing, and stop strings
     reasoning.py           thinking models' switches and tags
     structured_output.py   which JSON schema and tool parser a request needs
