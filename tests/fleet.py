@@ -39,15 +39,20 @@ def is_loopback(address):
 
 
 def wait_until(condition, seconds=60):
+    """A costly condition is checked less often, which leaves the cores to what it waits for."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        cpu_before = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
-    return result
+        time.sleep(min(0.05 + 10 * (time.thread_time() - cpu_before), 0.5))
 
 
 class Fleet:
-    def __init__(self, folder, config=None, env=None, program=(LORAFLEET,)):
+    """`program` runs `serve`, and `cli_program` all other commands."""
+
+    def __init__(self, folder, config=None, env=None, program=(LORAFLEET,), cli_program=LORAFLEET):
         folder.mkdir(exist_ok=True)
         self.folder = folder
         self.data_dir = folder / "data"
@@ -55,7 +60,7 @@ class Fleet:
         self.grpc_port, self.http_port, self.metrics_port = free_ports(3)
         self.address = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.http_port}"
-        self.program = program
+        self.program, self.cli_program = program, cli_program
         self.certificate = None
         self.flags = ["--data-dir", self.data_dir]
         self.flags += ["--grpc-port", self.grpc_port, "--http-port", self.http_port]
@@ -209,7 +214,7 @@ class Fleet:
 
     def cli(self, *arguments, key=None):
         env = self.env | ({"LORAFLEET_API_KEY": key} if key else {})
-        command = [str(word) for word in (self.program[-1], *arguments)]
+        command = [str(word) for word in (self.cli_program, *arguments)]
         return subprocess.run(
             command, env=env, cwd=self.folder, capture_output=True, text=True, timeout=400
         )

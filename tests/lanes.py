@@ -1,15 +1,16 @@
-"""Orders and groups the tests for `make test`, which runs them in two processes.
+"""Orders and groups the tests for `make test`, which runs them in parallel processes.
 
-Each lane takes the next group when it is free. A group is a file, with two exceptions. The tests
-that hold a fleet to deadlines are all one, so they never run beside each other. So is the
-conformance suite, whose files share their engines.
+Each lane takes the next group when it is free. A group is a file, or a folder whose files share
+something costly. The tests that hold a fleet to deadlines are all one group, so they never run
+beside each other.
 """
 
 import pytest
 
 DEADLINES = "deadlines"
 OWN_FLEETS_WITH_DEADLINES = ("tests/chaos/test_short_run.py", "tests/end_to_end/test_floods.py")
-CONFORMANCE = "tests/deployments/engines/conformance/"
+WITHOUT_RAY = "tests/end_to_end/api/"
+SHARING_FOLDERS = (WITHOUT_RAY, "tests/deployments/engines/conformance/")
 ORDER = (
     DEADLINES,
     "tests/deployments/",  # one busy process at a time, and so the gentlest neighbour for chaos
@@ -23,20 +24,20 @@ SHARED_FLEET = pytest.StashKey()
 
 def group_of(test):
     file = test.nodeid.partition("::")[0]
-    if "fleet" in test.fixturenames or file in OWN_FLEETS_WITH_DEADLINES:
-        return DEADLINES
-    return CONFORMANCE if file.startswith(CONFORMANCE) else file
+    if folder := next(filter(file.startswith, SHARING_FOLDERS), None):
+        return folder
+    return DEADLINES if "fleet" in test.fixturenames or file in OWN_FLEETS_WITH_DEADLINES else file
 
 
 def uses_the_shared_fleet(test):
-    return "fleet" in test.fixturenames and "two_gateways" not in test.path.parts
+    return "fleet" in test.fixturenames and test.path.parent.name == "end_to_end"
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def place(test):
         stage = next(n for n, start in enumerate(ORDER) if group_of(test).startswith(start))
-        return stage, uses_the_shared_fleet(test)
+        return stage, uses_the_shared_fleet(test), bool(test.get_closest_marker("ends_fleet"))
 
     items.sort(key=place)
     if config.getoption("loadgroup", default=False):

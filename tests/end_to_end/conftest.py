@@ -1,4 +1,7 @@
-"""One real fleet for all who can share it: Ray, Redis, and two replicas with four slots each."""
+"""One real fleet for all who can share it: Ray, Redis, and two replicas with four slots each.
+
+`api/` and `two_gateways/` each have a `fleet` of their own, which the other fixtures then use.
+"""
 
 from types import SimpleNamespace
 
@@ -10,6 +13,7 @@ from tests.collector import collecting
 from tests.end_to_end.browser import Tab, running_chromium
 from tests.fleet import Fleet
 from tests.hub import serve_hub
+from tests.import_traps import plant_traps, sprung_traps
 
 
 @pytest.fixture(scope="session")
@@ -31,18 +35,30 @@ def collector():
 
 
 @pytest.fixture(scope="session")
-def fleet(base, adapter, collector, tmp_path_factory):
+def config(base):
     # The 24 adapters of the mixed test come to 9 MB, so every tier has to evict.
     pool = {"replicas": 2, "slots": 4, "max_rank": 64, "host_cache": "2MB", "disk_cache": "3MB"}
-    config = {"bases": [{"model": str(base), "pools": [pool]}]}
-    folder = tmp_path_factory.mktemp("fleet")
-    observing = collector.env | {"LORAFLEET_LOG_FILE": str(folder / "log.jsonl")}
+    return {"bases": [{"model": str(base), "pools": [pool | {"cpus": 1}]}]}
+
+
+@pytest.fixture(scope="session")
+def hub(adapter):
     with serve_hub({"acme/support": adapter}) as hub:
-        fleet = Fleet(folder, config, observing | {"HF_ENDPOINT": hub})
-        fleet.configure(config | {"metrics_port": fleet.metrics_port})
-        with fleet.serving(), fleet.client() as client:
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def fleet(config, adapter, hub, collector, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    plant_traps(folder)  # it is the working directory
+    env = collector.env | {"LORAFLEET_LOG_FILE": "log.jsonl", "HF_ENDPOINT": hub}
+    fleet = Fleet(folder, config, env)
+    fleet.configure(config | {"metrics_port": fleet.metrics_port})
+    with fleet.serving():
+        with fleet.client() as client:
             client.model("support").push(adapter)
-            yield fleet
+        yield fleet
+    assert sprung_traps(folder) == []
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """An adapter's life: push, version, list, delete."""
 
+import shutil
+
 import grpc
 import pytest
 
@@ -103,3 +105,15 @@ def test_the_cli(fleet, base, tmp_path):
     (tmp_path / "adapter_model.bin").write_bytes(b"\x80\x02}q\x00.")
     refused = fleet.cli("push", "pickled", tmp_path)
     assert (refused.returncode, "damaged" in refused.stderr) == (1, True), refused.stderr
+
+
+def test_a_refusal_leaves_nothing_stored(fleet, client, adapter, tmp_path):
+    def blobs():
+        return fleet.blobs("tenants", "uploads")
+
+    folder, before = shutil.copytree(adapter, tmp_path / "adapter"), blobs()
+    (folder / "chat_template.jinja").write_text("{% never closed")
+    with pytest.raises(lorafleet.AdapterRefusedError, match="template"):
+        client.model("broken").push(folder)
+    assert blobs() - before == set() != before  # other tests' garbage may go meanwhile
+    assert "AdapterRefusedError" not in fleet.log.read_text()

@@ -19,6 +19,7 @@ from tests import models, s3
 from tests.end_to_end.steady_load import SteadyLoad
 from tests.fleet import Fleet
 from tests.hub import commit_of, serve_hub
+from tests.import_traps import plant_traps, sprung_traps
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +41,7 @@ def other_base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(s3_options, other_base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
+    plant_traps(folder := tmp_path_factory.mktemp("cluster"))  # where `serve` is run
     with (
         serve_hub({"acme/gated": other_base}, gated=["acme/gated"]) as hub,
         tempfile.TemporaryDirectory(dir="/tmp") as scratch,
@@ -65,6 +66,7 @@ def cluster(s3_options, other_base, tmp_path_factory):
             for process in cluster.processes():
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+    assert sprung_traps(folder) == []
 
 
 def test_each_variant_is_placed_on_its_hardware_and_sees_only_its_own_devices(cluster):

@@ -1,16 +1,13 @@
 """One tenant floods a fleet, and a quiet one is still served within a few steps of the engine.
 
-Settings are the defaults, but for the built-in engine's host cache and vLLM's KV cache.
-`metronome/` paces and counts the steps.
+Settings are the defaults, but for the threads, the built-in engine's host cache and vLLM's KV
+cache. `tests/startup/metronome.py` paces and counts the steps.
 """
 
 import asyncio
-import mmap
-import os
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
@@ -22,6 +19,7 @@ from benchmarks.speed.assets import BASE_ID, Assets
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from tests import models
 from tests.fleet import Fleet, wait_until
+from tests.startup import metronome
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -63,14 +61,10 @@ def staged(folder, family, shape, pool, adapters_of):
     scene = FloodScenario(
         Assets(str(base), folder / "assets"), KV_TOKENS, LARGE_RANK, folder, HOST_BYTES
     )
-    (steps := folder / "steps").write_bytes(bytes(8))
-    with steps.open("r+b") as file:
-        count = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
-    path = [str(Path(__file__).with_name("metronome")), os.environ.get("PYTHONPATH")]
-    env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "LORAFLEET_VLLM_CPU": "1"}
-    env |= {"METRONOME_FILE": str(steps), "METRONOME_STEP_S": str(STEP_S)}
-    env["OMP_WAIT_POLICY"] = "PASSIVE"  # on a busy machine, torch's threads mostly wait
-    config = {"bases": [{"model": str(base), "id": BASE_ID, "pools": [pool | {"env": env}]}]}
+    env = metronome.environment(folder / "steps", STEP_S) | {"LORAFLEET_VLLM_CPU": "1"}
+    count = metronome.step_counter(folder / "steps")
+    pool = pool | {"env": env, "cpus": 1}  # on a busy machine, threads mostly wait for each other
+    config = {"bases": [{"model": str(base), "id": BASE_ID, "pools": [pool]}]}
     with Fleet(folder / "fleet", config).started() as fleet:
         louds, quiets = adapters_of(scene)  # while it starts
         fleet.wait_until_ready()

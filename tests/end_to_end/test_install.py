@@ -7,8 +7,8 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import contextmanager, suppress
-from importlib.util import cache_from_source
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -32,11 +32,11 @@ def lend_bytecode(venv):
     """Spares it compiling torch and Ray again. Python ignores any that is out of date."""
     ours = Path(sysconfig.get_path("purelib"))
     theirs = venv / ours.relative_to(sys.prefix)
-    for source in list(theirs.rglob("*.py")):
-        if (compiled := Path(cache_from_source(ours / source.relative_to(theirs)))).exists():
-            (source.parent / "__pycache__").mkdir(exist_ok=True)
-            with suppress(shutil.SameFileError):  # a wheel's own, linked from uv's cache
-                shutil.copyfile(compiled, cache_from_source(source))
+    for folder, _, _ in os.walk(theirs):
+        compiled = ours / Path(folder).relative_to(theirs) / "__pycache__"
+        if compiled.is_dir():
+            with suppress(FileExistsError):  # a wheel's own
+                Path(folder, "__pycache__").symlink_to(compiled)
 
 
 @contextmanager
@@ -59,6 +59,11 @@ def build(project, folder):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return build(ROOT, tmp_path_factory.mktemp("wheel"))
+
+
 def push_and_chat(fleet, adapter):
     for command in (["push", "mine", adapter], ["chat", "mine", "Hello", "--max-tokens", 4]):
         done = fleet.cli(*command)
@@ -78,13 +83,14 @@ def test_the_sdk_alone(fleet, tmp_path):
 
 
 @pytest.mark.skipif(not (shutil.which("strace") or os.getenv("CI")), reason="needs strace")
-def test_from_a_wheel_it_serves_and_contacts_nothing(base, adapter, tmp_path):
+def test_from_a_wheel_it_serves_and_contacts_nothing(wheel, base, adapter, tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-I", "never", "-s0", "-e", calls, "-o", trace]
     env = AS_INSTALLED | {"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}
-    with installed(build(ROOT, tmp_path), tmp_path) as programs:
-        fleet = Fleet(tmp_path / "fleet", env=env, program=[*strace, programs / "lorafleet"])
+    with installed(wheel, tmp_path) as programs:
+        program = programs / "lorafleet"
+        fleet = Fleet(tmp_path / "fleet", env=env, program=[*strace, program], cli_program=program)
         with fleet.serving("--model", base):
             push_and_chat(fleet, adapter)
             assert fleet.press_ctrl_c() == 0
@@ -94,9 +100,20 @@ def test_from_a_wheel_it_serves_and_contacts_nothing(base, adapter, tmp_path):
     assert {address for address in addresses if not is_loopback(address)} == set()
 
 
-def test_from_git_it_serves_and_stops_on_any_threads_signal(base, adapter, tmp_path):
-    with installed(f"git+file://{ROOT}", tmp_path) as programs:
-        fleet = Fleet(tmp_path / "fleet", env=AS_INSTALLED, program=[programs / "lorafleet"])
-        with fleet.serving("--model", base):
-            push_and_chat(fleet, adapter)
-            assert fleet.interrupt_another_thread() == 0
+def test_from_git_it_installs_the_wheel_that_serves(wheel, tmp_path):
+    """The repository holds what `git add --all` would commit."""
+    repository = tmp_path / "repository.git"
+    git = ["git", "--git-dir", repository, "--work-tree", ROOT]
+    git += ["-c", "user.name=Tester", "-c", "user.email=tester@example.test"]
+    subprocess.run(["git", "init", "--quiet", "--bare", repository], check=True)
+    for command in (["add", "--all"], ["commit", "--quiet", "--no-gpg-sign", "--message", "All"]):
+        subprocess.run([*git, *command], cwd=ROOT, check=True)
+
+    target = tmp_path / "installed"
+    flags = ["--python", sys.executable, "--target", target, "--no-deps", "--no-compile-bytecode"]
+    uv("pip", "install", *flags, f"git+file://{repository}")
+    with ZipFile(wheel) as archive:
+        # With the metadata, and so the dependencies and commands. An installer rewrites RECORD.
+        names = [name for name in archive.namelist() if not name.endswith("/RECORD")]
+        assert [name for name in names if (target / name).read_bytes() != archive.read(name)] == []
+    assert {str(file.relative_to(target)) for file in target.rglob("*.py")} < set(names)

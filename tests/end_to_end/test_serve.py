@@ -20,6 +20,7 @@ import lorafleet
 from lorafleet_cluster.gateway.api.port_claims import PortOwner
 from tests import models
 from tests.fleet import Fleet, wait_until
+from tests.import_traps import sprung_traps
 from tests.processes import is_dead, those
 from tests.scraping import Scrape
 
@@ -57,6 +58,11 @@ def test_replicas_have_the_priority_of_the_command_that_started_them(fleet):
     assert {replica.nice() for replica in replicas} == {psutil.Process(fleet.process.pid).nice()}
 
 
+def test_nothing_is_imported_from_the_working_directory(fleet):
+    assert "support" in fleet.cli("adapters").stdout
+    assert sprung_traps(fleet.folder) == []
+
+
 def test_rays_logs_are_rotated(fleet):
     (raylet,) = fleet.named("raylet")
     assert raylet.environ()["RAY_ROTATION_MAX_BYTES"] == str(16 << 20)
@@ -71,7 +77,8 @@ def test_a_gateway_can_be_told_by_its_raylet_as_one_of_an_older_release_must(fle
 
 
 def test_ray_is_not_imported_before_it_is_silenced():
-    code = "import sys, lorafleet_cluster.cli, lorafleet_cluster.local.fleet; sys.exit('ray' in sys.modules)"
+    code = "import sys, lorafleet_cluster.cli, lorafleet_cluster.local.fleet\n"
+    code += "sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -128,6 +135,7 @@ def test_a_fleets_life(adapter, tmp_path):
     assert "Traceback" not in fleet.log.read_text()
 
     fleet.env["LORAFLEET_ADMIN_KEY"] = "lf-chosen"
+    fleet.env["RAY_gcs_rpc_server_reconnect_timeout_s"] = "5"  # for which orphans outlive Ray
     fleet.use_tls()
     with fleet.serving("--model", base), fleet.client() as client:
         rows = list(client.usage())
@@ -158,12 +166,12 @@ def test_a_fleets_life(adapter, tmp_path):
     assert "are not those that the base tiny was pinned to" in refusal(fleet, "--model", base)
 
 
-def test_it_stops_when_ray_dies(base, tmp_path):
-    with Fleet(tmp_path).serving("--model", base) as fleet:
-        (control_plane,) = fleet.named("gcs_server")
-        control_plane.kill()
-        assert fleet.process.wait(120) == 1
-        assert [p for p in fleet.processes() if not is_dead(p)] == []
+@pytest.mark.ends_fleet
+def test_it_stops_when_ray_dies(fleet):
+    (control_plane,) = fleet.named("gcs_server")
+    control_plane.kill()
+    assert fleet.process.wait(120) == 1
+    assert [p for p in fleet.processes() if not is_dead(p)] == []
     assert "its gcs_server process ended" in fleet.log.read_text()
 
 

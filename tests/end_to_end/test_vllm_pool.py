@@ -7,11 +7,12 @@ import pytest
 
 import lorafleet
 from tests import models
+from tests.end_to_end.api.test_openai import MESSAGES
+from tests.end_to_end.api.test_openai_tools import Trip
 from tests.end_to_end.mixes import OPTIONS, PROMPT, listed, matches, pefts_mix
 from tests.end_to_end.test_many_adapters import NUM_TOKENS, Case, ask
-from tests.end_to_end.test_openai import MESSAGES
-from tests.end_to_end.test_openai_tools import Trip
 from tests.fleet import Fleet, wait_until
+from tests.import_traps import plant_traps, sprung_traps
 from tests.processes import those
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -30,10 +31,12 @@ def vllm_fleet(base, tmp_path_factory):
     pool = {"engine": "vllm", "tensor_parallel": 2, "slots": SLOTS, "max_rank": 16}
     pool |= {"disk_cache": "800kB", "env": {"LORAFLEET_VLLM_CPU": "1"}}
     config = {"bases": [{"model": str(base), "pools": [pool]}]}
-    with Fleet(tmp_path_factory.mktemp("vllm"), config).serving() as fleet:
+    plant_traps(folder := tmp_path_factory.mktemp("vllm"))  # vLLM starts processes of its own
+    with Fleet(folder, config).serving() as fleet:
         yield fleet
         assert fleet.press_ctrl_c() == 0
         assert fleet.processes() == []
+    assert sprung_traps(folder) == []
 
 
 @pytest.fixture(scope="module")

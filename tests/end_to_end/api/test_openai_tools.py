@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests import models
-from tests.end_to_end.test_openai import EXTENSIONS, GREEDY, MESSAGES, TOKENIZER, favouring
+from tests.end_to_end.api.test_openai import EXTENSIONS, GREEDY, MESSAGES, TOKENIZER, favouring
 from tests.templates import HERMES, LLAMA, WEATHER
 
 pytestmark = pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The program that `helm test` runs, against a real fleet."""
+"""The program that `helm test` runs, against a fleet."""
 
 import subprocess
 import sys

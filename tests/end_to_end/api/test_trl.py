@@ -10,7 +10,7 @@ import pytest
 from lorafleet_cluster.commands import verify
 from tests import models
 from tests.deployments.intake.readers.conftest import require_producers
-from tests.end_to_end import trl_notebook
+from tests.end_to_end.api import trl_notebook
 
 pytestmark = pytest.mark.slow
 

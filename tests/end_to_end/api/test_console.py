@@ -1,4 +1,4 @@
-"""The console, in a browser, on a real fleet. `test_access.py` has its routes' refusals."""
+"""The console, in a browser. `test_access.py` has its routes' refusals."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The console's playground, in a browser, on a real fleet."""
+"""The console's playground, in a browser."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""`lorafleet bench` on a real fleet."""
+"""`lorafleet bench` on a fleet."""
 
 import json
 

@@ -108,15 +108,3 @@ def test_buckets_are_closed_until_the_operator_opens_one(client):
     with pytest.raises(lorafleet.PermissionDeniedError, match="Its prefixes are: s3://b/ours"):
         client.model("theirs").push("s3://b/theirs/adapter")
     assert client.tenant("default").update(sources=[]).sources == []
-
-
-def test_a_refusal_leaves_nothing_stored(fleet, client, adapter, tmp_path):
-    def blobs():
-        return fleet.blobs("tenants", "uploads")
-
-    folder, before = shutil.copytree(adapter, tmp_path / "adapter"), blobs()
-    (folder / "chat_template.jinja").write_text("{% never closed")
-    with pytest.raises(lorafleet.AdapterRefusedError, match="template"):
-        client.model("broken").push(folder)
-    assert blobs() - before == set() != before  # other tests' garbage may go meanwhile
-    assert "AdapterRefusedError" not in fleet.log.read_text()
