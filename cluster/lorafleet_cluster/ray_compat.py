@@ -17,6 +17,7 @@ from ray._private.node import Node
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 from ray.job_config import JobConfig
 from ray.serve import Deployment
+from ray.serve._private.application_state import StatusOverview
 from ray.serve._private.config import DeploymentConfig
 from ray.serve.config import RequestRouterConfig
 from ray.serve.context import _get_global_client
@@ -184,6 +185,16 @@ def running_deployments(app: str) -> dict[str, RunningDeployment]:
                     config.version, len(replicas), has_failed
                 )
     return found
+
+
+def application_status(app: str) -> StatusOverview:
+    """Return the status of an application and its deployments, cheaply enough to poll.
+
+    `serve.status` also fetches every deployment's configuration, and pickles each one's router.
+    """
+    client: Any = _get_global_client()
+    status: StatusOverview = client.get_serve_status(app)
+    return status
 
 
 def save_accepted_settings(settings: dict[str, Any]) -> None:

@@ -308,7 +308,7 @@ class ReferenceTokenizer:
             (found or {}).get("eos_token_id"), list(filter(self._is_base_token, usual))
         )
         self.stop_ids = sorted(_with_turn_end(stops, self.tokenizer, self.template))
-        self.generation = saved | {"eos_token_id": self.stop_ids or None}
+        self.generation: dict[str, Any] = saved | {"eos_token_id": self.stop_ids or None}
 
         # A version's own defaults go over its files.
         self._variables = own.chat_template_kwargs

@@ -31,6 +31,7 @@ from lorafleet_cluster.ray_compat import (
     HEALTH_CHECK_FAILURE_THRESHOLD,
     REPLICA_ENVIRONMENT,
     RunningDeployment,
+    application_status,
     pinning_router,
     running_deployments,
     with_version,
@@ -69,8 +70,7 @@ def deploy(spec: FleetSpec, echo: Callable[[str], None], is_local: bool = False)
         logging_config={"log_level": "ERROR"},
         controller_options=CONTROLLER_OPTIONS,
     )
-    old = serve.status().applications.get(APP_NAME)
-    old_messages = {each.message for each in old.deployments.values()} if old else set()
+    old_messages = {each.message for each in application_status(APP_NAME).deployment_statuses}
     app = build_app(spec, running_deployments(APP_NAME), is_local)
     target = serve.RunTarget(app, APP_NAME, route_prefix=None)
     serve.run_many([target], wait_for_applications_running=False)
@@ -82,8 +82,8 @@ def _wait_until_running(
 ) -> None:
     """Poll Serve's status, ignoring the `old_messages` that an earlier deploy left in it."""
     shown: set[str] = set()
-    while (status := serve.status().applications[APP_NAME]).status != ApplicationStatus.RUNNING:
-        messages = [deployment.message for deployment in status.deployments.values()]
+    while (status := application_status(APP_NAME)).app_status.status != ApplicationStatus.RUNNING:
+        messages = [deployment.message for deployment in status.deployment_statuses]
         for message in set(messages) - old_messages:
             # Serve would try again, but a wrong configuration stays wrong.
             if cause := CONFIGURATION_ERROR.match(message):
@@ -93,8 +93,9 @@ def _wait_until_running(
             if "to be scheduled" in waiting and waiting not in shown and not is_local:
                 shown.add(waiting)
                 echo(message)
-        if status.status == ApplicationStatus.DEPLOY_FAILED:
-            raise LorafleetError("\n".join(["The fleet did not start.", status.message, *messages]))
+        if status.app_status.status == ApplicationStatus.DEPLOY_FAILED:
+            lines = ["The fleet did not start.", status.app_status.message, *messages]
+            raise LorafleetError("\n".join(lines))
         time.sleep(0.2)
 
 
