@@ -118,7 +118,7 @@ def allocate_kv_cache(config: Any, settings: EngineSettings, context: ForwardCon
 
     The weights must already be on the device, since the default size is what they leave.
     """
-    free = context.kernels.room_for_caches(settings.adapter_bytes)
+    free = context.kernels.kv_cache_budget(settings.adapter_bytes)
     size = settings.kv_cache_bytes
     if size is None:
         size = max(_context_bytes(config, settings), DEFAULT_HOST_BYTES if free is None else free)
@@ -129,7 +129,7 @@ def allocate_kv_cache(config: Any, settings: EngineSettings, context: ForwardCon
         )
     num_pages = size // _page_bytes(config, settings)
     for _ in range(config.num_hidden_layers):
-        context.kv_caches.append(context.kernels.new_cache(num_pages, *_kv_heads(config)))
+        context.kv_caches.append(context.kernels.new_kv_cache(num_pages, *_kv_heads(config)))
     return num_pages
 
 

@@ -18,8 +18,12 @@ from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from lorafleet_deployments.engines.builtin.kernels.interface import AnyKernels, Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import Scoring
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AnyKernels,
+    AttentionParams,
+    LoraWeights,
+    TokenSpan,
+)
 from lorafleet_store.tensors.canonical import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
 PAGED_ATTENTION = "lorafleet_paged"  # the name under which transformers knows `paged_attention`
@@ -40,7 +44,7 @@ class PreparedAdapter:
 class AdapterBuilder:
     """Collects an adapter's updates from the layers, by layer index."""
 
-    lora: dict[int, Terms] = field(default_factory=dict)
+    lora: dict[int, LoraWeights] = field(default_factory=dict)
     overrides: dict[int, Any] = field(default_factory=dict)
 
 
@@ -92,7 +96,7 @@ class ForwardContext:
 
     @contextmanager
     def step(
-        self, adapters: list[PreparedAdapter | None], spans: list[Span]
+        self, adapters: list[PreparedAdapter | None], spans: list[TokenSpan]
     ) -> Iterator[LoraBatch]:
         """Set up a forward pass, with an adapter for each row."""
         self.batch = LoraBatch(self.kernels, adapters)
@@ -101,7 +105,7 @@ class ForwardContext:
         del self.batch  # an idle engine must not keep its last adapters in memory
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, params: Scoring, layer: int
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, layer: int
     ) -> Tensor:
         cache = self.kv_caches[layer]
         return self.kernels.attend(query, key, value, params, cache, self.attention_metadata)
@@ -167,10 +171,10 @@ class Linear(ReplaceableLayer):
         return y if self.bias is None else y.add_(self.bias)
 
 
-def _lora_weights(update: ModuleUpdate) -> Terms:
+def _lora_weights(update: ModuleUpdate) -> LoraWeights:
     """Return views of the adapter's mapped file. Whatever is kept must be copied."""
     parts = update.a, update.b, update.gain, update.bias_delta
-    return Terms(*(None if part is None else torch.from_numpy(part) for part in parts))
+    return LoraWeights(*(None if part is None else torch.from_numpy(part) for part in parts))
 
 
 class ExpertRouter(Linear):
@@ -428,8 +432,8 @@ class LMHead(VocabularyLayer):
         return y.cpu()
 
 
-def _select_outputs(lora: Terms, outputs: slice | Tensor) -> Terms:
-    return Terms(lora.a, *(None if part is None else part[outputs] for part in lora[1:]))
+def _select_outputs(lora: LoraWeights, outputs: slice | Tensor) -> LoraWeights:
+    return LoraWeights(lora.a, *(None if part is None else part[outputs] for part in lora[1:]))
 
 
 def _overlay(logits: Tensor, ids: Tensor, values: Tensor) -> Tensor:
@@ -446,7 +450,7 @@ def paged_attention(
     _mask: None,
     *,
     scaling: float,
-    attend: Callable[[Tensor, Tensor, Tensor, Scoring, int], Tensor],
+    attend: Callable[[Tensor, Tensor, Tensor, AttentionParams, int], Tensor],
     softcap: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
@@ -456,7 +460,7 @@ def paged_attention(
     transformers sees a step as one long sequence, and passes [1, heads, rows, size].
     """
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    params = Scoring(scaling, softcap, sliding_window)
+    params = AttentionParams(scaling, softcap, sliding_window)
     return attend(query, key, value, params, module.layer_idx), None
 
 

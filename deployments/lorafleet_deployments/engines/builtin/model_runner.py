@@ -13,7 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.kernels.interface import AnyKernels, Span, Terms
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AnyKernels,
+    LoraWeights,
+    TokenSpan,
+)
 from lorafleet_deployments.engines.builtin.kv_cache import allocate_kv_cache, check_kv_cache_size
 from lorafleet_deployments.engines.builtin.layers import (
     PAGED_ATTENTION,
@@ -69,7 +73,7 @@ class ModelRunner:
             self.layers[path].add_update(update, builder)
             if update.row_ids is not None:  # they ascend, and added tokens follow the base's
                 vocab_size = max(vocab_size, int(update.row_ids[-1]) + 1)
-        lora = [builder.lora.get(index, Terms()) for index in range(self.context.num_modules)]
+        lora = [builder.lora.get(index, LoraWeights()) for index in range(self.context.num_modules)]
         packed = self.context.kernels.pack_adapter(lora)
         return PreparedAdapter(packed, builder.overrides, vocab_size)
 
@@ -105,7 +109,7 @@ class ModelRunner:
             token_ids += sequence.tokens[chunk.start : chunk.end]
             positions += range(chunk.start, chunk.end)
             adapters += map(sequence.adapter_at, range(chunk.start, chunk.end))
-            spans.append(Span(chunk.start, chunk.end - chunk.start, sequence.pages))
+            spans.append(TokenSpan(chunk.start, chunk.end - chunk.start, sequence.pages))
             last_rows.append(len(token_ids) - 1)
 
         with self.context.step(adapters, spans) as batch:

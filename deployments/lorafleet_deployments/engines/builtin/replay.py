@@ -17,17 +17,17 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from lorafleet_deployments.engines.builtin.kernels.interface import Span
-from lorafleet_deployments.engines.builtin.kernels.operations import (
+from lorafleet_deployments.engines.builtin.kernels.interface import (
     ROW_SLACK,
-    Attend,
-    Function,
-    Map,
-    Normalise,
+    AttentionOp,
+    AttentionParams,
+    ElementwiseFunction,
+    ElementwiseOp,
+    LinearGroup,
+    LinearOp,
+    NormOp,
     Operation,
-    Product,
-    Products,
-    Scoring,
+    TokenSpan,
 )
 from lorafleet_deployments.engines.builtin.layers import (
     Embedding,
@@ -51,13 +51,13 @@ def build_replayer(decoder: nn.Module, context: ForwardContext) -> "Replayer | N
 
     Returns None if it cannot be traced, or the two disagree. Overwrites the KV cache's first page.
     """
-    with context.step([None], [Span(0, 1, [0])]):
+    with context.step([None], [TokenSpan(0, 1, [0])]):
         trace = trace_decoder(decoder, context)
     if not trace:
         return None
     replayer, rows = Replayer(trace, context), len(PROBE_TOKENS)
     positions = list(range(rows))
-    with torch.inference_mode(), context.step([None] * rows, [Span(0, rows, [0])]):
+    with torch.inference_mode(), context.step([None] * rows, [TokenSpan(0, rows, [0])]):
         expected = run_eager(decoder, context, PROBE_TOKENS, positions)
         errors = (replayer.run(PROBE_TOKENS, positions) - expected).float().norm(dim=-1)
     allowed = TOLERANCE[expected.dtype] * expected.float().norm(dim=-1)
@@ -262,26 +262,28 @@ class _Tracer(TorchDispatchMode):
         return y
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, params: Scoring, layer: int
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, layer: int
     ) -> Tensor:
         with self._in_layer():
             y = self._context.attend(query, key, value, params, layer)
             with self._recording(y, _storages([query, key, value])):
                 q, k, v, output = (_as_row(x, -1).view(x.shape) for x in (query, key, value, y))
-                self.nodes.append(Attend(q, k, v, output, params, self._context.kv_caches[layer]))
+                self.nodes.append(
+                    AttentionOp(q, k, v, output, params, self._context.kv_caches[layer])
+                )
         return y
 
     def _record_linear(self, layer: Linear, x: Tensor, y: Tensor) -> None:
         """Record a linear layer, in one operation with the last ones if they have its input."""
-        last = next((each for each in reversed(self.nodes) if isinstance(each, Products)), None)
+        last = next((each for each in reversed(self.nodes) if isinstance(each, LinearGroup)), None)
         if not (last and last.x.is_set_to(x)):
-            self.nodes.append(last := Products(x, []))
-        last.products.append(Product(y, layer.weight, layer.index, layer.bias))
+            self.nodes.append(last := LinearGroup(x, []))
+        last.linears.append(LinearOp(y, layer.weight, layer.index, layer.bias))
         self.nodes.append(OverridePoint(layer, x, y))
 
     def _record_norm(self, norm: Norm, x: Tensor, y: Tensor) -> None:
         x, y = (_as_row(each, -1, len(norm.weight)) for each in (x, y))
-        self.nodes.append(Normalise(x, y, norm.weight, norm.bias, norm.epsilon, norm.is_centred))
+        self.nodes.append(NormOp(x, y, norm.weight, norm.bias, norm.epsilon, norm.is_centred))
         self.nodes.append(OverridePoint(norm, x, y))
 
     @contextmanager
@@ -304,7 +306,9 @@ class _Tracer(TorchDispatchMode):
             self._is_in_layer = False
 
 
-def lower_torch_op(operation: Any, arguments: Any, options: dict[str, Any], y: Any) -> list[Map]:
+def lower_torch_op(
+    operation: Any, arguments: Any, options: dict[str, Any], y: Any
+) -> list[ElementwiseOp]:
     """Return the kernels' operations for one that a model uses between its layers."""
     match operation, arguments, options:
         case aten.add.Tensor, (a, b), {} if not options:
@@ -325,12 +329,12 @@ def lower_torch_op(operation: Any, arguments: Any, options: dict[str, Any], y: A
     raise UntraceableError
 
 
-def _elementwise(function: Function, a: Any, b: Any, y: Tensor) -> Map:
+def _elementwise(function: ElementwiseFunction, a: Any, b: Any, y: Tensor) -> ElementwiseOp:
     if not y.dim() or not y.is_floating_point():
         raise UntraceableError
     width = y.shape[-1]
     operands = (x if isinstance(x, Tensor) else y.new_full([width], x) for x in (a, b, y))
-    return Map(function, *(_as_row(x.expand_as(y), -1, width) for x in operands))
+    return ElementwiseOp(function, *(_as_row(x.expand_as(y), -1, width) for x in operands))
 
 
 def _python_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) -> PythonCall:
@@ -363,8 +367,8 @@ def _map_row_tensors(node: TraceNode, change: Callable[[Tensor], Tensor]) -> Tra
     """Return a copy of a node, with `change` applied to each tensor that has rows."""
     if isinstance(node, PythonCall):
         return PythonCall(node.function, [*map(change, node.inputs)], [*map(change, node.outputs)])
-    if isinstance(node, Products):
-        return Products(change(node.x), [replace(p, y=change(p.y)) for p in node.products])
+    if isinstance(node, LinearGroup):
+        return LinearGroup(change(node.x), [replace(p, y=change(p.y)) for p in node.linears])
     changed: dict[str, Any] = {n: change(getattr(node, n)) for n in ROW_FIELDS if hasattr(node, n)}
     return replace(node, **changed)
 

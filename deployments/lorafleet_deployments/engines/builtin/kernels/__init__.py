@@ -1,1 +1,1 @@
-"""The arithmetic that the engine does not leave to transformers."""
+"""The engine's arithmetic: an `interface`, its `reference`, and `cpu` and `cuda` kernels."""

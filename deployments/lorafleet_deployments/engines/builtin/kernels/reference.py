@@ -8,19 +8,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Kernels, Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import (
-    Attend,
-    Map,
-    Normalise,
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    PAGE_SIZE,
+    AttentionOp,
+    AttentionParams,
+    ElementwiseOp,
+    Kernels,
+    LinearGroup,
+    LoraWeights,
+    NormOp,
     Operation,
-    Products,
-    Scoring,
+    TokenSpan,
 )
 
-Adapter = Sequence[Terms]
-Segments = Sequence[Adapter | None]
-Plan = Sequence[Span]
+ReferenceAdapter = Sequence[LoraWeights]
+Segments = Sequence[ReferenceAdapter | None]
+Spans = Sequence[TokenSpan]
 
 FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,
@@ -30,22 +33,24 @@ FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(Kernels[Tensor, Adapter, Segments, Plan, Tensor]):
+class ReferenceKernels(Kernels[Tensor, ReferenceAdapter, Segments, Spans, Tensor]):
+    """Implements `Kernels`, which documents its methods."""
+
     device, dtype, step_tokens = torch.device("cpu"), torch.float32, 512
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def pack_adapter(self, terms: Adapter) -> Adapter:
-        return deepcopy(terms)
+    def pack_adapter(self, weights: ReferenceAdapter) -> ReferenceAdapter:
+        return deepcopy(weights)
 
-    def room_for_caches(self, adapter_bytes: int) -> None:
+    def kv_cache_budget(self, adapter_bytes: int) -> None:
         return None
 
-    def new_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
+    def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
         return torch.empty(2, num_pages * PAGE_SIZE, num_heads, head_size)
 
-    def step(self, spans: Plan) -> AbstractContextManager[Plan]:
+    def step(self, spans: Spans) -> AbstractContextManager[Spans]:
         return nullcontext(spans)
 
     def segment(self, adapters: Segments) -> Segments:
@@ -60,7 +65,7 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Segments, Plan, Tensor]):
     def lora_linear(self, x: Tensor, weight: Tensor, module: int, segments: Segments) -> Tensor:
         y = x @ weight.T
         for row, adapter in enumerate(segments):
-            a, b, gain, bias = adapter[module] if adapter else Terms()
+            a, b, gain, bias = adapter[module] if adapter else LoraWeights()
             if gain is not None:
                 y[..., row, :] *= gain
             if a is not None and b is not None:
@@ -70,21 +75,27 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Segments, Plan, Tensor]):
         return y
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, cache: Tensor, plan: Plan
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+        cache: Tensor,
+        metadata: Spans,
     ) -> Tensor:
         group = query.shape[1] // key.shape[1]
         output = torch.empty_like(query)
-        for span, rows in _rows_by_span(plan):
+        for span, rows in _rows_by_span(metadata):
             positions = torch.arange(span.start + span.length)
             pages = torch.tensor(span.pages)[positions // PAGE_SIZE]
             slots = pages * PAGE_SIZE + positions % PAGE_SIZE
             cache[:, slots[span.start :]] = torch.stack([key[rows], value[rows]])
             keys, values = cache[:, slots].repeat_interleave(group, dim=2)
-            scores = torch.einsum("qhd,khd->hqk", query[rows], keys) * scoring.scale
-            if scoring.cap:
-                scores = scoring.cap * torch.tanh(scores / scoring.cap)
+            scores = torch.einsum("qhd,khd->hqk", query[rows], keys) * params.scale
+            if params.cap:
+                scores = params.cap * torch.tanh(scores / params.cap)
             ages = positions[span.start :, None] - positions
-            scores.masked_fill_((ages < 0) | (ages >= (scoring.window or torch.inf)), -torch.inf)
+            scores.masked_fill_((ages < 0) | (ages >= (params.window or torch.inf)), -torch.inf)
             output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         return output
 
@@ -100,30 +111,34 @@ class ReferenceKernels(Kernels[Tensor, Adapter, Segments, Plan, Tensor]):
 
 @dataclass(frozen=True)
 class ReferenceProgram:
+    """Runs operations one at a time."""
+
     kernels: ReferenceKernels
     operations: Sequence[Operation]
 
-    def run(self, operations: range, rows: int, segments: Segments, plan: Plan) -> None:
-        for each in map(self.operations.__getitem__, operations):
-            match each:
-                case Products(x, products):
-                    for p in products:
-                        y = self.kernels.lora_linear(x[:rows], p.weight, p.module, segments)
-                        p.y[:rows] = y if p.bias is None else y + p.bias
-                case Normalise(x, y, weight, bias, epsilon, is_centred):
+    def run(self, operations: range, rows: int, segments: Segments, metadata: Spans) -> None:
+        for op in map(self.operations.__getitem__, operations):
+            match op:
+                case LinearGroup(x, linears):
+                    for linear in linears:
+                        y = self.kernels.lora_linear(
+                            x[:rows], linear.weight, linear.module, segments
+                        )
+                        linear.y[:rows] = y if linear.bias is None else y + linear.bias
+                case NormOp(x, y, weight, bias, epsilon, is_centred):
                     x = x[:rows] - x[:rows].mean(-1, keepdim=True) * is_centred
                     y[:rows] = self.kernels.rms_norm(x, weight, epsilon)
                     y[:rows] += 0 if bias is None else bias
-                case Attend(query, key, value, y, scoring, cache):
+                case AttentionOp(query, key, value, y, params, cache):
                     inputs = query[:rows], key[:rows], value[:rows]
-                    y[:rows] = self.kernels.attend(*inputs, scoring, cache, plan)
-                case Map(function, a, b, y):
+                    y[:rows] = self.kernels.attend(*inputs, params, cache, metadata)
+                case ElementwiseOp(function, a, b, y):
                     y[:rows] = FUNCTIONS[function](a[:rows], b[:rows])
 
 
-def _rows_by_span(plan: Plan) -> list[tuple[Span, slice]]:
+def _rows_by_span(metadata: Spans) -> list[tuple[TokenSpan, slice]]:
     found, first = [], 0
-    for span in plan:
+    for span in metadata:
         found.append((span, slice(first, first + span.length)))
         first += span.length
     return found

@@ -2,8 +2,7 @@
 
 import torch
 
-from lorafleet_deployments.engines.builtin.kernels.interface import Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import Scoring
+from lorafleet_deployments.engines.builtin.kernels.interface import AttentionParams, LoraWeights
 
 RANKS = [1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 128]
 # Each run's number of rows, and its adapter's index in RANKS.
@@ -15,12 +14,12 @@ TRAFFIC = {
     "skewed": [(101, 0), (1, 0), (1, None), (1, 0), (30, 11), (2, None), (1, 4), (1, 9)],
     "ragged": [(i + 1, i) for i in range(len(RANKS))],
 }
-SCORINGS = [
-    Scoring(0.1),
-    Scoring(1.0),
-    Scoring(0.5, cap=3),
-    Scoring(0.1, 2, 40),
-    Scoring(1, None, 1),
+ATTENTION_PARAMS = [
+    AttentionParams(0.1),
+    AttentionParams(1.0),
+    AttentionParams(0.5, cap=3),
+    AttentionParams(0.1, 2, 40),
+    AttentionParams(1, None, 1),
 ]
 
 
@@ -28,9 +27,9 @@ def random_matrix(rows, columns):
     return torch.randn(rows, columns) / columns**0.5
 
 
-def random_terms(rank, outputs, inputs):
+def random_lora(rank, outputs, inputs):
     """For three modules: at most one vector, plain LoRA, and everything."""
     factors = random_matrix(rank, inputs), random_matrix(outputs, rank)
     gain, bias = torch.randn(2, outputs)
-    first = [Terms(), Terms(gain=gain), Terms(bias=bias)][rank % 3]
-    return [first, Terms(*factors), Terms(*factors, gain, bias)]
+    first = [LoraWeights(), LoraWeights(gain=gain), LoraWeights(bias=bias)][rank % 3]
+    return [first, LoraWeights(*factors), LoraWeights(*factors, gain, bias)]

@@ -8,19 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import native, task
-from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import (
-    BLOCKS,
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
-    NUM_BLOCKS,
-    NUM_BLOCKS_TO_STORE,
-    Instruction,
-    place,
-)
-from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
     float_from_bits,
     floats_at,
     integers_at,
+    native,
+    task,
     unpack,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
@@ -29,28 +23,42 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
     multiply_float32,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.packing import allocate
-from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import as_bits, exponentiate, soften
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span
-from lorafleet_deployments.engines.builtin.kernels.operations import Attend
+from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import (
+    as_bits,
+    softcap,
+    softmax_numerators,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
+    BLOCKS,
+    NUM_BLOCKS,
+    NUM_BLOCKS_TO_STORE,
+    Instruction,
+    layout,
+)
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    PAGE_SIZE,
+    AttentionOp,
+    TokenSpan,
+)
 
 BLOCK_TOKENS = TILE_ROWS  # whole tiles, however many query heads share a key-value head
 ONE = np.float32(1)
 
 
-def new_cache(num_pages: int, num_heads: int, head_size: int) -> Tensor:
-    """For each page and head, keys as [size, tokens] and then values as [tokens, size].
+def new_kv_cache(num_pages: int, num_heads: int, head_size: int) -> Tensor:
+    """Allocate a layer's cache. Each page and head has keys, and then values.
 
-    Both are then the right-hand side of a product as they stand.
+    Keys are [size, tokens] and values [tokens, size], so that neither needs transposing.
     """
     count = num_pages * num_heads * 2 * head_size * PAGE_SIZE
     # Reading the last value may run a panel past it.
     return allocate(count + PANEL, torch.float32, huge_pages=True)
 
 
-class Blocks:
+class AttentionMetadata:
     """A step's spans, cut into blocks of a few tokens."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[TokenSpan]) -> None:
         self._pages = np.array([page for span in spans for page in span.pages], np.int64)
         blocks, row, pages = [], 0, self._pages.ctypes.data
         for span in spans:
@@ -64,15 +72,16 @@ class Blocks:
         self.words = self._table.ctypes.data, len(blocks), num_to_store
 
 
-def instructions(each: Attend) -> list[Instruction]:
-    _, num_heads, size = each.key.shape
-    shared = each.cache.data_ptr(), num_heads, size, *place(each.key), *place(each.value)
-    scale, cap, window = each.scoring
-    own = *place(each.query), *place(each.y), each.query.shape[1] // num_heads
-    scoring = as_bits(scale), as_bits(cap or 0), window or sys.maxsize
+def instructions(op: AttentionOp) -> list[Instruction]:
+    """Return the instructions that store keys and values, and then attend."""
+    _, num_heads, size = op.key.shape
+    shared = op.cache.data_ptr(), num_heads, size, *layout(op.key), *layout(op.value)
+    scale, cap, window = op.params
+    own = *layout(op.query), *layout(op.y), op.query.shape[1] // num_heads
+    params = as_bits(scale), as_bits(cap or 0), window or sys.maxsize
     return [
         Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads),
-        Instruction(_attend_block, (*shared, *own, *scoring), NUM_BLOCKS, num_heads),
+        Instruction(_attend_block, (*shared, *own, *params), NUM_BLOCKS, num_heads),
     ]
 
 
@@ -85,7 +94,7 @@ def _copy(source: int, destination: int, count: int, step: int, factor: np.float
 
 @native
 def _keys_at(cache: tuple[int, int, int], position: int) -> int:
-    """The address of one head's keys in the page that holds a position."""
+    """Return the address of one head's keys in the page that holds a position."""
     first_page, page_stride, pages = cache
     page: int = integers_at(pages)[position // PAGE_SIZE]
     return first_page + page * page_stride
@@ -97,13 +106,14 @@ def _values_at(cache: tuple[int, int, int], position: int, size: int) -> int:
 
 
 @native
-def _score(
+def _query_key_scores(
     queries: int, rows: int, size: int, cache: Any, seen: Any, scores: int, stride: int
 ) -> None:
+    """Multiply queries by the keys of the positions in the range `seen`."""
     begin, end = seen
     for position in range(begin, end, PANEL):
         keys, output = _keys_at(cache, position), scores + FLOAT * position
-        # Pages are scattered, so fetch the next by name. After the last keys come the first values.
+        # Pages are scattered, so prefetch the next. After the last keys come the first values.
         following = position + PAGE_SIZE
         ahead = _keys_at(cache, following) if following < end else _values_at(cache, begin, size)
         offset = FLOAT * (position % PAGE_SIZE)
@@ -112,9 +122,10 @@ def _score(
 
 
 @native
-def _mix(
+def _weighted_values(
     scores: int, stride: int, rows: int, size: int, cache: Any, seen: Any, mixed: int, width: int
 ) -> None:
+    """Multiply scores by the values of the positions in the range `seen`."""
     begin, end = seen
     for position in range(begin, end, PAGE_SIZE):
         values = _values_at(cache, position, size)
@@ -123,12 +134,12 @@ def _mix(
         depth = min(PAGE_SIZE, end - position)
         for offset in range(0, FLOAT * size, FLOAT * PANEL):
             inputs = rows, scores + FLOAT * position, stride, values + offset, FLOAT * size, depth
-            fetched = ahead + offset, FLOAT * size, values, 0
-            multiply_float32(*inputs, mixed + offset, width, position - begin, fetched)
+            prefetch = ahead + offset, FLOAT * size, values, 0
+            multiply_float32(*inputs, mixed + offset, width, position - begin, prefetch)
 
 
 @native
-def _weigh(arguments: Any, scores: int, position: int, seen: Any) -> np.float32:
+def _masked_softmax(arguments: Any, scores: int, position: int, seen: Any) -> np.float32:
     """Turn one query's scores into softmax's numerators, and return its denominator."""
     scale_bits, cap_bits, window = unpack(arguments, 12, 3)
     scale, first = float_from_bits(scale_bits), max(0, position + 1 - window)
@@ -137,13 +148,15 @@ def _weigh(arguments: Any, scores: int, position: int, seen: Any) -> np.float32:
     for hidden in range(position + 1, seen[1]):
         floats_at(scores)[hidden] = 0
     if cap_bits:
-        soften(scores + FLOAT * first, position + 1 - first, scale, float_from_bits(cap_bits))
-    return exponentiate(scores + FLOAT * first, position + 1 - first, ONE if cap_bits else scale)
+        softcap(scores + FLOAT * first, position + 1 - first, scale, float_from_bits(cap_bits))
+    return softmax_numerators(
+        scores + FLOAT * first, position + 1 - first, ONE if cap_bits else scale
+    )
 
 
 @native
 def _block(arguments: Any, step: Any, index: int) -> tuple[int, int, int, int, Any]:
-    """A task's first row, number of rows, first position, head and cache."""
+    """Return a task's first row, number of rows, first position, head and cache."""
     storage, num_heads, size = unpack(arguments, 0, 3)
     block, head = divmod(index, num_heads)
     first_row, count, start, pages = unpack(integers_at(step[BLOCKS]), 4 * block, 4)
@@ -154,6 +167,7 @@ def _block(arguments: Any, step: Any, index: int) -> tuple[int, int, int, int, A
 
 @native
 def _store(arguments: Any, step: Any, index: int) -> None:
+    """Write a task's keys and values to the cache."""
     size, key, key_stride, value, value_stride = unpack(arguments, 2, 5)
     first_row, count, start, head, cache = _block(arguments, step, index)
     key, value = key + FLOAT * size * head, value + FLOAT * size * head
@@ -194,10 +208,12 @@ def _attend_block(arguments: Any, step: Any, index: int) -> None:
     for token in range(count):
         source = query + token * query_stride
         _copy(source, queries + FLOAT * size * group * token, size * group, 1, ONE)
-    _score(queries, rows, size, cache, seen, scores, score_stride)
+    _query_key_scores(queries, rows, size, cache, seen, scores, score_stride)
     for row in range(rows):
-        totals[row] = _weigh(arguments, scores + row * score_stride, start + row // group, seen)
-    _mix(scores, score_stride, rows, size, cache, seen, mixed, mixed_stride)
+        totals[row] = _masked_softmax(
+            arguments, scores + row * score_stride, start + row // group, seen
+        )
+    _weighted_values(scores, score_stride, rows, size, cache, seen, mixed, mixed_stride)
     for row in range(rows):
         destination = output + row // group * output_stride + row % group * FLOAT * size
         _copy(mixed + row * mixed_stride, destination, size, 1, ONE / totals[row])

@@ -1,53 +1,116 @@
-"""The CPU's kernels behind the common interface. Importing this compiles them, or loads them."""
+"""The CPU's implementation of `Kernels`. Importing this compiles the kernels, or loads them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cpu import attention, packing
-from lorafleet_deployments.engines.builtin.kernels.cpu.attention import Blocks
+from lorafleet_deployments.engines.builtin.kernels.cpu import attention, linear, packing, rowwise
+from lorafleet_deployments.engines.builtin.kernels.cpu.attention import AttentionMetadata
 from lorafleet_deployments.engines.builtin.kernels.cpu.linear import Segments
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
 from lorafleet_deployments.engines.builtin.kernels.cpu.packing import PackedAdapter, PackedWeight
-from lorafleet_deployments.engines.builtin.kernels.cpu.program import Program
-from lorafleet_deployments.engines.builtin.kernels.cpu.team import Team
-from lorafleet_deployments.engines.builtin.kernels.interface import Kernels, Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import (
-    Attend,
-    Normalise,
+from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
+    BLOCK_ROWS,
+    GROUP_ROWS,
+    INSTRUCTION_BYTES,
+    ROW_GROUPS,
+    STEP_WORDS,
+    Instruction,
+    ThreadTeam,
+)
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AttentionOp,
+    AttentionParams,
+    ElementwiseOp,
+    Kernels,
+    LinearGroup,
+    LinearOp,
+    LoraWeights,
+    NormOp,
     Operation,
-    Product,
-    Products,
-    Scoring,
+    TokenSpan,
 )
 
+NO_WORDS = (0, 0, 0)  # in place of the words of absent segments or attention metadata
 
-class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, Blocks, Tensor]):
-    """The kernels work by address: activations must be float32, and shapes must agree."""
+
+class CpuProgram:
+    """Operations as one table of instructions, which a thread team runs without the GIL."""
+
+    def __init__(self, team: ThreadTeam, operations: Sequence[Operation]) -> None:
+        self._team = team
+        self._operations = operations  # whose tensors the instructions point into
+        self._scratch: dict[int, Tensor] = {}
+        table: list[Instruction] = []
+        starts = [0]
+        for operation in operations:
+            for each in self._instructions(operation):
+                is_along_rows = bool(table) and each.unit == table[-1].unit == ROW_GROUPS
+                table.append(each._replace(is_joined=True) if is_along_rows else each)
+            starts.append(len(table))
+        self._table = np.array([each.words() for each in table], np.int64)
+        self._step = np.zeros(STEP_WORDS, np.int64)
+        first, self._step_address = self._table.ctypes.data, self._step.ctypes.data
+        self._starts = [first + INSTRUCTION_BYTES * start for start in starts]
+
+    def run(
+        self,
+        operations: range,
+        rows: int,
+        segments: Segments | None = None,
+        metadata: AttentionMetadata | None = None,
+    ) -> None:
+        counts = rows, -(-rows // GROUP_ROWS), -(-rows // BLOCK_ROWS)
+        self._step[:] = (
+            *counts,
+            *(segments.words if segments else NO_WORDS),
+            *(metadata.words if metadata else NO_WORDS),
+        )
+        first, end = self._starts[operations.start], self._starts[operations.stop]
+        self._team.run(first, end, self._step_address)
+
+    def _instructions(self, operation: Operation) -> list[Instruction]:
+        match operation:
+            case LinearGroup():
+                return linear.instructions(operation, self._scratch)
+            case AttentionOp():
+                return attention.instructions(operation)
+            case NormOp():
+                return [rowwise.norm_instruction(operation)]
+            case ElementwiseOp():
+                return [rowwise.elementwise_instruction(operation)]
+
+
+class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata, Tensor]):
+    """Implements `Kernels`, which documents its methods.
+
+    The kernels work on raw addresses, so activations must be float32, and shapes must agree.
+    """
 
     device, dtype, step_tokens = torch.device("cpu"), torch.float32, 288
 
     def __init__(self, threads: int) -> None:
-        self._team = Team(threads)
+        self._team = ThreadTeam(threads)
 
     def pack_weight(self, weight: Tensor) -> PackedWeight:
         return packing.pack_weight(weight)
 
-    def pack_adapter(self, terms: Sequence[Terms]) -> PackedAdapter:
-        return packing.pack_adapter(terms)
+    def pack_adapter(self, weights: Sequence[LoraWeights]) -> PackedAdapter:
+        return packing.pack_adapter(weights)
 
-    def room_for_caches(self, adapter_bytes: int) -> None:
+    def kv_cache_budget(self, adapter_bytes: int) -> None:
         return None
 
-    def new_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
-        return attention.new_cache(num_pages, num_heads, head_size)
+    def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
+        return attention.new_kv_cache(num_pages, num_heads, head_size)
 
     @contextmanager
-    def step(self, spans: Sequence[Span]) -> Iterator[Blocks]:
+    def step(self, spans: Sequence[TokenSpan]) -> Iterator[AttentionMetadata]:
         with self._team.awake(sum(span.length for span in spans)):
-            yield Blocks(spans)
+            yield AttentionMetadata(spans)
 
     def segment(self, adapters: Sequence[PackedAdapter | None]) -> Segments:
         return Segments(adapters)
@@ -63,7 +126,7 @@ class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, Blocks, Tensor])
     ) -> Tensor:
         rows = x.reshape(-1, weight.num_inputs).contiguous()
         y = torch.empty(len(rows), weight.num_panels * PANEL)
-        self._run(Products(rows, [Product(y, weight, module)]), len(rows), segments)
+        self._run(LinearGroup(rows, [LinearOp(y, weight, module)]), len(rows), segments)
         return y[:, : weight.num_outputs].contiguous().view(*x.shape[:-1], weight.num_outputs)
 
     def attend(
@@ -71,23 +134,23 @@ class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, Blocks, Tensor])
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        params: AttentionParams,
         cache: Tensor,
-        plan: Blocks,
+        metadata: AttentionMetadata,
     ) -> Tensor:
         inputs = query.contiguous(), key.contiguous(), value.contiguous()
         y = torch.empty(query.shape)
-        self._run(Attend(*inputs, y, scoring, cache), len(y), plan=plan)
+        self._run(AttentionOp(*inputs, y, params, cache), len(y), metadata=metadata)
         return y
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows = x.reshape(-1, 1, len(weight)).contiguous()
         y = torch.empty_like(rows)
-        self._run(Normalise(rows, y, weight, None, epsilon), len(rows))
+        self._run(NormOp(rows, y, weight, None, epsilon), len(rows))
         return y.view(x.shape)
 
-    def compile(self, operations: Sequence[Operation]) -> Program:
-        return Program(self._team, operations)
+    def compile(self, operations: Sequence[Operation]) -> CpuProgram:
+        return CpuProgram(self._team, operations)
 
     def close(self) -> None:
         self._team.close()
@@ -97,6 +160,6 @@ class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, Blocks, Tensor])
         operation: Operation,
         rows: int,
         segments: Segments | None = None,
-        plan: Blocks | None = None,
+        metadata: AttentionMetadata | None = None,
     ) -> None:
-        self.compile([operation]).run(range(1), rows, segments, plan)
+        self.compile([operation]).run(range(1), rows, segments, metadata)

@@ -1,4 +1,4 @@
-"""How kernels are compiled: for which processor, and under what name in Numba's disk cache."""
+"""Compiling kernels with Numba: the target processor, the disk cache, and LLVM intrinsics."""
 
 import hashlib
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import codegen, config, types
+from llvmlite import ir
+from numba.core import cgutils, codegen, config, types
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,6 +19,8 @@ LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # fl
 VECTOR_REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES  # an instruction that widens it
 
+FLOAT = 4  # bytes
+
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # no exceptions from division
 
 
@@ -26,7 +30,7 @@ def native(function: Function) -> Function:
 
 
 def vectorised(function: Function) -> Function:
-    """As `native`, and free to reorder sums. NaN and infinity still propagate."""
+    """Compile as `native` does, but let sums be reordered. NaN and infinity still propagate."""
     return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
 
 
@@ -38,7 +42,7 @@ def entry_point(function: Function) -> Function:
 
 
 def task(function: Callable[[Any, Any, int], None]) -> Any:
-    """Compile `function(arguments, step, index)` for a `Team`, which calls it by its `address`."""
+    """Compile `function(arguments, step, index)` for a `ThreadTeam` to call by its `address`."""
     signature = types.void(*[types.CPointer(types.int64)] * 2, types.int64)
     return numba.cfunc(signature, cache=True, **_OPTIONS)(_versioned(function))
 
@@ -47,7 +51,7 @@ def _versioned(function: Function) -> Function:
     """Name a function's cache files for all that its code depends on.
 
     Numba notices changes to the function's own file only, and two processes that add different
-    entries to one index can cross them. With one entry a name, racing writers write the same.
+    entries to one index can mix them up. With one entry for each name, racing writers agree.
     """
     digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {_FEATURES}".encode())
     folder = Path(__file__).parent
@@ -55,3 +59,99 @@ def _versioned(function: Function) -> Function:
         digest.update(source.read_bytes())
     function.__qualname__ += f"_{digest.hexdigest()[:12]}"
     return function
+
+
+# Intrinsics, for what Numba's Python cannot express: raw pointers, atomics and calls by address.
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+WORD_POINTER = I64.as_pointer()
+
+
+def llvm_intrinsic(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)`, which writes LLVM code, into a function for kernels."""
+
+    def wrap(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            value = emit(builder, *cgutils.unpack_tuple(builder, values[0]))
+            return context.get_dummy_value() if result is types.void else value
+
+        def type_call(_context: Any, *_arguments: Any) -> Any:
+            return result(types.StarArgTuple.from_types(parameters)), generate
+
+        return intrinsic(type_call)
+
+    return wrap
+
+
+def call_external(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+@llvm_intrinsic(types.CPointer(types.float32), types.int64)
+def floats_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, ir.FloatType().as_pointer())
+
+
+@llvm_intrinsic(types.CPointer(types.int64), types.int64)
+def integers_at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, WORD_POINTER)
+
+
+def _unpack(_context: Any, pointer: Any, first: Any, count: Any) -> Any:
+    """`unpack(pointer, first, count)` reads a tuple of integers. The count must be a constant."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = builder.gep(values[0], [values[1]])
+        words = [builder.load(builder.gep(start, [I64(i)])) for i in range(count.literal_value)]
+        return context.make_tuple(builder, signature.return_type, words)
+
+    return types.UniTuple(types.int64, count.literal_value)(pointer, first, count), generate
+
+
+unpack: Any = intrinsic(prefer_literal=True)(_unpack)
+
+
+@llvm_intrinsic(types.float32, types.int32)
+def float_from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, ir.FloatType())
+
+
+@llvm_intrinsic(types.int32, types.float32)
+def bits_of_float(builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, I32)
+
+
+@llvm_intrinsic(types.int64, types.int64)
+def atomic_load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, WORD_POINTER), "acquire", 8)
+
+
+@llvm_intrinsic(types.void, types.int64, types.int64)
+def atomic_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, builder.inttoptr(address, WORD_POINTER), "release", 8)
+
+
+@llvm_intrinsic(types.int64, types.int64, types.int64)
+def atomic_subtract(builder: Any, address: Any, amount: Any) -> Any:
+    """Subtract, and return the previous value."""
+    return builder.atomic_rmw("sub", builder.inttoptr(address, WORD_POINTER), amount, "acq_rel")
+
+
+@llvm_intrinsic(types.void, *[types.int64] * 4)
+def call_task(builder: Any, address: Any, arguments: Any, step: Any, index: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [WORD_POINTER, WORD_POINTER, I64])
+    pointers = [builder.inttoptr(each, WORD_POINTER) for each in (arguments, step)]
+    builder.call(builder.inttoptr(address, signature.as_pointer()), [*pointers, index])
+
+
+@llvm_intrinsic(types.int64, types.int64)
+def stack_floats(builder: Any, count: Any) -> Any:
+    """Allocate floats on the stack, until the calling function returns, and give their address."""
+    memory = builder.alloca(ir.FloatType(), count)
+    memory.align = 64
+    return builder.ptrtoint(memory, I64)
+
+
+yield_core: Any = types.ExternalFunction("sched_yield", types.int32())
+sleep_microseconds: Any = types.ExternalFunction("usleep", types.int32(types.uint32))

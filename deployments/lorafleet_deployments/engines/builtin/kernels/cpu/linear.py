@@ -1,7 +1,8 @@
-"""Linear layers: the base's product for all rows, and each adapter's for its own rows.
+"""Linear layers with LoRA: the base's product for all rows, and each adapter's for its own rows.
 
-The base's is all arithmetic, and with many adapters theirs is all memory. So a task has a panel of
-the base and a few adapters' factors, which it fetches while it multiplies. Their sum comes later.
+The base's product is bound by arithmetic, and those of many adapters by memory. So a task has one
+panel of the base and a few adapters' factors, which it prefetches while it multiplies. A second
+instruction adds the two up.
 """
 
 from collections.abc import Sequence
@@ -12,22 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import LANES, native, task
-from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import (
-    ADAPTERS,
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
-    NUM_SEGMENTS,
-    ROW_BLOCKS,
-    ROWS,
-    SEGMENTS,
-    Instruction,
-    address,
-    place,
-)
-from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
+    LANES,
     floats_at,
     integers_at,
+    native,
     stack_floats,
+    task,
     unpack,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
@@ -44,11 +37,21 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.packing import MODULE_WORDS, PackedAdapter
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import rows_of_group
-from lorafleet_deployments.engines.builtin.kernels.operations import Products
+from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
+    ADAPTERS,
+    NUM_SEGMENTS,
+    ROW_BLOCKS,
+    ROWS,
+    SEGMENTS,
+    Instruction,
+    address,
+    layout,
+)
+from lorafleet_deployments.engines.builtin.kernels.interface import LinearGroup
 
 SEGMENT_ROWS = 24
-LOW = FLOAT * PANEL  # bytes in a row of B's panels, and of x Aᵀ
-SLICES = 4
+STRIDE = FLOAT * PANEL  # bytes in a row of B's panels, and of x Aᵀ
+SLICES = 4  # of the depth, in `_shrink_narrow`
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 
@@ -69,33 +72,37 @@ class Segments:
         self.words = start, start + 8 * len(by_row), len(segments) // 2
 
 
-def instructions(each: Products, scratch: dict[int, Tensor]) -> list[Instruction]:
-    """`scratch` has room for the adapters' products, by the address of the base's."""
+def instructions(op: LinearGroup, scratch: dict[int, Tensor]) -> list[Instruction]:
+    """Return the instructions for a group of linear layers.
+
+    `scratch` holds buffers for the adapters' products, by the address of the base's.
+    """
     multiplying: list[Instruction] = []
     summing: list[Instruction] = []
-    for product in each.products:
-        y, weight = product.y, product.weight
+    for linear in op.linears:
+        y, weight = linear.y, linear.weight
         if y.data_ptr() not in scratch:
             scratch[y.data_ptr()] = torch.empty(len(y) * y.stride(0))
-        outputs = *place(y), scratch[y.data_ptr()].data_ptr(), product.module
+        outputs = *layout(y), scratch[y.data_ptr()].data_ptr(), linear.module
         base = weight.panels.data_ptr(), DTYPES.index(weight.panels.dtype)
-        arguments = *outputs, *place(each.x), weight.num_inputs, weight.num_panels, *base
+        arguments = *outputs, *layout(op.x), weight.num_inputs, weight.num_panels, *base
         is_joined = bool(multiplying)
         multiplying += [Instruction(_multiply, arguments, ROW_BLOCKS, weight.num_panels, is_joined)]
-        summing += [Instruction(_sum, (*outputs, weight.num_outputs, address(product.bias)))]
+        summing += [Instruction(_finish_rows, (*outputs, weight.num_outputs, address(linear.bias)))]
     return multiplying + summing
 
 
 @native
 def _add(y: int, vector: int, width: int) -> None:
+    """Add a vector to y, unless its address is 0."""
     values, added = floats_at(y), floats_at(vector)
     for i in range(width if vector else 0):
         values[i] += added[i]
 
 
 @native
-def _terms(step: Any, row: int, module: int) -> Any:
-    """The row must have an adapter."""
+def _lora_of(step: Any, row: int, module: int) -> Any:
+    """Return a module's rank and addresses in a row's adapter, which the row must have."""
     modules = integers_at(step[ADAPTERS])[row]
     return unpack(integers_at(modules), MODULE_WORDS * module, MODULE_WORDS)
 
@@ -104,13 +111,16 @@ def _terms(step: Any, row: int, module: int) -> Any:
 def _shrink_narrow(
     rows: int, x: int, x_stride: int, w: int, w_stride: int, depth: int, low: int
 ) -> None:
-    """Sums slices of the depth, and then those sums: in the same order for any number of rows."""
+    """Compute x Aᵀ for a rank that fits one vector.
+
+    It sums slices of the depth and then those sums, in the same order for any number of rows.
+    """
     length, done = depth // SLICES, 0
     if rows == 1:
         inputs = SLICES, x, FLOAT * length, w, w_stride, length
-        multiply_stacked_narrow(*inputs, low, LOW, 0, (w, 0, w, 0))
+        multiply_stacked_narrow(*inputs, low, STRIDE, 0, (w, 0, w, 0))
         for done in range(1, SLICES):
-            _add(low, low + LOW * done, LANES)
+            _add(low, low + STRIDE * done, LANES)
         done = SLICES
     for part in range(done, SLICES + 1):
         count = length if part < SLICES else depth % SLICES
@@ -123,35 +133,39 @@ def _shrink_narrow(
             count,
         )
         if count or not part:
-            multiply_narrow(*inputs, low, LOW, part, (inputs[3] + LOOKAHEAD, w_stride, w, 0))
+            multiply_narrow(*inputs, low, STRIDE, part, (inputs[3] + LOOKAHEAD, w_stride, w, 0))
 
 
 @native
-def _multiply_adapter(arguments: Any, step: Any, segment: int) -> None:
+def _multiply_lora(arguments: Any, step: Any, segment: int) -> None:
+    """Write one segment's B A x to the scratch buffer."""
     _, y_stride, delta, module, x, x_stride, depth, num_panels = unpack(arguments, 0, 8)
     row, rows = unpack(integers_at(step[SEGMENTS]), 2 * segment, 2)
-    rank, a, b, _, _ = _terms(step, row, module)
+    rank, a, b, _, _ = _lora_of(step, row, module)
     x, delta = x + row * x_stride, delta + row * y_stride
-    low = stack_floats(SEGMENT_ROWS * PANEL)  # room for x Aᵀ
+    low = stack_floats(SEGMENT_ROWS * PANEL)  # x Aᵀ
 
     for column in range(0, rank, PANEL):
         w, width = a + FLOAT * column, min(PANEL, rank - column)
         if width > LANES:
-            fetched = w + LOOKAHEAD, FLOAT * rank, w, 0
-            multiply_float32(rows, x, x_stride, w, FLOAT * rank, depth, low, LOW, 0, fetched)
+            prefetch = w + LOOKAHEAD, FLOAT * rank, w, 0
+            multiply_float32(rows, x, x_stride, w, FLOAT * rank, depth, low, STRIDE, 0, prefetch)
         else:
             _shrink_narrow(rows, x, x_stride, w, FLOAT * rank, depth, low)
         if rows == 1 and rank <= PANEL:
-            multiply_stacked(num_panels, low, 0, b, LOW, rank, delta, LOW, 0, (b, 0, b, 0))
+            multiply_stacked(num_panels, low, 0, b, STRIDE, rank, delta, STRIDE, 0, (b, 0, b, 0))
             return
         for panel in range(num_panels):
-            w, output = b + LOW * (rank * panel + column), delta + LOW * panel
-            fetched = w + LOOKAHEAD, LOW, w, 0
-            multiply_float32(rows, low, LOW, w, LOW, width, output, y_stride, column, fetched)
+            w, output = b + STRIDE * (rank * panel + column), delta + STRIDE * panel
+            prefetch = w + LOOKAHEAD, STRIDE, w, 0
+            multiply_float32(
+                rows, low, STRIDE, w, STRIDE, width, output, y_stride, column, prefetch
+            )
 
 
 @task
 def _multiply(arguments: Any, step: Any, index: int) -> None:
+    """Multiply a block of rows by one panel of the base, and compute some segments' LoRA."""
     y, y_stride, _, module, x, x_stride, depth, num_panels, weight, dtype = unpack(arguments, 0, 10)
     rows, num_blocks = step[ROWS], step[ROW_BLOCKS]
     block, panel = divmod(index, num_panels)
@@ -163,42 +177,45 @@ def _multiply(arguments: Any, step: Any, index: int) -> None:
     segment = -(-step[NUM_SEGMENTS] * index // num_tasks)
     last_segment = -(-step[NUM_SEGMENTS] * (index + 1) // num_tasks)
 
-    pace = -(-w_stride // num_tiles)  # the tiles share the fetching of the next panel
+    w_step = -(-w_stride // num_tiles)  # the tiles share the fetching of the next panel
     ahead = w + (LOOKAHEAD if num_tiles == 1 else depth * w_stride)
-    aside, aside_pace, turns = w, 0, 0
+    lora_ahead, lora_step, tiles_left = w, 0, 0
     for tile in range(first_tile, first_tile + num_tiles):
-        if not turns and segment < last_segment:
-            rank, aside, _, _, _ = _terms(step, integers_at(step[SEGMENTS])[2 * segment], module)
+        if not tiles_left and segment < last_segment:
+            rank, lora_ahead, _, _, _ = _lora_of(
+                step, integers_at(step[SEGMENTS])[2 * segment], module
+            )
             size = FLOAT * rank * (depth + PANEL * num_panels)  # B follows A
-            turns = max(1, round(size / (CACHE_LINE * depth)))
-            aside = aside if rank else w
-            aside_pace = min(CACHE_LINE, -(-size // (turns * depth)))
+            tiles_left = max(1, round(size / (CACHE_LINE * depth)))
+            lora_ahead = lora_ahead if rank else w
+            lora_step = min(CACHE_LINE, -(-size // (tiles_left * depth)))
         row = tile * TILE_ROWS
         inputs = min(TILE_ROWS, rows - row), x + row * x_stride, x_stride, w, w_stride, depth
         outputs = y + row * y_stride + FLOAT * PANEL * panel, y_stride, 0
-        fetched = ahead, pace, aside, aside_pace
+        prefetch = ahead, w_step, lora_ahead, lora_step
         if dtype == BFLOAT16:
-            multiply_bfloat16(*inputs, *outputs, fetched)
+            multiply_bfloat16(*inputs, *outputs, prefetch)
         elif dtype == FLOAT16:
-            multiply_float16(*inputs, *outputs, fetched)
+            multiply_float16(*inputs, *outputs, prefetch)
         else:
-            multiply_float32(*inputs, *outputs, fetched)
-        ahead, aside = ahead + pace * depth, aside + aside_pace * depth
-        if turns == 1:
-            _multiply_adapter(arguments, step, segment)
-            segment, aside, aside_pace = segment + 1, w, 0
-        turns = max(0, turns - 1)
+            multiply_float32(*inputs, *outputs, prefetch)
+        ahead, lora_ahead = ahead + w_step * depth, lora_ahead + lora_step * depth
+        if tiles_left == 1:
+            _multiply_lora(arguments, step, segment)
+            segment, lora_ahead, lora_step = segment + 1, w, 0
+        tiles_left = max(0, tiles_left - 1)
     for rest in range(segment, last_segment):
-        _multiply_adapter(arguments, step, rest)
+        _multiply_lora(arguments, step, rest)
 
 
 @task
-def _sum(arguments: Any, step: Any, index: int) -> None:
+def _finish_rows(arguments: Any, step: Any, index: int) -> None:
+    """Apply each row's gain, LoRA and biases to the base's product."""
     y, y_stride, delta, module, width, base_bias = unpack(arguments, 0, 6)
     for row in range(*rows_of_group(step, index)):
         at = y + row * y_stride
         if step[NUM_SEGMENTS] and integers_at(step[ADAPTERS])[row]:
-            rank, _, _, gain, bias = _terms(step, row, module)
+            rank, _, _, gain, bias = _lora_of(step, row, module)
             values, gains = floats_at(at), floats_at(gain)
             for i in range(width if gain else 0):
                 values[i] *= gains[i]

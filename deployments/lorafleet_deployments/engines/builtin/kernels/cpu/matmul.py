@@ -1,4 +1,4 @@
-"""The one inner loop, which linear layers, adapters and attention all use.
+"""The inner loop of matrix multiplication, which linear layers, adapters and attention all use.
 
 It multiplies a few rows by one panel of columns, keeping the sums in vector registers. Every sum
 runs in the same order whatever the number of rows, so a row's result ignores its neighbours.
@@ -12,17 +12,15 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
+    FLOAT,
     HAS_FLOAT16,
-    LANES,
-    VECTOR_REGISTERS,
-    native,
-)
-from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import FLOAT
-from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
     I32,
     I64,
+    LANES,
+    VECTOR_REGISTERS,
     call_external,
-    instruction,
+    llvm_intrinsic,
+    native,
 )
 
 CACHE_LINE = 64
@@ -45,7 +43,7 @@ def _prefetch(builder: Any, address: Any, offset: int) -> None:
 
 
 def _load_bfloat16(builder: Any, address: Any) -> list[Any]:
-    """Word i holds column i in its low half, and column LANES + i in its high half."""
+    """Load a row whose word i has column i in its low half, and LANES + i in its high half."""
     words = builder.load(_pointer(builder, address, 0, WORDS), align=4)
     low = builder.shl(words, WORDS([16] * LANES))
     high = builder.and_(words, WORDS([-0x10000] * LANES))
@@ -69,7 +67,7 @@ def _load_narrow(builder: Any, address: Any) -> list[Any]:
 
 
 @dataclass(frozen=True)
-class Format:
+class WeightFormat:
     """How one row of the right-hand side is stored."""
 
     load: Callable[[Any, Any], list[Any]]
@@ -83,8 +81,9 @@ def _broadcast(builder: Any, value: Any) -> Any:
     return builder.shuffle_vector(first, first, WORDS(None))
 
 
-def _emit_tile(builder: Any, form: Format, rows: int, operands: Any) -> None:
-    x, x_stride, w, w_stride, depth, y, y_stride, accumulate, *fetched = operands
+def _emit_tile(builder: Any, form: WeightFormat, rows: int, operands: Any) -> None:
+    """Emit the loop for a fixed number of rows."""
+    x, x_stride, w, w_stride, depth, y, y_stride, accumulate, *prefetch = operands
     x_rows = [
         _pointer(builder, builder.add(x, builder.mul(x_stride, I64(row))), 0, ir.FloatType())
         for row in range(rows)
@@ -94,13 +93,13 @@ def _emit_tile(builder: Any, form: Format, rows: int, operands: Any) -> None:
         for _ in range(rows)
     ]
     with cgutils.for_range(builder, depth) as loop:
-        ahead, aside = (
-            builder.add(start, builder.mul(loop.index, pace))
-            for start, pace in (fetched[:2], fetched[2:])
+        ahead, other = (
+            builder.add(start, builder.mul(loop.index, step_bytes))
+            for start, step_bytes in (prefetch[:2], prefetch[2:])
         )
         for line in range(0, form.num_bytes, CACHE_LINE):
             _prefetch(builder, ahead, line)
-        _prefetch(builder, aside, 0)
+        _prefetch(builder, other, 0)
         for row, (x_row, row_sums) in enumerate(zip(x_rows, sums, strict=True)):
             if row == 0 or form.is_stacked:
                 index = builder.add(loop.index, builder.mul(depth, I64(row)))
@@ -123,8 +122,10 @@ def _emit_tile(builder: Any, form: Format, rows: int, operands: Any) -> None:
         builder.store(builder.load(total), output, align=4)
 
 
-def _multiplier(form: Format) -> Callable[..., None]:
-    @instruction(types.void, *[types.int64] * 13)
+def _multiplier(form: WeightFormat) -> Callable[..., None]:
+    """Return the matrix multiplication for one format of weights."""
+
+    @llvm_intrinsic(types.void, *[types.int64] * 13)
     def tile(builder: Any, rows: Any, *operands: Any) -> None:
         for case in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", rows, I64(case))):
@@ -143,12 +144,12 @@ def _multiplier(form: Format) -> Callable[..., None]:
         y: int,
         y_stride: int,
         accumulate: int,
-        fetched: tuple[int, int, int, int],
+        prefetch: tuple[int, int, int, int],
     ) -> None:
         """y[rows, columns] (+)= x[rows, depth] @ w[depth, columns], by address and byte stride.
 
         It always reads and writes its whole width, so callers pad what is narrower.
-        Meanwhile it fetches two streams into cache. Each is any address, and the bytes to go on
+        Meanwhile it prefetches two streams. Each is any address, and the bytes to advance by
         for each row of w: at most a row's for the first, and a cache line for the second.
         """
         for row in range(0, rows, TILE_ROWS):
@@ -156,17 +157,19 @@ def _multiplier(form: Format) -> Callable[..., None]:
             count = min(TILE_ROWS, rows - row)
             w_tile = w + row * depth * w_stride if is_stacked else w
             inputs = count, x_tile, x_stride, w_tile, w_stride, depth
-            tile(*inputs, y_tile, y_stride, accumulate, *fetched)
+            tile(*inputs, y_tile, y_stride, accumulate, *prefetch)
 
     return multiply
 
 
-multiply_bfloat16 = _multiplier(Format(_load_bfloat16, VECTOR, 2))  # PANEL columns
+multiply_bfloat16 = _multiplier(WeightFormat(_load_bfloat16, VECTOR, 2))  # PANEL columns
 multiply_float16 = (
-    _multiplier(Format(_load_float16, VECTOR, 2)) if HAS_FLOAT16 else multiply_bfloat16  # unused
+    _multiplier(WeightFormat(_load_float16, VECTOR, 2))
+    if HAS_FLOAT16
+    else multiply_bfloat16  # unused
 )
-multiply_float32 = _multiplier(Format(_load_float32, 2 * VECTOR, 2))  # PANEL columns
-multiply_narrow = _multiplier(Format(_load_narrow, VECTOR, 1))  # LANES columns, of float32
+multiply_float32 = _multiplier(WeightFormat(_load_float32, 2 * VECTOR, 2))  # PANEL columns
+multiply_narrow = _multiplier(WeightFormat(_load_narrow, VECTOR, 1))  # LANES columns, of float32
 # One row alone would wait for each sum before the next. These give it several to work on.
-multiply_stacked = _multiplier(Format(_load_float32, 2 * VECTOR, 2, is_stacked=True))
-multiply_stacked_narrow = _multiplier(Format(_load_narrow, VECTOR, 1, is_stacked=True))
+multiply_stacked = _multiplier(WeightFormat(_load_float32, 2 * VECTOR, 2, is_stacked=True))
+multiply_stacked_narrow = _multiplier(WeightFormat(_load_narrow, VECTOR, 1, is_stacked=True))

@@ -10,18 +10,16 @@ import torch
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
+    FLOAT,
     HAS_FLOAT16,
     LANES,
     entry_point,
-)
-from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import FLOAT
-from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
     floats_at,
     integers_at,
     unpack,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
-from lorafleet_deployments.engines.builtin.kernels.interface import Terms
+from lorafleet_deployments.engines.builtin.kernels.interface import LoraWeights
 
 MODULE_WORDS = 5  # a module's rank, and the addresses of its A, B, gain and bias; 0 for none
 INTERLEAVED = np.arange(PANEL).reshape(LANES, 2).T.flatten()  # each bfloat16 column's place
@@ -47,7 +45,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
-    """Zeros that take no memory until written, and go straight back to the system when freed."""
+    """Return zeros that take no memory until written, and go back to the system when freed."""
     memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the system may be built without them
@@ -56,6 +54,7 @@ def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Ten
 
 
 def pack_weight(weight: Tensor) -> PackedWeight:
+    """Copy an [out, in] matrix into panels of columns."""
     source = _as_panels(_narrowest(weight))
     if source.dtype == torch.bfloat16:
         source = source.unflatten(2, (2, LANES)).transpose(2, 3)
@@ -65,6 +64,7 @@ def pack_weight(weight: Tensor) -> PackedWeight:
 
 
 def _narrowest(weight: Tensor) -> Tensor:
+    """Return a weight in the narrowest dtype that loses nothing."""
     for dtype in (torch.bfloat16, torch.float16)[: 1 + HAS_FLOAT16]:
         narrowed = weight.to(dtype)
         if narrowed is weight or torch.equal(narrowed.float(), weight.float()):
@@ -73,7 +73,7 @@ def _narrowest(weight: Tensor) -> Tensor:
 
 
 def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
-    """In NumPy, where these few small steps take a fraction of torch's time."""
+    """Return rows of a weight in float32. NumPy does this in a fraction of torch's time."""
     panels, columns = np.divmod(ids.numpy(), PANEL)
     if weight.panels.dtype != torch.bfloat16:
         return torch.from_numpy(weight.panels.numpy()[panels, :, columns].astype(np.float32))
@@ -81,10 +81,11 @@ def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
     return torch.from_numpy(np.left_shift(halves, 16, dtype=np.uint32).view(np.float32))
 
 
-def pack_adapter(terms: Sequence[Terms]) -> PackedAdapter:
+def pack_adapter(weights: Sequence[LoraWeights]) -> PackedAdapter:
+    """Copy an adapter's tensors into one buffer, with a table of their addresses."""
     sources, copies, offsets, size = [], [], [], 0
-    for module in terms:
-        for name, part in zip(Terms._fields, module, strict=True):
+    for module in weights:
+        for name, part in zip(LoraWeights._fields, module, strict=True):
             offsets.append(-1 if part is None else size)
             if part is not None:
                 sources.append(source := part.contiguous())
@@ -97,15 +98,15 @@ def pack_adapter(terms: Sequence[Terms]) -> PackedAdapter:
     table = np.array(copies, np.int64)
     _copy_to_panels(table.ctypes.data, len(copies), storage.data_ptr())
 
-    starts = np.array(offsets, np.int64).reshape(len(terms), -1)
-    ranks = [0 if module.a is None else module.a.shape[0] for module in terms]
+    starts = np.array(offsets, np.int64).reshape(len(weights), -1)
+    ranks = [0 if module.a is None else module.a.shape[0] for module in weights]
     modules = np.column_stack([ranks, np.where(starts < 0, 0, storage.data_ptr() + starts)])
     return PackedAdapter(storage, torch.from_numpy(modules))
 
 
 @entry_point
 def _copy_to_panels(copies: int, count: int, storage: int) -> None:
-    """From [outputs, inputs] to [panels, inputs, width]. Without the GIL, as streams go on."""
+    """Copy [outputs, inputs] to [panels, inputs, width], without the GIL so that decoding runs."""
     for index in range(count):
         source, offset, outputs, inputs, width = unpack(integers_at(copies), 5 * index, 5)
         for first in range(0, outputs, width):
@@ -117,7 +118,7 @@ def _copy_to_panels(copies: int, count: int, storage: int) -> None:
 
 
 def _as_panels(matrix: Tensor) -> Tensor:
-    """See [out, in] as [panels, in, PANEL], with zeros to fill the last panel."""
+    """View [out, in] as [panels, in, PANEL], with zeros to fill the last panel."""
     if padding := -len(matrix) % PANEL:
         matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
     return torch.unflatten(matrix, 0, (-1, PANEL)).transpose(1, 2)

@@ -1,25 +1,31 @@
-"""Kernels that work along one row: softmax and norms."""
+"""Kernels that work along one row: softmax, norms, activations, sums and products."""
 
 import struct
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import native, task, vectorised
-from lorafleet_deployments.engines.builtin.kernels.cpu.instructions import (
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
+    bits_of_float,
+    float_from_bits,
+    floats_at,
+    native,
+    task,
+    unpack,
+    vectorised,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     GROUP_ROWS,
     ROWS,
     Instruction,
     address,
-    place,
+    layout,
 )
-from lorafleet_deployments.engines.builtin.kernels.cpu.intrinsics import (
-    bits_of_float,
-    float_from_bits,
-    floats_at,
-    unpack,
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    ElementwiseFunction,
+    ElementwiseOp,
+    NormOp,
 )
-from lorafleet_deployments.engines.builtin.kernels.operations import Normalise
 
 F32 = np.float32
 LOG2_E = F32(1.4426950408889634)
@@ -34,15 +40,20 @@ EXP_TERMS = tuple(
 # Anything less adds nothing to a float32 sum of at least 1, and risks slow denormal products.
 EXP_FLOOR = F32(-60)
 
+FUNCTIONS = get_args(ElementwiseFunction)
+ADD, MULTIPLY, SILU = map(FUNCTIONS.index, ("add", "multiply", "silu"))
+# GELU's tanh form is x * sigmoid(x * (GELU_1 + GELU_3 * x²)).
+GELU_1, GELU_3 = F32(2 * (2 / np.pi) ** 0.5), F32(2 * (2 / np.pi) ** 0.5 * 0.044715)
+
 
 def as_bits(value: float) -> int:
-    """A float32 as an integer, which is all that kernels take."""
+    """Return a float32's bits, since kernels take only integers."""
     return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
 @native
 def exp(x: np.float32) -> np.float32:
-    """exp(x) for x <= 0, to float32's precision. Unlike the C library's, it is vectorised."""
+    """Return exp(x) for x <= 0, to float32's precision. Unlike the C library's, it vectorises."""
     x = EXP_FLOOR if x < EXP_FLOOR else x
     exponent = np.floor(x * LOG2_E + F32(0.5))
     rest = x - exponent * LN2_HIGH - exponent * LN2_LOW
@@ -68,7 +79,7 @@ def _sum(at: int, count: int) -> np.float32:
 
 
 @native
-def exponentiate(at: int, count: int, scale: np.float32) -> np.float32:
+def softmax_numerators(at: int, count: int, scale: np.float32) -> np.float32:
     """Turn scores into softmax's numerators, in place, and return its denominator."""
     row = floats_at(at)
     top = np.int32(-(2**31))  # a maximum of integers is vectorised, and one of floats is not
@@ -81,8 +92,8 @@ def exponentiate(at: int, count: int, scale: np.float32) -> np.float32:
 
 
 @native
-def soften(at: int, count: int, scale: np.float32, cap: np.float32) -> None:
-    """x becomes cap * tanh(scale * x / cap), in place."""
+def softcap(at: int, count: int, scale: np.float32, cap: np.float32) -> None:
+    """Replace each x with cap * tanh(scale * x / cap)."""
     row, factor = floats_at(at), F32(-2) * scale / cap
     for i in range(count):
         small = exp(factor * abs(row[i]))
@@ -92,6 +103,7 @@ def soften(at: int, count: int, scale: np.float32, cap: np.float32) -> None:
 
 @native
 def rows_of_group(step: Any, index: int) -> tuple[int, int]:
+    """Return the first row of a task's group, and the row after its last."""
     return GROUP_ROWS * index, min(GROUP_ROWS * (index + 1), step[ROWS])
 
 
@@ -121,7 +133,42 @@ def _normalise(arguments: Any, step: Any, index: int) -> None:
                 y[i] += biases[i]
 
 
-def instruction(each: Normalise) -> Instruction:
-    places = *place(each.x, 2), *place(each.y, 2), *each.x.shape[1:]
-    settings = address(each.weight), address(each.bias), as_bits(each.epsilon), each.is_centred
+def norm_instruction(op: NormOp) -> Instruction:
+    places = *layout(op.x, 2), *layout(op.y, 2), *op.x.shape[1:]
+    settings = address(op.weight), address(op.bias), as_bits(op.epsilon), op.is_centred
     return Instruction(_normalise, (*places, *settings))
+
+
+def elementwise_instruction(op: ElementwiseOp) -> Instruction:
+    places = *layout(op.a, 2), *layout(op.b, 2), *layout(op.y, 2)
+    return Instruction(_elementwise, (FUNCTIONS.index(op.function), *op.y.shape[1:], *places))
+
+
+@native
+def _sigmoid(x: np.float32) -> np.float32:
+    small = exp(-abs(x))
+    small = F32(0) if x < EXP_FLOOR else small
+    return F32((small if x < 0 else F32(1)) / (F32(1) + small))
+
+
+@task
+def _elementwise(arguments: Any, step: Any, index: int) -> None:
+    function, num_groups, width = unpack(arguments, 0, 3)
+    a_at, a_row, a_group, b_at, b_row, b_group, y_at, y_row, y_group = unpack(arguments, 3, 9)
+    for row in range(*rows_of_group(step, index)):
+        for group in range(num_groups):
+            a = floats_at(a_at + row * a_row + group * a_group)
+            b = floats_at(b_at + row * b_row + group * b_group)
+            y = floats_at(y_at + row * y_row + group * y_group)
+            if function == ADD:
+                for i in range(width):
+                    y[i] = a[i] + b[i]
+            elif function == MULTIPLY:
+                for i in range(width):
+                    y[i] = a[i] * b[i]
+            elif function == SILU:
+                for i in range(width):
+                    y[i] = a[i] * _sigmoid(a[i])
+            else:
+                for i in range(width):
+                    y[i] = a[i] * _sigmoid(a[i] * (GELU_1 + GELU_3 * a[i] * a[i]))

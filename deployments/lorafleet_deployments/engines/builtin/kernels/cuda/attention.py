@@ -8,19 +8,22 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import multiply_add, upload
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span
-from lorafleet_deployments.engines.builtin.kernels.operations import Attend
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    PAGE_SIZE,
+    AttentionOp,
+    TokenSpan,
+)
 
 PAGE = tl.constexpr(PAGE_SIZE)
 BLOCK_WORDS = tl.constexpr(4)  # its first row, its rows, its first position, its pages' address
 BLOCK_TOKENS = 16
-FEWEST_QUERIES, MOST_QUERIES = 16, 64  # in a program: each is a token's, for one query head
-LEAST_SIZE = 16
+MIN_QUERIES, MAX_QUERIES = 16, 64  # in a program: each is a token's, for one query head
+MIN_HEAD_SIZE = 16
 NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
-class Blocks:
+class AttentionMetadata:
     """A step's spans, cut into blocks of a few tokens."""
 
     table: Tensor  # [blocks, BLOCK_WORDS]
@@ -29,7 +32,8 @@ class Blocks:
     is_decoding: bool  # each span is one token
 
 
-def plan(spans: Sequence[Span]) -> Blocks:
+def build_metadata(spans: Sequence[TokenSpan]) -> AttentionMetadata:
+    """Upload the tables that a step's attention layers share."""
     pages = upload([page for span in spans for page in span.pages])
     blocks, address = [], pages.data_ptr()
     slots: list[int] = []
@@ -40,22 +44,22 @@ def plan(spans: Sequence[Span]) -> Blocks:
         for position in range(span.start, span.start + span.length):
             slots.append(PAGE_SIZE * span.pages[position // PAGE_SIZE] + position % PAGE_SIZE)
         address += pages.itemsize * len(span.pages)
-    return Blocks(upload(blocks), upload(slots), pages, len(slots) == len(spans))
+    return AttentionMetadata(upload(blocks), upload(slots), pages, len(slots) == len(spans))
 
 
-def attend(each: Attend, blocks: Blocks) -> None:
-    """The cache is [2, slots, heads, size]: keys, and then values."""
-    (keys, values), rows = each.cache, len(blocks.slots)
-    keys.index_copy_(0, blocks.slots, each.key[:rows])
-    values.index_copy_(0, blocks.slots, each.value[:rows])
+def attend(op: AttentionOp, blocks: AttentionMetadata) -> None:
+    """Store keys and values, and attend. The cache is [2, slots, heads, size], keys first."""
+    (keys, values), rows = op.cache, len(blocks.slots)
+    keys.index_copy_(0, blocks.slots, op.key[:rows])
+    values.index_copy_(0, blocks.slots, op.value[:rows])
 
-    (_, num_heads, size), (scale, cap, window) = keys.shape, each.scoring
-    group = each.query.shape[1] // num_heads
+    (_, num_heads, size), (scale, cap, window) = keys.shape, op.params
+    group = op.query.shape[1] // num_heads
     num_queries = group * (1 if blocks.is_decoding else BLOCK_TOKENS)
-    height = min(max(triton.next_power_of_2(num_queries), FEWEST_QUERIES), MOST_QUERIES)
-    width = max(triton.next_power_of_2(size), LEAST_SIZE)
+    height = min(max(triton.next_power_of_2(num_queries), MIN_QUERIES), MAX_QUERIES)
+    width = max(triton.next_power_of_2(size), MIN_HEAD_SIZE)
     _attend[len(blocks.table), num_heads, triton.cdiv(num_queries, height)](
-        *(each.query, each.query.stride(0), each.y, each.y.stride(0), keys, values, blocks.table),
+        *(op.query, op.query.stride(0), op.y, op.y.stride(0), keys, values, blocks.table),
         *(float(scale), window or NO_WINDOW, float(cap or 0)),
         *(num_heads, group, size, height, width),
     )

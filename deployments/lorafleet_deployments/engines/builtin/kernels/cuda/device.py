@@ -13,11 +13,12 @@ DEVICE = torch.device("cpu" if IS_INTERPRETED else "cuda")
 
 
 def upload(words: Any) -> Tensor:
+    """Copy integers to the device."""
     return torch.tensor(words, dtype=torch.int64, device=DEVICE)
 
 
 def free_bytes() -> int | None:
-    """Less a tenth of the device, for activations, graphs and the allocator's waste."""
+    """Return the free memory, less a tenth of the device for activations, graphs and waste."""
     if IS_INTERPRETED:
         return None
     torch.cuda.empty_cache()
@@ -25,8 +26,8 @@ def free_bytes() -> int | None:
     return free - total // 10
 
 
-class Graphs:
-    """They run one at a time, and so share their scratch memory."""
+class GraphPool:
+    """Captures CUDA graphs, which run one at a time and so share their scratch memory."""
 
     def __init__(self) -> None:
         self._pool = None if IS_INTERPRETED else torch.cuda.graph_pool_handle()
@@ -34,7 +35,7 @@ class Graphs:
         self._stream = None if IS_INTERPRETED else torch.cuda.Stream()
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Something that repeats those launches, which must have been made once before."""
+        """Return a function that repeats those launches, which must have been made once before."""
         if IS_INTERPRETED:
             return launch
         graph = torch.cuda.CUDAGraph()

@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import DEVICE, multiply_add, upload
-from lorafleet_deployments.engines.builtin.kernels.interface import Terms
+from lorafleet_deployments.engines.builtin.kernels.interface import LoraWeights
 
 ROWS, RANKS = tl.constexpr(16), tl.constexpr(16)  # of a tile: the least that tensor cores take
 DEPTH, WIDTH = tl.constexpr(128), tl.constexpr(256)  # its inputs, and its outputs
-MOST_SPLITS = 8  # of the inputs, or a decoding step's few tiles would leave most of a GPU idle
+MAX_SPLITS = 8  # of the inputs, or a decoding step's few tiles would leave most of a GPU idle
 TILE_WORDS = tl.constexpr(3)  # its first row, its number of rows, and its adapter's `modules`
 MODULE_WORDS = tl.constexpr(5)  # a rank, and the addresses of A, B, gain and bias; 0 for none
 ALIGNMENT = tl.constexpr(16)  # bytes
@@ -32,13 +32,16 @@ class PackedAdapter:
 
 @dataclass(frozen=True)
 class Segments:
+    """A step's rows that have an adapter, in tiles of one adapter each."""
+
     tiles: Tensor  # [tiles, TILE_WORDS]. One of no rows does nothing
     rank: int  # at least any adapter's, and one of a few values. 0 if there is no adapter
 
 
-def pack_adapter(terms: Sequence[Terms], dtype: torch.dtype) -> PackedAdapter:
+def pack_adapter(weights: Sequence[LoraWeights], dtype: torch.dtype) -> PackedAdapter:
+    """Copy an adapter's tensors into one buffer on the device, with a table of their addresses."""
     parts, offsets, size = [], [], 0
-    for a, b, gain, bias in terms:
+    for a, b, gain, bias in weights:
         factors = [(a, dtype), (None if b is None else b.T, dtype)]
         for part, kind in [*factors, (gain, torch.float32), (bias, torch.float32)]:
             offsets.append(-1 if part is None else size)
@@ -50,14 +53,15 @@ def pack_adapter(terms: Sequence[Terms], dtype: torch.dtype) -> PackedAdapter:
         staged[start:end].view(kind).view(part.shape).copy_(part)
     storage = staged.to(DEVICE)
 
-    ranks = [0 if module.a is None else len(module.a) for module in terms]
-    starts = torch.tensor(offsets).view(len(terms), -1)
+    ranks = [0 if module.a is None else len(module.a) for module in weights]
+    starts = torch.tensor(offsets).view(len(weights), -1)
     addresses = torch.where(starts < 0, 0, storage.data_ptr() + starts)
     modules = torch.column_stack([torch.tensor(ranks), addresses])
     return PackedAdapter(storage, modules.to(DEVICE), max(ranks))
 
 
 def segment(adapters: Sequence[PackedAdapter | None]) -> Segments:
+    """Cut each run of rows that share an adapter into tiles."""
     tiles, rank, end = [], 0, 0
     for adapter, run in groupby(adapters):
         first, end = end, end + len(list(run))
@@ -68,12 +72,12 @@ def segment(adapters: Sequence[PackedAdapter | None]) -> Segments:
     return Segments(upload(tiles).view(-1, TILE_WORDS.value), rank and triton.next_power_of_2(rank))
 
 
-def add_terms(x: Tensor, y: Tensor, module: int, segments: Segments) -> None:
-    """y = gain * y + B A x + bias, in place. Both are [rows, width]."""
+def add_lora(x: Tensor, y: Tensor, module: int, segments: Segments) -> None:
+    """Compute y = gain * y + B A x + bias, in place. Both are [rows, width]."""
     if not segments.rank:
         return
     (rows, depth), width, tiles, rank = x.shape, y.shape[1], segments.tiles, segments.rank
-    splits = min(MOST_SPLITS, triton.cdiv(depth, DEPTH.value))
+    splits = min(MAX_SPLITS, triton.cdiv(depth, DEPTH.value))
     # Each split has a sum of its own, since atomic ones would round differently from run to run.
     low = torch.empty(rows, splits, rank, dtype=torch.float32, device=DEVICE)
     grid = len(tiles), rank // RANKS.value, splits
@@ -84,7 +88,7 @@ def add_terms(x: Tensor, y: Tensor, module: int, segments: Segments) -> None:
 
 @triton.jit
 def _tile(tiles: tl.tensor, module: tl.tensor) -> tuple[tl.tensor, ...]:
-    """This program's rows, which of them exist, its module's words, and whether any row does."""
+    """Return this program's rows, which of them exist, its module's words, and whether any does."""
     tile = tiles + tl.program_id(0) * TILE_WORDS
     count = tl.load(tile + 1)
     words = tl.load(tile + 2).to(tl.pointer_type(tl.int64)) + module * MODULE_WORDS

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from lorafleet_deployments.engines.builtin.kernels.operations import Normalise
+from lorafleet_deployments.engines.builtin.kernels.interface import NormOp
 
 
-def normalise(each: Normalise, rows: int) -> None:
-    _, num_groups, width = each.x.shape
+def normalise(op: NormOp, rows: int) -> None:
+    _, num_groups, width = op.x.shape
     _normalise[rows,](
-        *(each.x, *each.x.stride()[:2], each.y, *each.y.stride()[:2], each.weight, each.bias),
-        *(each.epsilon, each.is_centred, num_groups, width),
+        *(op.x, *op.x.stride()[:2], op.y, *op.y.stride()[:2], op.weight, op.bias),
+        *(op.epsilon, op.is_centred, num_groups, width),
         *map(triton.next_power_of_2, (num_groups, width)),
     )
 

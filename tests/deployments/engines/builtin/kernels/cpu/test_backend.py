@@ -3,21 +3,23 @@
 import pytest
 import torch
 
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import (
-    Map,
-    Normalise,
-    Product,
-    Products,
-    Scoring,
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    PAGE_SIZE,
+    AttentionParams,
+    ElementwiseOp,
+    LinearGroup,
+    LinearOp,
+    LoraWeights,
+    NormOp,
+    TokenSpan,
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from tests.deployments.engines.builtin.kernels.cases import (
+    ATTENTION_PARAMS,
     RANKS,
-    SCORINGS,
     TRAFFIC,
+    random_lora,
     random_matrix,
-    random_terms,
 )
 
 pytestmark = pytest.mark.slow
@@ -46,14 +48,14 @@ def assert_agrees(kernels, compute):
 @pytest.mark.parametrize("traffic", TRAFFIC)
 def test_lora_linear(kernels, traffic, shape, dtype):
     weight = random_matrix(*shape).to(dtype)
-    adapters = [random_terms(rank, *shape) for rank in RANKS]
+    adapters = [random_lora(rank, *shape) for rank in RANKS]
     owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
     x = torch.randn(1, len(owners), shape[1])
 
     def compute(kernels):
         packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
         matrix, segments = kernels.pack_weight(weight), kernels.segment([*map(packed.get, owners)])
-        with kernels.step([Span(0, len(owners), range(5))]):
+        with kernels.step([TokenSpan(0, len(owners), range(5))]):
             adapted = [kernels.lora_linear(x, matrix, module, segments) for module in range(3)]
             return [*adapted, kernels.linear(x, matrix)]
 
@@ -76,12 +78,12 @@ def test_weights_are_narrowed_only_when_that_loses_nothing(kernels):
 
 
 def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
-    factors = [Terms(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
+    factors = [LoraWeights(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
     size = sum(pair.a.nbytes + pair.b.nbytes for pair in factors)
     assert kernels.pack_adapter(factors).storage.nbytes < 1.01 * size
 
 
-@pytest.mark.parametrize("scoring", SCORINGS, ids=str)
+@pytest.mark.parametrize("scoring", ATTENTION_PARAMS, ids=str)
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 32), (5, 1, 10), (2, 2, 80)], ids=str)
 def test_attention(kernels, shape, scoring):
     num_heads, num_kv_heads, size = shape
@@ -93,14 +95,14 @@ def test_attention(kernels, shape, scoring):
     ]
 
     def compute(kernels):
-        cache, outputs = kernels.new_cache(18, num_kv_heads, size), []
+        cache, outputs = kernels.new_kv_cache(18, num_kv_heads, size), []
         # An earlier owner of the pages may have left anything in them.
         rubbish = torch.full((18 * PAGE_SIZE, num_kv_heads, size), torch.nan)
-        with kernels.step([Span(0, len(rubbish), range(18))]) as plan:
+        with kernels.step([TokenSpan(0, len(rubbish), range(18))]) as plan:
             kernels.attend(rubbish, rubbish, rubbish, scoring, cache, plan)
         for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
             spans = [
-                Span(sum(step[i] for step in steps[:done]), length, pages[i])
+                TokenSpan(sum(step[i] for step in steps[:done]), length, pages[i])
                 for i, length in enumerate(lengths)
             ]
             with kernels.step(spans) as plan:
@@ -116,9 +118,9 @@ def test_attention(kernels, shape, scoring):
 )
 def test_attention_survives_large_scores_and_hides_no_nan(kernels, keys, expected):
     key, value = torch.tensor(keys).view(3, 1, 1), torch.arange(3.0).view(3, 1, 1)
-    with kernels.step([Span(0, 3, [0])]) as plan:
+    with kernels.step([TokenSpan(0, 3, [0])]) as plan:
         output = kernels.attend(
-            torch.ones(3, 1, 1), key, value, Scoring(1), kernels.new_cache(1, 1, 1), plan
+            torch.ones(3, 1, 1), key, value, AttentionParams(1), kernels.new_kv_cache(1, 1, 1), plan
         )
     assert float(output[-1]) == pytest.approx(expected, nan_ok=True)
 
@@ -137,7 +139,7 @@ def test_maps_from_tiny_values_to_those_that_are_not_finite(kernels, function):
 
     def compute(kernels):
         y = torch.zeros(9, 3, 40)
-        kernels.compile([Map(function, a, b, y[..., 2:39])]).run(range(1), 7, None, None)
+        kernels.compile([ElementwiseOp(function, a, b, y[..., 2:39])]).run(range(1), 7, None, None)
         return y
 
     expected = compute(ReferenceKernels())
@@ -149,7 +151,7 @@ def test_maps_from_tiny_values_to_those_that_are_not_finite(kernels, function):
 @pytest.mark.parametrize("traffic", ["one row", "distinct", "skewed"])
 def test_a_program_may_pause_between_any_two_operations(kernels, traffic, pause, is_centred):
     owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
-    adapters = [random_terms(rank, 50, 70) for rank in RANKS]
+    adapters = [random_lora(rank, 50, 70) for rank in RANKS]
     x, (gain, shift), bias = torch.randn(len(owners), 1, 70), torch.randn(2, 70), torch.randn(50)
     weights = random_matrix(50, 70), random_matrix(50, 70).bfloat16()
 
@@ -157,18 +159,18 @@ def test_a_program_may_pause_between_any_two_operations(kernels, traffic, pause,
         normal = torch.empty_like(x)
         gate, up, active, y = torch.zeros(4, len(x), 1, 50 + 32)[..., :50]
         first, second = map(kernels.pack_weight, weights)
-        products = [Product(gate[:, 0], first, 1, bias), Product(up[:, 0], second, 2)]
+        products = [LinearOp(gate[:, 0], first, 1, bias), LinearOp(up[:, 0], second, 2)]
         program = kernels.compile(
             [
-                Normalise(x, normal, gain, shift, 0.1, is_centred),
-                Products(normal[:, 0], products),
-                Map("silu", gate, gate, active),
-                Map("add", active, up, y),
+                NormOp(x, normal, gain, shift, 0.1, is_centred),
+                LinearGroup(normal[:, 0], products),
+                ElementwiseOp("silu", gate, gate, active),
+                ElementwiseOp("add", active, up, y),
             ]
         )
         packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
         segments = kernels.segment([*map(packed.get, owners)])
-        with kernels.step([Span(0, len(x), range(5))]) as plan:
+        with kernels.step([TokenSpan(0, len(x), range(5))]) as plan:
             for part in (range(pause), range(pause, 4)):
                 program.run(part, len(x), segments, plan)
         return y
@@ -179,7 +181,7 @@ def test_a_program_may_pause_between_any_two_operations(kernels, traffic, pause,
 @pytest.mark.parametrize("depth", [1, 3, 70, 576])
 @pytest.mark.parametrize("rank", RANKS)
 def test_a_row_gets_the_same_bits_alone_and_among_others(kernels, rank, depth):
-    adapter = kernels.pack_adapter(random_terms(rank, 300, depth))
+    adapter = kernels.pack_adapter(random_lora(rank, 300, depth))
     weight, x = kernels.pack_weight(random_matrix(300, depth)), torch.randn(30, depth)
     together = kernels.lora_linear(x, weight, 2, kernels.segment([adapter] * 30))
     alone = [kernels.lora_linear(row, weight, 2, kernels.segment([adapter])) for row in x]

@@ -8,8 +8,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
-from lorafleet_deployments.engines.builtin.kernels.interface import Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import Normalise, Scoring
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AttentionParams,
+    LoraWeights,
+    NormOp,
+    TokenSpan,
+)
 
 
 class Driver:
@@ -38,27 +42,27 @@ def launch_all(dtype, hidden, heads, kv_heads, size, scoring, is_centred):
     from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 
     kernels, x = CudaKernels(dtype), torch.zeros(2, hidden, dtype=dtype)
-    adapter = kernels.pack_adapter([Terms(torch.zeros(16, hidden), torch.zeros(1024, 16))])
+    adapter = kernels.pack_adapter([LoraWeights(torch.zeros(16, hidden), torch.zeros(1024, 16))])
     weight = kernels.pack_weight(torch.zeros(1024, hidden))
     kernels.lora_linear(x, weight, 0, kernels.segment([adapter, adapter]))
 
     gain = torch.zeros(hidden)
-    operation = Normalise(
-        x[:, None], x[:, None], gain, gain if is_centred else None, 0.1, is_centred
-    )
+    operation = NormOp(x[:, None], x[:, None], gain, gain if is_centred else None, 0.1, is_centred)
     kernels.compile([operation]).run(range(1), 2, None, None)
 
     query, key = (torch.zeros(2, count, size, dtype=dtype) for count in (heads, kv_heads))
-    for spans in ([Span(0, 2, [0])], [Span(0, 1, [0]), Span(0, 1, [1])]):
+    for spans in ([TokenSpan(0, 2, [0])], [TokenSpan(0, 1, [0]), TokenSpan(0, 1, [1])]):
         with kernels.step(spans) as plan:
-            kernels.attend(query, key, key, scoring, kernels.new_cache(2, kv_heads, size), plan)
+            kernels.attend(query, key, key, scoring, kernels.new_kv_cache(2, kv_heads, size), plan)
 
 
 if __name__ == "__main__":
     device.DEVICE = torch.device("cpu")
-    device.Graphs = object
+    device.GraphPool = object
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = partialmethod(compile_instead, triton.JITFunction.run)
-    launch_all(torch.bfloat16, 4096, 32, 8, 128, Scoring(0.1), False)  # Llama 3.1 8B
-    launch_all(torch.bfloat16, 3584, 16, 8, 256, Scoring(0.1, 50.0, 4096), False)  # Gemma 2 9B
-    launch_all(torch.float16, 2560, 32, 32, 80, Scoring(0.1), True)  # Phi-2
+    launch_all(torch.bfloat16, 4096, 32, 8, 128, AttentionParams(0.1), False)  # Llama 3.1 8B
+    launch_all(
+        torch.bfloat16, 3584, 16, 8, 256, AttentionParams(0.1, 50.0, 4096), False
+    )  # Gemma 2 9B
+    launch_all(torch.float16, 2560, 32, 32, 80, AttentionParams(0.1), True)  # Phi-2

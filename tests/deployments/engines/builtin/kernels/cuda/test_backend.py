@@ -3,15 +3,19 @@
 import pytest
 import torch
 
-from lorafleet_deployments.engines.builtin.kernels.interface import Span, Terms
-from lorafleet_deployments.engines.builtin.kernels.operations import Normalise, Scoring
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AttentionParams,
+    LoraWeights,
+    NormOp,
+    TokenSpan,
+)
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from tests.deployments.engines.builtin.kernels.cases import (
+    ATTENTION_PARAMS,
     RANKS,
-    SCORINGS,
     TRAFFIC,
+    random_lora,
     random_matrix,
-    random_terms,
 )
 
 # The interpreter computes lanes that are masked out too, and NumPy warns of them.
@@ -60,25 +64,25 @@ def adapted(weight, adapters, owners, modules):
     ids=str,
 )
 def test_lora_linear(traffic, shape, dtype):
-    adapters = [random_terms(rank, *shape) for rank in RANKS]
+    adapters = [random_lora(rank, *shape) for rank in RANKS]
     owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
     assert_agrees(dtype, adapted(random_matrix(*shape), adapters, owners, range(3)))
 
 
 def test_every_rank_in_one_batch():
-    adapters = [random_terms(rank, 20, 24) for rank in range(1, 129)]
+    adapters = [random_lora(rank, 20, 24) for rank in range(1, 129)]
     assert_agrees(F16, adapted(random_matrix(20, 24), adapters, range(128), [1]))
 
 
 def test_an_adapter_takes_the_memory_of_its_true_ranks():
-    factors = [Terms(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
+    factors = [LoraWeights(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
     count = sum(pair.a.numel() + pair.b.numel() for pair in factors)
     assert new_kernels(BF16).pack_adapter(factors).storage.nbytes == 2 * count
 
 
 def test_an_adapter_that_overflows_spoils_no_neighbour():
-    kernels, terms = new_kernels(F16), random_terms(3, 20, 24)
-    spoilt = [Terms(terms[1].a * torch.inf, terms[1].b)] * 3
+    kernels, terms = new_kernels(F16), random_lora(3, 20, 24)
+    spoilt = [LoraWeights(terms[1].a * torch.inf, terms[1].b)] * 3
     good, bad = kernels.pack_adapter(terms), kernels.pack_adapter(spoilt)
     x, weight = kernels.pack_weight(torch.randn(4, 24)), kernels.pack_weight(random_matrix(20, 24))
     y = kernels.lora_linear(x, weight, 1, kernels.segment([good, bad, None, good]))
@@ -88,10 +92,10 @@ def test_an_adapter_that_overflows_spoils_no_neighbour():
 @pytest.mark.parametrize(
     ("shape", "scoring", "dtype"),
     [
-        *(((3, 1, 10), scoring, F32) for scoring in SCORINGS),
-        ((4, 2, 80), Scoring(0.1, 2, 40), BF16),
-        ((2, 2, 32), Scoring(0.2), F16),
-        ((5, 1, 16), Scoring(0.2, None, 33), F32),  # a block's queries take two programs
+        *(((3, 1, 10), scoring, F32) for scoring in ATTENTION_PARAMS),
+        ((4, 2, 80), AttentionParams(0.1, 2, 40), BF16),
+        ((2, 2, 32), AttentionParams(0.2), F16),
+        ((5, 1, 16), AttentionParams(0.2, None, 33), F32),  # a block's queries take two programs
     ],
     ids=str,
 )
@@ -106,10 +110,10 @@ def test_attention(shape, scoring, dtype):
 
     def compute(kernels, given):
         # An earlier owner of the pages may have left anything in them.
-        cache, outputs = kernels.new_cache(12, num_kv_heads, size).fill_(torch.nan), []
+        cache, outputs = kernels.new_kv_cache(12, num_kv_heads, size).fill_(torch.nan), []
         for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
             spans = [
-                Span(sum(step[i] for step in steps[:done]), length, pages[i])
+                TokenSpan(sum(step[i] for step in steps[:done]), length, pages[i])
                 for i, length in enumerate(lengths)
             ]
             with kernels.step(spans) as plan:
@@ -126,9 +130,9 @@ def test_attention(shape, scoring, dtype):
 def test_attention_survives_large_scores_and_hides_no_nan(keys, expected):
     kernels = new_kernels(F16)
     inputs = (torch.tensor(x).view(3, 1, 1) for x in ([1, 1, 1], keys, [0, 1, 2]))
-    inputs, cache = [x.to(kernels.device, F16) for x in inputs], kernels.new_cache(1, 1, 1)
-    with kernels.step([Span(0, 3, [0])]) as plan:
-        output = kernels.attend(*inputs, Scoring(1), cache, plan)
+    inputs, cache = [x.to(kernels.device, F16) for x in inputs], kernels.new_kv_cache(1, 1, 1)
+    with kernels.step([TokenSpan(0, 3, [0])]) as plan:
+        output = kernels.attend(*inputs, AttentionParams(1), cache, plan)
     assert float(output[-1]) == pytest.approx(expected, nan_ok=True)
 
 
@@ -139,7 +143,7 @@ def test_norms(is_centred, dtype):
 
     def compute(kernels, given):
         (weight, bias), y = vectors.to(kernels.device), given(torch.zeros(4, 3, 40))
-        operation = Normalise(given(x)[..., :37], y[..., :37], weight, bias, 0.1, is_centred)
+        operation = NormOp(given(x)[..., :37], y[..., :37], weight, bias, 0.1, is_centred)
         kernels.compile([operation]).run(range(1), 3, None, None)
         return [y, kernels.rms_norm(given(x)[..., :37], weight, 0.1)]
 
