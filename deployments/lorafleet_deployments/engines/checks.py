@@ -37,6 +37,7 @@ def check_request(request: EngineRequest, vocab_size: int, context_length: int) 
 
 
 def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
+    """Reject values that could harm an engine. Other options need only the gateway's checks."""
     if not (-2 <= sampling.presence_penalty <= 2 and -2 <= sampling.frequency_penalty <= 2):
         raise InvalidRequestError("presence_penalty and frequency_penalty must be from -2 to 2.")
     if not 1e-6 <= sampling.repetition_penalty <= 1e6:  # so that logits stay finite

@@ -1,3 +1,5 @@
+"""The LoRA product in plain torch."""
+
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 

@@ -1,9 +1,18 @@
+"""vLLM's CPU platform, without its compiled code."""
+
+import multiprocessing
 import os
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 WORKER = "lorafleet_vllm_cpu.worker.TorchWorker"
+
+# A forked rank need not import vLLM again. The core itself is still spawned.
+if os.environ.get("LORAFLEET_VLLM_CPU_FORK_RANKS") and (
+    multiprocessing.current_process().name.startswith("EngineCore")
+):
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
 
 class TorchPlatform(CpuPlatform):
@@ -16,6 +25,13 @@ class TorchPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         """The wheel has none for a CPU."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a model's class in a new process, only so as not to initialise CUDA.
+        registry._run_in_subprocess = lambda function: function()
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

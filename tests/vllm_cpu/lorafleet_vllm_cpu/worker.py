@@ -1,3 +1,5 @@
+"""vLLM's CPU worker, with `ops` in place of its compiled functions."""
+
 from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch, so it comes first
 
 # isort: split

@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -9,6 +12,13 @@ from tests.models import make_adapter, make_base
 @pytest.fixture(scope="module")
 def vllm_environment():
     with vllm_variables():
+        yield
+
+
+@pytest.fixture(scope="module")
+def forked_ranks(vllm_environment):
+    """Starts two ranks without importing vLLM for each. `test_lifecycle.py` does not."""
+    with mock.patch.dict(os.environ, LORAFLEET_VLLM_CPU_FORK_RANKS="1"):
         yield
 
 

@@ -28,7 +28,7 @@ WORKER = "tests.deployments.engines.vllm.gaudi_like.GaudiLikeWorker"
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def engine(base, vllm_environment):
+async def engine(base, forked_ranks):
     shared = SharedEngine(VllmEngine, engine_settings(base, slots=1, tensor_parallel=2), {})
     with mock.patch.dict(os.environ, LORAFLEET_VLLM_CPU_WORKER=WORKER):
         yield await shared.get()

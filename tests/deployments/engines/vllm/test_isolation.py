@@ -54,7 +54,7 @@ def files(folders, tmp_path):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def shared(base, folders, vllm_environment):
+async def shared(base, folders, forked_ranks):
     settings = engine_settings(base, slots=SLOTS, max_rank=12, tensor_parallel=2, options=OPTIONS)
     settings = replace(settings, kv_cache_bytes=KV_CACHE_BYTES)
     shared = SharedEngine(VllmEngine, settings, {"bystander": folders["bystander"]})

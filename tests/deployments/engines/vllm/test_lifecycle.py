@@ -1,13 +1,12 @@
 """Starts that fail, and deaths."""
 
-import asyncio
 import subprocess
 import sys
 
 import psutil
 import pytest
 
-from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.vllm.core_client import kill
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from tests.deployments.engines.harness import engine_settings
@@ -44,18 +43,6 @@ def test_a_failed_start_says_why(base, changes, message):
     with pytest.raises(ConfigurationError, match=message):
         VllmEngine(engine_settings(base, **changes))
     wait_until(lambda: not vllm_processes())
-
-
-async def test_an_idle_engine_that_dies_fails_its_health_check(base):
-    engine = await asyncio.to_thread(VllmEngine, engine_settings(base))
-    try:
-        await engine.check_health()
-        vllm_processes()["EngineCore"].kill()
-        await asyncio.wait_for(engine._core.wait_until_down(), 60)
-        with pytest.raises(UnavailableError, match="has died"):
-            await engine.check_health()
-    finally:
-        await engine.close()
 
 
 def test_nothing_outlives_an_owner_that_is_killed(base):

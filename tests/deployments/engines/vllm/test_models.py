@@ -1,26 +1,50 @@
+"""The models that the engine registers with vLLM, on one rank."""
+
 import asyncio
 
 import pytest
+import pytest_asyncio
 
+from lorafleet.errors import UnavailableError
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from tests.deployments.engines import harness
+from tests.deployments.engines.vllm.processes import vllm_processes
 from tests.models import FAMILY_TARGETS, load_peft, make_adapter, make_family_base, random_prompt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi3"])
-async def test_lora_on_fused_layers_gives_pefts_answers(family, vllm_environment, tmp_path):
+@pytest.fixture(scope="module", params=["gpt2", "phi3"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def base(family, tmp_path_factory):
     # GPT-2's usual activation is C++ that the CPU plugin does not have.
-    base = make_family_base(tmp_path / "base", family, activation_function="relu")
+    return make_family_base(tmp_path_factory.mktemp(family), family, activation_function="relu")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def engine(base, vllm_environment):
+    engine = await asyncio.to_thread(VllmEngine, harness.engine_settings(base, slots=1, threads=1))
+    yield engine
+    await engine.close()
+
+
+async def test_lora_on_fused_layers_gives_pefts_answers(engine, base, family, tmp_path):
     adapter = make_adapter(base, tmp_path / "adapter", 1, **FAMILY_TARGETS[family])
     file = harness.write_canonical(harness.read_updates(adapter), tmp_path)
-    engine = await asyncio.to_thread(VllmEngine, harness.engine_settings(base, slots=1, threads=1))
-    try:
-        await harness.load(engine, "fused", file)
-        requests = [harness.make_request(each, random_prompt(0, 9), 4) for each in ("fused", None)]
-        answers = await harness.answer_all(engine, requests)
-    finally:
-        await engine.close()
-    for request, tokens in zip(requests, answers, strict=True):
+    await harness.load(engine, "fused", file)
+    requests = [harness.make_request(each, random_prompt(0, 9), 4) for each in ("fused", None)]
+    for request, tokens in zip(requests, await harness.answer_all(engine, requests), strict=True):
         harness.assert_matches_peft(tokens, load_peft(base, request.digest and adapter), request)
+
+
+async def test_an_idle_engine_that_dies_fails_its_health_check(engine):
+    """It goes last, and is in this file so that it needs no engine of its own."""
+    await engine.check_health()
+    vllm_processes()["EngineCore"].kill()
+    await asyncio.wait_for(engine._core.wait_until_down(), 60)
+    with pytest.raises(UnavailableError, match="has died"):
+        await engine.check_health()

@@ -22,16 +22,19 @@ HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES  # an instruction tha
 FLOAT = 4  # bytes
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # no exceptions from division
+# Python never calls a kernel's helpers, and wrappers for that would take long to compile.
+_HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def native(function: Function) -> Function:
     """Compile a function that only other kernels call. It is cached as part of its callers."""
-    return cast(Function, numba.njit(**_OPTIONS)(function))
+    return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
 
 
 def vectorised(function: Function) -> Function:
     """Compile as `native` does, but let sums be reordered. NaN and infinity still propagate."""
-    return cast(Function, numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)(function))
+    options = _HELPER_OPTIONS | {"fastmath": {"reassoc", "contract"}}
+    return cast(Function, numba.njit(**options)(function))
 
 
 def entry_point(function: Function) -> Function:

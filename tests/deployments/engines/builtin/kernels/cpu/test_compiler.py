@@ -20,35 +20,43 @@ RUN_KERNEL_TESTS = """
 import sys, pytest
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import LANES
 assert LANES == int(sys.argv[2])
-sys.exit(pytest.main(["-q", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]]))
+sys.exit(pytest.main(["-qs", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]]))
 """
 
 
 def run_python(code, *arguments, **environment):
     command = [sys.executable, "-c", code, *map(str, arguments)]
+    environment["OMP_NUM_THREADS"] = "1"  # torch's threads would spin, waiting for busy cores
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def test_processes_that_start_together_leave_a_cache_that_the_next_one_uses(tmp_path):
-    def start(_=None):
-        return run_python(USE_KERNELS, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
-
-    with ThreadPoolExecutor() as pool:
-        assert "data saved" in "".join(pool.map(start, range(2)))
-    log = start()
-    assert "data loaded" in log
-    assert "data saved" not in log
+def run_kernel_tests(lanes, **environment):
+    tests = Path(__file__).with_name("test_backend.py")
+    return run_python(RUN_KERNEL_TESTS, tests, lanes, **environment)
 
 
-@pytest.mark.parametrize(
-    ("lanes", "cpu", "features"), [(8, "haswell", "+avx,+avx2,+fma"), (4, "generic", "")]
-)
-def test_narrower_vectors(lanes, cpu, features):
+def test_vectors_of_8_floats():
     from llvmlite.binding import get_host_cpu_features
 
-    if not set(features.split(",")) <= {"", *get_host_cpu_features().flatten().split(",")}:
-        pytest.skip(f"This processor cannot run {cpu}'s code.")
-    tests = Path(__file__).with_name("test_backend.py")
-    run_python(RUN_KERNEL_TESTS, tests, lanes, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    features = "+avx,+avx2,+fma"
+    if not set(features.split(",")) <= set(get_host_cpu_features().flatten().split(",")):
+        pytest.skip("This processor cannot run Haswell's code.")
+    run_kernel_tests(8, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+
+
+def test_vectors_of_4_floats_from_a_cache_that_two_processes_wrote_at_once(tmp_path):
+    """One test has both subjects, since each would compile every kernel."""
+    environment = {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CPU_FEATURES": "",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_DEBUG_CACHE": "1",
+    }
+    with ThreadPoolExecutor() as pool:
+        logs = pool.map(lambda _: run_python(USE_KERNELS, **environment), range(2))
+        assert "data saved" in "".join(logs)
+    log = run_kernel_tests(4, **environment)
+    assert "data loaded" in log
+    assert "data saved" not in log

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -20,3 +22,29 @@ def _round_as_a_gpu_does(monkeypatch):
     original = InterpreterBuilder.cast_impl
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _skip_the_interpreters_wasted_work(monkeypatch):
+    """It is half of the interpreter's time, and changes no result."""
+    from triton.runtime import interpreter
+
+    # It computes checks for integer overflow, and then drops them unless it is debugging.
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
+
+    # It patches the language again at every call from one kernel function to another.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function not in patched:
+            patched[function] = patch(function)
+        return patched[function]
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()  # each launch ends by undoing its patches
+        return launch(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
