@@ -56,7 +56,7 @@ def new_prompt(length):
 
 class Stepper:
     def __init__(self, config, cache, stats=None):
-        """Without a tally, the scheduler is vLLM's unchanged."""
+        """Without stats, the scheduler is vLLM's unchanged."""
         from vllm.utils.hashing import sha256
         from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 

@@ -31,7 +31,7 @@ def has_window(request):
 
 @pytest.fixture
 def stats(tmp_path):
-    return SchedulerStats(tmp_path / "tally")
+    return SchedulerStats(tmp_path / "stats")
 
 
 @pytest.fixture
