@@ -47,7 +47,7 @@ def isolate_ray(scratch: Path) -> Path:
     token.write_text(secrets.token_hex(32))
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(
-        NO_TELEMETRY | LOG_ROTATION | SAFE_PATH | LOCAL_ENVIRONMENT,
+        NO_TELEMETRY | LOG_ROTATION | LOCAL_ENVIRONMENT,
         HOME=str(home),
         PYTHONUSERBASE=site.getuserbase(),
         RAY_AUTH_MODE="token",
@@ -65,6 +65,7 @@ def running_ray(
 
     from lorafleet_cluster.ray_compat import IsolatedJobConfig, kill_local_cluster, lean_head_node
 
+    os.environ.update(SAFE_PATH)
     processes = ProcessTree()
     try:
         with shielding_children(), lean_head_node(WORKER_LAUNCHER):
