@@ -137,8 +137,8 @@ def prune(
     name: Annotated[str | None, Argument(help="The adapter's name.")] = None,
     every: Annotated[bool, Option("--all", help="Prune each of your adapters.")] = False,
     keep_last: Annotated[int | None, Option(min=0, help="Keep this many of the newest.")] = None,
-    older_than: Annotated[str | None, Option(help="Only those older than, echo, 30d.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only echo what would go.")] = False,
+    older_than: Annotated[str | None, Option(help="Only those older than, say, 30d.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete old versions that nothing needs."""
