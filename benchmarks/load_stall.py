@@ -19,8 +19,8 @@ import numpy as np
 
 from lorafleet_cluster.config import DEFAULT_MODEL
 from lorafleet_cluster.environment import NO_TELEMETRY
-from lorafleet_deployments.engines.vllm.adapters import LoadThrottle
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.models import files
 from lorafleet_deployments.models.describe import linear_modules

@@ -24,7 +24,7 @@ async def delete_tenant(database: Database, name: str, actor: str) -> None:
     await WarmAdapters(database).forget(name)
     async for adapter in Catalog(database).adapters(name):
         await Versions(database).delete_adapter(name, adapter.name, actor)
-    await Catalog(database).delete_pushes(name)
+    await Catalog(database).pushes.delete_all(name)
     await Activity(database).forget(name)
 
     deleted = tenant.model_copy(update={"state": "deleted", "sources": ()})

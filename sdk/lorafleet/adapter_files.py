@@ -53,6 +53,7 @@ VERL_ADAPTER, VERL_TEXT = "lora_adapter", "huggingface"
 PISSA_CONVERTED = "pissa_converted"
 PISSA_UNCONVERTED = ("pissa_init", "pissa_backup")
 BY_PRODUCTS = ("ref", *PISSA_UNCONVERTED)  # `ref` is the frozen reference of DPO or GRPO
+# The number in checkpoint-500/, epoch_2/, adapter_2.pt or 0000500_adapters.safetensors.
 STEP = re.compile(
     r"(?:(?<=\bcheckpoint-)|(?<=\bepoch_))[0-9]{1,18}(?=/)"
     r"|(?<=\badapter_)[0-9]{1,18}(?=\.pt$)|\b[0-9]{1,18}(?=_adapters\.)"

@@ -145,7 +145,7 @@ async def find_sources(
             await look_in(location)
     for store in filter(None, [*stores.values(), copy]):
         for time in sorted(await store.sizes(SUCCESSORS)):
-            # A fleet that was backed up after a restore has outlived that copy of itself.
+            # A restore from before the backup left only a side copy, since this fleet ran on.
             if time > timestamp_name(backup.header.created):
                 location = (await store.read(f"{SUCCESSORS}/{time}") or b"").decode()
                 since[location] = max(time, since.get(location, ""))
@@ -403,7 +403,8 @@ async def _replay_changes(database: Database, changes: LaterChanges) -> ReplayLo
     for (tenant, name), number in changes.last_numbers.items():
         numbers = tenant_key(tenant, "last_numbers")
         is_higher = number > int(await database.hget(numbers, name) or 0)
-        if is_higher and changes.states.get(tenant) != "deleted":  # whose names are never reused
+        # A deleted tenant's name is never reused, so it needs no version numbers.
+        if is_higher and changes.states.get(tenant) != "deleted":
             await database.hset(numbers, name, number)
 
     keys = ApiKeys(database)

@@ -1,6 +1,7 @@
 """The catalog in Redis: pinned bases, and each tenant's adapters, versions and aliases.
 
-reads.py            resolves names and lists adapters; also pins bases and tracks pushes
+reads.py            resolves names and lists adapters, and pins bases
+push_states.py      remembers how the latest push to each name went
 versions.py         adds, prunes and deletes versions
 aliases.py          sets, rolls back and deletes aliases
 storage_quota.py    reserves `stored_bytes` for the pushes under way

@@ -1,4 +1,4 @@
-"""Reads the catalog, pins bases, and tracks the state of pushes.
+"""Reads the catalog, and pins bases.
 
 `versions.py` and `aliases.py` change the adapters.
 
@@ -6,7 +6,6 @@ bases                    hash: id -> Base
 tenant:T:adapters        sorted set of names, for paging
 tenant:T:adapter:NAME    hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}
 tenant:T:last_numbers    hash: name -> its highest version number. Outlives the adapter
-tenant:T:push:NAME       Push, expiring
 """
 
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -15,6 +14,7 @@ from functools import partial
 
 from pydantic import TypeAdapter
 
+from lorafleet_store.catalog.push_states import PushStates
 from lorafleet_store.database import (
     MAX_PAGE_SIZE,
     Database,
@@ -27,10 +27,8 @@ from lorafleet_store.database import (
     transaction,
 )
 from lorafleet_store.names import DEFAULT_ALIAS, FullName, Reference
-from lorafleet_store.records import Alias, Base, Push, Version
-from lorafleet_store.tenants.tenants import Tenants
+from lorafleet_store.records import Alias, Base, Version
 
-PUSH_TTL_S = 24 * 3600
 WHOLE_HASH = 1_000_000  # fields, so that one scan takes all of an adapter's
 ALIASES = TypeAdapter(dict[str, Alias])
 
@@ -60,15 +58,12 @@ def adapter_key(tenant: str, name: str) -> str:
     return tenant_key(tenant, "adapter", name)
 
 
-def push_key(tenant: str, name: str) -> str:
-    return tenant_key(tenant, "push", name)
-
-
 class Catalog:
     """Reads from a connection, or from a transaction's pipeline before `multi`."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.pushes = PushStates(database)
 
     async def pin(self, base: Base) -> Base:
         """Records a base unless its id is taken, and returns the record that is in effect."""
@@ -160,30 +155,6 @@ class Catalog:
                     for field, number in fields.items():
                         found[field.split(":")[1]] = FullName(*adapter, int(number))
         return found
-
-    async def record_push(self, tenant: str, push: Push, ttl_s: int = PUSH_TTL_S) -> None:
-        """Stores the state of the latest push to a name, for `ttl_s`."""
-
-        async def write(pipe: Database) -> None:
-            owner = await Tenants(pipe).get(tenant)
-            pipe.multi()
-            if not (owner and owner.is_gone):  # a push may end after its tenant has
-                pipe.set(push_key(tenant, push.name), push.model_dump_json(), ex=ttl_s)
-
-        await transaction(self._database, write, tenant_key(tenant))
-
-    async def delete_pushes(self, tenant: str) -> None:
-        """Deletes a tenant's push states. It scans all keys, as a failed push is in no index."""
-        async for stored in self._database.scan_iter(push_key(tenant, "*"), count=1000):
-            await self._database.delete(stored)
-
-    async def extend_push(self, tenant: str, name: str, ttl_s: int) -> None:
-        """Keeps a push's state for at least `ttl_s` more."""
-        await self._database.expire(push_key(tenant, name), ttl_s, gt=True)
-
-    async def last_push(self, tenant: str, name: str) -> Push | None:
-        stored = await self._database.get(push_key(tenant, name))
-        return Push.model_validate_json(stored) if stored else None
 
 
 def _version_fields(numbers: Iterable[int]) -> list[str]:

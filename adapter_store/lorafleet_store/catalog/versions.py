@@ -18,7 +18,8 @@ from lorafleet_store.blobs.garbage_collection import (
     unreferenced_blobs,
 )
 from lorafleet_store.catalog.aliases import write_alias
-from lorafleet_store.catalog.reads import ALIASES, AdapterEntry, Catalog, adapter_key, push_key
+from lorafleet_store.catalog.push_states import push_key
+from lorafleet_store.catalog.reads import ALIASES, AdapterEntry, Catalog, adapter_key
 from lorafleet_store.catalog.storage_quota import storage_quota_exceeded
 from lorafleet_store.database import Database, tenant_key, transaction
 from lorafleet_store.names import DEFAULT_ALIAS, FullName, Reference
@@ -35,7 +36,7 @@ class StagedVersion:
     origin: Origin
     blobs: dict[str, int]  # digest -> bytes
     warnings: tuple[str, ...] = ()
-    other_base: str = ""
+    other_base: str = ""  # how the base that it was trained on differs from the served one
 
 
 @dataclass(frozen=True)
@@ -208,8 +209,8 @@ async def _find_by_content(
 def _content_field(content: Content, other_base: str) -> str:
     """Returns the hash field that maps this content to its version's number.
 
-    `other_base` is a part of it because versions are immutable: the same weights need a new version
-    to say more about their base.
+    `other_base` is a part of it because versions are immutable: pushing the same weights with
+    another account of their base makes a new version.
     """
     field = f"digest:{content.digest}:{content.base}"  # one model may be served under two ids
     return f"{field}:{hashlib.sha256(other_base.encode()).hexdigest()}" if other_base else field

@@ -1,4 +1,7 @@
-"""Decides how many replicas a deployment needs, given that a new one is slow to start."""
+"""Decides how many replicas a deployment needs, given that a new one is slow to start.
+
+`serve/autoscaling.py` runs this in Serve, and adds the rule for cordoned replicas.
+"""
 
 import math
 from collections import deque
@@ -24,7 +27,7 @@ class Autoscaler:
         self._startup_s = startup_s
         self._scale_down_after_s = scale_down_after_s
         self._samples: deque[tuple[float, Demand]] = deque()
-        self._size = (-1, -1)
+        self._size: tuple[int, int] | None = None  # the running and target replicas, as last seen
         self._underused_since = 0.0
         self._peak = 0  # the most that has been needed since then
 

@@ -1,4 +1,7 @@
-"""Runs `scheduling.autoscaler` as a Ray Serve autoscaling policy."""
+"""The Ray Serve autoscaling policy: bounds on a pool's size, and the rule for cordoned replicas.
+
+How many replicas a load needs is decided in `scheduling/autoscaler.py`.
+"""
 
 import warnings
 from functools import partial

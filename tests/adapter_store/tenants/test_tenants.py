@@ -49,7 +49,7 @@ async def test_an_interrupted_deletion_can_be_finished_and_leaves_only_records(s
     for tenant in ("t", "t2"):
         await add_version(store, "a", "digest", tenant=tenant)
         await WarmAdapters(store).keep(KeepWarmRule(tenant, "a", 1))
-        await Catalog(store).record_push(tenant, Push(name="refused", state="failed"))
+        await Catalog(store).pushes.record(tenant, Push(name="refused", state="failed"))
     secret = await new_key(store)
 
     with monkeypatch.context() as patch:
@@ -60,9 +60,9 @@ async def test_an_interrupted_deletion_can_be_finished_and_leaves_only_records(s
         with pytest.raises(NotFoundError, match="no tenant t"):
             await addition
     await delete_tenant(store, "t", ACTOR)
-    await Catalog(store).record_push("t", Push(name="late", state="failed"))
+    await Catalog(store).pushes.record("t", Push(name="late", state="failed"))
 
-    assert await Catalog(store).last_push("t2", "refused")
+    assert await Catalog(store).pushes.last("t2", "refused")
     assert await ApiKeys(store).grant(hash_key(secret)) is None
     assert await store.keys("lorafleet:tenant:t:*") == []
     assert "tenant.delete" in [

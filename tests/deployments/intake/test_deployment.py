@@ -98,7 +98,7 @@ class Gateway(World):
         """It is never withdrawn, as when the news comes too late."""
         return Caller(self.grant, nullcontext, WEIGHT)
 
-    async def warm_before_release(self, tenant, alias, new):
+    async def warm_before_alias_move(self, tenant, alias, new):
         self.warmed += new
 
     async def upload(self, name="a", source=None, **options):
@@ -162,7 +162,7 @@ async def test_a_push_is_kept_for_intake_and_collected_if_intake_dies(gateway, c
     may_die.set()
     await asyncio.wait(gateway.pushes._tracker._running)
     assert await gateway.uploads_after_a_grace() == []
-    assert (await gateway.catalog.last_push("t", "a")).error == "Intake died."
+    assert (await gateway.catalog.pushes.last("t", "a")).error == "Intake died."
     del caller
     gc.collect()
     assert "never retrieved" not in caplog.text
@@ -198,7 +198,7 @@ async def test_a_push_does_not_outlive_its_key_or_its_tenant(gateway, refusal, m
 
     gateway.while_in_intake(shut_out if moment == "in intake" else gateway.store.ping)
     if moment == "while warming":
-        gateway.warm_before_release = shut_out
+        gateway.warm_before_alias_move = shut_out
     with pytest.raises(refusal, match="during the push"):
         await gateway.upload()
     assert (await gateway.catalog.adapter("t", "a"), gateway.warmed) == (None, [])
@@ -228,7 +228,7 @@ async def test_a_committed_push_succeeds_though_its_state_cannot_be_noted(gatewa
         raise redis.ConnectionError
 
     async def cut_off():
-        gateway.pushes._catalog.record_push = unreachable
+        gateway.pushes._catalog.pushes.record = unreachable
 
     gateway.while_in_intake(cut_off)
     assert (await gateway.upload()).number == 1

@@ -1,4 +1,7 @@
-"""Usage metering: adds up this gateway's billed requests and tokens, and records them."""
+"""Usage metering: adds up this gateway's billed requests and tokens, and records them.
+
+It also caps the rows that a tenant's mixes take in the usage report.
+"""
 
 import asyncio
 import logging
@@ -19,7 +22,7 @@ FLUSH_PERIOD_S = 1
 REDIS_TIMEOUT_S = 0.5  # then a batch is spooled, which does no harm if Redis has it too
 SPOOL_PERIOD_S = 5
 CLOSE_TIMEOUT_S = 10
-# Scales can make endless mixes, so only this many of a tenant's get rows of their own each hour.
+# Scales can make endless mixes, so each gateway gives only this many of a tenant's their own rows.
 MAX_MIXES_PER_HOUR = 100
 OTHER_MIXES = "(other mixes)"
 
@@ -42,7 +45,7 @@ class UsageMeter:
 
     def add(self, key: UsageKey, counts: Mapping[str, int]) -> None:
         """Add usage to the next batch."""
-        if key.adapter and not key.version:
+        if key.adapter and not key.version:  # a mix
             mixes = self._mixes.setdefault((key.hour, key.tenant), set())
             if len(mixes) < MAX_MIXES_PER_HOUR:
                 mixes.add(key)
@@ -87,9 +90,8 @@ class UsageMeter:
         """Put all usage so far in Redis or the spool, or else keep it for the next try."""
         try:
             async with self._sending:
-                await (
-                    self._send_batch()
-                )  # one that failed goes again as it was, under its old number
+                # A batch that failed goes again as it was, under its old number.
+                await self._send_batch()
                 self._batch, self._unsent = self._unsent, defaultdict(Counter)
                 await self._send_batch()
         except LorafleetError as error:

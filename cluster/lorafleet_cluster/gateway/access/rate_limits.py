@@ -134,7 +134,7 @@ class LocalQuotas:
         most = tenant.quotas.concurrent_requests
         is_full = most is not None and num_running >= math.ceil(most / self._num_gateways)
         waits = [self._wait_s(tenant, REQUESTS, 1), self._wait_s(tenant, TOKENS, prompt_tokens)]
-        limit = "what one gateway may grant without Redis of its quota"
+        limit = "one gateway's share, while Redis is down, of its quota"
         raise_if_rate_limited(tenant, [*waits, float(is_full)], limit)
         if charge:
             self._charge(tenant, REQUESTS, 1)

@@ -166,7 +166,7 @@ class ModelResolver:
             return NotFoundError(
                 f"The adapter {reference.name} has no version or alias {reference.selector}. {see}"
             )
-        push = reference and await self._catalog.last_push(tenant, reference.name)
+        push = reference and await self._catalog.pushes.last(tenant, reference.name)
         if push and push.state == "failed":
             return NotFoundError(f"There is no adapter {push.name}: its push failed. {push.error}")
         if push and push.state == "running":

@@ -10,7 +10,7 @@ from lorafleet_cluster.gateway.request import Chat, Json
 from lorafleet_deployments.protocol import ReasoningTags
 
 TAGS = (ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]"))
-SWITCHES = ("enable_thinking", "thinking")  # templates' names for it
+SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on
 TAIL_TOKENS = 16  # enough for a tag that is spelt a byte at a time, and the space after it
 
 

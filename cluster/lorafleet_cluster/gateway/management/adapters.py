@@ -76,7 +76,7 @@ def pull_adapter(
 async def get_push(context: ManagementContext, caller: Caller, name: str) -> types.Push:
     """Returns the state of the latest push to a name."""
     caller.grant.check_use(name)
-    push = await Catalog(context.database).last_push(caller.grant.tenant, check_name(name))
+    push = await Catalog(context.database).pushes.last(caller.grant.tenant, check_name(name))
     if push is None:
         raise NotFoundError(f"No push to {name} is running, and none has ended in the last day.")
     return types.Push(push.name, push.state, push.version or 0, push.error or "")
@@ -113,7 +113,7 @@ async def set_alias(
     models = [await context.resolver.resolve(grant.tenant, label) for label in labels]
     with caller.cancel_on_revoke():
         contents = [model.content for model in models if model.content]
-        await context.warmer.warm_before_release(grant.tenant, reference, contents)
+        await context.warmer.warm_before_alias_move(grant.tenant, reference, contents)
     moved = await Aliases(context.database).set(grant.tenant, reference, shares, grant.actor)
     context.resolver.invalidate()
     return _describe_alias(reference, moved)

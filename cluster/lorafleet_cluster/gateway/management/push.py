@@ -297,7 +297,7 @@ class AdapterPusher:
                 await self._versions.check(name, staged, grant)  # warming evicts others' adapters
                 with caller.cancel_on_revoke():
                     alias, contents = Reference(name), [staged.content]
-                    await self._warmer.warm_before_release(grant.tenant, alias, contents)
+                    await self._warmer.warm_before_alias_move(grant.tenant, alias, contents)
             version = await self._versions.add(name, staged, grant.actor, promote, grant)
         # Before it is acknowledged, it must hold on this gateway and after a restore.
         self._resolver.invalidate()
@@ -436,7 +436,7 @@ class PushTracker:
             task.exception()  # or asyncio logs it, if the caller has left
 
     async def _run_and_record(self, tenant: str, name: str, work: PushWork) -> Version:
-        await self._catalog.record_push(tenant, Push(name=name, state="running"), RUNNING_TTL_S)
+        await self._catalog.pushes.record(tenant, Push(name=name, state="running"), RUNNING_TTL_S)
         renewing = asyncio.create_task(self._renew_forever(tenant, name))
         try:
             with sanitize_errors():
@@ -453,7 +453,7 @@ class PushTracker:
     async def _record_outcome(self, tenant: str, push: Push) -> None:
         """Records how a push ended. If Redis fails, the outcome stands and "running" expires."""
         try:
-            await self._catalog.record_push(tenant, push)
+            await self._catalog.pushes.record(tenant, push)
         except redis.RedisError as error:
             logger.warning("Could not note that a push to %s %s: %s", push.name, push.state, error)
 
@@ -461,4 +461,4 @@ class PushTracker:
         while True:
             await asyncio.sleep(RUNNING_TTL_S / 6)
             with suppress(redis.RedisError):
-                await self._catalog.extend_push(tenant, name, RUNNING_TTL_S)
+                await self._catalog.pushes.extend(tenant, name, RUNNING_TTL_S)

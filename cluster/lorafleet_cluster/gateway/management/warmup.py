@@ -1,4 +1,4 @@
-"""Warms adapters on replicas: on request, before a release, and for as long as they are kept."""
+"""Warms adapters on replicas: on request, before an alias moves, and while they are kept."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ import redis
 
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.routing.dispatcher import PATIENCE
+from lorafleet_cluster.gateway.routing.dispatcher import MAX_WAIT_STARTUPS
 from lorafleet_cluster.gateway.routing.mirror import PlacementMirror
 from lorafleet_cluster.ray_compat import PoolHandle
 from lorafleet_cluster.scheduling.routing import rendezvous_order
@@ -25,7 +25,7 @@ from lorafleet_store.records import Content, Version
 logger = logging.getLogger(__name__)
 
 RECONCILE_PERIOD_S = 2
-RELEASE_WAIT_S = 60
+ALIAS_MOVE_WAIT_S = 60
 
 
 class AdapterWarmer:
@@ -53,12 +53,12 @@ class AdapterWarmer:
         await self._mirror.refresh()
         return sorted({replica for each in replicas for replica in each})
 
-    async def warm_before_release(
+    async def warm_before_alias_move(
         self, tenant: str, alias: Reference, new: Sequence[Content]
     ) -> None:
         """Brings new versions to the replicas that have the alias's present ones in memory.
 
-        A replica's failure is only logged, so the release goes ahead.
+        A replica's failure is only logged, so the alias still moves.
         """
         old = [version.content for version, _ in await self._catalog.resolve(tenant, alias)]
         await self._mirror.refresh()
@@ -70,9 +70,9 @@ class AdapterWarmer:
             for replica in self._views[pool.name].serving
             if any(replica.tiers.get(each.digest) in (Tier.SLOT, Tier.HOST) for each in old)
         ]
-        waits = [asyncio.wait_for(call, RELEASE_WAIT_S) for call in calls]
+        waits = [asyncio.wait_for(call, ALIAS_MOVE_WAIT_S) for call in calls]
         for failure in filter(None, await asyncio.gather(*waits, return_exceptions=True)):
-            logger.warning("Could not warm a version before its release: %r", failure)
+            logger.warning("Could not warm a version before its alias moved: %r", failure)
         await self._mirror.refresh()
 
     async def num_warm(self, rule: KeepWarmRule) -> int:
@@ -114,7 +114,7 @@ class AdapterWarmer:
         targets = targets or [(first_pool.name, "")]  # any replica, which scales the pool from zero
         calls = (self._handles[pool].call("warm", replica, content) for pool, replica in targets)
         try:
-            async with asyncio.timeout(PATIENCE * first_pool.startup_s):
+            async with asyncio.timeout(MAX_WAIT_STARTUPS * first_pool.startup_s):
                 replicas: list[str] = await asyncio.gather(*calls)
         except TimeoutError:
             raise UnavailableError(f"No replica took {version.label} in time. Try again.") from None

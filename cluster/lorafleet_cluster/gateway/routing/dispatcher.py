@@ -28,7 +28,7 @@ from lorafleet_store.fleet.placement import ReplicaReport
 QUEUED_BATCHES, MIN_QUEUE = 8, 256  # for a queue's size, unless it is configured
 MAX_RETRY_S = 10
 OFFERS_SHOWN = 5
-PATIENCE = 4  # start-ups for which a request waits while its pools have no replica
+MAX_WAIT_STARTUPS = 4  # start-ups for which a request waits while its pools have no replica
 
 
 @dataclass(frozen=True)
@@ -222,17 +222,17 @@ class Dispatcher:
 
     async def _wait_in_the_queue(self, job: ScheduledRequest, ticket: _Ticket, label: str) -> None:
         self._needs_report.set()
-        patience_s = PATIENCE * max(self.pools[name].startup_s for name in job.pools)
+        max_wait_s = MAX_WAIT_STARTUPS * max(self.pools[name].startup_s for name in job.pools)
         last_seen = time.monotonic()
         while not ticket.replica.done():
             if any(self.views[name].serving for name in job.pools):
                 last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > patience_s:
+            elif time.monotonic() - last_seen > max_wait_s:
                 raise UnavailableError(
-                    f"No replica for {label} has taken requests for {patience_s:.0f} s. Try again "
+                    f"No replica for {label} has taken requests for {max_wait_s:.0f} s. Try again "
                     "later, or ask the operator to look at `lorafleet status`."
                 )
-            await asyncio.wait([ticket.replica], timeout=patience_s / 16)
+            await asyncio.wait([ticket.replica], timeout=max_wait_s / 16)
 
 
 def _to_schedule(model: ResolvedModel, request: EngineRequest) -> ScheduledRequest:

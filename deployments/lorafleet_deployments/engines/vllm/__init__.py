@@ -3,6 +3,7 @@
 In the replica's process:
 
 - `engine` takes requests and adapters, which `translation` and `adapters` put in vLLM's terms.
+- `load_throttle` spaces out the loads of adapters.
 - `core_client` starts vLLM with the pool's `arguments`, and calls it.
 
 In vLLM's processes, which import these modules by name:

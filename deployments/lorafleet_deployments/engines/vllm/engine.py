@@ -27,13 +27,14 @@ from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.checks import check_request
 from lorafleet_deployments.engines.grammar import GrammarThreadPool
 from lorafleet_deployments.engines.vllm import translation
-from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer, LoadThrottle
+from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
 from lorafleet_deployments.engines.vllm.arguments import check_settings
 from lorafleet_deployments.engines.vllm.core_client import (
     CoreClient,
     hide_stray_weights,
     start_core,
 )
+from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
 from lorafleet_deployments.engines.vllm.structured_output import wrap_grammar
 from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, EngineSettings
 from lorafleet_deployments.runtime.logs import redacted_traceback

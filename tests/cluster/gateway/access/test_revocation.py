@@ -255,7 +255,7 @@ async def test_a_promotion_that_is_warming_moves_nothing(store, tmp_path, end, r
     await add_versions(store, 2)
     key = await ApiKeys(store).create(Grant(id="key", tenant="t", scopes={"manage"}), ACTOR)
     async with running_gateway(store, tmp_path) as gateway, gateway.client(key) as client:
-        gateway.parts.services.management.warmer.warm_before_release = end_and_wait
+        gateway.parts.services.management.warmer.warm_before_alias_move = end_and_wait
         with pytest.raises(LorafleetError) as refusal:
             await client.model("a").promote(1)
     assert (refusal.value.reason, await shares(store)) == (reason, {2: 1})

@@ -66,5 +66,5 @@ async def test_they_stop_wherever_they_are(store, tmp_path, end, code):
         await ended(management.pusher.drain())
         await until(lambda: all(call.cancelled() for call in work.calls))
     assert not await store.exists("lorafleet:tenant:t:reserved")
-    push = await Catalog(store).last_push("t", "left")
+    push = await Catalog(store).pushes.last("t", "left")
     assert push is None if end is delete else push.state == "failed"

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer, LoadThrottle
+from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
+from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
 from lorafleet_store.tensors.canonical import ModuleUpdate
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
