@@ -26,7 +26,7 @@ from lorafleet_deployments.models import files
 from lorafleet_deployments.models.describe import linear_modules
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings
 from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 NUM_STREAMS, NUM_LOADS, RANK, QUIET_STEPS, CONTEXT_LENGTH = 4, 16, 16, 12, 2048
 PROMPT = tuple(range(100, 132))

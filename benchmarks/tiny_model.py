@@ -14,7 +14,7 @@ from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.database import Database
 from lorafleet_store.records import Base, Content, Origin
 from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 VOCAB_SIZE, WIDTH, LAYERS, RANK = 256, 128, 2, 8
 MODULES = [f"model.layers.{n}.self_attn.{p}_proj" for n in range(LAYERS) for p in "qkvo"]

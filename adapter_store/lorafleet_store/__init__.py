@@ -2,7 +2,7 @@
 
 records.py            the records that all packages share: Base, Version, Content, Alias
 names.py              the names that users choose, and references such as `support@canary`
-option_types.py       the valid ranges of sampling options and template variables
+option_types.py       the valid ranges of sampling options
 database.py           the Redis connection, keys, transactions and pagination
 audit.py              the audit log
 catalog/              bases, adapters, versions and aliases

@@ -3,19 +3,14 @@
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_serializer
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_serializer
+from pydantic_core import to_json
 
 from lorafleet.types import Acceptable
 from lorafleet_store.names import FullName
-from lorafleet_store.option_types import (
-    Probability,
-    RepetitionPenalty,
-    Temperature,
-    TemplateVariables,
-    TopK,
-)
+from lorafleet_store.option_types import Probability, RepetitionPenalty, Temperature, TopK
 
 MAX_ROLLBACKS = 16  # the length of an alias's history
 
@@ -92,6 +87,36 @@ class SamplingDefaults(Record):
     def over(self, defaults: "SamplingDefaults") -> "SamplingDefaults":
         """Returns `defaults`, overridden by the options that are set here."""
         return defaults.model_copy(update=self.given())
+
+
+MAX_DEFAULT_BYTES = 64 << 10  # of a version's system prompt, and of its variables. Redis holds them
+MAX_VARIABLES = 100
+MAX_VARIABLE_BYTES = 1 << 20  # in all, as JSON
+# The request's own fields set these. The rest would tell transformers what to render, and how.
+RESERVED_VARIABLES = {
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "conversations",
+    "return_assistant_tokens_mask",
+    "tokenize",
+}
+
+
+def _check_template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if reserved := variables.keys() & RESERVED_VARIABLES:
+        raise ValueError(f"{min(reserved)} cannot be set as a template's variable. Leave it out")
+    if len(variables) > MAX_VARIABLES or len(to_json(variables)) > MAX_VARIABLE_BYTES:
+        raise ValueError(
+            f"Send at most {MAX_VARIABLES} variables, of {MAX_VARIABLE_BYTES >> 20} MiB in all"
+        )
+    return variables
+
+
+TemplateVariables = Annotated[dict[str, Any], AfterValidator(_check_template_variables)]
 
 
 class Defaults(Record):

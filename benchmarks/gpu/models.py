@@ -14,7 +14,7 @@ from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sequence import Sequence as Answering
 from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
 SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (256, 64, 96, 1, 4)}  # Llama 3.1 8B's

@@ -15,7 +15,7 @@ from lorafleet_deployments.models import files
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Base, Module
 from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import Floats, ModuleUpdate
+from lorafleet_store.tensors.module_update import Floats, ModuleUpdate
 
 WORK = Path.home() / ".cache/lorafleet-benchmarks"
 BASE_ID = "base"

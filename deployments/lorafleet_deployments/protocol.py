@@ -8,14 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
-from pydantic import Field
-
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.fleet.load import ReplicaLimits
-from lorafleet_store.option_types import Probability, RepetitionPenalty, Temperature
+from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty, Temperature
 
 FinishReason = Literal["stop", "length"]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+Penalty = Annotated[float, Bounds(ge=-2, le=2)]
 Prepared = TypeVar("Prepared")
 
 PREPARING_THREADS = 2  # few, since each keeps a malloc arena as large as an adapter
@@ -57,10 +55,10 @@ class SamplingParams:
     """
 
     temperature: Temperature = 0.0  # 0 is greedy
-    top_k: Annotated[int, Field(ge=-1)] | None = None  # a caller's 0 or -1 becomes None: all
+    top_k: Annotated[int, Bounds(ge=-1)] | None = None  # a caller's 0 or -1 becomes None: all
     top_p: Probability = 1.0
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0  # noise depends on it and the position
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None  # alternatives; None reports nothing
+    seed: Annotated[int, Bounds(ge=-(2**63), lt=2**63)] = 0  # noise depends on it and the position
+    logprobs: Annotated[int, Bounds(ge=0, le=20)] | None = None  # alternatives; None reports none
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     presence_penalty: Penalty = 0.0  # on the answer's tokens
     frequency_penalty: Penalty = 0.0

@@ -5,20 +5,17 @@ format, so the file's SHA-256 is a digest of everything that decides an answer.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from lorafleet.errors import ConfigurationError, CorruptDataError
 from lorafleet_store.records import Base, Feature, Record, TextFormat
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
 
 FORMAT_VERSION = 1
-MASKED_LOGIT_BIAS = -1e4  # the head's bias_delta for a token that the trainer removed
 
 # The factors carry PEFT's names, so that engines which read PEFT files take this one as it is.
 SUFFIXES = {
@@ -41,28 +38,6 @@ FEATURE_OF_PART = {
     "replacement": Feature.REPLACEMENT,
     "rows": Feature.ROWS,
 }
-
-Floats = NDArray[np.float32]
-
-
-@dataclass(frozen=True)
-class ModuleUpdate:
-    """What an adapter changes in one module: y = gain * (W x) + B A x + bias + bias_delta.
-
-    The trainer's scale is folded into B, and each module has its own rank.
-
-    `replacement` and `rows` apply first, and give the W of the equation. An embedding gives
-    gain * W[t] + B A[:, t], before the model scales it. Added tokens have rows in both the
-    embedding and the head, whose factors and vectors then cover them. A tied pair is two modules.
-    """
-
-    a: Floats | None = None  # [rank, in]; [rank, vocabulary] on an embedding; experts lead
-    b: Floats | None = None  # [out, rank]
-    gain: Floats | None = None  # [out]; [hidden] on an embedding
-    bias_delta: Floats | None = None  # [out]
-    replacement: Floats | None = None  # stands in for the module's weight, in its shape
-    row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
-    rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
 
 
 class CanonicalHeader(Record):

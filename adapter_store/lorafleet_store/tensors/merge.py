@@ -17,8 +17,9 @@ from pydantic import Field, PositiveInt, model_validator
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import MergeMethod
 from lorafleet_store.records import Record
-from lorafleet_store.tensors.canonical import CanonicalHeader, Floats, ModuleUpdate, write_canonical
+from lorafleet_store.tensors.canonical import CanonicalHeader, write_canonical
 from lorafleet_store.tensors.mix import ScaledAdapters, sum_updates, updates_by_module
+from lorafleet_store.tensors.module_update import Floats, ModuleUpdate
 
 METHOD_SETTINGS = {
     "sum": (),

@@ -15,13 +15,8 @@ import numpy as np
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_store.records import Base, Content, Feature, Version
-from lorafleet_store.tensors.canonical import (
-    MASKED_LOGIT_BIAS,
-    CanonicalAdapter,
-    Floats,
-    ModuleUpdate,
-    write_canonical,
-)
+from lorafleet_store.tensors.canonical import CanonicalAdapter, write_canonical
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
 # The others multiply or replace the base's weights, or apply to only part of a prompt.
 ADDITIVE_FEATURES = {Feature.BIAS, Feature.EMBEDDING, Feature.HEAD, Feature.EXPERTS}

@@ -21,9 +21,7 @@ from pydantic_core import from_json, to_json
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.protocol import SamplingParams
-from lorafleet_store.option_types import (
-    TemplateVariables,
-)
+from lorafleet_store.records import TemplateVariables
 
 MAX_BODY_BYTES = 4 << 20
 MAX_ANSWERS = 128

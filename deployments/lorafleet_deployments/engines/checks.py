@@ -11,7 +11,8 @@ import numpy as np
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError
 from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 from lorafleet_store.records import VOCABULARY_KINDS, Module
-from lorafleet_store.tensors.canonical import CanonicalAdapter, ModuleUpdate
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 MAX_BIASES = 1024  # one more crashes vLLM
 

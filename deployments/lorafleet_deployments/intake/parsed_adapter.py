@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 BLOCK_VALUES = 2**22
 

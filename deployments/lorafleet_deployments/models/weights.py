@@ -9,7 +9,7 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.models.files import WeightsNeededError, weight_files
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
 from lorafleet_store.records import VOCABULARY_KINDS, Base
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
 ALL_ROWS = slice(None)

@@ -8,14 +8,10 @@ from pydantic import ValidationError
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import (
-    MASKED_LOGIT_BIAS,
-    CanonicalAdapter,
-    CanonicalHeader,
-    ModuleUpdate,
-)
+from lorafleet_store.tensors.canonical import CanonicalAdapter, CanonicalHeader
 from lorafleet_store.tensors.merge import MergeRecipe, write_merge
 from lorafleet_store.tensors.mix import write_mix
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, ModuleUpdate
 
 HEADER = CanonicalHeader(tenant="t", base_fingerprint="f")
 # Only the first adapter has `lone`. `wide` is larger than the sketch, and `experts` has three.

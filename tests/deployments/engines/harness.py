@@ -16,7 +16,7 @@ from lorafleet_cluster.environment import NO_TELEMETRY
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings, SamplingParams
 from lorafleet_store.tensors import canonical
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.models import CONTEXT_LENGTH, load_peft
 
 # What the conformance suite runs on. `make conformance` sets these.

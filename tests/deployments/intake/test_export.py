@@ -10,12 +10,8 @@ from lorafleet_deployments.intake.export import export
 from lorafleet_deployments.models.files import WeightsNeededError
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import SamplingDefaults
-from lorafleet_store.tensors.canonical import (
-    CanonicalAdapter,
-    CanonicalHeader,
-    ModuleUpdate,
-    write_canonical,
-)
+from lorafleet_store.tensors.canonical import CanonicalAdapter, CanonicalHeader, write_canonical
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.intake.answers import PROMPT, copy_of_base, logits, pull, tuned
 from tests.models import VOCAB_SIZE, make_tokenizer
 

@@ -57,8 +57,15 @@ from lorafleet_store.catalog.storage_quota import StorageQuota
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.database import Database
 from lorafleet_store.names import Reference, check_name, quoted
-from lorafleet_store.option_types import MAX_DEFAULT_BYTES, TemplateVariables
-from lorafleet_store.records import Defaults, Push, PushOptions, SamplingDefaults, Version
+from lorafleet_store.records import (
+    MAX_DEFAULT_BYTES,
+    Defaults,
+    Push,
+    PushOptions,
+    SamplingDefaults,
+    TemplateVariables,
+    Version,
+)
 from lorafleet_store.tenants.api_keys import Grant
 from lorafleet_store.tensors import mix
 from lorafleet_store.tensors.merge import MergeRecipe

@@ -24,7 +24,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     LoraWeights,
     TokenSpan,
 )
-from lorafleet_store.tensors.canonical import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
 PAGED_ATTENTION = "lorafleet_paged"  # the name under which transformers knows `paged_attention`
 

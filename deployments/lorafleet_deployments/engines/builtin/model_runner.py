@@ -34,7 +34,7 @@ from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.models.files import weight_files
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.engines.checks import checked_updates
 from lorafleet_deployments.models.describe import linear_modules
 from lorafleet_deployments.protocol import EngineSettings
-from lorafleet_store.tensors.canonical import CanonicalAdapter, ModuleUpdate
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+from lorafleet_store.tensors.module_update import ModuleUpdate
 
 # Gaudi multiplies every row by every slot's A and then by a mask of zeros, so a huge A would put
 # NaN in everybody's rows just by being loaded. Values this small leave that product ample room.

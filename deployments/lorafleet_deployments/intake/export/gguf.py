@@ -13,7 +13,8 @@ from lorafleet_deployments.intake.readers.gguf import split_experts, tensor_name
 from lorafleet_deployments.intake.readers.layout import interleave, interleaved_heads
 from lorafleet_deployments.models.families import GgufArchitecture, get_family
 from lorafleet_store.records import Base, Feature
-from lorafleet_store.tensors.canonical import CanonicalAdapter, Floats
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+from lorafleet_store.tensors.module_update import Floats
 
 VOCABULARY_FEATURES = {Feature.EMBEDDING, Feature.HEAD}
 

@@ -23,7 +23,8 @@ from lorafleet_deployments.intake.readers.litert import (
     TensorField,
 )
 from lorafleet_store.records import Base
-from lorafleet_store.tensors.canonical import CanonicalAdapter, Floats
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+from lorafleet_store.tensors.module_update import Floats
 
 SCHEMA_VERSION = 3
 ALIGNMENT = 16  # of a buffer's data

@@ -26,12 +26,8 @@ from lorafleet_store.records import (
     SamplingDefaults,
     TextFormat,
 )
-from lorafleet_store.tensors.canonical import (
-    MASKED_LOGIT_BIAS,
-    CanonicalAdapter,
-    Floats,
-    ModuleUpdate,
-)
+from lorafleet_store.tensors.canonical import CanonicalAdapter
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 from lorafleet_store.tensors.safetensors_io import write_safetensors
 
 LORA_BIAS = "biases on layers that have none in the base"

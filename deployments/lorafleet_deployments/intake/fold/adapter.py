@@ -12,7 +12,7 @@ from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Base, Module
-from lorafleet_store.tensors.canonical import Floats, ModuleUpdate
+from lorafleet_store.tensors.module_update import Floats, ModuleUpdate
 
 MAX_FOLDED_BYTES = 16 * 2**30  # padding the experts to one rank can make much out of little
 

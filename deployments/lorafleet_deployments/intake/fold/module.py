@@ -14,7 +14,7 @@ from lorafleet_deployments.intake.refusals import unsupported
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.names import quoted
 from lorafleet_store.records import VOCABULARY_KINDS, Base, Module
-from lorafleet_store.tensors.canonical import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
 
 @np.errstate(all="ignore")  # the results are checked instead

@@ -12,7 +12,7 @@ from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Base, Module
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 ONE_EXPERT = re.compile(r"(?P<parent>.+\.experts)\.(?P<number>[0-9]{1,6})\.(?P<name>\w+)")
 FUSED_OF_PART = {part: fused for fused, parts in PARTS_OF_FUSED.items() for part in parts}

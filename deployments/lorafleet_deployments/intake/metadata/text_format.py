@@ -44,8 +44,7 @@ from lorafleet_deployments.text.sandbox import (
 )
 from lorafleet_deployments.text.tokenizer import Json
 from lorafleet_store.names import quoted
-from lorafleet_store.option_types import MAX_DEFAULT_BYTES
-from lorafleet_store.records import Base, Defaults, SamplingDefaults, TextFormat
+from lorafleet_store.records import MAX_DEFAULT_BYTES, Base, Defaults, SamplingDefaults, TextFormat
 
 JINJA_FILES = {"chat_template.jinja": DEFAULT, f"{MORE_TEMPLATES}/{TOOL_USE}.jinja": TOOL_USE}
 JSON_FILES = ("tokenizer_config.json", "chat_template.json")  # the last is a processor's

@@ -26,7 +26,7 @@ from lorafleet_deployments.models.families import GgufArchitecture, get_family
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 CONVERT_AGAIN = "Convert it with llama.cpp's convert_lora_to_gguf.py, or push the PEFT folder."
 TENSOR_TYPES = (

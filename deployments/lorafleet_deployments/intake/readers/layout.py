@@ -8,7 +8,7 @@ import re
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor
 from lorafleet_deployments.models.families import RotaryLayout
 from lorafleet_store.records import Base
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 LAYER_PATH = re.compile(r"(?:^|\.)layers\.([0-9]+)\.(.+)")  # the layer's number, and the rest
 

@@ -20,7 +20,7 @@ from lorafleet_deployments.intake.readers.layout import num_layers
 from lorafleet_deployments.intake.refusals import PUSH_TO_ITS_BASE, damaged
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 KEY = re.compile(r"lora_atten_([qkvo])_([ab])_prime_weight_(0|[1-9][0-9]*)")
 

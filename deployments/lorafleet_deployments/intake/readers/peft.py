@@ -38,7 +38,7 @@ from lorafleet_deployments.models.module_names import (
 )
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Module
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 # All that torchtune's export for PEFT writes in the config.
 TORCHTUNE_KEYS = {"r", "lora_alpha", "target_modules", "peft_type", "base_model_name_or_path"}

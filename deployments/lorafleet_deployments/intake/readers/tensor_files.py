@@ -21,7 +21,7 @@ from lorafleet_deployments.intake.parsed_adapter import LazyTensor
 from lorafleet_deployments.intake.refusals import damaged, not_floats
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_store.names import quoted
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
 COMPRESSION_SIGNATURES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")

@@ -14,7 +14,7 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT, damaged, not_floats
 from lorafleet_store.names import quoted
-from lorafleet_store.tensors.canonical import Floats
+from lorafleet_store.tensors.module_update import Floats
 
 FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 TENSOR_ATTRIBUTES = set(dir(torch.Tensor))

@@ -16,7 +16,7 @@ from lorafleet_deployments.engines.builtin.sampler import sample
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,

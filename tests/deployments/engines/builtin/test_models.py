@@ -17,7 +17,7 @@ from lorafleet_deployments.engines.builtin.model_runner import read_model
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
 from lorafleet_deployments.protocol import SamplingParams
-from lorafleet_store.tensors.canonical import MASKED_LOGIT_BIAS, ModuleUpdate
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, ModuleUpdate
 from tests.default_model import GPT2
 from tests.deployments.engines.builtin.tuning import WINDOW, assert_exact, make_featured_base, tune
 from tests.deployments.engines.harness import (

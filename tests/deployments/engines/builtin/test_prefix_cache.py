@@ -7,7 +7,7 @@ import pytest
 
 from lorafleet.errors import LorafleetError
 from lorafleet_deployments.protocol import SamplingParams
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.builtin.tuning import assert_exact, tune
 from tests.deployments.engines.harness import (
     answer_all,

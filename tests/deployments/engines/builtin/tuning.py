@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import layer as lora
 from transformers.pytorch_utils import Conv1D
 
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.harness import (
     HEADER,
     TOLERANCE,

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.harness import write_canonical
 
 QUERY = "model.layers.1.self_attn.q_proj"

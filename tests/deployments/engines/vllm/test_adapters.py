@@ -8,7 +8,7 @@ import pytest
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
 from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
-from lorafleet_store.tensors.canonical import ModuleUpdate
+from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
 

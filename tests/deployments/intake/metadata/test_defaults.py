@@ -8,8 +8,7 @@ from transformers import GenerationConfig
 
 from lorafleet_deployments.intake.export import peft as exported
 from lorafleet_deployments.intake.metadata.text_format import AdapterText
-from lorafleet_store.option_types import MAX_DEFAULT_BYTES
-from lorafleet_store.records import SamplingDefaults
+from lorafleet_store.records import MAX_DEFAULT_BYTES, SamplingDefaults
 from tests.deployments.intake.metadata.conftest import amend
 from tests.models import CHAT_TEMPLATE, CONTEXT_LENGTH, make_tokenizer
 
