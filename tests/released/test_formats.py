@@ -79,7 +79,7 @@ def test_it_is_whole(kept, source, tmp_path):
                 await ownership.confirm_ownership(store, blobs)
             await check_catalog(store, expected, ROLLBACKS[kept.name])
 
-    with DataFolder(config).visited() as storage:
+    with DataFolder(config).attached() as storage:
         asyncio.run(check(storage))
 
 

@@ -213,7 +213,7 @@ def _run_with_store(
         async with database.open_unchecked(storage.redis_url, TIMEOUT_S) as store:
             await work(store, storage)
 
-    with folder.visited() as storage:
+    with folder.attached() as storage:
         try:
             asyncio.run(connected(storage))
         except redis.RedisError as error:  # the operator may see all of its message

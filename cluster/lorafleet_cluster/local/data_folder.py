@@ -72,7 +72,7 @@ class DataFolder:
                     self._socket.unlink(missing_ok=True)
 
     @contextmanager
-    def visited(self) -> Iterator[Storage]:
+    def attached(self) -> Iterator[Storage]:
         """Yield the storage of the running fleet, or else start Redis for the block."""
         if self._config.redis_url:
             yield self._storage(self._config.redis_url)

@@ -37,7 +37,7 @@ def in_folder(data, work):
         async with await database.connect(storage.redis_url) as store:
             return await work(store, storage)
 
-    with DataFolder(config_of(data)).visited() as storage:
+    with DataFolder(config_of(data)).attached() as storage:
         return asyncio.run(connected(storage))
 
 
