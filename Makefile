@@ -3,7 +3,8 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 # Without cached bytecode, each of a fleet's processes compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test environment programs kernels quick conformance lint conventions stubs baseline
+.PHONY: run test test-unit test-engine test-fleet prepare environment programs kernels bytecode
+.PHONY: quick conformance lint conventions stubs baseline
 
 # Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
 run:
@@ -12,15 +13,32 @@ run:
 
 # Each BLAS thread spins as numpy is imported. tests/startup/ makes the other imports cheaper.
 PYTEST = OPENBLAS_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup" .venv/bin/pytest
-LANES = -n 2 --dist loadgroup --no-loadscope-reorder  # see tests/lanes.py
+# Three lanes keep two cores busy, since a fleet's tests often wait. See tests/lanes.py.
+LANES = -n 3 --dist loadgroup --no-loadscope-reorder --durations 20
 
 # With no cache, mypy takes a core for over a minute. So it fills one while the tests leave room.
-test:
+test: prepare
+	nice .venv/bin/mypy >/dev/null & $(PYTEST) $(LANES) && wait
+	.venv/bin/mypy
+
+# `make test` in three parts, for CI to run side by side. The first is all that the others leave.
+ENGINE_TESTS = tests/deployments/engines
+FLEET_TESTS = tests/chaos tests/docs tests/end_to_end tests/helm
+
+test-unit: prepare
+	$(PYTEST) $(LANES) $(addprefix --ignore=,$(ENGINE_TESTS) $(FLEET_TESTS))
+	.venv/bin/mypy
+
+test-engine: prepare
+	$(PYTEST) $(LANES) $(ENGINE_TESTS)
+
+test-fleet: prepare
+	$(PYTEST) $(LANES) $(FLEET_TESTS)
+
+prepare:
 	@scripts/setup.sh uv
 	@$(MAKE) --no-print-directory -j2 environment programs
-	@$(MAKE) --no-print-directory -j2 conventions kernels
-	nice .venv/bin/mypy >/dev/null & $(PYTEST) $(LANES) --durations 20 && wait
-	.venv/bin/mypy
+	@$(MAKE) --no-print-directory -j2 kernels conventions bytecode
 
 # The tests import a small part of the environment, which Python compiles as it goes.
 environment:
@@ -29,9 +47,13 @@ environment:
 programs:
 	@scripts/setup.sh redis buf grpcurl strace weed llama.cpp kubernetes prometheus chromium
 
-# Once, or the first replicas and both lanes would each compile them at the same time.
+# Once, or the first replicas and the lanes would each compile them at the same time.
 kernels:
 	.venv/bin/python -c 'import lorafleet_deployments.engines.builtin.kernels.cpu.backend'
+
+# Likewise for the libraries that every lane imports.
+bytecode:
+	.venv/bin/python -c 'import openai, ray.serve, tests.models'
 
 quick:
 	@scripts/setup.sh development redis

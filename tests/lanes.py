@@ -1,32 +1,37 @@
 """Orders and groups the tests for `make test`, which runs them in parallel processes.
 
-Each lane takes the next group when it is free. A group is a file, or a folder whose files share
-something costly. The tests that hold a fleet to deadlines are all one group, so they never run
-beside each other.
+Each lane takes the next group when it is free. A group is a file, or the files that share a fleet
+or engines. The tests that hold a fleet to deadlines are all one group, so they never run beside
+each other.
 """
 
 import pytest
 
 DEADLINES = "deadlines"
-OWN_FLEETS_WITH_DEADLINES = ("tests/chaos/test_short_run.py", "tests/end_to_end/test_floods.py")
-WITHOUT_RAY = "tests/end_to_end/api/"
-SHARING_FOLDERS = (WITHOUT_RAY, "tests/deployments/engines/conformance/")
+ON_THE_SHARED_FLEET = "tests/end_to_end/shared"
+GROUPS = {
+    "tests/chaos/test_short_run.py": DEADLINES,
+    "tests/end_to_end/test_floods.py": DEADLINES,
+    "tests/end_to_end/two_gateways/": DEADLINES,
+    "tests/end_to_end/api/": "tests/end_to_end/api",
+    "tests/deployments/engines/conformance/": "tests/deployments/engines/conformance",
+}
 ORDER = (
     DEADLINES,
-    "tests/deployments/",  # one busy process at a time, and so the gentlest neighbour for chaos
+    "tests/deployments/",  # few processes, and so the gentlest neighbour for chaos
     "tests/end_to_end/",
-    "tests/docs/",
     "tests/helm/",
+    "tests/docs/",
     "",  # short files come last, so that the lanes end together
 )
 SHARED_FLEET = pytest.StashKey()
 
 
 def group_of(test):
+    if uses_the_shared_fleet(test):
+        return ON_THE_SHARED_FLEET
     file = test.nodeid.partition("::")[0]
-    if folder := next(filter(file.startswith, SHARING_FOLDERS), None):
-        return folder
-    return DEADLINES if "fleet" in test.fixturenames or file in OWN_FLEETS_WITH_DEADLINES else file
+    return next((group for start, group in GROUPS.items() if file.startswith(start)), file)
 
 
 def uses_the_shared_fleet(test):

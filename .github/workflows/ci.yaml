@@ -19,7 +19,11 @@ env:
 jobs:
   test:
     runs-on: ubuntu-24.04  # its Python is the images', and it has conda and Chrome
-    timeout-minutes: 90
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [unit, engine, fleet]  # together, `make test`
     env:
       RAYSERVICE_CRD: /tmp/ray.io_rayservices.yaml
       PYTEST_ADDOPTS: -W "error:The hub withholds"  # no stand-in for the default model
@@ -32,7 +36,7 @@ jobs:
           curl --fail --silent --show-error --retry 3 --output "$RAYSERVICE_CRD" \
             https://raw.githubusercontent.com/ray-project/kuberay/v1.7.0/ray-operator/config/crd/bases/ray.io_rayservices.yaml
           echo "0a8fc325e6e22b9231c1f282b309555e2ecf94227ca20a03df3d1d9a403907ab  $RAYSERVICE_CRD" | sha256sum --check
-      - run: make test
+      - run: make test-${{ matrix.part }}
 
   image:
     runs-on: ubuntu-24.04

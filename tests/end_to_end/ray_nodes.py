@@ -9,8 +9,9 @@ import os
 import sys
 from pathlib import Path
 
-from lorafleet_cluster.local.ray_cluster import isolate_ray
+from lorafleet_cluster.local.ray_cluster import WORKER_LAUNCHER, WORKER_SETUP, isolate_ray
 
+COMMON = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
 NODES = {
     "head": {"num_cpus": 0, "include_dashboard": False, "dashboard_host": "127.0.0.1"},
     "gpu-1": {"num_cpus": 16, "num_gpus": 1},
@@ -24,14 +25,15 @@ def start(scratch):
     isolate_ray(Path(scratch))
     os.environ["RAY_TMPDIR"] = scratch
     clients_env = dict(os.environ.items() - before.items())
-    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
-        "lorafleet_cluster.local.ray_cluster.bind_to_loopback"
-    )
+    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = WORKER_SETUP
     from ray.cluster_utils import Cluster
 
+    from lorafleet_cluster.ray_compat import lean_head_node
+
     cluster = Cluster()
-    for name, options in NODES.items():
-        cluster.add_node(node_ip_address="127.0.0.1", labels={"name": name}, **options)
+    with lean_head_node(WORKER_LAUNCHER):  # the chart's test has Ray's own launcher and dashboard
+        for name, options in NODES.items():
+            cluster.add_node(labels={"name": name}, **COMMON, **options)
     print(json.dumps({"address": cluster.address, "env": clients_env}), flush=True)
     sys.stdin.read()
     cluster.shutdown()
