@@ -26,7 +26,7 @@ from lorafleet.errors import ConfigurationError
 from lorafleet.types import Acceptable
 from lorafleet_deployments.engines.registry import ENGINES, describe_quantization
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_deployments.protocol import EngineSettings, SamplingParams
+from lorafleet_deployments.protocol import EngineSettings, LoraTarget, SamplingParams
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.fleet.capabilities import Capabilities
 from lorafleet_store.names import NAME, FullName
@@ -98,6 +98,7 @@ class Pool(Scaled):
     dtype: str
     slots: PositiveInt | None = None  # None: the engine chooses
     max_rank: PositiveInt
+    lora_on: tuple[LoraTarget, ...] = ()  # besides linear layers. The built-in engine needs none
     max_requests: PositiveInt  # in one replica's engine at once
     stall_s: Seconds = 60  # with work and no progress for this long, a replica has hung
     start_first: bool = False  # at a deploy, a replica's successor starts before it stops
@@ -182,6 +183,7 @@ class Pool(Scaled):
             threads=self.num_cpus,
             max_requests=self.max_requests,
             tensor_parallel=self.tensor_parallel,
+            lora_on=frozenset(self.lora_on),
             kv_cache_bytes=self.kv_cache and int(self.kv_cache),
             adapter_bytes=self.host_bytes or 0,
             options=self.engine_options,

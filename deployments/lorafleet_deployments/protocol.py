@@ -13,6 +13,7 @@ from lorafleet_store.fleet.load import ReplicaLimits
 from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty, Temperature
 
 FinishReason = Literal["stop", "length"]
+LoraTarget = Literal["embedding", "head", "experts"]  # kinds of `Module`, besides linear layers
 Penalty = Annotated[float, Bounds(ge=-2, le=2)]
 Prepared = TypeVar("Prepared")
 
@@ -30,6 +31,7 @@ class EngineSettings:
     threads: int  # CPU cores for the whole replica
     max_requests: int = 256
     tensor_parallel: int = 1
+    lora_on: frozenset[LoraTarget] = frozenset()  # what slots cover besides linear layers
     kv_cache_bytes: int | None = None  # None: the engine chooses
     adapter_bytes: int = 0  # of the canonical files that may be prepared at once
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
