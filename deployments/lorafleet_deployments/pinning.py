@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lorafleet.errors import ConfigurationError, CorruptDataError, UnavailableError
 from lorafleet_deployments.config import BaseSource, Pool
-from lorafleet_deployments.models.files import fingerprint, locate_model
+from lorafleet_deployments.models.files import extend_fingerprint, fingerprint, locate_model
 from lorafleet_store.blobs.store import BASES, BlobStore
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import translate_redis_errors
@@ -28,7 +28,8 @@ async def open_base(
     """Returns a base's record and folder. It pins the base, or checks it against its pin."""
     pinned = await catalog.base(source.id)
     folder, commit = await asyncio.to_thread(download_base, source, pinned, token)
-    found_fingerprint = await asyncio.to_thread(fingerprint, folder)
+    of_weights = await asyncio.to_thread(fingerprint, folder)
+    found_fingerprint = await asyncio.to_thread(extend_fingerprint, of_weights, folder)
     describe = partial(_describe, source, folder, commit, found_fingerprint)
     if not pinned:  # later replicas write nothing, so they start even if Redis refuses writes
         base, tokenizer = await describe()
@@ -36,7 +37,7 @@ async def open_base(
         with translate_redis_errors():
             pinned = await catalog.pin(base)
     check_tokenizer(source, pinned)
-    if found_fingerprint != pinned.fingerprint:
+    if pinned.fingerprint not in (found_fingerprint, of_weights):  # earlier releases pinned that
         raise ConfigurationError(
             f"The weights of {source.model} are not those that the base {source.id} was pinned "
             "to, so its adapters would answer wrongly. Restore the old weights, or serve the new "
@@ -44,11 +45,14 @@ async def open_base(
         )
     if await _is_lost(pinned.text.tokenizer, blobs):  # no push would bring it back
         await _store_tokenizer((await describe())[1], blobs)
-    if pinned.text.sampling is None:
+    has_unread_quantization = found_fingerprint != pinned.fingerprint and not pinned.quantization
+    if pinned.text.sampling is None or has_unread_quantization:
         try:
             pinned = await _upgrade_pin(pinned, (await describe())[0], catalog)
         except (ConfigurationError, UnavailableError) as error:
-            logger.warning("%s has no sampling defaults until a later start: %s", source.id, error)
+            logger.warning(
+                "The record of %s is incomplete until a later start: %s", source.id, error
+            )
     return pinned, folder
 
 
@@ -96,13 +100,14 @@ def check_tensor_parallel(pool: Pool, base: Base) -> None:
 
 
 async def _upgrade_pin(pinned: Base, found: Base, catalog: Catalog) -> Base:
-    """Adds the sampling defaults and the end-of-turn token, which an earlier release left out."""
+    """Adds what an earlier release left out: sampling defaults, end of turn and quantization."""
     stops = set(pinned.text.stop_token_ids)
     # The fingerprint does not cover the template, which may now have one for tools around it.
     if (pinned.text.chat_template or "").strip() in (found.text.chat_template or ""):
         stops |= set(found.text.stop_token_ids)
     gained = {"sampling": found.text.sampling, "stop_token_ids": tuple(sorted(stops))}
-    completed = pinned.model_copy(update={"text": pinned.text.model_copy(update=gained)})
+    text = pinned.text.model_copy(update=gained) if pinned.text.sampling is None else pinned.text
+    completed = pinned.model_copy(update={"text": text, "quantization": found.quantization})
     with translate_redis_errors():
         await catalog.complete(pinned, completed)
     return completed

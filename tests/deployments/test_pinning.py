@@ -11,6 +11,7 @@ from lorafleet.errors import ConfigurationError
 from lorafleet_cluster.config import FleetConfig
 from lorafleet_cluster.serve import preflight
 from lorafleet_deployments.config import BaseSource
+from lorafleet_deployments.models.files import fingerprint
 from lorafleet_deployments.pinning import open_base
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.catalog.reads import Catalog
@@ -52,6 +53,24 @@ async def test_a_base_from_an_earlier_release_is_completed(start, folder, store,
     with monkeypatch.context() as read_only:
         read_only.setattr(Catalog, "complete", refuse)
         assert (await start()).text.sampling is None
+    assert await start() == await Catalog(store).base("tiny") == whole
+
+
+async def test_modelopts_own_file_is_read_and_pinned(start, folder):
+    (file := folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert (await start()).quantization == "modelopt"
+    for change in (lambda: file.write_text(file.read_text().replace("FP8", "NVFP4")), file.unlink):
+        change()
+        with pytest.raises(ConfigurationError, match="not those that the base tiny was pinned"):
+            await start()
+
+
+async def test_a_base_that_was_pinned_without_that_file_learns_its_quantization(
+    start, folder, store
+):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    whole = (await start()).model_copy(update={"fingerprint": fingerprint(folder)})
+    await store.hset(redis_key("bases"), "tiny", whole.model_dump_json(exclude={"quantization"}))
     assert await start() == await Catalog(store).base("tiny") == whole
 
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from rich.filesize import decimal
-from transformers import AutoConfig
 
 from lorafleet._files import local_files, remote_uri
 from lorafleet.adapter_files import ADAPTER_CONFIG, MODEL_CONFIG
@@ -19,6 +18,7 @@ from lorafleet.types import Acceptable
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.intake import jobs, sources
 from lorafleet_deployments.intake.jobs import ConvertJob, DownloadJob, JobResult
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
 from lorafleet_store.records import Base, Content, PushOptions
@@ -94,7 +94,7 @@ def _findings(result: JobResult, base: Base, base_folder: Path) -> Iterator[tupl
     yield "Needs", ", ".join(sorted(content.features)) or "plain LoRA"
     yield "Text", _describe_text(content, base)
     yield from (("Warning", warning) for warning in result.warnings)
-    config = AutoConfig.from_pretrained(base_folder, trust_remote_code=False)
+    config = read_config(base_folder)
     for name, engine in ENGINES.items():
         if reason := engine.why_not(content, config):
             yield "Engine", f"{name} cannot serve it. {reason}"

@@ -1,6 +1,7 @@
 """What is known about base models.
 
 files.py          finds, downloads and fingerprints a model's files
+config.py         reads its configuration, and how it is quantized
 describe.py       builds its record (modules, tokenizer, defaults), and imports torch to do so
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families

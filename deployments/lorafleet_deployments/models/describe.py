@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.config import quantization_method, read_config
 from lorafleet_deployments.text import chat_template, generation_config
 from lorafleet_deployments.text.tokenizer import (
     Json,
@@ -43,14 +44,14 @@ def describe_base(
 ) -> tuple[Base, bytes]:
     """Returns the base's record, and the tokenizer.json whose digest is `Base.text.tokenizer`."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = read_config(folder)
         model = _meta_model(config)
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         text_config = config.get_text_config()
         context_length = text_config.max_position_embeddings
         num_heads = text_config.num_attention_heads
         text, tokenizer_json = _describe_text(folder, tokenizer, text_config, tokenizer_from, warn)
-    except (ValueError, OSError, AttributeError) as error:
+    except (ConfigurationError, ValueError, OSError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigurationError(
             f"The base model {base_id} cannot be served. Choose a causal language model that "
@@ -69,7 +70,7 @@ def describe_base(
         num_kv_heads=getattr(text_config, "num_key_value_heads", None) or num_heads,
         model_type=text_config.model_type,
         is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
-        quantization=(getattr(config, "quantization_config", None) or {}).get("quant_method"),
+        quantization=quantization_method(config),
         modules=dict(_modules(model)),
         text=text,
         tokenizer_from=tokenizer_from,
@@ -79,7 +80,7 @@ def describe_base(
 
 def linear_modules(folder: Path) -> dict[str, Module]:
     """Returns the decoder's linear layers as a trainer sees them, not as an engine fuses them."""
-    model = _meta_model(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    model = _meta_model(read_config(folder))
     return {path: module for path, module in _modules(model) if module.kind == "linear"}
 
 

@@ -17,9 +17,11 @@ from lorafleet.errors import ConfigurationError, UnavailableError
 TIMEOUT_S = 30
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+QUANTIZATION_CONFIG = "hf_quant_config.json"  # up to ModelOpt 0.29, config.json says nothing of it
+CONFIG_FILES = ["config.json", QUANTIZATION_CONFIG]
 VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 METADATA_FILES = [
-    "config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     WEIGHTS_INDEX,
     *VOCABULARIES,
@@ -59,6 +61,21 @@ def locate_model(
     return folder, commit
 
 
+def locate_config(model: str, revision: str | None = None, token: str | None = None) -> Path:
+    """Returns a folder with a model's configuration. It downloads nothing else."""
+    from huggingface_hub import snapshot_download
+
+    if not (folder := Path(model).expanduser()).is_dir():
+        with _translate_hub_errors(model, revision):
+            found = snapshot_download(
+                model, revision=revision, token=token, allow_patterns=CONFIG_FILES
+            )
+        folder = Path(found)
+    if not (folder / "config.json").is_file():
+        raise ConfigurationError(f"The base model {model} has no config.json.")
+    return folder
+
+
 def weight_files(folder: Path) -> list[str]:
     """Returns the weight files that transformers loads, so that a stray file changes nothing."""
     if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
@@ -71,6 +88,13 @@ def fingerprint(folder: Path) -> str:
     files = [folder / name for name in ["config.json", *weight_files(folder)]]
     with ThreadPoolExecutor() as pool:
         return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
+
+
+def extend_fingerprint(of_weights: str, folder: Path) -> str:
+    """Returns a fingerprint that also covers the quantization's own file, if there is one."""
+    if not (file := folder / QUANTIZATION_CONFIG).is_file():
+        return of_weights
+    return hashlib.sha256(bytes.fromhex(of_weights) + file.read_bytes()).hexdigest()
 
 
 def _download(model: str, revision: str | None, token: str | None, with_weights: bool) -> Path:

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.models import files
-from lorafleet_deployments.models.files import fingerprint, locate_model
+from lorafleet_deployments.models.files import fingerprint, locate_config, locate_model
 from tests.hub import commit_of, point_clients_at, serve_hub
 
 NEEDED = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -50,6 +50,26 @@ def test_only_what_serving_needs_is_downloaded(hub, model):
     assert sorted(path.name for path in folder.iterdir()) == NEEDED
     assert commit == commit_of(model)
     assert fingerprint(folder) == fingerprint(model)
+
+
+def test_a_cached_commit_gains_the_file_that_says_how_it_is_quantized(hub, model, monkeypatch):
+    (model / "hf_quant_config.json").write_text("{}")
+    with hub():
+        with monkeypatch.context() as earlier_release:
+            earlier_release.setattr(files, "METADATA_FILES", NEEDED)
+            folder, commit = locate_model("acme/tiny")
+        assert not (folder / "hf_quant_config.json").exists()
+        locate_model("acme/tiny", commit)
+    assert (folder / "hf_quant_config.json").exists()
+
+
+def test_the_configuration_can_be_fetched_alone(hub, model):
+    (model / "hf_quant_config.json").write_text("{}")
+    with hub():
+        folder = locate_config("acme/tiny")
+    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "hf_quant_config.json"]
+    with pytest.raises(ConfigurationError, match=r"no config\.json"):
+        locate_config(str(model / "onnx"))
 
 
 def test_the_shards_are_those_that_the_index_names(hub, model):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
@@ -32,6 +32,7 @@ from lorafleet_deployments.engines.builtin.layers import (
 from lorafleet_deployments.engines.builtin.replay import build_replayer, run_eager
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.files import weight_files
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings
 from lorafleet_store.tensors.module_update import ModuleUpdate
@@ -142,14 +143,6 @@ def start_kernels(settings: EngineSettings) -> AnyKernels:
     from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(settings.threads)
-
-
-def read_config(folder: Path) -> Any:
-    """Load a base model's transformers configuration."""
-    try:
-        return AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ConfigurationError(f"Cannot read the configuration in {folder}: {error}") from error
 
 
 def read_model(folder: Path, attention: str) -> Any:

@@ -9,8 +9,8 @@ from lorafleet_deployments.config import Pool
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.kv_cache import allocate_kv_cache
 from lorafleet_deployments.engines.builtin.layers import ForwardContext
-from lorafleet_deployments.engines.builtin.model_runner import read_config
 from lorafleet_deployments.engines.registry import ENGINES
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
 from tests.deployments.engines.harness import (

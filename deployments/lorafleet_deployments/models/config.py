@@ -1,0 +1,49 @@
+"""Reads a base model's configuration, with its quantization wherever the checkpoint states it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.files import QUANTIZATION_CONFIG
+
+
+def read_config(folder: Path) -> Any:
+    """Returns transformers' configuration, whose `quantization_config` is what vLLM would find."""
+    try:
+        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        quantization = _stated_quantization(config) or _modelopt_quantization(folder)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigurationError(f"Cannot read the configuration in {folder}: {cause}") from error
+    if quantization:
+        config.quantization_config = quantization
+    return config
+
+
+def quantization_method(config: Any) -> str | None:
+    """Returns the name of a checkpoint's quantization, or None if it has none."""
+    stated = getattr(config, "quantization_config", None) or {}
+    is_modelopt = "producer" in stated or "quantization" in stated  # its own file names no method
+    method: str | None = stated.get("quant_method", "modelopt" if is_modelopt else None)
+    return method
+
+
+def _stated_quantization(config: Any) -> Any:
+    places = (
+        getattr(part, key, None)
+        for part in (config, config.get_text_config())
+        for key in ("quantization_config", "compression_config")
+    )
+    return next(filter(None, places), None)
+
+
+def _modelopt_quantization(folder: Path) -> Any:
+    if not (file := folder / QUANTIZATION_CONFIG).is_file():
+        return None
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"its {QUANTIZATION_CONFIG} is no JSON object: {error}") from error
