@@ -3,7 +3,7 @@
 The model types come from `models.families`. The registry imports this, so it must not import torch.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.models.families import FAMILIES, get_family
@@ -19,6 +19,15 @@ UNSUPPORTED_FIELDS = {
     "use_bidirectional_attention": "bidirectional attention",
 }
 LAYER_TYPES = ("full_attention", "sliding_attention")
+SPARE_FRACTION = 0.1  # of a GPU, for activations, graphs and fragmentation
+CANONICAL_RATIO = 2  # a canonical file is float32, and a GPU holds adapters in 16 bits
+
+
+class DeviceMemory(NamedTuple):
+    """How the bytes that the weights leave on a GPU are divided."""
+
+    adapter_bytes: int
+    kv_cache_bytes: int
 
 
 def check_settings(settings: EngineSettings) -> None:
@@ -57,6 +66,25 @@ def check_precision(config: Any, dtype: str) -> None:
     """Reject a dtype that the model overflows."""
     if dtype == "float16" and get_family(config.model_type).overflows_float16:
         raise _unsupported(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
+
+
+def divide_device_memory(
+    settings: EngineSettings, total_bytes: int, used_bytes: int, context_bytes: int
+) -> DeviceMemory:
+    """Divide a GPU's memory, given what the weights use and what one context's KV cache takes.
+
+    Adapters get room for all of the host tier, but no more than half unless `kv_cache` is set.
+    """
+    free = int(total_bytes * (1 - SPARE_FRACTION)) - used_bytes
+    least_kv_cache = settings.kv_cache_bytes or max(context_bytes, free // 2)
+    if least_kv_cache >= free:
+        raise ConfigurationError(
+            f"The KV cache needs {least_kv_cache:,} bytes, and the device has {max(free, 0):,} "
+            "beside the weights, for that and the adapters. Lower context_length or kv_cache, or "
+            "use the engine vllm on several devices."
+        )
+    adapter_bytes = min(settings.adapter_bytes // CANONICAL_RATIO, free - least_kv_cache)
+    return DeviceMemory(adapter_bytes, settings.kv_cache_bytes or free - adapter_bytes)
 
 
 def _check_positions(config: Any, rope: dict[str, Any], context_length: int) -> None:
