@@ -259,6 +259,17 @@ class Storage:
     def open_blobs(self) -> BlobStore:
         return BlobStore(self.blob_store, self.blob_options)
 
+    @property
+    def startup_cache(self) -> Path | None:
+        """The folder, if this node names one, that outlasts it and speeds up later starts."""
+        name = os.environ.get("LORAFLEET_STARTUP_CACHE")
+        return Path(name) if name else None
+
+    @property
+    def hashes_dir(self) -> Path:
+        """Where the hashes of bases' files are remembered."""
+        return (self.startup_cache or self.cache_dir) / "hashes"
+
 
 def _check_choice(setting: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:

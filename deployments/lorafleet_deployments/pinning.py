@@ -7,6 +7,7 @@ Every later one must find the same weights.
 import asyncio
 import logging
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,12 +24,22 @@ logger = logging.getLogger(__name__)
 
 
 async def open_base(
-    source: BaseSource, token: str | None, catalog: Catalog, blobs: BlobStore
+    source: BaseSource,
+    token: str | None,
+    catalog: Catalog,
+    blobs: BlobStore,
+    hashes: Path | None = None,
+    on_stage: Callable[[str], None] = lambda stage: None,
 ) -> tuple[Base, Path]:
-    """Returns a base's record and folder. It pins the base, or checks it against its pin."""
+    """Returns a base's record and folder. It pins the base, or checks it against its pin.
+
+    `hashes` is the folder in which the hashes of its files are remembered.
+    """
     pinned = await catalog.base(source.id)
+    on_stage("fetching the base")
     folder, commit = await asyncio.to_thread(download_base, source, pinned, token)
-    of_weights = await asyncio.to_thread(fingerprint, folder)
+    on_stage("checking the weights")
+    of_weights = await asyncio.to_thread(fingerprint, folder, hashes)
     found_fingerprint = await asyncio.to_thread(extend_fingerprint, of_weights, folder)
     describe = partial(_describe, source, folder, commit, found_fingerprint)
     if not pinned:  # later replicas write nothing, so they start even if Redis refuses writes

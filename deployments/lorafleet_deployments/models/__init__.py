@@ -2,6 +2,7 @@
 
 files.py          finds, downloads and fingerprints a model's files
 config.py         reads its configuration, and how it is quantized
+file_hashes.py    remembers the hashes of files that have not changed
 describe.py       builds its record (modules, tokenizer, defaults), and imports torch to do so
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families

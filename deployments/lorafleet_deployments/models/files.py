@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from lorafleet.errors import ConfigurationError, UnavailableError
+from lorafleet_deployments.models.file_hashes import sha256
 
 TIMEOUT_S = 30
 WEIGHTS = "model.safetensors"
@@ -83,11 +84,14 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
 
 
-def fingerprint(folder: Path) -> str:
-    """Returns a hash of the weights and config.json, whatever folder they are kept in."""
+def fingerprint(folder: Path, memory: Path | None = None) -> str:
+    """Returns a hash of the weights and config.json, whatever folder they are kept in.
+
+    `memory` is a folder in which to remember the hashes of files.
+    """
     files = [folder / name for name in ["config.json", *weight_files(folder)]]
     with ThreadPoolExecutor() as pool:
-        return hashlib.sha256(b"".join(pool.map(_sha256, files))).hexdigest()
+        return hashlib.sha256(b"".join(pool.map(partial(sha256, memory=memory), files))).hexdigest()
 
 
 def extend_fingerprint(of_weights: str, folder: Path) -> str:
@@ -166,8 +170,3 @@ def _missing_file(folder: Path, with_weights: bool) -> str | None:
         if not (folder / name).is_file():
             return name
     return None if any((folder / name).is_file() for name in VOCABULARIES) else VOCABULARIES[0]
-
-
-def _sha256(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
