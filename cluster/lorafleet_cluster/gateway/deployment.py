@@ -45,6 +45,18 @@ class Gateway:
         self._running = AsyncExitStack()  # closed last: pushes, background loops and port claims
         self._stop_throttling: Callable[[], None] = lambda: None  # even a failed start is closed
         logs.configure("gateway", identity.replica_id())
+        with logs.logging_failed_start():
+            await self._start(config, storage, admin_key_hash, intake, pools, shares_ports)
+
+    async def _start(
+        self,
+        config: FleetConfig,
+        storage: Storage,
+        admin_key_hash: str,
+        intake: DeploymentHandle[Any],
+        pools: dict[str, DeploymentHandle[Any]],
+        shares_ports: bool,
+    ) -> None:
         if config.tls:
             config.tls.check()
         store = await database.connect(storage.redis_url)

@@ -88,13 +88,14 @@ class Intake:
         self, storage: Storage, sources: Sequence[tuple[BaseSource, str | None]]
     ) -> None:
         logs.configure("intake", identity.replica_id())
-        self._redis = redis = await database.connect(storage.redis_url)
-        self._blobs = storage.open_blobs()
+        with logs.logging_failed_start():
+            self._redis = redis = await database.connect(storage.redis_url)
+            self._blobs = storage.open_blobs()
         self._blob_leases = BlobLeases(redis)
         self._storage_quota = StorageQuota(redis)
         self._renewing = asyncio.create_task(self._blob_leases.renew_forever())
         self._buckets = BucketReader(storage.blob_store, storage.blob_options)
-        self._bases = BaseFileCache(sources, Catalog(redis), self._blobs)
+        self._bases = BaseFileCache(sources, Catalog(redis), self._blobs, storage.hashes_dir)
         self._job_slots = FairSemaphore(MAX_CONCURRENT_JOBS, MAX_JOBS_PER_TENANT)
         remove_abandoned_scratch()
         logging.getLogger("ray.serve").addFilter(_should_log)
@@ -238,12 +239,17 @@ class BaseFileCache:
     """The bases' files on intake's own node, fetched when an adapter first needs them."""
 
     def __init__(
-        self, sources: Sequence[tuple[BaseSource, str | None]], catalog: Catalog, blobs: BlobStore
+        self,
+        sources: Sequence[tuple[BaseSource, str | None]],
+        catalog: Catalog,
+        blobs: BlobStore,
+        hashes: Path,
     ) -> None:
         """Each source comes with the operator's token for it."""
         self._sources = {source.id: (source, token) for source, token in sources}
         self._catalog = catalog
         self._blobs = blobs
+        self._hashes = hashes
         self._folders: dict[str, Path] = {}
         self._configs: dict[str, Path] = {}
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -272,7 +278,9 @@ class BaseFileCache:
 
     async def _open(self, base_id: str) -> Path:
         with _redact_errors(base_id, "weights"):
-            _, folder = await open_base(*self._sources[base_id], self._catalog, self._blobs)
+            _, folder = await open_base(
+                *self._sources[base_id], self._catalog, self._blobs, self._hashes
+            )
         return folder
 
 

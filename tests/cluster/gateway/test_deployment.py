@@ -45,7 +45,7 @@ async def deployed(store, redis_url, tmp_path, monkeypatch):
     async with running_gateway(store, tmp_path) as earlier:  # which fills the catalog
         replicas = earlier.replicas
     monkeypatch.setattr(deployment, "PoolHandle", lambda handle: handle)
-    monkeypatch.setattr(deployment, "logs", Mock())
+    monkeypatch.setattr(deployment.logs, "configure", Mock())
     monkeypatch.setattr(deployment, "DRAIN_POLL_S", 0.2)
     monkeypatch.setattr("lorafleet_deployments.runtime.identity.cluster_id", lambda: "c")
     monkeypatch.setattr("lorafleet_deployments.runtime.identity.replica_id", lambda: "g")

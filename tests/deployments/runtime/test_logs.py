@@ -14,6 +14,8 @@ logger = logging.getLogger("lorafleet_deployments.anything")
 
 @pytest.fixture
 def start(monkeypatch):
+    monkeypatch.setenv(logs.SOURCE_VARIABLE, "{}")  # so that it is put back
+
     def start(path):
         monkeypatch.setenv(logs.LOG_FILE_VARIABLE, str(path))
         logs.configure("replica", "r1")
@@ -88,3 +90,12 @@ def test_a_file_that_cannot_be_written_loses_no_line(start, tmp_path, capsys):
     warning, line = map(json.loads, capsys.readouterr().err.splitlines())
     assert "LORAFLEET_LOG_FILE cannot be written" in warning["message"]
     assert line["message"] == "Hello"
+
+
+def test_a_failed_start_is_logged_with_its_cause(start, tmp_path):
+    start(file := tmp_path / "log")
+    with pytest.raises(ValueError, match="port"), logs.logging_failed_start():
+        int("port")
+    line = json.loads(file.read_text())
+    assert line["message"].startswith("Could not start: ValueError: invalid literal")
+    assert 'int("port")' in line["traceback"]

@@ -8,6 +8,7 @@ In the replica's process:
 
 In vLLM's processes, which import these modules by name:
 
+- Each has `log_relay`, which copies what vLLM logs to the fleet's log.
 - The core runs `scheduler`, so that tenants share it by weight, and `structured_output`.
 - Each worker runs `worker`, with `models` on a GPU or CPU, and `gaudi` on a Gaudi.
 

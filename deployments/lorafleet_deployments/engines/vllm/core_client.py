@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import logging
 import os
 import tempfile
 import threading
@@ -16,7 +15,7 @@ from typing import Any
 import psutil
 
 from lorafleet.errors import ConfigurationError, UnavailableError
-from lorafleet_deployments.engines.vllm import arguments
+from lorafleet_deployments.engines.vllm import arguments, log_relay
 from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats, install_fair_scheduler
 from lorafleet_deployments.engines.vllm.sizing import affordable_slots
 from lorafleet_deployments.engines.vllm.structured_output import install_grammar_backend
@@ -90,10 +89,10 @@ class CoreClient:
                 psutil.wait_procs(self.processes, timeout=5)
 
 
+@log_relay.watching_start()
 def start_core(settings: EngineSettings) -> CoreClient:
     """Start vLLM and block until it can serve, or raise a ConfigurationError that says why not."""
     os.environ.update(arguments.environment(settings))
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     _check_platform(settings.device)  # the first import of vLLM, which reads those variables
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
@@ -124,7 +123,7 @@ def start_core(settings: EngineSettings) -> CoreClient:
             )
         except Exception as error:
             kill(hook.processes())
-            raise _start_failure(hook.cause_of_failure() or str(error)) from error
+            raise _start_failure(log_relay.cause_of_failure(error)) from error
         return CoreClient(llm, hook.processes(), stats)
 
 
@@ -169,8 +168,7 @@ def hide_stray_weights(folder: Path) -> Iterator[Path]:
 class CoreStartupHook(dict[str, Any]):
     """Runs our code in vLLM's core process as it starts, and ties that process to this one.
 
-    Left alone, the core outlives an owner that is killed, and keeps its devices. And when it cannot
-    start, it tells its owner only to read the log.
+    Left alone, the core outlives an owner that is killed, and keeps its devices.
 
     vLLM has no hook that runs early enough: before the core waits on its owner or takes a device.
     So this stands in for vLLM's `additional_config`, and acts when the core unpickles that.
@@ -193,26 +191,13 @@ class CoreStartupHook(dict[str, Any]):
         except (FileNotFoundError, psutil.NoSuchProcess):
             return []
 
-    def cause_of_failure(self) -> str | None:
-        """Return the last exception that the core logged, if any."""
-        file = self._folder / "failure"
-        return file.read_text() if file.exists() else None
-
 
 def _on_unpickle(
     config: dict[str, Any], owner: int, folder: Path, set_up: Callable[[], None]
 ) -> dict[str, Any]:
-    def record_failure(record: logging.LogRecord) -> bool:
-        if record.exc_info:
-            with suppress(FileNotFoundError):  # the folder is removed once the core has started
-                (folder / "failure").write_text(str(record.exc_info[1]))
-        return True
-
     if os.getpid() != owner:  # the owner gets here too, when it copies the configuration
         threading.Thread(target=_die_with, args=(owner,), name="watch-owner", daemon=True).start()
         (folder / "pid").write_text(str(os.getpid()))
-        # A filter, because vLLM removes handlers when it sets up its logging.
-        logging.getLogger("vllm.v1.engine.core").addFilter(record_failure)
         set_up()
     return config
 
