@@ -39,7 +39,10 @@ HARDWARE = {
     "cuda": Hardware(
         resource="GPU",
         device_files="nvidia[0-9]*",
-        environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"},  # the order in which Ray numbers them
+        environment={
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which Ray numbers them
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # slow to compile, and unused when there are seeds
+        },
         engines=("vllm", "builtin"),
         dtypes=("bfloat16", "float16"),  # vLLM's LoRA kernels take no others
         max_rank=64,

@@ -58,7 +58,7 @@ restorePod: false  # while suspended, run a pod in which to restore a backup
 
 # Volumes that many nodes write to. The chart makes a claim of `size`, unless you name one.
 blobs: {existingClaim: "", size: 100Gi, storageClass: ""}
-modelCache: {existingClaim: "", size: "", storageClass: ""}  # with neither, each pod downloads
+modelCache: {existingClaim: "", size: "", storageClass: ""}  # with neither, each pod starts cold
 
 redis:
   image: redis:7.4

@@ -176,3 +176,16 @@ def test_the_chart_and_the_images_agree_with_the_project():
         assert f"\nUSER {user}\n" in dockerfile
     workflow = yaml.safe_load((ROOT / ".github/workflows/ci.yaml").read_text())
     assert workflow["jobs"]["image"]["strategy"]["matrix"]["hardware"] == list(HARDWARE)
+
+
+def test_what_a_start_has_made_is_kept_on_the_volume_for_models():
+    def cache_of(manifests):
+        group = next(group for name, group in manifests.groups.items() if "pool" in name)
+        return environment(container(group)).get("LORAFLEET_STARTUP_CACHE"), group
+
+    assert cache_of(render("cpu", {"modelCache": {"size": ""}}))[0] is None
+    folder, group = cache_of(render("cpu", {"modelCache": {"size": "1Gi"}}))
+    mounts = container(group)["volumeMounts"]
+    (name,) = (mount["name"] for mount in mounts if folder.startswith(mount["mountPath"] + "/"))
+    (volume,) = (each for each in group["template"]["spec"]["volumes"] if each["name"] == name)
+    assert "persistentVolumeClaim" in volume

@@ -1,1 +1,1 @@
-"""The state of a running fleet that gateways and replicas share: placement, load and activity."""
+"""The state that a running fleet's processes share: placement, load, starts and activity."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,9 +17,11 @@ from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.pinning import open_base
 from lorafleet_deployments.protocol import EngineRequest
 from lorafleet_deployments.replica.adapter_cache import AdapterCache, claim_cache_folder
+from lorafleet_deployments.replica.compile_cache import CompileCache
 from lorafleet_deployments.replica.prefetch import Prefetcher, drop_deleted_forever
 from lorafleet_deployments.replica.reporting import LeaseReporter, LoadTracker
 from lorafleet_deployments.replica.requests import ReplicaOutput, RequestRunner
+from lorafleet_deployments.replica.startup import ByteMeter, StartReporter, recent_stderr
 from lorafleet_deployments.runtime import identity, logs
 from lorafleet_deployments.runtime.streams import read_ahead
 from lorafleet_deployments.runtime.tracing import Tracing
@@ -28,6 +30,7 @@ from lorafleet_store.blobs.garbage_collection import BlobLeases
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.fleet.load import LatencyEstimates, ReplicaLoad
 from lorafleet_store.fleet.placement import PlacementLease, ReplicaReport, ReplicaStats
+from lorafleet_store.fleet.starts import Starts
 from lorafleet_store.fleet.warm_adapters import WarmAdapters
 from lorafleet_store.records import Content
 
@@ -46,20 +49,45 @@ class Replica:
         logs.configure("replica", self._id)
         self._is_cordoned = False
         self._heartbeat_s = pool.stall_s / 4
-        tracing = Tracing("replica", self._id)
         self._cleanup = AsyncExitStack()
-        self._cleanup.push_async_callback(tracing.close)
+        with logs.logging_failed_start(recent_stderr):
+            store = await database.connect(storage.redis_url)
+            starts = Starts(store, identity.cluster_id())
+            reporter = StartReporter(starts, pool.name, self._id, ByteMeter())
+            async with reporter.reporting():
+                await self._start(source, pool, storage, hub_token, store, reporter.begin)
 
-        store = await database.connect(storage.redis_url)
-        catalog, blobs = Catalog(store), storage.open_blobs()
-        base, folder = await open_base(source, hub_token, catalog, blobs)
-        pinning.check_tensor_parallel(pool, base)
+    async def _start(
+        self,
+        source: BaseSource,
+        pool: Pool,
+        storage: Storage,
+        hub_token: str | None,
+        store: database.Database,
+        begin: Callable[[str], None],
+    ) -> None:
+        tracing = Tracing("replica", self._id)
+        self._cleanup.push_async_callback(tracing.close)
         cache_folder = self._cleanup.enter_context(claim_cache_folder(storage.cache_dir))
+        compiled = None
+        if shared := storage.startup_cache:
+            begin("fetching compile caches")
+            compiled = CompileCache(shared / "compiled", cache_folder / "compiled", source.id, pool)
+            await asyncio.to_thread(compiled.restore)
+
+        catalog, blobs = Catalog(store), storage.open_blobs()
+        base, folder = await open_base(source, hub_token, catalog, blobs, storage.hashes_dir, begin)
+        pinning.check_tensor_parallel(pool, base)
+        begin("loading and compiling the model")
         settings = pool.engine_settings(folder, pool.context_for(base))
         engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
         self._engine = WatchdogEngine(engine, pool.stall_s)
         self._cleanup.push_async_callback(self._engine.close)
+        if compiled:
+            begin("saving compile caches")
+            await asyncio.to_thread(compiled.save)
 
+        begin("loading adapters")
         lease = PlacementLease(store, identity.cluster_id(), self._id)
         self._reporter = LeaseReporter(lease, self._describe)
         self._load = LoadTracker(self._reporter.changed.set)

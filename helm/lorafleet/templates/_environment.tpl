@@ -49,6 +49,9 @@ secretKeyRef: {name: {{ .Values.secrets.redisPassword | default .Release.Name | 
 {{- $values := $root.Values -}}
 {{ include "lorafleet.quiet" $root }}
 - {name: HF_HOME, value: /models}
+{{- if or $values.modelCache.existingClaim $values.modelCache.size }}
+- {name: LORAFLEET_STARTUP_CACHE, value: /models/lorafleet}
+{{- end }}
 - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
 - {name: LORAFLEET_LOG_FILE, value: /proc/1/fd/1}
 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ quote .group.drainSeconds }}}
