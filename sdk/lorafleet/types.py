@@ -290,6 +290,17 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True)
+class ReplicaStart:
+    """A replica's start that is under way, or has failed."""
+
+    replica: str
+    stage: str
+    age_seconds: float  # since it began
+    idle_seconds: float  # since it last made progress, or failed
+    error: str  # empty while it is under way
+
+
+@dataclass(frozen=True)
 class PoolStatus:
     """One base model on one kind of hardware with one engine."""
 
@@ -300,6 +311,7 @@ class PoolStatus:
     min_replicas: int
     max_replicas: int
     replicas: list[ReplicaStatus]
+    starts: list[ReplicaStart] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

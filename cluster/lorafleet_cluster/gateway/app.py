@@ -51,6 +51,7 @@ from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import Database
 from lorafleet_store.fleet.activity import Activity
+from lorafleet_store.fleet.starts import Starts
 from lorafleet_store.tenants.api_keys import ApiKeys
 from lorafleet_store.tenants.rate_limits import MixLimiter, RedisRateLimiter
 from lorafleet_store.tenants.tenants import Tenants
@@ -88,7 +89,10 @@ def assemble(
     resolver = ModelResolver(bases, catalog, Tenants(store), monitor)
     auth = Authenticator(ApiKeys(store), resolver, monitor)
 
-    dispatcher = Dispatcher(bases, handles, identity.replica_id(), config.gateway.max_queued)
+    starts = Starts(store, identity.cluster_id())
+    dispatcher = Dispatcher(
+        bases, handles, starts, identity.replica_id(), config.gateway.max_queued
+    )
     mirror = PlacementMirror(handles, store, identity.cluster_id(), dispatcher.observe)
 
     limiter = RateLimiter(
@@ -116,7 +120,7 @@ def assemble(
         slicer,
     )
 
-    warmer = AdapterWarmer(store, resolver, mirror, dispatcher.views, handles)
+    warmer = AdapterWarmer(store, resolver, mirror, dispatcher.views, handles, starts)
     management = ManagementContext(
         database=store,
         auth=auth,
@@ -127,6 +131,7 @@ def assemble(
         mirror=mirror,
         views=dispatcher.views,
         handles=handles,
+        starts=starts,
         meter=meter,
         archiver=archiver,
         journal=journal,

@@ -1,14 +1,17 @@
 """`lorafleet status`, `warm`, `keep-warm` and `cordon`."""
 
+from datetime import timedelta
+from textwrap import indent
 from typing import Annotated
 
 import typer
 
 from lorafleet.cli.output import AsJson, echo, echo_json, echo_table, show
 from lorafleet.client import Client
-from lorafleet.types import PoolStatus, ReplicaStatus, Tier
+from lorafleet.types import PoolStatus, ReplicaStart, ReplicaStatus, Tier
 
 NAMES_SHOWN = 4  # a disk cache may hold thousands
+IDLE_SHOWN_S = 30  # a shorter lull in a start is usual
 
 Name = Annotated[str, typer.Argument(help="An adapter, or NAME@VERSION.")]
 
@@ -94,7 +97,19 @@ def _show_pool(pool: PoolStatus) -> None:
     if rows:
         echo_table(["REPLICA", "REQUESTS", "SLOTS", "IN SLOTS", "IN MEMORY", "ON DISK"], rows)
     else:
-        echo("No replica is running." + " A request starts one." * (not pool.min_replicas))
+        is_asleep = not (pool.min_replicas or pool.starts)
+        echo("No replica is running." + " A request starts one." * is_asleep)
+    for start in pool.starts:
+        echo(_describe_start(start))
+
+
+def _describe_start(start: ReplicaStart) -> str:
+    age, idle = (timedelta(seconds=round(s)) for s in (start.age_seconds, start.idle_seconds))
+    if start.error:
+        cause = indent(start.error, "  ")
+        return f"{start.replica} failed to start {idle} ago, while {start.stage}:\n{cause}"
+    stalled = f", with no progress for {idle}" if start.idle_seconds > IDLE_SHOWN_S else ""
+    return f"{start.replica} has been starting for {age}, and is {start.stage}{stalled}."
 
 
 def _held(replica: ReplicaStatus, tier: Tier) -> str:

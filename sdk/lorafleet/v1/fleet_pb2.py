@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from lorafleet.v1 import inference_pb2 as lorafleet_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lorafleet/v1/fleet.proto\x12\x0clorafleet.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1clorafleet/v1/inference.proto\"\x12\n\x10ListBasesRequest\"6\n\x11ListBasesResponse\x12!\n\x05\x62\x61ses\x18\x01 \x03(\x0b\x32\x12.lorafleet.v1.Base\"K\n\x04\x42\x61se\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\'\n\x05pools\x18\x03 \x03(\x0b\x32\x18.lorafleet.v1.PoolLimits\"\x9b\x01\n\nPoolLimits\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08max_rank\x18\x02 \x01(\x05\x12\x19\n\x11max_adapter_bytes\x18\x03 \x01(\x03\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0cquantization\x18\x06 \x01(\t\x12\x15\n\rhas_fixed_set\x18\x07 \x01(\x08\"\x17\n\x15GetFleetStatusRequest\"|\n\x0b\x46leetStatus\x12\'\n\x05pools\x18\x01 \x03(\x0b\x32\x18.lorafleet.v1.PoolStatus\x12\'\n\x04kept\x18\x02 \x03(\x0b\x32\x19.lorafleet.v1.KeptAdapter\x12\x1b\n\x13redis_write_refusal\x18\x03 \x01(\t\"Q\n\x0bKeptAdapter\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x63opies\x18\x03 \x01(\x05\x12\x13\n\x0bwarm_copies\x18\x04 \x01(\x05\"\xa5\x01\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12\x10\n\x08hardware\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x14\n\x0cmin_replicas\x18\x05 \x01(\x05\x12\x14\n\x0cmax_replicas\x18\x06 \x01(\x05\x12-\n\x08replicas\x18\x07 \x03(\x0b\x32\x1b.lorafleet.v1.ReplicaStatus\"\xec\x01\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x05\x12+\n\x08\x61\x64\x61pters\x18\x03 \x03(\x0b\x32\x19.lorafleet.v1.HeldAdapter\x12;\n\x08\x63ounters\x18\x04 \x03(\x0b\x32).lorafleet.v1.ReplicaStatus.CountersEntry\x12\r\n\x05slots\x18\x05 \x01(\x05\x12\x13\n\x0bis_cordoned\x18\x06 \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"`\n\x0bHeldAdapter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x10\n\x08requests\x18\x04 \x01(\x05\"@\n\x0fKeepWarmRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x63opies\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"5\n\x14\x43ordonReplicaRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x32\xbe\x02\n\x0c\x46leetService\x12L\n\tListBases\x12\x1e.lorafleet.v1.ListBasesRequest\x1a\x1f.lorafleet.v1.ListBasesResponse\x12P\n\x0eGetFleetStatus\x12#.lorafleet.v1.GetFleetStatusRequest\x1a\x19.lorafleet.v1.FleetStatus\x12\x41\n\x08KeepWarm\x12\x1d.lorafleet.v1.KeepWarmRequest\x1a\x16.google.protobuf.Empty\x12K\n\rCordonReplica\x12\".lorafleet.v1.CordonReplicaRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lorafleet/v1/fleet.proto\x12\x0clorafleet.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1clorafleet/v1/inference.proto\"\x12\n\x10ListBasesRequest\"6\n\x11ListBasesResponse\x12!\n\x05\x62\x61ses\x18\x01 \x03(\x0b\x32\x12.lorafleet.v1.Base\"K\n\x04\x42\x61se\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t\x12\'\n\x05pools\x18\x03 \x03(\x0b\x32\x18.lorafleet.v1.PoolLimits\"\x9b\x01\n\nPoolLimits\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08max_rank\x18\x02 \x01(\x05\x12\x19\n\x11max_adapter_bytes\x18\x03 \x01(\x03\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\x05\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x14\n\x0cquantization\x18\x06 \x01(\t\x12\x15\n\rhas_fixed_set\x18\x07 \x01(\x08\"\x17\n\x15GetFleetStatusRequest\"|\n\x0b\x46leetStatus\x12\'\n\x05pools\x18\x01 \x03(\x0b\x32\x18.lorafleet.v1.PoolStatus\x12\'\n\x04kept\x18\x02 \x03(\x0b\x32\x19.lorafleet.v1.KeptAdapter\x12\x1b\n\x13redis_write_refusal\x18\x03 \x01(\t\"Q\n\x0bKeptAdapter\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x63opies\x18\x03 \x01(\x05\x12\x13\n\x0bwarm_copies\x18\x04 \x01(\x05\"\xd1\x01\n\nPoolStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12\x10\n\x08hardware\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x14\n\x0cmin_replicas\x18\x05 \x01(\x05\x12\x14\n\x0cmax_replicas\x18\x06 \x01(\x05\x12-\n\x08replicas\x18\x07 \x03(\x0b\x32\x1b.lorafleet.v1.ReplicaStatus\x12*\n\x06starts\x18\x08 \x03(\x0b\x32\x1a.lorafleet.v1.ReplicaStart\"h\n\x0cReplicaStart\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x14\n\x0cidle_seconds\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"\xec\x01\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x05\x12+\n\x08\x61\x64\x61pters\x18\x03 \x03(\x0b\x32\x19.lorafleet.v1.HeldAdapter\x12;\n\x08\x63ounters\x18\x04 \x03(\x0b\x32).lorafleet.v1.ReplicaStatus.CountersEntry\x12\r\n\x05slots\x18\x05 \x01(\x05\x12\x13\n\x0bis_cordoned\x18\x06 \x01(\x08\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"`\n\x0bHeldAdapter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12 \n\x04tier\x18\x03 \x01(\x0e\x32\x12.lorafleet.v1.Tier\x12\x10\n\x08requests\x18\x04 \x01(\x05\"@\n\x0fKeepWarmRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06\x63opies\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"5\n\x14\x43ordonReplicaRequest\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x32\xbe\x02\n\x0c\x46leetService\x12L\n\tListBases\x12\x1e.lorafleet.v1.ListBasesRequest\x1a\x1f.lorafleet.v1.ListBasesResponse\x12P\n\x0eGetFleetStatus\x12#.lorafleet.v1.GetFleetStatusRequest\x1a\x19.lorafleet.v1.FleetStatus\x12\x41\n\x08KeepWarm\x12\x1d.lorafleet.v1.KeepWarmRequest\x1a\x16.google.protobuf.Empty\x12K\n\rCordonReplica\x12\".lorafleet.v1.CordonReplicaRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,17 +50,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_KEPTADAPTER']._serialized_start=563
   _globals['_KEPTADAPTER']._serialized_end=644
   _globals['_POOLSTATUS']._serialized_start=647
-  _globals['_POOLSTATUS']._serialized_end=812
-  _globals['_REPLICASTATUS']._serialized_start=815
-  _globals['_REPLICASTATUS']._serialized_end=1051
-  _globals['_REPLICASTATUS_COUNTERSENTRY']._serialized_start=1004
-  _globals['_REPLICASTATUS_COUNTERSENTRY']._serialized_end=1051
-  _globals['_HELDADAPTER']._serialized_start=1053
-  _globals['_HELDADAPTER']._serialized_end=1149
-  _globals['_KEEPWARMREQUEST']._serialized_start=1151
-  _globals['_KEEPWARMREQUEST']._serialized_end=1215
-  _globals['_CORDONREPLICAREQUEST']._serialized_start=1217
-  _globals['_CORDONREPLICAREQUEST']._serialized_end=1270
-  _globals['_FLEETSERVICE']._serialized_start=1273
-  _globals['_FLEETSERVICE']._serialized_end=1591
+  _globals['_POOLSTATUS']._serialized_end=856
+  _globals['_REPLICASTART']._serialized_start=858
+  _globals['_REPLICASTART']._serialized_end=962
+  _globals['_REPLICASTATUS']._serialized_start=965
+  _globals['_REPLICASTATUS']._serialized_end=1201
+  _globals['_REPLICASTATUS_COUNTERSENTRY']._serialized_start=1154
+  _globals['_REPLICASTATUS_COUNTERSENTRY']._serialized_end=1201
+  _globals['_HELDADAPTER']._serialized_start=1203
+  _globals['_HELDADAPTER']._serialized_end=1299
+  _globals['_KEEPWARMREQUEST']._serialized_start=1301
+  _globals['_KEEPWARMREQUEST']._serialized_end=1365
+  _globals['_CORDONREPLICAREQUEST']._serialized_start=1367
+  _globals['_CORDONREPLICAREQUEST']._serialized_end=1420
+  _globals['_FLEETSERVICE']._serialized_start=1423
+  _globals['_FLEETSERVICE']._serialized_end=1741
 # @@protoc_insertion_point(module_scope)

@@ -172,6 +172,7 @@ class PoolStatus(google.protobuf.message.Message):
     MIN_REPLICAS_FIELD_NUMBER: builtins.int
     MAX_REPLICAS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    STARTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     base: builtins.str
     hardware: builtins.str
@@ -180,6 +181,10 @@ class PoolStatus(google.protobuf.message.Message):
     max_replicas: builtins.int
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]: ...
+    @property
+    def starts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStart]:
+        """The replicas that are starting, and then the last start to end, if that one failed."""
+
     def __init__(
         self,
         *,
@@ -190,10 +195,42 @@ class PoolStatus(google.protobuf.message.Message):
         min_replicas: builtins.int = ...,
         max_replicas: builtins.int = ...,
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
+        starts: collections.abc.Iterable[global___ReplicaStart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "engine", b"engine", "hardware", b"hardware", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "name", b"name", "replicas", b"replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "engine", b"engine", "hardware", b"hardware", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "name", b"name", "replicas", b"replicas", "starts", b"starts"]) -> None: ...
 
 global___PoolStatus = PoolStatus
+
+@typing.final
+class ReplicaStart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    AGE_SECONDS_FIELD_NUMBER: builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    replica: builtins.str
+    stage: builtins.str
+    """What it is doing, or was when it failed. For people to read: the set may change."""
+    age_seconds: builtins.float
+    """Since it began."""
+    idle_seconds: builtins.float
+    """Since it last made progress, or failed."""
+    error: builtins.str
+    """Why it failed. Empty while it is under way."""
+    def __init__(
+        self,
+        *,
+        replica: builtins.str = ...,
+        stage: builtins.str = ...,
+        age_seconds: builtins.float = ...,
+        idle_seconds: builtins.float = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_seconds", b"age_seconds", "error", b"error", "idle_seconds", b"idle_seconds", "replica", b"replica", "stage", b"stage"]) -> None: ...
+
+global___ReplicaStart = ReplicaStart
 
 @typing.final
 class ReplicaStatus(google.protobuf.message.Message):

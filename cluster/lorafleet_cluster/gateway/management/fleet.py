@@ -13,6 +13,7 @@ from lorafleet_store.audit import AuditLog
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.fleet.load import ReplicaLoad
 from lorafleet_store.fleet.placement import Tier
+from lorafleet_store.fleet.starts import Start
 from lorafleet_store.fleet.warm_adapters import KeepWarmRule, WarmAdapters
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base
@@ -42,7 +43,13 @@ async def get_fleet_status(context: ManagementContext, caller: Caller) -> types.
     }
     await context.mirror.refresh()
     pools = [
-        _describe_pool(source.id, pool, context.views[pool.name], labels)
+        _describe_pool(
+            source.id,
+            pool,
+            context.views[pool.name],
+            labels,
+            await context.starts.current(pool.name),
+        )
         for source in context.resolver.sources.values()
         for pool in source.pools
     ]
@@ -99,7 +106,7 @@ def _describe_limits(pool: Pool, base: Base | None) -> types.PoolLimits:
 
 
 def _describe_pool(
-    base: str, pool: Pool, view: PoolView, labels: Mapping[str, str]
+    base: str, pool: Pool, view: PoolView, labels: Mapping[str, str], starts: list[Start]
 ) -> types.PoolStatus:
     return types.PoolStatus(
         name=pool.name,
@@ -109,6 +116,7 @@ def _describe_pool(
         min_replicas=pool.min_replicas,
         max_replicas=pool.max_replicas,
         replicas=[_describe_replica(replica, labels) for replica in view.replicas.values()],
+        starts=[types.ReplicaStart(s.replica, s.stage, s.age_s, s.idle_s, s.error) for s in starts],
     )
 
 

@@ -33,6 +33,7 @@ from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.archive.archiver import Archiver
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.database import Database
+from lorafleet_store.fleet.starts import Starts
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -52,6 +53,7 @@ class ManagementContext:
     mirror: PlacementMirror
     views: Mapping[str, PoolView]  # by pool
     handles: Mapping[str, PoolHandle]  # by pool
+    starts: Starts
     meter: UsageMeter
     archiver: Archiver
     journal: AuditJournal

@@ -9,8 +9,8 @@ import redis
 
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.routing.dispatcher import MAX_WAIT_STARTUPS
 from lorafleet_cluster.gateway.routing.mirror import PlacementMirror
+from lorafleet_cluster.gateway.routing.start_wait import wait_for_replica
 from lorafleet_cluster.ray_compat import PoolHandle
 from lorafleet_cluster.scheduling.routing import rendezvous_order
 from lorafleet_cluster.scheduling.view import PoolView, ReplicaView
@@ -18,6 +18,7 @@ from lorafleet_deployments.config import Pool
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import Database
 from lorafleet_store.fleet.placement import Tier
+from lorafleet_store.fleet.starts import Starts
 from lorafleet_store.fleet.warm_adapters import KeepWarmRule, WarmAdapters
 from lorafleet_store.names import Reference
 from lorafleet_store.records import Content, Version
@@ -38,6 +39,7 @@ class AdapterWarmer:
         mirror: PlacementMirror,
         views: Mapping[str, PoolView],
         handles: Mapping[str, PoolHandle],
+        starts: Starts,
     ) -> None:
         self._catalog = Catalog(database)
         self._warm_adapters = WarmAdapters(database)
@@ -45,6 +47,7 @@ class AdapterWarmer:
         self._mirror = mirror
         self._views = views
         self._handles = handles
+        self._starts = starts
 
     async def warm(self, tenant: str, name: str, copies: int) -> list[str]:
         """Warms an adapter now. Returns the replicas that have it, or any version of a split."""
@@ -113,12 +116,14 @@ class AdapterWarmer:
             raise UnavailableError(f"Every replica for {version.label} is cordoned. Uncordon one.")
         targets = targets or [(first_pool.name, "")]  # any replica, which scales the pool from zero
         calls = (self._handles[pool].call("warm", replica, content) for pool, replica in targets)
+        replicas: asyncio.Future[list[str]] = asyncio.gather(*calls)
         try:
-            async with asyncio.timeout(MAX_WAIT_STARTUPS * first_pool.startup_s):
-                replicas: list[str] = await asyncio.gather(*calls)
-        except TimeoutError:
-            raise UnavailableError(f"No replica took {version.label} in time. Try again.") from None
-        return replicas
+            if await wait_for_replica(replicas, [first_pool], self._starts):
+                return replicas.result()
+            raise UnavailableError(f"No replica took {version.label} in time. Try again.")
+        finally:
+            if replicas.cancel():
+                await asyncio.gather(replicas, return_exceptions=True)
 
     async def _versions(self, tenant: str, name: str) -> list[Version]:
         return [version for version, _ in await self._resolver.split(tenant, name)]

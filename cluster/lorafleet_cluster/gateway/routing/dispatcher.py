@@ -13,6 +13,7 @@ from lorafleet_cluster.gateway.access.rate_limits import DebtThrottle, InFlightC
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
 from lorafleet_cluster.gateway.events import Offer, RouteExplanation
 from lorafleet_cluster.gateway.routing.replica_client import ReplicaClient
+from lorafleet_cluster.gateway.routing.start_wait import wait_for_replica
 from lorafleet_cluster.ray_compat import PoolHandle
 from lorafleet_cluster.scheduling.routing import COST_TERMS, hash_prefixes
 from lorafleet_cluster.scheduling.scheduler import GatewayScheduler
@@ -24,11 +25,11 @@ from lorafleet_deployments.replica.requests import ReplicaOutput
 from lorafleet_deployments.runtime.tracing import Stage
 from lorafleet_store.fleet.load import ReplicaLoad
 from lorafleet_store.fleet.placement import ReplicaReport
+from lorafleet_store.fleet.starts import Starts
 
 QUEUED_BATCHES, MIN_QUEUE = 8, 256  # for a queue's size, unless it is configured
 MAX_RETRY_S = 10
 OFFERS_SHOWN = 5
-MAX_WAIT_STARTUPS = 4  # start-ups for which a request waits while its pools have no replica
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Dispatcher:
         self,
         sources: Iterable[BaseSource],
         handles: Mapping[str, PoolHandle],
+        starts: Starts,
         gateway: str,
         max_queued: int | None,
     ) -> None:
@@ -88,6 +90,7 @@ class Dispatcher:
         self.views: dict[str, PoolView] = {}
         self.queue_limits: dict[str, QueueLimit] = {}  # by base
         self._handles = handles
+        self._starts = starts
         self._gateway = gateway
         self._client = ReplicaClient(handles, gateway)
         self._schedulers: dict[
@@ -222,17 +225,14 @@ class Dispatcher:
 
     async def _wait_in_the_queue(self, job: ScheduledRequest, ticket: _Ticket, label: str) -> None:
         self._needs_report.set()
-        max_wait_s = MAX_WAIT_STARTUPS * max(self.pools[name].startup_s for name in job.pools)
-        last_seen = time.monotonic()
-        while not ticket.replica.done():
-            if any(self.views[name].serving for name in job.pools):
-                last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > max_wait_s:
-                raise UnavailableError(
-                    f"No replica for {label} has taken requests for {max_wait_s:.0f} s. Try again "
-                    "later, or ask the operator to look at `lorafleet status`."
-                )
-            await asyncio.wait([ticket.replica], timeout=max_wait_s / 16)
+        pools, views = [self.pools[n] for n in job.pools], [self.views[n] for n in job.pools]
+        if not await wait_for_replica(
+            ticket.replica, pools, self._starts, lambda: any(view.serving for view in views)
+        ):
+            raise UnavailableError(
+                f"No replica for {label} is taking requests, and none is making progress in "
+                "starting. Try again later, or ask the operator to look at `lorafleet status`."
+            )
 
 
 def _to_schedule(model: ResolvedModel, request: EngineRequest) -> ScheduledRequest:
