@@ -1,12 +1,15 @@
 """Tiny seeded models and adapters, and PEFT's answers for them."""
 
+import copy
 import string
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from lorafleet_deployments.models.describe import auto_class
 
 torch.set_num_threads(1)  # on a busy machine, its threads mostly wait for each other
 
@@ -31,13 +34,39 @@ _VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_QWEN_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+}
+# What a multimodal family needs beside its decoder's settings.
+_MULTIMODAL = {
+    "gemma3": {
+        "vision_config": _VISION | {"image_size": 4, "patch_size": 2},
+        "mm_tokens_per_image": 4,
+    },
+    "mistral3": {"vision_config": _VISION, "tie_word_embeddings": False},
+    "qwen2_5_vl": {"vision_config": _QWEN_VISION},
+    "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+    "qwen3_vl_moe": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
+}
+_MROPE = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]},
+}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 # What a family needs beside SHAPE. GPT-2 and Gemma tie the head to the embedding.
 FAMILY_SHAPES = {
     "gemma": {"head_dim": 32, "pad_token_id": None},
     "gpt2": {"n_inner": 192},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phi3": {"pad_token_id": None},
-    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
+    "qwen2_5_vl": _MROPE,
+    "qwen3_moe": _QWEN_EXPERTS,
+    "qwen3_vl": _MROPE,
+    "qwen3_vl_moe": _MROPE | _QWEN_EXPERTS | {"norm_topk_prob": True},
 }
 _EXPERT_TARGETS = {
     "target_modules": PROJECTIONS[:4],
@@ -91,15 +120,14 @@ def make_family_base(folder, family, seed=0, dtype=torch.bfloat16, **overrides):
 
 
 def _new_model(family, seed, overrides):
-    settings = SHAPE | FAMILY_SHAPES.get(family, {}) | overrides
+    settings = SHAPE | copy.deepcopy(FAMILY_SHAPES.get(family, {})) | overrides
     if family == "gpt2":
         del settings["num_key_value_heads"]  # it would keep one, and not obey it
-    if family == "gemma3":
-        vision = _VISION | {"image_size": 4, "patch_size": 2}
-        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+    if family in _MULTIMODAL:
+        settings = {"text_config": settings, **copy.deepcopy(_MULTIMODAL[family])}
     config = AutoConfig.for_model(family, **settings)
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config)
+    return auto_class(config).from_config(config)
 
 
 def _save_base(model, folder, dtype):
@@ -109,7 +137,7 @@ def _save_base(model, folder, dtype):
 
 
 def load_base(base, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(base, dtype=dtype).eval()
+    return auto_class(AutoConfig.from_pretrained(base)).from_pretrained(base, dtype=dtype).eval()
 
 
 def make_adapter(base, folder, seed, rank=8, **overrides):
@@ -118,7 +146,7 @@ def make_adapter(base, folder, seed, rank=8, **overrides):
     torch.manual_seed(seed)
     model = get_peft_model(load_base(base), LoraConfig(**settings | overrides))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding_A" in name:
             torch.nn.init.normal_(parameter, std=0.3 / rank**0.5)
     model.save_pretrained(folder)
     return folder

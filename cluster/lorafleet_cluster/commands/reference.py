@@ -21,7 +21,6 @@ import torch
 from peft import LoraConfig, PeftModel, load_peft_weights
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedTokenizerFast,
@@ -31,6 +30,7 @@ from transformers.utils.logging import disable_progress_bar
 from lorafleet import Defaults, Generation, Message, Model
 from lorafleet.adapter_files import find_weights, run_folders
 from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.models.describe import auto_class
 
 logger = logging.getLogger(__name__)
 
@@ -158,7 +158,8 @@ class ReferenceModel:
         return model.eval()
 
     def _load_base(self, dtype: str) -> Any:
-        model: Any = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(self._base, trust_remote_code=False)
+        model = auto_class(config).from_pretrained(
             self._base,
             dtype=getattr(torch, dtype),
             attn_implementation="eager",  # the others drop soft caps

@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.pytorch_utils import Conv1D
 
 from lorafleet.errors import ConfigurationError
@@ -80,14 +86,30 @@ def describe_base(
 
 def linear_modules(folder: Path) -> dict[str, Module]:
     """Returns the decoder's linear layers as a trainer sees them, not as an engine fuses them."""
-    model = _meta_model(read_config(folder))
-    return {path: module for path, module in _modules(model) if module.kind == "linear"}
+    _, modules = describe_modules(folder)
+    return {path: module for path, module in modules.items() if module.kind == "linear"}
+
+
+def describe_modules(folder: Path) -> tuple[str, dict[str, Module]]:
+    """Returns the `model_type` and the `modules` of the base's record."""
+    config = read_config(folder)
+    return config.get_text_config().model_type, dict(_modules(_meta_model(config)))
+
+
+def auto_class(config: Any) -> Any:
+    """Returns the class that loads a base. Some multimodal models have no text-only form."""
+    is_multimodal_only = (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and not config.is_encoder_decoder
+    )
+    return AutoModelForImageTextToText if is_multimodal_only else AutoModelForCausalLM
 
 
 def _meta_model(config: Any) -> Any:
     """Builds the model on the meta device, where it has shapes and takes no memory."""
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        return auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def _modules(model: Any) -> Iterator[tuple[str, Module]]:

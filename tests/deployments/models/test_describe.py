@@ -9,7 +9,14 @@ from transformers import AutoTokenizer, MixtralConfig, MixtralForCausalLM
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_store.records import Base, Module
-from tests.models import CHAT_TEMPLATE, CONTEXT_LENGTH, VOCAB_SIZE, make_base, make_tokenizer
+from tests.models import (
+    CHAT_TEMPLATE,
+    CONTEXT_LENGTH,
+    VOCAB_SIZE,
+    make_base,
+    make_family_base,
+    make_tokenizer,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +38,14 @@ def test_the_record(folder):
     assert base.text.tokenizer == hashlib.sha256(tokenizer_json).hexdigest()
     assert base.text.chat_template == CHAT_TEMPLATE
     assert base.text.special_tokens == {"eos_token": "<|end|>"}
+
+
+@pytest.mark.parametrize("family", ["mistral3", "qwen2_5_vl", "qwen3_vl"])
+def test_a_multimodal_model_with_no_text_only_form_is_a_base(family, tmp_path):
+    base, _ = describe_base("tiny", make_family_base(tmp_path, family), None, "weights")
+    linear = [path for path, module in base.modules.items() if module.kind == "linear"]
+    assert len(linear) == 2 * 7  # none of the vision tower's
+    assert all(path.startswith("model.language_model.layers.") for path in linear)
 
 
 def test_a_copy_has_the_same_record(folder, tmp_path):
