@@ -34,6 +34,12 @@ class Feature(StrEnum):
     ACTIVATION = "activation tokens (aLoRA)"
 
 
+# What LoRA on each kind of module needs. A pool's `lora_on` lists these kinds.
+FEATURE_OF_FACTORS = {
+    "embedding": Feature.EMBEDDING,
+    "head": Feature.HEAD,
+    "experts": Feature.EXPERTS,
+}
 VOCABULARY_KINDS = ("embedding", "head")  # the kinds of module that have a row for each token
 
 

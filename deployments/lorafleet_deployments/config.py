@@ -150,12 +150,13 @@ class Pool(Scaled):
     def capabilities(self) -> Capabilities:
         """Which adapters this pool can serve exactly."""
         return Capabilities(
-            features=ENGINES[self.engine].features,
+            features=ENGINES[self.engine].features_with(self.lora_on),
             max_rank=self.max_rank,
             max_adapter_bytes=min(self.host_bytes or self.disk_cache, self.disk_cache),
             fixed_set=None
             if self.adapters is None
             else frozenset(map(FullName.parse, self.adapters)),
+            takes_lora_on=HARDWARE[self.hardware].takes_lora_on,
         )
 
     @property
@@ -195,7 +196,7 @@ class Pool(Scaled):
 
     def why_not_sample(self, sampling: SamplingParams) -> str | None:
         """Return why this pool cannot apply these sampling parameters, or None if it can."""
-        return ENGINES[self.engine].why_not_sample(sampling, self.hardware)
+        return ENGINES[self.engine].why_not_sample(sampling, self.hardware, self.lora_on)
 
     def quantization_for(self, base: Base) -> str:
         """Describe how the base's weights are quantized in this pool."""

@@ -20,6 +20,7 @@ class Hardware:
     max_requests: int
     startup_s: float
     cpus: int  # for each tensor-parallel rank
+    takes_lora_on: bool = True  # whether vLLM can adapt more than linear layers here
 
 
 HARDWARE = {
@@ -60,6 +61,7 @@ HARDWARE = {
         max_requests=128,
         startup_s=300,  # it compiles a graph for each batch shape
         cpus=4,
+        takes_lora_on=False,
     ),
 }
 

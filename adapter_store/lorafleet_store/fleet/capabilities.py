@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lorafleet_store.names import FullName
-from lorafleet_store.records import Content, Feature
+from lorafleet_store.records import FEATURE_OF_FACTORS, Content, Feature
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Capabilities:
     max_rank: int
     max_adapter_bytes: int
     fixed_set: frozenset[FullName] | None = None  # None: it loads any adapter on demand
+    takes_lora_on: bool = False  # whether that setting can add to its features
 
     def why_not(self, content: Content, name: FullName | None) -> str | None:
         """Returns why this pool cannot serve an adapter exactly, with the remedy, or None.
@@ -22,7 +23,10 @@ class Capabilities:
         if self.fixed_set is not None and name not in self.fixed_set:
             return "it serves a fixed set of adapters; add a pool without `adapters`"
         if missing := content.features - self.features:
-            return f"its engine does not apply {', '.join(sorted(missing))}; add one that does"
+            names = ", ".join(sorted(missing))
+            if self.takes_lora_on and missing.issubset(FEATURE_OF_FACTORS.values()):
+                return f"it does not apply {names}; set {lora_on_setting(self.features | missing)}"
+            return f"its engine does not apply {names}; add one that does"
         if content.rank > self.max_rank:
             return f"its max_rank is {self.max_rank}; set `max_rank: {content.rank}` or more"
         if content.size_bytes > self.max_adapter_bytes:
@@ -31,6 +35,12 @@ class Capabilities:
                 f"`disk_cache` to {content.size_bytes} or more"
             )
         return None
+
+
+def lora_on_setting(features: frozenset[Feature]) -> str:
+    """Returns the pool setting that turns on whichever of these features it can."""
+    kinds = (kind for kind, feature in FEATURE_OF_FACTORS.items() if feature in features)
+    return f"`lora_on: [{', '.join(kinds)}]`"
 
 
 def why_no_pool_serves(

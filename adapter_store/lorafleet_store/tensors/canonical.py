@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from lorafleet.errors import ConfigurationError, CorruptDataError
-from lorafleet_store.records import Base, Feature, Record, TextFormat
+from lorafleet_store.records import FEATURE_OF_FACTORS, Base, Feature, Record, TextFormat
 from lorafleet_store.tensors.module_update import ModuleUpdate
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
 
@@ -26,11 +26,6 @@ SUFFIXES = {
     "replacement": ".replacement",
     "row_ids": ".row_ids",
     "rows": ".rows",
-}
-FEATURE_OF_FACTORS = {
-    "embedding": Feature.EMBEDDING,
-    "head": Feature.HEAD,
-    "experts": Feature.EXPERTS,
 }
 FEATURE_OF_PART = {
     "gain": Feature.GAIN,

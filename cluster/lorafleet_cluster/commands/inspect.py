@@ -21,6 +21,7 @@ from lorafleet_deployments.intake.jobs import ConvertJob, DownloadJob, JobResult
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
+from lorafleet_store.fleet.capabilities import lora_on_setting
 from lorafleet_store.records import Base, Content, PushOptions
 
 BASE_CAVEAT = ", if it runs the base with LoRA"
@@ -99,7 +100,10 @@ def _findings(result: JobResult, base: Base, base_folder: Path) -> Iterator[tupl
         if reason := engine.why_not(content, config):
             yield "Engine", f"{name} cannot serve it. {reason}"
         else:
-            yield "Engine", f"{name} can serve it" + ("" if engine.check_base else BASE_CAVEAT)
+            needs_setting = content.features - engine.features
+            setting = f" with {lora_on_setting(needs_setting)}" if needs_setting else ""
+            caveat = "" if engine.check_base else BASE_CAVEAT
+            yield "Engine", f"{name} can serve it{setting}{caveat}"
 
 
 def _describe_modules(ranks: dict[str, int]) -> Iterator[str]:

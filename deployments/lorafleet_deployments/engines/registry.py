@@ -4,7 +4,7 @@ Gateways and the CLI import this, so it must not import torch or vLLM.
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.vllm import arguments, translation
-from lorafleet_deployments.protocol import Engine, EngineSettings, SamplingParams
-from lorafleet_store.records import Content, Feature
+from lorafleet_deployments.protocol import Engine, EngineSettings, LoraTarget, SamplingParams
+from lorafleet_store.records import FEATURE_OF_FACTORS, Content, Feature
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class EngineSpec:
     implementation: str  # its class, as "module:name"
     check: Callable[[EngineSettings], None]  # rejects what it can before anything starts
     check_base: Callable[[Any], None] | None  # takes a model's config. None: only a start tells
-    why_not_sample: Callable[[SamplingParams, str], str | None]  # also takes the hardware's name
-    features: frozenset[Feature]  # what it applies beyond plain LoRA
+    # Also takes the hardware's name, and the pool's `lora_on`.
+    why_not_sample: Callable[[SamplingParams, str, Collection[LoraTarget]], str | None]
+    features: frozenset[Feature]  # what it applies beyond plain LoRA, in any pool
     max_rank: int | None
     has_host_tier: bool  # whether prepared adapters are in memory, rather than on disk
 
@@ -33,9 +34,13 @@ class EngineSpec:
         engine: Engine[Any] = pkgutil.resolve_name(self.implementation)(settings)
         return engine
 
+    def features_with(self, lora_on: Collection[str]) -> frozenset[Feature]:
+        """Return what a pool with this `lora_on` applies beyond plain LoRA."""
+        return self.features | {FEATURE_OF_FACTORS[kind] for kind in lora_on}
+
     def why_not(self, content: Content, base_config: Any) -> str | None:
         """Return why no pool with this engine could serve an adapter exactly, or None."""
-        if missing := content.features - self.features:
+        if missing := content.features - self.features_with(FEATURE_OF_FACTORS):
             return f"It does not apply {', '.join(sorted(missing))}."
         if content.rank > (self.max_rank or content.rank):
             return f"Its largest rank is {self.max_rank}."
@@ -52,7 +57,7 @@ ENGINES = {
         "lorafleet_deployments.engines.builtin.engine:BuiltinEngine",
         check=support.check_settings,
         check_base=partial(support.check_architecture, context_length=1),
-        why_not_sample=lambda sampling, device: None,
+        why_not_sample=lambda sampling, device, lora_on: None,
         features=frozenset(Feature),
         max_rank=None,
         has_host_tier=True,

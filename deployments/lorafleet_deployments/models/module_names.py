@@ -1,9 +1,11 @@
 """Matches the names that trainers and checkpoints give a base's modules to its own."""
 
 import re
+from collections.abc import Mapping
+from typing import Protocol
 
 from lorafleet_deployments.models.families import get_family
-from lorafleet_store.records import Base
+from lorafleet_store.records import Base, Module
 
 # What PEFT, DDP and the multimodal models put in front of the decoder's own names.
 PREFIXES = {"base_model", "module", "model", "language_model", "text_model"}
@@ -19,10 +21,20 @@ PARTS_OF_FUSED = {
 EXPERT_ALIASES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # Mixtral's and Tinker's
 
 
+class HasModules(Protocol):
+    """A `Base`, or a part of one."""
+
+    @property
+    def model_type(self) -> str: ...
+
+    @property
+    def modules(self) -> Mapping[str, Module]: ...
+
+
 class ModuleNames:
     """Looks up a base's modules by any of their names."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: HasModules) -> None:
         backbones = {path.partition(".")[0] for path in base.modules if "." in path}
         self._prefixes = PREFIXES | backbones
         self._aliases = ALIASES | get_family(base.model_type).module_aliases

@@ -39,6 +39,13 @@ async def test_each_engine_says_why_not(tmp_path):
     assert vllm == "Engine vllm cannot serve it. It does not apply output gains (DoRA)."
 
 
+async def test_it_names_the_setting_that_a_vllm_pool_needs(base, tmp_path):
+    models.make_adapter(base, tmp_path, 1, target_modules=["q_proj", "lm_head"])
+    *_, builtin, vllm = await findings(tmp_path, base)
+    assert builtin == "Engine builtin can serve it"
+    assert vllm.startswith("Engine vllm can serve it with `lora_on: [head]`")
+
+
 async def test_a_refusal_is_the_pushs_own(base, tmp_path):
     models.make_adapter(base, tmp_path, 1, init_lora_weights="pissa_niter_2")
     with pytest.raises(AdapterRefusedError, match="randomised SVD"):

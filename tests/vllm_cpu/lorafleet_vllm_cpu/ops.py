@@ -48,6 +48,12 @@ def prepare_positions(requests, starts, computed, positions, seq_lens):
         seq_lens[index] = first + end - start
 
 
+def prepare_mrope_positions(positions, _prefill, _deltas, requests, starts, _lengths, computed):
+    """A token of text has the same position in every dimension."""
+    for request, start, end in _spans(requests, starts):
+        positions[:, start:end] = torch.arange(end - start) + computed[request]
+
+
 def feed_back_sampled_tokens(input_ids, requests, last, starts, seq_lens, prefill_len, *_):
     """Returns the rows whose logits are wanted."""
     for index, (request, _start, end) in enumerate(_spans(requests, starts)):
@@ -105,6 +111,7 @@ REPLACEMENTS = {
     "compute_slot_mapping_cpu": compute_slot_mapping,
     "prepare_prefill_inputs_cpu": prepare_prefill_inputs,
     "prepare_pos_seq_lens_cpu": prepare_positions,
+    "prepare_mrope_positions_cpu": prepare_mrope_positions,
     "combine_sampled_and_draft_tokens_cpu": feed_back_sampled_tokens,
     "post_update_cpu": record_step,
     "gumbel_sample_cpu": gumbel_sample,

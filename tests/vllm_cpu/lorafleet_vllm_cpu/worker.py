@@ -5,7 +5,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # patches torch, so it comes fi
 # isort: split
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
+from lorafleet_vllm_cpu.experts import Experts
 from lorafleet_vllm_cpu.ops import REPLACEMENTS
 
 
@@ -15,4 +18,6 @@ class TorchWorker(CPUWorker):
             assert hasattr(_cpu_ops, name), f"This vLLM has no {name}."
             setattr(_cpu_ops, name, function)
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds memory to NUMA nodes
+        backend = UnquantizedMoeBackend.CPU, Experts  # with LoRA on, vLLM would ask for Triton
+        unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: backend
         super().__init__(*args, **kwargs)

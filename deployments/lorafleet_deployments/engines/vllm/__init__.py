@@ -3,6 +3,7 @@
 In the replica's process:
 
 - `engine` takes requests and adapters, which `translation` and `adapters` put in vLLM's terms.
+- `slot_layout` lists the modules that adapters may change.
 - `load_throttle` spaces out the loads of adapters.
 - `core_client` starts vLLM with the pool's `arguments`, and calls it.
 
@@ -10,7 +11,7 @@ In vLLM's processes, which import these modules by name:
 
 - Each has `log_relay`, which copies what vLLM logs to the fleet's log.
 - The core runs `scheduler`, so that tenants share it by weight, and `structured_output`.
-- Each worker runs `worker`, with `models` on a GPU or CPU, and `gaudi` on a Gaudi.
+- Each worker runs `worker` and `lora_manager`, with `gaudi` on a Gaudi and `models` elsewhere.
 
-Only `worker`, `models` and `gaudi` import vLLM at the top, since its environment must be set first.
+Only the workers' modules import vLLM at the top, since its environment must be set first.
 """

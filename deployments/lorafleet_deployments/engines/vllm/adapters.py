@@ -8,7 +8,7 @@ import torch
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.engines.checks import checked_updates
-from lorafleet_deployments.models.describe import linear_modules
+from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout
 from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_store.tensors.canonical import CanonicalAdapter
 from lorafleet_store.tensors.module_update import ModuleUpdate
@@ -22,7 +22,7 @@ class AdapterPreparer:
     """Turns canonical files into PEFT folders, and rejects what vLLM would get wrong."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._modules = linear_modules(settings.model)
+        self._modules = SlotLayout.of(settings).modules
         self._max_rank = settings.max_rank
         self._max_value = torch.finfo(getattr(torch, settings.dtype)).max
         if settings.device == "hpu":

@@ -15,15 +15,30 @@ from lorafleet_deployments.protocol import EngineSettings
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accepts
 MAX_LOGPROBS = 20
 CPU_KV_CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory
-DEFAULT_OPTIONS = {"disable_log_stats": True, "use_tqdm_on_load": False, "load_format": "hf"}
+DEFAULT_OPTIONS = {
+    "disable_log_stats": True,
+    "use_tqdm_on_load": False,
+    "load_format": "hf",
+    "language_model_only": True,  # prompts are text, and a base has no files for a processor
+}
+# The LoRA kernel's default sums with atomic adds, in an order that changes from run to run.
+CUDA_OPTIONS = {"lora_split_k_reduction": "kernel"}
+# Like FORBIDDEN_OPTIONS, in a pool that has LoRA on experts.
+FORBIDDEN_WITH_EXPERTS = {
+    "an expert would get another one's LoRA": "enable_moe_shared_loras enable_eplb",
+    "vLLM would refuse LoRA on experts at ranks that the pool accepts": (
+        "max_expert_lora_rank fully_sharded_loras"
+    ),
+}
 # Why a pool may not set an option, and the patterns of the options that this applies to.
 FORBIDDEN_OPTIONS = {
     "the base would not be the one that adapters were checked against": (
         "model_weights hf_config_path hf_overrides model_class_overrides revision code_revision "
         "trust_remote_code runner convert weight_transfer_config"
     ),
-    "adapters would not be applied exactly": (
-        "lora_dtype lora_target_modules default_mm_loras enable_lora_embedding_modules"
+    "adapters would not be applied exactly": "lora_dtype default_mm_loras",
+    "the pool's lora_on decides what takes LoRA": (
+        "lora_target_modules enable_lora_embedding_modules"
     ),
     "tokens would not be sampled as requests ask": (
         "override_generation_config logits_processors masked_token_ids watermark_config "
@@ -64,6 +79,10 @@ def check_settings(settings: EngineSettings) -> None:
         raise ConfigurationError(
             "vllm-gaudi ignores a KV cache size. Set the option gpu_memory_utilization instead."
         )
+    if settings.lora_on and not HARDWARE[settings.device].takes_lora_on:
+        raise ConfigurationError(
+            f"On {settings.device}, vLLM applies LoRA on linear layers only. Remove lora_on."
+        )
     for name, value in settings.options.items():
         if reason := _why_forbidden(name, value, settings):
             raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
@@ -75,7 +94,8 @@ def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[s
         if name not in known:
             guess = "".join(f" Did you mean {n}?" for n in get_close_matches(name, known, n=1))
             raise ConfigurationError(f"vLLM has no option {name}.{guess}")
-    return {**DEFAULT_OPTIONS, **settings.options, **_managed_arguments(settings)}
+    defaults = DEFAULT_OPTIONS | (CUDA_OPTIONS if settings.device == "cuda" else {})
+    return {**defaults, **settings.options, **_managed_arguments(settings)}
 
 
 def slot_rank(settings: EngineSettings) -> int:
@@ -110,7 +130,10 @@ def _managed_arguments(settings: EngineSettings) -> dict[str, Any]:
     kv_cache_bytes = settings.kv_cache_bytes  # on each device
     if settings.device == "cpu" and kv_cache_bytes is None:
         kv_cache_bytes = CPU_KV_CACHE_BYTES // settings.tensor_parallel
+    # Every model's experts then take factors in the one form that `lora_manager` gives them.
+    on_experts = {"enable_mixed_moe_lora_format": True} if "experts" in settings.lora_on else {}
     return {
+        **on_experts,
         "model": str(settings.model),
         # With these and `load_format` left alone, vLLM prefers Mistral's own files where a folder
         # has both kinds. Those are not the ones that the base was pinned by.
@@ -148,7 +171,8 @@ def _why_forbidden(name: str, value: Any, settings: EngineSettings) -> str | Non
         return "the engine sets it from the pool"
     if (name, value) == ("load_format", "dummy"):
         return "the base would have random weights"
-    for reason, patterns in FORBIDDEN_OPTIONS.items():
+    with_experts = FORBIDDEN_WITH_EXPERTS if "experts" in settings.lora_on else {}
+    for reason, patterns in (FORBIDDEN_OPTIONS | with_experts).items():
         if any(fnmatch(name, pattern) for pattern in patterns.split()):
             return reason
     return None

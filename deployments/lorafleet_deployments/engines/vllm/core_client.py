@@ -18,6 +18,7 @@ from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.engines.vllm import arguments, log_relay
 from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats, install_fair_scheduler
 from lorafleet_deployments.engines.vllm.sizing import affordable_slots
+from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout
 from lorafleet_deployments.engines.vllm.structured_output import install_grammar_backend
 from lorafleet_deployments.models.files import WEIGHTS, WEIGHTS_INDEX, weight_files
 from lorafleet_deployments.protocol import EngineSettings
@@ -102,6 +103,7 @@ def start_core(settings: EngineSettings) -> CoreClient:
     from lorafleet_deployments.engines.vllm import worker  # noqa: F401
 
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
+    layout = SlotLayout.of(settings)  # before vLLM registers its own classes with transformers
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known)
     try:
@@ -111,6 +113,7 @@ def start_core(settings: EngineSettings) -> CoreClient:
     except Exception as error:
         raise _start_failure(str(error)) from error
 
+    config.additional_config = {**config.additional_config, layout.KEY: layout.model_dump()}
     vocab_size = config.model_config.get_vocab_size()
     with tempfile.TemporaryDirectory(prefix="lorafleet-vllm-") as folder:
         stats = SchedulerStats(stats_file := Path(folder, "stats"))

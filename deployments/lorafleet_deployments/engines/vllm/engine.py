@@ -95,7 +95,7 @@ class VllmEngine(Engine[Path]):
         if request.digest is not None and request.digest not in self._adapters:
             raise LorafleetError(f"The adapter {request.digest} is not loaded.")
         check_request(request, self._core.vocab_size, self._settings.context_length)
-        translation.check_sampling(request.sampling, self._settings.device)
+        translation.check_sampling(request.sampling, self._settings.device, self._settings.lora_on)
         lora = None if request.digest is None else self._adapters[request.digest]
         running = self._requests.submit(request, lora)
         try:

@@ -5,26 +5,41 @@ vLLM cannot honour it. Gateways import this, so it must not import torch or vLLM
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from lorafleet.errors import InvalidRequestError, LorafleetError
 from lorafleet_deployments.fairness.policy import Share
-from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
+from lorafleet_deployments.protocol import (
+    EngineOutput,
+    EngineRequest,
+    LoraTarget,
+    SamplingParams,
+    Token,
+)
 
 MAX_TEMPERATURE = 2.0
 GREEDY_BELOW = 1e-5  # vLLM would raise such a temperature to 0.01
 
 
-def check_sampling(sampling: SamplingParams, device: str) -> None:
-    """Reject options that vLLM cannot honour on a device."""
-    if reason := why_not_sample(sampling, device):
+def check_sampling(sampling: SamplingParams, device: str, lora_on: Collection[LoraTarget]) -> None:
+    """Reject options that vLLM cannot honour in a pool."""
+    if reason := why_not_sample(sampling, device, lora_on):
         raise InvalidRequestError(reason)
 
 
-def why_not_sample(sampling: SamplingParams, device: str) -> str | None:
+def why_not_sample(
+    sampling: SamplingParams, device: str, lora_on: Collection[LoraTarget]
+) -> str | None:
     """Return why vLLM cannot honour these options, or None. Gateways then route elsewhere."""
     if sampling.temperature > MAX_TEMPERATURE:
         return f"temperature must be {MAX_TEMPERATURE:g} or less on this model."
+    if sampling.prompt_logprobs is not None and "head" in lora_on:
+        # vLLM knows which adapter a row of logits is for only if a token is sampled from it.
+        return (
+            "This model's pool has head in its lora_on, so it cannot give a prompt's "
+            "log-probabilities. Send the request without, or add a pool without that setting."
+        )
     if device == "hpu" and (names := _unsupported_on_gaudi(sampling)):
         return (
             f"This model runs on Intel Gaudi, which does not support {' or '.join(names)}. "
@@ -50,7 +65,7 @@ def _unsupported_on_gaudi(sampling: SamplingParams) -> list[str]:
         "repetition_penalty": sampling.repetition_penalty != 1,
         # A step with a schema in it can sample each row with another request's settings.
         "a JSON schema or a forced tool call": sampling.json_schema is not None,
-        # The head's LoRA mask does not fit a prompt's rows, and that crashes vLLM.
+        # A prompt that sits out a step loses those that it has, and gets stray values instead.
         "a prompt's log-probabilities": sampling.prompt_logprobs is not None,
     }
     return [name for name in is_used if is_used[name]]

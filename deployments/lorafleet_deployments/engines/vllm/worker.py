@@ -10,11 +10,14 @@ from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from lorafleet_deployments.engines.vllm.lora_manager import install_lora_manager
 from lorafleet_deployments.engines.vllm.structured_output import install_raw_logprobs
 
 logger = logging.getLogger(__name__)
 
-# A worker imports this module before it builds its model. Gaudi's vLLM is older, and keeps its own.
+# A worker imports this module before it builds its model.
+install_lora_manager()
+# Gaudi's vLLM is older, and keeps its own models.
 if current_platform.device_type != "hpu":
     ModelRegistry.register_model(
         "GPT2LMHeadModel", "lorafleet_deployments.engines.vllm.models:Gpt2"
@@ -39,22 +42,14 @@ class WorkerExtension:
         start = time.perf_counter()
         try:
             self.add_lora(LoRARequest(lora_name=name, lora_int_id=lora_id, lora_path=path))
-            ignored = _ignored_modules(self.model_runner.lora_manager._adapter_manager, lora_id)
+            manager = self.model_runner.lora_manager._adapter_manager
+            ignored = manager.ignored_modules(lora_id)
+            manager.free_host_copy(lora_id)
             problem = f"its model does not adapt {ignored[0]}" if ignored else None
         except Exception as error:
             logger.warning("Could not load %s", name, exc_info=True)
             problem = f"{type(error).__name__}: {error}"
         return problem, time.perf_counter() - start
-
-
-def _ignored_modules(manager: Any, lora_id: int) -> list[str]:
-    """Return the modules of a loaded adapter that vLLM does not apply.
-
-    It checks only the last part of a module's name, and silently drops what matches no layer.
-    """
-    adapter = manager.get_adapter(lora_id)
-    applied = {id(manager._get_lora_layer_weights(adapter, layer)) for layer in manager.modules}
-    return [module for module, weights in adapter.loras.items() if id(weights) not in applied]
 
 
 class GaudiWorkerMixin:

@@ -94,7 +94,7 @@ def tune(base, seed=0, retrained=(), rows=None, num_added=0, **lora_settings):
         if "lm_head.bias" in retrained:
             change = parts["lm_head"]["bias_delta"]
             parts["lm_head"]["bias_delta"] = torch.nn.functional.pad(change, (0, num_added))
-    embedding.num_embeddings = head.out_features = VOCAB_SIZE + num_added
+    embedding.num_embeddings = head.out_features = len(head.weight)
 
     settings = {"r": 5, "lora_alpha": 10, "target_modules": PROJECTIONS} | lora_settings
     wrapped = get_peft_model(model, LoraConfig(**settings)).eval()

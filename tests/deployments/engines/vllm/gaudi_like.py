@@ -1,6 +1,7 @@
 """Imported by vLLM's worker process."""
 
 from lorafleet_vllm_cpu.worker import TorchWorker
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.v1.worker.worker_base import WorkerBase
 
 from lorafleet_deployments.engines.vllm.worker import GaudiWorkerMixin
@@ -24,3 +25,11 @@ class WithoutLoraCalls(TorchWorker):
 class GaudiLikeWorker(GaudiWorkerMixin, WithoutLoraCalls):
     def meeting_place(self):
         return self.distributed_init_method
+
+    def layers_with_slots(self):
+        layers = self.model_runner.model.named_modules()
+        return [name for name, layer in layers if isinstance(layer, BaseLayerWithLoRA)]
+
+    def num_host_copies(self):
+        adapters = self.model_runner.lora_manager._adapter_manager.list_adapters()
+        return sum(len(adapter.loras) for adapter in adapters.values())

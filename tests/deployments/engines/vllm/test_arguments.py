@@ -52,7 +52,21 @@ def test_a_slot_has_the_next_rank_that_vllm_takes(max_rank, slot_rank):
 
 def test_only_gaudi_gets_another_worker():
     cuda, hpu = arguments_for(), arguments_for(device="hpu")
-    assert [name for name in cuda if cuda[name] != hpu[name]] == ["worker_cls"]
+    assert [name for name in hpu if cuda[name] != hpu[name]] == ["worker_cls"]
+
+
+def test_a_gpu_sums_lora_in_a_fixed_order_unless_the_pool_says_otherwise():
+    name = "lora_split_k_reduction"
+    assert arguments_for()[name] == "kernel"
+    assert arguments_for(options={name: "atomic"})[name] == "atomic"
+    assert name not in arguments_for(device="hpu")  # its older vLLM has no such option
+
+
+@pytest.mark.parametrize("options", [{"enable_eplb": True}, {"max_expert_lora_rank": 4}])
+def test_some_options_are_refused_only_with_lora_on_experts(options):
+    arguments.check_settings(settings(options=options))
+    with pytest.raises(ConfigurationError, match="Remove the vLLM option"):
+        arguments.check_settings(settings(options=options, lora_on={"experts"}))
 
 
 @pytest.mark.parametrize(
@@ -62,6 +76,7 @@ def test_only_gaudi_gets_another_worker():
         ({"dtype": "float32"}, "Set dtype to bfloat16 or float16"),
         ({"device": "hpu", "dtype": "float16"}, r"Set dtype to bfloat16\."),
         ({"device": "hpu", "kv_cache_bytes": 2**30}, "gpu_memory_utilization"),
+        ({"device": "hpu", "lora_on": {"head"}}, "Remove lora_on"),
         ({"max_rank": 513}, "Lower max_rank"),
     ],
 )

@@ -1,4 +1,7 @@
-"""What is added to Gaudi's worker, on two real CPU workers that lack the same calls."""
+"""What is added to Gaudi's worker, on two real CPU workers that lack the same calls.
+
+Its engine has a mixture of experts and no `lora_on`, so it also shows what a default pool reserves.
+"""
 
 import os
 import shutil
@@ -20,16 +23,33 @@ from tests.deployments.engines.harness import (
     write_canonical,
 )
 from tests.deployments.engines.vllm.processes import alive, vllm_processes
-from tests.models import load_peft, random_prompt
+from tests.models import PROJECTIONS, load_peft, make_adapter, make_family_base, random_prompt
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 WORKER = "tests.deployments.engines.vllm.gaudi_like.GaudiLikeWorker"
+STEP_TOKENS = 64
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_family_base(tmp_path_factory.mktemp("base"), "qwen3_moe")
+
+
+@pytest.fixture(scope="module")
+def folders(base, tmp_path_factory):
+    attention = {"target_modules": PROJECTIONS[:4]}
+    return {
+        name: make_adapter(base, tmp_path_factory.mktemp(name), seed, **attention)
+        for seed, name in enumerate(["first", "second", "third"])
+    }
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def engine(base, forked_ranks):
-    shared = SharedEngine(VllmEngine, engine_settings(base, slots=1, tensor_parallel=2), {})
+    options = {"max_num_batched_tokens": STEP_TOKENS}
+    settings = engine_settings(base, slots=1, tensor_parallel=2, max_requests=8, options=options)
+    shared = SharedEngine(VllmEngine, settings, {})
     with mock.patch.dict(os.environ, LORAFLEET_VLLM_CPU_WORKER=WORKER):
         yield await shared.get()
         await shared.close()
@@ -54,8 +74,22 @@ async def test_the_additions_load_and_unload(engine, base, folders, tmp_path):
         assert_matches_peft(tokens, load_peft(base, folder), request)
 
         assert len(await engine._core.llm.list_loras()) == 1
+        assert await engine._core.collective_rpc("num_host_copies") == [0, 0]
         await engine.unload(name)
         assert len(await engine._core.llm.list_loras()) == 0
+
+
+async def test_only_linear_layers_take_slots(engine):
+    """Slots for experts can take hundreds of gigabytes, and one for the head can crash a Gaudi."""
+    layers, _ = await engine._core.collective_rpc("layers_with_slots")
+    assert {name.rpartition(".")[2] for name in layers} == {"qkv_proj", "o_proj"}
+
+
+async def test_one_long_prompt_is_not_taken_for_a_hang(engine):
+    """The watchdog takes each step for progress, though only the last makes a token."""
+    before = engine.counters()["steps"]
+    await collect(engine.generate(make_request(None, random_prompt(1, 5 * STEP_TOKENS), 1)))
+    assert engine.counters()["steps"] - before == 5
 
 
 async def test_closing_leaves_no_process(engine):

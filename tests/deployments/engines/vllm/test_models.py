@@ -1,17 +1,23 @@
 """The models that the engine registers with vLLM, on one rank."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
 
 from lorafleet.errors import UnavailableError
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines import harness
+from tests.deployments.engines.builtin.tuning import tune
 from tests.deployments.engines.vllm.processes import vllm_processes
 from tests.models import FAMILY_TARGETS, load_peft, make_adapter, make_family_base, random_prompt
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+# GPT-2's head is tied to its embedding.
+LORA_ON = {"gpt2": {"embedding": "wte", "head": "lm_head"}, "phi3": {"embedding": "embed_tokens"}}
 
 
 @pytest.fixture(scope="module", params=["gpt2", "phi3"])
@@ -26,8 +32,9 @@ def base(family, tmp_path_factory):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def engine(base, vllm_environment):
-    engine = await asyncio.to_thread(VllmEngine, harness.engine_settings(base, slots=1, threads=1))
+async def engine(base, family, vllm_environment):
+    settings = harness.engine_settings(base, slots=2, threads=1, lora_on=frozenset(LORA_ON[family]))
+    engine = await asyncio.to_thread(VllmEngine, settings)
     yield engine
     await engine.close()
 
@@ -39,6 +46,21 @@ async def test_lora_on_fused_layers_gives_pefts_answers(engine, base, family, tm
     requests = [harness.make_request(each, random_prompt(0, 9), 4) for each in ("fused", None)]
     for request, tokens in zip(requests, await harness.answer_all(engine, requests), strict=True):
         harness.assert_matches_peft(tokens, load_peft(base, request.digest and adapter), request)
+
+
+async def test_lora_on_the_embedding_gives_pefts_answers(engine, base, family, tmp_path):
+    """Unless the head has LoRA too, the prompt's log-probabilities come with them."""
+    tuned = tune(base, target_modules=[*LORA_ON[family].values()])
+    await tuned.load(engine, "ends", tmp_path)
+    sampling = SamplingParams(logprobs=0, prompt_logprobs=0 if family == "phi3" else None)
+    request = harness.make_request("ends", random_prompt(0, 9), 4, sampling)
+    outputs = [output async for output in engine.generate(request)]
+    harness.assert_matches_peft([t for each in outputs for t in each.tokens], tuned.model, request)
+    if family == "phi3":
+        first, *rest = outputs[0].prompt
+        expected = harness.teacher_forced(tuned.model, rest, replace(request, prompt=(first.id,)))
+        for token, logprobs in zip(rest, expected, strict=True):
+            assert token.logprob == pytest.approx(float(logprobs[token.id]), abs=harness.TOLERANCE)
 
 
 async def test_an_idle_engine_that_dies_fails_its_health_check(engine):

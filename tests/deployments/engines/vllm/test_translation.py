@@ -6,7 +6,7 @@ from lorafleet_deployments.protocol import SamplingParams
 
 
 def check(device, **sampling):
-    check_sampling(SamplingParams(**sampling), device)
+    check_sampling(SamplingParams(**sampling), device, lora_on=())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,146 @@
+"""Extends the manager of a vLLM worker's slots, so that they follow the pool's `SlotLayout`.
+
+The option `lora_target_modules` cannot do this. It takes vLLM's names for layers, which only a
+worker knows, and a name that also matches a layer with no LoRA ends the start.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.lora.layers import FusedMoEWithLoRA
+from vllm.lora.lora_weights import PackedLoRALayerWeights
+from vllm.lora.model_manager import LRUCacheLoRAModelManager
+from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout, unsupported_lora
+from lorafleet_deployments.models.families import get_family
+from lorafleet_deployments.models.module_names import ModuleNames
+from lorafleet_store.records import VOCABULARY_KINDS
+
+ROUTERS = ("gate", "router")  # the last part of a router's name. To vLLM it is a linear layer
+STACKS = ("gate_up_proj", "down_proj")  # transformers' names for a layer's experts
+
+
+def install_lora_manager() -> None:
+    """Make vLLM use `LoraManager`. Call it in a worker, before it loads its model."""
+    LRUCacheWorkerLoRAManager._manager_cls = LoraManager
+
+
+class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
+    """Gives slots to the layout's modules alone, and takes adapters in canonical form."""
+
+    supported_lora_modules: list[str]  # the last parts of names, both to wrap and to accept
+
+    def __init__(self, *, lora_config: Any, vllm_config: Any, **arguments: Any) -> None:
+        self._layout = SlotLayout.model_validate(vllm_config.additional_config[SlotLayout.KEY])
+        self._names = ModuleNames(self._layout)
+        # On a copy, since vLLM's core would take it to mean that the head has LoRA.
+        lora_config = copy.copy(lora_config)
+        lora_config.enable_embedding_modules = True
+        super().__init__(lora_config=lora_config, vllm_config=vllm_config, **arguments)
+
+    def ignored_modules(self, lora_id: int) -> list[str]:
+        """Return the modules of a loaded adapter that vLLM does not apply.
+
+        It checks only the last part of a module's name, and silently drops what matches no layer.
+        """
+        adapter = self.get_adapter(lora_id)
+        applied = {id(self._get_lora_layer_weights(adapter, layer)) for layer in self.modules}
+        return [module for module, weights in adapter.loras.items() if id(weights) not in applied]
+
+    def free_host_copy(self, lora_id: int) -> None:
+        """Drop the whole copy of a loaded adapter that each rank keeps, to refill a slot from.
+
+        vLLM has as many slots as it has places for copies, so an adapter never loses only its slot.
+        torch keeps pinned memory from reuse until the device has read it.
+        """
+        self.get_adapter(lora_id).loras.clear()
+
+    def _create_lora_modules(self) -> None:
+        """Wrap the layers that the layout covers, or say which part of `lora_on` vLLM lacks."""
+        self._choose_layers()
+        super()._create_lora_modules()
+        self._connect_routers()
+        parts = (part for parts in self.packed_modules.values() for part in parts)
+        self._layer_names = {self._names.normalize(name): name for name in (*parts, *self.modules)}
+        for path, module in self._layout.modules.items():
+            if module.is_stack:
+                self._check_stack(path, module.shape)
+            elif module.kind in VOCABULARY_KINDS and self._layer_name(path) not in self.modules:
+                raise unsupported_lora(module.kind, "its model has no such layer that takes LoRA")
+        if self._layout.paths("experts"):
+            self.supported_lora_modules += [f"experts.{name}" for name in STACKS]
+
+    def _choose_layers(self) -> None:
+        layout = self._layout
+        optional = {"experts", *ROUTERS}
+        for layer in self.model.modules():
+            optional.update(getattr(layer, "embedding_modules", None) or ())
+        wanted = {_last_part(path) for path in layout.modules}
+        if layout.paths("experts"):
+            wanted |= {"experts", *ROUTERS}
+        chosen = set(self.supported_lora_modules) - (optional - wanted)
+        # Many models do not list these two, though vLLM can wrap them.
+        chosen.update(map(_last_part, layout.paths("embedding")))
+        chosen.update("lm_head" for _ in layout.paths("head"))
+        self.supported_lora_modules = sorted(chosen)
+
+    def _connect_routers(self) -> None:
+        """Make experts that have LoRA call their router's wrapper, which vLLM leaves unused."""
+        wrappers = {layer.base_layer: layer for layer in self.modules.values()}
+        for layer in self.modules.values():
+            if isinstance(layer, FusedMoEWithLoRA) and layer.base_layer.gate in wrappers:
+                layer.base_layer.gate = wrappers[layer.base_layer.gate]
+
+    def _check_stack(self, path: str, shape: tuple[int, ...]) -> None:
+        """Reject experts that are not laid out as `_pack_experts` takes them to be."""
+        parent, _, name = path.rpartition(".")
+        layer = self.modules.get(self._layer_name(parent))
+        if isinstance(layer, FusedMoEWithLoRA) and name in STACKS:
+            count, outputs, inputs = shape
+            hidden_size = outputs if name == "down_proj" else inputs
+            config = layer.moe_config
+            if (count, hidden_size) == (config.num_experts, config.hidden_dim_unpadded):
+                return
+        raise unsupported_lora("experts", f"it has no layer in the form of {path}")
+
+    def _layer_name(self, path: str) -> str:
+        """Return vLLM's name for one of transformers' modules. Prefixes and aliases may differ."""
+        if path in self.modules:
+            return path
+        return self._layer_names.get(self._names.normalize(path), path)
+
+    def _create_merged_loras_inplace(self, lora_model: Any) -> None:
+        """Put an adapter in vLLM's names and form, which vLLM then packs for its fused layers."""
+        loras, stacks = {}, dict[str, dict[str, Any]]()
+        for path, weights in lora_model.loras.items():
+            parent, _, name = path.rpartition(".")
+            if _last_part(parent) == "experts":
+                stacks.setdefault(self._layer_name(parent), {})[name] = weights
+            else:
+                loras[self._layer_name(path)] = weights
+        packed = {name: self._pack_experts(name, found) for name, found in stacks.items()}
+        lora_model.loras = loras | packed
+        super()._create_merged_loras_inplace(lora_model)
+
+    def _pack_experts(self, layer: str, stacks: dict[str, Any]) -> Any:
+        """Return a layer's experts' factors as vLLM takes them: for gate, down and up."""
+        some = next(iter(stacks.values())).lora_a
+        zeros = some.new_zeros(*some.shape[:2], 1)  # vLLM pads a narrow factor with zeros
+        (inner_a, inner_b), (down_a, down_b) = (
+            (stacks[name].lora_a, stacks[name].lora_b)
+            if name in stacks
+            else (zeros, torch.cat([zeros.mT, zeros.mT], dim=1))
+            for name in STACKS
+        )
+        if get_family(self._layout.model_type).fused_rows == "alternating":
+            gate_b, up_b = inner_b[:, ::2], inner_b[:, 1::2]
+        else:
+            gate_b, up_b = inner_b.chunk(2, dim=1)
+        a, b = [inner_a, down_a, inner_a], [gate_b, down_b, up_b]
+        return PackedLoRALayerWeights(layer, some.shape[1], [1] * 3, a, b, scaling=[1.0] * 3)
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,0 +1,38 @@
+"""What a pool's slots cover: the base's linear layers, and the kinds of module in `lora_on`."""
+
+from typing import ClassVar, Self
+
+from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.describe import describe_modules
+from lorafleet_deployments.protocol import EngineSettings
+from lorafleet_store.records import Module, Record
+
+MAX_HEAD_TOKENS = 258_048  # the largest head on which vLLM puts LoRA
+
+
+class SlotLayout(Record):
+    """The modules that an adapter may change in a pool, as its trainer saw them."""
+
+    KEY: ClassVar[str] = "lorafleet_slot_layout"  # in the `additional_config` that workers get
+
+    model_type: str
+    modules: dict[str, Module]
+
+    @classmethod
+    def of(cls, settings: EngineSettings) -> Self:
+        model_type, modules = describe_modules(settings.model)
+        kinds = {"linear", *settings.lora_on}
+        covered = {path: module for path, module in modules.items() if module.kind in kinds}
+        if any(m.kind == "head" and m.shape[0] > MAX_HEAD_TOKENS for m in covered.values()):
+            raise unsupported_lora("head", f"its vocabulary has over {MAX_HEAD_TOKENS:,} tokens")
+        return cls(model_type=model_type, modules=covered)
+
+    def paths(self, kind: str) -> list[str]:
+        return [path for path, module in self.modules.items() if module.kind == kind]
+
+
+def unsupported_lora(kind: str, cause: str) -> ConfigurationError:
+    """Return the error for a part of `lora_on` that vLLM cannot apply to the pool's base."""
+    return ConfigurationError(
+        f"vLLM cannot put LoRA on the {kind} of this base: {cause}. Remove {kind} from lora_on."
+    )

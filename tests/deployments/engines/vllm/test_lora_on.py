@@ -1,0 +1,94 @@
+"""LoRA on the embedding, the head and experts, over two ranks.
+
+The base is multimodal, and like one from the hub it has no files for a processor.
+"""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import pytest_asyncio
+from safetensors.torch import load_file, save_file
+
+from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.vllm.engine import VllmEngine
+from lorafleet_deployments.models.files import WEIGHTS
+from lorafleet_deployments.protocol import SamplingParams
+from tests.deployments.engines import harness
+from tests.deployments.engines.builtin.tuning import tune
+from tests.models import PROJECTIONS, VOCAB_SIZE, load_base, make_family_base, random_prompt
+
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ADAPTERS = {
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "head": {"target_modules": ["lm_head"]},
+    "experts": {"target_modules": [], "target_parameters": STACKS},
+    "gate and up": {"target_modules": [], "target_parameters": STACKS[:1], "r": 8},
+    "down": {"target_modules": [], "target_parameters": STACKS[1:], "r": 1},
+    "router": {"target_modules": [], "target_parameters": ["gate.weight"]},
+    "everything": {
+        "target_modules": ["embed_tokens", "lm_head", *PROJECTIONS[:4]],
+        "target_parameters": [*STACKS, "gate.weight"],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    # vLLM pads this vocabulary to split it between ranks.
+    folder = tmp_path_factory.mktemp("base")
+    make_family_base(folder, "qwen3_vl_moe", vocab_size=VOCAB_SIZE + 3)
+    # The published checkpoints have their experts transposed, and vLLM reads no other form.
+    weights = load_file(folder / WEIGHTS)
+    weights |= {name: w.mT.contiguous() for name, w in weights.items() if ".experts." in name}
+    save_file(weights, folder / WEIGHTS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tunes(base):
+    return {name: tune(base, seed, **ADAPTERS[name]) for seed, name in enumerate(ADAPTERS)}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def engine(base, tunes, forked_ranks, tmp_path_factory):
+    settings = harness.engine_settings(base, slots=len(tunes), max_rank=8, tensor_parallel=2)
+    lora_on = frozenset({"embedding", "head", "experts"})
+    engine = await asyncio.to_thread(VllmEngine, replace(settings, lora_on=lora_on))
+    try:
+        for name, tuned in tunes.items():
+            await tuned.load(engine, name, tmp_path_factory.mktemp("adapter"))
+        yield engine
+    finally:
+        await engine.close()
+
+
+async def assert_batch_matches(engine, oracles):
+    requests = [
+        harness.make_request(name, random_prompt(seed, 9 + seed), 4)
+        for seed, name in enumerate(oracles)
+    ]
+    for request, tokens in zip(requests, await harness.answer_all(engine, requests), strict=True):
+        harness.assert_matches_peft(tokens, oracles[request.digest], request)
+
+
+async def test_each_kind_gives_pefts_answers_in_one_batch(engine, base, tunes):
+    oracles = {name: tuned.model for name, tuned in tunes.items()}
+    await assert_batch_matches(engine, oracles | {None: load_base(base)})
+
+
+async def test_a_slot_keeps_nothing_of_its_last_adapter(engine, base, tunes, tmp_path):
+    plain = tune(base, target_modules=["q_proj"])
+    await engine.unload("everything")
+    await plain.load(engine, "plain", tmp_path)
+    await assert_batch_matches(engine, {"plain": plain.model})
+    await engine.unload("plain")
+    await tunes["everything"].load(engine, "everything", tmp_path)
+
+
+async def test_a_prompts_logprobs_are_refused_by_the_settings_name(engine):
+    request = harness.make_request("head", [3, 4, 5], 1, SamplingParams(prompt_logprobs=0))
+    with pytest.raises(InvalidRequestError, match="head in its lora_on"):
+        await anext(engine.generate(request))
