@@ -6,6 +6,8 @@ Only this module and the engines tell them apart.
 from dataclasses import dataclass
 from pathlib import Path
 
+GIB = 2**30
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -20,6 +22,10 @@ class Hardware:
     max_requests: int
     startup_s: float
     cpus: int  # for each tensor-parallel rank
+    device_bytes: int | None  # what a plan takes a device to have, unless it is told
+    # Allowances of host memory for processes, shared memory and compilers, whatever the model.
+    replica_bytes: int
+    rank_bytes: int
     takes_lora_on: bool = True  # whether vLLM can adapt more than linear layers here
 
 
@@ -36,6 +42,9 @@ HARDWARE = {
         max_requests=64,
         startup_s=30,
         cpus=2,
+        device_bytes=None,
+        replica_bytes=GIB,
+        rank_bytes=2 * GIB,
     ),
     "cuda": Hardware(
         resource="GPU",
@@ -50,6 +59,9 @@ HARDWARE = {
         max_requests=256,
         startup_s=180,
         cpus=4,
+        device_bytes=79 * GIB,  # an H100 or A100 of 80 GB
+        replica_bytes=16 * GIB,
+        rank_bytes=8 * GIB,
     ),
     "hpu": Hardware(
         resource="HPU",
@@ -61,6 +73,9 @@ HARDWARE = {
         max_requests=128,
         startup_s=300,  # it compiles a graph for each batch shape
         cpus=4,
+        device_bytes=94 * GIB,  # a Gaudi 2
+        replica_bytes=16 * GIB,
+        rank_bytes=48 * GIB,
         takes_lora_on=False,
     ),
 }

@@ -7,5 +7,3 @@ bases:
         hardware: cuda
         max_rank: 64
         context_length: 16384
-        engine_options:
-          gpu_memory_utilization: 0.9

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
@@ -15,12 +15,17 @@ from lorafleet_deployments.engines.vllm import arguments, translation
 from lorafleet_deployments.protocol import Engine, EngineSettings, LoraTarget, SamplingParams
 from lorafleet_store.records import FEATURE_OF_FACTORS, Content, Feature
 
+if TYPE_CHECKING:
+    from lorafleet_deployments.engines.memory import MemoryEstimate
+    from lorafleet_deployments.models.shape import ModelShape
+
 
 @dataclass(frozen=True)
 class EngineSpec:
     """What is known of an engine without importing it."""
 
     implementation: str  # its class, as "module:name"
+    sizing: str  # the module that has its `estimate_memory`
     check: Callable[[EngineSettings], None]  # rejects what it can before anything starts
     check_base: Callable[[Any], None] | None  # takes a model's config. None: only a start tells
     # Also takes the hardware's name, and the pool's `lora_on`.
@@ -33,6 +38,15 @@ class EngineSpec:
         """Import and start the engine. Blocks until it can serve."""
         engine: Engine[Any] = pkgutil.resolve_name(self.implementation)(settings)
         return engine
+
+    def estimate_memory(
+        self, settings: EngineSettings, model: "ModelShape", device_bytes: int | None
+    ) -> "MemoryEstimate":
+        """Return what a replica would take of devices of this size, or with None, of a CPU."""
+        estimate: MemoryEstimate = pkgutil.resolve_name(self.sizing).estimate_memory(
+            settings, model, device_bytes
+        )
+        return estimate
 
     def features_with(self, lora_on: Collection[str]) -> frozenset[Feature]:
         """Return what a pool with this `lora_on` applies beyond plain LoRA."""
@@ -55,6 +69,7 @@ class EngineSpec:
 ENGINES = {
     "builtin": EngineSpec(
         "lorafleet_deployments.engines.builtin.engine:BuiltinEngine",
+        sizing="lorafleet_deployments.engines.builtin_sizing",
         check=support.check_settings,
         check_base=partial(support.check_architecture, context_length=1),
         why_not_sample=lambda sampling, device, lora_on: None,
@@ -64,6 +79,7 @@ ENGINES = {
     ),
     "vllm": EngineSpec(
         "lorafleet_deployments.engines.vllm.engine:VllmEngine",
+        sizing="lorafleet_deployments.engines.vllm.sizing",
         check=arguments.check_settings,
         check_base=None,
         why_not_sample=translation.why_not_sample,

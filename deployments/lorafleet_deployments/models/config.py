@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
@@ -15,7 +16,7 @@ def read_config(folder: Path) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         quantization = _stated_quantization(config) or _modelopt_quantization(folder)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, StrictDataclassError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigurationError(f"Cannot read the configuration in {folder}: {cause}") from error
     if quantization:
@@ -29,6 +30,21 @@ def quantization_method(config: Any) -> str | None:
     is_modelopt = "producer" in stated or "quantization" in stated  # its own file names no method
     method: str | None = stated.get("quant_method", "modelopt" if is_modelopt else None)
     return method
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Returns a decoder's configuration for each layer. Gemma 4's layers differ in their heads."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * int(config.num_hidden_layers)
+
+
+def num_kv_heads(config: Any) -> int:
+    """Returns the fewest key-value heads that any of a decoder's layers has."""
+    return min(
+        int(getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
+        for layer in layer_configs(config)
+    )
 
 
 def _stated_quantization(config: Any) -> Any:

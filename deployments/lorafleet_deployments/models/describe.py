@@ -18,7 +18,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.models.config import quantization_method, read_config
+from lorafleet_deployments.models.config import num_kv_heads, quantization_method, read_config
 from lorafleet_deployments.text import chat_template, generation_config
 from lorafleet_deployments.text.tokenizer import (
     Json,
@@ -73,7 +73,7 @@ def describe_base(
         vocab_size=text_config.vocab_size,
         num_tokens=min(len(tokenizer), text_config.vocab_size),
         num_heads=num_heads,
-        num_kv_heads=getattr(text_config, "num_key_value_heads", None) or num_heads,
+        num_kv_heads=num_kv_heads(text_config),
         model_type=text_config.model_type,
         is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         quantization=quantization_method(config),

@@ -84,6 +84,14 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
 
 
+def stored_bytes(folder: Path) -> int | None:
+    """Returns the size of the weight files, or None if the folder lacks any of them."""
+    try:
+        return sum((folder / name).stat().st_size for name in weight_files(folder))
+    except FileNotFoundError:
+        return None
+
+
 def fingerprint(folder: Path, memory: Path | None = None) -> str:
     """Returns a hash of the weights and config.json, whatever folder they are kept in.
 

@@ -7,6 +7,9 @@ import pytest
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin.support import check_architecture
 from lorafleet_deployments.models.config import quantization_method, read_config
+from lorafleet_deployments.models.describe import describe_base
+from tests.models import make_tokenizer
+from tests.shapes import save_shape
 
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
 AWQ = {"quant_method": "awq"}
@@ -42,3 +45,11 @@ def test_a_damaged_file_is_named(tmp_path, damaged):
     (tmp_path / "hf_quant_config.json").write_text(damaged)
     with pytest.raises(ConfigurationError, match=r"hf_quant_config\.json"):
         read_config(tmp_path)
+
+
+def test_a_base_whose_layers_differ_in_their_heads_is_described(tmp_path):
+    heads = {"num_key_value_heads": 4, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    make_tokenizer().save_pretrained(
+        save_shape(tmp_path, "gemma4_text", num_hidden_layers=6, **heads)
+    )
+    assert describe_base("gemma", tmp_path, None, "")[0].num_kv_heads == 2
