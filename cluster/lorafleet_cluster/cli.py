@@ -79,6 +79,39 @@ def serve(
         fleet.run(settings, typer.echo)
 
 
+def plan(
+    config: Annotated[
+        Path, Option(help="A fleet's YAML file, or the Helm chart's values.", show_default=False)
+    ],
+    device_memory: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[POOL=]SIZE",
+            help="What each device has, in every pool or in one. May be repeated.",
+            show_default="79GiB for a GPU, 94GiB for a Gaudi",
+        ),
+    ] = None,
+    base: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ID=FOLDER",
+            help="A folder with a base's config.json. May be repeated.",
+            show_default="its `model`",
+        ),
+    ] = None,
+    values: Annotated[
+        bool, Option("--values", help="Print each pool's memory and disk as the chart's values.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate each pool's memory and disk, with no device or weights. Exit 1 if one won't fit."""
+    if values and as_json:
+        raise BadParameter("Give either --values or --json.", param_hint="--values")
+    from lorafleet_cluster.commands.plan import run
+
+    raise Exit(0 if run(config, device_memory or [], base or [], values, as_json) else 1)
+
+
 def backup(
     destination: Annotated[
         str,

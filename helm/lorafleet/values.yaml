@@ -24,22 +24,19 @@ secrets:
 
 # Each entry takes resources, sharedMemory, nodeSelector, tolerations, affinity, annotations,
 # priorityClassName and runtimeClassName. A pool's pod holds one replica, and asks for that
-# replica's CPUs and devices by itself.
+# replica's CPUs, devices, memory and disk by itself. `lorafleet plan` says if a model needs more.
 pods:
   head:
-    resources: {requests: {cpu: 1}, limits: {memory: 4Gi}}
-  gateway:
-    resources: {requests: {cpu: 1}, limits: {memory: 4Gi}}
-  intake:
-    resources: {requests: {cpu: 1}, limits: {memory: 16Gi}}
-  cpu:
-    resources: {limits: {memory: 8Gi}}
+    resources: {requests: {cpu: 1, ephemeral-storage: 1Gi}, limits: {memory: 4Gi}}
+  gateway:  # its disk holds the uploads that are under way
+    resources: {requests: {cpu: 1, ephemeral-storage: 5Gi}, limits: {memory: 4Gi}}
+  intake:  # its disk holds a push's files, and what they are converted to
+    resources: {requests: {cpu: 1, ephemeral-storage: 13Gi}, limits: {memory: 16Gi}}
+  cpu: {}
   cuda:
-    resources: {limits: {memory: 48Gi}}
     sharedMemory: 8Gi  # tensor-parallel ranks talk through it
     tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   hpu:
-    resources: {limits: {memory: 96Gi}}
     sharedMemory: 8Gi
     tolerations: [{key: habana.ai/gaudi, operator: Exists, effect: NoSchedule}]
   pools: {}  # by a pool's name, laid over its hardware's entry

@@ -6,9 +6,10 @@ import tomllib
 import pytest
 import yaml
 
+from lorafleet_cluster.chart_values import ChartValues, pod_values
 from lorafleet_cluster.config import load_config
 from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY
-from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.hardware import GIB, HARDWARE
 from tests.helm.chart import (
     EXAMPLES,
     EXTRAS,
@@ -119,6 +120,31 @@ def test_tls_reaches_the_gateways_and_their_probe():
     assert gateway["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
 
 
+SIZED = with_pools(
+    {"name": "a", "host_cache": "1500MB", "kv_cache": "2.5 GiB", "disk_cache": "1t"},
+    {"name": "b", "engine": "vllm", "tensor_parallel": 2, "kv_cache": 3_000_000_000},
+    {"name": "c", "hardware": "cuda", "tensor_parallel": 8, "disk_cache": "200Gi"},
+    {"name": "d", "hardware": "cuda", "engine": "builtin", "host_cache": "64GiB"},
+    {"name": "e", "hardware": "hpu", "tensor_parallel": 2, "disk_cache": "5000000000b"},
+)
+OWN_SIZES = {"cuda": pod_values(70 * GIB, 80 * GIB), "pools": {"d": pod_values(GIB, 2 * GIB)}}
+
+
+@pytest.mark.parametrize("values", [{}, {"modelCache": {"size": "1Ti"}}, {"pods": OWN_SIZES}])
+def test_a_pod_has_the_memory_and_disk_that_a_plan_counts_on(values):
+    groups, chart = render(values=SIZED | values).groups, ChartValues.parse(SIZED | values)
+    for pool in chart.fleet.pools:
+        resources = container(groups[f"pool-{pool.name}"])["resources"]
+        assert resources["limits"]["memory"] == f"{chart.memory(pool) // GIB}Gi"
+        assert resources["requests"]["ephemeral-storage"] == f"{chart.disk(pool) // GIB}Gi"
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_pod_asks_for_its_disk(name):
+    for group in render(name).groups.values():
+        assert container(group)["resources"]["requests"]["ephemeral-storage"]
+
+
 def test_a_pools_own_entry_changes_no_other():
     own = {"resources": {"limits": {"memory": "1Ti"}}, "tolerations": []}
     groups = render("cuda", {"pods": {"pools": {"rank-16": own}}}).groups
@@ -151,6 +177,7 @@ MAIN = {"name": "main"}
         ({"networkPolicy": {"enabled": False}, "ingress": {"http": {"host": "a.test"}}}, False),
         (with_pools({"name": "added"}, MAIN), True),
         (with_pools(MAIN | {"cpus": 3}), True),
+        (with_pools(MAIN | {"host_cache": "8GiB"}), True),
         (with_pools(MAIN | {"drain_s": 60}), True),
         ({"image": {"version": "0.2.0"}}, True),
         ({"pods": {"cpu": {"tolerations": [{"operator": "Exists"}]}}}, True),
@@ -158,6 +185,12 @@ MAIN = {"name": "main"}
 )
 def test_which_changes_build_a_second_cluster(values, expected):
     assert builds_a_second_cluster(render(), render(values=values)) == expected
+
+
+def test_caches_change_in_place_within_a_pods_stated_size():
+    sized = {"pods": {"pools": {"main": pod_values(32 * GIB, 64 * GIB)}}}
+    larger = with_pools(MAIN | {"host_cache": "8GiB", "kv_cache": "8GiB", "disk_cache": "32GiB"})
+    assert not builds_a_second_cluster(render(values=sized), render(values=sized | larger))
 
 
 def test_the_chart_and_the_images_agree_with_the_project():

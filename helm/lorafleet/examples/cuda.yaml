@@ -1,4 +1,5 @@
-# A gated 70B model, with four 80 GB GPUs for each replica, and adapters on S3.
+# A gated 70B model, with four 80 GB GPUs for each replica, and adapters on S3. It starts on 12
+# GPUs and grows to 20. one-node.yaml needs only eight.
 #   kubectl create secret generic hub --from-literal LLAMA_TOKEN=...
 image:
   repository: registry.example.com/lorafleet
@@ -19,7 +20,7 @@ fleet:
           slots: 48
           max_rank: 16
           context_length: 32768
-        - name: rank-64  # starts with a replica, so an install needs 12 GPUs, and then sleeps
+        - name: rank-64  # starts with a replica, and then sleeps
           hardware: cuda
           tensor_parallel: 4
           min_replicas: 0
@@ -33,7 +34,6 @@ secrets:
 
 pods:
   cuda:
-    resources: {limits: {memory: 256Gi}}
     sharedMemory: 16Gi
     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
 

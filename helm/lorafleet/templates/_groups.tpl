@@ -40,8 +40,9 @@ groups:
   {{- $device := get $hardware $kind }}
   {{- $ranks := .tensor_parallel | default 1 | int }}
   {{- $cpus := .cpus | default (mul $device.cpus $ranks) | int }}
-  {{- $asked := dict "requests" (dict "cpu" $cpus) }}
-  {{- with $device.kubernetes }}{{ $_ := set $asked "limits" (dict . $ranks) }}{{ end }}
+  {{- $asked := include "lorafleet.poolResources" (dict "root" $ "pool" .) | fromYaml }}
+  {{- $_ := set $asked.requests "cpu" $cpus }}
+  {{- with $device.kubernetes }}{{ $_ := set $asked.limits . $ranks }}{{ end }}
   {{- $own := get $pods.pools .name | default dict }}
   - name: {{ include "lorafleet.poolGroup" .name }}
     role: pool
