@@ -8,14 +8,14 @@ import copy
 from typing import Any
 
 import torch
-from vllm.lora.layers import FusedMoEWithLoRA
+from vllm.lora.layers import FusedMoEWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.lora_weights import PackedLoRALayerWeights
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
 from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout, unsupported_lora
 from lorafleet_deployments.models.families import get_family
-from lorafleet_deployments.models.module_names import ModuleNames
+from lorafleet_deployments.models.module_names import EXPERT_ALIASES, ModuleNames
 from lorafleet_store.records import VOCABULARY_KINDS
 
 ROUTERS = ("gate", "router")  # the last part of a router's name. To vLLM it is a linear layer
@@ -25,6 +25,16 @@ STACKS = ("gate_up_proj", "down_proj")  # transformers' names for a layer's expe
 def install_lora_manager() -> None:
     """Make vLLM use `LoraManager`. Call it in a worker, before it loads its model."""
     LRUCacheWorkerLoRAManager._manager_cls = LoraManager
+
+
+class FlatEmbeddingWithLora(VocabParallelEmbeddingWithLoRA):  # type: ignore[misc]
+    """Flattens the ids, which a model from transformers gives as a batch of one row.
+
+    vLLM would take that row for one token, and give all of it the first request's factor A.
+    """
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return super().forward(x.flatten()).view(*x.shape, -1)
 
 
 class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
@@ -59,9 +69,10 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
 
     def _create_lora_modules(self) -> None:
         """Wrap the layers that the layout covers, or say which part of `lora_on` vLLM lacks."""
+        self._layout.check_model_class(type(self.model))
         self._choose_layers()
         super()._create_lora_modules()
-        self._connect_routers()
+        self._mend_layers()
         parts = (part for parts in self.packed_modules.values() for part in parts)
         self._layer_names = {self._names.normalize(name): name for name in (*parts, *self.modules)}
         for path, module in self._layout.modules.items():
@@ -70,7 +81,8 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
             elif module.kind in VOCABULARY_KINDS and self._layer_name(path) not in self.modules:
                 raise unsupported_lora(module.kind, "its model has no such layer that takes LoRA")
         if self._layout.paths("experts"):
-            self.supported_lora_modules += [f"experts.{name}" for name in STACKS]
+            names = (*STACKS, *EXPERT_ALIASES)
+            self.supported_lora_modules += [f"experts.{name}" for name in names]
 
     def _choose_layers(self) -> None:
         layout = self._layout
@@ -78,19 +90,19 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
         for layer in self.model.modules():
             optional.update(getattr(layer, "embedding_modules", None) or ())
         wanted = {_last_part(path) for path in layout.modules}
-        if layout.paths("experts"):
-            wanted |= {"experts", *ROUTERS}
-        chosen = set(self.supported_lora_modules) - (optional - wanted)
-        # Many models do not list these two, though vLLM can wrap them.
-        chosen.update(map(_last_part, layout.paths("embedding")))
-        chosen.update("lm_head" for _ in layout.paths("head"))
-        self.supported_lora_modules = sorted(chosen)
+        if any(".experts." in path for path in layout.modules):  # stacks, or a layer for each
+            wanted.add("experts")
+        # vLLM's own list has its fused layers, and lacks many an embedding that it can wrap.
+        self.supported_lora_modules = sorted(set(self.supported_lora_modules) - optional | wanted)
 
-    def _connect_routers(self) -> None:
-        """Make experts that have LoRA call their router's wrapper, which vLLM leaves unused."""
+    def _mend_layers(self) -> None:
+        """Mend the wrappers that would silently give wrong answers."""
         wrappers = {layer.base_layer: layer for layer in self.modules.values()}
         for layer in self.modules.values():
-            if isinstance(layer, FusedMoEWithLoRA) and layer.base_layer.gate in wrappers:
+            if type(layer) is VocabParallelEmbeddingWithLoRA:
+                layer.__class__ = FlatEmbeddingWithLora
+            elif isinstance(layer, FusedMoEWithLoRA) and layer.base_layer.gate in wrappers:
+                # vLLM gives the router's wrapper to the experts' wrapper, which never calls it.
                 layer.base_layer.gate = wrappers[layer.base_layer.gate]
 
     def _check_stack(self, path: str, shape: tuple[int, ...]) -> None:
@@ -117,6 +129,7 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
         for path, weights in lora_model.loras.items():
             parent, _, name = path.rpartition(".")
             if _last_part(parent) == "experts":
+                name = EXPERT_ALIASES.get(name, name)  # vLLM renames Mixtral's as it reads them
                 stacks.setdefault(self._layer_name(parent), {})[name] = weights
             else:
                 loras[self._layer_name(path)] = weights

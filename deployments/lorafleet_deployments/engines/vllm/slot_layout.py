@@ -30,6 +30,12 @@ class SlotLayout(Record):
     def paths(self, kind: str) -> list[str]:
         return [path for path, module in self.modules.items() if module.kind == kind]
 
+    def check_model_class(self, model_class: type) -> None:
+        """Reject `lora_on` for the models that vLLM writes anew for each maker's devices."""
+        kinds = {module.kind for module in self.modules.values()} - {"linear"}
+        if kinds and model_class.__module__.startswith("vllm.models."):
+            raise unsupported_lora(min(kinds), "its kernels may read weights without their LoRA")
+
 
 def unsupported_lora(kind: str, cause: str) -> ConfigurationError:
     """Return the error for a part of `lora_on` that vLLM cannot apply to the pool's base."""

@@ -1,6 +1,7 @@
-"""LoRA on the embedding, the head and experts, over two ranks.
+"""LoRA on the embedding, the head and experts.
 
-The base is multimodal, and like one from the hub it has no files for a processor.
+Qwen3-VL is multimodal, and like a base from the hub it has no files for a processor. Mixtral's
+modules have other names in vLLM than in transformers.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from tests.models import PROJECTIONS, VOCAB_SIZE, load_base, make_family_base, r
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
+NUM_RANKS = {"qwen3_vl_moe": 2, "mixtral": 1}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ADAPTERS = {
     "embedding": {"target_modules": ["embed_tokens"]},
@@ -35,15 +37,19 @@ ADAPTERS = {
 }
 
 
+@pytest.fixture(scope="module", params=NUM_RANKS)
+def family(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    # vLLM pads this vocabulary to split it between ranks.
-    folder = tmp_path_factory.mktemp("base")
-    make_family_base(folder, "qwen3_vl_moe", vocab_size=VOCAB_SIZE + 3)
-    # The published checkpoints have their experts transposed, and vLLM reads no other form.
-    weights = load_file(folder / WEIGHTS)
-    weights |= {name: w.mT.contiguous() for name, w in weights.items() if ".experts." in name}
-    save_file(weights, folder / WEIGHTS)
+def base(family, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(family)
+    make_family_base(folder, family, vocab_size=VOCAB_SIZE + 3)  # which vLLM must pad
+    if family == "qwen3_vl_moe":  # it is published with its experts transposed, as vLLM expects
+        weights = load_file(folder / WEIGHTS)
+        weights |= {name: w.mT.contiguous() for name, w in weights.items() if ".experts." in name}
+        save_file(weights, folder / WEIGHTS)
     return folder
 
 
@@ -53,10 +59,11 @@ def tunes(base):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def engine(base, tunes, forked_ranks, tmp_path_factory):
-    settings = harness.engine_settings(base, slots=len(tunes), max_rank=8, tensor_parallel=2)
+async def engine(base, family, tunes, forked_ranks, tmp_path_factory):
+    settings = harness.engine_settings(base, slots=len(tunes), max_rank=8, threads=1)
     lora_on = frozenset({"embedding", "head", "experts"})
-    engine = await asyncio.to_thread(VllmEngine, replace(settings, lora_on=lora_on))
+    settings = replace(settings, lora_on=lora_on, tensor_parallel=NUM_RANKS[family])
+    engine = await asyncio.to_thread(VllmEngine, settings)
     try:
         for name, tuned in tunes.items():
             await tuned.load(engine, name, tmp_path_factory.mktemp("adapter"))

@@ -33,7 +33,7 @@ def base(family, tmp_path_factory):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def engine(base, family, vllm_environment):
-    settings = harness.engine_settings(base, slots=2, threads=1, lora_on=frozenset(LORA_ON[family]))
+    settings = harness.engine_settings(base, slots=3, threads=1, lora_on=frozenset(LORA_ON[family]))
     engine = await asyncio.to_thread(VllmEngine, settings)
     yield engine
     await engine.close()
@@ -48,19 +48,23 @@ async def test_lora_on_fused_layers_gives_pefts_answers(engine, base, family, tm
         harness.assert_matches_peft(tokens, load_peft(base, request.digest and adapter), request)
 
 
-async def test_lora_on_the_embedding_gives_pefts_answers(engine, base, family, tmp_path):
-    """Unless the head has LoRA too, the prompt's log-probabilities come with them."""
-    tuned = tune(base, target_modules=[*LORA_ON[family].values()])
-    await tuned.load(engine, "ends", tmp_path)
-    sampling = SamplingParams(logprobs=0, prompt_logprobs=0 if family == "phi3" else None)
-    request = harness.make_request("ends", random_prompt(0, 9), 4, sampling)
-    outputs = [output async for output in engine.generate(request)]
-    harness.assert_matches_peft([t for each in outputs for t in each.tokens], tuned.model, request)
-    if family == "phi3":
-        first, *rest = outputs[0].prompt
-        expected = harness.teacher_forced(tuned.model, rest, replace(request, prompt=(first.id,)))
-        for token, logprobs in zip(rest, expected, strict=True):
-            assert token.logprob == pytest.approx(float(logprobs[token.id]), abs=harness.TOLERANCE)
+async def test_lora_on_the_embedding_gives_pefts_answers_in_a_batch(engine, base, family, tmp_path):
+    """Phi-3 runs from transformers' own definition, as Llama does."""
+    targets = [*LORA_ON[family].values()]
+    tunes = {f"ends-{seed}": tune(base, seed, target_modules=targets) for seed in range(2)}
+    for name, tuned in tunes.items():
+        await tuned.load(engine, name, tmp_path)
+    requests = [harness.make_request(name, random_prompt(0, 9), 8) for name in tunes]
+    for request, tokens in zip(requests, await harness.answer_all(engine, requests), strict=True):
+        harness.assert_matches_peft(tokens, tunes[request.digest].model, request)
+
+    if "head" not in LORA_ON[family]:  # a prompt's log-probabilities are still given
+        request = harness.make_request("ends-1", [7, 8], 1, SamplingParams(prompt_logprobs=0))
+        [output] = [output async for output in engine.generate(request)]
+        [logprobs] = harness.teacher_forced(
+            tunes["ends-1"].model, output.prompt[1:], replace(request, prompt=(7,))
+        )
+        assert output.prompt[1].logprob == pytest.approx(float(logprobs[8]), abs=harness.TOLERANCE)
 
 
 async def test_an_idle_engine_that_dies_fails_its_health_check(engine):
