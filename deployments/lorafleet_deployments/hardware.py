@@ -27,6 +27,7 @@ class Hardware:
     replica_bytes: int
     rank_bytes: int
     takes_lora_on: bool = True  # whether vLLM can adapt more than linear layers here
+    spreads_nan: bool = False  # whether one request's overflow reaches the others in its batch
 
 
 HARDWARE = {
@@ -77,6 +78,7 @@ HARDWARE = {
         replica_bytes=16 * GIB,
         rank_bytes=48 * GIB,
         takes_lora_on=False,
+        spreads_nan=True,
     ),
 }
 

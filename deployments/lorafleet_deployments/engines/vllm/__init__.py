@@ -5,6 +5,7 @@ In the replica's process:
 - `engine` takes requests and adapters, which `translation` and `adapters` put in vLLM's terms.
 - `slot_layout` lists the modules that adapters may change.
 - `load_throttle` spaces out the loads of adapters.
+- `nan_recovery` keeps one request's overflow from failing others for good, on a Gaudi.
 - `core_client` starts vLLM with the pool's `arguments`, and calls it.
 - `sizing` estimates its memory and chooses the number of slots, by `sharding` and `quantization`.
 

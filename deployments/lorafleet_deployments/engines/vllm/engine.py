@@ -35,7 +35,9 @@ from lorafleet_deployments.engines.vllm.core_client import (
     start_core,
 )
 from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
+from lorafleet_deployments.engines.vllm.nan_recovery import NanRecovery
 from lorafleet_deployments.engines.vllm.structured_output import wrap_grammar
+from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, EngineSettings
 from lorafleet_deployments.runtime.logs import redacted_traceback
 from lorafleet_deployments.text.json_schema import schema_to_grammar
@@ -71,6 +73,7 @@ class VllmEngine(Engine[Path]):
         self._lora_ids = itertools.count(FIRST_ADAPTER_ID)
         self._adapters: dict[str, Any] = {}  # vLLM's LoRARequest, by digest
         self._removals: set[asyncio.Task[None]] = set()
+        self._nan_recovery = NanRecovery(self._generate, self._requests.reset)
 
     async def prepare(self, digest: str, file: Path) -> Path:
         await self.check_health()
@@ -90,19 +93,10 @@ class VllmEngine(Engine[Path]):
         if lora := self._adapters.pop(digest, None):
             await asyncio.shield(self._start_removal(lora))
 
-    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
-        self._core.check_health()
-        if request.digest is not None and request.digest not in self._adapters:
-            raise LorafleetError(f"The adapter {request.digest} is not loaded.")
-        check_request(request, self._core.vocab_size, self._settings.context_length)
-        translation.check_sampling(request.sampling, self._settings.device, self._settings.lora_on)
-        lora = None if request.digest is None else self._adapters[request.digest]
-        running = self._requests.submit(request, lora)
-        try:
-            async for output in running.outputs:
-                yield output
-        finally:
-            running.abort(LorafleetError("The request was aborted."))
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        if HARDWARE[self._settings.device].spreads_nan:
+            return self._nan_recovery.generate(request)
+        return self._generate(request)
 
     def counters(self) -> dict[str, int]:
         return {
@@ -122,6 +116,20 @@ class VllmEngine(Engine[Path]):
         finally:
             with self._files:
                 await self._core.close()
+
+    async def _generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        self._core.check_health()
+        if request.digest is not None and request.digest not in self._adapters:
+            raise LorafleetError(f"The adapter {request.digest} is not loaded.")
+        check_request(request, self._core.vocab_size, self._settings.context_length)
+        translation.check_sampling(request.sampling, self._settings.device, self._settings.lora_on)
+        lora = None if request.digest is None else self._adapters[request.digest]
+        running = self._requests.submit(request, lora)
+        try:
+            async for output in running.outputs:
+                yield output
+        finally:
+            running.abort(LorafleetError("The request was aborted."))
 
     async def _add_lora(self, digest: str, folder: Path) -> Any:
         """Load an adapter on every rank, and return the LoRARequest that names it."""
@@ -184,6 +192,7 @@ class RequestTracker:
         self._health_watcher: asyncio.Task[None] | None = None
         self._grammar_threads = GrammarThreadPool()
         self._are_logprobs_raw = False
+        self._cache_epoch = 0
 
     def __len__(self) -> int:
         return len(self._running)
@@ -203,6 +212,12 @@ class RequestTracker:
         """Abort an adapter's requests, and return once vLLM has been sent every abort."""
         requests = [each for each in self._running if each.digest == digest]
         await _abort_all(requests, LorafleetError(f"The adapter {digest} was unloaded."))
+
+    async def reset(self, reason: LorafleetError) -> None:
+        """Abort every request, and clear a Gaudi's KV cache. The caller must hold new ones back."""
+        await _abort_all(list(self._running), reason)
+        self._cache_epoch += 1  # so that nothing is found in the prefix cache
+        await self._core.collective_rpc("clear_kv_cache")
 
     async def close(self) -> None:
         if self._health_watcher:
@@ -227,7 +242,7 @@ class RequestTracker:
     async def _generate(
         self, vllm_id: str, request: EngineRequest, lora: Any, outputs: OutputQueue
     ) -> None:
-        prompt = translation.to_prompt(request)
+        prompt = translation.to_prompt(request, self._cache_epoch)
         structured_outputs = await self._structured_outputs(request)
         params = translation.to_sampling_params(request, self._core.vocab_size, structured_outputs)
         results = self._core.llm.generate(prompt, params, vllm_id, lora_request=lora)
@@ -240,6 +255,8 @@ class RequestTracker:
                     self.totals["cached_prompt_tokens"] += result.num_cached_tokens or 0
                     is_first = False
                 outputs.put(output)
+                if len(output.tokens) < len(result.outputs[0].token_ids):
+                    raise translation.NonFiniteError(translation.NOT_FINITE)
 
     async def _structured_outputs(self, request: EngineRequest) -> Any:
         """Check a request's schema in a thread. Return vLLM's StructuredOutputsParams, or None."""

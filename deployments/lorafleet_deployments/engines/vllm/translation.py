@@ -6,6 +6,7 @@ vLLM cannot honour it. Gateways import this, so it must not import torch or vLLM
 
 import math
 from collections.abc import Collection
+from itertools import takewhile
 from typing import Any
 
 from lorafleet.errors import InvalidRequestError, LorafleetError
@@ -20,6 +21,14 @@ from lorafleet_deployments.protocol import (
 
 MAX_TEMPERATURE = 2.0
 GREEDY_BELOW = 1e-5  # vLLM would raise such a temperature to 0.01
+NOT_FINITE = (
+    "The model's output is not finite: its weights overflow this pool's dtype on this prompt. "
+    "Check the adapter's scale."
+)
+
+
+class NonFiniteError(LorafleetError):
+    """A request's logits held NaN."""
 
 
 def check_sampling(sampling: SamplingParams, device: str, lora_on: Collection[LoraTarget]) -> None:
@@ -71,12 +80,12 @@ def _unsupported_on_gaudi(sampling: SamplingParams) -> list[str]:
     return [name for name in is_used if is_used[name]]
 
 
-def to_prompt(request: EngineRequest) -> Any:
-    """Return vLLM's prompt for a request."""
+def to_prompt(request: EngineRequest, cache_epoch: int) -> Any:
+    """Return vLLM's prompt for a request, which finds only what was cached in the same epoch."""
     from vllm.inputs.engine import tokens_input
 
     # Without a salt, a fast reply would tell one tenant what another has asked the base model.
-    salt = f"tenant:{request.tenant}"
+    salt = f"{cache_epoch}:tenant:{request.tenant}"
     as_prompt, _ = _split_generated(request)
     return tokens_input([*request.prompt, *as_prompt], cache_salt=salt)
 
@@ -135,12 +144,12 @@ def pop_earlier_output(vllm_request: Any) -> list[int]:
 
 
 def to_output(result: Any, request: EngineRequest, is_first: bool) -> EngineOutput:
-    """Translate one of vLLM's RequestOutputs, or raise the error that it reports."""
+    """Translate one of vLLM's RequestOutputs up to its first NaN, or raise its error."""
     completion, sampling = result.outputs[0], request.sampling
-    tokens = tuple(
-        _to_token(token_id, logprobs, sampling.logprobs)
-        for token_id, logprobs in zip(completion.token_ids, completion.logprobs or (), strict=True)
-    )
+    pairs = zip(completion.token_ids, completion.logprobs or (), strict=True)
+    finite = takewhile(lambda pair: _is_finite(*pair), pairs)
+    tokens = tuple(_to_token(*pair, sampling.logprobs) for pair in finite)
+    finish_reason = completion.finish_reason if len(tokens) == len(completion.token_ids) else None
     if completion.finish_reason == "error" and sampling.json_schema is not None:
         from lorafleet_deployments.engines.grammar import GRAMMAR_FAILED  # it imports transformers
 
@@ -148,8 +157,8 @@ def to_output(result: Any, request: EngineRequest, is_first: bool) -> EngineOutp
     if completion.finish_reason not in (None, "stop", "length"):
         raise LorafleetError(f"vLLM ended the request: {completion.finish_reason}.")
     if not is_first or sampling.prompt_logprobs is None:
-        return EngineOutput(tokens, completion.finish_reason)
-    return EngineOutput(tokens, completion.finish_reason, _to_prompt_logprobs(result, request))
+        return EngineOutput(tokens, finish_reason)
+    return EngineOutput(tokens, finish_reason, _to_prompt_logprobs(result, request))
 
 
 def _to_prompt_logprobs(result: Any, request: EngineRequest) -> tuple[Token, ...]:
@@ -160,15 +169,16 @@ def _to_prompt_logprobs(result: Any, request: EngineRequest) -> tuple[Token, ...
     return Token(first), *(_to_token(*pair, request.sampling.prompt_logprobs) for pair in pairs)
 
 
+def _is_finite(token_id: int, logprobs: dict[int, Any]) -> bool:
+    return math.isfinite(logprobs[token_id].logprob)
+
+
 def _to_token(token_id: int, logprobs: dict[int, Any], num_alternatives: int | None) -> Token:
-    logprob = logprobs[token_id].logprob
-    if not math.isfinite(logprob):
-        raise LorafleetError(
-            "The model's output is not finite: its weights overflow this pool's dtype on this "
-            "prompt. Check the adapter's scale."
-        )
+    if not _is_finite(token_id, logprobs):
+        raise NonFiniteError(NOT_FINITE)
     if num_alternatives is None:
         return Token(token_id)
     # vLLM adds the chosen token to the alternatives, even when it is not one of the likeliest.
     ranked = sorted(logprobs.items(), key=lambda item: (-item[1].logprob, item[1].rank))
-    return Token(token_id, logprob, tuple((i, p.logprob) for i, p in ranked[:num_alternatives]))
+    top = tuple((i, p.logprob) for i, p in ranked[:num_alternatives])
+    return Token(token_id, logprobs[token_id].logprob, top)

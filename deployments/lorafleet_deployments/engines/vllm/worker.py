@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
@@ -75,7 +76,15 @@ class GaudiWorkerMixin:
         # The runner sends rows' temperatures to the device only when a request comes or goes. But
         # it also swaps rows, to put decoding first, and two requests would then trade settings.
         self.model_runner.batch_changed = True
+        count_output_as_prompt(self.model_runner.input_batch, self.model_runner.requests)
         return super().sample_tokens(grammar_output)  # type: ignore[misc]
+
+    @torch.inference_mode()
+    def clear_kv_cache(self) -> None:
+        for layer in self.model_runner.kv_caches:
+            for tensor in layer[:2]:  # keys and values, before their scales
+                if tensor is not None:
+                    tensor.zero_()
 
     def init_device(self) -> None:
         # vLLM 0.26's ranks meet at a TCP store, which listens on every interface whatever its
@@ -83,3 +92,15 @@ class GaudiWorkerMixin:
         store = Path(tempfile.gettempdir(), f"lorafleet-ranks-{self.vllm_config.instance_id}")
         self.distributed_init_method = store.as_uri()
         super().init_device()  # type: ignore[misc]
+
+
+def count_output_as_prompt(batch: Any, requests: dict[str, Any]) -> None:
+    """Tell vllm-gaudi's batch that a preempted request must read its own output again.
+
+    It sees to that only if the prefix cache has nothing of the request. Otherwise it samples a
+    token after each one that it reads again, and those go to the requests in the next rows.
+    """
+    for request_id, row in batch.req_id_to_index.items():
+        length = requests[request_id].num_tokens
+        if batch.num_computed_tokens_cpu[row] < length - 1:
+            batch.num_prompt_tokens[row] = length
