@@ -3,7 +3,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 # Without cached bytecode, each of a fleet's processes compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-unit test-engine test-fleet prepare environment programs kernels bytecode
+.PHONY: run test test-unit test-engine test-fleet test-image prepare environment programs kernels bytecode
 .PHONY: quick conformance lint conventions stubs baseline
 
 # Start a local fleet with the example adapters. ARGS go to `lorafleet serve`.
@@ -34,6 +34,16 @@ test-engine: prepare
 
 test-fleet: prepare
 	$(PYTEST) $(LANES) $(FLEET_TESTS)
+
+# As root: run the CPU image's steps with no Docker, and then the chart's pods in the result, on a
+# network of their own. ARGS go to tests/images/build.py.
+test-image: export IMAGE_ROOT = $(CURDIR)/.tools/image
+test-image:
+	@scripts/setup.sh development redis kubernetes sandbox
+	rm -rf "$$IMAGE_ROOT"
+	.venv/bin/python -m tests.images.build "$$IMAGE_ROOT" $(ARGS)
+	bwrap --dev-bind / / --unshare-net --unshare-pid --proc /proc --die-with-parent \
+		.venv/bin/pytest tests/images/in_pods.py
 
 prepare:
 	@scripts/setup.sh uv

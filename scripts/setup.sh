@@ -5,6 +5,7 @@
 #   kubernetes, prometheus         an API server, etcd, helm and kubectl; promtool too; in .tools/
 #   llama.cpp, producers           other formats' own programs, and TRL, in .tools/, to test against
 #   redis, strace, chromium        from the system's package manager
+#   sandbox                        debootstrap and bubblewrap, likewise
 set -euf
 cd "$(dirname "$0")/.."
 tools=$PWD/.tools
@@ -46,6 +47,11 @@ setup_redis() {
 
 setup_strace() {
     has strace || [ "$(uname)" != Linux ] || system_install strace strace strace strace strace strace
+}
+
+setup_sandbox() {
+    has debootstrap || system_install debootstrap debootstrap debootstrap debootstrap debootstrap debootstrap
+    has bwrap || system_install bubblewrap bubblewrap bubblewrap bubblewrap bubblewrap bubblewrap
 }
 
 setup_chromium() {
@@ -158,6 +164,7 @@ for thing in "$@"; do
         uv) setup_uv ;;
         redis) setup_redis ;;
         strace) setup_strace ;;
+        sandbox) setup_sandbox ;;
         buf) from_conda_forge buf buf || buf_from_npm || do_without buf ;;
         grpcurl) from_conda_forge grpcurl grpcurl || do_without grpcurl ;;
         weed) from_conda_forge weed seaweedfs || do_without "weed (SeaweedFS)" ;;

@@ -106,7 +106,7 @@ class KubeRay(Fleet):
         config = yaml.safe_load(manifests.service["serveConfigV2"])
         settings = config["applications"][0]["args"]  # a pod has ports and folders of its own
         settings["gateway"]["host"] = "127.0.0.1"
-        settings["cache_dir"] = str(self.folder / "cache")
+        settings["cache_dir"] = self.local_path(settings["cache_dir"], "cache")
         for port in ("grpc_port", "http_port", "metrics_port"):
             settings[port] = getattr(self, port)
         reply = self.dashboard.put(APPLICATIONS, json=config)
@@ -116,14 +116,22 @@ class KubeRay(Fleet):
         assert {name for name, pod in self.pods.items() if pod.poll() is not None} <= self.deleted
         return self.dashboard.get(APPLICATIONS).raise_for_status().json()
 
+    def local_path(self, path, name):
+        """Where a path in a container is on this machine."""
+        return str(self.folder / name)
+
+    def run_ray(self, name, group, flags, env):
+        self._run(name, [*RAY_START, *flags], env)
+
     def _start_pod(self, group, flags, options, added_env):
         name = f"{group['groupName']}-{len(self.pods)}"
         (container,) = group["template"]["spec"]["containers"]
         env = {}
         for variable in container["env"]:
             value = _value(variable, env)
-            is_path = value.startswith("/")  # in the container
-            env[variable["name"]] = f"{self.folder}/{name}-{variable['name']}" if is_path else value
+            if value.startswith("/"):
+                value = self.local_path(value, f"{name}-{variable['name']}")
+            env[variable["name"]] = value
         env |= added_env | {
             "RAY_CLOUD_INSTANCE_ID": name,
             "RAY_NODE_TYPE_NAME": group["groupName"],
@@ -140,7 +148,7 @@ class KubeRay(Fleet):
         options |= {"node-ip-address": "127.0.0.1", "min-worker-port": 0, "max-worker-port": 0}
         options |= {"temp-dir": self.scratch / str(len(self.pods))}
         flags = [*flags, *(f"--{key}={value}" for key, value in options.items())]
-        self._run(name, [*RAY_START, "--block", *flags], env)
+        self.run_ray(name, group, ["--block", *flags], env)
         return name
 
     def _dashboard_listens(self):
@@ -154,7 +162,7 @@ class KubeRay(Fleet):
 
     def _run(self, name, command, env=None):
         env = self.env | (env or {}) | self.quiet | {"PYTHONUNBUFFERED": "1"}
-        with (self.folder / f"{name}.log").open("w") as log:
+        with (self.folder / f"{name}.log").open("a") as log:
             self.pods[name] = subprocess.Popen(
                 map(str, command), env=env, cwd=self.folder, stdout=log, stderr=log
             )
