@@ -29,7 +29,7 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def vllm_fleet(base, tmp_path_factory):
     pool = {"engine": "vllm", "tensor_parallel": 2, "slots": SLOTS, "max_rank": 16}
-    pool |= {"disk_cache": "800kB", "env": {"LORAFLEET_VLLM_CPU": "1"}}
+    pool |= {"lora_on": ["embedding"], "disk_cache": "800kB", "env": {"LORAFLEET_VLLM_CPU": "1"}}
     config = {"bases": [{"model": str(base), "pools": [pool]}]}
     plant_traps(folder := tmp_path_factory.mktemp("vllm"))  # vLLM starts processes of its own
     with Fleet(folder, config).serving() as fleet:
@@ -89,6 +89,17 @@ def test_a_mix_is_pefts_sum_and_dora_has_no_pool(vllm_fleet, base, tmp_path):
         assert matches(answer, expected)
         with pytest.raises(lorafleet.AdapterRefusedError, match="does not apply output gains"):
             client.model("dora").push(models.make_adapter(base, tmp_path / "d", 52, use_dora=True))
+
+
+def test_lora_on_decides_which_pushes_are_served(vllm_fleet, base, tmp_path):
+    embedding = models.make_adapter(base, tmp_path / "e", 53, target_modules=["embed_tokens"])
+    head = models.make_adapter(base, tmp_path / "h", 54, target_modules=["lm_head"])
+    expected = models.greedy(models.load_peft(base, embedding), PROMPT, OPTIONS["max_tokens"])
+    with vllm_fleet.client() as client:
+        client.model("embedding").push(embedding)
+        assert matches(client.model("embedding").complete(PROMPT, **OPTIONS), expected)
+        with pytest.raises(lorafleet.AdapterRefusedError, match=r"`lora_on: \[embedding, head\]`"):
+            client.model("head").push(head)
 
 
 def test_the_openai_apis_options_reach_it(vllm_fleet, cases):

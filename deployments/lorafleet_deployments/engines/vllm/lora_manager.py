@@ -18,7 +18,7 @@ from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import EXPERT_ALIASES, ModuleNames
 from lorafleet_store.records import VOCABULARY_KINDS
 
-ROUTERS = ("gate", "router")  # the last part of a router's name. To vLLM it is a linear layer
+NOT_LINEAR_TO_TRAINERS = ("gate", "router", "conv1d")  # names of what vLLM takes for linear layers
 STACKS = ("gate_up_proj", "down_proj")  # transformers' names for a layer's experts
 
 
@@ -85,8 +85,9 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
             self.supported_lora_modules += [f"experts.{name}" for name in names]
 
     def _choose_layers(self) -> None:
+        """List the layers to wrap. Experts, routers and embeddings are in only if the layout is."""
         layout = self._layout
-        optional = {"experts", *ROUTERS}
+        optional = {"experts", *NOT_LINEAR_TO_TRAINERS}
         for layer in self.model.modules():
             optional.update(getattr(layer, "embedding_modules", None) or ())
         wanted = {_last_part(path) for path in layout.modules}
