@@ -77,7 +77,7 @@ conformance:
 	@$(if $(PYTHON),,scripts/setup.sh extras)
 	CONFORMANCE_DEVICE=$(DEVICE) CONFORMANCE_DTYPE=$(DTYPE) CONFORMANCE_TP=$(TP) \
 		$(or $(PYTHON),.venv/bin/python) -m pytest --timeout 3600 tests/deployments/engines/conformance \
-		$(if $(filter cuda,$(DEVICE)),$(addprefix tests/deployments/engines/builtin/kernels/cuda/,test_backend.py test_engine.py))
+		$(if $(filter cuda,$(DEVICE)),$(addprefix tests/deployments/engines/builtin/kernels/cuda/,test_backend.py test_engine.py test_sampler.py))
 
 lint: conventions
 	.venv/bin/mypy

@@ -1,36 +1,42 @@
-"""Checks the built-in engine against PEFT on a GPU, and times both. The 8B shape needs 80 GB.
+"""Checks the built-in engine on a GPU, and times it beside its peers. The 8B shape needs 80 GB.
 
-Run it from the repository's root: python -m benchmarks.gpu
+Run it from the repository's root: python -m benchmarks.gpu | tee results.md
 """
 
 import argparse
+import faulthandler
+import gc
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from statistics import median
-from typing import Any
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
-from torch import Tensor
+import transformers
 
+from benchmarks.gpu import throughput
+from benchmarks.gpu.engine_loop import time_device
+from benchmarks.gpu.exactness import CHECKED_TOKENS, check_mixed_batch
+from benchmarks.gpu.host_share import time_host_share
+from benchmarks.gpu.kernel_checks import all_checks
+from benchmarks.gpu.lora_kernels import time_lora_kernels
 from benchmarks.gpu.models import (
-    BASE,
+    RANKS,
     SHAPES,
-    AdapterPrompt,
-    EngineLoop,
+    adapter_names,
     add_adapters,
-    make_base,
+    make_config,
+    start_engine,
     updates_of,
 )
 from lorafleet.errors import LorafleetError
-from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
-from lorafleet_deployments.protocol import EngineSettings, SamplingParams, Token
+from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 
-LARGEST_RATIO = 2  # of the engine's error to PEFT's own at that precision
-CHECKED_TOKENS, ALTERNATIVES = 8, 20
-KV_CACHE_BYTES = {"8b": 4 << 30, "tiny": 1 << 20}
+MAX_PEFT_ADAPTERS = 32  # with 256, adding them and each of its steps would take too long
 
 
 def parse() -> argparse.Namespace:
@@ -38,119 +44,110 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--shape", choices=SHAPES, default="8b")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    add("--adapters", type=int, default=32, help="and as many requests")
-    add("--rank", type=int, default=16)
+    add("--requests", type=int, nargs="+", default=[1, 32, 256])
+    add("--kernel-adapters", type=int, default=128, help="for the LoRA kernels alone")
     add("--prompt-tokens", type=int, default=64)
     add("--new-tokens", type=int, default=64)
-    add("--runs", type=int, default=3)
+    add("--runs", type=int, default=2)
+    add("--seconds", type=int, default=460, help="stop after this long, whatever is left")
     flags = parser.parse_args()
-    if min(value for value in vars(flags).values() if isinstance(value, int)) < 1:
+    if min(*flags.requests, *(each for each in vars(flags).values() if isinstance(each, int))) < 1:
         parser.error("every number must be at least 1")
     return flags
 
 
-def new_requests(names: Sequence[str], flags: argparse.Namespace) -> list[AdapterPrompt]:
-    """Draw fresh prompts each time, since the prefix cache would remember old ones."""
-    prompts = torch.randint(SHAPES[flags.shape][0], (len(names), flags.prompt_tokens))
-    return list(zip(names, prompts.tolist(), strict=True))
+class Report:
+    """Prints sections as they run. One that fails does not cost the others their device time."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+        self._start = time.monotonic()
+
+    @contextmanager
+    def section(self, title: str) -> Iterator[None]:
+        print(f"\n## {title} (at {time.monotonic() - self._start:.0f} s)\n")
+        with self.attempt(title):
+            yield
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    @contextmanager
+    def attempt(self, title: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            print(f"{title} FAILED:\n\n```\n{traceback.format_exc()}```")
+            self.failures.append(title)
 
 
-def time_all(ours: EngineLoop, peft: Any, names: list[str], flags: argparse.Namespace) -> None:
-    def by_us(adapters: list[str], temperature: float) -> float:
-        requests, start = new_requests(adapters, flags), time.perf_counter()
-        ours.answer(requests, flags.new_tokens, SamplingParams(temperature))
-        return count * int(flags.new_tokens) / (time.perf_counter() - start)
-
-    def by_peft(length: int) -> float:
-        prompts = torch.tensor([prompt for _, prompt in new_requests(names, flags)]).to(peft.device)
-        options = {"attention_mask": torch.ones_like(prompts), "do_sample": False}
-        start = time.perf_counter()
-        peft.generate(prompts, adapter_names=names, max_new_tokens=length, **options).cpu()
-        return count * length / (time.perf_counter() - start)
-
-    def show(title: str, runs: Sequence[float]) -> None:
-        spread = f"{median(runs):,.0f} ({min(runs):,.0f} to {max(runs):,.0f})"
-        print(f"| {title} | {spread} | {median(runs) / base:.1%} |", flush=True)
-
-    count = len(names)
-    cases = {
-        "base": ([BASE] * count, 0),
-        "1 adapter": (names[:1] * count, 0),
-        f"{count} distinct adapters": (names, 0),
-        f"{count} distinct adapters, at temperature 1": (names, 1),
-    }
-    # The first round compiles kernels and captures graphs.
-    _, *rounds = ([by_us(*case) for case in cases.values()] for _ in range(1 + flags.runs))
-    base = median(rates[0] for rates in rounds)
-    print(f"| {count} requests | Output tokens a second | Of our base's |\n|---|---|---|")
-    for title, *runs in zip(cases, *rounds, strict=True):
-        show(f"lorafleet, {title}", runs)
-    by_peft(1)
-    show(f"PEFT, {count} distinct adapters", [by_peft(flags.new_tokens)])  # once, as it is slow
-
-
-@torch.no_grad()
-def teacher_forced(peft: Any, requests: list[AdapterPrompt], answers: list[list[Token]]) -> Tensor:
-    """PEFT's log-probabilities for the engine's alternatives: [answers, tokens * alternatives]."""
-    pairs = list(zip(requests, answers, strict=True))
-    ids = [prompt + [token.id for token in answer[:-1]] for (_, prompt), answer in pairs]
-    top = [[[each for each, _ in token.top] for token in answer] for answer in answers]
-    options = {"adapter_names": [name for name, _ in requests], "logits_to_keep": CHECKED_TOKENS}
-    logits: Tensor = peft(torch.tensor(ids, device=peft.device), **options).logits
-    return logits.float().log_softmax(-1).cpu().gather(2, torch.tensor(top)).flatten(1)
-
-
-def check(ours: EngineLoop, peft: Any, requests: list[AdapterPrompt]) -> bool:
-    """Compare the engine's error with PEFT's own. This leaves PEFT's model in float32."""
-    # So that the graph which is checked was captured for other adapters and pages.
-    ours.answer([(requests[-1][0], prompt[::-1]) for _, prompt in requests], 2, SamplingParams())
-    answers = ours.answer(requests, CHECKED_TOKENS, SamplingParams(logprobs=ALTERNATIVES))
-    found = torch.tensor([[p for token in each for _, p in token.top] for each in answers])
-    rounded = teacher_forced(peft, requests, answers)
-    expected = teacher_forced(peft.float(), requests, answers)
-    unadapted = teacher_forced(peft, [(BASE, prompt) for _, prompt in requests], answers)
-
-    pefts_error = (rounded - expected).norm(dim=1)
-    ratios = (found - expected).norm(dim=1) / pefts_error
-    mistaken = ((unadapted - expected).norm(dim=1) / pefts_error)[[n != BASE for n, _ in requests]]
+def run(flags: argparse.Namespace, report: Report) -> None:
+    config, dtype = make_config(flags.shape), getattr(torch, flags.dtype)
+    kernels = CudaKernels(dtype)
+    name = torch.cuda.get_device_name() if device.IS_REAL else "Triton's interpreter"
+    bandwidth = throughput.measure_bandwidth()
     print(
-        f"\nIn one mixed batch, our error against float32 PEFT is {ratios.min():.2f} to "
-        f"{ratios.max():.2f} times PEFT's own, and may be {LARGEST_RATIO}. Leaving the adapter "
-        f"out gives at least {mistaken.min():.1f}, and must give more than {LARGEST_RATIO}."
+        f"# The {flags.shape} shape in {flags.dtype}, on {name}, with torch {torch.__version__}\n"
     )
-    return bool(ratios.max() <= LARGEST_RATIO < mistaken.min())
+    print(f"Its memory gives {bandwidth / 1e9:,.0f} GB a second. Adapters have the ranks {RANKS}.")
+    if not device.IS_REAL:
+        print("The interpreter's times say nothing of a GPU's.")
+
+    with report.section("The kernels against their oracles"):
+        for title, check in all_checks(config, dtype):
+            with report.attempt(title):
+                check()
+                print(f"- {title}: agrees")
+
+    torch.set_num_threads(1)  # as the engine does
+    longest = flags.prompt_tokens + max(flags.new_tokens, CHECKED_TOKENS) + PAGE_SIZE
+    model, base = start_engine(config, flags.dtype, longest * max(*flags.requests, 1 + len(RANKS)))
+    peft, in_host, loaded = add_adapters(base, len(RANKS)), [], {}
+    with report.section("Cold loads"):
+        print(
+            "| Rank | Megabytes | Milliseconds to pack | To copy to the device |\n|---|---|---|---|"
+        )
+        for name, rank in zip(adapter_names(len(RANKS)), RANKS, strict=True):
+            updates, start = list(updates_of(peft, name)), time.perf_counter()
+            in_host.append(adapter := model.pack(updates))
+            pack_s = time.perf_counter() - start
+            loaded[name] = adapter.to_device(kernels)
+            copy_s, size = (
+                time_device(partial(adapter.to_device, kernels)),
+                adapter.lora.storage.nbytes,
+            )
+            print(f"| {rank} | {size / 1e6:,.0f} | {1e3 * pack_s:,.0f} | {1e3 * copy_s:,.1f} |")
+    with report.section("A mixed batch against PEFT"):
+        check_mixed_batch(model, loaded, peft, flags.prompt_tokens)
+    del loaded
+
+    workload = throughput.Workload(config, flags.prompt_tokens, flags.new_tokens, flags.runs)
+    peft.to("cpu", dtype)  # its memory is for our adapters
+    with report.section("lorafleet"):
+        throughput.time_engine(model, in_host, workload, flags.requests, bandwidth)
+    del model
+    with report.section("The host's share of a step"):
+        time_host_share(max(flags.requests), 16 * flags.prompt_tokens)
+    with report.section("The LoRA kernels"):
+        time_lora_kernels(config, dtype, flags.kernel_adapters, bandwidth)
+    with report.section("PEFT"):
+        count = min(max(flags.requests), MAX_PEFT_ADAPTERS)
+        peft = add_adapters(peft.to(kernels.device), count).to(dtype)
+        throughput.time_peft(peft, workload, flags.requests)
 
 
 def main() -> None:
-    flags = parse()
+    flags, report = parse(), Report()
+    faulthandler.dump_traceback_later(flags.seconds, exit=True)  # even inside a kernel that hangs
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     torch.manual_seed(0)
-    torch.set_num_threads(1)  # as the engine does
-    names = [f"adapter{number}" for number in range(flags.adapters)]
-    with tempfile.TemporaryDirectory() as folder:
-        settings = EngineSettings(
-            *(Path(folder), "cuda", flags.dtype, None, flags.rank),
-            context_length=flags.prompt_tokens + max(flags.new_tokens, CHECKED_TOKENS),
-            threads=1,
-            kv_cache_bytes=KV_CACHE_BYTES[flags.shape],
-        )
-        kernels = start_kernels(settings)
-        base = make_base(flags.shape, settings.model, kernels.device, kernels.dtype)
-        model = ModelRunner(settings, kernels)
-    peft = add_adapters(base, names, flags.rank)
-    ours = EngineLoop(model, {name: model.pack(updates_of(peft, name)) for name in names})
-
-    is_real = kernels.device.type == "cuda"
-    device = (
-        torch.cuda.get_device_name() if is_real else "Triton's interpreter, so times mean nothing"
-    )
-    print(f"The {flags.shape} shape in {flags.dtype}, at rank {flags.rank}, on {device}.\n")
-    time_all(ours, peft, names, flags)
-    if not check(ours, peft, new_requests([BASE, *names], flags)):
-        sys.exit("The check failed.")
+    transformers.logging.disable_progress_bar()
+    try:
+        run(flags, report)
+    except LorafleetError as error:
+        sys.exit(str(error))
+    if report.failures:
+        sys.exit(f"These failed: {', '.join(report.failures)}.")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except LorafleetError as error:
-        sys.exit(str(error))
+    main()

@@ -1,54 +1,78 @@
-"""A random Llama with many adapters, as PEFT holds it and as the engine does."""
+"""A random Llama with adapters of mixed rank, as PEFT holds it and as the engine does."""
 
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lorafleet_deployments.engines.builtin.core import EngineCore
-from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
-from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
-from lorafleet_deployments.engines.builtin.sequence import Sequence as Answering
-from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token
+from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
+from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_store.tensors.module_update import ModuleUpdate
 
 SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (256, 64, 96, 1, 4)}  # Llama 3.1 8B's
+SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32), "tiny": (64, 32, 48, 1, 4)}  # Llama 3.1 8B's
+RANKS = (8, 16, 32, 64)  # which adapters take in turn
 BASE = "__base__"  # PEFT's name for no adapter
 
-AdapterPrompt = tuple[str, list[int]]  # an adapter's name, and a prompt
 
-
-def make_base(shape: str, folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+def make_config(shape: str) -> Any:
     sizes: dict[str, Any] = dict(zip(SIZES.split(), SHAPES[shape], strict=True))
-    config = LlamaConfig(
+    return LlamaConfig(
         **sizes,
         num_key_value_heads=sizes["num_attention_heads"] // 4,
         max_position_embeddings=8192,
         initializer_range=sizes["hidden_size"] ** -0.5,
         eos_token_id=None,
     )
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.save_pretrained(folder, max_shard_size="5GB")
-    return model
+
+
+def kv_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Return what one token takes in the KV cache."""
+    num_values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return int(num_values * dtype.itemsize)
+
+
+def start_engine(config: Any, dtype: str, num_tokens: int) -> tuple[ModelRunner, Any]:
+    """Make a random base. Return it in the engine, with a cache of so many tokens, and as it is."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = EngineSettings(
+            *(Path(folder), "cuda", dtype, None, max(RANKS)),
+            context_length=1,  # which only the engine's front enforces
+            threads=1,
+            kv_cache_bytes=num_tokens * kv_bytes(config, getattr(torch, dtype)),
+        )
+        kernels = start_kernels(settings)
+        with kernels.device:
+            base = AutoModelForCausalLM.from_config(config, dtype=kernels.dtype)
+        base.save_pretrained(folder, max_shard_size="5GB")
+        model = ModelRunner(settings, kernels)
+    model.warm_up()
+    return model, base
+
+
+def adapter_names(count: int) -> list[str]:
+    return [f"adapter{number}" for number in range(count)]
 
 
 @torch.no_grad()
-def add_adapters(base: Any, names: Sequence[str], rank: int) -> Any:
-    def config() -> LoraConfig:
-        return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-
-    model = get_peft_model(base, config(), names[0])
-    for name in names[1:]:
-        model.add_adapter(name, config())
+def add_adapters(model: Any, count: int) -> Any:
+    """Give a base, or PEFT's model, that many adapters in all, on every linear layer."""
+    for name, rank in zip(adapter_names(count), cycle(RANKS)):
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        if not isinstance(model, PeftModel):
+            model = get_peft_model(model, config, name)
+        elif name not in model.peft_config:
+            with model.device:
+                model.add_adapter(name, config)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            parameter.normal_(std=0.3 / rank**0.5)
+        if "lora_B" in name and not parameter.any():
+            parameter.normal_(std=0.3 / parameter.shape[1] ** 0.5)
     return model.eval().requires_grad_(False)
 
 
@@ -58,27 +82,3 @@ def updates_of(peft: Any, name: str) -> Iterator[tuple[str, ModuleUpdate]]:
             a, b = (each[name].state_dict()["weight"] for each in (layer.lora_A, layer.lora_B))
             scaled = layer.scaling[name] * b.float()
             yield path, ModuleUpdate(a=a.float().cpu().numpy(), b=scaled.cpu().numpy())
-
-
-class EngineLoop:
-    """The engine's loop, without its asyncio front."""
-
-    def __init__(self, model: ModelRunner, adapters: dict[str, PreparedAdapter]) -> None:
-        self._runner = EngineCore(model)
-        self._adapters = adapters
-
-    def answer(
-        self, requests: Sequence[AdapterPrompt], length: int, sampling: SamplingParams
-    ) -> list[list[Token]]:
-        answers: dict[Answering, list[Token]] = {}
-        for name, prompt in requests:
-            digest = None if name == BASE else name
-            request = EngineRequest("", "tenant", digest, tuple(prompt), length, sampling)
-            answers[sequence := Answering(request, self._adapters.get(name))] = []
-            self._runner.scheduler.add(sequence)
-        while self._runner.scheduler.has_work:
-            for result in self._runner.step():
-                if not isinstance(result.outcome, EngineOutput):
-                    raise result.outcome
-                answers[result.sequence] += result.outcome.tokens
-        return list(answers.values())

@@ -129,7 +129,7 @@ class Engine(Protocol[Prepared]):
 
     Call every method from one event loop. None of them blocks it.
 
-    The caller owns the slots: it loads at most `limits.slots` adapters, loads an adapter before
+    The caller owns the slots: it fills at most `limits.slots` of them, loads an adapter before
     it generates with it, and unloads one only when none of its streams is open.
     """
 

@@ -7,7 +7,8 @@ import string
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet_deployments.engines.builtin.sampler import LogitsProcessor, sample
+from lorafleet_deployments.engines.builtin.sampler import draw, process_logits
+from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.grammar import GrammarCompiler
 from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 from tests import models
@@ -63,13 +64,14 @@ class Oracle:
     @torch.inference_mode()
     def generate(self, arguments):
         request = self._request(arguments)
-        logits_processor = LogitsProcessor(request, models.VOCAB_SIZE, self._vocabulary)
+        sequence = Sequence(request, models.VOCAB_SIZE)
+        sequence.matcher = self._vocabulary.compile_request(request)
         answer, unread, cache = [], list(request.prompt), None
         while len(answer) < request.max_tokens and request.stop_token_ids.isdisjoint(answer[-1:]):
             output = self._model(torch.tensor([unread]), cache=cache, use_cache=True)
-            scores = logits_processor.apply(output.logits[0, -1].numpy())
+            scores = process_logits(output.logits[0, -1].numpy(), sequence)
             token_id = _clear_winner(scores, request.sampling, len(request.prompt) + len(answer))
-            logits_processor.advance(token_id)
+            sequence.append_token(token_id)
             answer.append(token_id)
             unread, cache = [token_id], output.cache
         return answer
@@ -94,9 +96,9 @@ class Oracle:
 
 
 def _clear_winner(scores, sampling, position):
-    winner = sample(scores, sampling, position).id
+    winner = draw(scores, sampling, position)
     scores[winner] -= MARGIN
-    if sample(scores, sampling, position).id != winner:
+    if draw(scores, sampling, position) != winner:
         raise DeadHeatError
     return winner
 

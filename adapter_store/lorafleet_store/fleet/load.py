@@ -27,6 +27,11 @@ class ReplicaLimits:
     slots: int
     requests: int
     kv_tokens: int
+    slot_bytes: int = 0  # of a canonical file. A larger adapter takes several slots. 0: no limit
+
+    def slots_for(self, size_bytes: int) -> int:
+        """Return how many slots an adapter takes."""
+        return -(-size_bytes // self.slot_bytes) if self.slot_bytes else 1
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from collections.abc import (
     AsyncIterator,
     Awaitable,
     Callable,
+    Collection,
     Container,
     Iterable,
     Iterator,
@@ -24,7 +25,7 @@ from contextlib import (
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from lorafleet.errors import CorruptDataError, UnavailableError
+from lorafleet.errors import AdapterRefusedError, CorruptDataError, UnavailableError
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.protocol import PREPARING_THREADS, Engine
@@ -243,19 +244,21 @@ class AdapterCache:
         """Keep an adapter in a slot during the block. Yield the tier in which it was found."""
         digest, timer = content.digest, timer or StageTimer()
         requester = requester or Requester(self._share(content))
+        num_slots = self._count_slots([content])
         found = next((t for t, tier in self.tiers.items() if digest in tier.loaded), Tier.STORE)
         async with (
             self._on_disk(content, timer, requester) as file,
             self._in_host(content, file, timer, requester) as prepared,
         ):
             load = self._timed("load", content, lambda: self._engine.load(digest, prepared))
-            async with self._slots.hold(digest, 1, requester, timer, self._loads, load):
+            async with self._slots.hold(digest, num_slots, requester, timer, self._loads, load):
                 timer.end("load")
                 yield found
 
     @asynccontextmanager
-    async def fixed_to(self, contents: Iterable[Content]) -> AsyncIterator[None]:
+    async def fixed_to(self, contents: Collection[Content]) -> AsyncIterator[None]:
         """Load a fixed set of adapters into slots and keep them there, refusing all others."""
+        self._count_slots(contents)
         async with AsyncExitStack() as all_held:
             for content in contents:
                 held = self._fixed.setdefault(content.digest, AsyncExitStack())
@@ -318,6 +321,17 @@ class AdapterCache:
             counters[f"{name}_loads"] = tier.num_loads
             counters[f"{name}_evictions"] = tier.num_evictions
         return counters
+
+    def _count_slots(self, contents: Iterable[Content]) -> int:
+        """Return how many slots adapters take together, or refuse them if they can never fit."""
+        limits, sizes = self._engine.limits, {each.digest: each.size_bytes for each in contents}
+        count = sum(map(limits.slots_for, sizes.values()))
+        if limits.slot_bytes and count > limits.slots:
+            raise AdapterRefusedError(
+                f"The device has room for {limits.slots * limits.slot_bytes:,} bytes of adapters, "
+                f"and {count * limits.slot_bytes:,} are needed. Lower the pool's kv_cache."
+            )
+        return count
 
     def _share(self, content: Content) -> Share:
         """Return a share for background work, which has no request to give it a weight."""

@@ -1,8 +1,9 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
-from lorafleet.errors import CorruptDataError, UnavailableError
+from lorafleet.errors import AdapterRefusedError, CorruptDataError, UnavailableError
 from lorafleet_deployments.runtime.tracing import StageTimer
 from tests.deployments.replica.conftest import SIZE
 from tests.fleet import wait_until
@@ -27,6 +28,18 @@ async def test_adapters_sink_through_the_tiers(cache, engine, adapters, tmp_path
     assert {folder.name for folder in (tmp_path / "cache/0").iterdir()} == set(tiers)
     found = [await use(cache, engine, content) for content in adapters[4::-1]]
     assert found == ["slot", "slot", "host", "disk", "store"]
+
+
+async def test_an_adapter_that_is_larger_than_a_slot_takes_several(cache, engine, adapters):
+    engine.limits = replace(engine.limits, slot_bytes=SIZE - 1)
+    for content in adapters[:2]:
+        await use(cache, engine, content)
+    assert [cache.placement()[content.digest] for content in adapters[:2]] == ["host", "slot"]
+    with pytest.raises(AdapterRefusedError, match="room for 198 bytes"):
+        await cache.fixed_to(adapters[:2]).__aenter__()
+    engine.limits = replace(engine.limits, slot_bytes=SIZE // 3)
+    with pytest.raises(AdapterRefusedError, match="room for 66 bytes"):
+        await use(cache, engine, adapters[2])
 
 
 async def test_one_load_however_many_ask(cache, engine, adapters):

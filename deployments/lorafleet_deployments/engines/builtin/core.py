@@ -1,31 +1,44 @@
-"""One step of the built-in engine: schedule tokens, run the model, and sample."""
+"""One step of the built-in engine: schedule tokens, run the model, and sample.
+
+On a GPU the host works a step ahead. It launches a step before it has seen the last one's tokens,
+which that step reads on the device. So a sequence that stops has one more token computed, in vain.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from math import isnan
+from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lorafleet.errors import LorafleetError
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
-from lorafleet_deployments.engines.builtin.sampler import Logits, sample
+from lorafleet_deployments.engines.builtin.sampler import Samples
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk, Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import EngineOutput, Token
 
-MIN_SAMPLING_BUDGET_S = 0.05  # a step may sample for this long, or for as long as its model ran
+MIN_MASK_BUDGET_S = 0.05  # a step may compute schemas' masks for this long, or as its model ran
 
 
-@dataclass(frozen=True)
-class StepResult:
+class StepResult(NamedTuple):
     """A sequence's new token, or the error that ended it."""
 
     sequence: Sequence
     outcome: EngineOutput | LorafleetError
+
+
+class _LaunchedStep(NamedTuple):
+    """A step whose tokens the host has not read. It keeps the step's adapters on the device."""
+
+    chunks: list[ScheduledChunk]  # by row
+    drawn_for: list[Sequence | None]
+    samples: Samples
 
 
 class EngineCore:
@@ -35,21 +48,33 @@ class EngineCore:
         kv_cache = KVCacheManager(model_runner.num_pages, PAGE_SIZE)
         self.scheduler = Scheduler(kv_cache, model_runner.context.kernels.step_tokens)
         self._model_runner = model_runner
+        self._launched: _LaunchedStep | None = None
+        self._deferred: dict[ScheduledChunk, Tensor] = {}  # logits awaiting a mask, oldest first
         self._num_steps = 0
         self._num_output_tokens = 0
         self._max_adapters_in_batch = 0
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.has_work or self._launched or self._deferred)
+
+    @torch.inference_mode()
     def step(self, has_commands: Callable[[], bool] = lambda: False) -> list[StepResult]:
-        """Run one step. `has_commands` says whether an arrival or an abort waits for it to end."""
+        """Launch a step, and return its results or, on a GPU, those of the one before.
+
+        `has_commands` says whether an arrival or an abort waits for it to end.
+        """
         start = time.monotonic()
-        deferred = [each for each in self.scheduler.running if each.logits is not None]
-        deferred.sort(key=lambda each: each.deferred_at_step)
-        if chunks := self.scheduler.schedule():
-            self._forward(chunks)
+        # Rows that share an adapter go side by side, so that its weights are read once.
+        chunks = sorted(self.scheduler.schedule(), key=lambda c: c.sequence.request.digest or "")
+        logits = self._forward(chunks) if chunks else None
         self._num_steps += 1
-        sequences = [*deferred, *(chunk.sequence for chunk in chunks)]
-        budget_s = max(time.monotonic() - start, MIN_SAMPLING_BUDGET_S)
-        return list(self._sample(sequences, budget_s, has_commands))
+        results = self._collect()
+        budget_s = max(time.monotonic() - start, MIN_MASK_BUDGET_S)
+        results += self._sample(chunks, logits, budget_s, has_commands)
+        if not self._model_runner.sampler.is_asynchronous:
+            results += self._collect()
+        return results
 
     def counters(self) -> dict[str, int]:
         return {
@@ -66,77 +91,106 @@ class EngineCore:
             "kv_pages": self._model_runner.num_pages,
         }
 
-    def _forward(self, chunks: list[ScheduledChunk]) -> None:
-        """Run the model, and leave logits with each sequence that is due a token."""
-        # Rows that share an adapter go side by side, so that its weights are read once.
-        chunks = sorted(chunks, key=lambda chunk: chunk.sequence.request.digest or "")
-        for chunk, row in zip(chunks, self._model_runner.forward(chunks), strict=True):
-            if chunk.is_last:
-                chunk.sequence.logits = row.numpy()
-            elif np.isfinite(row.numpy()).all():  # so that a preemption in mid-prompt loses little
-                self.scheduler.cache_full_pages(chunk.sequence)
+    def _forward(self, chunks: list[ScheduledChunk]) -> Tensor:
         digests = {chunk.sequence.request.digest for chunk in chunks} - {None}
         self._max_adapters_in_batch = max(self._max_adapters_in_batch, len(digests))
+        drawn_ids = self._launched.samples.ids if self._launched else None
+        return self._model_runner.forward(chunks, drawn_ids)
 
     def _sample(
-        self, sequences: list[Sequence], budget_s: float, has_commands: Callable[[], bool]
-    ) -> Iterator[StepResult]:
-        """Sample a token for each sequence that has logits.
+        self,
+        chunks: list[ScheduledChunk],
+        logits: Tensor | None,
+        budget_s: float,
+        has_commands: Callable[[], bool],
+    ) -> list[StepResult]:
+        """Start to draw a token for each sequence that is due one. Return schemas' failures."""
+        earlier = {chunk: row for chunk, row in self._deferred.items() if not chunk.is_stale}
+        constrained = [c for c in chunks if c.sequence.matcher and c.is_last and not c.is_stale]
+        deferred, failures = self._compute_masks([*earlier, *constrained], budget_s, has_commands)
+        self._deferred = {chunk: earlier.pop(chunk) for chunk in deferred if chunk in earlier}
+        rows: Tensor | list[Tensor] = [] if logits is None else logits
+        if deferred:  # copies, since a view would keep the whole step's logits in memory
+            self._deferred |= {c: rows[i].clone() for i, c in enumerate(chunks) if c in deferred}
+        if earlier:
+            chunks = [*chunks, *earlier]
+            logits = pad_sequence([*rows, *earlier.values()], True, padding_value=-torch.inf)
+        if logits is None:
+            return failures
 
-        A schema's masks can cost more than the model. So once the budget is spent, a tenant that
-        has had its share of it is deferred to a later step, unless nobody else is waiting.
+        drawn_for = [
+            c.sequence if c.is_last and not (c.sequence.is_removed or c in deferred) else None
+            for c in chunks
+        ]
+        samples = self._model_runner.sampler.sample(logits, drawn_for)
+        for row, sequence in enumerate(drawn_for):
+            if sequence:
+                sequence.append_placeholder(row)
+        self._launched = _LaunchedStep(chunks, drawn_for, samples)
+        return failures
+
+    def _compute_masks(
+        self, chunks: list[ScheduledChunk], budget_s: float, has_commands: Callable[[], bool]
+    ) -> tuple[dict[ScheduledChunk, None], list[StepResult]]:
+        """Have schemas' matchers cache their masks. Return those that must wait, and failures.
+
+        Masks can cost more than the model. So once the budget is spent, a tenant that has had its
+        share of it is deferred to a later step, unless nobody else is waiting.
         """
-        weights = dict(sequence.share for sequence in self.scheduler.running)
+        deferred: dict[ScheduledChunk, None] = {}
+        failures: list[StepResult] = []
+        weights = dict(sequence.share for sequence in self.scheduler.running) if chunks else {}
         spent_s: defaultdict[str, float] = defaultdict(float)
         start = now = time.thread_time()
-        for sequence in sequences:
-            (tenant, weight), logits = sequence.share, sequence.logits
-            if logits is None:
-                continue
+        for chunk in chunks:
+            sequence, (tenant, weight) = chunk.sequence, chunk.sequence.share
             if (
                 now - start > budget_s
                 and spent_s[tenant] > budget_s * weight / sum(weights.values())
                 and (len(weights) > 1 or has_commands())
             ):
-                if logits.base is not None:  # a view would keep the whole step's logits in memory
-                    sequence.logits, sequence.deferred_at_step = logits.copy(), self._num_steps
+                deferred[chunk] = None
                 continue
-            sequence.logits = None
-            yield StepResult(sequence, self._advance(sequence, logits))
+            try:
+                sequence.allowed_tokens()
+            except LorafleetError as error:
+                failures.append(self._fail(sequence, error))
             before, now = now, time.thread_time()
             spent_s[tenant] += now - before
+        return deferred, failures
 
-    def _advance(self, sequence: Sequence, logits: Logits) -> EngineOutput | LorafleetError:
+    def _collect(self) -> list[StepResult]:
+        """Wait for the launched step, and give its sequences their tokens."""
+        if not self._launched:
+            return []
+        (chunks, drawn_for, samples), self._launched = self._launched, None
+        results = []
+        for chunk, sequence, token in zip(chunks, drawn_for, samples.wait(), strict=True):
+            if token:  # in mid-prompt too, so that a preemption loses little
+                self.scheduler.cache_full_pages(chunk)
+            if sequence and not sequence.is_removed:
+                results.append(self._advance(sequence, token, chunk.end))
+        return results
+
+    def _advance(self, sequence: Sequence, token: Token | None, position: int) -> StepResult:
         """Give a sequence its next token, and remove it if it has finished or failed."""
-        try:
-            output = _next_output(sequence, logits)
-        except LorafleetError as error:
-            self.scheduler.remove(sequence)
-            return error.with_traceback(None)  # a traceback would keep the step's logits in memory
+        prompt = tuple(sequence.prompt_logprobs)  # which only the first output carries
+        if prompt:
+            sequence.prompt_logprobs = []
+            for at, each in enumerate(prompt):
+                if isnan(each.logprob or 0):
+                    return self._fail(sequence, _not_finite(sequence, at))
+        if not token:
+            return self._fail(sequence, _not_finite(sequence, position))
         self._num_output_tokens += 1
-        self.scheduler.cache_full_pages(sequence)
-        if output.finish_reason:
+        if finish_reason := sequence.append_token(token.id):
             self.scheduler.remove(sequence)
-        return output
+        return StepResult(sequence, EngineOutput((token,), finish_reason, prompt))
 
-
-def _next_output(sequence: Sequence, logits: Logits) -> EngineOutput:
-    prompt_logprobs = _pop_prompt_logprobs(sequence) if sequence.prompt_logprobs else ()
-    position = len(sequence.tokens)
-    if not np.isfinite(logits).all():
-        raise _not_finite(sequence, position)
-    processed = sequence.logits_processor.apply(logits) if sequence.logits_processor else None
-    token = sample(logits, sequence.request.sampling, position, processed)
-    return EngineOutput((token,), sequence.append_token(token.id), prompt_logprobs)
-
-
-def _pop_prompt_logprobs(sequence: Sequence) -> tuple[Token, ...]:
-    """Take the prompt's log-probabilities, which only the first output carries."""
-    tokens, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), []
-    for position, token in enumerate(tokens):
-        if isnan(token.logprob or 0):
-            raise _not_finite(sequence, position)
-    return tokens
+    def _fail(self, sequence: Sequence, error: LorafleetError) -> StepResult:
+        self.scheduler.remove(sequence)
+        # A traceback would keep the step's logits in memory.
+        return StepResult(sequence, error.with_traceback(None))
 
 
 def _not_finite(sequence: Sequence, position: int) -> LorafleetError:

@@ -24,13 +24,12 @@ from lorafleet.errors import (
 from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.core import EngineCore, StepResult
+from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels
-from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
-from lorafleet_deployments.engines.builtin.sampler import LogitsProcessor, needs_logits_processor
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.checks import check_request, checked_updates
-from lorafleet_deployments.engines.grammar import GrammarCompiler, GrammarThreadPool
+from lorafleet_deployments.engines.grammar import GrammarCompiler, GrammarMatcher, GrammarThreadPool
 from lorafleet_deployments.protocol import (
     PREPARING_THREADS,
     Engine,
@@ -66,11 +65,16 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         self._grammar_compiler = GrammarCompiler(settings.model, self._model_runner.vocab_size)
         _release_freed_memory()
 
+        slots = settings.slots or settings.max_requests  # an unused slot costs nothing
+        loadable_bytes = self._model_runner.adapter_bytes * support.CANONICAL_RATIO
         self.limits = ReplicaLimits(
-            slots=settings.slots or settings.max_requests,  # an unused slot costs nothing
+            slots=slots,
             # With more, decoding could fill a step and leave no room for a new prompt.
             requests=min(settings.max_requests, self._kernels.step_tokens),
             kv_tokens=self._model_runner.num_pages * PAGE_SIZE,
+            slot_bytes=loadable_bytes // slots
+            if loadable_bytes + 1 < settings.adapter_bytes
+            else 0,
         )
         self._context_length = settings.context_length
         self._adapters: dict[str, PreparedAdapter] = {}
@@ -78,6 +82,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         self._event_loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
         self._prepare_threads = ThreadPoolExecutor(PREPARING_THREADS, "lorafleet-packer")
+        self._load_thread = ThreadPoolExecutor(1, "lorafleet-loader")
         self._grammar_threads = GrammarThreadPool()
         # Only the engine's thread changes the core. Others queue commands for it; None stops it.
         self._core = EngineCore(self._model_runner)
@@ -91,7 +96,13 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         return await loop.run_in_executor(self._prepare_threads, self._read_adapter, file)
 
     async def load(self, digest: str, prepared: PreparedAdapter) -> None:
-        self._adapters[digest] = prepared
+        await self.check_health()
+        copy = partial(prepared.to_device, self._kernels)
+        try:
+            loaded = await asyncio.get_running_loop().run_in_executor(self._load_thread, copy)
+        except torch.OutOfMemoryError as error:
+            raise UnavailableError(f"The device has no room for the adapter. {error}") from None
+        self._adapters[digest] = loaded
 
     async def unload(self, digest: str) -> None:
         self._adapters.pop(digest, None)
@@ -122,6 +133,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
         await asyncio.to_thread(self._prepare_threads.shutdown)
+        await asyncio.to_thread(self._load_thread.shutdown)
         await asyncio.to_thread(self._grammar_threads.shutdown)
 
     def _read_adapter(self, file: Path) -> PreparedAdapter:
@@ -130,10 +142,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         if activation_tokens := stored.header.activation_tokens:
             _reject_embedding_lora(stored, self._modules)
         adapter = self._model_runner.pack(checked_updates(stored, self._modules))
-        if not activation_tokens:
-            return adapter
-        inactive = replace(adapter, lora=None)
-        return replace(adapter, activation_tokens=activation_tokens, before_activation=inactive)
+        return replace(adapter, activation_tokens=activation_tokens)
 
     async def _new_sequence(self, request: EngineRequest) -> Sequence:
         """Validate a request, and compile its schema if it has one."""
@@ -142,16 +151,22 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         adapter = self._adapters.get(request.digest or "")
         vocab_size = (adapter or self._model_runner).vocab_size
         check_request(request, vocab_size, self._context_length)
-        sequence = Sequence(request, adapter)
-        build = partial(LogitsProcessor, request, vocab_size, self._grammar_compiler)
+        sequence = Sequence(request, vocab_size, adapter)
         if request.sampling.json_schema is not None:
+            start = partial(self._start_matcher, request, vocab_size)
             try:
-                sequence.logits_processor = await self._grammar_threads.run(request.share, build)
+                sequence.matcher = await self._grammar_threads.run(request.share, start)
             finally:
                 await self.check_health()  # a `close` during the wait found no queue to fail
-        elif needs_logits_processor(request.sampling):
-            sequence.logits_processor = build()
         return sequence
+
+    def _start_matcher(self, request: EngineRequest, vocab_size: int) -> GrammarMatcher | None:
+        """Compile a schema, and follow it past the tokens that were generated earlier. Blocks."""
+        if matcher := self._grammar_compiler.compile_request(request):
+            for token_id in request.generated:
+                matcher.advance(token_id)
+            matcher.allowed_tokens(vocab_size)  # the first mask costs most, and is cached
+        return matcher
 
     def _run(self) -> None:
         """Run steps on the engine's thread until the engine is closed or crashes."""
@@ -169,7 +184,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
 
     def _run_commands(self) -> bool:
         """Run the queued commands, and wait until there is work. Return False to stop."""
-        while not self._commands.empty() or not self._core.scheduler.has_work:
+        while not self._commands.empty() or not self._core.has_work:
             if (command := self._commands.get()) is None:
                 return False
             command()
@@ -197,7 +212,7 @@ def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
         model_runner.warm_up()
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
-            "The model and its KV cache do not fit the device. Lower kv_cache, host_cache or "
+            "The model and its KV cache do not fit the device. Lower kv_cache or "
             f"context_length, or use the engine vllm on several devices. {error}"
         ) from None
     return model_runner

@@ -3,15 +3,17 @@
 A page is what vLLM calls a block: the keys and values of `PAGE_SIZE` tokens, in every layer.
 """
 
+from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence
 from typing import Any
 
 import torch
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin.forward_context import ForwardContext
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
-from lorafleet_deployments.engines.builtin.layers import ForwardContext
+from lorafleet_deployments.engines.builtin.support import DeviceMemory, divide_device_memory
 from lorafleet_deployments.protocol import EngineSettings
 
 DEFAULT_HOST_BYTES = 2**30
@@ -42,21 +44,21 @@ class KVCacheManager:
     def num_idle(self) -> int:
         return len(self._idle)
 
-    def acquire_cached(self, hashes: Iterable[bytes]) -> list[int]:
+    def acquire_cached(self, hashes: Iterable[bytes]) -> "array[int]":
         """Take a reference to the cached pages with these hashes, up to the first miss."""
-        pages = []
+        pages = array("q")
         for page_hash in hashes:
             if page_hash not in self._page_by_hash:
                 break
             pages.append(self._acquire(self._page_by_hash[page_hash]))
         return pages
 
-    def shortfall(self, pages: list[int], num_tokens: int) -> int:
+    def shortfall(self, pages: MutableSequence[int], num_tokens: int) -> int:
         """Return how many more pages would have to be free for `allocate` to succeed."""
         missing = -(-num_tokens // self.page_size) - len(pages)
         return max(missing - len(self._free) - len(self._idle), 0)
 
-    def allocate(self, pages: list[int], num_tokens: int) -> bool:
+    def allocate(self, pages: MutableSequence[int], num_tokens: int) -> bool:
         """Extend `pages` to hold that many tokens, or change nothing and return False."""
         if self.shortfall(pages, num_tokens):
             return False
@@ -75,7 +77,7 @@ class KVCacheManager:
         self._page_by_hash[page_hash], self._hash_by_page[page] = page, page_hash
         return page
 
-    def free(self, pages: list[int]) -> None:
+    def free(self, pages: MutableSequence[int]) -> None:
         """Release all of `pages`, leaving the list empty."""
         # Last first: a page is found only through those before it, so they must outlast it.
         while pages:
@@ -113,20 +115,19 @@ def check_kv_cache_size(config: Any, settings: EngineSettings) -> None:
         )
 
 
-def allocate_kv_cache(config: Any, settings: EngineSettings, context: ForwardContext) -> int:
-    """Give `context` a cache for each layer, and return the number of pages.
+def divide_memory(config: Any, settings: EngineSettings, context: ForwardContext) -> DeviceMemory:
+    """Size the KV cache and the loaded adapters. The weights must already be on the device."""
+    context_bytes = _context_bytes(config, settings)
+    if memory := context.kernels.memory():
+        return divide_device_memory(settings, *memory, context_bytes)
+    size = settings.kv_cache_bytes or max(context_bytes, DEFAULT_HOST_BYTES)
+    return DeviceMemory(settings.adapter_bytes, size)
 
-    The weights must already be on the device, since the default size is what they leave.
-    """
-    free = context.kernels.kv_cache_budget(settings.adapter_bytes)
-    size = settings.kv_cache_bytes
-    if size is None:
-        size = max(_context_bytes(config, settings), DEFAULT_HOST_BYTES if free is None else free)
-    if free is not None and size > free:
-        raise ConfigurationError(
-            f"The KV cache needs {size:,} bytes, and the device has {free:,} beside the weights "
-            "and the adapters. Lower context_length, kv_cache or host_cache."
-        )
+
+def allocate_kv_cache(
+    config: Any, settings: EngineSettings, context: ForwardContext, size: int
+) -> int:
+    """Give `context` a cache for each layer, of `size` bytes in all. Return the number of pages."""
     num_pages = size // _page_bytes(config, settings)
     for _ in range(config.num_hidden_layers):
         context.kv_caches.append(context.kernels.new_kv_cache(num_pages, *_kv_heads(config)))

@@ -13,23 +13,31 @@ from transformers import AutoModelForCausalLM
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
+from lorafleet_deployments.engines.builtin.forward_context import (
+    AdapterBuilder,
+    ForwardContext,
+    LoraBatch,
+    PreparedAdapter,
+)
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AnyKernels,
     LoraWeights,
     TokenSpan,
 )
-from lorafleet_deployments.engines.builtin.kv_cache import allocate_kv_cache, check_kv_cache_size
+from lorafleet_deployments.engines.builtin.kv_cache import (
+    allocate_kv_cache,
+    check_kv_cache_size,
+    divide_memory,
+)
 from lorafleet_deployments.engines.builtin.layers import (
     PAGED_ATTENTION,
     AdaptableLayer,
-    AdapterBuilder,
-    ForwardContext,
     LMHead,
-    LoraBatch,
-    PreparedAdapter,
     swap_layers,
 )
+from lorafleet_deployments.engines.builtin.logprobs import compute_logprobs
 from lorafleet_deployments.engines.builtin.replay import build_replayer, run_eager
+from lorafleet_deployments.engines.builtin.sampler import HostSampler, Sampler
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.models.config import read_config
@@ -55,7 +63,9 @@ class ModelRunner:
         self.context = ForwardContext(kernels)
         swap_layers(model, self.context)
         self.vocab_size: int = text_config.vocab_size
-        self.num_pages = allocate_kv_cache(text_config, settings, self.context)
+        self.adapter_bytes, kv_cache_bytes = divide_memory(text_config, settings, self.context)
+        self.num_pages = allocate_kv_cache(text_config, settings, self.context, kv_cache_bytes)
+        self.sampler = _start_sampler(settings, self.vocab_size)
         self.layers = {
             path: layer
             for path, layer in model.named_modules()
@@ -68,70 +78,88 @@ class ModelRunner:
             logger.warning("This model's step cannot be recorded, so small batches will be slow.")
 
     def pack(self, updates: Iterable[tuple[str, ModuleUpdate]]) -> PreparedAdapter:
-        """Copy updates that fit their layers into one adapter. Any thread may call this."""
+        """Copy updates that fit their layers into an adapter on the host, from any thread."""
         builder, vocab_size = AdapterBuilder(), self.vocab_size
         for path, update in updates:
             self.layers[path].add_update(update, builder)
             if update.row_ids is not None:  # they ascend, and added tokens follow the base's
                 vocab_size = max(vocab_size, int(update.row_ids[-1]) + 1)
         lora = [builder.lora.get(index, LoraWeights()) for index in range(self.context.num_modules)]
-        packed = self.context.kernels.pack_adapter(lora)
+        packed = self.context.kernels.pack_adapter(lora, builder.has_expert_lora)
         return PreparedAdapter(packed, builder.overrides, vocab_size)
 
     def warm_up(self) -> None:
-        """Run one token with an adapter of zeros, so that no request is first to need a kernel."""
-        shapes = {path: each.shape for path, each in self.layers.items() if each.kind == "linear"}
-        adapter = self.pack((path, _zero_update(*shape)) for path, shape in shapes.items())
+        """Run one token with an adapter of zeros, and capture graphs, so that no request must."""
+        zeros = (
+            (path, _zero_update(layer))
+            for path, layer in self.layers.items()
+            if layer.kind in ("linear", "head")
+        )
+        adapter = self.pack(zeros).to_device(self.context.kernels)
+        if self._replayer:
+            self._replayer.capture_graphs(adapter)
         request = EngineRequest("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1)
-        sequence = Sequence(request, adapter)
+        sequence = Sequence(request, self.vocab_size, adapter)
         sequence.pages.append(0)
-        if not self.forward([ScheduledChunk(sequence, 0, 1)])[0].isfinite().all():
+        logits = self.forward([ScheduledChunk(sequence, 0, 1)])
+        if self.sampler.sample(logits, [sequence]).wait() == [None]:
             raise ConfigurationError(
                 "The base model's logits are not finite. Check its weights, or use a wider dtype."
             )
 
     @torch.inference_mode()
-    def forward(self, chunks: list[ScheduledChunk]) -> list[Tensor]:
-        """Run one step, and return the logits of each chunk's last token.
+    def forward(self, chunks: list[ScheduledChunk], drawn_ids: Tensor | None = None) -> Tensor:
+        """Launch one step, and return the logits of each chunk's last token.
 
-        Sequences that want their prompt's log-probabilities are given them on the way.
+        Placeholders stand for rows of `drawn_ids`. Sequences that want their prompt's
+        log-probabilities are given them on the way, which waits for the device.
         """
         token_ids: list[int] = []
         positions: list[int] = []
         adapters: list[PreparedAdapter | None] = []
         spans, last_rows = [], []
-        logprob_rows: list[tuple[int, Sequence]] = []
         for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.prompt_logprobs:
-                offset = len(token_ids) - chunk.start
-                pending = sequence.pending_logprob_positions(chunk.end)
-                logprob_rows += ((offset + position, sequence) for position in pending)
-            token_ids += sequence.tokens[chunk.start : chunk.end]
-            positions += range(chunk.start, chunk.end)
-            adapters += map(sequence.adapter_at, range(chunk.start, chunk.end))
-            spans.append(TokenSpan(chunk.start, chunk.end - chunk.start, sequence.pages))
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
+            for position in range(start, end):
+                token_ids.append(sequence.tokens[position])
+                positions.append(position)
+                adapters.append(sequence.adapter_at(position))
+            spans.append(TokenSpan(start, end - start, sequence.pages))
             last_rows.append(len(token_ids) - 1)
 
+        upload = self.context.kernels.upload
+        ids, position_ids = upload([token_ids, positions])
+        if drawn_ids is not None:
+            ids = torch.where(ids < 0, drawn_ids[(~ids).clamp(min=0)], ids)
         with self.context.step(adapters, spans) as batch:
-            hidden = self._hidden_states(token_ids, positions)
-            for first in range(0, len(logprob_rows), MAX_PROMPT_LOGIT_ROWS):
-                some = logprob_rows[first : first + MAX_PROMPT_LOGIT_ROWS]
-                self._compute_prompt_logprobs(some, hidden, batch)
-            return self._head.logits(hidden[last_rows], batch.select(last_rows))
+            hidden = self._hidden_states(ids, position_ids)
+            for chunk, last_row in zip(chunks, last_rows, strict=True):
+                if chunk.sequence.prompt_logprobs:
+                    self._compute_prompt_logprobs(chunk, last_row, hidden, batch)
+            if len(chunks) < len(token_ids):
+                hidden, batch = hidden[upload(last_rows)], batch.select(last_rows)
+            return self._head.logits(hidden, batch)
 
-    def _hidden_states(self, token_ids: list[int], positions: list[int]) -> Tensor:
+    def _hidden_states(self, ids: Tensor, positions: Tensor) -> Tensor:
         if self._replayer:
-            return self._replayer.run(token_ids, positions)
-        return run_eager(self._decoder, self.context, token_ids, positions)
+            return self._replayer.run(ids, positions)
+        return run_eager(self._decoder, self.context, ids, positions)
 
     def _compute_prompt_logprobs(
-        self, logprob_rows: list[tuple[int, Sequence]], hidden: Tensor, batch: LoraBatch
+        self, chunk: ScheduledChunk, last_row: int, hidden: Tensor, batch: LoraBatch
     ) -> None:
-        rows = [row for row, _ in logprob_rows]
-        logits = self._head.logits(hidden[rows], batch.select(rows))
-        for (_, sequence), row_logits in zip(logprob_rows, logits, strict=True):
-            sequence.append_prompt_logprob(row_logits.numpy())
+        """Add a chunk's part of its prompt's log-probabilities. Logits that overflow give NaN."""
+        sequence, offset = chunk.sequence, last_row + 1 - chunk.end
+        count = min(sequence.request.sampling.prompt_logprobs or 0, sequence.vocab_size)
+        pending = sequence.pending_logprob_positions(chunk.end)
+        for start in pending[::MAX_PROMPT_LOGIT_ROWS]:
+            end = min(start + MAX_PROMPT_LOGIT_ROWS, pending.stop)
+            rows = slice(offset + start, offset + end)
+            logits = self._head.logits(hidden[rows], batch.select(rows))
+            logits.masked_fill_(logits.isinf(), torch.nan)
+            next_ids = self.context.kernels.upload(sequence.tokens[start + 1 : end + 1])
+            logprobs = compute_logprobs(logits, next_ids, count)
+            sequence.prompt_logprobs += logprobs.tokens([count] * len(logits))
 
 
 def start_kernels(settings: EngineSettings) -> AnyKernels:
@@ -143,6 +171,14 @@ def start_kernels(settings: EngineSettings) -> AnyKernels:
     from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(settings.threads)
+
+
+def _start_sampler(settings: EngineSettings, vocab_size: int) -> Sampler:
+    if settings.device == "cuda":
+        from lorafleet_deployments.engines.builtin.cuda_sampler import CudaSampler
+
+        return CudaSampler(vocab_size)
+    return HostSampler(vocab_size)
 
 
 def read_model(folder: Path, attention: str) -> Any:
@@ -175,5 +211,10 @@ def _lossless_dtype(folder: Path) -> torch.dtype:
     return torch.bfloat16 if dtypes == {"BF16"} else torch.float32
 
 
-def _zero_update(outputs: int, inputs: int) -> ModuleUpdate:
-    return ModuleUpdate(a=np.zeros((1, inputs), np.float32), b=np.zeros((outputs, 1), np.float32))
+def _zero_update(layer: AdaptableLayer) -> ModuleUpdate:
+    """Return LoRA of rank 1. A head also gets a row of its own, which kernels compile for anew."""
+    outputs, inputs = layer.shape
+    a, b = np.zeros((1, inputs), np.float32), np.zeros((outputs, 1), np.float32)
+    if layer.kind == "head":
+        return ModuleUpdate(a, b, row_ids=np.zeros(1, np.int64), rows=a)
+    return ModuleUpdate(a, b)

@@ -2,11 +2,13 @@
 
 Python would take longer than a small step's arithmetic. Between its layers a model treats every
 token alike, so a trace of one token stands for any number of rows. A trace is a list of the
-kernels' operations, with a few calls back into Python between them.
+kernels' operations, with a few calls back into Python between them. On a GPU, all of it after the
+embeddings is also captured as a graph, for each of a few numbers of rows.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,12 +19,18 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from lorafleet_deployments.engines.builtin.forward_context import (
+    ForwardContext,
+    LoraBatch,
+    PreparedAdapter,
+)
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     ROW_SLACK,
     AttentionOp,
     AttentionParams,
     ElementwiseFunction,
     ElementwiseOp,
+    Graph,
     LinearGroup,
     LinearOp,
     NormOp,
@@ -31,7 +39,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 )
 from lorafleet_deployments.engines.builtin.layers import (
     Embedding,
-    ForwardContext,
+    ExpertProjections,
     Linear,
     Norm,
     ReplaceableLayer,
@@ -56,19 +64,19 @@ def build_replayer(decoder: nn.Module, context: ForwardContext) -> "Replayer | N
     if not trace:
         return None
     replayer, rows = Replayer(trace, context), len(PROBE_TOKENS)
-    positions = list(range(rows))
+    inputs = context.kernels.upload([PROBE_TOKENS, range(rows)])
     with torch.inference_mode(), context.step([None] * rows, [TokenSpan(0, rows, [0])]):
-        expected = run_eager(decoder, context, PROBE_TOKENS, positions)
-        errors = (replayer.run(PROBE_TOKENS, positions) - expected).float().norm(dim=-1)
+        expected = run_eager(decoder, context, *inputs)
+        errors = (replayer.run(*inputs) - expected).float().norm(dim=-1)
     allowed = TOLERANCE[expected.dtype] * expected.float().norm(dim=-1)
     return replayer if (errors <= allowed).all() else None
 
 
 def run_eager(
-    decoder: nn.Module, context: ForwardContext, ids: list[int], positions: list[int]
+    decoder: nn.Module, context: ForwardContext, ids: Tensor, positions: Tensor
 ) -> Tensor:
     """Return the hidden states, as the model's own Python code computes them."""
-    inputs = {"input_ids": context.to_ids([ids]), "position_ids": context.to_ids([positions])}
+    inputs = {"input_ids": ids[None], "position_ids": positions[None]}
     hidden: Tensor = decoder(**inputs, use_cache=False, attend=context.attend).last_hidden_state
     return hidden[0]
 
@@ -80,6 +88,7 @@ class PythonCall:
     function: Callable[..., Any]  # takes the inputs, each as [1, rows, ...]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    is_capturable: bool  # it runs the same for any adapters, and never waits for the device
 
     def run(self, rows: int) -> None:
         result = self.function(*(x[None, :rows].contiguous() for x in self.inputs))
@@ -98,6 +107,7 @@ class OverridePoint:
 
 
 TraceNode = Operation | PythonCall | OverridePoint
+Break = tuple[int, PythonCall | OverridePoint]  # a return to Python, after so many operations
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,7 @@ class Trace:
     positions: Tensor
     hidden: Tensor
     variables: set[int]  # the storage of every tensor that is not a constant
+    inner_layers: set[int]  # the indices of the layers after the embedding
 
 
 class Replayer:
@@ -123,8 +134,7 @@ class Replayer:
         del last_use[_storage(trace.hidden)]
 
         operations: list[Operation] = []
-        # Each return to Python, after the number of operations that precede it.
-        self._breaks: list[tuple[int, PythonCall | OverridePoint]] = []
+        self._breaks: list[Break] = []
         for index, traced in enumerate(trace.nodes):
             node = _map_row_tensors(traced, buffers.expand)
             if isinstance(node, PythonCall | OverridePoint):
@@ -132,28 +142,76 @@ class Replayer:
             else:
                 operations.append(node)
             buffers.free([storage for storage in uses[index] if last_use.get(storage) == index])
-        self._calls = [each for each in self._breaks if isinstance(each[1], PythonCall)]
+        self._calls = [(at, node) for at, node in self._breaks if isinstance(node, PythonCall)]
         self._hidden = buffers.expand(trace.hidden)
         self._program = context.kernels.compile(operations)
         self._num_operations = len(operations)
+        self._inner_layers = trace.inner_layers
 
-    def run(self, ids: list[int], positions: list[int]) -> Tensor:
+        # A graph starts after the last call that cannot be in one.
+        ends = (i for i, (_, call) in enumerate(self._calls, 1) if not call.is_capturable)
+        num_before = max(ends, default=0)
+        self._calls_before_graph, self._calls_in_graph = (
+            self._calls[:num_before],
+            self._calls[num_before:],
+        )
+        self._graph_start = self._calls_before_graph[-1][0] if num_before else 0
+        self.graphs: dict[tuple[int, bool], Graph] = {}  # by rows, and whether any has LoRA
+
+    @torch.inference_mode()
+    def capture_graphs(self, adapter: PreparedAdapter) -> None:
+        """Capture each size, with and without this adapter. Overwrites the cache's first page."""
+        context = self._context
+        for rows in reversed(context.kernels.graph_sizes):  # the smaller then reuse its memory
+            for each in (adapter, None):
+                with context.step([each], [TokenSpan(0, 1, [0])]) as batch:
+                    metadata = context.attention_metadata
+                    launch = partial(self._launch_graph, rows, batch, metadata)
+                    graph = context.kernels.capture(launch, batch.segments, metadata)
+                self.graphs[rows, batch.has_lora] = graph
+
+    def run(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Return the hidden states, which the next run overwrites. Call it in `context.step`."""
         rows, batch, metadata = len(ids), self._context.batch, self._context.attention_metadata
-        self._ids[:rows], self._positions[:rows] = self._context.to_ids([ids, positions])
-        overridden = {index for _, overrides in batch.override_rows for index in overrides}
-        done = 0
-        for until, node in self._breaks if overridden else self._calls:
-            if isinstance(node, OverridePoint) and node.layer.index not in overridden:
-                continue
+        self._ids[:rows], self._positions[:rows] = ids, positions
+        overridden = self._inner_layers & {i for _, each in batch.override_rows for i in each}
+        if overridden or not self.graphs:
+            breaks = self._breaks_for(overridden) if overridden else self._calls
+            self._run_range(0, self._num_operations, breaks, rows, metadata)
+        else:
+            sizes = self._context.kernels.graph_sizes
+            self._run_range(0, self._graph_start, self._calls_before_graph, rows, metadata)
+            self.graphs[sizes[bisect_left(sizes, rows)], batch.has_lora](batch.segments, metadata)
+        return self._hidden[:rows]
+
+    def _breaks_for(self, overridden: set[int]) -> list[Break]:
+        return [
+            (at, node)
+            for at, node in self._breaks
+            if isinstance(node, PythonCall) or node.layer.index in overridden
+        ]
+
+    def _launch_graph(self, rows: int, batch: LoraBatch, metadata: Any) -> None:
+        """Run a graph's part of the trace, with the batch that it was captured with."""
+        context = self._context
+        outer, context.batch = context.batch, batch
+        self._run_range(
+            self._graph_start, self._num_operations, self._calls_in_graph, rows, metadata
+        )
+        context.batch = outer
+
+    def _run_range(
+        self, done: int, end: int, breaks: Iterable[Break], rows: int, metadata: Any
+    ) -> None:
+        batch = self._context.batch
+        for until, node in breaks:
             self._program.run(range(done, until), rows, batch.segments, metadata)
             done = until
             if isinstance(node, OverridePoint):
                 node.layer.apply_overrides(node.x[None, :rows], node.y[None, :rows], batch)
             else:
                 node.run(rows)
-        self._program.run(range(done, self._num_operations), rows, batch.segments, metadata)
-        return self._hidden[:rows]
+        self._program.run(range(done, end), rows, batch.segments, metadata)
 
 
 class _BufferPool:
@@ -198,7 +256,7 @@ def trace_decoder(decoder: nn.Module, context: ForwardContext) -> Trace | None:
 
     Call it within a `context.step` of one token.
     """
-    ids, positions = context.to_ids([[0]]), context.to_ids([[0]])
+    ids, positions = context.kernels.upload([[0]]), context.kernels.upload([[0]])
     tracer = _Tracer(context, [ids, positions])
     with ExitStack() as stack:
         for module in decoder.modules():
@@ -212,12 +270,19 @@ def trace_decoder(decoder: nn.Module, context: ForwardContext) -> Trace | None:
     kinds = {(x.device, x.dtype) for node in operations for x in _row_tensors(node)}
     if _storage(hidden) in tracer.untraced or kinds - {(ids.device, context.kernels.dtype)}:
         return None
-    return Trace(tracer.nodes, ids[0], positions[0], hidden[0], tracer.variables)
+    inner = {
+        m.index for m in decoder.modules() if isinstance(m, ReplaceableLayer | ExpertProjections)
+    }
+    return Trace(tracer.nodes, ids[0], positions[0], hidden[0], tracer.variables, inner)
 
 
 def _stays_in_python(module: nn.Module) -> bool:
     is_rotary = type(module).__name__.endswith("RotaryEmbedding")
-    return is_rotary or isinstance(module, Embedding | nn.Embedding) or hasattr(module, "experts")
+    return is_rotary or isinstance(module, Embedding | nn.Embedding) or _is_mixture(module)
+
+
+def _is_mixture(module: nn.Module) -> bool:
+    return hasattr(module, "experts")
 
 
 class _Tracer(TorchDispatchMode):
@@ -258,7 +323,7 @@ class _Tracer(TorchDispatchMode):
                 elif isinstance(module, Norm):
                     self._record_norm(module, args[0], y)
                 else:
-                    self.nodes.append(_python_call(forward, args, kwargs, y))
+                    self.nodes.append(_python_call(forward, args, kwargs, y, _is_mixture(module)))
         return y
 
     def attend(
@@ -337,7 +402,9 @@ def _elementwise(function: ElementwiseFunction, a: Any, b: Any, y: Tensor) -> El
     return ElementwiseOp(function, *(_as_row(x.expand_as(y), -1, width) for x in operands))
 
 
-def _python_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) -> PythonCall:
+def _python_call(
+    forward: Callable[..., Any], args: Any, kwargs: Any, y: Any, is_capturable: bool
+) -> PythonCall:
     """Return a node that repeats a call, with other tensors in place of its own."""
     leaves, structure = tree_flatten((args, kwargs))
     if any(tensor.shape[:2] != (1, 1) for tensor in _tensors([leaves, y])):
@@ -349,7 +416,8 @@ def _python_call(forward: Callable[..., Any], args: Any, kwargs: Any, y: Any) ->
         new_args, new_kwargs = tree_unflatten(filled, structure)
         return forward(*new_args, **new_kwargs)
 
-    return PythonCall(function, [x[0] for x in _tensors(leaves)], [x[0] for x in _tensors(y)])
+    inputs, outputs = ([x[0] for x in _tensors(each)] for each in (leaves, y))
+    return PythonCall(function, inputs, outputs, is_capturable)
 
 
 def _as_row(tensor: Tensor, *shape: int) -> Tensor:
@@ -366,7 +434,9 @@ def _as_row(tensor: Tensor, *shape: int) -> Tensor:
 def _map_row_tensors(node: TraceNode, change: Callable[[Tensor], Tensor]) -> TraceNode:
     """Return a copy of a node, with `change` applied to each tensor that has rows."""
     if isinstance(node, PythonCall):
-        return PythonCall(node.function, [*map(change, node.inputs)], [*map(change, node.outputs)])
+        return replace(
+            node, inputs=[*map(change, node.inputs)], outputs=[*map(change, node.outputs)]
+        )
     if isinstance(node, LinearGroup):
         return LinearGroup(change(node.x), [replace(p, y=change(p.y)) for p in node.linears])
     changed: dict[str, Any] = {n: change(getattr(node, n)) for n in ROW_FIELDS if hasattr(node, n)}

@@ -1,136 +1,144 @@
-"""Sampling in the built-in engine. A new sampling option is implemented here.
+"""Sampling in the built-in engine, and its implementation on the host.
 
-`LogitsProcessor` applies the options that change logits: biases, penalties and a JSON schema.
-`sample` then applies temperature, min-p, top-k and top-p, and draws a token.
+`process_logits` applies the options that change logits: biases, penalties and a JSON schema. `draw`
+then applies temperature, min-p, top-k and top-p, and draws a token. A new sampling option is
+implemented here, and in `cuda_sampler`, which tests hold to this.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from lorafleet_deployments.protocol import EngineRequest, SamplingParams, Token
-
-if TYPE_CHECKING:  # it needs llguidance, which `benchmarks.gpu` runs without
-    from lorafleet_deployments.engines.grammar import GrammarCompiler
+from lorafleet_deployments.engines.builtin.logprobs import compute_logprobs
+from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.protocol import SamplingParams, Token
 
 Logits = NDArray[np.float32]  # one row, by token id
 FLOAT32 = np.finfo(np.float32)
+UNDRAWN = Token(0)
 
 
-def needs_logits_processor(sampling: SamplingParams) -> bool:
-    """Return whether any option changes the logits. Other requests skip that work."""
+class Samples(NamedTuple):
+    """A step's next tokens, by row."""
+
+    ids: Tensor  # on the device, where the next step can read them before the host does
+    wait: Callable[[], list[Token | None]]  # gives None where the logits were not finite
+
+
+class Sampler(Protocol):
+    is_asynchronous: bool  # `sample` returns before the step has run
+
+    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Samples:
+        """Draw each sequence's next token. A row without one is only checked to be finite.
+
+        Every token that it draws for a sequence must be appended before it draws the next.
+        """
+
+
+class HostSampler(Sampler):
+    """Samples one row at a time, so that no bit of a result depends on the batch."""
+
+    is_asynchronous = False
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def sample(self, logits: Tensor, sequences: list[Sequence | None]) -> Samples:
+        tokens = list(map(self._sample_row, logits.numpy(), sequences))
+        return Samples(torch.tensor([(token or UNDRAWN).id for token in tokens]), lambda: tokens)
+
+    def _sample_row(self, logits: Logits, sequence: Sequence | None) -> Token | None:
+        logits = logits[: sequence.vocab_size if sequence else self._vocab_size]
+        if not np.isfinite(logits).all():
+            return None
+        if sequence is None:
+            return UNDRAWN
+        sampling = sequence.request.sampling
+        token_id = draw(process_logits(logits, sequence), sampling, len(sequence.tokens))
+        if sampling.logprobs is None:
+            return Token(token_id)
+        row, chosen = torch.from_numpy(logits[None]), torch.tensor([token_id])
+        return next(compute_logprobs(row, chosen, sampling.logprobs).tokens([sampling.logprobs]))
+
+
+def has_penalties(sampling: SamplingParams) -> bool:
     return bool(
-        sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.repetition_penalty != 1
-        or sampling.logit_bias
-        or sampling.json_schema is not None
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
     )
 
 
-class LogitsProcessor:
-    """Applies one request's logit biases, penalties and JSON schema."""
+def count_tokens(sequence: Sequence) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the ids in a sequence's prompt or answer, and how often each is in the answer."""
+    seen, indices = np.unique(sequence.tokens, return_inverse=True)
+    return seen, np.bincount(indices[len(sequence.request.prompt) :], minlength=len(seen))
 
-    def __init__(
-        self, request: EngineRequest, vocab_size: int, compiler: "GrammarCompiler"
-    ) -> None:
-        """Start after the tokens that the request has generated. Blocks if it has a schema."""
-        self._sampling = request.sampling
-        biases = dict(request.sampling.logit_bias)
-        self._biased_ids = np.array(list(biases), np.intp)
-        self._biases = np.array(list(biases.values()), np.float32)
-        self._is_seen = np.zeros(vocab_size, np.bool_)  # in the prompt or the answer
-        self._is_seen[list(request.prompt)] = True
-        self._counts = np.zeros(vocab_size, np.float32)  # in the answer
-        self._matcher = compiler.compile_request(request)
-        for token_id in request.generated:
-            self.advance(token_id)
-        if self._matcher:
-            self._matcher.allowed_tokens(vocab_size)  # the first mask costs most, and is cached
 
-    def apply(self, logits: Logits) -> Logits:
-        """Return a processed copy. Raises InvalidRequestError if the schema cannot continue."""
-        sampling, logits = self._sampling, logits.copy()
-        logits[self._biased_ids] += self._biases
-
-        seen = np.flatnonzero(self._is_seen)
-        values, counts, penalty = logits[seen], self._counts[seen], sampling.repetition_penalty
+def process_logits(logits: Logits, sequence: Sequence) -> Logits:
+    """Apply a sequence's biases, penalties and schema to a copy. -inf rules a token out."""
+    sampling = sequence.request.sampling
+    if biases := dict(sampling.logit_bias):
+        logits = logits.copy()
+        logits[list(biases)] += np.array(list(biases.values()), np.float32)
+    if has_penalties(sampling):
+        logits, (seen, counts) = logits.copy(), count_tokens(sequence)
+        values, times, penalty = (
+            logits[seen],
+            counts.astype(np.float32),
+            sampling.repetition_penalty,
+        )
         values = np.where(values > 0, values / penalty, values * penalty)
-        values -= sampling.frequency_penalty * counts + sampling.presence_penalty * np.sign(counts)
+        values -= sampling.frequency_penalty * times + sampling.presence_penalty * np.sign(times)
         logits[seen] = values
-
-        if self._matcher:
-            logits[~self._matcher.allowed_tokens(len(logits))] = -np.inf
-        return logits
-
-    def advance(self, token_id: int) -> None:
-        """Record a token of the answer."""
-        self._is_seen[token_id] = True
-        self._counts[token_id] += 1
-        if self._matcher:
-            self._matcher.advance(token_id)
+    if sequence.matcher:
+        logits = np.where(sequence.allowed_tokens(), logits, -np.inf)
+    return logits
 
 
-def sample(
-    logits: Logits, sampling: SamplingParams, position: int, processed: Logits | None = None
-) -> Token:
-    """Choose the token at `position` from finite logits.
-
-    The choice follows `processed` if that is given, where -inf rules a token out. Log-probabilities
-    always come from `logits`.
-    """
-    scores = logits if processed is None else processed
-    token_id = _draw(scores, sampling, position) if sampling.temperature else int(scores.argmax())
-    if sampling.logprobs is None:
-        return Token(token_id)
-    return with_logprobs(token_id, logits, sampling.logprobs)
-
-
-def with_logprobs(token_id: int, logits: Logits, num_alternatives: int) -> Token:
-    """Return a token with its log-probability, and those of the likeliest alternatives."""
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = tuple((i, float(logprobs[i])) for i in _top_token_ids(logits, num_alternatives))
-    return Token(token_id, float(logprobs[token_id]), top)
-
-
-def _draw(logits: Logits, sampling: SamplingParams, position: int) -> int:
+def draw(logits: Logits, sampling: SamplingParams, position: int) -> int:
     """Draw a token by the Gumbel-max trick, with noise from the seed and the position alone.
 
     Rounding changes the winner only in a near tie, so a recomputed request repeats itself.
     """
+    if not sampling.temperature:
+        return int(logits.argmax())
+    noise = np.random.default_rng(position << 64 | sampling.seed % 2**64)
+    uniform = np.maximum(noise.random(len(logits), np.float32), FLOAT32.tiny)
+    return int((kept_weights(logits, sampling) / -np.log(uniform)).argmax())
+
+
+def kept_weights(logits: Logits, sampling: SamplingParams) -> Logits:
+    """Return each token's odds at a temperature above 0, after min-p, top-k and top-p."""
     weights = _weights(logits, sampling.temperature)
     if sampling.min_p:
         weights *= weights >= sampling.min_p
     if sampling.top_k is not None or sampling.top_p < 1:
         weights *= logits >= _top_k_top_p_cutoff(logits, sampling)
-    noise = np.random.default_rng(position << 64 | sampling.seed % 2**64)
-    uniform = np.maximum(noise.random(len(logits), np.float32), FLOAT32.tiny)
-    return int((weights / -np.log(uniform)).argmax())
+    return weights
+
+
+def in_float32(temperature: float) -> float:
+    """Return the nearest temperature that float32 can divide by."""
+    return min(max(temperature, float(FLOAT32.tiny)), float(FLOAT32.max))
 
 
 def _weights(logits: Logits, temperature: float) -> Logits:
     """Return the probabilities at a temperature, scaled so that the largest is 1."""
-    divisor = np.float32(min(max(temperature, float(FLOAT32.tiny)), float(FLOAT32.max)))
+    divisor = np.float32(in_float32(temperature))
     with np.errstate(over="ignore", under="ignore"):
         weights: Logits = np.exp((logits - logits.max()) / divisor)
     return weights
 
 
 def _top_k_top_p_cutoff(logits: Logits, sampling: SamplingParams) -> float:
-    """Return the lowest logit that top-k and top-p keep."""
-    kept = np.sort(logits)[::-1][: sampling.top_k]
+    """Return the lowest logit that top-k and top-p keep. They keep all that tie with it."""
+    ranked = np.sort(logits)[::-1]
+    kept = ranked[ranked >= ranked[: sampling.top_k][-1]]
     if sampling.top_p < 1:
         weights = _weights(kept, sampling.temperature)
         cumulative = weights[weights >= sampling.min_p].cumsum(dtype=np.float64)
         return float(kept[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
     return float(kept[-1])
-
-
-def _top_token_ids(logits: Logits, count: int) -> list[int]:
-    if count == 0:
-        return []
-    count = min(count, len(logits))
-    ids = np.argpartition(logits, -count)[-count:]
-    return sorted(map(int, ids), key=lambda i: (-logits[i], i))

@@ -3,26 +3,28 @@
 `FairBatch` decides whom to admit, prefill and preempt. This module gives it the paged KV cache.
 """
 
-from dataclasses import dataclass
-
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.fairness.batch import FairBatch
 from lorafleet_deployments.fairness.policy import Allocation, Share
 
 
-@dataclass(frozen=True)
 class ScheduledChunk:
     """The tokens of one sequence that a step computes."""
 
-    sequence: Sequence
-    start: int
-    end: int
+    __slots__ = ("_num_evictions", "end", "is_last", "sequence", "start")
+
+    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+        self.sequence = sequence
+        self.start = start
+        self.end = end
+        self.is_last = end == len(sequence.tokens)  # so it gives the logits for the next token
+        self._num_evictions = sequence.num_evictions
 
     @property
-    def is_last(self) -> bool:
-        """Whether it reaches the newest token, and so gives the logits for the next."""
-        return self.end == len(self.sequence.tokens)
+    def is_stale(self) -> bool:
+        """Whether its sequence has since lost the pages that it was computed into."""
+        return self._num_evictions != self.sequence.num_evictions
 
 
 class Scheduler(FairBatch[Sequence]):
@@ -43,11 +45,15 @@ class Scheduler(FairBatch[Sequence]):
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, if it is still here, and free its pages."""
         super().remove(sequence)
-        self.kv_cache.free(sequence.pages)
+        self.evict(sequence)
+        sequence.is_removed = True
 
     def schedule(self) -> list[ScheduledChunk]:
         """Choose a step's chunks, give them pages, and count their tokens as computed."""
-        for sequence in self.decoding():
+        size = self.kv_cache.page_size
+        for sequence in [
+            each for each in self.running if len(each.tokens) > size * len(each.pages)
+        ]:
             while sequence in self.running and not self.kv_cache.allocate(
                 sequence.pages, len(sequence.tokens)
             ):
@@ -66,14 +72,17 @@ class Scheduler(FairBatch[Sequence]):
             self.num_computed_tokens += count
         return chunks
 
-    def cache_full_pages(self, sequence: Sequence) -> None:
-        """Put a sequence's full pages in the prefix cache.
+    def cache_full_pages(self, chunk: ScheduledChunk) -> None:
+        """Put a sequence's full pages in the prefix cache, up to the end of a chunk.
 
-        Call it only once they have given finite logits. A NaN can spread to earlier tokens of its
+        Call it only once that has given finite logits. A NaN can spread to earlier tokens of its
         chunk, which other sequences would then share.
         """
-        size, pages = self.kv_cache.page_size, sequence.pages
-        for index in range(sequence.num_cached_pages, sequence.num_computed_tokens // size):
+        sequence, size = chunk.sequence, self.kv_cache.page_size
+        if chunk.end // size <= sequence.num_cached_pages or chunk.is_stale:
+            return
+        pages = sequence.pages
+        for index in range(sequence.num_cached_pages, chunk.end // size):
             pages[index] = self.kv_cache.cache_page(pages[index], sequence.page_hashes(size)[index])
             sequence.num_cached_pages += 1
 
@@ -120,7 +129,7 @@ class Scheduler(FairBatch[Sequence]):
     def evict(self, sequence: Sequence) -> None:
         self.kv_cache.free(sequence.pages)
         sequence.num_computed_tokens = sequence.num_cached_pages = 0
-        sequence.logits = None
+        sequence.num_evictions += 1
 
     def _allocation_of(self, sequence: Sequence, num_pages: int) -> Allocation[Sequence]:
         num_generated = len(sequence.tokens) - sequence.num_tokens_at_admission

@@ -1,36 +1,49 @@
-"""A request's state in the built-in engine: its tokens, its pages and its pending logits."""
+"""A request's state in the built-in engine: its tokens, its pages and its place in a schema."""
 
+from array import array
 from hashlib import sha256
-from math import inf, nan
+from math import inf
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lorafleet_deployments.engines.builtin.layers import PreparedAdapter
-from lorafleet_deployments.engines.builtin.sampler import Logits, LogitsProcessor, with_logprobs
+from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
 from lorafleet_deployments.protocol import EngineRequest, FinishReason, Token
+
+if TYPE_CHECKING:  # it needs llguidance, which `benchmarks.gpu` runs without
+    from lorafleet_deployments.engines.grammar import GrammarMatcher
 
 
 class Sequence:
-    """One request in the engine. Once it is submitted, only the engine's thread may use it."""
+    """One request in the engine. Once it is submitted, only the engine's thread may use it.
 
-    def __init__(self, request: EngineRequest, adapter: PreparedAdapter | None = None) -> None:
+    Its newest token may be a placeholder for one that is still being drawn: a negative number.
+    """
+
+    def __init__(
+        self, request: EngineRequest, vocab_size: int, adapter: PreparedAdapter | None = None
+    ) -> None:
         self.request = request
         self.share = request.share
         self.adapter = adapter  # held here, so that unloading never frees what a step is reading
+        self.vocab_size = vocab_size  # with its adapter's added tokens
         self.tokens = [*request.prompt, *request.generated]
         self.num_computed_tokens = 0  # those whose keys and values are in `pages`
         self.num_tokens_at_admission = 0  # when it was last admitted
-        self.pages: list[int] = []
+        self.pages = array("q")  # which the kernels copy at each step
         self.num_cached_pages = 0  # the first so many of `pages` are in the prefix cache
-        self.logits: Logits | None = None  # for its next token, until that is sampled
-        self.deferred_at_step = 0  # the step that left those logits unsampled
-        self.logits_processor: LogitsProcessor | None = None
+        self.num_evictions = 0  # how often it has lost its pages
+        self.is_removed = False
+        self.matcher: GrammarMatcher | None = None
+        self.sampler_state: Any = None  # the sampler's own
         # Those computed so far, or empty if none are wanted. Preemption keeps them.
         self.prompt_logprobs: list[Token] = []
         if request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs.append(Token(request.prompt[0]))
         activation_tokens = adapter.activation_tokens if adapter else ()
         self._active_from = _activation_position(request.prompt, activation_tokens)
+        self._max_length = len(request.prompt) + request.max_tokens
         self._page_hashes: list[bytes] = []
 
     @property
@@ -52,7 +65,7 @@ class Sequence:
         """
         hashes = self._page_hashes
         for start in range(len(hashes) * page_size, len(self.tokens), page_size):
-            if len(tokens := self.tokens[start : start + page_size]) < page_size:
+            if len(tokens := self.tokens[start : start + page_size]) < page_size or tokens[-1] < 0:
                 break
             parent = hashes[-1] if hashes else (self.request.tenant, self.request.digest)
             num_inactive = min(max(self._active_from - start, 0), page_size)
@@ -66,28 +79,29 @@ class Sequence:
         return self.adapter
 
     def pending_logprob_positions(self, end: int) -> range:
-        """Return the positions before `end` whose logits `append_prompt_logprob` still needs."""
+        """Return the positions before `end` whose logits `prompt_logprobs` still needs."""
         return range(len(self.prompt_logprobs) - 1, min(end, len(self.request.prompt) - 1))
 
-    def append_prompt_logprob(self, logits: Logits) -> None:
-        """Record the next prompt token's log-probability, from the logits that precede it."""
-        token_id = self.tokens[len(self.prompt_logprobs)]
-        if np.isfinite(logits).all():
-            num_alternatives = self.request.sampling.prompt_logprobs or 0
-            self.prompt_logprobs.append(with_logprobs(token_id, logits, num_alternatives))
-        else:
-            self.prompt_logprobs.append(Token(token_id, nan))
+    def allowed_tokens(self) -> NDArray[np.bool_]:
+        """Return the mask of a sequence that has a schema. Raises if the schema cannot continue."""
+        assert self.matcher
+        return self.matcher.allowed_tokens(self.vocab_size)
+
+    def append_placeholder(self, row: int) -> None:
+        """Let the next step start on the token that this row is drawing, unless it is the last."""
+        if len(self.tokens) + 1 < self._max_length:
+            self.tokens.append(~row)
 
     def append_token(self, token_id: int) -> FinishReason | None:
-        """Add a sampled token, and return why the answer ends if it does."""
+        """Add a token in place of any placeholder, and return why the answer ends if it does."""
+        if self.tokens[-1] < 0:
+            self.tokens.pop()
         self.tokens.append(token_id)
-        if self.logits_processor:
-            self.logits_processor.advance(token_id)
+        if self.matcher:
+            self.matcher.advance(token_id)
         if token_id in self.request.stop_token_ids:
             return "stop"
-        if len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens:
-            return "length"
-        return None
+        return "length" if len(self.tokens) >= self._max_length else None
 
 
 def _activation_position(prompt: tuple[int, ...], tokens: tuple[int, ...]) -> float:

@@ -5,14 +5,12 @@ import shutil
 import threading
 import weakref
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError, InvalidRequestError, LorafleetError
 from lorafleet_deployments.engines.builtin import core
-from lorafleet_deployments.engines.builtin.sampler import sample
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
@@ -92,40 +90,10 @@ async def test_preemption_leaves_random_answers_as_they_were(start, base):
     assert cramped.counters()["preemptions"] > roomy.counters()["preemptions"] == 0
 
 
-async def test_costly_sampling_is_deferred_and_gives_the_same_tokens(start, base, monkeypatch):
-    engine, seconds = start(base, threads=1), [0]
-    costly = [make_request(None, PROMPT, 5, SamplingParams(1.0, seed=seed)) for seed in range(8)]
-    quiet = replace(make_request(None, PROMPT, 10), tenant="quiet")
-    expected = await answer_all(engine, [*costly, quiet])
-
-    def sample_slowly(logits, sampling, *rest):
-        seconds[0] += sampling.temperature
-        return sample(logits, sampling, *rest)
-
-    monkeypatch.setattr(core, "sample", sample_slowly)
-    clocks = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: seconds[0])
-    monkeypatch.setattr(core, "time", clocks)
-    stepper = core.EngineCore(engine._model_runner)
-    answers = {Sequence(request): [] for request in [*costly, quiet]}
-    for sequence in answers:
-        stepper.scheduler.add(sequence)
-    tenants, lengths = [], []
-    while stepper.scheduler.has_work:
-        results = stepper.step()
-        tenants.append(sorted(result.sequence.request.tenant for result in results))
-        for result in results:
-            answers[result.sequence] += result.outcome.tokens
-        lengths.append([len(tokens) for tokens in answers.values()][:-1])
-    assert tenants[:10] == [["quiet", "tenant"]] * 10
-    assert tenants[11] == ["tenant"] * 8  # once it is alone
-    assert max(lengths[8]) == 2  # they took turns
-    assert [ids(each) for each in answers.values()] == [ids(each) for each in expected]
-
-
 async def test_a_prompt_that_is_left_half_read_is_not_read_again(start, base):
     stepper = core.EngineCore(start(base, threads=1)._model_runner)
     request = make_request(None, random_prompt(seed=1, length=500), 1)
-    for sequence in (Sequence(request), Sequence(request)):
+    for sequence in (Sequence(request, VOCAB_SIZE), Sequence(request, VOCAB_SIZE)):
         stepper.scheduler.add(sequence)
         results = stepper.step()
         stepper.scheduler.remove(sequence)
@@ -136,7 +104,7 @@ async def test_an_abort_stops_the_work_and_frees_pages_and_adapter(start, base, 
     engine = start(base)
     prepared = await engine.prepare("a", file)
     await engine.load("a", prepared)
-    remains = weakref.ref(prepared)
+    remains = weakref.ref(prepared.lora)
     del prepared
     stream = engine.generate(make_request("a", PROMPT, CONTEXT_LENGTH - len(PROMPT)))
     await anext(stream)
@@ -192,7 +160,7 @@ async def test_closing_ends_the_engines_threads(start, base, file):
     before = own_threads()
     engine = start(base, threads=3)
     await load(engine, "a", file)
-    assert len(own_threads() - before) == 4
+    assert len(own_threads() - before) == 5
     await engine.close()
     assert own_threads() == before
 
@@ -233,8 +201,8 @@ async def test_a_preempted_prompts_logprobs_are_computed_once_in_blocks(start, b
     logits = model._head.logits
     monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
     request = make_request(None, random_prompt(1, 400), 1, SamplingParams(prompt_logprobs=0))
-    sequence = Sequence(request)
-    sequence.pages += range(13)
+    sequence = Sequence(request, VOCAB_SIZE)
+    sequence.pages.extend(range(13))
     for first, end in [(0, 150), (0, 100), (100, 380), (380, 400)]:
         model.forward([ScheduledChunk(sequence, first, end)])
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from lorafleet_deployments.engines.builtin.forward_context import ForwardContext
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
-from lorafleet_deployments.engines.builtin.layers import ForwardContext
 from lorafleet_deployments.engines.builtin.replay import build_replayer, trace_decoder
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import tune
@@ -48,7 +48,7 @@ def test_one_recorded_row_stands_for_many(context, compute):
     replayer = build_replayer(decoder, context)
     expected = decoder(torch.tensor([ids]), torch.arange(5)[None]).last_hidden_state[0]
     with context.step([None] * 5, []):
-        assert torch.equal(replayer.run(ids, list(range(5))), expected)
+        assert torch.equal(replayer.run(torch.tensor(ids), torch.arange(5)), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
-from lorafleet_deployments.engines.builtin.sampler import sample
+from lorafleet_deployments.engines.builtin.sampler import HostSampler, draw
+from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
+from tests.deployments.engines.harness import make_request
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -18,48 +21,49 @@ def assert_drawn_in_proportion(token_ids, weights):
     assert (np.abs(found - expected) <= 4 * standard_error).all(), found
 
 
-@pytest.mark.parametrize(
-    ("sampling", "weights"),
-    [
-        (SamplingParams(), [0, 1, 0, 0, 0]),
-        (SamplingParams(temperature=1), PROBABILITIES),
-        (SamplingParams(temperature=0.5), PROBABILITIES**2),
-        (SamplingParams(temperature=1, min_p=0.3), [0, 0.4, 0, 0.3, 0.15]),
-        (SamplingParams(temperature=1, min_p=0.3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
-        (SamplingParams(temperature=1, top_k=2), [0, 0.4, 0, 0.3, 0]),
-        (SamplingParams(temperature=1, top_p=0.8), [0, 0.4, 0, 0.3, 0.15]),
-        # Top-p sees what top-k and temperature have left: either way, two tokens now reach 0.8.
-        (SamplingParams(temperature=1, top_k=3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
-        (SamplingParams(temperature=0.5, top_p=0.8), [0, 0.16, 0, 0.09, 0]),
-        (SamplingParams(temperature=1, top_k=2**63 - 1, seed=-(2**63)), PROBABILITIES),
-        (SamplingParams(temperature=1, top_p=1 - 1e-16), PROBABILITIES),
-        (SamplingParams(temperature=1, top_p=1e-300), [0, 1, 0, 0, 0]),
-        (SamplingParams(temperature=1e-30), [0, 1, 0, 0, 0]),
-        (SamplingParams(temperature=1e-300, top_p=0.5), [0, 1, 0, 0, 0]),
-        (SamplingParams(temperature=1e300, top_k=3), [0, 1, 0, 1, 1]),
-    ],
-)
+DISTRIBUTIONS = [
+    (SamplingParams(), [0, 1, 0, 0, 0]),
+    (SamplingParams(temperature=1), PROBABILITIES),
+    (SamplingParams(temperature=0.5), PROBABILITIES**2),
+    (SamplingParams(temperature=1, min_p=0.3), [0, 0.4, 0, 0.3, 0.15]),
+    (SamplingParams(temperature=1, min_p=0.3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
+    (SamplingParams(temperature=1, top_k=2), [0, 0.4, 0, 0.3, 0]),
+    (SamplingParams(temperature=1, top_p=0.8), [0, 0.4, 0, 0.3, 0.15]),
+    # Top-p sees what top-k and temperature have left: either way, two tokens now reach 0.8.
+    (SamplingParams(temperature=1, top_k=3, top_p=0.8), [0, 0.4, 0, 0.3, 0]),
+    (SamplingParams(temperature=0.5, top_p=0.8), [0, 0.16, 0, 0.09, 0]),
+    (SamplingParams(temperature=1, top_k=2**63 - 1, seed=-(2**63)), PROBABILITIES),
+    (SamplingParams(temperature=1, top_p=1 - 1e-16), PROBABILITIES),
+    (SamplingParams(temperature=1, top_p=1e-300), [0, 1, 0, 0, 0]),
+    (SamplingParams(temperature=1e-30), [0, 1, 0, 0, 0]),
+    (SamplingParams(temperature=1e-300, top_p=0.5), [0, 1, 0, 0, 0]),
+    (SamplingParams(temperature=1e300, top_k=3), [0, 1, 0, 1, 1]),
+]
+
+
+@pytest.mark.parametrize(("sampling", "weights"), DISTRIBUTIONS)
 def test_distribution_over_positions(sampling, weights):
-    token_ids = [sample(LOGITS, sampling, position).id for position in range(NUM_DRAWS)]
+    token_ids = [draw(LOGITS, sampling, position) for position in range(NUM_DRAWS)]
     assert_drawn_in_proportion(token_ids, weights)
 
 
 def test_distribution_over_seeds():
     seeds = range(-NUM_DRAWS // 2, NUM_DRAWS // 2)
-    token_ids = [sample(LOGITS, SamplingParams(temperature=1, seed=seed), 3).id for seed in seeds]
+    token_ids = [draw(LOGITS, SamplingParams(temperature=1, seed=seed), 3) for seed in seeds]
     assert_drawn_in_proportion(token_ids, PROBABILITIES)
 
 
 def test_no_seed_repeats_another_seeds_noise_from_a_different_position():
     logits = np.zeros(50_000, np.float32)
     cases = [(0, 1), (1, 0), (2**32, 0), (0, 0), (1, 1), (2**32 + 1, 0)]
-    drawn = {sample(logits, SamplingParams(temperature=1, seed=seed), at).id for seed, at in cases}
+    drawn = {draw(logits, SamplingParams(temperature=1, seed=seed), at) for seed, at in cases}
     assert len(drawn) == len(cases)
 
 
 @pytest.mark.parametrize(("count", "expected"), [(0, []), (2, [1, 3]), (20, [1, 3, 4, 0, 2])])
 def test_log_probabilities_ignore_the_sampling_settings(count, expected):
-    token = sample(LOGITS, SamplingParams(temperature=0.3, top_k=1, logprobs=count), 0)
+    request = make_request(None, [0], 1, SamplingParams(temperature=0.3, top_k=1, logprobs=count))
+    [token] = HostSampler(5).sample(torch.tensor(LOGITS[None]), [Sequence(request, 5)]).wait()
     assert token.logprob == pytest.approx(np.log(0.4), abs=1e-5)
     assert [i for i, _ in token.top] == expected
     assert [p for _, p in token.top] == pytest.approx(np.log(PROBABILITIES[expected]), abs=1e-5)

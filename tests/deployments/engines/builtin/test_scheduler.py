@@ -22,7 +22,7 @@ def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAI
     request = EngineRequest(
         "id", tenant, digest, tuple(prompt), max_tokens, sampling, weight=weight
     )
-    return Sequence(request, ADAPTERS[digest])
+    return Sequence(request, 1000, ADAPTERS[digest])
 
 
 def new_text(length):
@@ -39,7 +39,7 @@ def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
         finish_reason = chunk.is_last and chunk.sequence.append_token(ANSWER)
-        scheduler.cache_full_pages(chunk.sequence)
+        scheduler.cache_full_pages(chunk)
         if finish_reason:
             scheduler.remove(chunk.sequence)
     return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]

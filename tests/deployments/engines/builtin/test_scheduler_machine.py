@@ -84,15 +84,15 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.compute(chunk.sequence, chunk.start, chunk.end)
         for chunk in chunks:
             if not chunk.is_last and NAN not in chunk.sequence.tokens[: chunk.end]:
-                self.scheduler.cache_full_pages(chunk.sequence)
-        for sequence in (chunk.sequence for chunk in chunks if chunk.is_last):
+                self.scheduler.cache_full_pages(chunk)
+        for chunk, sequence in ((chunk, chunk.sequence) for chunk in chunks if chunk.is_last):
             if NAN in sequence.tokens:
                 self.remove(sequence)
                 continue
             assert len(sequence.prompt_logprobs) in (0, len(sequence.request.prompt))
             sequence.prompt_logprobs = []
             finish_reason = sequence.append_token(token)
-            self.scheduler.cache_full_pages(sequence)
+            self.scheduler.cache_full_pages(chunk)
             if finish_reason:
                 self.remove(sequence)
 

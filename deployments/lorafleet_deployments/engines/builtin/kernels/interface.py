@@ -6,12 +6,13 @@ In an operation, each tensor's first dimension is the step's rows, and its last 
 attention reads other rows than its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 PAGE_SIZE = 32  # tokens in a page of the KV cache
@@ -28,7 +29,7 @@ class LoraWeights(NamedTuple):
     bias: Tensor | None = None  # [out]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TokenSpan:
     """Consecutive tokens of one sequence. A step's rows are its spans, end to end."""
 
@@ -98,8 +99,9 @@ class ElementwiseOp:
 
 
 Operation = LinearGroup | NormOp | AttentionOp | ElementwiseOp
+Graph = Callable[[Any, Any], None]  # takes a step's segments and attention metadata
 
-
+T = TypeVar("T")
 WeightT = TypeVar("WeightT")
 AdapterT = TypeVar("AdapterT")
 SegmentsT = TypeVar("SegmentsT")
@@ -115,24 +117,37 @@ class KernelProgram(Protocol):
 
 
 class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
-    """One device's kernels. Any thread may pack, but only one at a time may call the rest."""
+    """One device's kernels. Packing is done on the host, and `to_device` takes it from there.
+
+    Any thread may do those two, but only one at a time may call the rest. The rest never wait for
+    the device, so the host can run a step ahead of it.
+    """
 
     # Of activations. Norms' weights and biases are on that device too, but in float32.
     device: torch.device
     dtype: torch.dtype
     step_tokens: int  # the most in a step. More is no faster, and stalls decoding for longer
+    graph_sizes: tuple[int, ...]  # the ascending numbers of rows that steps are padded to, if any
 
     def pack_weight(self, weight: Tensor) -> WeightT:
-        """Copy an [out, in] matrix, with all the precision of `dtype`. The result is hashable."""
+        """Lay out an [out, in] matrix, with all the precision of `dtype`."""
 
-    def pack_adapter(self, weights: Sequence[LoraWeights]) -> AdapterT:
+    def pack_experts(self, weights: Tensor) -> Any:
+        """Lay out [experts, out, in], for `expert_linear`."""
+
+    def pack_adapter(
+        self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
+    ) -> AdapterT:
         """Copy an adapter, given by module index. Each module keeps its own rank."""
 
-    def kv_cache_budget(self, adapter_bytes: int) -> int | None:
-        """Return the device's bytes that the KV cache may take, or None on the host.
+    def to_device(self, packed: T) -> T:
+        """Return tensors or what was packed, nested in any tuples and dicts, on the device."""
 
-        Room is left for adapters whose canonical files add up to `adapter_bytes`.
-        """
+    def upload(self, integers: ArrayLike) -> Tensor:
+        """Return a step's token ids or indices on the device."""
+
+    def memory(self) -> tuple[int, int] | None:
+        """Return the device's total bytes and those in use, or None on the host."""
 
     def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> CacheT:
         """Allocate one layer's keys and values."""
@@ -152,6 +167,15 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
     def lora_linear(self, x: Tensor, weight: WeightT, module: int, segments: SegmentsT) -> Tensor:
         """Return x Wᵀ with each row's own LoRA for that module applied, if it has any."""
 
+    def route(self, expert_ids: Tensor, num_experts: int, segments: SegmentsT) -> Any:
+        """Group rows by the experts that they chose, which are [rows, choices]."""
+
+    def expert_linear(self, x: Tensor, weights: Any, module: int, routing: Any) -> Tensor:
+        """Apply `lora_linear` to [rows, choices, in], each choice with its own expert's weight.
+
+        The first expert's module index is `module`, and the others' follow it.
+        """
+
     def attend(
         self,
         query: Tensor,
@@ -168,6 +192,15 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
 
     def compile(self, operations: Sequence[Operation]) -> KernelProgram:
         """Make operations ready to be run many times, with no Python between them."""
+
+    def capture(
+        self, launch: Callable[[], None], segments: SegmentsT, metadata: MetadataT
+    ) -> Graph:
+        """Record what `launch` runs with these segments and metadata, to repeat it with others.
+
+        Those may have any spans and adapters within the rows that were launched. But a graph
+        applies adapters only if it was captured with one.
+        """
 
     def close(self) -> None:
         """End any threads."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lorafleet_deployments.engines.builtin.kernels.host import HostKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     PAGE_SIZE,
     AttentionOp,
     AttentionParams,
     ElementwiseOp,
-    Kernels,
     LinearGroup,
     LoraWeights,
     NormOp,
@@ -33,19 +33,18 @@ FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(Kernels[Tensor, ReferenceAdapter, Segments, Spans, Tensor]):
+class ReferenceKernels(HostKernels[Tensor, ReferenceAdapter, Segments, Spans, Tensor]):
     """Implements `Kernels`, which documents its methods."""
 
-    device, dtype, step_tokens = torch.device("cpu"), torch.float32, 512
+    step_tokens = 512
 
     def pack_weight(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def pack_adapter(self, weights: ReferenceAdapter) -> ReferenceAdapter:
+    def pack_adapter(
+        self, weights: ReferenceAdapter, has_expert_lora: bool = False
+    ) -> ReferenceAdapter:
         return deepcopy(weights)
-
-    def kv_cache_budget(self, adapter_bytes: int) -> None:
-        return None
 
     def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
         return torch.empty(2, num_pages * PAGE_SIZE, num_heads, head_size)

@@ -21,11 +21,11 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     Instruction,
     ThreadTeam,
 )
+from lorafleet_deployments.engines.builtin.kernels.host import HostKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionOp,
     AttentionParams,
     ElementwiseOp,
-    Kernels,
     LinearGroup,
     LinearOp,
     LoraWeights,
@@ -84,13 +84,13 @@ class CpuProgram:
                 return [rowwise.elementwise_instruction(operation)]
 
 
-class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata, Tensor]):
+class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata, Tensor]):
     """Implements `Kernels`, which documents its methods.
 
     The kernels work on raw addresses, so activations must be float32, and shapes must agree.
     """
 
-    device, dtype, step_tokens = torch.device("cpu"), torch.float32, 288
+    step_tokens = 288
 
     def __init__(self, threads: int) -> None:
         self._team = ThreadTeam(threads)
@@ -98,11 +98,10 @@ class CpuKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetadat
     def pack_weight(self, weight: Tensor) -> PackedWeight:
         return packing.pack_weight(weight)
 
-    def pack_adapter(self, weights: Sequence[LoraWeights]) -> PackedAdapter:
+    def pack_adapter(
+        self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
+    ) -> PackedAdapter:
         return packing.pack_adapter(weights)
-
-    def kv_cache_budget(self, adapter_bytes: int) -> None:
-        return None
 
     def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
         return attention.new_kv_cache(num_pages, num_heads, head_size)

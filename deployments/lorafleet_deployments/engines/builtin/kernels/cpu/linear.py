@@ -70,6 +70,10 @@ class Segments:
         self._table = np.array(by_row + segments, np.int64)
         start = self._table.ctypes.data
         self.words = start, start + 8 * len(by_row), len(segments) // 2
+        self._adapters = adapters
+
+    def __getitem__(self, row: int) -> PackedAdapter | None:
+        return self._adapters[row]
 
 
 def instructions(op: LinearGroup, scratch: dict[int, Tensor]) -> list[Instruction]:

@@ -1,17 +1,24 @@
-"""The GPU's implementation of `Kernels`, with CUDA graphs. The base's products are torch's own."""
+"""The GPU's implementation of `Kernels`. The base's dense products are torch's own."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.builtin.kernels.cuda import attention, lora, norm
+from lorafleet_deployments.engines.builtin.kernels.cuda import (
+    attention,
+    device,
+    experts,
+    lora,
+    rowwise,
+)
 from lorafleet_deployments.engines.builtin.kernels.cuda.attention import AttentionMetadata
-from lorafleet_deployments.engines.builtin.kernels.cuda.device import DEVICE, GraphPool, free_bytes
+from lorafleet_deployments.engines.builtin.kernels.cuda.fusion import find_fusions
 from lorafleet_deployments.engines.builtin.kernels.cuda.lora import PackedAdapter, Segments
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     PAGE_SIZE,
@@ -19,15 +26,16 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionParams,
     ElementwiseFunction,
     ElementwiseOp,
+    Graph,
     Kernels,
     LinearGroup,
     LoraWeights,
     NormOp,
     Operation,
+    T,
     TokenSpan,
 )
 
-MAX_GRAPHS = 512  # since each takes memory on the device
 FUNCTIONS: dict[ElementwiseFunction, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "add": lambda a, b, y: torch.add(a, b, out=y),
     "multiply": lambda a, b, y: torch.mul(a, b, out=y),
@@ -36,95 +44,91 @@ FUNCTIONS: dict[ElementwiseFunction, Callable[[Tensor, Tensor, Tensor], Tensor]]
 }
 
 
-@dataclass(frozen=True)
-class CapturedGraph:
-    """A CUDA graph and the tables that it reads. They hold addresses, so it serves any adapters."""
-
-    replay: Callable[[], None]
-    segments: Segments
-    metadata: AttentionMetadata
-
-    def run(self, segments: Segments, metadata: AttentionMetadata) -> None:
-        self.segments.tiles.zero_()[: len(segments.tiles)] = segments.tiles
-        self.metadata.table.copy_(metadata.table)
-        self.metadata.slots.copy_(metadata.slots)
-        self.replay()
-
-
 class CudaProgram:
-    """Launches operations. A decoding step's are captured as a CUDA graph, as Python is slow."""
+    """Launches operations, fused where a range has all of a fusion."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         self._operations = operations
-        self._graphs = GraphPool()
-        self._captured: dict[tuple[int, int], CapturedGraph] = {}  # by rows and rank
+        self.fusions = find_fusions(operations)
 
     def run(
-        self, operations: range, rows: int, segments: Segments, metadata: AttentionMetadata | None
-    ) -> None:
-        # Prefills and partial runs come in too many shapes to keep a graph for each.
-        if metadata and metadata.is_decoding and len(operations) == len(self._operations):
-            if captured := self._captured.get((rows, segments.rank)):
-                return captured.run(segments, metadata)
-            if len(self._captured) < MAX_GRAPHS:
-                return self._launch_and_capture(operations, rows, segments, metadata)
-        return self._launch(operations, rows, segments, metadata)
-
-    def _launch_and_capture(
         self, operations: range, rows: int, segments: Segments, metadata: AttentionMetadata
     ) -> None:
-        spare = rows - len(segments.tiles)  # another time, each row may have its own adapter
-        own = Segments(torch.nn.functional.pad(segments.tiles, (0, 0, 0, spare)), segments.rank)
-        launch = partial(self._launch, operations, rows, own, metadata)
-        launch()
-        self._captured[rows, own.rank] = CapturedGraph(self._graphs.capture(launch), own, metadata)
+        index = operations.start
+        while index < operations.stop:
+            if (fusion := self.fusions.get(index)) and index + fusion.length <= operations.stop:
+                fusion.launch(rows)
+                index += fusion.length
+            else:
+                _run(self._operations[index], rows, segments, metadata)
+                index += 1
 
-    def _launch(
-        self, operations: range, rows: int, segments: Segments, metadata: AttentionMetadata | None
-    ) -> None:
-        for op in map(self._operations.__getitem__, operations):
-            match op:
-                case LinearGroup(x, linears):
-                    for linear in linears:
-                        y = torch.mm(x[:rows], linear.weight.T, out=linear.y[:rows])
-                        lora.add_lora(x[:rows], y, linear.module, segments)
-                        if linear.bias is not None:
-                            y += linear.bias
-                case NormOp():
-                    norm.normalise(op, rows)
-                case AttentionOp():
-                    assert metadata
-                    attention.attend(op, metadata)
-                case ElementwiseOp(function, a, b, y):
-                    FUNCTIONS[function](a[:rows], b[:rows], y[:rows])
+
+def _run(op: Operation, rows: int, segments: Segments, metadata: AttentionMetadata) -> None:
+    match op:
+        case LinearGroup():
+            _run_linears(op, rows, segments)
+        case NormOp():
+            rowwise.normalise(op, rows)
+        case AttentionOp():
+            attention.attend(op, rows, metadata)
+        case ElementwiseOp(function, a, b, y):
+            FUNCTIONS[function](a[:rows], b[:rows], y[:rows])
+
+
+def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
+    x = op.x[:rows]
+    outputs = [
+        lora.Output(torch.mm(x, each.weight.T, out=each.y[:rows]), each.module)
+        for each in op.linears
+    ]
+    lora.add_lora(x[:, None].expand(-1, len(outputs), -1), outputs, segments)
+    for linear, output in zip(op.linears, outputs, strict=True):
+        if linear.bias is not None:
+            output.y.add_(linear.bias)
 
 
 class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Tensor]):
     """Implements `Kernels`, which documents its methods."""
 
-    device, step_tokens = DEVICE, 2048
+    # Up to about 200 rows, a product is bound by reading the weights, so padding costs little.
+    graph_sizes = (1, 8, 16, 32, *range(64, 256, 64), *range(256, 768, 128), *range(768, 2049, 256))
+    step_tokens = graph_sizes[-1]
 
     def __init__(self, dtype: torch.dtype) -> None:
-        if DEVICE.type == "cuda" and not torch.cuda.is_available():
+        if device.IS_REAL and not torch.cuda.is_available():
             raise ConfigurationError(
                 "torch finds no CUDA device. Check the driver and that torch is built for CUDA, "
                 "or use `hardware: cpu`."
             )
-        self.dtype = dtype
+        self.device, self.dtype = device.DEVICE, dtype
+        self._copy_stream = device.CopyStream()
+        self._graph_pool = device.GraphPool()
 
     def pack_weight(self, weight: Tensor) -> Tensor:
-        return weight.to(DEVICE, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return weight.to(self.dtype).contiguous()
 
-    def pack_adapter(self, weights: Sequence[LoraWeights]) -> PackedAdapter:
-        return lora.pack_adapter(weights, self.dtype)
+    def pack_experts(self, weights: Tensor) -> Tensor:
+        return self.pack_weight(weights)
 
-    def kv_cache_budget(self, adapter_bytes: int) -> int | None:
-        reserved = adapter_bytes * self.dtype.itemsize // torch.float32.itemsize
-        return None if (free := free_bytes()) is None else max(0, free - reserved)
+    def pack_adapter(
+        self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
+    ) -> PackedAdapter:
+        return lora.pack_adapter(weights, self.dtype, has_expert_lora)
+
+    def to_device(self, packed: T) -> T:
+        copied: T = tree_map_only(Tensor, self._copy_stream.copy, packed)
+        return copied
+
+    def upload(self, integers: ArrayLike) -> Tensor:
+        return device.upload(np.array(integers, np.int64))
+
+    def memory(self) -> tuple[int, int] | None:
+        return device.memory()
 
     def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
         shape = 2, num_pages * PAGE_SIZE, num_heads, head_size
-        return torch.empty(shape, dtype=self.dtype, device=DEVICE)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def step(self, spans: Sequence[TokenSpan]) -> AbstractContextManager[AttentionMetadata]:
         return nullcontext(attention.build_metadata(spans))
@@ -133,7 +137,7 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Te
         return lora.segment(adapters)
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
-        return weight[ids]
+        return torch.nn.functional.embedding(ids, weight)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x @ weight.T
@@ -141,8 +145,16 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Te
     def lora_linear(self, x: Tensor, weight: Tensor, module: int, segments: Segments) -> Tensor:
         rows = x.reshape(-1, weight.shape[1]).contiguous()
         y = rows @ weight.T
-        lora.add_lora(rows, y, module, segments)
+        lora.add_lora(rows[:, None], [lora.Output(y, module)], segments)
         return y.view(*x.shape[:-1], len(weight))
+
+    def route(self, expert_ids: Tensor, num_experts: int, segments: Segments) -> experts.Routing:
+        return experts.route(expert_ids, num_experts, segments)
+
+    def expert_linear(
+        self, x: Tensor, weights: Tensor, module: int, routing: experts.Routing
+    ) -> Tensor:
+        return experts.expert_linear(x, weights, module, routing)
 
     def attend(
         self,
@@ -153,18 +165,31 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Te
         cache: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
+        inputs = query.contiguous(), key.contiguous(), value.contiguous()
         y = query.new_empty(query.shape)
-        attention.attend(AttentionOp(query.contiguous(), key, value, y, params, cache), metadata)
+        attention.attend(AttentionOp(*inputs, y, params, cache), len(y), metadata)
         return y
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         rows = x.reshape(-1, 1, len(weight)).contiguous()
         y = torch.empty_like(rows)
-        norm.normalise(NormOp(rows, y, weight, None, epsilon), len(rows))
+        rowwise.normalise(NormOp(rows, y, weight, None, epsilon), len(rows))
         return y.view(x.shape)
 
     def compile(self, operations: Sequence[Operation]) -> CudaProgram:
         return CudaProgram(operations)
+
+    def capture(
+        self, launch: Callable[[], None], segments: Segments, metadata: AttentionMetadata
+    ) -> Graph:
+        replay = self._graph_pool.capture(launch)
+
+        def replay_for(new_segments: Segments, new_metadata: AttentionMetadata) -> None:
+            segments.header.copy_(new_segments.header)
+            metadata.header.copy_(new_metadata.header)
+            replay()
+
+        return replay_for
 
     def close(self) -> None:
         """There are no threads to end."""

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 GPU, HOST = torch.device("cuda"), torch.device("cpu")
 CROSSING = {"copy_", "__setitem__", "_has_compatible_shallow_copy_type", "__set__"}
+READING = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "unique", "nonzero"}
 
 
 def is_on_gpu(tensor):
@@ -18,8 +19,27 @@ def _is_gpu(value):
     return isinstance(value, torch.device | str) and str(value) in ("cuda", "cuda:0")
 
 
+def _waits(name, args, kwargs, tensors, to_gpu):
+    if name in READING:
+        return is_on_gpu(args[0])
+    if name in ("__getitem__", "__setitem__") and is_on_gpu(args[0]):
+        indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+        masks = [x for x in indices if isinstance(x, Tensor) and x.dtype == torch.bool]
+        return (
+            masks or any(isinstance(x, list) for x in indices) or not all(map(is_on_gpu, tensors))
+        )
+    if name == "tensor":
+        return to_gpu
+    crosses = name in ("to", "cpu", "copy_") and len({to_gpu, *map(is_on_gpu, tensors)}) > 1
+    return crosses and not kwargs.get("non_blocking")
+
+
 class PretendedGpu(TorchFunctionMode):
     """Each storage is marked with where it is supposed to be."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = []  # the calls for which a GPU would have to finish all that it was given
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, leaves = function.__name__, tree_leaves([args, kwargs or {}])
@@ -33,6 +53,8 @@ class PretendedGpu(TorchFunctionMode):
 
         is_moved = name == "cpu" or any(_is_gpu(x) or isinstance(x, torch.device) for x in leaves)
         to_gpu = any(map(_is_gpu, leaves)) if is_moved else any(map(is_on_gpu, tensors))
+        if _waits(name, args, kwargs or {}, tensors, to_gpu):
+            self.waits.append(name)
         if name == "__getitem__" and is_on_gpu(args[0]):
             tensors = []  # indices may be on the host
         if not is_moved and name not in CROSSING:

@@ -1,15 +1,19 @@
 """The Triton kernels against their plain torch versions: interpreted, unless a GPU is asked for."""
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from benchmarks.gpu import kernel_checks as checks
+from lorafleet_deployments.engines.builtin.kernels.cuda import attention, backend
+from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionParams,
     LoraWeights,
-    NormOp,
     TokenSpan,
 )
-from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from tests.deployments.engines.builtin.kernels.cases import (
     ATTENTION_PARAMS,
     RANKS,
@@ -17,38 +21,11 @@ from tests.deployments.engines.builtin.kernels.cases import (
     random_lora,
     random_matrix,
 )
+from tests.stepping import repeatable
 
 # The interpreter computes lanes that are masked out too, and NumPy warns of them.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def new_kernels(dtype):
-    from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
-
-    return CudaKernels(dtype)
-
-
-def assert_agrees(dtype, compute):
-    """`compute` takes kernels, and a function that makes a tensor theirs."""
-    kernels = new_kernels(dtype)
-    found = compute(kernels, lambda x: x.to(kernels.device, dtype))
-    expected = compute(ReferenceKernels(), lambda x: x.to(dtype).float())
-    tolerance = max(6 * torch.finfo(dtype).eps, 2e-5)
-    found = [each.float().cpu() for each in found]
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance / 3)
-
-
-def adapted(weight, adapters, owners, modules):
-    x = torch.randn(1, len(owners), weight.shape[1])
-
-    def compute(kernels, given):
-        packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
-        matrix = kernels.pack_weight(given(weight))
-        segments = kernels.segment([*map(packed.get, owners)])
-        return [kernels.lora_linear(given(x), matrix, module, segments) for module in modules]
-
-    return compute
 
 
 @pytest.mark.parametrize(
@@ -64,27 +41,51 @@ def adapted(weight, adapters, owners, modules):
     ids=str,
 )
 def test_lora_linear(traffic, shape, dtype):
-    adapters = [random_lora(rank, *shape) for rank in RANKS]
+    adapters, (width, depth) = [random_lora(rank, *shape) for rank in RANKS], shape
     owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
-    assert_agrees(dtype, adapted(random_matrix(*shape), adapters, owners, range(3)))
+    checks.assert_agrees(dtype, checks.linear_group(depth, [width] * 3, adapters, owners))
 
 
 def test_every_rank_in_one_batch():
-    adapters = [random_lora(rank, 20, 24) for rank in range(1, 129)]
-    assert_agrees(F16, adapted(random_matrix(20, 24), adapters, range(128), [1]))
+    adapters = [random_lora(rank, 20, 24)[1:2] for rank in range(1, 129)]
+    checks.assert_agrees(F16, checks.linear_group(24, [20], adapters, range(128)))
+
+
+def test_a_step_of_many_rows_has_fewer_splits():
+    adapters = [random_lora(3, 20, 600)[1:2]]
+    checks.assert_agrees(F32, checks.linear_group(600, [20], adapters, [None] * 700 + [0]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_choices", "owners", "dtype"),
+    [
+        ((4, 70, 130), 2, [None, 0, 0, 2], BF16),
+        ((12, 8, 16), 10, [1, None], F32),  # more choices than one launch of LoRA takes
+        ((2, 130, 70), 1, [None] * 140 + [0], F16),  # large tiles, in two lanes
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_experts(shape, num_choices, owners, dtype):
+    checks.assert_agrees(dtype, checks.experts(shape, num_choices, owners))
+
+
+def test_a_graphs_padding_goes_to_no_expert():
+    kernels = CudaKernels(F16)
+    routing = kernels.route(kernels.upload([[2], [0], [1], [1]]), 3, kernels.segment([None] * 2))
+    assert (routing.order[:2].tolist(), routing.starts.tolist()) == ([1, 0], [0, 1, 1, 2])
 
 
 def test_an_adapter_takes_the_memory_of_its_true_ranks():
     factors = [LoraWeights(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
     count = sum(pair.a.numel() + pair.b.numel() for pair in factors)
-    assert new_kernels(BF16).pack_adapter(factors).storage.nbytes == 2 * count
+    assert CudaKernels(BF16).pack_adapter(factors).storage.nbytes == 2 * count + 128  # its table
 
 
 def test_an_adapter_that_overflows_spoils_no_neighbour():
-    kernels, terms = new_kernels(F16), random_lora(3, 20, 24)
+    kernels, terms = CudaKernels(F16), random_lora(3, 20, 24)
     spoilt = [LoraWeights(terms[1].a * torch.inf, terms[1].b)] * 3
-    good, bad = kernels.pack_adapter(terms), kernels.pack_adapter(spoilt)
-    x, weight = kernels.pack_weight(torch.randn(4, 24)), kernels.pack_weight(random_matrix(20, 24))
+    good, bad = kernels.to_device((kernels.pack_adapter(terms), kernels.pack_adapter(spoilt)))
+    x, weight = (random_matrix(rows, 24).to(kernels.device, F16) for rows in (4, 20))
     y = kernels.lora_linear(x, weight, 1, kernels.segment([good, bad, None, good]))
     assert y.isfinite().all(1).tolist() == [True, False, True, True]
 
@@ -100,27 +101,25 @@ def test_an_adapter_that_overflows_spoils_no_neighbour():
     ids=str,
 )
 def test_attention(shape, scoring, dtype):
-    num_heads, num_kv_heads, size = shape
-    pages = torch.randperm(12).view(3, 4).tolist()
     steps = [(1, 70, 31), (1, 1, 1), (33, 3, 1)]  # rows, by sequence
-    inputs = [
-        [torch.randn(sum(lengths), n, size) for n in (num_heads, num_kv_heads, num_kv_heads)]
-        for lengths in steps
-    ]
+    checks.assert_agrees(dtype, checks.attention(shape, scoring, steps))
 
-    def compute(kernels, given):
-        # An earlier owner of the pages may have left anything in them.
-        cache, outputs = kernels.new_kv_cache(12, num_kv_heads, size).fill_(torch.nan), []
-        for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
-            spans = [
-                TokenSpan(sum(step[i] for step in steps[:done]), length, pages[i])
-                for i, length in enumerate(lengths)
-            ]
-            with kernels.step(spans) as plan:
-                outputs.append(kernels.attend(*map(given, tensors), scoring, cache, plan))
-        return outputs
 
-    assert_agrees(dtype, compute)
+@pytest.mark.parametrize("window", [None, 5, 300])
+def test_long_sequences_keys_are_split(window):
+    steps = [(400, 3, 129), (1, 1, 1)]
+    checks.assert_agrees(F32, checks.attention((2, 1, 8), AttentionParams(1, None, window), steps))
+
+
+@given(st.lists(st.integers(0, 200_000) | st.integers(0, 300), min_size=1, max_size=300))
+@repeatable(examples=100, steps=1)
+def test_splits_fit_their_scratch_memory(positions):
+    tokens = np.array([(row, 1, position, 0) for row, position in enumerate(positions)])
+    *_, position, _, _, num_splits = attention._split_keys(tokens).T
+    most = attention.MAX_SPLITS.value
+    assert num_splits.max() <= most
+    assert (num_splits[2 * most :] == 1).all()
+    assert (position // num_splits).max() <= max(128, (sum(positions) + len(positions)) / most)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +127,7 @@ def test_attention(shape, scoring, dtype):
     [([-9e3, 9e3, 0], 1), ([-9e3, -8e3, -7e3], 2), ([0, torch.nan, 0], torch.nan)],
 )
 def test_attention_survives_large_scores_and_hides_no_nan(keys, expected):
-    kernels = new_kernels(F16)
+    kernels = CudaKernels(F16)
     inputs = (torch.tensor(x).view(3, 1, 1) for x in ([1, 1, 1], keys, [0, 1, 2]))
     inputs, cache = [x.to(kernels.device, F16) for x in inputs], kernels.new_kv_cache(1, 1, 1)
     with kernels.step([TokenSpan(0, 3, [0])]) as plan:
@@ -139,12 +138,11 @@ def test_attention_survives_large_scores_and_hides_no_nan(keys, expected):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("is_centred", [False, True])
 def test_norms(is_centred, dtype):
-    x, vectors = 300 * (torch.randn(4, 3, 50) + 1), torch.randn(2, 37)  # squares overflow float16
+    checks.assert_agrees(dtype, checks.norms(37, is_centred))
 
-    def compute(kernels, given):
-        (weight, bias), y = vectors.to(kernels.device), given(torch.zeros(4, 3, 40))
-        operation = NormOp(given(x)[..., :37], y[..., :37], weight, bias, 0.1, is_centred)
-        kernels.compile([operation]).run(range(1), 3, None, None)
-        return [y, kernels.rms_norm(given(x)[..., :37], weight, 0.1)]
 
-    assert_agrees(dtype, compute)
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize(("shape", "activation"), [((1, 10), "gelu"), ((9, 128), "silu")], ids=str)
+def test_fused_operations(shape, activation, dtype, monkeypatch):
+    monkeypatch.setattr(backend, "FUNCTIONS", {})  # so that none can run unfused
+    checks.assert_agrees(dtype, checks.fused(*shape, activation))

@@ -4,20 +4,17 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from lorafleet.errors import ConfigurationError
+from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.config import Pool
-from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.kv_cache import allocate_kv_cache
-from lorafleet_deployments.engines.builtin.layers import ForwardContext
+from lorafleet_deployments.engines.builtin import model_runner, support
+from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.registry import ENGINES
-from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
 from tests.deployments.engines.harness import (
     LARGEST_RATIO,
     answer_all,
     assert_matches_peft,
-    engine_settings,
     error_ratio,
     load,
     make_request,
@@ -39,21 +36,32 @@ def _in_float32(monkeypatch):
 
 
 @pytest.mark.usefixtures("_in_float32")
-async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_path):
+async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_path, monkeypatch):
     base = make_featured_base(tmp_path / "base", "gemma2", num_key_value_heads=1)
     engine, oracles = start(base, device="cuda"), {None: load_peft(base)}
     for digest, rank in [("small", 3), ("other", 9), ("large", 17)]:
         adapter = tune(base, seed=rank, r=rank)
         await adapter.load(engine, digest, tmp_path)
         oracles[digest] = adapter.model
-    for digests in (["small", "small"], ["other", "small"], [None, "small"], [None, "large"]):
+    monkeypatch.delattr(device.GraphPool, "capture")  # none is captured while serving
+    launched = []
+    for key, graph in (graphs := engine._model_runner._replayer.graphs).items():
+        graphs[key] = lambda *step, key=key, graph=graph: launched.append(key) or graph(*step)
+    for digests in (
+        ["small", "small"],
+        ["other", "small"],
+        [None, "small"],
+        [None, "large"],
+        [None],
+    ):
         requests = [
             make_request(digest, random_prompt(len(digest or "") + n, WINDOW + n), 4)
             for n, digest in enumerate(digests)
         ]
         for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
             assert_matches_peft(tokens, oracles[request.digest], request)
-    assert {(2, 16), (2, 32)} <= engine._model_runner._replayer._program._captured.keys()
+    assert {(8, True), (1, False)} < set(launched)
+    assert sum(rows > 8 for rows, _ in launched) >= 5  # prompts too
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -85,26 +93,43 @@ async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("free", "settings", "pages"),
+    ("free", "settings", "expected"),
     [
-        (100, {}, 100),
-        (100, {"adapter_bytes": 60 * PAGE_BYTES}, 70),
-        (100, {"kv_cache_bytes": 20 * PAGE_BYTES}, 20),
+        (100, {}, (100, 0)),
+        (100, {"adapter_bytes": 60 * PAGE_BYTES}, (70, 0)),
+        (100, {"adapter_bytes": 600 * PAGE_BYTES}, (50, 10)),
+        (100, {"adapter_bytes": 600 * PAGE_BYTES, "kv_cache_bytes": 20 * PAGE_BYTES}, (20, 16)),
+        (21, {"adapter_bytes": 600 * PAGE_BYTES}, (16, 1)),  # a context takes 16
         (100, {"kv_cache_bytes": 101 * PAGE_BYTES}, None),
-        (20, {"adapter_bytes": 10 * PAGE_BYTES}, None),  # a context takes 16
+        (16, {"adapter_bytes": 10 * PAGE_BYTES}, None),
     ],
 )
-def test_the_cache_leaves_the_adapters_their_room(monkeypatch, base, free, settings, pages):
-    from lorafleet_deployments.engines.builtin.kernels.cuda import backend
-
-    monkeypatch.setattr(backend, "free_bytes", lambda: free * PAGE_BYTES)
-    context = ForwardContext(backend.CudaKernels(torch.float16))
-    arguments = read_config(base), engine_settings(base, dtype="float16", **settings), context
-    if pages:
-        assert allocate_kv_cache(*arguments) == pages
+async def test_the_cache_and_the_slots_share_the_device(
+    start, monkeypatch, base, free, settings, expected
+):
+    monkeypatch.setattr(device, "memory", lambda: (1000 * PAGE_BYTES, (900 - free) * PAGE_BYTES))
+    monkeypatch.setattr(model_runner, "build_replayer", lambda *_: None)  # only quicker
+    monkeypatch.setattr(model_runner.ModelRunner, "warm_up", lambda _: None)
+    settings = settings | {"device": "cuda", "dtype": "float16", "slots": 10}
+    if expected:
+        limits = start(base, **settings).limits
+        assert (limits.kv_tokens / 32, limits.slot_bytes / PAGE_BYTES) == expected
     else:
         with pytest.raises(ConfigurationError, match="Lower context_length"):
-            allocate_kv_cache(*arguments)
+            start(base, **settings)
+
+
+async def test_a_load_that_finds_no_room_leaves_the_engine_well(start, tmp_path, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    base = make_featured_base(tmp_path / "base", "llama", **ONE_LAYER)
+    engine = start(base, device="cuda", dtype="float16")
+    monkeypatch.setattr(device.CopyStream, "copy", run_out)
+    with pytest.raises(UnavailableError, match="no room"):
+        await tune(base).load(engine, "a", tmp_path)
+    assert engine.counters()["loaded_adapters"] == 0
+    assert await answer_all(engine, [make_request(None, [1], 1)])
 
 
 async def test_refuses_a_family_that_overflows_float16(start, tmp_path):

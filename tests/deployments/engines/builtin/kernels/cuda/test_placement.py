@@ -1,18 +1,17 @@
-"""Every kind of layer and update on a pretended GPU, which finds tensors on the wrong device."""
+"""Every kind of layer and update on a pretended GPU.
+
+That finds tensors on the wrong device, waits for the device, and kernels that compile too late.
+"""
+
+import inspect
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lorafleet_deployments.engines.builtin import replay
+from lorafleet_deployments.engines.builtin import cuda_sampler, replay
 from lorafleet_deployments.engines.builtin.core import EngineCore
-from lorafleet_deployments.engines.builtin.kernels.cuda import (
-    attention,
-    backend,
-    device,
-    lora,
-    norm,
-)
+from lorafleet_deployments.engines.builtin.kernels.cuda import backend, device, lora
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.replay import lower_torch_op
 from lorafleet_deployments.engines.builtin.sequence import Sequence
@@ -22,7 +21,7 @@ from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced
 from tests.models import FAMILY_TARGETS, PROJECTIONS, VOCAB_SIZE, random_prompt
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 ENDS = ["embed_tokens", "lm_head"]
 CHANGES = {
@@ -38,23 +37,9 @@ CHANGES = {
     "phi": {"retrained": ["lm_head.bias", "model.final_layernorm.bias"], "num_added": 2},
     "gpt2": {"retrained": ["transformer.wte.weight", "lm_head.weight"]},
     "mixtral": {},
-    "qwen3_moe": {},
+    "qwen3_moe": {"retrained": ["model.layers.0.mlp.experts.down_proj"]},
 }
-
-
-class Launcher:
-    """Stands in for a kernel, and lets it have only the GPU's tensors."""
-
-    def __init__(self, kernel):
-        self._kernel = kernel
-
-    def __getitem__(self, grid):
-        def launch(*arguments):
-            assert all(is_on_gpu(x) for x in arguments if isinstance(x, torch.Tensor))
-            with torch._C.DisableTorchFunction():
-                self._kernel[grid](*arguments)
-
-        return launch
+FUSED = {"gemma3_text": {"_rotate", "_gate"}, "gpt2": set()}  # the others rotate, with no gate
 
 
 def lower_while_pretending(operation, arguments, options, y):
@@ -66,17 +51,50 @@ def lower_while_pretending(operation, arguments, options, y):
         return lower_torch_op(operation, arguments, options, y)
 
 
+def variant(kernel, arguments):
+    """What Triton compiles a kernel anew for, other than its options."""
+    fixed = kernel.kwargs.get("do_not_specialize") or ()
+    key = [kernel.fn.__name__]
+    for parameter, x in zip(
+        inspect.signature(kernel.fn).parameters.values(), arguments, strict=True
+    ):
+        if "constexpr" in str(parameter.annotation) or x is None:
+            key.append(x)
+        elif isinstance(x, torch.Tensor):
+            key.append((x.dtype, x.data_ptr() % 16 == 0))
+        elif isinstance(x, int) and parameter.name not in fixed:
+            key.append((x == 1, x % 16 == 0))
+    return tuple(key)
+
+
 @pytest.fixture
-def kernels(monkeypatch):
-    kernels = backend.CudaKernels(torch.float16)
-    for module in (backend, device, lora):
-        monkeypatch.setattr(module, "DEVICE", GPU)
-    monkeypatch.setattr(kernels, "device", GPU)
-    launched = [(lora, "_shrink"), (lora, "_expand"), (attention, "_attend"), (norm, "_normalise")]
-    for module, name in launched:
-        monkeypatch.setattr(module, name, Launcher(getattr(module, name)))
+def variants(monkeypatch):
+    """Pretends, lets kernels have only the GPU's tensors, and gives the variants that they need."""
+    variants, run = set(), type(cuda_sampler._sample).run
+
+    def launch(kernel, *arguments, **options):
+        assert all(is_on_gpu(x) for x in arguments if isinstance(x, torch.Tensor))
+        with torch._C.DisableTorchFunction():
+            variants.add(variant(kernel, arguments))
+            run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(type(cuda_sampler._sample), "run", launch)
+    monkeypatch.setattr(device, "DEVICE", GPU)
+    monkeypatch.setattr(device.GraphPool, "capture", lambda _, launch: launch() or launch)
+    monkeypatch.setattr(backend.CudaKernels, "graph_sizes", (1, 8))
     monkeypatch.setattr(replay, "lower_torch_op", lower_while_pretending)
-    return kernels
+    lora._lay_out.cache_clear()
+    yield variants
+    lora._lay_out.cache_clear()
+
+
+def test_the_pretence_finds_waits():
+    with PretendedGpu() as gpu:
+        x = torch.ones(2).to(GPU, non_blocking=True)
+        x[x.long()], x.to(torch.device("cpu"), non_blocking=True), x[:1].copy_(x[1:])
+        assert gpu.waits == []
+        x.tolist(), x[[0]], x[x > 0], x.cpu(), torch.ones(2).to(GPU), torch.tensor([1], device=GPU)
+        assert len(gpu.waits) == 6
 
 
 def test_the_pretence_finds_a_tensor_that_was_left_behind():
@@ -89,22 +107,36 @@ def test_the_pretence_finds_a_tensor_that_was_left_behind():
 
 
 @pytest.mark.parametrize("family", CHANGES)
-def test_nothing_is_left_on_the_host(kernels, tmp_path, family):
+def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, family):
     one_layer = {"layer_types": ["sliding_attention"]} if "gemma" in family else {}
     base = make_featured_base(tmp_path, family, num_hidden_layers=1, **one_layer)
     tuned = tune(base, **FAMILY_TARGETS.get(family, {}) | CHANGES[family])
     num_added = CHANGES[family].get("num_added", 0)
     prompt = [*random_prompt(0, 3), VOCAB_SIZE + num_added - 1]
-    request, tokens = (
-        make_request("a", prompt, 3, SamplingParams(logprobs=0, prompt_logprobs=0)),
-        [],
-    )
-    with PretendedGpu():
-        model = ModelRunner(engine_settings(base), kernels)
-        runner, adapter = EngineCore(model), model.pack(tuned.updates().items())
-        runner.scheduler.add(Sequence(request, adapter))
-        while runner.scheduler.has_work:
-            tokens += (token for result in runner.step() for token in result.outcome.tokens)
-    assert model._replayer
+    request = make_request("a", prompt, 3, SamplingParams(logprobs=0))
+    busy = SamplingParams(1.0, top_p=0.5, frequency_penalty=1, logit_bias=((1, 1),), logprobs=2)
+    with PretendedGpu() as gpu:
+        settings = engine_settings(base, device="cuda")
+        model = ModelRunner(settings, kernels := backend.CudaKernels(torch.float16))
+        model.warm_up()
+        core, compiled = EngineCore(model), set(variants)
+        adapter = model.pack(tuned.updates().items())
+        assert not is_on_gpu(adapter.lora.storage)
+        adapter = adapter.to_device(kernels)
+        core.scheduler.add(sequence := Sequence(request, adapter.vocab_size, adapter))
+        core.scheduler.add(Sequence(make_request(None, [1, 2], 2, busy), VOCAB_SIZE))
+        gpu.waits.clear()
+        results = [result for _ in range(4) for result in core.step()]
+        assert (gpu.waits, variants - compiled) == ([], set())
+
+        scored = make_request("a", prompt, 1, SamplingParams(prompt_logprobs=0))
+        core.scheduler.add(Sequence(scored, adapter.vocab_size, adapter))
+        [(_, scores)] = core.step() + core.step()
+    assert model._replayer.graphs
+    assert {name for name, *_ in variants} & {"_rotate", "_gate"} == FUSED.get(family, {"_rotate"})
+    tokens = [outcome.tokens[0] for each, outcome in results if each is sequence]
     expected = teacher_forced(tuned.model, tokens, request)[range(3), [t.id for t in tokens]]
     assert [token.logprob for token in tokens] == pytest.approx(expected.tolist(), abs=0.03)
+    expected = teacher_forced(tuned.model, scores.prompt[1:], make_request("a", prompt[:1], 3))
+    expected = expected[range(3), prompt[1:]].tolist()
+    assert [token.logprob for token in scores.prompt[1:]] == pytest.approx(expected, abs=0.03)

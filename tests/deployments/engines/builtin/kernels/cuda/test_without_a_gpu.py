@@ -7,9 +7,13 @@ import sys
 
 import pytest
 
+from tests.deployments.engines.harness import vllm_variables
+
 pytestmark = pytest.mark.slow
 
 H100_SHARED_BYTES = 227 * 1024
+PRODUCTS = {"_shrink", "_expand", "_attend", "_grouped_product"}
+OTHERS = {"_store", "_merge", "_normalise", "_rotate", "_gate", "_sample"}
 # Runs the command as if only four packages, and what they require, were installed.
 WITH_FOUR_PACKAGES = """
 import importlib.metadata as metadata, runpy, sys
@@ -31,6 +35,12 @@ for module in others - kept | {"pydantic"}:  # which only some versions of them 
 assert all(sys.modules[name] is None for name in ("grpc", "numba", "pydantic", "ray", "redis"))
 runpy.run_module("benchmarks.gpu", run_name="__main__", alter_sys=True)
 """
+BESIDE_VLLM = """
+import torch, triton, vllm.triton_utils as theirs
+theirs.triton, theirs.tl = triton, triton.language  # without a GPU, vLLM puts stubs there
+from benchmarks.gpu import lora_kernels, models
+lora_kernels.time_lora_kernels(models.make_config("tiny"), torch.float16, 2, bandwidth=1)
+"""
 
 
 def python(*arguments, **variables):
@@ -43,16 +53,32 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     done = python("-m", script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["name"] for each in kernels} == {"_shrink", "_expand", "_attend", "_normalise"}
+    assert {each["name"] for each in kernels} == PRODUCTS | OTHERS
     for each in kernels:
         assert each["machine_code"] > 0
         assert each["shared_bytes"] <= H100_SHARED_BYTES
-        assert each["has_tensor_cores"] == (each["name"] != "_normalise")
+        assert each["has_tensor_cores"] == (each["name"] in PRODUCTS)
+        if each["name"] in PRODUCTS:
+            assert each["narrow_loads"] == 0, each  # two bytes at a time would waste the bandwidth
 
 
 def test_the_gpus_command_needs_only_four_packages():
-    flags = "--shape tiny --dtype float16 --adapters 2 --prompt-tokens 5 --new-tokens 2 --runs 1"
-    done = python("-c", WITH_FOUR_PACKAGES, *flags.split(), TRITON_INTERPRET="1")
+    sizes = "--requests 2 --kernel-adapters 2 --prompt-tokens 2 --new-tokens 2 --runs 1"
+    flags = ["--shape", "tiny", "--dtype", "float16", *sizes.split()]
+    done = python("-c", WITH_FOUR_PACKAGES, *flags, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "PEFT, 2 distinct adapters" in done.stdout
-    assert "times PEFT's own" in done.stdout
+    for expected in (
+        "Sampling: agrees",
+        "times PEFT's own",
+        "distinct, cold",
+        "cannot be imported",
+    ):
+        assert expected in done.stdout
+
+
+def test_the_gpus_command_gives_vllms_kernels_the_same_work():
+    """It fails if their outputs differ from ours."""
+    with vllm_variables():
+        done = python("-c", BESIDE_VLLM, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "times vLLM's speed" in done.stdout
