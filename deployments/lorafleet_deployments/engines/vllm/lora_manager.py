@@ -41,6 +41,7 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
     """Gives slots to the layout's modules alone, and takes adapters in canonical form."""
 
     supported_lora_modules: list[str]  # the last parts of names, both to wrap and to accept
+    _layer_names: dict[str, str]  # vLLM's, by normalized name
 
     def __init__(self, *, lora_config: Any, vllm_config: Any, **arguments: Any) -> None:
         self._layout = SlotLayout.model_validate(vllm_config.additional_config[SlotLayout.KEY])

@@ -117,7 +117,7 @@ async def test_only_the_request_that_overflows_fails_for_good(place, engine, bas
     sequence = prompt + greedy(model, prompt, place).token_ids
     assert sequence[-1] not in sequence[:-1]
     await load(engine, "huge", write_canonical(overflowing_at(sequence[-1], model), tmp_path))
-    neighbours = [make_request(None, random_prompt(seed, 9), 200) for seed in range(3)]
+    neighbours = [make_request(None, random_prompt(seed, 9), 480) for seed in range(3)]
     streams = [engine.generate(request) for request in neighbours]
     answers = [list((await anext(stream)).tokens) for stream in streams]
 
