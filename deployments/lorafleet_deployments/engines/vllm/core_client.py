@@ -2,12 +2,13 @@
 
 import asyncio
 import dataclasses
+import hashlib
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -152,20 +153,23 @@ def _start_failure(cause: str) -> ConfigurationError:
     )
 
 
-@contextmanager
-def hide_stray_weights(folder: Path) -> Iterator[Path]:
-    """Give a folder in which vLLM finds only the weights by which the base is pinned.
+def hide_stray_weights(folder: Path) -> Path:
+    """Return a folder in which vLLM finds only the weights by which the base is pinned.
 
-    vLLM prefers an index to a single file, and with no index it loads every file in sight.
+    vLLM prefers an index to a single file, and with no index it loads every file in sight. The path
+    is the same at each start, since it is part of the key to vLLM's compiled code.
     """
     strays = {*folder.glob("*.safetensors"), *folder.glob(WEIGHTS_INDEX)} - {folder / WEIGHTS}
     if not strays or weight_files(folder) != [WEIGHTS]:
-        yield folder  # a path that stays the same keeps vLLM's compiled code
-        return
-    with tempfile.TemporaryDirectory(prefix="lorafleet-base-") as links:
-        for file in set(folder.iterdir()) - strays:
-            Path(links, file.name).symlink_to(file.resolve())
-        yield Path(links)
+        return folder
+    targets = {file.name: file.resolve() for file in sorted(set(folder.iterdir()) - strays)}
+    cache = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm")).expanduser()
+    links = cache / "lorafleet-bases" / hashlib.sha256(repr(targets).encode()).hexdigest()[:16]
+    links.mkdir(parents=True, exist_ok=True)
+    for name, target in targets.items():
+        with suppress(FileExistsError):
+            (links / name).symlink_to(target)
+    return links
 
 
 class CoreStartupHook(dict[str, Any]):

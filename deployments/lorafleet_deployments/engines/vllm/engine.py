@@ -11,7 +11,7 @@ import logging
 import uuid
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -56,10 +56,7 @@ class VllmEngine(Engine[Path]):
         check_settings(settings)
         self._settings = settings
         self._preparer = AdapterPreparer(settings)  # first, so that a failure leaves no process
-        with ExitStack() as files:
-            model = files.enter_context(hide_stray_weights(settings.model))
-            self._core = start_core(replace(settings, model=model))
-            self._files = files.pop_all()
+        self._core = start_core(replace(settings, model=hide_stray_weights(settings.model)))
         config = self._core.llm.vllm_config
         self.limits = ReplicaLimits(
             slots=config.lora_config.max_loras,
@@ -114,8 +111,7 @@ class VllmEngine(Engine[Path]):
         try:
             await self._requests.close()
         finally:
-            with self._files:
-                await self._core.close()
+            await self._core.close()
 
     async def _generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         self._core.check_health()
