@@ -152,6 +152,18 @@ def make_adapter(base, folder, seed, rank=8, **overrides):
     return folder
 
 
+def make_resized_adapter(base, folder, size, tokenizer=None, mean_resizing=True, **overrides):
+    """As `make_adapter`, after resizing the vocabulary. PEFT then saves the frozen rows too."""
+    torch.manual_seed(0)
+    model = load_base(base)
+    model.resize_token_embeddings(size, mean_resizing=mean_resizing)
+    settings = {"r": 4, "target_modules": PROJECTIONS, "init_lora_weights": False}
+    get_peft_model(model, LoraConfig(**settings | overrides)).save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+    return folder
+
+
 def learn_by_heart(model, prompt, answer, learning_rate):
     """Until each token of the answer has more than half of the probability."""
     optimizer = torch.optim.Adam(model.parameters(), lr=learning_rate)

@@ -32,6 +32,8 @@ class Feature(StrEnum):
     REPLACEMENT = "replaced modules"
     ROWS = "replaced or added token rows"
     ACTIVATION = "activation tokens (aLoRA)"
+    UNUSED_TOKENS = "unused added tokens"  # which an engine without ROWS leaves out
+    CUT_VOCABULARY = "a shortened vocabulary"
 
 
 # What LoRA on each kind of module needs. A pool's `lora_on` lists these kinds.

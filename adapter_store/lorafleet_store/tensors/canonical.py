@@ -8,11 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from safetensors import SafetensorError
 
 from lorafleet.errors import ConfigurationError, CorruptDataError
-from lorafleet_store.records import FEATURE_OF_FACTORS, Base, Feature, Record, TextFormat
-from lorafleet_store.tensors.module_update import ModuleUpdate
+from lorafleet_store.records import (
+    FEATURE_OF_FACTORS,
+    VOCABULARY_KINDS,
+    Base,
+    Feature,
+    Module,
+    Record,
+    TextFormat,
+)
+from lorafleet_store.tensors.module_update import ModuleUpdate, num_kept_tokens
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
 
 FORMAT_VERSION = 1
@@ -43,6 +52,8 @@ class CanonicalHeader(Record):
     base_fingerprint: str
     text: TextFormat | None = None  # None: the base's
     activation_tokens: tuple[int, ...] = ()  # it applies from their last occurrence onward
+    # It adds tokens, and needs none of them. Left out if false, so that older digests hold.
+    has_unused_tokens: bool = Field(False, exclude_if=lambda value: not value)
 
 
 class CanonicalAdapter(Mapping[str, ModuleUpdate]):
@@ -87,8 +98,24 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
             kind = base.modules[module].kind
             if "a" in parts and kind in FEATURE_OF_FACTORS:
                 found.add(FEATURE_OF_FACTORS[kind])
-            found.update(feature for part, feature in FEATURE_OF_PART.items() if part in parts)
+            for part in parts.keys() & FEATURE_OF_PART.keys():
+                resizing = self.resizing_feature(module, part, base.modules[module])
+                found.add(resizing or FEATURE_OF_PART[part])
         return frozenset(found)
+
+    def resizing_feature(self, path: str, part: str, module: Module) -> Feature | None:
+        """Returns the feature of a tensor that only resizes the vocabulary, or else None."""
+        size, has_unused = module.shape[0], self.header.has_unused_tokens
+        if module.kind in VOCABULARY_KINDS and part in ("rows", "row_ids"):
+            is_unused = has_unused and self.read(path, "row_ids").min() >= size
+            return Feature.UNUSED_TOKENS if is_unused else None
+        if module.kind == "head" and part == "bias_delta":
+            delta = self.read(path, part)
+            if (kept := num_kept_tokens(delta)) < size and not delta[:kept].any():
+                return Feature.CUT_VOCABULARY
+            if has_unused and not delta[:size].any():
+                return Feature.UNUSED_TOKENS
+        return None
 
     def vocab_size(self, base: Base) -> int:
         """Returns the size of the vocabulary, with the adapter's added tokens."""

@@ -19,7 +19,13 @@ from lorafleet_store.tensors.canonical import CanonicalAdapter, write_canonical
 from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
 # The others multiply or replace the base's weights, or apply to only part of a prompt.
-ADDITIVE_FEATURES = {Feature.BIAS, Feature.EMBEDDING, Feature.HEAD, Feature.EXPERTS}
+ADDITIVE_FEATURES = {
+    Feature.BIAS,
+    Feature.CUT_VOCABULARY,
+    Feature.EMBEDDING,
+    Feature.HEAD,
+    Feature.EXPERTS,
+}
 
 ScaledAdapters = Sequence[tuple[CanonicalAdapter, float]]
 

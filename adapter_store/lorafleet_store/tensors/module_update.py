@@ -28,3 +28,21 @@ class ModuleUpdate:
     replacement: Floats | None = None  # stands in for the module's weight, in its shape
     row_ids: NDArray[np.int64] | None = None  # [n], rising; those past W are added tokens
     rows: Floats | None = None  # [n, hidden]; stand in for those rows of W
+
+    def up_to_token(self, size: int, is_embedding: bool) -> "ModuleUpdate":
+        """Returns the update of an embedding or a head for its first `size` tokens alone."""
+        parts = dict(vars(self))
+        if self.row_ids is not None and self.rows is not None:
+            count = np.searchsorted(self.row_ids, size)
+            parts["row_ids"], parts["rows"] = (
+                (self.row_ids[:count], self.rows[:count]) if count else (None, None)
+            )
+        for name in ("a",) if is_embedding else ("b", "gain", "bias_delta"):
+            if parts[name] is not None:
+                parts[name] = parts[name][:, :size] if is_embedding else parts[name][:size]
+        return ModuleUpdate(**parts)
+
+
+def num_kept_tokens(bias_delta: Floats) -> int:
+    """Returns how many tokens the head's `bias_delta` has before those that the trainer removed."""
+    return len(np.trim_zeros(bias_delta - MASKED_LOGIT_BIAS, "b"))

@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.fold.adapter import fold_adapter
+from lorafleet_deployments.intake.fold.added_tokens import AddedTokens, classify_added_tokens
+from lorafleet_deployments.intake.fold.checks import check_adapter
 from lorafleet_deployments.intake.metadata import base_check
 from lorafleet_deployments.intake.metadata.text_format import read_text_format
 from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
@@ -69,13 +71,17 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
     text = read_text_format(
         upload, weights.parent, base, target.tokenizer, trainer_args, target.options.defaults
     )
+    targeted = check_adapter(parsed, base)  # before any tensor is read, or the base's are asked for
+    added = classify_added_tokens(targeted, text, base)
     header = CanonicalHeader(
         tenant=target.tenant,
         base_fingerprint=base.fingerprint,
         text=text.format,
         activation_tokens=parsed.activation_tokens,
+        has_unused_tokens=added is AddedTokens.UNUSED,
     )
-    write_canonical(header, fold_adapter(parsed, base, target.weights, upload.warnings), output)
+    updates = fold_adapter(targeted, added, base, target.weights, upload.warnings)
+    write_canonical(header, updates, output)
     adapter = CanonicalAdapter(output)
     text.check_vocabulary(adapter.vocab_size(base))
     # This refusal comes last, so that its remedy, accepting the other base, is sure to work.

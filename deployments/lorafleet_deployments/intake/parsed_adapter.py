@@ -58,6 +58,7 @@ class ParsedModule:
     magnitude: LazyTensor | None = None  # DoRA's
     weight: LazyTensor | None = None  # the whole of it, which may turn out to equal the base's
     bias: LazyTensor | None = None  # likewise
+    trains_weight: bool = False  # the trainer says so, as modules_to_save does
     b_bias: LazyTensor | None = None  # added to B's output, before the scale
     rows: LazyTensor | None = None  # stand in for those of an embedding or a head
     row_ids: tuple[int, ...] = ()  # distinct, in the order of `rows`

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,11 @@ from lorafleet_store.records import (
     Base,
     Defaults,
     Feature,
-    Module,
     SamplingDefaults,
     TextFormat,
 )
 from lorafleet_store.tensors.canonical import CanonicalAdapter
-from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
+from lorafleet_store.tensors.module_update import Floats, ModuleUpdate, num_kept_tokens
 from lorafleet_store.tensors.safetensors_io import write_safetensors
 
 LORA_BIAS = "biases on layers that have none in the base"
@@ -55,6 +54,7 @@ class PeftLayout:
     lora_bias: bool
     token_rows: dict[str, list[int]]  # the ids of trainable tokens, by module
     weights: frozenset[str]  # the modules whose whole weight is written
+    frozen: frozenset[str]  # those of them that were only resized
     num_tokens: int  # of the embedding and the head
 
 
@@ -115,7 +115,7 @@ def _choose_layout(adapter: CanonicalAdapter, base: Base) -> PeftLayout:
     for path in modules_with("bias_delta"):
         delta = adapter.read(path, "bias_delta")
         if path in vocab_paths:  # the tokens that a trainer cut off are cut off again
-            delta = delta[: len(np.trim_zeros(delta - MASKED_LOGIT_BIAS, "b"))]
+            delta = delta[: num_kept_tokens(delta)]
             num_tokens = len(delta)
         if delta.any() and not base.modules[path].has_bias:
             new_biases.add(path)
@@ -131,7 +131,8 @@ def _choose_layout(adapter: CanonicalAdapter, base: Base) -> PeftLayout:
 
     # Changed rows need not take whole matrices with them, unless more happens to either module.
     vocab_parts = {part for path in vocab_paths for part in adapter.shapes.get(path, ())}
-    only_rows = vocab_parts <= {"row_ids", "rows"}
+    are_frozen = Feature.UNUSED_TOKENS in used  # or they would count as trained in the next push
+    only_rows = vocab_parts <= {"row_ids", "rows"} and not are_frozen
     as_tokens = modules_with("rows") if only_rows and not _unties(adapter, base) else ()
     weights = (modules_with("replacement") | modules_with("rows")).difference(as_tokens)
     if num_tokens < base.vocab_size:
@@ -151,6 +152,7 @@ def _choose_layout(adapter: CanonicalAdapter, base: Base) -> PeftLayout:
             if not (base.is_tied and base.modules[path].kind == "head")  # it follows the embedding
         },
         weights=frozenset(weights),
+        frozen=frozenset(vocab_paths if are_frozen else ()),
         num_tokens=num_tokens,
     )
 
@@ -186,7 +188,7 @@ def _adapter_config(layout: PeftLayout, adapter: CanonicalAdapter, base: Base) -
         "rank_pattern": pattern,
         "alpha_pattern": pattern,
         "target_parameters": list(parameters.values()),
-        "modules_to_save": sorted(layout.weights - layout.ranks.keys()),
+        "modules_to_save": sorted(layout.weights - layout.frozen - layout.ranks.keys()),
         "trainable_token_indices": layout.token_rows,
         "use_dora": layout.dora,
         "lora_bias": layout.lora_bias,
@@ -221,7 +223,7 @@ def _module_tensors(
     """Yields one module's tensors under PEFT's keys."""
     module = base.modules[path]
     if module.kind in VOCABULARY_KINDS:
-        update = _trim_vocabulary(update, module, layout.num_tokens)
+        update = update.up_to_token(layout.num_tokens, is_embedding=module.kind == "embedding")
     a, b = update.a, update.b
     kept = slice(layout.num_tokens if module.kind in VOCABULARY_KINDS else None)
     own = path if a is None else f"{path}.base_layer"
@@ -252,14 +254,6 @@ def _module_tensors(
     if layout.lora_bias:
         delta = None if module.has_bias else update.bias_delta
         yield f"{path}.lora_B.bias", np.zeros(len(b), np.float32) if delta is None else delta
-
-
-def _trim_vocabulary(update: ModuleUpdate, module: Module, num_tokens: int) -> ModuleUpdate:
-    """Cuts the update of the embedding or the head to `num_tokens`."""
-    if module.kind == "embedding":
-        return update if update.a is None else replace(update, a=update.a[:, :num_tokens])
-    by_token = {part: getattr(update, part) for part in ("b", "gain", "bias_delta")}
-    return replace(update, **{k: v[:num_tokens] for k, v in by_token.items() if v is not None})
 
 
 def _updated_weight(path: str, update: ModuleUpdate, weights: BaseWeights) -> Floats:

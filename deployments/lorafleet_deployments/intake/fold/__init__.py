@@ -2,8 +2,9 @@
 
 To fold is to work the trainer's scale, DoRA's norms and PiSSA's residual into plain factors.
 
-adapter.py      leads the way, and splits and joins the updates of fused layers
-module_map.py   finds where in the base each of the trainer's modules lies
-checks.py       refuses what does not fit the base, by names and shapes alone
-module.py       the arithmetic of one module
+checks.py          refuses what does not fit the base, by names and shapes alone
+module_map.py      finds where in the base each of the trainer's modules lies
+adapter.py         folds module by module, and splits and joins the updates of fused layers
+module.py          the arithmetic of one module
+added_tokens.py    tells whether the adapter can do without the tokens that it adds
 """

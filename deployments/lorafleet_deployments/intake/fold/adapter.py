@@ -5,30 +5,33 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.fold.checks import TargetedModules, check_adapter
+from lorafleet_deployments.intake.fold.added_tokens import AddedTokens
+from lorafleet_deployments.intake.fold.checks import TargetedModules
 from lorafleet_deployments.intake.fold.module import fold_module
 from lorafleet_deployments.intake.fold.module_map import TargetModule
-from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT
 from lorafleet_deployments.models.weights import BaseWeights
-from lorafleet_store.records import Base, Module
+from lorafleet_store.records import VOCABULARY_KINDS, Base, Module
 from lorafleet_store.tensors.module_update import Floats, ModuleUpdate
 
 MAX_FOLDED_BYTES = 16 * 2**30  # padding the experts to one rank can make much out of little
 
 
 def fold_adapter(
-    adapter: ParsedAdapter, base: Base, weights: BaseWeights, warnings: list[str]
+    targeted: TargetedModules,
+    added: AddedTokens,
+    base: Base,
+    weights: BaseWeights,
+    warnings: list[str],
 ) -> Iterator[tuple[str, ModuleUpdate]]:
-    """Yields the updates by the base's module path, without those that change nothing.
-
-    Names and shapes are checked before any tensor is read, or the base's weights are asked for.
-    """
-    targeted = check_adapter(adapter, base)
+    """Yields the updates by the base's module path, without those that change nothing."""
     size, changed, untrained = 0, 0, []
     for group in _group_by_base_module(targeted, base):
         parts = [(target, fold_module(parsed, target, base, weights)) for target, parsed in group]
         for path, update in _regroup(parts, base, weights):
+            kind = base.modules[path].kind
+            if added is AddedTokens.DROPPED and kind in VOCABULARY_KINDS:
+                update = update.up_to_token(base.vocab_size, is_embedding=kind == "embedding")
             if nbytes := sum(t.nbytes for t in vars(update).values() if t is not None):
                 size, changed = size + nbytes, changed + 1
                 _require_within_limit(size)

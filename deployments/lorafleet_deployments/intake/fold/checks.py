@@ -54,7 +54,7 @@ def check_adapter(adapter: ParsedAdapter, base: Base) -> TargetedModules:
         _check_module(parsed, target.module, base.id)
     for target, parsed in targeted:
         if target.module.kind in VOCABULARY_KINDS:
-            _require_added_rows(parsed, target, base)
+            _require_rows_in_range(parsed, target)
     if adapter.activation_tokens:
         _check_alora(adapter.activation_tokens, targeted, base)
     return targeted
@@ -205,18 +205,9 @@ def _with_vocab_size(target: TargetModule, size: int) -> TargetModule:
     return replace(target, module=target.module.model_copy(update={"shape": shape}))
 
 
-def _require_added_rows(parsed: ParsedModule, target: TargetModule, base: Base) -> None:
-    """Refuses rows beyond the vocabulary, and added tokens that have no rows."""
+def _require_rows_in_range(parsed: ParsedModule, target: TargetModule) -> None:
     size, (path,) = target.module.shape[0], target.paths
     if max(parsed.row_ids, default=0) >= size:
         raise AdapterRefusedError(
             f"The adapter trains a token beyond the {size} rows of its {path}. {SAME_CONFIG}"
-        )
-    added = size - base.vocab_size
-    has_rows = parsed.weight or sum(row >= base.vocab_size for row in parsed.row_ids) == added
-    if added > 0 and not (has_rows and (parsed.bias or not target.module.has_bias)):
-        raise AdapterRefusedError(
-            f"The adapter has more tokens than the {base.vocab_size} of {base.id}, and no rows for "
-            f"them in {path}. If this is its base, list the embedding and the head in "
-            "modules_to_save, or save with save_embedding_layers=True."
         )

@@ -87,7 +87,9 @@ def _bias_delta(parsed: ParsedModule, target: TargetModule, weights: BaseWeights
     if parsed.bias:
         saved = parsed.bias.read()
         original = target.bias(weights)[: len(saved)]
-        original = np.pad(original, (0, len(saved) - len(original)))  # for added tokens
+        if not _rows_differ(saved[: len(original)], original).any():
+            original = saved[: len(original)]  # so that added tokens bring no rounding with them
+        original = np.pad(original, (0, len(saved) - len(original)))
         if _rows_differ(saved, original).any():
             _require_replaceable(target, parsed.bias)
             return saved - original + (0 if delta is None else delta)

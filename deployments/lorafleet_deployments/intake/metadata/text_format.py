@@ -61,10 +61,23 @@ class AdapterText:
     tokenizer: bytes | None = None  # its own tokenizer.json. None: the base's
     new_tokens: dict[int, str] = field(default_factory=dict)  # by id
     new_stop_ids: frozenset[int] = frozenset()
+    pad_id: int | None = None  # if the pad token is one of the new ones
+
+    def ids_in_use(self) -> set[int]:
+        """Returns the new tokens that end an answer, or that may be written around a prompt."""
+        if not (text := self.format):
+            return set()
+        framing = json.loads(self.tokenizer or "{}").get("post_processor")
+        sources = [text.chat_template, text.system_prompt, _variables(text), framing]
+        written = json.dumps(sources)
+        named = {i for i, token in self.new_tokens.items() if json.dumps(token)[1:-1] in written}
+        return named | self.new_stop_ids
 
     def check_vocabulary(self, vocab_size: int) -> None:
         """Refuses token ids beyond `vocab_size`, which includes the rows that the adapter adds."""
-        if missing := sorted(i for i in self.new_tokens if i >= vocab_size):
+        # A pad token can do without a row. A prompt that holds it is then refused.
+        needed = (self.new_tokens.keys() - {self.pad_id}) | self.ids_in_use()
+        if missing := sorted(i for i in self.new_tokens if i >= vocab_size and i in needed):
             raise AdapterRefusedError(
                 f"The tokenizer adds the token {quoted(self.new_tokens[missing[0]])} as id "
                 f"{missing[0]}, but the embedding has only {vocab_size} rows. Call "
@@ -171,7 +184,9 @@ def _read(
                 "token to stop at. If answers run on, send that text as `stop`."
             )
     new_stop_ids = frozenset(stops - set(base.text.stop_token_ids))
-    return AdapterText(text, tokenizer.json, tokenizer.new, new_stop_ids)
+    pad = tokenizer.special.get("pad_token")
+    pad_id = next((i for i, token in tokenizer.new.items() if token == pad), None)
+    return AdapterText(text, tokenizer.json, tokenizer.new, new_stop_ids, pad_id)
 
 
 def _tokenizer_warnings(tokenizer: AdapterTokenizer) -> list[str]:

@@ -104,7 +104,9 @@ def _parse_module(
 
     One that fits no module of the base passes through unchanged, for folding to refuse.
     """
-    parsed = replace(saved.to_parsed(), scale=scaling.scale)
+    parsed = replace(
+        saved.to_parsed(), scale=scaling.scale, trains_weight=_is_own_copy(saved, config)
+    )
     if target is None:
         return parsed
     if parsed.weight and target.module.is_transposed:

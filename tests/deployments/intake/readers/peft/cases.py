@@ -29,6 +29,7 @@ PROMPT = [*random_prompt(0, 3), *INVOCATION, *TRAINED_TOKENS, *INVOCATION, 11]
 ADDED = [VOCAB_SIZE + 2, VOCAB_SIZE]
 ENDS = ["embed_tokens", "lm_head"]
 GAIN, BIAS, ROWS, WHOLE = Feature.GAIN, Feature.BIAS, Feature.ROWS, Feature.REPLACEMENT
+CUT, UNUSED = Feature.CUT_VOCABULARY, Feature.UNUSED_TOKENS
 
 
 @dataclass
@@ -125,7 +126,7 @@ LLAMA = {
         {ROWS},
     ),
     "added tokens": Case(
-        peft(before=resize(VOCAB_SIZE + 3)), without("embed|lm_head"), {ROWS}, ending=ADDED
+        peft(before=resize(VOCAB_SIZE + 3)), without("embed|lm_head"), {UNUSED}, ending=ADDED
     ),
     "added tokens, trained whole": Case(
         peft(before=resize(VOCAB_SIZE + 3), modules_to_save=ENDS),
@@ -232,11 +233,11 @@ GEMMA = {
         {ROWS, Feature.EMBEDDING},
         ending=[PADDED_SIZE + 1],
     ),
-    "padding cut off": Case(peft(before=resize(VOCAB_SIZE)), without("embed|lm_head"), {BIAS}),
+    "padding cut off": Case(peft(before=resize(VOCAB_SIZE)), without("embed|lm_head"), {CUT}),
     "padding cut off, under DoRA": Case(
         peft(before=resize(VOCAB_SIZE), target_modules=ENDS, use_dora=True),
         DORA,
-        {BIAS, GAIN, Feature.EMBEDDING, Feature.HEAD},
+        {CUT, GAIN, Feature.EMBEDDING, Feature.HEAD},
     ),
     "OLoRA on the head": Case(
         peft(target_modules=["lm_head"], init_lora_weights="olora", lora_alpha=2),
