@@ -100,6 +100,7 @@ class Pool(Scaled):
     max_rank: PositiveInt
     lora_on: tuple[LoraTarget, ...] = ()  # besides linear layers. The built-in engine needs none
     max_requests: PositiveInt  # in one replica's engine at once
+    speculative_tokens: int = Field(0, ge=0, le=16)  # the most that prompt lookup drafts at once
     stall_s: Seconds = 60  # with work and no progress for this long, a replica has hung
     start_first: bool = False  # at a deploy, a replica's successor starts before it stops
     tensor_parallel: PositiveInt = 1
@@ -140,6 +141,11 @@ class Pool(Scaled):
             ENGINES[self.engine].check(self.engine_settings(Path(), context_length=1))
         except ConfigurationError as error:
             raise ValueError(str(error).removesuffix(".")) from None
+        if self.speculative_tokens and not ENGINES[self.engine].can_speculate:
+            raise ValueError(
+                f"the engine {self.engine} does not speculate. Remove speculative_tokens, or use "
+                "the engine vllm"
+            )
         if len(self.capabilities.fixed_set or ()) > (self.slots or 0):
             raise ValueError(
                 f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
@@ -150,7 +156,8 @@ class Pool(Scaled):
     def capabilities(self) -> Capabilities:
         """Which adapters this pool can serve exactly."""
         return Capabilities(
-            features=ENGINES[self.engine].features_with(self.lora_on),
+            features=ENGINES[self.engine].features_with(self.lora_on)
+            - HARDWARE[self.hardware].lacks,
             max_rank=self.max_rank,
             max_adapter_bytes=min(self.host_bytes or self.disk_cache, self.disk_cache),
             fixed_set=None
@@ -185,6 +192,7 @@ class Pool(Scaled):
             max_requests=self.max_requests,
             tensor_parallel=self.tensor_parallel,
             lora_on=frozenset(self.lora_on),
+            speculative_tokens=self.speculative_tokens,
             kv_cache_bytes=self.kv_cache and int(self.kv_cache),
             adapter_bytes=self.host_bytes or 0,
             options=self.engine_options,

@@ -6,6 +6,8 @@ Only this module and the engines tell them apart.
 from dataclasses import dataclass
 from pathlib import Path
 
+from lorafleet_store.records import Feature
+
 GIB = 2**30
 
 
@@ -28,6 +30,7 @@ class Hardware:
     rank_bytes: int
     takes_lora_on: bool = True  # whether vLLM can adapt more than linear layers here
     spreads_nan: bool = False  # whether one request's overflow reaches the others in its batch
+    lacks: frozenset[Feature] = frozenset()  # of the features that its engines have elsewhere
 
 
 HARDWARE = {
@@ -79,6 +82,7 @@ HARDWARE = {
         rank_bytes=48 * GIB,
         takes_lora_on=False,
         spreads_nan=True,
+        lacks=frozenset({Feature.CUT_VOCABULARY}),  # its model runner is its own
     ),
 }
 

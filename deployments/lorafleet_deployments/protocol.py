@@ -32,6 +32,7 @@ class EngineSettings:
     max_requests: int = 256
     tensor_parallel: int = 1
     lora_on: frozenset[LoraTarget] = frozenset()  # what slots cover besides linear layers
+    speculative_tokens: int = 0  # drafted by prompt lookup, for each answer in a step
     kv_cache_bytes: int | None = None  # None: the engine chooses
     adapter_bytes: int = 0  # of the canonical files that may be prepared at once
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own

@@ -56,6 +56,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (with_pool("hardware: hpu, engine: builtin"), "engine on hpu must be vllm"),
         (with_pool("dtype: bfloat16"), "'bfloat16' on cpu.*Use float32"),
         (with_pool("tensor_parallel: 2"), "does not support tensor parallelism"),
+        (with_pool("speculative_tokens: 4"), "the engine builtin does not speculate"),
         (with_pool("engine: vllm, max_rank: 513"), "largest rank is 512"),
         (with_pool("adapters: [support]"), "NAME@VERSION"),
         (with_pool("adapters: [a@1, b@1], slots: 1"), "a slot for each"),

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 import lorafleet
+from lorafleet_cluster.commands.verify import verify
 from tests import models
 from tests.end_to_end.api.test_openai import MESSAGES
 from tests.end_to_end.api.test_openai_tools import Trip
@@ -100,6 +101,19 @@ def test_lora_on_decides_which_pushes_are_served(vllm_fleet, base, tmp_path):
         assert matches(client.model("embedding").complete(PROMPT, **OPTIONS), expected)
         with pytest.raises(lorafleet.AdapterRefusedError, match=r"`lora_on: \[embedding, head\]`"):
             client.model("head").push(head)
+
+
+def test_an_unused_pad_token_needs_no_other_pool(vllm_fleet, base, tmp_path):
+    tokenizer = models.make_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    models.make_resized_adapter(base, tmp_path, models.VOCAB_SIZE + 64, tokenizer)
+    with vllm_fleet.client() as client:
+        client.model("padded").push(tmp_path)
+        result = verify(client, "padded", str(base), ["Hello"])
+        assert result.is_exact, result
+        assert "leaves the adapter's added tokens out" in str(result)
+        with pytest.raises(lorafleet.InvalidRequestError, match="Only the built-in engine reads"):
+            client.model("padded").complete("Hello<pad>")
 
 
 def test_the_openai_apis_options_reach_it(vllm_fleet, cases):

@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import chain
@@ -44,6 +44,7 @@ IGNORED_SETTINGS = {
 }
 
 VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"}
+FLOAT32_TOLERANCE = 1e-3
 TOKENIZER_CONFIG_FILES = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 TEMPLATE_FILES = (
     "chat_template.jinja",
@@ -84,6 +85,11 @@ class LogprobSample:
     prompt: list[int]
     answer: list[int]
     top: list[dict[int, float]]  # at each token of the answer: id -> log-probability
+    vocab_size: int | None = None  # to compare over only the first so many tokens
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for top in self.top for logprob in top.values()]
 
 
 def max_abs_error(found: Sequence[float], expected: Sequence[float]) -> float:
@@ -141,6 +147,18 @@ class ReferenceModel:
         """Return the teacher-forced log-probability of every token that the samples list."""
         return _logprobs(self._model if dtype == "float32" else self._load(dtype), samples)
 
+    def without_added_tokens(self, sample: LogprobSample) -> LogprobSample:
+        """Return the sample over the base's tokens alone, if only that brings it within rounding.
+
+        A vLLM pool gives such log-probabilities for an adapter with unused added tokens.
+        """
+        size = self._base_vocab_size
+        if self.vocab_size <= size or max(chain(*sample.top)) >= size:
+            return sample
+        narrow = replace(sample, vocab_size=size)
+        error, rest = (max_abs_error(sample.logprobs, self.logprobs([s])) for s in (sample, narrow))
+        return narrow if error > max(2 * rest, FLOAT32_TOLERANCE) else sample
+
     def base_logprobs(self, samples: Sequence[LogprobSample]) -> list[float]:
         """Like `logprobs`, without the adapter. It loads the base again, as PEFT may change it."""
         return _logprobs(self._load_base("float32"), samples)
@@ -165,7 +183,8 @@ class ReferenceModel:
             attn_implementation="eager",  # the others drop soft caps
             trust_remote_code=False,
         )
-        if (size := self._saved_vocab_size(model)) != model.get_input_embeddings().num_embeddings:
+        self._base_vocab_size: int = model.get_input_embeddings().num_embeddings
+        if (size := self._saved_vocab_size(model)) != self._base_vocab_size:
             model.resize_token_embeddings(size, mean_resizing=False)
         return model.eval()
 
@@ -212,7 +231,8 @@ def _logprobs(model: Any, samples: Sequence[LogprobSample]) -> list[float]:
     found = []
     for sample in samples:
         tokens = torch.tensor([sample.prompt + sample.answer[:-1]])
-        rows = model(tokens).logits[0, len(sample.prompt) - 1 :].float().log_softmax(-1)
+        logits = model(tokens).logits[0, len(sample.prompt) - 1 :, : sample.vocab_size]
+        rows = logits.float().log_softmax(-1)
         found += [float(row[i]) for row, top in zip(rows, sample.top, strict=True) for i in top]
     return found
 

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from lorafleet import Base, Client, Defaults, Generation, GenerationOptions, Model, PoolLimits
 from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
 from lorafleet_cluster.commands.reference import (
+    FLOAT32_TOLERANCE,
     LogprobSample,
     Prompt,
     PulledVersion,
@@ -43,7 +44,6 @@ PROMPTS = (
 )
 NUM_LOGPROB_TOKENS = 16
 NUM_ALTERNATIVES = 4
-FLOAT32_TOLERANCE = 1e-3
 # A push may set these over its files, so a difference between the two proves nothing.
 TRUSTED_DEFAULTS = ("system_prompt", "chat_template_kwargs", "repetition_penalty")
 # These override whatever the version's defaults are.
@@ -86,6 +86,7 @@ class LogprobErrors:
     error: float
     tolerance: float
     base_error: float  # for the base model alone
+    omits_added_tokens: bool = False
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,11 @@ def verify(
         _describe_setup(base, None if commit else folder, pools),
         f"PEFT loaded {reference.loaded_from}. The tokenizer is {tokenizer}.",
     ]
+    if errors.omits_added_tokens:
+        conditions.append(
+            "The fleet leaves the adapter's added tokens out of its log-probabilities, as vLLM "
+            "does with unused ones. So PEFT's were taken over the other tokens too."
+        )
     if taken := [each for each in TRUSTED_DEFAULTS if getattr(version.defaults, each)]:
         conditions.append(f"Both sides used the version's own {', '.join(taken)}.")
     if compared.differences and text.system_prompt and defaults.system_prompt is None:
@@ -234,7 +240,7 @@ def _compare_logprobs(
 ) -> tuple[LogprobErrors, list[PoolLimits]]:
     """Return the fleet's errors against float32 PEFT, and the pools that answered."""
     asked = [_sample_logprobs(model, prompt) for prompt in prompts]
-    samples = [sample for sample, _ in asked]
+    samples = [reference.without_added_tokens(sample) for sample, _ in asked]
     pools = [pool for pool in base.pools if pool.name in {name for _, name in asked}]
     expected = reference.logprobs(samples)
     # In 16 bits, the fleet may be twice as far from float32 as PEFT itself then is.
@@ -242,9 +248,10 @@ def _compare_logprobs(
     own_errors = [max_abs_error(reference.logprobs(samples, dtype), expected) for dtype in dtypes]
     errors = LogprobErrors(
         num_compared=len(expected),
-        error=max_abs_error([p for s in samples for top in s.top for p in top.values()], expected),
+        error=max_abs_error([p for sample in samples for p in sample.logprobs], expected),
         tolerance=max(FLOAT32_TOLERANCE, 2 * max(own_errors)),
         base_error=max_abs_error(reference.base_logprobs(samples), expected),
+        omits_added_tokens=any(sample.vocab_size for sample in samples),
     )
     return errors, pools
 

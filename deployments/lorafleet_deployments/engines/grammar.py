@@ -70,6 +70,12 @@ class GrammarMatcher:
             self._matcher.consume_tokens(self._tag_spellings.get(token_id, [token_id]))
             self._mask = None
 
+    def roll_back(self, token_id: int) -> None:
+        """Undo the last `advance`, which was over this token."""
+        if token_id not in self._stop_ids:
+            self._matcher.rollback(len(self._tag_spellings.get(token_id, [token_id])))
+            self._mask = None
+
 
 class GrammarCompiler:
     """Compiles grammars for one base model's tokenizer. Every method blocks."""

@@ -33,6 +33,7 @@ class EngineSpec:
     features: frozenset[Feature]  # what it applies beyond plain LoRA, in any pool
     max_rank: int | None
     has_host_tier: bool  # whether prepared adapters are in memory, rather than on disk
+    can_speculate: bool
 
     def start(self, settings: EngineSettings) -> Engine[Any]:
         """Import and start the engine. Blocks until it can serve."""
@@ -76,6 +77,7 @@ ENGINES = {
         features=frozenset(Feature),
         max_rank=None,
         has_host_tier=True,
+        can_speculate=False,
     ),
     "vllm": EngineSpec(
         "lorafleet_deployments.engines.vllm.engine:VllmEngine",
@@ -83,9 +85,10 @@ ENGINES = {
         check=arguments.check_settings,
         check_base=None,
         why_not_sample=translation.why_not_sample,
-        features=frozenset(),
+        features=arguments.FEATURES,
         max_rank=arguments.RANKS[-1],
         has_host_tier=False,
+        can_speculate=True,
     ),
 }
 

@@ -135,10 +135,10 @@ def teacher_forced(model, tokens, request):
 class Oracle:
     """What exact means at the target's precision."""
 
-    def __init__(self, base, adapter=None):
-        self.model = load_peft(base, adapter)
+    def __init__(self, base, adapter=None, load_model=load_peft):
+        self.model = load_model(base, adapter)
         if IS_16_BIT:
-            self._rounded = load_peft(base, adapter, getattr(torch, TARGET["dtype"]))
+            self._rounded = load_model(base, adapter, getattr(torch, TARGET["dtype"]))
 
     def assert_greedy(self, tokens, request):
         if not IS_16_BIT:

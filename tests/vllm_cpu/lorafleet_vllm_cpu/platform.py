@@ -7,6 +7,9 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 WORKER = "lorafleet_vllm_cpu.worker.TorchWorker"
+INTERPRETS = "LORAFLEET_VLLM_CPU_INTERPRETS"
+# For vLLM's processes. With no devices listed, they take Triton to be usable without a driver.
+WITH_GPU_RUNNER = {INTERPRETS: "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 # A forked rank need not import vLLM again. The core itself is still spawned.
 if os.environ.get("LORAFLEET_VLLM_CPU_FORK_RANKS") and (
@@ -23,6 +26,11 @@ class TorchPlatform(CpuPlatform):
         return CpuArchEnum.OTHER  # x86 would select a model runner that needs Triton
 
     @classmethod
+    def uses_standalone_cpu_model_runner(cls):
+        """That one cannot speculate. The other is the GPU's, whose kernels Triton interprets."""
+        return INTERPRETS not in os.environ
+
+    @classmethod
     def import_kernels(cls):
         """The wheel has none for a CPU."""
 
@@ -35,6 +43,8 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        if vllm_config.speculative_config:
+            os.environ.update(WITH_GPU_RUNNER)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = os.environ.get("LORAFLEET_VLLM_CPU_WORKER", WORKER)

@@ -7,6 +7,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from lorafleet_vllm_cpu.experts import Experts
 from lorafleet_vllm_cpu.ops import REPLACEMENTS
@@ -20,4 +21,5 @@ class TorchWorker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # binds memory to NUMA nodes
         backend = UnquantizedMoeBackend.CPU, Experts  # with LoRA on, vLLM would ask for Triton
         unquantized_fused_moe_method.select_unquantized_moe_backend = lambda moe_config: backend
+        topk_topp_sampler.HAS_TRITON = False  # Triton's interpreter cannot run that kernel
         super().__init__(*args, **kwargs)

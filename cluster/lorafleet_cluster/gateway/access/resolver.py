@@ -25,7 +25,7 @@ from lorafleet_store.catalog.reads import AdapterEntry, Catalog, TrafficSplit
 from lorafleet_store.database import Page, PageRequest
 from lorafleet_store.fleet.capabilities import why_no_pool_serves
 from lorafleet_store.names import DEFAULT_ALIAS, Reference, quoted
-from lorafleet_store.records import Base, Content, TextFormat, Version
+from lorafleet_store.records import Base, Content, Feature, TextFormat, Version
 from lorafleet_store.tenants.api_keys import Grant
 from lorafleet_store.tenants.rate_limits import MIX_WINDOW_S, MixLimiter
 from lorafleet_store.tenants.tenants import Tenant, Tenants
@@ -69,6 +69,12 @@ class ResolvedModel:
     @property
     def largest_context(self) -> int:
         return max(pool.context_for(self.base) for pool in self.pools)
+
+    def pools_with_token(self, token_id: int) -> tuple[Pool, ...]:
+        """Return the pools whose vocabulary has a token. Some leave unused added tokens out."""
+        if token_id < self.base.vocab_size:
+            return self.pools
+        return tuple(pool for pool in self.pools if Feature.ROWS in pool.capabilities.features)
 
     @property
     def _as_terms(self) -> tuple[MixTerm, ...]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -65,6 +65,8 @@ class Preprocessor:
             request = request.model_copy(update={"default_max_tokens": defaults.max_tokens})
         params = _sampling_params(request, defaults, model)
         _check(request, params, model)
+        model = _with_pools_for_tokens(model, "logit_bias", request.logit_bias)
+        model = _with_pools_for_tokens(model, "stop_token_ids", request.stop_token_ids)
 
         output_format = await choose_output_format(request, tokenizer)
         if schema := output_format.schema:
@@ -212,8 +214,9 @@ class _RunBuilder:
         self, number: int, tokenized: _TokenizedPrompt, params: SamplingParams
     ) -> Iterator[EngineRun]:
         """Yields a run for each of the `n` answers to the prompt at position `number`."""
-        request, model, share = self.request, self.model, self.tokenizer.share
+        request, share = self.request, self.tokenizer.share
         prompt, ids, tags = tokenized
+        model = _with_pools_for_tokens(self.model, "prompt", ids)
         max_tokens = _max_tokens(ids, model, request)
         max_tokens = min(max_tokens, _max_tokens_with_logprobs(request, params) or max_tokens)
         length = len(ids) + (request.max_tokens or min(max_tokens, AMPLE_TOKENS))
@@ -283,8 +286,6 @@ def _check(request: InferenceRequest, params: SamplingParams, model: ResolvedMod
         raise InvalidRequestError("echo is not for a chat. Send text or token ids.", param="echo")
     if request.max_tokens == 0 and not request.echo:
         raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
-    _check_token_ids("logit_bias", tuple(request.logit_bias), model)
-    _check_token_ids("stop_token_ids", tuple(request.stop_token_ids), model)
     most = _max_tokens_with_logprobs(request, params)
     if most and request.max_tokens and request.max_tokens > most:
         raise InvalidRequestError(
@@ -295,13 +296,24 @@ def _check(request: InferenceRequest, params: SamplingParams, model: ResolvedMod
         )
 
 
-def _check_token_ids(param: str, ids: tuple[int, ...], model: ResolvedModel) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
+def _with_pools_for_tokens(model: ResolvedModel, param: str, ids: Collection[int]) -> ResolvedModel:
+    """Drops the pools that lack one of these tokens. With none left, refuses the request."""
+    if not ids:
+        return model
+    if min(ids) < 0 or (last := max(ids)) >= model.vocab_size:
         raise InvalidRequestError(
             f"The {param} has a token id outside the vocabulary of {model.label}, which runs "
             f"from 0 to {model.vocab_size - 1}.",
             param=param,
         )
+    if not (pools := model.pools_with_token(last)):
+        raise InvalidRequestError(
+            f"The {param} has the token {last}, which {model.label} added and never trained, such "
+            "as a pad token. Only the built-in engine reads those. Leave it out, or add a pool "
+            "of that engine.",
+            param=param,
+        )
+    return replace(model, pools=pools)
 
 
 def _check_prompt_logprobs(num_tokens: int, params: SamplingParams) -> None:
@@ -337,7 +349,6 @@ def _max_tokens(prompt: tuple[int, ...], model: ResolvedModel, request: Inferenc
             f"{model.largest_context} tokens. Shorten the prompt{remedy}.",
             param="max_tokens" if room > 0 else "prompt",
         )
-    _check_token_ids("prompt", prompt, model)
     return min(room, request.default_max_tokens or room) if asked is None else least
 
 

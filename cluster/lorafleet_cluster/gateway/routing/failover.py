@@ -35,6 +35,7 @@ async def dispatch_with_failover(
             earlier = add_seconds(earlier, {"queued": last_time - since})
             # With an id of its own, as the last attempt may be aborted on the same replica.
             rest = replace(request.after(generated), id=f"{request.id}-{number}")
+            model = replace(model, pools=model.pools_with_token(max(generated, default=0)))
             attempt, last = dispatcher.dispatch(model, rest, options, earlier), None
             try:
                 async with aclosing(attempt):

@@ -9,10 +9,13 @@ from fnmatch import fnmatch
 from typing import Any
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.vllm.speculation import check_speculation, speculative_config
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import EngineSettings
+from lorafleet_store.records import Feature
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accepts
+FEATURES = frozenset({Feature.UNUSED_TOKENS, Feature.CUT_VOCABULARY})  # with no `lora_on`
 MAX_LOGPROBS = 20
 CPU_KV_CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory
 DEFAULT_OPTIONS = {
@@ -42,9 +45,10 @@ FORBIDDEN_OPTIONS = {
     ),
     "tokens would not be sampled as requests ask": (
         "override_generation_config logits_processors masked_token_ids watermark_config "
-        "speculative_config spec_* diffusion_config reasoning_* kv_sharing_fast_prefill "
-        "tokens_only"
+        "diffusion_config reasoning_* kv_sharing_fast_prefill tokens_only "
+        "enable_batch_sharded_sampling"
     ),
+    "the pool's speculative_tokens turns speculation on": "spec_*",
     "a replica is one engine on one node, which lives and dies as a whole": (
         "pipeline_parallel_size data_parallel_* *_context_parallel_size nnodes node_rank master_* "
         "device_ids enable_elastic_ep *fault_tolerance* _api_*"
@@ -83,6 +87,7 @@ def check_settings(settings: EngineSettings) -> None:
         raise ConfigurationError(
             f"On {settings.device}, vLLM applies LoRA on linear layers only. Remove lora_on."
         )
+    check_speculation(settings)
     for name, value in settings.options.items():
         if reason := _why_forbidden(name, value, settings):
             raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
@@ -163,6 +168,7 @@ def _managed_arguments(settings: EngineSettings) -> dict[str, Any]:
         "generation_config": "vllm",  # no defaults from the model's own file
         "logprobs_mode": "raw_logprobs",
         "max_logprobs": MAX_LOGPROBS,
+        "speculative_config": speculative_config(settings),
     }
 
 

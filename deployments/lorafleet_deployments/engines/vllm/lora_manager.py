@@ -20,6 +20,7 @@ from lorafleet_store.records import VOCABULARY_KINDS
 
 NOT_LINEAR_TO_TRAINERS = ("gate", "router", "conv1d")  # names of what vLLM takes for linear layers
 STACKS = ("gate_up_proj", "down_proj")  # transformers' names for a layer's experts
+RESIZING_PARTS = ("rows", "row_ids", "bias_delta")  # `adapters` lets them in for nothing else
 
 
 def install_lora_manager() -> None:
@@ -50,6 +51,9 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
         lora_config = copy.copy(lora_config)
         lora_config.enable_embedding_modules = True
         super().__init__(lora_config=lora_config, vllm_config=vllm_config, **arguments)
+        # vLLM's loader passes over the tensors with these names.
+        skipped = getattr(self.model, "lora_skip_prefixes", None) or ()
+        self.model.lora_skip_prefixes = [*skipped, *RESIZING_PARTS]
 
     def ignored_modules(self, lora_id: int) -> list[str]:
         """Return the modules of a loaded adapter that vLLM does not apply.
@@ -135,9 +139,18 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
                 stacks.setdefault(self._layer_name(parent), {})[name] = weights
             else:
                 loras[self._layer_name(path)] = weights
+        self._drop_added_tokens(loras)
         packed = {name: self._pack_experts(name, found) for name, found in stacks.items()}
         lora_model.loras = loras | packed
         super()._create_merged_loras_inplace(lora_model)
+
+    def _drop_added_tokens(self, loras: dict[str, Any]) -> None:
+        """Cut the factors of the embedding and the head down to the base's vocabulary."""
+        for path, module in self._layout.resizable.items():
+            if (weights := loras.get(self._layer_name(path))) and module.kind == "embedding":
+                weights.lora_a = weights.lora_a[:, : module.shape[0]]
+            elif weights:
+                weights.lora_b = weights.lora_b[: module.shape[0]]
 
     def _pack_experts(self, layer: str, stacks: dict[str, Any]) -> Any:
         """Return a layer's experts' factors as vLLM takes them: for gate, down and up."""

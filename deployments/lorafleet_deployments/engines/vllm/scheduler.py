@@ -31,7 +31,7 @@ class SchedulerStats:
     vLLM's own statistics cost time at every step, and come only with a step that has output.
     """
 
-    NAMES = ("steps", "preemptions")
+    NAMES = ("steps", "preemptions", "draft_tokens", "accepted_draft_tokens")
 
     def __init__(self, file: Path) -> None:
         """Map the file, which may be removed once both processes have done so."""
@@ -109,11 +109,17 @@ class FairSchedulerMixin(VllmScheduler):  # type: ignore[misc]
         self._shared_stats.add("steps", step.total_num_scheduled_tokens > 0)
         return super().update_from_output(step, *args)
 
+    def make_spec_decoding_stats(self, *args: Any, **counts: int) -> Any:
+        self._shared_stats.add("draft_tokens", counts["num_draft_tokens"])
+        self._shared_stats.add("accepted_draft_tokens", counts["num_accepted_tokens"])
+        return super().make_spec_decoding_stats(*args, **counts)
+
     def _mamba_block_aligned_split(self, request: Any, count: int, *args: Any) -> int:
         """Limit a request's tokens in this step to what the batch gave it."""
         # vLLM turns chunking off for a few models, and then starts only prompts that fit whole.
         if self.scheduler_config.enable_chunked_prefill:
-            count = min(count, self._chunk_sizes.get(request, 0 if request.is_prefill_chunk else 1))
+            otherwise = 0 if request.is_prefill_chunk else _num_to_decode(request)
+            count = min(count, self._chunk_sizes.get(request, otherwise))
         if count and self._aligns_for_mamba:
             count = super()._mamba_block_aligned_split(request, count, *args)
         return count
@@ -165,9 +171,10 @@ class KVCacheView:
         return BlockDemand(length - start, blocks)
 
     def decode_demand(self, request: Any) -> BlockDemand:
-        """Return what one more token needs."""
+        """Return what one more token and its drafts need."""
         start = request.num_computed_tokens
-        blocks = self._to_allocate(request.request_id, start + 1, start, self._no_blocks, False)
+        end = start + _num_to_decode(request)
+        blocks = self._to_allocate(request.request_id, end, start, self._no_blocks, False)
         return BlockDemand(0, blocks)
 
     def blocks_held(self, requests: Iterable[Any]) -> dict[Any, int]:
@@ -340,7 +347,7 @@ class VllmFairBatch(FairBatch[Any]):
         for request in requests:
             if request in self._prefilling:
                 self._demands[request] = kv_cache.prefill_demand(request)
-            elif request.num_computed_tokens % kv_cache.stride == 0:
+            elif -request.num_computed_tokens % kv_cache.stride < _num_to_decode(request):
                 self._demands[request] = kv_cache.decode_demand(request)
 
     def _num_spare_blocks(self) -> int:
@@ -348,10 +355,13 @@ class VllmFairBatch(FairBatch[Any]):
         return self._kv_cache.num_free_blocks() - promised
 
     def _prefill_budget(self) -> int:
-        """Return the step's tokens that are left once every decoding request has one."""
-        num_decoding = sum(  # less those whose last token is on its way
-            each.num_output_tokens + each.num_output_placeholders < each.max_tokens
+        """Return the step's tokens that are left once every decoding request has its own."""
+        num_decoding = sum(
+            _num_to_decode(each)
             for each in self.decoding()
+            # Less those whose last token is on its way. With drafts, that is not yet known.
+            if each.spec_token_ids
+            or each.num_output_tokens + each.num_output_placeholders < each.max_tokens
         )
         return int(self._scheduler.max_num_scheduled_tokens) - num_decoding
 
@@ -368,6 +378,11 @@ class VllmFairBatch(FairBatch[Any]):
         if started := [each for each in self.allocations() if _has_started(each.item)]:
             self._scheduler.running.remove(last := most_over_share(started))
             self._scheduler.running.append(last)
+
+
+def _num_to_decode(request: Any) -> int:
+    """Return the tokens that a decoding request takes of the next step: its last, and drafts."""
+    return 1 + len(request.spec_token_ids)
 
 
 def _has_started(request: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.models.describe import describe_modules
 from lorafleet_deployments.protocol import EngineSettings
-from lorafleet_store.records import Module, Record
+from lorafleet_store.records import VOCABULARY_KINDS, Module, Record
 
 MAX_HEAD_TOKENS = 258_048  # the largest head on which vLLM puts LoRA
 
@@ -17,6 +17,7 @@ class SlotLayout(Record):
 
     model_type: str
     modules: dict[str, Module]
+    resizable: dict[str, Module]  # the embedding and the head, whether or not they take LoRA
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
@@ -25,7 +26,8 @@ class SlotLayout(Record):
         covered = {path: module for path, module in modules.items() if module.kind in kinds}
         if any(m.kind == "head" and m.shape[0] > MAX_HEAD_TOKENS for m in covered.values()):
             raise unsupported_lora("head", f"its vocabulary has over {MAX_HEAD_TOKENS:,} tokens")
-        return cls(model_type=model_type, modules=covered)
+        resizable = {path: m for path, m in modules.items() if m.kind in VOCABULARY_KINDS}
+        return cls(model_type=model_type, modules=covered, resizable=resizable)
 
     def paths(self, kind: str) -> list[str]:
         return [path for path, module in self.modules.items() if module.kind == kind]

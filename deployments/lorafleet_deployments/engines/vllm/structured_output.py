@@ -10,6 +10,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,32 +46,51 @@ def install_grammar_backend(model: Path, vocab_size: int) -> None:
 
 
 class RequestGrammar:
-    """Implements vLLM's StructuredOutputGrammar, less what only speculative decoding calls."""
+    """Implements vLLM's StructuredOutputGrammar.
+
+    With speculation, vLLM advances it over a step's drafts to get their masks, and rolls it back.
+    """
 
     def __init__(self, matcher: GrammarMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
-        self._has_failed = False
+        self._accepted: list[int] = []
         matcher.allowed_tokens(vocab_size)  # the first mask costs most, and is cached
 
     def fill_bitmask(self, bitmask: Tensor, index: int) -> None:
         row = bitmask[index].numpy().view(np.uint8)
         try:
             bits = np.packbits(self._matcher.allowed_tokens(self._vocab_size), bitorder="little")
-        except InvalidRequestError:  # raising here would crash vLLM
-            self._has_failed = True
+        except InvalidRequestError:  # raising here would crash vLLM. `accept_tokens` fails it
             row[:] = 0xFF
         else:
             row[: len(bits)], row[len(bits) :] = bits, 0
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        """Advance over sampled tokens. Returning False makes vLLM fail the request."""
-        for token_id in tokens:
-            self._matcher.advance(token_id)
-        return not self._has_failed
+        """Advance over tokens. If they were sampled, returning False fails the request."""
+        return self._advance_while_allowed(tokens) == len(tokens)
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        """Return the drafts before the first that the grammar forbids."""
+        self.rollback(count := self._advance_while_allowed(tokens))
+        return tokens[:count]
+
+    def rollback(self, num_tokens: int) -> None:
+        for _ in range(num_tokens):
+            self._matcher.roll_back(self._accepted.pop())
 
     def is_terminated(self) -> bool:
         return False  # a stop token ends the request itself
+
+    def _advance_while_allowed(self, tokens: list[int]) -> int:
+        before = len(self._accepted)
+        with suppress(InvalidRequestError):  # no token is allowed
+            for token_id in tokens:
+                if not self._matcher.allowed_tokens(self._vocab_size)[token_id]:
+                    break
+                self._matcher.advance(token_id)
+                self._accepted.append(token_id)
+        return len(self._accepted) - before
 
 
 class GrammarBackend:
@@ -134,7 +154,10 @@ def install_raw_logprobs(model_runner: Any) -> None:
     def sample_and_restore(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         sampled = sample(logits, *args, **kwargs)
         if saved:
-            logits.copy_(saved.pop())
+            raw = saved.pop()
+            logits.copy_(raw[: len(logits)])
+            if len(raw) > len(logits):  # a large step with drafts is sampled in parts
+                saved.append(raw[len(logits) :])
         return sampled
 
     masker.apply_grammar_bitmask, sampler.sample = save_and_mask, sample_and_restore

@@ -11,7 +11,10 @@ from vllm import ModelRegistry
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from lorafleet_deployments.engines.vllm.adapters import read_kept_tokens
+from lorafleet_deployments.engines.vllm.cut_tokens import CutTokenMask
 from lorafleet_deployments.engines.vllm.lora_manager import install_lora_manager
+from lorafleet_deployments.engines.vllm.speculation import install_verification
 from lorafleet_deployments.engines.vllm.structured_output import install_raw_logprobs
 
 logger = logging.getLogger(__name__)
@@ -20,6 +23,7 @@ logger = logging.getLogger(__name__)
 install_lora_manager()
 # Gaudi's vLLM is older, and keeps its own models.
 if current_platform.device_type != "hpu":
+    install_verification()
     ModelRegistry.register_model(
         "GPT2LMHeadModel", "lorafleet_deployments.engines.vllm.models:Gpt2"
     )
@@ -30,6 +34,8 @@ if current_platform.device_type != "hpu":
 
 class WorkerExtension:
     """vLLM mixes this into each worker's class. `collective_rpc` calls its methods by name."""
+
+    _cut_token_mask: CutTokenMask | None = None  # most replicas never need it
 
     def keep_logprobs_raw(self: Any) -> None:
         install_raw_logprobs(self.model_runner)
@@ -46,6 +52,9 @@ class WorkerExtension:
             manager = self.model_runner.lora_manager._adapter_manager
             ignored = manager.ignored_modules(lora_id)
             manager.free_host_copy(lora_id)
+            if kept_tokens := read_kept_tokens(Path(path)):
+                self._cut_token_mask = self._cut_token_mask or CutTokenMask(self.model_runner)
+                self._cut_token_mask.add(lora_id, kept_tokens)
             problem = f"its model does not adapt {ignored[0]}" if ignored else None
         except Exception as error:
             logger.warning("Could not load %s", name, exc_info=True)

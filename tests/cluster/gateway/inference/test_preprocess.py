@@ -12,7 +12,7 @@ from lorafleet_cluster.gateway.inference.preprocess import (
 )
 from lorafleet_cluster.gateway.request import InferenceRequest
 from lorafleet_deployments.config import BaseSource, Pool
-from lorafleet_store.records import Base, SamplingDefaults
+from lorafleet_store.records import Base, Content, SamplingDefaults
 from tests.cluster.gateway.scripted import CODEC
 
 BASE = Base.model_construct(id="b", context_length=100, vocab_size=256, text=CODEC.text)
@@ -44,6 +44,29 @@ async def pools_for(hardware, **options):
 )
 async def test_a_request_goes_only_to_pools_that_honour_its_options(options, pools):
     assert await pools_for(["hpu", "cuda", "cpu"], **options) == pools
+
+
+@pytest.mark.parametrize(
+    ("param", "options"),
+    [
+        ("prompt", {"prompts": [[1, 256]]}),
+        ("logit_bias", {"logit_bias": {256: -100}}),
+        ("stop_token_ids", {"stop_token_ids": [256]}),
+    ],
+)
+async def test_an_unused_added_token_needs_a_pool_that_has_its_rows(param, options):
+    async def pools_among(hardware, **options):
+        request = InferenceRequest(model="a", **{"prompts": [[1, 255]]} | options)
+        pools = tuple(Pool(name=each, hardware=each) for each in hardware)
+        model = ResolvedModel(
+            "a@1", BASE, Content.model_construct(digest="", vocab_size=257), pools
+        )
+        return [pool.name for pool in (await prepare(request, model)).runs[0].model.pools]
+
+    assert await pools_among(["cuda", "cpu"]) == ["cuda", "cpu"]
+    assert await pools_among(["cuda", "cpu"], **options) == ["cpu"]
+    with pytest.raises(InvalidRequestError, match=f"The {param} has the token 256, which a@1"):
+        await pools_among(["cuda"], **options)
 
 
 async def test_options_that_no_pool_honours_are_refused_before_they_queue():

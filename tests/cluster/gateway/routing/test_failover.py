@@ -1,12 +1,22 @@
 """The gateway's side. `tests/chaos` kills real replicas."""
 
 import asyncio
+from contextlib import nullcontext
 from string import ascii_lowercase
+from unittest.mock import Mock
 
 import pytest
 
 from lorafleet.errors import UnavailableError
+from lorafleet_cluster.gateway.access.rate_limits import RunGate
+from lorafleet_cluster.gateway.access.resolver import ResolvedModel
+from lorafleet_cluster.gateway.routing.dispatcher import RoutingOptions
+from lorafleet_cluster.gateway.routing.failover import dispatch_with_failover
+from lorafleet_cluster.gateway.routing.replica_client import ReplicaError
+from lorafleet_deployments.config import Pool
+from lorafleet_deployments.protocol import EngineOutput, EngineRequest, Token
 from lorafleet_store.blobs.disk import StorageError
+from lorafleet_store.records import Base
 from tests.cluster.gateway.scripted import LETTERS, running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -40,6 +50,25 @@ async def test_a_stream_goes_on_elsewhere_and_is_billed_once(gateway, fault):
     assert (resumed.generated, resumed.sampling) == (tuple(LETTERS[:3]), begun.sampling)
     assert parts[-1].served.timings.fetch_seconds == 8
     assert await gateway.bill() == {"requests": 1, "prompt_tokens": 2, "output_tokens": 10}
+
+
+async def test_an_answer_with_an_added_token_goes_on_only_where_that_is_read():
+    pools = (Pool(name="vllm", hardware="cuda"), Pool(name="builtin"))
+    model = ResolvedModel("a@1", Base.model_construct(vocab_size=256), None, pools)
+    offered = []
+
+    async def dispatch(model, *_):
+        offered.append([pool.name for pool in model.pools])
+        if len(offered) == 1:
+            yield Mock(reply=Mock(output=EngineOutput((Token(256),))), seconds={})
+            raise ReplicaError("It died.", "builtin")
+
+    (gate := RunGate()).opened.set()
+    options = RoutingOptions(Mock(), Mock(gate=lambda: nullcontext(gate)), False, Mock(), Mock(), 0)
+    request = EngineRequest("r", "acme", "d", (1,), 9)
+    async for _ in dispatch_with_failover(Mock(dispatch=dispatch), model, request, options):
+        pass
+    assert offered == [["vllm", "builtin"], ["builtin"]]
 
 
 async def test_a_stop_string_may_span_two_replicas(gateway):

@@ -1,5 +1,6 @@
 """Each engine that runs on the target, with adapters loaded, and PEFT to judge it."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -31,23 +32,37 @@ ADAPTERS = {
 }
 # Small enough that prompts are split and requests preempted. A token's cache takes 1 KiB.
 CRAMPED = {"kv_cache_bytes": 2**20} if TARGET["device"] == "cpu" else {}
-OWN_SETTINGS = {
-    "builtin": {} if CRAMPED else {"kv_cache_bytes": 2**19},  # on a GPU too, in 16 bits
-    # Two of torch's threads stall each other whenever the oracle takes a core.
-    "vllm": {"threads": 1, "options": {"max_num_batched_tokens": 256}},
+# Two of torch's threads stall each other whenever the oracle takes a core.
+VLLM = {"threads": 1, "options": {"max_num_batched_tokens": 256}}
+# Each engine, and the settings that give it another way to make tokens.
+VARIANTS = {
+    "builtin": ("builtin", {} if CRAMPED else {"kv_cache_bytes": 2**19}),  # small on a GPU too
+    "vllm": ("vllm", VLLM),
+    "speculating-vllm": ("vllm", VLLM | {"speculative_tokens": 3, "max_requests": 64}),
 }
+WITH_DRAFTS = ("test_repetition.py", "test_resizing.py")  # the files that make sure of having some
 
 
-def runs_on_target(name):
+def runs_on_target(variant):
+    name, own = VARIANTS[variant]
     try:
-        ENGINES[name].check(engine_settings(Path(), **TARGET))
+        ENGINES[name].check(engine_settings(Path(), **own, **TARGET))
     except ConfigurationError:
         return False
-    return True
+    return name in HARDWARE[TARGET["device"]].engines
 
 
-ENGINES_ON_TARGET = list(filter(runs_on_target, HARDWARE[TARGET["device"]].engines))
-assert ENGINES_ON_TARGET, f"No engine runs on {TARGET}."
+VARIANTS_ON_TARGET = list(filter(runs_on_target, VARIANTS))
+assert VARIANTS_ON_TARGET, f"No engine runs on {TARGET}."
+
+
+def pytest_collection_modifyitems(config, items):
+    """A CPU speculates in Triton's interpreter, so all of the suite takes minutes there."""
+    if "CONFORMANCE_DEVICE" in os.environ:  # as `make conformance` sets it
+        return
+    slow = [t for t in items if "[speculating-vllm" in t.name and t.path.name not in WITH_DRAFTS]
+    config.hook.pytest_deselected(items=slow)
+    items[:] = [test for test in items if test not in slow]
 
 
 @pytest.fixture(scope="package")
@@ -70,15 +85,16 @@ def oracles(base, folders):
     return {digest: Oracle(base, folders.get(digest)) for digest in [None, *folders]}
 
 
-@pytest.fixture(scope="package", params=ENGINES_ON_TARGET)
-def engine_name(request):
-    return request.param
+@pytest.fixture(scope="package", params=VARIANTS_ON_TARGET)
+def variant(request):
+    return VARIANTS[request.param]
 
 
 @pytest_asyncio.fixture(scope="package", loop_scope="package")
-async def shared(engine_name, base, folders):
-    settings = engine_settings(base, **OWN_SETTINGS.get(engine_name, {}), **CRAMPED, **TARGET)
-    shared = SharedEngine(ENGINES[engine_name].start, settings, folders)
+async def shared(variant, base, folders):
+    name, own = variant
+    settings = engine_settings(base, **own, **CRAMPED, **TARGET)
+    shared = SharedEngine(ENGINES[name].start, settings, folders)
     with vllm_variables():
         yield shared
         await shared.close()

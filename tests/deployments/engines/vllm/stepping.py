@@ -20,7 +20,7 @@ WINDOW = 64
 _firsts = itertools.count()
 
 
-def make_config(base, is_async):
+def make_config(base, is_async, **arguments):
     from vllm.engine.arg_utils import EngineArgs
 
     return EngineArgs(
@@ -34,6 +34,7 @@ def make_config(base, is_async):
         max_num_batched_tokens=BUDGET,
         block_size=BLOCK,
         async_scheduling=is_async,
+        **arguments,
     ).create_engine_config()
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer
+from lorafleet_deployments.engines.vllm.adapters import AdapterPreparer, read_kept_tokens
 from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
-from lorafleet_store.tensors.module_update import ModuleUpdate
+from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, ModuleUpdate
 from tests.deployments.engines.harness import HEADER, engine_settings, write_canonical
 from tests.models import VOCAB_SIZE
 
@@ -42,6 +42,32 @@ def test_what_vllm_would_get_wrong_is_refused(updates, reason, base, tmp_path):
     preparer = AdapterPreparer(engine_settings(base, max_rank=12))
     with pytest.raises(AdapterRefusedError, match=reason):
         preparer.prepare("digest", write_canonical(updates, tmp_path))
+
+
+def test_only_a_resizing_may_bring_rows_or_a_bias(base, tmp_path):
+    def prepare(updates, has_unused_tokens=True, **settings):
+        header = HEADER.model_copy(update={"has_unused_tokens": has_unused_tokens})
+        file = write_canonical({QUERY: factors()} | updates, tmp_path, header)
+        preparer = AdapterPreparer(engine_settings(base, **settings))
+        return read_kept_tokens(preparer.prepare("digest", file))
+
+    def rows(*ids):
+        update = ModuleUpdate(row_ids=np.array(ids), rows=np.ones((len(ids), 128), "f4"))
+        return {"model.embed_tokens": update, "lm_head": update}
+
+    def cut(first_bias=0):
+        bias = np.r_[first_bias, np.zeros(VOCAB_SIZE - 2), MASKED_LOGIT_BIAS]
+        return {"lm_head": ModuleUpdate(bias_delta=bias.astype("f4"))}
+
+    assert (prepare(rows(VOCAB_SIZE)), prepare(cut())) == (None, VOCAB_SIZE - 1)
+    for updates, settings in [
+        (rows(VOCAB_SIZE), {"has_unused_tokens": False}),
+        (rows(7, VOCAB_SIZE), {}),
+        (cut(first_bias=1), {}),
+        (cut(), {"device": "hpu"}),
+    ]:
+        with pytest.raises(AdapterRefusedError, match="is not one"):
+            prepare(updates, **settings)
 
 
 def test_activation_tokens_are_refused(base, tmp_path):

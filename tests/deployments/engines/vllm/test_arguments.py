@@ -32,6 +32,8 @@ def test_options_pass_through():
         ("kv_offloading_backend", "lmcache"),
         ("weight_transfer_config", {}),
         ("tokens_only", True),
+        ("speculative_config", {"method": "ngram"}),
+        ("enable_batch_sharded_sampling", True),
         ("max_num_active_seqs", 1),
         ("scheduling_policy", "priority"),
         ("enable_chunked_prefill", False),
@@ -78,6 +80,8 @@ def test_some_options_are_refused_only_with_lora_on_experts(options):
         ({"device": "hpu", "kv_cache_bytes": 2**30}, "gpu_memory_utilization"),
         ({"device": "hpu", "lora_on": {"head"}}, "Remove lora_on"),
         ({"max_rank": 513}, "Lower max_rank"),
+        ({"device": "hpu", "speculative_tokens": 1}, "Remove speculative_tokens"),
+        ({"speculative_tokens": 8}, "max_num_batched_tokens to 2304 or more"),
     ],
 )
 def test_settings_that_vllm_cannot_honour_are_refused(changes, remedy):

@@ -7,6 +7,7 @@ modules have other names in vLLM than in transformers.
 import asyncio
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import pytest_asyncio
 from safetensors.torch import load_file, save_file
@@ -93,6 +94,23 @@ async def test_a_slot_keeps_nothing_of_its_last_adapter(engine, base, tunes, tmp
     await assert_batch_matches(engine, {"plain": plain.model})
     await engine.unload("plain")
     await tunes["everything"].load(engine, "everything", tmp_path)
+
+
+async def test_factors_of_unused_added_tokens_are_left_out(engine, base, tunes, tmp_path):
+    tuned, added = tunes["everything"], np.ones((2, 128), "f4")
+    own, ids = tuned.updates(), np.arange(2) + VOCAB_SIZE + 3
+    embedding, head = (
+        next(path for path in own if path.endswith(end)) for end in ("tokens", "head")
+    )
+    a, b = own[embedding].a, own[head].b
+    updates = own | {
+        embedding: replace(own[embedding], a=np.c_[a, a[:, :2]], row_ids=ids, rows=added),
+        head: replace(own[head], b=np.r_[b, b[:2]], row_ids=ids, rows=added),
+    }
+    header = harness.HEADER.model_copy(update={"has_unused_tokens": True})
+    await engine.unload("everything")
+    await harness.load(engine, "everything", harness.write_canonical(updates, tmp_path, header))
+    await assert_batch_matches(engine, {"everything": tuned.model})
 
 
 async def test_a_prompts_logprobs_are_refused_by_the_settings_name(engine):

@@ -5,8 +5,17 @@ from types import SimpleNamespace
 
 import torch
 
+from lorafleet_deployments.engines.grammar import GrammarCompiler
 from lorafleet_deployments.engines.vllm import structured_output
-from lorafleet_deployments.engines.vllm.structured_output import FairGrammarExecutor
+from lorafleet_deployments.engines.vllm.structured_output import (
+    FairGrammarExecutor,
+    GrammarBackend,
+    wrap_grammar,
+)
+from lorafleet_deployments.text.json_schema import schema_to_grammar
+from tests.deployments.engines.harness import make_request
+from tests.deployments.engines.logits_oracle import END, TOKENIZER
+from tests.models import VOCAB_SIZE
 
 
 def test_a_token_is_drawn_under_the_mask_and_the_logits_are_then_put_back():
@@ -22,6 +31,30 @@ def test_a_token_is_drawn_under_the_mask_and_the_logits_are_then_put_back():
     masker.apply_grammar_bitmask(logits)
     assert sampler.sample(logits) == 0
     assert logits.tolist() == [1, 2]
+
+
+def test_logits_that_are_sampled_in_parts_are_put_back_too():
+    masker = SimpleNamespace(apply_grammar_bitmask=lambda logits: logits.fill_(-torch.inf))
+    sampler = SimpleNamespace(sample=lambda logits: None)
+    structured_output.install_raw_logprobs(
+        SimpleNamespace(structured_outputs_worker=masker, sampler=sampler)
+    )
+    masker.apply_grammar_bitmask(logits := torch.tensor([[1.0], [2.0], [3.0]]))
+    for part in logits.split(2):
+        sampler.sample(part)
+    assert logits.tolist() == [[1], [2], [3]]
+
+
+def test_looking_at_drafts_leaves_a_grammar_where_it_was(base):
+    request = make_request(None, [5], 9, stop_token_ids=frozenset({END}))
+    wrapped = wrap_grammar(schema_to_grammar('{"const": [1, 2]}', None), request)
+    backend = GrammarBackend(GrammarCompiler(base, VOCAB_SIZE), VOCAB_SIZE)
+    grammar, value = backend.compile_grammar(None, wrapped), TOKENIZER.encode("[1,2]")
+
+    assert grammar.validate_tokens([*value, END]) == [*value, END]
+    assert grammar.validate_tokens(TOKENIZER.encode("[1,3]")) == value[:3]
+    assert not grammar.accept_tokens("request", [END])
+    assert grammar.accept_tokens("request", [*value, END])
 
 
 def request_of(tenant, is_aborted=False):

@@ -1,0 +1,111 @@
+"""Adapters whose trainers resized the vocabulary, from PEFT's files through intake."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import PeftModel
+
+from lorafleet.errors import InvalidRequestError
+from lorafleet_deployments.engines.registry import ENGINES
+from lorafleet_deployments.intake.convert import ConversionTarget, convert_adapter
+from lorafleet_deployments.models.describe import describe_base
+from lorafleet_deployments.models.weights import BaseWeights
+from lorafleet_store.records import Feature
+from tests.deployments.engines.conformance.common import PROMPT, request_with
+from tests.deployments.engines.harness import IS_16_BIT, TARGET, Oracle, collect, ids, load
+from tests.models import VOCAB_SIZE, load_base, make_resized_adapter, make_tokenizer
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.asyncio(loop_scope="package"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
+
+KEPT = 200  # so few that the others would often be chosen, were they not masked
+
+
+@pytest.fixture
+def push(engine, base, tmp_path):
+    """Loads a folder as the adapter `resized`. The base's last tokens count as its padding."""
+    record, tokenizer_json = describe_base("base", base, None, "weights")
+    record = record.model_copy(update={"num_tokens": KEPT})
+    (tokenizer := tmp_path / "tokenizer.json").write_bytes(tokenizer_json)
+    target = ConversionTarget("tenant", record, tokenizer, BaseWeights(record, base))
+
+    async def push(folder):
+        (file := tmp_path / "stored" / "canonical").parent.mkdir()
+        adapter = convert_adapter(folder, target, file).adapter
+        await load(engine, folder.name, file)
+        return adapter.features(record)
+
+    return push
+
+
+def oracle_of(base, folder, size, compared=None):
+    """PEFT's model. With `compared`, it has the logits of only the first so many tokens."""
+
+    def load_resized(base, folder, dtype=torch.float32):
+        model = load_base(base, dtype)
+        model.resize_token_embeddings(size, mean_resizing=False)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :compared])
+        return PeftModel.from_pretrained(model, folder).eval()
+
+    return Oracle(base, folder, load_resized)
+
+
+async def assert_exact(engine, oracle, request):
+    """Checks the answer's log-probabilities, and the prompt's."""
+    request = replace(request, sampling=replace(request.sampling, prompt_logprobs=20))
+    outputs = [output async for output in engine.generate(request)]
+    tokens = [token for output in outputs for token in output.tokens]
+    oracle.assert_logprobs(outputs[0].prompt[1:], replace(request, prompt=request.prompt[:1]))
+    oracle.assert_logprobs(tokens, request)
+    if not request.sampling.logit_bias:
+        oracle.assert_greedy(tokens, request)
+    return ids(tokens)
+
+
+async def test_an_unused_pad_token_is_applied_or_left_out(engine, variant, push, base, tmp_path):
+    tokenizer, size = make_tokenizer(), VOCAB_SIZE + 64
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    folder = make_resized_adapter(base, tmp_path / "padded", size, tokenizer, mean_resizing=False)
+    assert await push(folder) == {Feature.UNUSED_TOKENS}
+    whole, narrow = oracle_of(base, folder, size), oracle_of(base, folder, size, VOCAB_SIZE)
+    has_rows = Feature.ROWS in ENGINES[variant[0]].features
+    right, wrong = (whole, narrow) if has_rows else (narrow, whole)
+
+    request = request_with("padded", 4)
+    tokens = await collect(engine.generate(request))
+    right.assert_greedy(tokens, request)
+    await assert_exact(engine, right, request)
+    if not IS_16_BIT:
+        with pytest.raises(AssertionError):
+            wrong.assert_greedy(tokens, request)
+
+    with_pad = request_with("padded", 4, [*PROMPT, tokenizer.pad_token_id])
+    if has_rows:
+        await assert_exact(engine, whole, with_pad)
+    else:
+        with pytest.raises(InvalidRequestError, match="vocabulary"):
+            await collect(engine.generate(with_pad))
+    await engine.unload("padded")
+
+
+@pytest.mark.skipif(TARGET["device"] == "hpu", reason="No pool on Gaudi takes such an adapter.")
+async def test_tokens_that_were_cut_off_are_gone_for_that_adapter_alone(
+    engine, oracles, push, base, tmp_path
+):
+    folder = make_resized_adapter(base, tmp_path / "cut", KEPT)
+    assert await push(folder) == {Feature.CUT_VOCABULARY}
+    oracle, prompt = oracle_of(base, folder, KEPT), [token % KEPT for token in PROMPT]
+    # The second repeats itself, so that it has drafts.
+    favoured = ((KEPT, 100), (VOCAB_SIZE - 1, 100), (5, 50))
+    _, repeated, neighbour = await asyncio.gather(
+        assert_exact(engine, oracle, request_with("cut", 4, prompt)),
+        assert_exact(engine, oracle, request_with("cut", 8, prompt[:7], logit_bias=favoured)),
+        assert_exact(engine, oracles[None], request_with(None, 4, logit_bias=favoured[:1])),
+    )
+    assert (repeated, neighbour) == ([5] * 8, [KEPT] * 4)
+    await engine.unload("cut")
