@@ -1,7 +1,8 @@
 """Copies, streams and graphs: all that differs between a GPU and Triton's interpreter."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -99,9 +100,24 @@ class GraphPool:
         launch()  # which compiles kernels and uploads constants, as a capture may not
         graph = torch.cuda.CUDAGraph()
         # Another engine's thread may be using the device meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        with (
+            _pause_garbage_collection(),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             launch()
         return graph.replay
+
+
+@contextmanager
+def _pause_garbage_collection() -> Iterator[None]:
+    """Keep a closed engine's graphs for now, since destroying one would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @triton.jit
