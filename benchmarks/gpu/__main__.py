@@ -27,6 +27,7 @@ from benchmarks.gpu.models import (
     SHAPES,
     adapter_names,
     add_adapters,
+    make_base,
     make_config,
     start_engine,
     updates_of,
@@ -56,6 +57,11 @@ def parse() -> argparse.Namespace:
     return flags
 
 
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 class Report:
     """Prints sections as they run. One that fails does not cost the others their device time."""
 
@@ -68,8 +74,7 @@ class Report:
         print(f"\n## {title} (at {time.monotonic() - self._start:.0f} s)\n")
         with self.attempt(title):
             yield
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
     @contextmanager
     def attempt(self, title: str) -> Iterator[None]:
@@ -82,7 +87,7 @@ class Report:
 
 def run(flags: argparse.Namespace, report: Report) -> None:
     config, dtype = make_config(flags.shape), getattr(torch, flags.dtype)
-    kernels = CudaKernels(dtype)
+    CudaKernels(dtype)  # which explains a missing GPU
     name = torch.cuda.get_device_name() if device.IS_REAL else "Triton's interpreter"
     bandwidth = throughput.measure_bandwidth()
     print(
@@ -99,9 +104,33 @@ def run(flags: argparse.Namespace, report: Report) -> None:
                 print(f"- {title}: agrees")
 
     torch.set_num_threads(1)  # as the engine does
+    workload = throughput.Workload(config, flags.prompt_tokens, flags.new_tokens, flags.runs)
+    with report.section("The engine"):
+        run_engine(flags, workload, bandwidth, report)
+    with report.section("The host's share of a step"):
+        time_host_share(max(flags.requests), 16 * flags.prompt_tokens)
+    with report.section("The LoRA kernels"):
+        time_lora_kernels(config, dtype, flags.kernel_adapters, bandwidth)
+    with report.section("PEFT"):
+        count = min(max(flags.requests), MAX_PEFT_ADAPTERS)
+        peft = add_adapters(make_base(config, dtype), count).to(dtype)
+        throughput.time_peft(peft, workload, flags.requests)
+
+
+def run_engine(
+    flags: argparse.Namespace, workload: throughput.Workload, bandwidth: float, report: Report
+) -> None:
+    """Start the engine, and run the sections that need it."""
     longest = flags.prompt_tokens + max(flags.new_tokens, CHECKED_TOKENS) + PAGE_SIZE
-    model, base = start_engine(config, flags.dtype, longest * max(*flags.requests, 1 + len(RANKS)))
-    peft, in_host, loaded = add_adapters(base, len(RANKS)), [], {}
+    num_tokens = longest * max(*flags.requests, 1 + len(RANKS))
+    model, peft = start_engine(workload.config, flags.dtype, num_tokens)
+    with report.attempt("Graphs"):
+        assert model._replayer, (
+            "The replay failed its check, so the times below are of eager steps."
+        )
+        print(f"It has captured {len(model._replayer.graphs)} graphs.")
+
+    peft, in_host, loaded = add_adapters(peft, len(RANKS)), [], {}
     with report.section("Cold loads"):
         print(
             "| Rank | Megabytes | Milliseconds to pack | To copy to the device |\n|---|---|---|---|"
@@ -110,29 +139,17 @@ def run(flags: argparse.Namespace, report: Report) -> None:
             updates, start = list(updates_of(peft, name)), time.perf_counter()
             in_host.append(adapter := model.pack(updates))
             pack_s = time.perf_counter() - start
-            loaded[name] = adapter.to_device(kernels)
-            copy_s, size = (
-                time_device(partial(adapter.to_device, kernels)),
-                adapter.lora.storage.nbytes,
-            )
+            load = partial(adapter.to_device, model.context.kernels)
+            loaded[name] = load()
+            copy_s, size = time_device(load), adapter.lora.storage.nbytes
             print(f"| {rank} | {size / 1e6:,.0f} | {1e3 * pack_s:,.0f} | {1e3 * copy_s:,.1f} |")
     with report.section("A mixed batch against PEFT"):
         check_mixed_batch(model, loaded, peft, flags.prompt_tokens)
-    del loaded
+    del loaded, peft  # their memory is for the distinct adapters
+    free_memory()
 
-    workload = throughput.Workload(config, flags.prompt_tokens, flags.new_tokens, flags.runs)
-    peft.to("cpu", dtype)  # its memory is for our adapters
     with report.section("lorafleet"):
         throughput.time_engine(model, in_host, workload, flags.requests, bandwidth)
-    del model
-    with report.section("The host's share of a step"):
-        time_host_share(max(flags.requests), 16 * flags.prompt_tokens)
-    with report.section("The LoRA kernels"):
-        time_lora_kernels(config, dtype, flags.kernel_adapters, bandwidth)
-    with report.section("PEFT"):
-        count = min(max(flags.requests), MAX_PEFT_ADAPTERS)
-        peft = add_adapters(peft.to(kernels.device), count).to(dtype)
-        throughput.time_peft(peft, workload, flags.requests)
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ def answer(
     """Answer requests with an empty prefix cache."""
     core, run, waiting = EngineCore(model), Run(), deque(requests)
     answers: dict[Sequence, list[Token]] = {}
-    start = clock()
+    start = now = clock()
     while waiting or core.has_work:
         while waiting and not (_is_loading(waiting[0]) and core.has_work):
             prompt, adapter = waiting.popleft()
@@ -49,10 +49,10 @@ def answer(
             request = EngineRequest("", "tenant", digest, tuple(prompt), length, sampling)
             answers[sequence := Sequence(request, model.vocab_size, adapter)] = []
             core.scheduler.add(sequence)
-        before = clock()
         results = core.step()
+        before, now = now, clock()  # with no gaps, since the device works between steps too
         if not waiting and len(results) == len(answers) and all(answers.values()):
-            run.decoding_steps_s.append(clock() - before)
+            run.decoding_steps_s.append(now - before)
         for sequence, outcome in results:
             if not isinstance(outcome, EngineOutput):
                 raise outcome

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import Linear
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_store.tensors.module_update import ModuleUpdate
@@ -38,6 +39,12 @@ def kv_bytes(config: Any, dtype: torch.dtype) -> int:
     return int(num_values * dtype.itemsize)
 
 
+def make_base(config: Any, dtype: torch.dtype) -> Any:
+    """Return a model with random weights, on the device."""
+    with device.DEVICE:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
 def start_engine(config: Any, dtype: str, num_tokens: int) -> tuple[ModelRunner, Any]:
     """Make a random base. Return it in the engine, with a cache of so many tokens, and as it is."""
     with tempfile.TemporaryDirectory() as folder:
@@ -48,8 +55,7 @@ def start_engine(config: Any, dtype: str, num_tokens: int) -> tuple[ModelRunner,
             kv_cache_bytes=num_tokens * kv_bytes(config, getattr(torch, dtype)),
         )
         kernels = start_kernels(settings)
-        with kernels.device:
-            base = AutoModelForCausalLM.from_config(config, dtype=kernels.dtype)
+        base = make_base(config, kernels.dtype)
         base.save_pretrained(folder, max_shard_size="5GB")
         model = ModelRunner(settings, kernels)
     model.warm_up()

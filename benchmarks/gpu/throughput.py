@@ -36,7 +36,8 @@ class Workload:
 
 def measure_bandwidth() -> float:
     """Return the most bytes a second that the device's memory gives, to a sum or to a copy."""
-    source, target = torch.zeros(2, 1 << (29 if device.IS_REAL else 10), device=device.DEVICE)
+    # Not zeros, which can move faster than real values.
+    source, target = torch.randn(2, 1 << (29 if device.IS_REAL else 10), device=device.DEVICE)
 
     def read() -> None:
         source.sum()

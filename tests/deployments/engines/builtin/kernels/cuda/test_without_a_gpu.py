@@ -69,6 +69,7 @@ def test_the_gpus_command_needs_only_four_packages():
     assert done.returncode == 0, done.stdout + done.stderr
     for expected in (
         "Sampling: agrees",
+        "has captured 34 graphs",
         "times PEFT's own",
         "distinct, cold",
         "cannot be imported",
