@@ -90,7 +90,8 @@ def _cut_blocks(spans: Integers) -> Integers:
 
 
 def _offsets(sizes: Integers) -> Integers:
-    return sizes.cumsum() - sizes
+    offsets: Integers = sizes.cumsum() - sizes
+    return offsets
 
 
 def _enumerate_parts(num_parts: Integers) -> tuple[Integers, Integers]:
