@@ -1,8 +1,11 @@
 """Each image's packages can be installed together, by the uv and for the Python that it names."""
 
+import os
 import re
 import shlex
 import subprocess
+import sys
+from importlib.util import find_spec
 from zipfile import ZipFile
 
 import pytest
@@ -54,6 +57,17 @@ def test_an_image_gets_only_what_is_locked(hardware, context, tmp_path):
     assert {"ray", "torch"} <= set(versions)
     assert ("vllm" in versions) == (hardware == "cuda")
     assert [n for n, v in versions.items() if f"\n{n}=={v}" not in locked.read_text()] == []
+
+
+@pytest.mark.skipif(not (find_spec("flashinfer") or os.getenv("CI")), reason="needs vLLM")
+def test_flashinfer_knows_the_command_that_fetches_its_kernels():
+    """Even its dry run asks FlashInfer's index. With --help it only parses the command."""
+    dockerfile = Dockerfile("cuda")
+    default = dockerfile.find(r"ARG (ARCHITECTURES=\S+)")
+    step = dockerfile.find(r"flashinfer download-kernels .*")
+    script = f"{default}; {shlex.quote(sys.executable)} -m {step} --help"
+    done = subprocess.run(["sh", "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_gaudi_image_keeps_intels_torch_and_the_locked_pydantic(context, tmp_path):
