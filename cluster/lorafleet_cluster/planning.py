@@ -12,6 +12,7 @@ from lorafleet_deployments.hardware import GIB, HARDWARE
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.pinning import tensor_parallel_sizes
+from lorafleet_deployments.protocol import EngineSettings
 
 DOWNLOAD_MARGIN = 1.1  # for a checkpoint's towers, extra heads and tokenizer
 
@@ -65,7 +66,8 @@ def plan_pool(
         download=download,
         disk=disk,
         has_model_cache=has_model_cache,
-        problems=_refusals(pool, folder, model) or _device_problems(memory, device, context_length),
+        problems=_refusals(pool, settings, model)
+        or _device_problems(memory, device, context_length),
         pod_problems=_pod_problems(pool, chart, host, disk) if chart else [],
     )
 
@@ -85,7 +87,7 @@ def gib(size: int) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
 
 
-def _refusals(pool: Pool, folder: Path, model: ModelShape) -> list[str]:
+def _refusals(pool: Pool, settings: EngineSettings, model: ModelShape) -> list[str]:
     """Return what a replica would refuse at its start, whatever its memory."""
     sizes = tensor_parallel_sizes(model.num_heads, model.num_kv_heads)
     if pool.tensor_parallel not in sizes:
@@ -93,7 +95,8 @@ def _refusals(pool: Pool, folder: Path, model: ModelShape) -> list[str]:
         return [f"tensor_parallel does not divide the model's heads. Use one of: {listed}."]
     try:
         if check_base := ENGINES[pool.engine].check_base:
-            check_base(read_config(folder))
+            check_base(read_config(settings.model))
+        ENGINES[pool.engine].check_modules(settings, model.modules)
     except ConfigurationError as error:
         return [str(error)]
     return []

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
+from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.fleet.load import ReplicaLimits
 from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty, Temperature
@@ -36,6 +37,14 @@ class EngineSettings:
     kv_cache_bytes: int | None = None  # None: the engine chooses
     adapter_bytes: int = 0  # of the canonical files that may be prepared at once
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
+
+    def number(self, option: str, default: float) -> float:
+        """Return one of `options` that must be a number."""
+        value = self.options.get(option) or default
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            raise ConfigurationError(f"The option {option} is no number: {value!r}.") from None
 
 
 @dataclass(frozen=True)

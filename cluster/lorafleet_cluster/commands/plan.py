@@ -84,7 +84,7 @@ def _device_sizes(flags: list[str], config: FleetConfig) -> dict[str, int | None
 
 def _parse_size(text: str) -> int:
     try:
-        if not text.isdecimal():  # a bare 80 is hardly meant as bytes
+        if text[-1].isalpha():  # a bare 80 is hardly meant as bytes
             return int(TypeAdapter(Size).validate_python(text))
     except ValidationError:
         pass

@@ -4,7 +4,7 @@ Gateways and the CLI import this, so it must not import torch or vLLM.
 """
 
 import pkgutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.vllm import arguments, translation
 from lorafleet_deployments.protocol import Engine, EngineSettings, LoraTarget, SamplingParams
-from lorafleet_store.records import FEATURE_OF_FACTORS, Content, Feature
+from lorafleet_store.records import FEATURE_OF_FACTORS, Content, Feature, Module
 
 if TYPE_CHECKING:
     from lorafleet_deployments.engines.memory import MemoryEstimate
@@ -28,6 +28,7 @@ class EngineSpec:
     sizing: str  # the module that has its `estimate_memory`
     check: Callable[[EngineSettings], None]  # rejects what it can before anything starts
     check_base: Callable[[Any], None] | None  # takes a model's config. None: only a start tells
+    check_modules: Callable[[EngineSettings, Mapping[str, Module]], None]  # takes the base's
     # Also takes the hardware's name, and the pool's `lora_on`.
     why_not_sample: Callable[[SamplingParams, str, Collection[LoraTarget]], str | None]
     features: frozenset[Feature]  # what it applies beyond plain LoRA, in any pool
@@ -73,6 +74,7 @@ ENGINES = {
         sizing="lorafleet_deployments.engines.builtin_sizing",
         check=support.check_settings,
         check_base=partial(support.check_architecture, context_length=1),
+        check_modules=lambda settings, modules: None,
         why_not_sample=lambda sampling, device, lora_on: None,
         features=frozenset(Feature),
         max_rank=None,
@@ -84,6 +86,7 @@ ENGINES = {
         sizing="lorafleet_deployments.engines.vllm.sizing",
         check=arguments.check_settings,
         check_base=None,
+        check_modules=arguments.check_modules,
         why_not_sample=translation.why_not_sample,
         features=arguments.FEATURES,
         max_rank=arguments.RANKS[-1],

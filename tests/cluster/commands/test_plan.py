@@ -66,6 +66,7 @@ def test_the_parts_add_up_to_the_device(cli, write, engine):
         ("llama-8b", GPU | {"engine": "builtin", "kv_cache": "60GiB"}, "Lower context_length, kv"),
         ("qwen3-30b-a3b", GPU | {"lora_on": ["experts"], "slots": 8}, "slots or max_rank"),
         ("llama-135m", {"kv_cache": "100MB"}, "Raise kv_cache"),
+        ("gemma3_text", GPU | {"lora_on": ["head"]}, "Remove head from lora_on"),
         ("olmo2", {}, "does not support the architecture"),
     ],
 )
@@ -122,6 +123,7 @@ def test_every_example_fits_and_no_weights_are_fetched(cli, file, tmp_path, monk
     ("flags", "message"),
     [
         (["--device-memory", "80"], "79GiB"),
+        (["--device-memory", "79.6"], "79GiB"),
         (["--device-memory", "lots"], "79GiB"),
         (["--device-memory", "mian=80GiB"], "main"),
         (["--base", "other=."], "llama-135m"),
@@ -138,8 +140,20 @@ def test_a_wrong_flag_is_named(cli, write, flags, message):
 def test_wrong_settings_are_named(cli, write):
     pods = {"cuda": {"resources": {"limits": {"memory": "plenty"}}}}
     assert "'plenty'" in cli("plan", "--config", write("llama-135m", GPU, pods=pods), status=1)
-    pool = GPU | {"engine_options": {"gpu_memory_utilization": "high"}}
-    assert "is no number" in cli("plan", "--config", write("llama-135m", pool), status=1)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "problem"),
+    [
+        ("gpu_memory_utilization", "high", "is no number"),
+        ("gpu_memory_utilization", 90, "must be from 0 to 1"),
+        ("max_num_batched_tokens", "8k", "is no number"),
+        ("max_num_batched_tokens", [8192], "is no number"),
+    ],
+)
+def test_a_wrong_option_is_named(cli, write, option, value, problem):
+    pool = GPU | {"speculative_tokens": 2, "engine_options": {option: value}}
+    assert f"{option} {problem}" in cli("plan", "--config", write("llama-135m", pool), status=1)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 The registry imports this, so it must not import torch or vLLM.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatch
 from typing import Any
@@ -12,11 +12,12 @@ from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.vllm.speculation import check_speculation, speculative_config
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import EngineSettings
-from lorafleet_store.records import Feature
+from lorafleet_store.records import Feature, Module
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the slot sizes that vLLM accepts
 FEATURES = frozenset({Feature.UNUSED_TOKENS, Feature.CUT_VOCABULARY})  # with no `lora_on`
 MAX_LOGPROBS = 20
+MAX_HEAD_TOKENS = 258_048  # the largest head on which vLLM puts LoRA
 CPU_KV_CACHE_BYTES = 2**30  # vLLM would take most of the machine's memory
 DEFAULT_OPTIONS = {
     "disable_log_stats": True,
@@ -91,6 +92,20 @@ def check_settings(settings: EngineSettings) -> None:
     for name, value in settings.options.items():
         if reason := _why_forbidden(name, value, settings):
             raise ConfigurationError(f"Remove the vLLM option {name}: {reason}.")
+
+
+def check_modules(settings: EngineSettings, modules: Mapping[str, Module]) -> None:
+    """Reject a `lora_on` that the shapes of the base's modules rule out."""
+    is_too_large = any(m.kind == "head" and m.shape[0] > MAX_HEAD_TOKENS for m in modules.values())
+    if "head" in settings.lora_on and is_too_large:
+        raise unsupported_lora("head", f"its vocabulary has over {MAX_HEAD_TOKENS:,} tokens")
+
+
+def unsupported_lora(kind: str, cause: str) -> ConfigurationError:
+    """Return the error for a part of `lora_on` that vLLM cannot apply to the pool's base."""
+    return ConfigurationError(
+        f"vLLM cannot put LoRA on the {kind} of this base: {cause}. Remove {kind} from lora_on."
+    )
 
 
 def engine_arguments(settings: EngineSettings, known: Collection[str]) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from vllm.lora.lora_weights import PackedLoRALayerWeights
 from vllm.lora.model_manager import LRUCacheLoRAModelManager
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout, unsupported_lora
+from lorafleet_deployments.engines.vllm.arguments import unsupported_lora
+from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout
 from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import EXPERT_ALIASES, ModuleNames
 from lorafleet_store.records import VOCABULARY_KINDS

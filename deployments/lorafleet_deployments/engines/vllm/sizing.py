@@ -61,7 +61,7 @@ def estimate_memory(
     ranks = settings.tensor_parallel
     weights, notes = weight_bytes(settings, model)
     slot, context = slot_bytes(settings, model), context_bytes(settings, model)
-    offloaded = min(weights, int(_number(settings, "cpu_offload_gb", 0) * 2**30))
+    offloaded = min(weights, int(settings.number("cpu_offload_gb", 0) * 2**30))
     weights -= offloaded
     whole_adapter = slot_bytes(settings, model, Sharding(model, ranks=1))
     host = ranks * (PINNED_ADAPTERS * whole_adapter + offloaded)
@@ -105,7 +105,7 @@ def slot_bytes(
     """Return the size of one slot on one rank."""
     sharding = sharding or _sharding(settings, model)
     rank = arguments.slot_rank(settings)
-    expert_rank = _number(settings, "max_expert_lora_rank", rank)
+    expert_rank = settings.number("max_expert_lora_rank", rank)
     values = sum(
         sharding.slot_values(path, module, int(expert_rank) if module.is_stack else rank)
         for path, module in model.modules.items()
@@ -116,7 +116,7 @@ def slot_bytes(
 
 def context_bytes(settings: EngineSettings, model: ModelShape) -> int:
     """Return the KV cache that one rank needs for a request of the pool's whole context."""
-    in_flight = STEPS_IN_FLIGHT * _number(settings, "max_num_batched_tokens", STEP_TOKENS)
+    in_flight = STEPS_IN_FLIGHT * settings.number("max_num_batched_tokens", STEP_TOKENS)
     keeps_all = settings.device == "hpu" or settings.options.get("disable_hybrid_kv_cache_manager")
     values = 0.0
     for layer in model.attention_layers.values():
@@ -150,7 +150,7 @@ def _bytes_in(weights: WeightFormat, plain_bits: int, sharding: Sharding) -> int
 
 def _working_bytes(settings: EngineSettings, model: ModelShape) -> int:
     """Return an allowance for a full step: a few copies of its activations, and of its logits."""
-    tokens = _number(settings, "max_num_batched_tokens", STEP_TOKENS)
+    tokens = settings.number("max_num_batched_tokens", STEP_TOKENS)
     activations = tokens * 16 * model.config.hidden_size * itemsize(settings)
     rows = max(settings.max_requests, PROMPT_LOGIT_ROWS)
     logits = 2 * rows * model.config.vocab_size * torch.float32.itemsize
@@ -160,8 +160,10 @@ def _working_bytes(settings: EngineSettings, model: ModelShape) -> int:
 def _unused_bytes(settings: EngineSettings, device_bytes: int) -> int:
     if settings.kv_cache_bytes:  # vLLM then ignores the utilization
         return 0
-    utilization = _number(settings, "gpu_memory_utilization", UTILIZATION[settings.device])
-    return int(device_bytes * (1 - min(utilization, 1)))
+    utilization = settings.number("gpu_memory_utilization", UTILIZATION[settings.device])
+    if not 0 < utilization <= 1:
+        raise ConfigurationError("The option gpu_memory_utilization must be from 0 to 1.")
+    return int(device_bytes * (1 - utilization))
 
 
 def _sharding(settings: EngineSettings, model: ModelShape) -> Sharding:
@@ -171,11 +173,3 @@ def _sharding(settings: EngineSettings, model: ModelShape) -> Sharding:
         fully_sharded_loras=bool(settings.options.get("fully_sharded_loras")),
         enable_expert_parallel=bool(settings.options.get("enable_expert_parallel")),
     )
-
-
-def _number(settings: EngineSettings, option: str, default: float) -> float:
-    value = settings.options.get(option) or default
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise ConfigurationError(f"The vLLM option {option} is no number: {value!r}.") from None

@@ -2,12 +2,10 @@
 
 from typing import ClassVar, Self
 
-from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.vllm.arguments import check_modules, unsupported_lora
 from lorafleet_deployments.models.describe import describe_modules
 from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_store.records import VOCABULARY_KINDS, Module, Record
-
-MAX_HEAD_TOKENS = 258_048  # the largest head on which vLLM puts LoRA
 
 
 class SlotLayout(Record):
@@ -22,10 +20,9 @@ class SlotLayout(Record):
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
         model_type, modules = describe_modules(settings.model)
+        check_modules(settings, modules)
         kinds = {"linear", *settings.lora_on}
         covered = {path: module for path, module in modules.items() if module.kind in kinds}
-        if any(m.kind == "head" and m.shape[0] > MAX_HEAD_TOKENS for m in covered.values()):
-            raise unsupported_lora("head", f"its vocabulary has over {MAX_HEAD_TOKENS:,} tokens")
         resizable = {path: m for path, m in modules.items() if m.kind in VOCABULARY_KINDS}
         return cls(model_type=model_type, modules=covered, resizable=resizable)
 
@@ -37,10 +34,3 @@ class SlotLayout(Record):
         kinds = {module.kind for module in self.modules.values()} - {"linear"}
         if kinds and model_class.__module__.startswith("vllm.models."):
             raise unsupported_lora(min(kinds), "its kernels may read weights without their LoRA")
-
-
-def unsupported_lora(kind: str, cause: str) -> ConfigurationError:
-    """Return the error for a part of `lora_on` that vLLM cannot apply to the pool's base."""
-    return ConfigurationError(
-        f"vLLM cannot put LoRA on the {kind} of this base: {cause}. Remove {kind} from lora_on."
-    )

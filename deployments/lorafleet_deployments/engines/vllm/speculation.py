@@ -53,7 +53,7 @@ def speculative_config(settings: EngineSettings) -> dict[str, Any] | None:
 
 def _step(settings: EngineSettings) -> int:
     """Return how many tokens a step is sure to hold."""
-    return int(settings.options.get("max_num_batched_tokens") or LEAST_STEP_TOKENS)
+    return int(settings.number("max_num_batched_tokens", LEAST_STEP_TOKENS))
 
 
 def install_verification() -> None:
