@@ -99,21 +99,25 @@ class ChartValues:
             default += gibibytes(pool.host_cache)
         if pool.hardware == "cpu":
             default += ranks * gibibytes(pool.kv_cache or GIB)
-        own, shared = self._resources(pool)
-        return own.limits.memory or shared.limits.memory or default * GIB
+        limit = default * GIB
+        for stated in self._resources(pool):
+            limit = stated.limits.memory or max(limit, stated.requests.memory or 0)
+        return limit
 
     def disk(self, pool: Pool) -> int:
         """Return the ephemeral storage that a pool's pod asks for."""
         size = POD_SIZES[pool.hardware]
         weights = 0 if self.has_model_cache else size.weights * pool.tensor_parallel
         default = size.scratch + gibibytes(pool.disk_cache) + weights
-        own, shared = self._resources(pool)
-        return own.requests.disk or shared.requests.disk or default * GIB
+        request = default * GIB
+        for stated in self._resources(pool):
+            request = stated.requests.disk or min(request, stated.limits.disk or request)
+        return request
 
     def _resources(self, pool: Pool) -> tuple[_Resources, _Resources]:
-        """Return the pool's own entry, and its hardware's."""
+        """Return the entry of the pool's hardware, and then its own, which is laid over that."""
         pods = self._values.pods
-        return pods.pools.get(pool.name, _Pod()).resources, getattr(pods, pool.hardware).resources
+        return getattr(pods, pool.hardware).resources, pods.pools.get(pool.name, _Pod()).resources
 
 
 def pod_values(memory: int, disk: int) -> dict[str, Any]:

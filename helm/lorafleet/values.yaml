@@ -25,13 +25,11 @@ secrets:
 # Each entry takes resources, sharedMemory, nodeSelector, tolerations, affinity, annotations,
 # priorityClassName and runtimeClassName. A pool's pod holds one replica, and asks for that
 # replica's CPUs, devices, memory and disk by itself. `lorafleet plan` says if a model needs more.
+# docs/kubernetes.md lists the default resources, which give way to those that you state.
 pods:
-  head:
-    resources: {requests: {cpu: 1, ephemeral-storage: 1Gi}, limits: {memory: 4Gi}}
-  gateway:  # its disk holds the uploads that are under way
-    resources: {requests: {cpu: 1, ephemeral-storage: 5Gi}, limits: {memory: 4Gi}}
-  intake:  # its disk holds a push's files, and what they are converted to
-    resources: {requests: {cpu: 1, ephemeral-storage: 13Gi}, limits: {memory: 16Gi}}
+  head: {resources: {}}
+  gateway: {resources: {}}
+  intake: {resources: {}}
   cpu: {}
   cuda:
     sharedMemory: 8Gi  # tensor-parallel ranks talk through it
@@ -62,7 +60,7 @@ redis:
   maxmemory: 1gb  # beyond it, changes are refused. Rewriting its file can take as much again
   size: 8Gi
   storageClass: ""
-  resources: {requests: {cpu: 250m}, limits: {memory: 3Gi}}
+  resources: {}
   nodeSelector: {}
   tolerations: []
   external:  # with a host, the chart runs no Redis

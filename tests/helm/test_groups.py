@@ -128,9 +128,21 @@ SIZED = with_pools(
     {"name": "e", "hardware": "hpu", "tensor_parallel": 2, "disk_cache": "5000000000b"},
 )
 OWN_SIZES = {"cuda": pod_values(70 * GIB, 80 * GIB), "pools": {"d": pod_values(GIB, 2 * GIB)}}
+OTHER_SIDES = {
+    "resources": {"requests": {"memory": "100Gi"}, "limits": {"ephemeral-storage": "30Gi"}}
+}
 
 
-@pytest.mark.parametrize("values", [{}, {"modelCache": {"size": "1Ti"}}, {"pods": OWN_SIZES}])
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"modelCache": {"size": "1Ti"}},
+        {"pods": OWN_SIZES},
+        {"pods": OWN_SIZES | {"cpu": OTHER_SIDES, "hpu": OTHER_SIDES, "pools": {"c": OTHER_SIDES}}},
+        {"pods": OWN_SIZES | {"cuda": OTHER_SIDES}},
+    ],
+)
 def test_a_pod_has_the_memory_and_disk_that_a_plan_counts_on(values):
     groups, chart = render(values=SIZED | values).groups, ChartValues.parse(SIZED | values)
     for pool in chart.fleet.pools:

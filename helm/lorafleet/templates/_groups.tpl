@@ -23,6 +23,7 @@ groups:
     drainSeconds: {{ add ($gateway.notice_s | default 15 | ceil) $gatewayDrain }}
     rayResources: {CPU: "0"}
     pod: {{ toJson $pods.gateway }}
+    resources: {{ include "lorafleet.roleResources" (list "gateway" $pods.gateway) }}
   - name: intake
     role: intake
     hardware: cpu
@@ -30,6 +31,7 @@ groups:
     drainSeconds: {{ add 90 $gatewayDrain }}
     rayResources: {CPU: "0"}
     pod: {{ toJson $pods.intake }}
+    resources: {{ include "lorafleet.roleResources" (list "intake" $pods.intake) }}
 {{- range .Values.fleet.bases }}
 {{- range .pools }}
   {{- if has .name $names }}
@@ -54,7 +56,8 @@ groups:
       {{- with $device.ray }}
       {{ . }}: {{ quote $ranks }}
       {{- end }}
-    pod: {{ mergeOverwrite (dict "resources" $asked) (deepCopy (get $pods $kind)) (deepCopy $own) | toJson }}
+    pod: {{ mergeOverwrite (deepCopy (get $pods $kind)) (deepCopy $own) | toJson }}
+    resources: {{ include "lorafleet.resources" (list $asked (get $pods $kind) $own) }}
 {{- end }}
 {{- end }}
 {{- range keys $pods.pools }}

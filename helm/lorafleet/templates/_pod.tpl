@@ -65,7 +65,7 @@ spec:
       image: {{ include "lorafleet.image" (list $root $group.hardware) | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
       securityContext: {{- include "lorafleet.containerSecurity" . | nindent 8 }}
-      resources: {{- toYaml $pod.resources | nindent 8 }}
+      resources: {{- toYaml $group.resources | nindent 8 }}
       env: {{- include "lorafleet.environment" . | nindent 8 }}
       {{- with $values.envFrom }}
       envFrom: {{- toYaml . | nindent 8 }}

@@ -1,4 +1,58 @@
 {{/*
+Takes a list: a pod's default resources, and then the entries of the values that are laid over them.
+
+Kubernetes refuses a request above its limit, and a device's request that differs from its limit. So
+where an entry states only one of the two, the other gives way. A null removes what is beneath it.
+*/}}
+{{- define "lorafleet.resources" -}}
+{{- $merged := merge (deepCopy (first .)) (dict "requests" dict "limits" dict) -}}
+{{- range rest . -}}
+  {{- $stated := .resources | default dict -}}
+  {{- range $side, $amounts := $stated -}}
+    {{- if kindIs "invalid" $amounts }}{{ $_ := set $merged $side dict }}{{ end -}}
+    {{- range $name, $amount := $amounts -}}
+      {{- $_ := set (get $merged $side) $name $amount -}}
+      {{- if kindIs "invalid" $amount }}{{ $_ := unset (get $merged $side) $name }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
+
+  {{- range $name, $request := $merged.requests -}}
+    {{- if hasKey $merged.limits $name -}}
+      {{- $limit := get $merged.limits $name -}}
+      {{- $excess := subf (include "lorafleet.quantity" $request) (include "lorafleet.quantity" $limit) -}}
+      {{- if or (gt $excess 0.0) (and (lt $excess 0.0) (contains "/" $name)) -}}
+        {{- if not (hasKey ($stated.limits | default dict) $name) -}}
+          {{- $_ := set $merged.limits $name $request -}}
+        {{- else if not (hasKey ($stated.requests | default dict) $name) -}}
+          {{- $_ := set $merged.requests $name $limit -}}
+        {{- else -}}
+          {{- fail (printf "A pod has a request of %v and a limit of %v for %s, which Kubernetes refuses. Change one of them." $request $limit $name) -}}
+        {{- end -}}
+      {{- end -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $merged -}}
+{{- end -}}
+
+{{/*
+Takes a role other than a pool's, and its entry in the values. The defaults are not in values.yaml,
+since Helm would merge them in, and they could then not be told from what the user states.
+
+A gateway's disk holds the uploads that are under way. Intake's holds a push's files, and what they
+are converted to.
+*/}}
+{{- define "lorafleet.roleResources" -}}
+{{- $defaults := `
+head: {requests: {cpu: 1, ephemeral-storage: 1Gi}, limits: {memory: 4Gi}}
+gateway: {requests: {cpu: 1, ephemeral-storage: 5Gi}, limits: {memory: 4Gi}}
+intake: {requests: {cpu: 1, ephemeral-storage: 13Gi}, limits: {memory: 16Gi}}
+redis: {requests: {cpu: 250m}, limits: {memory: 3Gi}}
+` | fromYaml -}}
+{{- include "lorafleet.resources" (list (get $defaults (first .)) (last .)) -}}
+{{- end -}}
+
+{{/*
 Takes `root` and `pool`. The memory and disk of a pool's pod, unless `pods` gives its own.
 
 Helm cannot read a model, so `sizes` has room for one that is usual on so many devices, in GiB.
@@ -29,6 +83,19 @@ lorafleet_cluster/chart_values.py repeats this, so that `lorafleet plan` can say
 {{- end -}}
 requests: {ephemeral-storage: {{ $disk }}Gi}
 limits: {memory: {{ $memory }}Gi}
+{{- end -}}
+
+{{/* Takes a quantity as Kubernetes writes it, such as 250m, 1e9 or 2Gi, and gives the plain number. */}}
+{{- define "lorafleet.quantity" -}}
+{{- $units := dict "" 1 "n" 1e-9 "u" 1e-6 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "E" 1e18
+  "Ki" 0x1p10 "Mi" 0x1p20 "Gi" 0x1p30 "Ti" 0x1p40 "Pi" 0x1p50 "Ei" 0x1p60 -}}
+{{- $text := toString . -}}
+{{- $number := regexFind "^[+]?[0-9.]+([eE][-+]?[0-9]+)?" $text -}}
+{{- $unit := get $units (trimPrefix $number $text) -}}
+{{- if not (and $number $unit) -}}
+{{- fail (printf "A pod's resources have %q, which is no quantity. Write one such as 500m or 2Gi." $text) -}}
+{{- end -}}
+{{- mulf $number $unit -}}
 {{- end -}}
 
 {{/* Takes a size as the fleet's configuration writes it, such as 1500MB or 2GiB, and rounds it up. */}}

@@ -51,6 +51,7 @@ spec:
     headGroupSpec:
       {{- /* When a cluster is deleted, its controller stays until it has stopped the replicas. */}}
       {{- $head := dict "role" "head" "hardware" "cpu" "drainSeconds" 150 "pod" .Values.pods.head }}
+      {{- $_ := set $head "resources" (include "lorafleet.roleResources" (list "head" $head.pod) | fromJson) }}
       resources: {CPU: "0"}
       rayStartParams: {{- include "lorafleet.rayStartParams" . | nindent 8 }}
       template: {{- include "lorafleet.pod" (dict "root" . "group" $head) | nindent 8 }}

@@ -55,7 +55,7 @@ spec:
           ports:
             - {name: redis, containerPort: 6379}
           securityContext: {{- include "lorafleet.containerSecurity" . | nindent 12 }}
-          resources: {{ toJson $redis.resources }}
+          resources: {{ include "lorafleet.roleResources" (list "redis" $redis) }}
           # It listens while it loads its file, however long that takes, but answers no ping.
           startupProbe:
             tcpSocket: {port: redis}

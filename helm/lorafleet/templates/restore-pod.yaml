@@ -29,7 +29,7 @@ spec:
       imagePullPolicy: {{ $values.image.pullPolicy }}
       command: [sleep, infinity]
       securityContext: {{- include "lorafleet.containerSecurity" . | nindent 8 }}
-      resources: {{ toJson $values.pods.head.resources }}
+      resources: {{ include "lorafleet.roleResources" (list "head" $values.pods.head) }}
       env: {{- include "lorafleet.environment" $asHead | nindent 8 }}
       envFrom: {{ toJson $values.envFrom }}
       volumeMounts:
