@@ -12,6 +12,7 @@ from dataclasses import replace
 from lorafleet.errors import LorafleetError, UnavailableError
 from lorafleet_deployments.engines.vllm.translation import NonFiniteError
 from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams
+from lorafleet_deployments.runtime.streams import read_ahead
 
 INTERRUPTED = "Another request overflowed on this replica, and spoiled its KV cache. Try again."
 
@@ -34,7 +35,11 @@ class NanRecovery:
         self._suspects: list[EngineRequest] = []
         self._recovery: asyncio.Task[list[EngineRequest]] | None = None
 
-    async def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+    def generate(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
+        # A NaN that waited for a slow reader would miss its recovery, and start another.
+        return read_ahead(self._run(request))
+
+    async def _run(self, request: EngineRequest) -> AsyncGenerator[EngineOutput, None]:
         while self._recovery:
             await asyncio.wait([self._recovery])
         generated: list[int] = []
