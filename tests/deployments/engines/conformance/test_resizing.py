@@ -4,55 +4,20 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-import torch
-from peft import PeftModel
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.engines.registry import ENGINES
-from lorafleet_deployments.intake.convert import ConversionTarget, convert_adapter
-from lorafleet_deployments.models.describe import describe_base
-from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Feature
 from tests.deployments.engines.conformance.common import PROMPT, request_with
-from tests.deployments.engines.harness import IS_16_BIT, TARGET, Oracle, collect, ids, load
-from tests.models import VOCAB_SIZE, load_base, make_resized_adapter, make_tokenizer
+from tests.deployments.engines.harness import IS_16_BIT, TARGET, collect, ids
+from tests.deployments.engines.resizing import KEPT, oracle_of, push
+from tests.models import VOCAB_SIZE, make_resized_adapter, make_tokenizer
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.asyncio(loop_scope="package"),
     pytest.mark.filterwarnings("ignore::UserWarning"),
 ]
-
-KEPT = 200  # so few that the others would often be chosen, were they not masked
-
-
-@pytest.fixture
-def push(engine, base, tmp_path):
-    """Loads a folder as the adapter `resized`. The base's last tokens count as its padding."""
-    record, tokenizer_json = describe_base("base", base, None, "weights")
-    record = record.model_copy(update={"num_tokens": KEPT})
-    (tokenizer := tmp_path / "tokenizer.json").write_bytes(tokenizer_json)
-    target = ConversionTarget("tenant", record, tokenizer, BaseWeights(record, base))
-
-    async def push(folder):
-        (file := tmp_path / "stored" / "canonical").parent.mkdir()
-        adapter = convert_adapter(folder, target, file).adapter
-        await load(engine, folder.name, file)
-        return adapter.features(record)
-
-    return push
-
-
-def oracle_of(base, folder, size, compared=None):
-    """PEFT's model. With `compared`, it has the logits of only the first so many tokens."""
-
-    def load_resized(base, folder, dtype=torch.float32):
-        model = load_base(base, dtype)
-        model.resize_token_embeddings(size, mean_resizing=False)
-        model.lm_head.register_forward_hook(lambda _, __, logits: logits[..., :compared])
-        return PeftModel.from_pretrained(model, folder).eval()
-
-    return Oracle(base, folder, load_resized)
 
 
 async def assert_exact(engine, oracle, request):
@@ -67,11 +32,11 @@ async def assert_exact(engine, oracle, request):
     return ids(tokens)
 
 
-async def test_an_unused_pad_token_is_applied_or_left_out(engine, variant, push, base, tmp_path):
+async def test_an_unused_pad_token_is_applied_or_left_out(engine, variant, base, tmp_path):
     tokenizer, size = make_tokenizer(), VOCAB_SIZE + 64
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     folder = make_resized_adapter(base, tmp_path / "padded", size, tokenizer, mean_resizing=False)
-    assert await push(folder) == {Feature.UNUSED_TOKENS}
+    assert await push(engine, base, folder) == {Feature.UNUSED_TOKENS}
     whole, narrow = oracle_of(base, folder, size), oracle_of(base, folder, size, VOCAB_SIZE)
     has_rows = Feature.ROWS in ENGINES[variant[0]].features
     right, wrong = (whole, narrow) if has_rows else (narrow, whole)
@@ -95,10 +60,10 @@ async def test_an_unused_pad_token_is_applied_or_left_out(engine, variant, push,
 
 @pytest.mark.skipif(TARGET["device"] == "hpu", reason="No pool on Gaudi takes such an adapter.")
 async def test_tokens_that_were_cut_off_are_gone_for_that_adapter_alone(
-    engine, oracles, push, base, tmp_path
+    engine, oracles, base, tmp_path
 ):
     folder = make_resized_adapter(base, tmp_path / "cut", KEPT)
-    assert await push(folder) == {Feature.CUT_VOCABULARY}
+    assert await push(engine, base, folder) == {Feature.CUT_VOCABULARY}
     oracle, prompt = oracle_of(base, folder, KEPT), [token % KEPT for token in PROMPT]
     # The second repeats itself, so that it has drafts.
     favoured = ((KEPT, 100), (VOCAB_SIZE - 1, 100), (5, 50))

@@ -1,7 +1,7 @@
 """LoRA on the embedding, the head and experts.
 
 Qwen3-VL is multimodal, and like a base from the hub it has no files for a processor. Mixtral's
-modules have other names in vLLM than in transformers.
+modules have other names in vLLM than in transformers, and its engine speculates.
 """
 
 import asyncio
@@ -16,13 +16,23 @@ from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.engines.vllm.engine import VllmEngine
 from lorafleet_deployments.models.files import WEIGHTS
 from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_store.records import Feature
 from tests.deployments.engines import harness
 from tests.deployments.engines.builtin.tuning import tune
-from tests.models import PROJECTIONS, VOCAB_SIZE, load_base, make_family_base, random_prompt
+from tests.deployments.engines.resizing import KEPT, oracle_of, push
+from tests.models import (
+    PROJECTIONS,
+    VOCAB_SIZE,
+    load_base,
+    make_family_base,
+    make_resized_adapter,
+    random_prompt,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 NUM_RANKS = {"qwen3_vl_moe": 2, "mixtral": 1}
+DRAFTS = {"qwen3_vl_moe": 0, "mixtral": 3}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ADAPTERS = {
     "embedding": {"target_modules": ["embed_tokens"]},
@@ -64,6 +74,7 @@ async def engine(base, family, tunes, forked_ranks, tmp_path_factory):
     settings = harness.engine_settings(base, slots=len(tunes), max_rank=8, threads=1)
     lora_on = frozenset({"embedding", "head", "experts"})
     settings = replace(settings, lora_on=lora_on, tensor_parallel=NUM_RANKS[family])
+    settings = replace(settings, speculative_tokens=DRAFTS[family], max_requests=8)
     engine = await asyncio.to_thread(VllmEngine, settings)
     try:
         for name, tuned in tunes.items():
@@ -111,6 +122,34 @@ async def test_factors_of_unused_added_tokens_are_left_out(engine, base, tunes, 
     await engine.unload("everything")
     await harness.load(engine, "everything", harness.write_canonical(updates, tmp_path, header))
     await assert_batch_matches(engine, {"everything": tuned.model})
+
+
+async def assert_repeats_match(engine, family, oracles):
+    """The answers keep to the token 5, so that drafts are accepted, with the model's logprobs."""
+    sampling = replace(harness.GREEDY, logit_bias=((5, 50),))
+    requests = [harness.make_request(name, [7, 5, 5, 5, 5, 5, 5], 6, sampling) for name in oracles]
+    before = engine.counters().get("accepted_draft_tokens", 0)
+    for request, tokens in zip(requests, await harness.answer_all(engine, requests), strict=True):
+        assert harness.ids(tokens) == [5] * 6
+        expected = harness.teacher_forced(oracles[request.digest], tokens, request)[:, 5].tolist()
+        assert [each.logprob for each in tokens] == pytest.approx(expected, abs=harness.TOLERANCE)
+    if DRAFTS[family]:
+        assert engine.counters()["accepted_draft_tokens"] > before
+
+
+async def test_each_draft_is_checked_with_its_own_adapter(engine, base, family, tunes):
+    oracles = {name: tunes[name].model for name in ("embedding", "head", "everything")}
+    await assert_repeats_match(engine, family, {None: load_base(base)} | oracles)
+
+
+async def test_lora_on_the_head_of_a_cut_vocabulary(engine, base, family, tunes, tmp_path):
+    folder = make_resized_adapter(base, tmp_path / "cut", KEPT, target_modules=["lm_head"])
+    await engine.unload("everything")
+    assert await push(engine, base, folder) == {Feature.CUT_VOCABULARY, Feature.HEAD}
+    oracles = {"head": tunes["head"].model, "cut": oracle_of(base, folder, KEPT).model}
+    await assert_repeats_match(engine, family, oracles)
+    await engine.unload("cut")
+    await tunes["everything"].load(engine, "everything", tmp_path)
 
 
 async def test_a_prompts_logprobs_are_refused_by_the_settings_name(engine):
