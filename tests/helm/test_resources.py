@@ -49,9 +49,9 @@ def test_a_devices_limit_equals_its_stated_request(count):
 
 
 @pytest.mark.parametrize("limits", [None, {"memory": None}])
-def test_a_null_removes_a_default(limits):
-    for given in every_pod_with(limits=limits):
-        assert "memory" not in given["limits"]
+def test_a_null_removes_a_default_but_no_device(limits):
+    given = [each["limits"] for each in every_pod_with(limits=limits)]
+    assert [each for each in given if each] == [{GPU: 2}]
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,17 @@
 Takes a list: a pod's default resources, and then the entries of the values that are laid over them.
 
 Kubernetes refuses a request above its limit, and a device's request that differs from its limit. So
-where an entry states only one of the two, the other gives way. A null removes what is beneath it.
+where an entry states only one of the two, the other gives way. A null removes an amount, and in
+place of all the requests or limits it leaves only a pool's devices.
 */}}
 {{- define "lorafleet.resources" -}}
 {{- $merged := merge (deepCopy (first .)) (dict "requests" dict "limits" dict) -}}
 {{- range rest . -}}
   {{- $stated := .resources | default dict -}}
   {{- range $side, $amounts := $stated -}}
-    {{- if kindIs "invalid" $amounts }}{{ $_ := set $merged $side dict }}{{ end -}}
+    {{- if kindIs "invalid" $amounts -}}
+      {{- $_ := set $merged $side (omit (get $merged $side) "cpu" "memory" "ephemeral-storage") -}}
+    {{- end -}}
     {{- range $name, $amount := $amounts -}}
       {{- $_ := set (get $merged $side) $name $amount -}}
       {{- if kindIs "invalid" $amount }}{{ $_ := unset (get $merged $side) $name }}{{ end -}}
