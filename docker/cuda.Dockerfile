@@ -18,9 +18,12 @@ RUN --mount=from=ghcr.io/astral-sh/uv:0.13.15,source=/uv,target=/bin/uv \
 
 # Without these, a replica first compiles FlashInfer's kernels for several minutes. They are for
 # Hopper. For other GPUs, give a list such as --build-arg ARCHITECTURES="sm90a sm100a".
+# FlashInfer looks them up with pip.
 ARG ARCHITECTURES=sm90a
 RUN --mount=from=ghcr.io/astral-sh/uv:0.13.15,source=/uv,target=/bin/uv \
-    UV_NO_CACHE=1 flashinfer download-kernels $(printf ' --sm %s' $ARCHITECTURES)
+    export UV_NO_CACHE=1 \
+    && uv pip install --python /opt/venv pip \
+    && flashinfer download-kernels $(printf ' --sm %s' $ARCHITECTURES)
 
 USER 10001
 WORKDIR /home/lorafleet

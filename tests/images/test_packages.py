@@ -30,7 +30,10 @@ def context(tmp_path_factory):
 
 def uv(dockerfile, context, *arguments, stdin=""):
     command = ["uv", "tool", "run", "--quiet", f"uv@{dockerfile.uv}", *map(str, arguments)]
-    done = subprocess.run(command, cwd=context, input=stdin, capture_output=True, text=True)
+    env = os.environ | {"UV_PYTHON_DOWNLOADS": "never"}  # it resolves for any Python with this one
+    done = subprocess.run(
+        command, cwd=context, env=env, input=stdin, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -52,7 +55,7 @@ def test_an_image_gets_only_what_is_locked(hardware, context, tmp_path):
     # `--quiet` would hide what the Dockerfile has uv write to a file.
     dockerfile.text = dockerfile.text.replace("--quiet ", "")
     (locked := tmp_path / "locked.txt").write_text(export_lock(dockerfile, context))
-    project = shlex.split(dockerfile.find(r"uv pip install (.*?) &&"))[-1]
+    project = shlex.split(dockerfile.find(r"--constraints (.*?) &&"))[-1]
     versions = resolve(dockerfile, context, [project], "--constraints", locked)
     assert {"ray", "torch"} <= set(versions)
     assert ("vllm" in versions) == (hardware == "cuda")
@@ -63,6 +66,7 @@ def test_an_image_gets_only_what_is_locked(hardware, context, tmp_path):
 def test_flashinfer_knows_the_command_that_fetches_its_kernels():
     """Even its dry run asks FlashInfer's index. With --help it only parses the command."""
     dockerfile = Dockerfile("cuda")
+    assert "/opt/venv pip" in dockerfile.text  # which `--sm` runs, and uv's environments lack
     default = dockerfile.find(r"ARG (ARCHITECTURES=\S+)")
     step = dockerfile.find(r"flashinfer download-kernels .*")
     script = f"{default}; {shlex.quote(sys.executable)} -m {step} --help"
