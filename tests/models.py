@@ -47,8 +47,10 @@ _MULTIMODAL = {
         "vision_config": _VISION | {"image_size": 4, "patch_size": 2},
         "mm_tokens_per_image": 4,
     },
+    "gemma4": {},
     "mistral3": {"vision_config": _VISION, "tie_word_embeddings": False},
     "qwen2_5_vl": {"vision_config": _QWEN_VISION},
+    "qwen3_5": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
     "qwen3_vl_moe": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]}},
 }
@@ -113,14 +115,14 @@ def make_base(folder, seed=0, dtype=torch.bfloat16, **overrides):
 def make_family_base(folder, family, seed=0, dtype=torch.bfloat16, **overrides):
     """As `make_base`, for any of transformers' model types, and with random norms and biases."""
     model = _new_model(family, seed, overrides)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # they start as zeros and ones, which hide mistakes
+    for name, parameter in model.state_dict(keep_vars=True).items():
+        if parameter.ndim == 1 or name.endswith("_bias"):  # zeros and ones would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     return _save_base(model, folder, dtype)
 
 
 def _new_model(family, seed, overrides):
-    settings = SHAPE | copy.deepcopy(FAMILY_SHAPES.get(family, {})) | overrides
+    settings = copy.deepcopy(SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
     if family == "gpt2":
         del settings["num_key_value_heads"]  # it would keep one, and not obey it
     if family in _MULTIMODAL:
