@@ -77,7 +77,7 @@ def describe_base(
         model_type=text_config.model_type,
         is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         quantization=quantization_method(config),
-        modules=dict(_modules(model)),
+        modules=dict(modules_of(model)),
         text=text,
         tokenizer_from=tokenizer_from,
     )
@@ -93,7 +93,7 @@ def linear_modules(folder: Path) -> dict[str, Module]:
 def describe_modules(folder: Path) -> tuple[str, dict[str, Module]]:
     """Returns the `model_type` and the `modules` of the base's record."""
     config = read_config(folder)
-    return config.get_text_config().model_type, dict(_modules(_meta_model(config)))
+    return config.get_text_config().model_type, dict(modules_of(_meta_model(config)))
 
 
 def auto_class(config: Any) -> Any:
@@ -112,7 +112,7 @@ def _meta_model(config: Any) -> Any:
         return auto_class(config).from_config(config, trust_remote_code=False)
 
 
-def _modules(model: Any) -> Iterator[tuple[str, Module]]:
+def modules_of(model: Any) -> Iterator[tuple[str, Module]]:
     """Yields each module that an adapter may change, with its path."""
     decoder = set(model.get_decoder().modules())  # leaves out vision and audio towers
     for path, module in model.named_modules():
