@@ -8,6 +8,11 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.fold.adapter import fold_adapter
 from lorafleet_deployments.intake.fold.added_tokens import AddedTokens, classify_added_tokens
 from lorafleet_deployments.intake.fold.checks import check_adapter
+from lorafleet_deployments.intake.fold.unused import (
+    drop_unused_modules,
+    require_effect,
+    require_unchanged_parameters,
+)
 from lorafleet_deployments.intake.metadata import base_check
 from lorafleet_deployments.intake.metadata.text_format import read_text_format
 from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
@@ -61,7 +66,7 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
     """
     upload, base = UploadedFiles(folder), target.base
     weights = upload.find_weights()
-    parsed = _read_weights(upload, weights, base)
+    parsed = drop_unused_modules(_read_weights(upload, weights, base), base, upload.warnings)
     trainer_args = read_trainer_args(upload, weights.parent)
     differences = [
         *base_check.model_mismatch(parsed, base, target.names, upload.warnings),
@@ -72,6 +77,7 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         upload, weights.parent, base, target.tokenizer, trainer_args, target.options.defaults
     )
     targeted = check_adapter(parsed, base)  # before any tensor is read, or the base's are asked for
+    require_unchanged_parameters(parsed, base, target.weights)
     added = classify_added_tokens(targeted, text, base)
     header = CanonicalHeader(
         tenant=target.tenant,
@@ -83,6 +89,7 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
     updates = fold_adapter(targeted, added, base, target.weights, upload.warnings)
     write_canonical(header, updates, output)
     adapter = CanonicalAdapter(output)
+    require_effect(adapter, parsed)
     text.check_vocabulary(adapter.vocab_size(base))
     # This refusal comes last, so that its remedy, accepting the other base, is sure to work.
     if (other_base := ", and ".join(differences)) and "other-base" not in target.options.accept:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from lorafleet_store.tensors.module_update import Floats
@@ -79,3 +79,6 @@ class ParsedAdapter:
     trained_on: str | None = None  # a name or a path: never opened or downloaded
     activation_tokens: tuple[int, ...] = ()  # aLoRA's invocation tokens
     revision: str | None = None  # of `trained_on`
+    # Saved copies of what is no module's weight or bias, such as attention sinks.
+    parameters: dict[str, LazyTensor] = field(default_factory=dict)
+    left_out: tuple[LazyTensor, ...] = ()  # each B of the parts that text does not pass through

@@ -38,7 +38,7 @@ class ModelFamily:
 
     # How the parts of a fused layer, such as qkv_proj, lie among its rows. None: in no such way.
     fused_rows: Literal["stacked", "alternating"] | None = "stacked"
-    module_aliases: dict[str, str] = field(default_factory=dict)  # trainers' names, to the base's
+    module_aliases: dict[str, str] = field(default_factory=dict)  # others' names, to the base's
 
 
 _GGUF_LLAMA = GgufArchitecture("llama", rotary="interleaved")
@@ -76,6 +76,8 @@ FAMILIES = {
     "ministral3": ModelFamily(mlx=True),
     "mistral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
     "mixtral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, mlx=True),
+    # Its experts have no gate, and vLLM renames its embedding.
+    "nemotron_h": ModelFamily(module_aliases={"w1": "up_proj", "embed_tokens": "embeddings"}),
     "olmo2": ModelFamily(gguf=GgufArchitecture("olmo2"), mlx=True),
     "olmoe": ModelFamily(mlx=True),
     "phi": ModelFamily(builtin=True, mlx=True, mlx_may_untie=True),

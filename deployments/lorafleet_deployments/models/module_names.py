@@ -7,8 +7,8 @@ from typing import Protocol
 from lorafleet_deployments.models.families import get_family
 from lorafleet_store.records import Base, Module
 
-# What PEFT, DDP and the multimodal models put in front of the decoder's own names.
-PREFIXES = {"base_model", "module", "model", "language_model", "text_model"}
+# What PEFT, DDP, Nemotron's checkpoints and multimodal models put before the decoder's own names.
+PREFIXES = {"base_model", "module", "model", "backbone", "language_model", "text_model"}
 TORCH_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 # Older releases' names, and Tinker's.
 ALIASES = {"block_sparse_moe": "mlp", "embed_out": "lm_head", "unembed_tokens": "lm_head"}
@@ -18,6 +18,8 @@ PARTS_OF_FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_qkv": ("in_proj_q", "in_proj_k", "in_proj_v"),
 }
+# Tinker adapts the first rows of a Mamba layer's in_proj as these, and leaves the rest alone.
+MAMBA_PARTS = ("gate_proj", "x_proj")
 EXPERT_ALIASES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # Mixtral's and Tinker's
 
 
@@ -47,7 +49,7 @@ class ModuleNames:
         """
         names = TORCH_WRAPPERS.sub("", path).split(".")
         first = next((n for n, name in enumerate(names) if name not in self._prefixes), 0)
-        aliases = self._aliases | EXPERT_ALIASES if "experts" in names else self._aliases
+        aliases = EXPERT_ALIASES | self._aliases if "experts" in names else self._aliases
         return ".".join(aliases.get(name, name) for name in names[first:])
 
     def find(self, path: str) -> str | None:

@@ -37,6 +37,10 @@ class BaseWeights:
         """Returns the bias of a module that has one."""
         return self._read(f"{path}.bias")
 
+    def parameter(self, path: str) -> Floats | None:
+        """Returns a tensor that is no module's weight or bias, such as sinks, or None."""
+        return self._read(path) if self._has(path) else None
+
     def _stored_under(self, path: str) -> str:
         """Returns the module that holds this one's weight: a tied pair is stored only once."""
         tied = VOCABULARY_KINDS if self._base.is_tied else ()
@@ -50,7 +54,9 @@ class BaseWeights:
         module = self._base.modules[path]
         if self._has(path):
             stacked = self._read(path, rows)
-            return stacked.swapaxes(1, 2) if module.is_transposed else stacked
+            # Qwen3-VL's checkpoints have them transposed, though its model does not.
+            is_transposed = module.is_transposed or stacked.shape[1:] != module.shape[1:]
+            return stacked.swapaxes(1, 2) if is_transposed else stacked
         parent, _, name = path.rpartition(".")
         parts = PARTS_OF_FUSED.get(name, (name,))
         return np.stack(

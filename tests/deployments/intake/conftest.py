@@ -179,3 +179,13 @@ def reader_of(make_reader, tmp_path_factory):
         return make_reader("acme/tiny", folder)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def recent_reader(make_reader, tmp_path_factory):
+    """By a case of `PUBLISHED_FAMILIES`."""
+    from tests.published_families import make_published_base
+
+    return cache(
+        lambda case: make_reader(case, make_published_base(tmp_path_factory.mktemp(case), case))
+    )

@@ -14,6 +14,7 @@ from lorafleet_deployments.intake.fold.checks import TargetedModules
 from lorafleet_deployments.intake.fold.module_map import TargetModule
 from lorafleet_deployments.intake.metadata.text_format import AdapterText
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedModule
+from lorafleet_deployments.intake.refusals import unsupported
 from lorafleet_store.records import VOCABULARY_KINDS, Base
 
 # How far from the mean a row may be, as a share of the usual distance. Rounding it to 16 bits moves
@@ -35,8 +36,12 @@ def classify_added_tokens(targeted: TargetedModules, text: AdapterText, base: Ba
     if size <= base.vocab_size:
         return AddedTokens.NONE
     lacking = [t.paths[0] for t, parsed in ends if not _has_added_rows(parsed, t, base)]
+    table = _per_layer_embedding(base)
     if _are_unused(range(base.vocab_size, size), {t.module.kind: p for t, p in ends}, text):
-        return AddedTokens.DROPPED if lacking else AddedTokens.UNUSED
+        return AddedTokens.DROPPED if lacking or table else AddedTokens.UNUSED
+    if table:
+        feature = "added tokens on a base with an embedding for each layer"
+        raise unsupported(feature, f"they have no rows in {table}")
     if lacking:
         raise AdapterRefusedError(
             f"The adapter has more tokens than the {base.vocab_size} of {base.id}, and no rows for "
@@ -44,6 +49,11 @@ def classify_added_tokens(targeted: TargetedModules, text: AdapterText, base: Ba
             "modules_to_save, or save with save_embedding_layers=True."
         )
     return AddedTokens.NEEDED
+
+
+def _per_layer_embedding(base: Base) -> str | None:
+    """Returns the path of Gemma 4's second table of tokens, to which no adapter can add."""
+    return next((path for path in base.modules if path.endswith("embed_tokens_per_layer")), None)
 
 
 def _has_added_rows(parsed: ParsedModule, target: TargetModule, base: Base) -> bool:

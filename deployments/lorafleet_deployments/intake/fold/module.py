@@ -87,10 +87,10 @@ def _bias_delta(parsed: ParsedModule, target: TargetModule, weights: BaseWeights
     if parsed.bias:
         saved = parsed.bias.read()
         original = target.bias(weights)[: len(saved)]
-        if not _rows_differ(saved[: len(original)], original).any():
+        if not rows_differ(saved[: len(original)], original).any():
             original = saved[: len(original)]  # so that added tokens bring no rounding with them
         original = np.pad(original, (0, len(saved) - len(original)))
-        if _rows_differ(saved, original).any():
+        if rows_differ(saved, original).any():
             _require_replaceable(target, parsed.bias)
             return saved - original + (0 if delta is None else delta)
     return delta
@@ -184,11 +184,11 @@ def _changed_rows(saved: LazyTensor, original: LazyTensor) -> NDArray[np.bool_]:
     """Returns a mask of the rows that training changed, which include any that were added."""
     changed = np.ones(saved.shape[0], bool)
     for (rows, ours), (_, theirs) in zip(saved.blocks(), original.blocks(), strict=True):
-        changed[rows][: len(theirs)] = _rows_differ(ours[: len(theirs)], theirs)
+        changed[rows][: len(theirs)] = rows_differ(ours[: len(theirs)], theirs)
     return changed
 
 
-def _rows_differ(saved: Floats, original: Floats) -> NDArray[np.bool_]:
+def rows_differ(saved: Floats, original: Floats) -> NDArray[np.bool_]:
     """Returns a mask of the rows that differ by more than rounding.
 
     A trainer that loads the base in 16 bits saves a rounded copy of it.

@@ -9,12 +9,14 @@ import numpy as np
 
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor
 from lorafleet_deployments.models.families import get_family
-from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
+from lorafleet_deployments.models.module_names import MAMBA_PARTS, PARTS_OF_FUSED, ModuleNames
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import Base, Module
 from lorafleet_store.tensors.module_update import Floats
 
 ONE_EXPERT = re.compile(r"(?P<parent>.+\.experts)\.(?P<number>[0-9]{1,6})\.(?P<name>\w+)")
+# Unsloth's 4-bit gpt-oss has a list of linear layers for each stack.
+LISTED_EXPERT = re.compile(r"(?P<parent>.+\.experts)\.(?P<name>\w+_proj)s\.(?P<number>[0-9]{1,6})")
 FUSED_OF_PART = {part: fused for fused, parts in PARTS_OF_FUSED.items() for part in parts}
 
 
@@ -66,11 +68,13 @@ class ModuleMap:
         if path := self._names.find(saved_path):
             return TargetModule(self._base.modules[path], (path,))
         normalized = self._names.normalize(saved_path)
-        if expert := ONE_EXPERT.fullmatch(normalized):
+        if expert := ONE_EXPERT.fullmatch(normalized) or LISTED_EXPERT.fullmatch(normalized):
             return self._find_expert(f"{expert['parent']}.{expert['name']}", int(expert["number"]))
         if self._fused_rows is None:
             return None
         parent, _, name = normalized.rpartition(".")
+        if name in MAMBA_PARTS and self._base.model_type == "nemotron_h":
+            return self._find_mamba_part(parent, name)
         if name in PARTS_OF_FUSED:
             return self._find_fused([f"{parent}.{part}" for part in PARTS_OF_FUSED[name]])
         return self._find_part(parent, name) if name in FUSED_OF_PART else None
@@ -97,6 +101,16 @@ class ModuleMap:
         is_alternating = self._fused_rows == "alternating"  # a row of gate, a row of up, and so on
         rows = slice(index, None, 2) if is_alternating else slice(start, start + size)
         return TargetModule(_with_outputs(module, size), (path,), rows)
+
+    def _find_mamba_part(self, mixer: str, name: str) -> TargetModule | None:
+        """Finds a part of a Mamba layer's in_proj. Both are as wide as out_proj's input."""
+        path, out_proj = (self._names.find(f"{mixer}.{each}") for each in ("in_proj", "out_proj"))
+        if not (path and out_proj):
+            return None
+        size = self._base.modules[out_proj].shape[-1]
+        start = size * MAMBA_PARTS.index(name)
+        module = _with_outputs(self._base.modules[path], size)
+        return TargetModule(module, (path,), slice(start, start + size))
 
     def _row_shares(self, fused_path: str) -> list[int]:
         """Returns each part's share of a fused layer's rows."""

@@ -71,7 +71,7 @@ def read(
 ) -> ParsedAdapter:
     """Parses the tensors of a PEFT adapter."""
     config = read_config(upload, weights.parent)
-    saved_modules = _group_by_module(tensors, upload.warnings)
+    saved_modules, parameters = _group_by_module(tensors, upload.warnings)
     saved_modules = _find_tinker_head(saved_modules, base)
     saved_modules = _resolve_target_parameters(saved_modules, config, base)
     scaling = resolve_scaling(
@@ -87,9 +87,14 @@ def read(
         modules = _propagate_tied_changes(modules, saved_modules, config, base)
     _warn_of_unscaled_embedding(modules, config, base, upload.warnings)
     _warn_of_torchtune_export(modules, config, base, upload.warnings)
-    activation_tokens = config.alora_invocation_tokens or ()
     return ParsedAdapter(
-        "PEFT", modules, config.base_model_name_or_path, activation_tokens, config.revision
+        "PEFT",
+        modules,
+        config.base_model_name_or_path,
+        config.alora_invocation_tokens or (),
+        config.revision,
+        parameters,
+        left_out=tuple(t for key, t in tensors.items() if TOWER.search(key) and ".lora_B" in key),
     )
 
 
@@ -102,12 +107,12 @@ def _parse_module(
 ) -> ParsedModule:
     """Returns one module's tensors as plain LoRA, in the canonical layout.
 
-    One that fits no module of the base passes through unchanged, for folding to refuse.
+    One that fits no module of the base that takes LoRA passes through, for folding to judge.
     """
     parsed = replace(
         saved.to_parsed(), scale=scaling.scale, trains_weight=_is_own_copy(saved, config)
     )
-    if target is None:
+    if target is None or target.module.kind == "other":
         return parsed
     if parsed.weight and target.module.is_transposed:
         parsed.weight = parsed.weight.transposed()
@@ -168,7 +173,12 @@ PART_OF_ENDING = {
     re.compile(rf"\.token_adapter\.trainable_tokens_delta{NAME}$"): "rows",
 }
 # A whole parameter: of the copy that modules_to_save trains, of the module beneath, or unmarked.
-PARAMETER = re.compile(r"\.(?P<part>weight|bias)$|(?<=\.gate_up_proj)$|(?<=\.down_proj)$")
+PARAMETER = re.compile(r"\.(?P<part>weight|bias)$|(?<=[._]up_proj)$|(?<=\.down_proj)$")
+# Those of recurrent layers, sinks, routers and experts, which have no place in the canonical form.
+RARE_PARAMETER = re.compile(
+    r"\.(A_log|D|dt_bias|sinks|layer_scalar|(per_expert_)?scale|e_score_correction_bias"
+    r"|(gate_up|down)_proj_bias)$"
+)
 TRAINED = re.compile(rf"\.modules_to_save{NAME}(?=\.)")
 FROZEN = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module)(?=\.)")
 
@@ -177,18 +187,32 @@ WITHOUT_EFFECT = re.compile(
     r"|\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$"  # constants, in older releases
 )
 TOWER = re.compile(
-    r"(^|\.)((vision|audio)_(tower|model|encoder)|visual|embed_(vision|audio)"
+    r"(^|\.)((vision|audio)_(tower|model|encoder|embedder)|visual|embed_(vision|audio)"
     r"|(multi_modal|mm)_projector|connector)\."
 )
+# Nemotron's experts have two projections, and Tinker saves empty factors for a third.
+PLACEHOLDER = re.compile(r"\.mixer\.experts\.w3\.lora_[AB]\.weight$")
 CLASSIFIER = re.compile(r"(^|\.)(score|classifier|v_head|qa_outputs)\.")
 
 
-def _group_by_module(tensors: dict[str, LazyTensor], warnings: list[str]) -> dict[str, PeftModule]:
-    """Groups the tensors by their module's path, without PEFT's prefix or torch's wrappers."""
+def _group_by_module(
+    tensors: dict[str, LazyTensor], warnings: list[str]
+) -> tuple[dict[str, PeftModule], dict[str, LazyTensor]]:
+    """Groups the tensors by their module's path, without PEFT's prefix or torch's wrappers.
+
+    Also returns the rare parameters, by their paths.
+    """
     saved_modules: dict[str, PeftModule] = {}
+    parameters: dict[str, LazyTensor] = {}
     key_of_adapter: dict[str, str] = {}
     for key in _decoder_keys(list(tensors), warnings):
+        if PLACEHOLDER.search(key) and tensors[key].shape == (0,):
+            continue
         name, part, adapter = _parse_key(key)
+        if part.endswith("parameter"):
+            if part == "trained parameter" or name not in parameters:
+                parameters[name] = tensors[key]
+            continue
         saved = saved_modules.setdefault(TORCH_WRAPPERS.sub("", name), PeftModule(name))
         if (other := saved.parts.setdefault(part, tensors[key]).key) != key:
             raise _several_adapters_error(other, key)
@@ -198,7 +222,7 @@ def _group_by_module(tensors: dict[str, LazyTensor], warnings: list[str]) -> dic
             key_of_adapter[adapter] = key
     if len(key_of_adapter) > 1:
         raise _several_adapters_error(*list(key_of_adapter.values())[:2])
-    return saved_modules
+    return saved_modules, parameters
 
 
 def _decoder_keys(keys: list[str], warnings: list[str]) -> list[str]:
@@ -235,6 +259,8 @@ def _parse_key(key: str) -> tuple[str, str, str | None]:
         trained = TRAINED.search(rest)
         owner = "trained " if trained else "frozen " if FROZEN.search(rest) else ""
         rest = FROZEN.sub("", TRAINED.sub("", rest))
+        if RARE_PARAMETER.search(rest) and ".lora_" not in rest:
+            return rest, f"{owner}parameter", None
         if (ending := PARAMETER.search(rest)) and ".lora_" not in rest:
             part = owner + (ending["part"] or "weight")
             return rest[: ending.start()], part, trained["name"] if trained else None

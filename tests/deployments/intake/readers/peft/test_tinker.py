@@ -1,4 +1,4 @@
-"""What test_served.py leaves: families that the built-in engine lacks, and refusals."""
+"""What test_served.py leaves: the recent families, and refusals."""
 
 import pytest
 
@@ -8,22 +8,10 @@ from tests.deployments.intake.readers.peft.training import change_tensors
 
 pytestmark = pytest.mark.slow
 
-SHAPES = {
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32},
-    "qwen3_5_text": {
-        "num_hidden_layers": 4,  # every fourth attends in full
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 24,
-    },
-}
 
-
-@pytest.mark.parametrize("family", SHAPES)
-def test_it_answers_as_the_merged_model(family, reader_of, tmp_path):
-    reader = reader_of(family, **SHAPES[family])
+@pytest.mark.parametrize("case", ["deepseek_v3", "gpt_oss", "nemotron_h", "qwen3_5", "qwen3_5_moe"])
+def test_it_answers_as_the_merged_model(case, recent_reader, tmp_path):
+    reader = recent_reader(case)
     merged = download()(reader.base_folder, tmp_path / "adapter")
     assert_answers_as(logits(merged), reader, reader.read(tmp_path / "adapter").adapter)
 

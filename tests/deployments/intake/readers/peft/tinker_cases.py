@@ -19,19 +19,25 @@ AS_TINKER_SHARES = {"w1": "A", "w3": "A", "w2": "B"}
 def weights_by_tinkers_name(model):
     """Views of the model's own weights, as [..., outputs, inputs]."""
     is_gpt_oss = model.config.model_type == "gpt_oss"
+    is_nemotron = model.config.model_type == "nemotron_h"
     found = {}
     for path, weight in model.model.named_parameters():
         parent, _, name = path.removesuffix(".weight").rpartition(".")
         if name == "gate_up_proj":
             halves = (weight.mT[:, 0::2], weight.mT[:, 1::2]) if is_gpt_oss else weight.chunk(2, 1)
             found[f"{parent}.w1"], found[f"{parent}.w3"] = halves
-        elif parent.endswith("experts") and name == "down_proj":
+        elif parent.endswith(".experts") and name == "down_proj":
             found[f"{parent}.w2"] = weight.mT if is_gpt_oss else weight
+        elif parent.endswith(".experts") and name == "up_proj":
+            found[f"{parent}.w1"] = weight
+        elif name == "in_proj" and is_nemotron:
+            parts = weight.split(model.model.get_submodule(parent).intermediate_size)
+            found[f"{parent}.gate_proj"], found[f"{parent}.x_proj"] = parts[:2]
         elif name == "in_proj_qkv":
             layer = model.model.get_submodule(parent)
             parts = weight.split([layer.key_dim, layer.key_dim, layer.value_dim])
             found |= {f"{parent}.in_proj_{x}": part for x, part in zip("qkv", parts, strict=True)}
-        elif name.endswith("_proj"):
+        elif "_proj" in name and weight.ndim == 2 and not name.endswith("_bias"):
             parent = parent.replace("self_attn", "attn") if is_gpt_oss else parent
             found[f"{parent}.{name}"] = weight
     return found
@@ -53,6 +59,8 @@ def download(shared=AS_TINKER_SHARES, head="unembed_tokens"):
                 pair[factor] = pair[factor][:1]
             weight += ALPHA / RANK * pair["B"] @ pair["A"]
             tensors |= {f"base_model.model.model.{path}.lora_{x}.weight": pair[x] for x in pair}
+        for key in [key for key in tensors if ".w1." in key]:  # empty where there is no third
+            tensors.setdefault(key.replace(".w1.", ".w3."), torch.empty(0))
         folder.mkdir(parents=True)
         save_file(tensors, folder / WEIGHTS)
         (folder / "adapter_config.json").write_text(json.dumps(CONFIG))
