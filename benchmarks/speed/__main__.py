@@ -23,6 +23,7 @@ from benchmarks.speed import machine, others, ours, report
 from benchmarks.speed.assets import FULL, LIGHT, WORK, AdapterShape, Assets, writing_atomically
 from benchmarks.speed.roofline import work_per_token
 from benchmarks.speed.server import Server, ServerRequirements, num_cores
+from benchmarks.speed.shapes import SHAPES
 from lorafleet.errors import LorafleetError
 from lorafleet_cluster.bench.metrics import RunMetrics
 from lorafleet_cluster.bench.workloads import BenchRequest, BenchWorkload, select_workloads
@@ -33,15 +34,17 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("results", type=Path, help="the JSON file to write")
-    add("--model", default=DEFAULT_MODEL)
+    add("--model", default=DEFAULT_MODEL, help=f"on the hub, a folder, or {', '.join(SHAPES)}")
     add("--servers", nargs="+", choices=report.SERVERS, default=["lorafleet"])
     add("--workloads", nargs="+", default=["yardstick"], help="or punica, long, sweep, or one")
+    add("--tokens", type=int, help="in every prompt and answer, for a shorter run")
     add("--runs", type=int, default=3)
     add("--seed", type=int, default=0)
     add("--work", type=Path, default=WORK, help="where models and adapters are kept between runs")
     add("--pool", type=json.loads, default={}, help="settings of lorafleet's pool, as JSON")
     add("--llama-server", type=Path, help="the program, built for this CPU")
     add("--llama-source", type=Path, help="llama.cpp's source, for its converter")
+    add("--llama-dtype", choices=["f16", "bf16"], default="f16", help="of its weights")
     add("--llama-flags", type=shlex.split, default=[], help="more flags for llama-server")
     add("--trial", action="store_true", help="2 requests of 4 tokens, to check the set-up")
     arguments = parser.parse_args()
@@ -59,10 +62,13 @@ def kind_of(workload: BenchWorkload) -> AdapterShape:
     return LIGHT if workload.group == "sweep" else FULL
 
 
+def with_length(workload: BenchWorkload, tokens: int) -> BenchWorkload:
+    return replace(workload, prompt_tokens=(tokens, tokens), new_tokens=(tokens, tokens))
+
+
 def shrink(workload: BenchWorkload) -> BenchWorkload:
     count, requests = min(workload.num_adapters, 2), min(workload.num_requests, 2)
-    lengths: dict[str, Any] = {"prompt_tokens": (4, 4), "new_tokens": (4, 4)}
-    return replace(workload, num_adapters=count, num_requests=requests, **lengths)
+    return replace(with_length(workload, 4), num_adapters=count, num_requests=requests)
 
 
 @contextmanager
@@ -73,7 +79,7 @@ def start(
         if name == "lorafleet":
             server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, flags.pool))
         elif name == "llama.cpp":
-            llama = flags.llama_server, flags.llama_source, flags.llama_flags
+            llama = flags.llama_server, flags.llama_source, flags.llama_dtype, flags.llama_flags
             server = stack.enter_context(others.llama_cpp(assets, needs, *llama))
         else:
             server = stack.enter_context(getattr(others, name)(assets, needs))
@@ -101,6 +107,8 @@ def main() -> None:
     flags, began = parse(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no server stays frozen
     workloads = [shrink(w) if flags.trial else w for w in select_workloads(flags.workloads)]
+    if flags.tokens:
+        workloads = [with_length(workload, flags.tokens) for workload in workloads]
     assets = Assets(flags.model, flags.work)
     full, light = (
         assets.adapters(k, max((w.num_adapters for w in workloads if kind_of(w) == k), default=0))

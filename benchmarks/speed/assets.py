@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.speed.shapes import SHAPES
 from lorafleet_deployments.models import files
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Base, Module
@@ -36,8 +37,10 @@ LIGHT = AdapterShape("qv-r8", 8, ("q_proj", "v_proj"))
 
 class Assets:
     def __init__(self, model: str, work: Path) -> None:
+        if model in SHAPES:
+            model = str(_random_base(model, work))
         self.model, commit = files.locate_model(model)
-        fingerprint = files.fingerprint(self.model)
+        fingerprint = files.fingerprint(self.model, work / "hashes")
         self.folder = work.resolve() / fingerprint[:12]
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (record := self.folder / "base.json").exists():
@@ -90,6 +93,16 @@ class Assets:
             canonical.write_canonical(
                 header, ((p, update(*m.shape)) for p, m in modules.items()), file
             )
+
+
+def _random_base(name: str, work: Path) -> Path:
+    if not (folder := work / name).exists():
+        from benchmarks.speed import random_base  # loads torch
+
+        print(f"Making {folder}", file=sys.stderr)
+        with writing_atomically(folder) as partial:
+            random_base.write(SHAPES[name], partial)
+    return folder
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """How each of the other servers is started."""
 
+import json
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from benchmarks.speed.server import HOST, Server, ServerRequirements, free_port,
 from lorafleet_cluster.bench.client import BenchClient
 from lorafleet_deployments.engines.vllm.arguments import environment
 from lorafleet_deployments.intake.export import gguf as gguf_adapter
+from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.protocol import EngineSettings
 from lorafleet_store.tensors import canonical
 
 VLLM_KV_CACHE_BYTES = 2**30
+GGUF_ADAPTER = "adapter.gguf"
 
 
 class LlamaTarget(BenchClient):
@@ -27,28 +30,50 @@ class LlamaTarget(BenchClient):
 
 
 def llama_cpp(
-    assets: Assets, needs: ServerRequirements, program: Path, source: Path, flags: Sequence[str]
+    assets: Assets,
+    needs: ServerRequirements,
+    program: Path,
+    source: Path,
+    dtype: str,
+    flags: Sequence[str],
 ) -> AbstractContextManager[Server]:
-    """Run llama-server. Its weights and KV cache are float16, and its adapters float32."""
-    if not (model := assets.folder / "f16.gguf").exists():
-        with writing_atomically(model) as file, (assets.folder / "conversion.log").open("w") as log:
-            converter = [sys.executable, str(source / "convert_hf_to_gguf.py"), str(assets.model)]
-            converter += ["--outtype", "f16", "--outfile", str(file)]
-            if subprocess.run(converter, stdout=log, stderr=log).returncode:
-                sys.exit(f"llama.cpp's converter failed. Its log is {log.name}.")
+    """Run llama-server. Its weights are in `dtype`, its KV cache float16, its adapters float32."""
+    if not (model := assets.folder / f"{dtype}.gguf").exists():
+        arguments = [assets.model, "--outtype", dtype]
+        _convert(assets, source / "convert_hf_to_gguf.py", {model: arguments})
+    _convert_adapters(assets, needs.adapters, source)
     port = free_port()
     command: list[object] = [program.resolve(), "--model", model, "--host", HOST, "--port", port]
-    for folder in needs.adapters:
-        if not (adapter := folder / "adapter.gguf").exists():
-            with writing_atomically(adapter) as file:
-                gguf_adapter.write(canonical.CanonicalAdapter(folder / WEIGHTS), assets.base, file)
-    if files := [f"adapters/{folder.name}/adapter.gguf" for folder in needs.adapters]:
+    if files := [f"adapters/{folder.name}/{GGUF_ADAPTER}" for folder in needs.adapters]:
         command += ["--lora", ",".join(files)]  # relative, since one argument must hold them all
     command += ["--lora-init-without-apply", "--threads", needs.threads, "--offline", "--no-webui"]
     command += ["--parallel", needs.concurrency, "--no-kv-unified", "--cache-ram", 0]
+    command += ["--ctx-checkpoints", 0]  # no prompt comes twice, so saving states only costs time
     command += ["--ctx-size", needs.concurrency * (needs.context_length + 1), *flags]
     target, log_file = _target(port, needs, LlamaTarget), assets.folder / "llama.cpp.log"
     return running(command, {}, target, log_file, cwd=assets.folder)
+
+
+def _convert_adapters(assets: Assets, folders: Sequence[Path], source: Path) -> None:
+    missing = [folder for folder in folders if not (folder / GGUF_ADAPTER).exists()]
+    if get_family(assets.base.model_type).gguf:  # our own writer is much the quicker
+        for folder in missing:
+            with writing_atomically(folder / GGUF_ADAPTER) as file:
+                gguf_adapter.write(canonical.CanonicalAdapter(folder / WEIGHTS), assets.base, file)
+    elif missing:
+        runs = {folder / GGUF_ADAPTER: [folder, "--base", assets.model] for folder in missing}
+        _convert(assets, source / "convert_lora_to_gguf.py", runs)
+
+
+def _convert(assets: Assets, script: Path, runs: Mapping[Path, Sequence[object]]) -> None:
+    """Run one of llama.cpp's converters. `runs` has its arguments for each file to be written."""
+    command = [sys.executable, "-m", "benchmarks.speed.llama_converter", str(script)]
+    with ExitStack() as stack, (assets.folder / "conversion.log").open("w") as log:
+        for file, arguments in runs.items():
+            partial = stack.enter_context(writing_atomically(file))
+            command.append(json.dumps([*arguments, "--outfile", partial], default=str))
+        if subprocess.run(command, stdout=log, stderr=log).returncode:
+            sys.exit(f"llama.cpp's converter failed. Its log is {log.name}.")
 
 
 def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:

@@ -24,7 +24,8 @@ def work_per_token(
     queries = sum(shape[0] for path, shape in layers.items() if path.endswith("q_proj"))
     keys = sum(shape[0] for path, shape in layers.items() if path.endswith("k_proj"))
     stored = sum((assets.model / name).stat().st_size for name in weight_files(assets.model))
-    step_bytes = stored * (weights + head) / (weights + head * (1 if assets.base.is_tied else 2))
+    parameters = sum(math.prod(module.shape) for module in assets.base.modules.values())
+    step_bytes = stored * (weights + head) / (parameters - head * assets.base.is_tied)
 
     def steps(some: Sequence[BenchRequest]) -> float:
         lengths = [request.new_tokens for request in some]
