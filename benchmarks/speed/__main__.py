@@ -79,7 +79,7 @@ def start(
         if name == "lorafleet":
             server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, flags.pool))
         elif name == "llama.cpp":
-            llama = flags.llama_server, flags.llama_source, flags.llama_dtype, flags.llama_flags
+            llama = flags.llama_server, flags.llama_source, flags.llama_flags, flags.llama_dtype
             server = stack.enter_context(others.llama_cpp(assets, needs, *llama))
         else:
             server = stack.enter_context(getattr(others, name)(assets, needs))

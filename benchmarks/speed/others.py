@@ -34,8 +34,8 @@ def llama_cpp(
     needs: ServerRequirements,
     program: Path,
     source: Path,
-    dtype: str,
     flags: Sequence[str],
+    dtype: str = "f16",
 ) -> AbstractContextManager[Server]:
     """Run llama-server. Its weights are in `dtype`, its KV cache float16, its adapters float32."""
     if not (model := assets.folder / f"{dtype}.gguf").exists():
@@ -49,6 +49,7 @@ def llama_cpp(
     command += ["--lora-init-without-apply", "--threads", needs.threads, "--offline", "--no-webui"]
     command += ["--parallel", needs.concurrency, "--no-kv-unified", "--cache-ram", 0]
     command += ["--ctx-checkpoints", 0]  # no prompt comes twice, so saving states only costs time
+    command += ["--load-mode", "none"]  # weights in its own memory are read faster than mapped ones
     command += ["--ctx-size", needs.concurrency * (needs.context_length + 1), *flags]
     target, log_file = _target(port, needs, LlamaTarget), assets.folder / "llama.cpp.log"
     return running(command, {}, target, log_file, cwd=assets.folder)
