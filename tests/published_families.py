@@ -1,6 +1,7 @@
 """The recent families as their makers publish them: with towers, and with every setting stated."""
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.models import load_base, make_family_base
@@ -22,7 +23,11 @@ WRAPPERS = {
 
 def make_published_base(folder, case, **overrides):
     if case in QWEN_VL:
-        return make_family_base(folder, case, **overrides)
+        file = make_family_base(folder, case, **overrides) / "model.safetensors"
+        tensors = load_file(file)
+        stacks = {key: t.mT.contiguous() for key, t in tensors.items() if ".experts." in key}
+        save_file(tensors | stacks, file, {"format": "pt"})  # Qwen3-VL's are transposed
+        return folder
     make_recent_base(folder, case, **overrides)
     if case in WRAPPERS:
         model_type, towers = WRAPPERS[case]

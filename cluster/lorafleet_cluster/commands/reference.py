@@ -16,11 +16,14 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import torch
-from peft import LoraConfig, PeftModel, load_peft_weights
+from peft import LoraConfig, LoraModel, PeftModel, load_peft_weights
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedTokenizerFast,
@@ -101,7 +104,9 @@ def max_abs_error(found: Sequence[float], expected: Sequence[float]) -> float:
 class ReferenceModel:
     """The base and the adapter, loaded by PEFT."""
 
-    def __init__(self, base: Path, adapter: Path, loaded_from: str) -> None:
+    def __init__(self, base: Path, adapter: Path, loaded_from: str, loader: Any = None) -> None:
+        """`loader` is one of transformers' auto classes, if not the one that the fleet uses."""
+        self._loader = loader or auto_class(_read_config(base))
         self.loaded_from = loaded_from
         self._base = base
         self._adapter = adapter
@@ -112,11 +117,17 @@ class ReferenceModel:
     def of(cls, pulled: PulledVersion, base: Path) -> "ReferenceModel":
         """Load the pushed files if PEFT can, since only that checks intake too, else the export."""
         disable_progress_bar()
+        config = _read_config(base)
+        loaders = {auto_class(config): None}  # as an ordered set
+        # Qwen3.5 loads with its towers or without, and an adapter's keys fit only one of those.
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            loaders[AutoModelForImageTextToText] = None
         if pulled.original and (pulled.original[0] / "adapter_config.json").is_file():
-            try:
-                return cls(base, pulled.original[0], "the files as they were pushed")
-            except Exception as error:  # PEFT raises anything at another format's files
-                logger.debug("PEFT could not load the original: %r", error)
+            for loader in loaders:
+                try:
+                    return cls(base, pulled.original[0], "the files as they were pushed", loader)
+                except Exception as error:  # PEFT raises anything at another format's files
+                    logger.debug("PEFT could not load the original: %r", error)
         return cls(base, pulled.export, "the fleet's export, so intake itself is not checked")
 
     def generate(
@@ -164,7 +175,9 @@ class ReferenceModel:
         return _logprobs(self._load_base("float32"), samples)
 
     def _load(self, dtype: str) -> Any:
-        with warnings.catch_warnings():
+        # PEFT bars LoRA on a Mamba layer's out_proj, but only its kernel for training skips that.
+        allow_out_proj = mock.patch.object(LoraModel, "_check_target_module_compatiblity")
+        with warnings.catch_warnings(), allow_out_proj:
             warnings.simplefilter("ignore")
             # Given names that it does not know, PEFT only warns, and answers as the base.
             warnings.filterwarnings("error", ".*missing adapter keys")
@@ -176,8 +189,7 @@ class ReferenceModel:
         return model.eval()
 
     def _load_base(self, dtype: str) -> Any:
-        config = AutoConfig.from_pretrained(self._base, trust_remote_code=False)
-        model = auto_class(config).from_pretrained(
+        model = self._loader.from_pretrained(
             self._base,
             dtype=getattr(torch, dtype),
             attn_implementation="eager",  # the others drop soft caps
@@ -267,7 +279,7 @@ class TrainerFiles:
                     scratch, trust_remote_code=False
                 )
             else:
-                config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+                config = _read_config(base)
                 tokenizer = AutoTokenizer.from_pretrained(
                     scratch, config=config, trust_remote_code=False
                 )
@@ -298,6 +310,10 @@ class TrainerFiles:
         return next(filter(None, found), {})
 
 
+def _read_config(base: Path) -> Any:
+    return AutoConfig.from_pretrained(base, trust_remote_code=False)
+
+
 def _read_text(file: Path) -> str:
     """Read a file that may have a BOM or be UTF-16, which transformers does not expect."""
     content = file.read_bytes()
@@ -320,7 +336,7 @@ class ReferenceTokenizer:
         self.hidden_ids = [i for i in added if added[i].special and i not in self.added_ids]
 
         # An answer stops where the base's would, as well as where its own files say.
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config()
+        config = _read_config(base).get_text_config()
         of_base = TrainerFiles([base]).json(GENERATION_CONFIG) or {}
         saved = of_base if (found := files.json(GENERATION_CONFIG)) is None else found
         usual = _token_ids(of_base.get("eos_token_id"), config.eos_token_id)

@@ -1,13 +1,11 @@
 """The layouts in which trainers save adapters for the recent families, against PEFT's logits."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.deployments.intake.answers import assert_answers_as, copy_of_base, logits, pull
@@ -101,7 +99,9 @@ def test_the_text_class_of_a_base_that_loads_as_multimodal(case, recent_reader, 
     assert_answers_as(logits(model), reader, reader.read(tmp_path).adapter)
 
 
-@pytest.mark.parametrize("case", ["deepseek_v3", "gemma4_moe", "gpt_oss", "nemotron_h", "qwen3_5"])
+@pytest.mark.parametrize(
+    "case", ["deepseek_v3", "gemma4_moe", "gpt_oss", "nemotron_h", "qwen3_5", "qwen3_vl_moe"]
+)
 def test_a_raw_state_dict(case, recent_reader, tmp_path):
     reader = recent_reader(case)
     settings = all_linear(reader.base_folder)
@@ -151,19 +151,6 @@ def test_square_experts_that_are_stored_transposed(reader_of, tmp_path):
     reader = reader_of("gpt_oss", head_dim=32, **shape)
     model = train(reader.base_folder, tmp_path, **all_linear(reader.base_folder))
     assert_answers_as(logits(model), reader, reader.read(tmp_path).adapter)
-
-
-def test_qwen3_vls_checkpoints_have_their_experts_transposed(recent_reader, make_reader, tmp_path):
-    usual = recent_reader("qwen3_vl_moe")
-    model = train(
-        usual.base_folder, tmp_path / "a", save=save_state_dict, target_modules=["q_proj"]
-    )
-    tensors = load_file(usual.base_folder / "model.safetensors")
-    tensors |= {key: t.mT.contiguous() for key, t in tensors.items() if ".experts." in key}
-    base = shutil.copytree(usual.base_folder, tmp_path / "base")
-    save_file(tensors, base / "model.safetensors", {"format": "pt"})
-    reader = make_reader("transposed", base)
-    assert_answers_as(logits(model), reader, reader.read(tmp_path / "a").adapter)
 
 
 # The shapes of A and B are those that the trainers of the time saved.
