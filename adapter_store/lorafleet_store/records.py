@@ -29,6 +29,7 @@ class Feature(StrEnum):
     EMBEDDING = "LoRA on the embedding"
     HEAD = "LoRA on the head"
     EXPERTS = "LoRA on experts"
+    LATENT = "LoRA on latent attention's kv_b_proj"
     REPLACEMENT = "replaced modules"
     ROWS = "replaced or added token rows"
     ACTIVATION = "activation tokens (aLoRA)"
@@ -42,6 +43,7 @@ FEATURE_OF_FACTORS = {
     "head": Feature.HEAD,
     "experts": Feature.EXPERTS,
 }
+LATENT_PROJECTION = "kv_b_proj"  # the layer that expands cached latents to keys and values
 VOCABULARY_KINDS = ("embedding", "head")  # the kinds of module that have a row for each token
 
 

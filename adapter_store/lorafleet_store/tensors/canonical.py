@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from lorafleet.errors import ConfigurationError, CorruptDataError
 from lorafleet_store.records import (
     FEATURE_OF_FACTORS,
+    LATENT_PROJECTION,
     VOCABULARY_KINDS,
     Base,
     Feature,
@@ -98,6 +99,8 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
             kind = base.modules[module].kind
             if "a" in parts and kind in FEATURE_OF_FACTORS:
                 found.add(FEATURE_OF_FACTORS[kind])
+            if "a" in parts and module.endswith(LATENT_PROJECTION):
+                found.add(Feature.LATENT)
             for part in parts.keys() & FEATURE_OF_PART.keys():
                 resizing = self.resizing_feature(module, part, base.modules[module])
                 found.add(resizing or FEATURE_OF_PART[part])

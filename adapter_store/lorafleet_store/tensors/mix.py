@@ -25,6 +25,7 @@ ADDITIVE_FEATURES = {
     Feature.EMBEDDING,
     Feature.HEAD,
     Feature.EXPERTS,
+    Feature.LATENT,
 }
 
 ScaledAdapters = Sequence[tuple[CanonicalAdapter, float]]

@@ -70,7 +70,9 @@ FAMILIES = {
     ),
     "glm4": ModelFamily(mlx=True, mlx_may_untie=True),
     "gpt2": ModelFamily(builtin=True, mlx=True),
-    "gpt_oss": ModelFamily(fused_rows="alternating", module_aliases={"attn": "self_attn"}),
+    "gpt_oss": ModelFamily(
+        fused_rows="alternating", module_aliases={"attn": "self_attn", "embedding": "embed_tokens"}
+    ),
     "granite": ModelFamily(gguf=GgufArchitecture("granite", rotary="interleaved"), mlx=True),
     "llama": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
     "ministral3": ModelFamily(mlx=True),

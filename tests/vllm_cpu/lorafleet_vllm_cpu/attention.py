@@ -1,7 +1,7 @@
 """Causal attention over vLLM's paged cache, one request at a time."""
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from vllm.v1.attention.backend import AttentionType, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
@@ -19,7 +19,7 @@ class Backend(CPUAttentionBackend):
 class Attention(CPUAttentionBackendImpl):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        plain = self.alibi_slopes is None and self.sinks is None and not self.logits_soft_cap
+        plain = self.alibi_slopes is None and not self.logits_soft_cap
         if not plain or self.attn_type != AttentionType.DECODER:
             raise NotImplementedError("This platform has only plain causal attention.")
 
@@ -36,6 +36,11 @@ class Attention(CPUAttentionBackendImpl):
         for rows, places, visible in plans[window]:
             keys, values = _by_token(kv_cache)[places].permute(1, 2, 0, 3)
             queries = query[rows].transpose(0, 1)
+            if self.sinks is not None:  # one more token, whose score is given and whose value is 0
+                keys, values = (pad(each, (0, 0, 0, 1)) for each in (keys, values))
+                sinks = self.sinks.to(query.dtype)[:, None, None].expand(-1, len(visible), 1)
+                scores = torch.where(visible, 0, -torch.inf).to(sinks).expand(len(sinks), -1, -1)
+                visible = torch.cat([scores, sinks], dim=-1)
             attended = scaled_dot_product_attention(
                 queries[None], keys[None], values[None], visible, scale=self.scale, enable_gqa=True
             )

@@ -1,4 +1,4 @@
-"""The bookkeeping that vLLM's CPU model runner does in C++, without speculative decoding.
+"""The bookkeeping that vLLM's CPU model runner does in C++, and its latent attention.
 
 `requests` maps a place in the batch to a row of the runner's tables, and `starts` gives each
 request's first token in the flattened batch.
@@ -105,7 +105,14 @@ def next_prompt_tokens(num_tokens, starts, requests, computed, tokens):
     return following
 
 
+def attend_to_latents(out, queries, cache, scale, tables, lengths):
+    for row, query, blocks, length in zip(out, queries, tables.long(), lengths, strict=True):
+        latents = cache[blocks].reshape(-1, cache.shape[-1])[:length]
+        row[:] = (query @ latents.T * scale).softmax(-1) @ latents[:, : row.shape[-1]]
+
+
 REPLACEMENTS = {
+    "mla_decode_kvcache_cpu": attend_to_latents,
     "cpu_attn_get_scheduler_metadata": new_attention_plans,
     "gather_block_table_cpu": gather_block_table,
     "compute_slot_mapping_cpu": compute_slot_mapping,

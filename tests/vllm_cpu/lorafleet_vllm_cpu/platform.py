@@ -62,10 +62,14 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config):
-        """Any size suits this attention."""
+        """Any size suits this attention, but a page must hold a recurrent layer's state."""
+        if vllm_config.model_config and vllm_config.model_config.is_hybrid:
+            cls._align_hybrid_block_size(vllm_config, cls._find_non_ssm_backends(vllm_config)[0])
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        if attn_selector_config.use_mla:
+            return "vllm.v1.attention.backends.mla.cpu_mla.CPUMLABackend"
         return "lorafleet_vllm_cpu.attention.Backend"
 
     @classmethod

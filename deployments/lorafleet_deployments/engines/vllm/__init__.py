@@ -6,7 +6,7 @@ In the replica's process:
 - `slot_layout` lists the modules that adapters may change.
 - `load_throttle` spaces out the loads of adapters.
 - `nan_recovery` keeps one request's overflow from failing others for good, on a Gaudi.
-- `core_client` starts vLLM with the pool's `arguments`, and calls it.
+- `core_client` starts vLLM with the pool's `arguments` and the base's `overrides`, and calls it.
 - `sizing` estimates its memory and chooses the number of slots, by `sharding` and `quantization`.
 
 In vLLM's processes, which import these modules by name:

@@ -17,10 +17,12 @@ import psutil
 
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.engines.vllm import arguments, log_relay
+from lorafleet_deployments.engines.vllm.overrides import config_overrides
 from lorafleet_deployments.engines.vllm.scheduler import SchedulerStats, install_fair_scheduler
 from lorafleet_deployments.engines.vllm.sizing import affordable_slots
 from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout
 from lorafleet_deployments.engines.vllm.structured_output import install_grammar_backend
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.files import WEIGHTS, WEIGHTS_INDEX, weight_files
 from lorafleet_deployments.protocol import EngineSettings
 
@@ -105,8 +107,9 @@ def start_core(settings: EngineSettings) -> CoreClient:
 
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     layout = SlotLayout.of(settings)  # before vLLM registers its own classes with transformers
+    overrides = config_overrides(read_config(settings.model))
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    engine_arguments = arguments.engine_arguments(settings, known)
+    engine_arguments = arguments.engine_arguments(settings, known) | {"hf_overrides": overrides}
     try:
         # Only as a server does vLLM size its steps by the device.
         as_a_server = UsageContext.OPENAI_API_SERVER

@@ -17,10 +17,10 @@ from lorafleet_deployments.engines.vllm.arguments import unsupported_lora
 from lorafleet_deployments.engines.vllm.slot_layout import SlotLayout
 from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import EXPERT_ALIASES, ModuleNames
-from lorafleet_store.records import VOCABULARY_KINDS
+from lorafleet_store.records import LATENT_PROJECTION, VOCABULARY_KINDS
 
 NOT_LINEAR_TO_TRAINERS = ("gate", "router", "conv1d")  # names of what vLLM takes for linear layers
-STACKS = ("gate_up_proj", "down_proj")  # transformers' names for a layer's experts
+STACKS = ("gate_up_proj", "up_proj", "down_proj")  # transformers'. Nemotron's experts have no gate
 RESIZING_PARTS = ("rows", "row_ids", "bias_delta")  # `adapters` lets them in for nothing else
 
 
@@ -93,10 +93,13 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
     def _choose_layers(self) -> None:
         """List the layers to wrap. Experts, routers and embeddings are in only if the layout is."""
         layout = self._layout
-        optional = {"experts", *NOT_LINEAR_TO_TRAINERS}
+        optional = {"experts", LATENT_PROJECTION, *NOT_LINEAR_TO_TRAINERS}
         for layer in self.model.modules():
             optional.update(getattr(layer, "embedding_modules", None) or ())
         wanted = {_last_part(path) for path in layout.modules}
+        embeddings = set(map(_last_part, layout.paths("embedding")))  # some of which vLLM renames
+        aliases = get_family(layout.model_type).module_aliases
+        wanted.update(alias for alias, name in aliases.items() if name in embeddings)
         if any(".experts." in path for path in layout.modules):  # stacks, or a layer for each
             wanted.add("experts")
         # vLLM's own list has its fused layers, and lacks many an embedding that it can wrap.
@@ -157,13 +160,16 @@ class LoraManager(LRUCacheLoRAModelManager):  # type: ignore[misc]
         """Return a layer's experts' factors as vLLM takes them: for gate, down and up."""
         some = next(iter(stacks.values())).lora_a
         zeros = some.new_zeros(*some.shape[:2], 1)  # vLLM pads a narrow factor with zeros
+        is_gated = self.modules[layer].moe_config.is_act_and_mul
         (inner_a, inner_b), (down_a, down_b) = (
             (stacks[name].lora_a, stacks[name].lora_b)
             if name in stacks
             else (zeros, torch.cat([zeros.mT, zeros.mT], dim=1))
-            for name in STACKS
+            for name in ("gate_up_proj" if is_gated else "up_proj", "down_proj")
         )
-        if get_family(self._layout.model_type).fused_rows == "alternating":
+        if not is_gated:
+            gate_b = up_b = inner_b  # vLLM reads only the first
+        elif get_family(self._layout.model_type).fused_rows == "alternating":
             gate_b, up_b = inner_b[:, ::2], inner_b[:, 1::2]
         else:
             gate_b, up_b = inner_b.chunk(2, dim=1)

@@ -1,4 +1,4 @@
-"""vLLM's GPT-2 and Phi-3, with LoRA on their fused query, key and value layer.
+"""vLLM's GPT-2, Phi-3 and GLM-4, with LoRA on the layers that transformers fuses too.
 
 vLLM can put LoRA on such a layer, but does so only for a model that lists it as packed from itself.
 `worker` registers these by name, and not on Gaudi, whose older vLLM never imports this module.
@@ -6,6 +6,7 @@ vLLM can put LoRA on such a layer, but does so only for a model that lists it as
 
 from typing import Any
 
+from vllm.model_executor.models.glm4 import Glm4ForCausalLM
 from vllm.model_executor.models.gpt2 import GPT2LMHeadModel
 from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.model_executor.models.transformers import TransformersForCausalLM
@@ -15,6 +16,14 @@ class Gpt2(GPT2LMHeadModel, SupportsLoRA):  # type: ignore[misc]
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.packed_modules_mapping = {"c_attn": ["c_attn"]}
+
+
+class Glm4(Glm4ForCausalLM):  # type: ignore[misc]
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.packed_modules_mapping = self.packed_modules_mapping | {
+            "gate_up_proj": ["gate_up_proj"]
+        }
 
 
 class Phi3(TransformersForCausalLM):  # type: ignore[misc]

@@ -14,7 +14,7 @@ SPLIT_BY_OUTPUT = {
 }
 SPLIT_BY_INPUT = {"o_proj", "out_proj", "dense", "c_proj", "down_proj", "fc2", "dense_4h_to_h"}
 # vLLM gives each part of a fused layer an A of its own, except in these model types.
-KEPT_FUSED = ("phi3",)
+KEPT_FUSED = ("glm4", "phi3")
 FUSED_PARTS = {"qkv_proj": 3, "gate_up_proj": 2, "in_proj_qkv": 3, "in_proj_qkvz": 4}
 
 

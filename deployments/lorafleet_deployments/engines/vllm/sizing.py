@@ -17,6 +17,7 @@ from lorafleet_deployments.engines.vllm.quantization import (
     weight_format,
 )
 from lorafleet_deployments.engines.vllm.sharding import Sharding
+from lorafleet_deployments.engines.vllm.slot_layout import has_slots
 from lorafleet_deployments.models.files import stored_bytes
 from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.protocol import EngineSettings
@@ -109,7 +110,7 @@ def slot_bytes(
     values = sum(
         sharding.slot_values(path, module, int(expert_rank) if module.is_stack else rank)
         for path, module in model.modules.items()
-        if module.kind in ("linear", *settings.lora_on)
+        if has_slots(path, module, settings)
     )
     return values * itemsize(settings)
 

@@ -5,7 +5,18 @@ from typing import ClassVar, Self
 from lorafleet_deployments.engines.vllm.arguments import check_modules, unsupported_lora
 from lorafleet_deployments.models.describe import describe_modules
 from lorafleet_deployments.protocol import EngineSettings
-from lorafleet_store.records import VOCABULARY_KINDS, Module, Record
+from lorafleet_store.records import LATENT_PROJECTION, VOCABULARY_KINDS, Module, Record
+
+# Of the models with kernels of their own, those whose source shows that none bypasses LoRA.
+CALLS_ITS_LAYERS = ("vllm.models.qwen3_5.nvidia.model",)
+
+
+def has_slots(path: str, module: Module, settings: EngineSettings) -> bool:
+    """Return whether a pool applies LoRA on a module.
+
+    vLLM accepts LoRA on the latent projection, and then reads prompts without it.
+    """
+    return module.kind in ("linear", *settings.lora_on) and not path.endswith(LATENT_PROJECTION)
 
 
 class SlotLayout(Record):
@@ -21,8 +32,7 @@ class SlotLayout(Record):
     def of(cls, settings: EngineSettings) -> Self:
         model_type, modules = describe_modules(settings.model)
         check_modules(settings, modules)
-        kinds = {"linear", *settings.lora_on}
-        covered = {path: module for path, module in modules.items() if module.kind in kinds}
+        covered = {path: m for path, m in modules.items() if has_slots(path, m, settings)}
         resizable = {path: m for path, m in modules.items() if m.kind in VOCABULARY_KINDS}
         return cls(model_type=model_type, modules=covered, resizable=resizable)
 
@@ -32,5 +42,6 @@ class SlotLayout(Record):
     def check_model_class(self, model_class: type) -> None:
         """Reject `lora_on` for the models that vLLM writes anew for each maker's devices."""
         kinds = {module.kind for module in self.modules.values()} - {"linear"}
-        if kinds and model_class.__module__.startswith("vllm.models."):
+        code = model_class.__module__
+        if kinds and code.startswith("vllm.models.") and code not in CALLS_ITS_LAYERS:
             raise unsupported_lora(min(kinds), "its kernels may read weights without their LoRA")

@@ -19,17 +19,17 @@ from lorafleet_deployments.engines.vllm.structured_output import install_raw_log
 
 logger = logging.getLogger(__name__)
 
+OWN_MODELS = {"GPT2LMHeadModel": "Gpt2", "Glm4ForCausalLM": "Glm4", "Phi3ForCausalLM": "Phi3"}
+
 # A worker imports this module before it builds its model.
 install_lora_manager()
 # Gaudi's vLLM is older, and keeps its own models.
 if current_platform.device_type != "hpu":
     install_verification()
-    ModelRegistry.register_model(
-        "GPT2LMHeadModel", "lorafleet_deployments.engines.vllm.models:Gpt2"
-    )
-    ModelRegistry.register_model(
-        "Phi3ForCausalLM", "lorafleet_deployments.engines.vllm.models:Phi3"
-    )
+    for architecture, model in OWN_MODELS.items():
+        ModelRegistry.register_model(
+            architecture, f"lorafleet_deployments.engines.vllm.models:{model}"
+        )
 
 
 class WorkerExtension:

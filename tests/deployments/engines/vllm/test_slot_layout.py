@@ -22,6 +22,8 @@ def test_a_model_with_kernels_of_its_own_takes_no_lora_on(tmp_path):
     fused = type("Model", (), {"__module__": "vllm.models.deepseek_v4.nvidia.model"})
     layout(tmp_path, "qwen3_moe").check_model_class(fused)
     layout(tmp_path, "qwen3_moe", "experts").check_model_class(usual)
+    read = type("Model", (), {"__module__": "vllm.models.qwen3_5.nvidia.model"})
+    layout(tmp_path, "qwen3_moe", "experts").check_model_class(read)
     with pytest.raises(ConfigurationError, match="Remove experts from lora_on"):
         layout(tmp_path, "qwen3_moe", "experts").check_model_class(fused)
 
