@@ -19,7 +19,7 @@ from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import EXPERT_ALIASES, ModuleNames
 from lorafleet_store.records import LATENT_PROJECTION, VOCABULARY_KINDS
 
-NOT_LINEAR_TO_TRAINERS = ("gate", "router", "conv1d")  # names of what vLLM takes for linear layers
+NOT_LINEAR_TO_TRAINERS = ("gate", "router", "conv1d", "conv")  # vLLM takes these for linear layers
 STACKS = ("gate_up_proj", "up_proj", "down_proj")  # transformers'. Nemotron's experts have no gate
 RESIZING_PARTS = ("rows", "row_ids", "bias_delta")  # `adapters` lets them in for nothing else
 

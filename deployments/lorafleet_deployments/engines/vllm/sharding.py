@@ -11,11 +11,16 @@ SPLIT_BY_OUTPUT = {
     *("q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value"),
     *("q_b_proj", "kv_b_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_z"),
     *("gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "dense_h_to_4h"),
+    *("in_proj", "w1", "w3"),
 }
-SPLIT_BY_INPUT = {"o_proj", "out_proj", "dense", "c_proj", "down_proj", "fc2", "dense_4h_to_h"}
+SPLIT_BY_INPUT = {
+    *("o_proj", "out_proj", "dense", "c_proj"),
+    *("down_proj", "fc2", "dense_4h_to_h", "w2"),
+}
 # vLLM gives each part of a fused layer an A of its own, except in these model types.
 KEPT_FUSED = ("glm4", "phi3")
 FUSED_PARTS = {"qkv_proj": 3, "gate_up_proj": 2, "in_proj_qkv": 3, "in_proj_qkvz": 4}
+IN_PROJ_PARTS = {"lfm2": 3, "nemotron_h": 5}  # by model type
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,9 @@ class Sharding:
             return rank * sum(module.shape)
         *experts, outputs, inputs = self._shard(path, module)
         name = path.rpartition(".")[2]
-        parts = 1 if self.model.config.model_type in KEPT_FUSED else FUSED_PARTS.get(name, 1)
+        model_type = self.model.config.model_type
+        fused_parts = FUSED_PARTS | {"in_proj": IN_PROJ_PARTS.get(model_type, 1)}
+        parts = 1 if model_type in KEPT_FUSED else fused_parts.get(name, 1)
         a, b = parts * rank * inputs, outputs * rank
         # One factor is split with the weight. The other is whole, unless this option splits it too.
         if self.fully_sharded_loras and name in SPLIT_BY_OUTPUT:

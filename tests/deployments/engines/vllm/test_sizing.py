@@ -75,10 +75,26 @@ EXACT = pytest.approx({"weights": 1, "context": 1, "slot": 1}, rel=0.003)
         ("glm4", 2, {}),  # this and the next two fuse layers, each in its own way
         ("phi3", 4, {}),
         ("gpt2", 2, {}),
+        ("gpt_oss", 2, {}),
     ],
 )
 def test_the_estimate_is_what_vllm_allocates(in_vllm, tmp_path, name, ranks, pool):
     assert compare(in_vllm, save_shape(tmp_path, name, num_hidden_layers=6), ranks, **pool) == EXACT
+
+
+HYBRIDS = {
+    "lfm2": {"full_attn_idxs": [2], "conv_dim": 2560, "block_dim": 2560},
+    "nemotron_h": {"layers_block_type": ["linear_attention", "mlp", "full_attention"] * 2},
+    "qwen3_5_text": {},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_weights_and_slots_of_hybrids(in_vllm, tmp_path, name):
+    """The size of their pages is settled only in a running worker."""
+    found = compare(in_vllm, save_shape(tmp_path, name, num_hidden_layers=6, **HYBRIDS[name]), 2)
+    assert (found["weights"], found["slot"]) == pytest.approx((1, 1), rel=0.003)
 
 
 @pytest.mark.slow
