@@ -78,6 +78,7 @@ _EXPERT_TARGETS = {
 FAMILY_TARGETS = {
     "gpt2": {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True},
     "gemma3": {"target_modules": rf".*language_model.*\.({'|'.join(PROJECTIONS)})"},
+    "lfm2": {"target_modules": "all-linear"},
     "mixtral": _EXPERT_TARGETS,
     "phi": {"target_modules": [*PROJECTIONS[:3], "dense", "fc1", "fc2"]},
     "phi3": {"target_modules": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]},

@@ -47,6 +47,8 @@ _GGUF_LLAMA = GgufArchitecture("llama", rotary="interleaved")
 FAMILIES = {
     "codegen": ModelFamily(fused_rows=None),
     "cohere": ModelFamily(mlx=True),
+    "cohere2": ModelFamily(mlx=True),
+    "deepseek_v3": ModelFamily(mlx=True),
     "gemma": ModelFamily(
         builtin=True,
         gguf=GgufArchitecture("gemma", norm_offset=1.0),
@@ -68,27 +70,34 @@ FAMILIES = {
         mlx=True,
         mlx_may_untie=True,
     ),
+    "gemma4_text": ModelFamily(mlx=True, mlx_may_untie=True),
     "glm4": ModelFamily(mlx=True, mlx_may_untie=True),
     "gpt2": ModelFamily(builtin=True, mlx=True),
     "gpt_oss": ModelFamily(
         fused_rows="alternating", module_aliases={"attn": "self_attn", "embedding": "embed_tokens"}
     ),
     "granite": ModelFamily(gguf=GgufArchitecture("granite", rotary="interleaved"), mlx=True),
+    "lfm2": ModelFamily(gguf=GgufArchitecture("lfm2"), mlx=True),
     "llama": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
     "ministral3": ModelFamily(mlx=True),
     "mistral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
     "mixtral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, mlx=True),
     # Its experts have no gate, and vLLM renames its embedding.
-    "nemotron_h": ModelFamily(module_aliases={"w1": "up_proj", "embed_tokens": "embeddings"}),
+    "nemotron_h": ModelFamily(
+        mlx=True, module_aliases={"w1": "up_proj", "embed_tokens": "embeddings"}
+    ),
     "olmo2": ModelFamily(gguf=GgufArchitecture("olmo2"), mlx=True),
+    "olmo3": ModelFamily(gguf=GgufArchitecture("olmo2"), mlx=True),
     "olmoe": ModelFamily(mlx=True),
     "phi": ModelFamily(builtin=True, mlx=True, mlx_may_untie=True),
     "phi3": ModelFamily(builtin=True, gguf=GgufArchitecture("phi3"), torchtune="half", mlx=True),
     "qwen2": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen2"), torchtune="half", mlx=True),
     "qwen2_moe": ModelFamily(gguf=GgufArchitecture("qwen2moe"), mlx=True, mlx_may_untie=True),
     "qwen3": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen3"), mlx=True),
+    "qwen3_5_moe_text": ModelFamily(mlx=True, mlx_may_untie=True),
+    "qwen3_5_text": ModelFamily(mlx=True, mlx_may_untie=True),
     "qwen3_moe": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen3moe"), mlx=True),
-    "smollm3": ModelFamily(mlx=True),
+    "smollm3": ModelFamily(gguf=GgufArchitecture("smollm3", rotary="interleaved"), mlx=True),
     "stablelm": ModelFamily(mlx=True, mlx_may_untie=True),
 }
 

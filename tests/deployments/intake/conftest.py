@@ -60,10 +60,39 @@ def save_adapter():
 
 GEMMA = {"head_dim": 32, "pad_token_id": None, "query_pre_attn_scalar": 32}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+QWEN3_5 = {
+    "num_hidden_layers": 4,  # every fourth attends in full
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 # Other programs take some settings for granted, so those are as in the published models.
 SHAPES = {
     "cohere": {"logit_scale": 1.0},
+    "cohere2": {"num_hidden_layers": 4, "logit_scale": 1.0, "head_dim": 32},
+    "deepseek_v3": {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 8}
+    | {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"kv_lora_rank": 32, "q_lora_rank": 32}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
     "gemma2": GEMMA,
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    | {"head_dim": 32, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 320},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    | {"block_dim": 128, "conv_dim": 128, "block_ff_dim": 192},
+    "nemotron_h": {"layers_block_type": ["full_attention", "linear_attention", "mlp"]}
+    | {"num_hidden_layers": 3, "head_dim": 32, "n_groups": 2}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16},
+    "olmo3": {"num_hidden_layers": 4},
+    "qwen3_5_moe_text": QWEN3_5
+    | EXPERTS
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "qwen3_5_text": QWEN3_5,
     "gemma3_text": GEMMA | {"num_hidden_layers": 6},  # every sixth attends globally
     "glm4": {"head_dim": 32, "pad_token_id": None},
     "gpt2": {"n_inner": None},

@@ -55,7 +55,18 @@ def _mlx_model(base):
         "num_experts": config.get("num_local_experts"),
         **config.get("rope_parameters", {}),
     }
+    if config["model_type"] == "olmo3":
+        older |= config["rope_parameters"]["full_attention"]
+    if config["model_type"].startswith("qwen3_5"):
+        older |= {
+            "model_type": config["model_type"].removesuffix("_text"),
+            "text_config": {**config},
+        }
     weights = load_file(base / "model.safetensors")
+    if config["model_type"] == "qwen3_5_moe_text":  # its experts are published as stacks
+        from transformers import AutoModelForCausalLM
+
+        weights = AutoModelForCausalLM.from_pretrained(base).state_dict()
     with TemporaryDirectory() as name:
         config |= {key: value for key, value in older.items() if value}
         Path(name, "config.json").write_text(json.dumps(config))
