@@ -107,7 +107,7 @@ def start_core(settings: EngineSettings) -> CoreClient:
 
     settings = dataclasses.replace(settings, slots=settings.slots or affordable_slots(settings))
     layout = SlotLayout.of(settings)  # before vLLM registers its own classes with transformers
-    overrides = config_overrides(read_config(settings.model))
+    overrides = config_overrides(read_config(settings.model), settings.device)
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     engine_arguments = arguments.engine_arguments(settings, known) | {"hf_overrides": overrides}
     try:

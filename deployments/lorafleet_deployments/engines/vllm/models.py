@@ -21,9 +21,8 @@ class Gpt2(GPT2LMHeadModel, SupportsLoRA):  # type: ignore[misc]
 class Glm4(Glm4ForCausalLM):  # type: ignore[misc]
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self.packed_modules_mapping = self.packed_modules_mapping | {
-            "gate_up_proj": ["gate_up_proj"]
-        }
+        fused = {"gate_up_proj": ["gate_up_proj"]}
+        self.packed_modules_mapping = Glm4ForCausalLM.packed_modules_mapping | fused
 
 
 class Phi3(TransformersForCausalLM):  # type: ignore[misc]

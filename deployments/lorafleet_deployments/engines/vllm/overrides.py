@@ -10,16 +10,17 @@ from lorafleet.errors import ConfigurationError
 GPT_OSS_SWIGLU_LIMIT = 7.0
 
 
-def config_overrides(config: Any) -> dict[str, Any]:
+def config_overrides(config: Any, device: str) -> dict[str, Any]:
     """Return vLLM's `hf_overrides` for transformers' configuration of a base."""
     decoder = config.get_text_config()
-    overrides = _decoder_overrides(decoder)
+    overrides = _decoder_overrides(decoder, device)
     return {"text_config": overrides} if overrides and decoder is not config else overrides
 
 
-def _decoder_overrides(config: Any) -> dict[str, Any]:
+def _decoder_overrides(config: Any, device: str) -> dict[str, Any]:
     match config.model_type:
-        case "cohere2" if config.sliding_window:  # vLLM looks one token further back
+        # vLLM looks one token further back, which Gaudi's older one does not.
+        case "cohere2" if config.sliding_window and device != "hpu":
             return {"sliding_window": config.sliding_window - 1}
         case "ministral3":  # or queries beyond the original context would go unscaled
             rope = config.rope_parameters

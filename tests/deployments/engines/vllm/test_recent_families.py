@@ -106,13 +106,19 @@ def test_lora_on_the_latent_projection_is_left_to_the_built_in_engine(tmp_path):
 def test_overrides_go_to_the_decoders_configuration():
     whole = AutoConfig.for_model("mistral3", text_config={"model_type": "ministral3"})
     scaling = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 16384}}
-    assert config_overrides(whole) == {"text_config": scaling}
-    assert config_overrides(whole.text_config) == scaling
-    assert config_overrides(AutoConfig.for_model("gemma3")) == {}
+    assert config_overrides(whole, "cuda") == {"text_config": scaling}
+    assert config_overrides(whole.text_config, "cuda") == scaling
+    assert config_overrides(AutoConfig.for_model("gemma3"), "cuda") == {}
 
 
 @pytest.mark.parametrize("settings", [{"swiglu_limit": 1.0}, {"layer_types": [FULL, SLIDING]}])
 def test_a_gpt_oss_that_vllm_would_get_wrong_is_refused(settings):
-    config_overrides(AutoConfig.for_model("gpt_oss", num_hidden_layers=2))
+    config_overrides(AutoConfig.for_model("gpt_oss", num_hidden_layers=2), "cuda")
     with pytest.raises(ConfigurationError, match="Use the built-in engine"):
-        config_overrides(AutoConfig.for_model("gpt_oss", num_hidden_layers=2, **settings))
+        config_overrides(AutoConfig.for_model("gpt_oss", num_hidden_layers=2, **settings), "cuda")
+
+
+def test_coheres_window_is_shortened_only_for_the_vllm_that_lengthens_it():
+    config = AutoConfig.for_model("cohere2", sliding_window=8)
+    assert config_overrides(config, "cuda") == {"sliding_window": 7}
+    assert config_overrides(config, "hpu") == {}
