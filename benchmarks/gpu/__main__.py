@@ -124,11 +124,7 @@ def run_engine(
     longest = flags.prompt_tokens + max(flags.new_tokens, CHECKED_TOKENS) + PAGE_SIZE
     num_tokens = longest * max(*flags.requests, 1 + len(RANKS))
     model, peft = start_engine(workload.config, flags.dtype, num_tokens)
-    with report.attempt("Graphs"):
-        assert model._replayer, (
-            "The replay failed its check, so the times below are of eager steps."
-        )
-        print(f"It has captured {len(model._replayer.graphs)} graphs.")
+    print(f"It has captured {len(model.replayer.graphs)} graphs.")
 
     peft, in_host, loaded = add_adapters(peft, len(RANKS)), [], {}
     with report.section("Cold loads"):
@@ -139,7 +135,7 @@ def run_engine(
             updates, start = list(updates_of(peft, name)), time.perf_counter()
             in_host.append(adapter := model.pack(updates))
             pack_s = time.perf_counter() - start
-            load = partial(adapter.to_device, model.context.kernels)
+            load = partial(adapter.to_device, model.kernels)
             loaded[name] = load()
             copy_s, size = time_device(load), adapter.lora.storage.nbytes
             print(f"| {rank} | {size / 1e6:,.0f} | {1e3 * pack_s:,.0f} | {1e3 * copy_s:,.1f} |")

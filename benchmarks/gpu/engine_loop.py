@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from lorafleet_deployments.engines.builtin.core import EngineCore
-from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import EngineOutput, EngineRequest, SamplingParams, Token

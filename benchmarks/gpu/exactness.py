@@ -7,7 +7,7 @@ from torch import Tensor
 
 from benchmarks.gpu.engine_loop import Request, answer
 from benchmarks.gpu.models import BASE
-from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
+from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.protocol import SamplingParams, Token
 

@@ -24,20 +24,19 @@ def time_host_share(rows: int = 256, prompt_tokens: int = 1024, steps: int = 200
     """Time the engine's thread. The model is tiny, since a graph costs the host alike for any."""
     longest = 3 * prompt_tokens // 2
     length = steps + rows * prompt_tokens // 1024  # so that the first outlasts the others' prefill
-    with mock.patch.object(GraphPool, "capture", return_value=lambda: None):
-        with mock.patch("lorafleet_deployments.engines.builtin.model_runner.ModelRunner.warm_up"):
-            model, base = start_engine(make_config("tiny"), "float32", rows * (longest + length))
-        with mock.patch.object(type(cuda_sampler._sample), "run", _skip_launch):
-            model.warm_up()
-            packed = model.pack(updates_of(add_adapters(base, 1), "adapter0"))
-            requests = [
-                Request(
-                    torch.randint(model.vocab_size, [size]).tolist(),
-                    packed.to_device(model.context.kernels),
-                )
-                for size in torch.randint(prompt_tokens // 2, longest, [rows]).tolist()
-            ]
-            run = answer(model, requests, length, SAMPLING, time.thread_time)
+    with (
+        mock.patch.object(GraphPool, "capture", return_value=lambda: None),
+        mock.patch.object(type(cuda_sampler._sample), "run", _skip_launch),
+    ):
+        model, base = start_engine(make_config("tiny"), "float32", rows * (longest + length))
+        packed = model.pack(updates_of(add_adapters(base, 1), "adapter0"))
+        requests = [
+            Request(
+                torch.randint(model.vocab_size, [size]).tolist(), packed.to_device(model.kernels)
+            )
+            for size in torch.randint(prompt_tokens // 2, longest, [rows]).tolist()
+        ]
+        run = answer(model, requests, length, SAMPLING, time.thread_time)
     times = [1e3 * seconds for seconds in run.decoding_steps_s]
     print(
         f"With {rows} distinct adapters, top-p and a penalty, after prompts of about "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,32 +9,19 @@ import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
-from torch import Tensor
 
+from benchmarks.gpu import computations
+from benchmarks.gpu.computations import Computation, random_lora
 from lorafleet_deployments.engines.builtin import cuda_sampler, sampler
 from lorafleet_deployments.engines.builtin.cuda_sampler import exponential_noise
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
-    PAGE_SIZE,
-    AnyKernels,
     AttentionParams,
-    ElementwiseFunction,
-    ElementwiseOp,
-    LinearGroup,
-    LinearOp,
-    LoraWeights,
-    NormOp,
-    Operation,
-    TokenSpan,
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence as EngineSequence
 from lorafleet_deployments.protocol import EngineRequest, SamplingParams
-
-# Takes kernels, and a function that rounds a tensor and makes it theirs.
-Computation = Callable[[AnyKernels, Callable[[Tensor], Tensor]], list[Tensor]]
-Adapter = Sequence[LoraWeights]
 
 PENALTIES: dict[str, Any] = {"presence_penalty": 1, "frequency_penalty": 2, "repetition_penalty": 2}
 SAMPLING = [
@@ -55,16 +41,35 @@ def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[
     heads = config.num_attention_heads, config.num_key_value_heads, size
     widths, owners = [hidden, hidden // 4, hidden // 4], [0, None, 1, *[2] * 17, 3]
     adapters = [[random_lora(rank, width, hidden) for width in widths] for rank in (1, 8, 17, 64)]
-    yield "LoRA", partial(agree, linear_group(hidden, widths, adapters, owners))
+    yield "LoRA", partial(agree, computations.linear_group(hidden, widths, adapters, owners))
     steps = [(min(hidden, 1500), 70, 1), (1, 1, 1), (1, 40, 1)]
-    yield "Attention", partial(agree, attention(heads, AttentionParams(size**-0.5), steps))
+    yield (
+        "Attention",
+        partial(agree, computations.attention(heads, AttentionParams(size**-0.5), steps)),
+    )
     windowed = AttentionParams(size**-0.5, 50, 40)
-    yield "Attention, windowed and capped", partial(agree, attention(heads, windowed, steps))
+    yield (
+        "Attention, windowed and capped",
+        partial(agree, computations.attention(heads, windowed, steps)),
+    )
     for rows in (3, 40):
-        product = experts((4, hidden // 4, hidden), 2, [owners[row % 4] for row in range(rows)])
+        product = computations.experts(
+            (4, hidden // 4, hidden), 2, [owners[row % 4] for row in range(rows)]
+        )
         yield f"Experts, {rows} rows", partial(agree, product)
-    yield "Norms", partial(agree, norms(hidden, is_centred=False))
-    yield "Fused operations", partial(agree, fused(*heads[::2], "silu"))
+    sunk = computations.attention(
+        (*heads, 2 * size), AttentionParams(size**-0.5), steps, has_sinks=True
+    )
+    yield "Attention with sinks and wide values", partial(agree, sunk)
+    steps = [(20, 3, 1), (1, 1, 1)]
+    yield "Convolution", partial(agree, computations.convolution(4, hidden, steps))
+    for name, is_delta_rule in [("Mamba 2", False), ("The delta rule", True)]:
+        yield (
+            name,
+            partial(agree, computations.recurrence((4, 2, size, size), is_delta_rule, steps)),
+        )
+    yield "Norms", partial(agree, computations.norms(hidden, is_centred=False))
+    yield "Fused operations", partial(agree, computations.fused(*heads[::2], "silu"))
     yield "Sampling", partial(assert_samples_agree, SAMPLING, config.vocab_size, 2)
 
 
@@ -75,131 +80,6 @@ def assert_agrees(dtype: torch.dtype, compute: Computation) -> None:
     tolerance = max(6 * torch.finfo(dtype).eps, 2e-5)
     found = [each.float().cpu() for each in found]
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance / 3)
-
-
-def random_matrix(*shape: int) -> Tensor:
-    return torch.randn(shape).div_(shape[-1] ** 0.5)
-
-
-def random_lora(rank: int, outputs: int, inputs: int) -> LoraWeights:
-    """Return factors, with a gain and a bias if the rank is odd."""
-    gain, bias = torch.randn(2, outputs) if rank % 2 else (None, None)
-    return LoraWeights(random_matrix(rank, inputs), random_matrix(outputs, rank), gain, bias)
-
-
-def _load(
-    kernels: AnyKernels, adapters: Sequence[Adapter], owners: Sequence[int | None], **flags: bool
-) -> list[Any]:
-    """Return each row's adapter on the device."""
-    used = {owner for owner in owners if owner is not None}
-    loaded = {i: kernels.to_device(kernels.pack_adapter(adapters[i], **flags)) for i in used}
-    return [None if owner is None else loaded[owner] for owner in owners]
-
-
-def linear_group(
-    depth: int, widths: Sequence[int], adapters: Sequence[Adapter], owners: Sequence[int | None]
-) -> Computation:
-    """Run layers that share an input. Each row's owner is an index into `adapters`."""
-    x, weights = torch.randn(len(owners), depth), [random_matrix(each, depth) for each in widths]
-
-    def compute(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        linears = [
-            LinearOp(given(torch.empty(len(x), len(weight))), given(weight), module)
-            for module, weight in enumerate(weights)
-        ]
-        by_row = _load(kernels, adapters, owners)
-        program = kernels.compile([LinearGroup(given(x), linears)])
-        program.run(range(1), len(x), kernels.segment(by_row), None)
-        return [linear.y for linear in linears]
-
-    return compute
-
-
-def experts(
-    shape: tuple[int, int, int], num_choices: int, owners: Sequence[int | None]
-) -> Computation:
-    """Run [experts, out, in] with LoRA of a rank one above each row's owner."""
-    (num_experts, width, depth), rows = shape, len(owners)
-    x, weights = torch.randn(rows, num_choices, depth), random_matrix(*shape)
-    ids = torch.rand(rows, num_experts).argsort()[:, :num_choices]
-    ranks = range(1, max(owner or 0 for owner in owners) + 2)
-    adapters = [[random_lora(r, width, depth) for _ in range(1 + num_experts)] for r in ranks]
-
-    def compute(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        by_row = _load(kernels, adapters, owners, has_expert_lora=True)
-        routing = kernels.route(ids.to(kernels.device), num_experts, kernels.segment(by_row))
-        return [kernels.expert_linear(given(x), kernels.pack_experts(given(weights)), 1, routing)]
-
-    return compute
-
-
-def attention(
-    heads: tuple[int, int, int], params: AttentionParams, steps: Sequence[Sequence[int]]
-) -> Computation:
-    """Run steps, each with so many rows of each sequence. `heads` is queries', keys', and size."""
-    (num_heads, num_kv_heads, size), by_sequence = heads, list(zip(*steps, strict=True))
-    counts = [-(-sum(lengths) // PAGE_SIZE) for lengths in by_sequence]
-    pages = [each.tolist() for each in torch.randperm(sum(counts)).split(counts)]
-    starts = zip(*(accumulate(lengths, initial=0) for lengths in by_sequence), strict=True)
-    spans = [list(map(TokenSpan, *pair, pages)) for pair in zip(starts, steps, strict=False)]
-    inputs = [
-        [torch.randn(sum(lengths), n, size) for n in (num_heads, num_kv_heads, num_kv_heads)]
-        for lengths in steps
-    ]
-
-    def compute(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        # An earlier owner of the pages may have left anything in them.
-        cache, outputs = kernels.new_kv_cache(sum(counts), num_kv_heads, size).fill_(torch.nan), []
-        for step, (query, key, value) in zip(spans, inputs, strict=True):
-            with kernels.step(step) as metadata:
-                tensors = given(query), given(key), given(value)
-                outputs.append(kernels.attend(*tensors, params, cache, metadata))
-        return outputs
-
-    return compute
-
-
-def norms(width: int, is_centred: bool) -> Computation:
-    x = 300 * (torch.randn(4, 3, width + 13) + 1)  # squares overflow float16
-    vectors = torch.randn(2, width)
-
-    def compute(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        (weight, bias), y = vectors.to(kernels.device), given(torch.zeros(4, 3, width + 3))
-        operation = NormOp(given(x)[..., :width], y[..., :width], weight, bias, 0.1, is_centred)
-        kernels.compile([operation]).run(range(1), 3, None, None)
-        return [y, kernels.rms_norm(given(x)[..., :width], weight, 0.1)]
-
-    return compute
-
-
-def fused(num_heads: int, size: int, activation: ElementwiseFunction) -> Computation:
-    """Run a rotation, a gate and a residual's norm, as the operations that a trace has for them."""
-    inputs, ones = torch.randn(4, 3, num_heads, size).clamp(-2, 2), torch.ones(size // 2)
-
-    def compute(kernels: AnyKernels, given: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        x, cos, sin, up = given(inputs.clone())
-        straight, swapped, crossed, rotated, *rest = given(torch.zeros(8, *x.shape))
-        (lower, upper), (first, second) = x.chunk(2, 2), swapped.chunk(2, 2)
-        one, minus_one, negated = (
-            given(each).expand_as(lower) for each in (ones, -ones, 0 * lower)
-        )
-        wide, up, active, gated, total, y = (t.view(3, 1, -1) for t in (rotated, up, *rest))
-        operations: list[Operation] = [
-            ElementwiseOp("multiply", x, cos, straight),
-            ElementwiseOp("multiply", upper, minus_one, negated),
-            ElementwiseOp("multiply", negated, one, first),
-            ElementwiseOp("multiply", lower, one, second),
-            ElementwiseOp("multiply", swapped, sin, crossed),
-            ElementwiseOp("add", straight, crossed, rotated),
-            ElementwiseOp(activation, up, up, active),
-            ElementwiseOp("multiply", active, wide, gated),
-            ElementwiseOp("add", gated, up, total),
-            NormOp(total, y, torch.ones(y.shape[2], device=kernels.device), None, 0.1),
-        ]
-        kernels.compile(operations).run(range(len(operations)), 3, None, None)
-        return [rotated, gated, total, y]
-
-    return compute
 
 
 class FixedMask(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.gpu.computations import random_lora
 from benchmarks.gpu.engine_loop import time_graph
-from benchmarks.gpu.kernel_checks import random_lora
 from benchmarks.gpu.models import RANKS
 from lorafleet_deployments.engines.builtin.kernels.cuda import lora
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels

@@ -1,7 +1,7 @@
 """A random Llama with adapters of mixed rank, as PEFT holds it and as the engine does."""
 
-import tempfile
 from collections.abc import Iterator
+from copy import deepcopy
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -47,17 +47,15 @@ def make_base(config: Any, dtype: torch.dtype) -> Any:
 
 def start_engine(config: Any, dtype: str, num_tokens: int) -> tuple[ModelRunner, Any]:
     """Make a random base. Return it in the engine, with a cache of so many tokens, and as it is."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = EngineSettings(
-            *(Path(folder), "cuda", dtype, None, max(RANKS)),
-            context_length=1,  # which only the engine's front enforces
-            threads=1,
-            kv_cache_bytes=num_tokens * kv_bytes(config, getattr(torch, dtype)),
-        )
-        kernels = start_kernels(settings)
-        base = make_base(config, kernels.dtype)
-        base.save_pretrained(folder, max_shard_size="5GB")
-        model = ModelRunner(settings, kernels)
+    settings = EngineSettings(
+        *(Path(), "cuda", dtype, None, max(RANKS)),
+        context_length=1,  # which only the engine's front enforces
+        threads=1,
+        kv_cache_bytes=num_tokens * kv_bytes(config, getattr(torch, dtype)),
+    )
+    kernels = start_kernels(settings)
+    base = make_base(config, kernels.dtype)
+    model = ModelRunner(deepcopy(base).eval(), settings, kernels)
     model.warm_up()
     return model, base
 

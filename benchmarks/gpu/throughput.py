@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.gpu.engine_loop import Request, answer, time_device, time_graph
 from benchmarks.gpu.models import BASE, adapter_names, kv_bytes
-from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.protocol import SamplingParams
 
@@ -88,7 +88,7 @@ def time_engine(
 def _time_cases(
     model: ModelRunner, in_host: list[PreparedAdapter], workload: Workload, bandwidth: float
 ) -> None:
-    kernels, count = model.context.kernels, len(in_host)
+    kernels, count = model.kernels, len(in_host)
     # A step reads every weight but the embedding, every adapter, and all keys and values.
     shapes = (each.shape for each in model.layers.values() if each.kind in ("linear", "head"))
     num_tokens = count * (workload.prompt_tokens + workload.new_tokens // 2)

@@ -279,6 +279,11 @@ class Storage:
         """Where the hashes of bases' files are remembered."""
         return (self.startup_cache or self.cache_dir) / "hashes"
 
+    @property
+    def checks_dir(self) -> Path:
+        """Where engines remember the models that have passed their check."""
+        return (self.startup_cache or self.cache_dir) / "checks"
+
 
 def _check_choice(setting: str, value: Any, choices: Collection[str]) -> None:
     if value not in choices:

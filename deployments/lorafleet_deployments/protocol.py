@@ -37,6 +37,7 @@ class EngineSettings:
     kv_cache_bytes: int | None = None  # None: the engine chooses
     adapter_bytes: int = 0  # of the canonical files that may be prepared at once
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own
+    checks_dir: Path | None = None  # where an engine remembers the models that it has checked
 
     def number(self, option: str, default: float) -> float:
         """Return one of `options` that must be a number."""

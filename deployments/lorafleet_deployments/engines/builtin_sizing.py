@@ -2,9 +2,9 @@
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
-from lorafleet_deployments.engines.builtin.kv_cache import DEFAULT_HOST_BYTES
+from lorafleet_deployments.engines.builtin.skeleton import plan_cache
 from lorafleet_deployments.engines.memory import MemoryEstimate, itemsize
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.protocol import EngineSettings
 
@@ -15,13 +15,10 @@ def estimate_memory(
     """Return what a replica takes of a device of this size. On a CPU, the size is None."""
     weights = model.num_parameters * itemsize(settings)
     checkpoint = model.num_parameters * model.stored_itemsize
-    tokens = -(-settings.context_length // PAGE_SIZE) * PAGE_SIZE
-    # A sliding window saves no memory here.
-    values = sum(layer.values() for layer in model.attention_layers.values())
-    context = tokens * values * itemsize(settings)
+    context = plan_cache(read_config(settings.model), settings).context_bytes
     if device_bytes is None:
         working, adapters = 0, settings.adapter_bytes
-        kv_cache = settings.kv_cache_bytes or max(DEFAULT_HOST_BYTES, context)
+        kv_cache = settings.kv_cache_bytes or max(support.DEFAULT_HOST_BYTES, context)
         host = weights + adapters + kv_cache
     else:
         working = int(device_bytes * support.SPARE_FRACTION)

@@ -6,7 +6,6 @@ Gateways and the CLI import this, so it must not import torch or vLLM.
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lorafleet.errors import ConfigurationError
@@ -68,12 +67,19 @@ class EngineSpec:
         return None
 
 
+def _check_builtin_base(config: Any) -> None:
+    from lorafleet_deployments.engines.builtin.model_check import check_model  # imports torch
+
+    support.check_architecture(config, context_length=1)
+    check_model(config)
+
+
 ENGINES = {
     "builtin": EngineSpec(
         "lorafleet_deployments.engines.builtin.engine:BuiltinEngine",
         sizing="lorafleet_deployments.engines.builtin_sizing",
         check=support.check_settings,
-        check_base=partial(support.check_architecture, context_length=1),
+        check_base=_check_builtin_base,
         check_modules=lambda settings, modules: None,
         why_not_sample=lambda sampling, device, lora_on: None,
         features=frozenset(Feature),

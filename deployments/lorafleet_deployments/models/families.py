@@ -28,7 +28,6 @@ class GgufArchitecture:
 class ModelFamily:
     """What is known of one of transformers' model types. The defaults claim no support."""
 
-    builtin: bool = False  # the built-in engine runs it exactly
     overflows_float16: bool = False  # in its activations
 
     gguf: GgufArchitecture | None = None  # set if GGUF adapters are read and written
@@ -50,21 +49,18 @@ FAMILIES = {
     "cohere2": ModelFamily(mlx=True),
     "deepseek_v3": ModelFamily(mlx=True),
     "gemma": ModelFamily(
-        builtin=True,
         gguf=GgufArchitecture("gemma", norm_offset=1.0),
         torchtune="interleaved",
         mlx=True,
     ),
     "gemma2": ModelFamily(
-        builtin=True,
         overflows_float16=True,
         gguf=GgufArchitecture("gemma2", norm_offset=1.0),
         torchtune="interleaved",
         mlx=True,
     ),
-    "gemma3": ModelFamily(builtin=True, overflows_float16=True),  # its decoder is gemma3_text
+    "gemma3": ModelFamily(overflows_float16=True),  # its decoder is gemma3_text
     "gemma3_text": ModelFamily(
-        builtin=True,
         overflows_float16=True,
         gguf=GgufArchitecture("gemma3", norm_offset=1.0),
         mlx=True,
@@ -72,16 +68,16 @@ FAMILIES = {
     ),
     "gemma4_text": ModelFamily(mlx=True, mlx_may_untie=True),
     "glm4": ModelFamily(mlx=True, mlx_may_untie=True),
-    "gpt2": ModelFamily(builtin=True, mlx=True),
+    "gpt2": ModelFamily(mlx=True),
     "gpt_oss": ModelFamily(
         fused_rows="alternating", module_aliases={"attn": "self_attn", "embedding": "embed_tokens"}
     ),
     "granite": ModelFamily(gguf=GgufArchitecture("granite", rotary="interleaved"), mlx=True),
     "lfm2": ModelFamily(gguf=GgufArchitecture("lfm2"), mlx=True),
-    "llama": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
+    "llama": ModelFamily(gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
     "ministral3": ModelFamily(mlx=True),
-    "mistral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
-    "mixtral": ModelFamily(builtin=True, gguf=_GGUF_LLAMA, mlx=True),
+    "mistral": ModelFamily(gguf=_GGUF_LLAMA, torchtune="interleaved", mlx=True),
+    "mixtral": ModelFamily(gguf=_GGUF_LLAMA, mlx=True),
     # Its experts have no gate, and vLLM renames its embedding.
     "nemotron_h": ModelFamily(
         mlx=True, module_aliases={"w1": "up_proj", "embed_tokens": "embeddings"}
@@ -89,14 +85,14 @@ FAMILIES = {
     "olmo2": ModelFamily(gguf=GgufArchitecture("olmo2"), mlx=True),
     "olmo3": ModelFamily(gguf=GgufArchitecture("olmo2"), mlx=True),
     "olmoe": ModelFamily(mlx=True),
-    "phi": ModelFamily(builtin=True, mlx=True, mlx_may_untie=True),
-    "phi3": ModelFamily(builtin=True, gguf=GgufArchitecture("phi3"), torchtune="half", mlx=True),
-    "qwen2": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen2"), torchtune="half", mlx=True),
+    "phi": ModelFamily(mlx=True, mlx_may_untie=True),
+    "phi3": ModelFamily(gguf=GgufArchitecture("phi3"), torchtune="half", mlx=True),
+    "qwen2": ModelFamily(gguf=GgufArchitecture("qwen2"), torchtune="half", mlx=True),
     "qwen2_moe": ModelFamily(gguf=GgufArchitecture("qwen2moe"), mlx=True, mlx_may_untie=True),
-    "qwen3": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen3"), mlx=True),
+    "qwen3": ModelFamily(gguf=GgufArchitecture("qwen3"), mlx=True),
     "qwen3_5_moe_text": ModelFamily(mlx=True, mlx_may_untie=True),
     "qwen3_5_text": ModelFamily(mlx=True, mlx_may_untie=True),
-    "qwen3_moe": ModelFamily(builtin=True, gguf=GgufArchitecture("qwen3moe"), mlx=True),
+    "qwen3_moe": ModelFamily(gguf=GgufArchitecture("qwen3moe"), mlx=True),
     "smollm3": ModelFamily(gguf=GgufArchitecture("smollm3", rotary="interleaved"), mlx=True),
     "stablelm": ModelFamily(mlx=True, mlx_may_untie=True),
 }

@@ -80,6 +80,7 @@ class Replica:
         pinning.check_tensor_parallel(pool, base)
         begin("loading and compiling the model")
         settings = pool.engine_settings(folder, pool.context_for(base))
+        settings = replace(settings, checks_dir=storage.checks_dir)
         engine = await asyncio.to_thread(ENGINES[pool.engine].start, settings)
         self._engine = WatchdogEngine(engine, pool.stall_s)
         self._cleanup.push_async_callback(self._engine.close)

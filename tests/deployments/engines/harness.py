@@ -33,6 +33,7 @@ error_ratios = []  # each one measured, for the run's summary
 HEADER = canonical.CanonicalHeader(tenant="tenant", base_fingerprint="fingerprint")
 # In 16 bits two errors are compared, and the alternatives steady them in a short answer.
 GREEDY = SamplingParams(logprobs=20 if IS_16_BIT else 0)
+_checks = tempfile.TemporaryDirectory(prefix="lorafleet-checks-")
 _request_ids = itertools.count()
 
 
@@ -44,6 +45,7 @@ def engine_settings(base, **overrides):
         "max_rank": 64,
         "context_length": CONTEXT_LENGTH,
         "threads": 2,
+        "checks_dir": Path(_checks.name),
     }
     return EngineSettings(model=base, **settings | overrides)
 

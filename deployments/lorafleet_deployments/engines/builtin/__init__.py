@@ -1,10 +1,14 @@
 """The built-in engine: transformers' model definitions, run on our own kernels.
 
 `engine` turns a request into a `sequence`, and hands it to the thread that runs `core`. At each
-step `scheduler` chooses tokens and gives them pages of the `kv_cache`, `model_runner` computes
-their logits, and `sampler` or `cuda_sampler` draws the next tokens, with their `logprobs`.
+step `scheduler` chooses tokens, `kv_cache` gives them blocks from the `block_pool`, `model_runner`
+computes their logits, and `sampler` or `cuda_sampler` draws the next tokens, with their `logprobs`.
 
-`model_runner` runs transformers' code with our `layers` swapped in, or a trace of that code from
-`replay`. The layers share a `forward_context`, and end in `kernels`, where `reference` is the one
-to read first. `support` lists the models that the engine accepts.
+At start-up, `loader` reads the model, our `layers` are swapped in, and `tracing` records what it
+does with one token, with help from `lowering`. `cache_layout` places the caches that this shows.
+Each step is then a `replay` of that trace for a `lora_batch`. It ends in `kernels`, where
+`reference` is the one to read first.
+
+A model is served if it passes the rules in `support`, and `model_check` finds that its `miniature`
+gives transformers' own logits. A `skeleton` shows what its caches take, without its weights.
 """

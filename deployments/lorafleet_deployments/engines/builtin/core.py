@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lorafleet.errors import LorafleetError
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sampler import Samples
@@ -45,8 +44,7 @@ class EngineCore:
     """Runs the scheduler, the model and the sampler, from one thread and without asyncio."""
 
     def __init__(self, model_runner: ModelRunner) -> None:
-        kv_cache = KVCacheManager(model_runner.num_pages, PAGE_SIZE)
-        self.scheduler = Scheduler(kv_cache, model_runner.context.kernels.step_tokens)
+        self.scheduler = Scheduler(KVCacheManager(model_runner.num_blocks, model_runner.cache_spec))
         self._model_runner = model_runner
         self._launched: _LaunchedStep | None = None
         self._deferred: dict[ScheduledChunk, Tensor] = {}  # logits awaiting a mask, oldest first
@@ -86,9 +84,9 @@ class EngineCore:
             "preemptions": self.scheduler.num_preemptions,
             "running_requests": len(self.scheduler.running),
             "waiting_requests": len(self.scheduler.waiting),
-            "kv_pages_used": self.scheduler.kv_cache.num_used,
-            "kv_pages_idle": self.scheduler.kv_cache.num_idle,
-            "kv_pages": self._model_runner.num_pages,
+            "kv_pages_used": self.scheduler.kv_cache.pool.num_used,
+            "kv_pages_idle": self.scheduler.kv_cache.pool.num_idle,
+            "kv_pages": self._model_runner.num_blocks,
         }
 
     def _forward(self, chunks: list[ScheduledChunk]) -> Tensor:
@@ -166,8 +164,7 @@ class EngineCore:
         (chunks, drawn_for, samples), self._launched = self._launched, None
         results = []
         for chunk, sequence, token in zip(chunks, drawn_for, samples.wait(), strict=True):
-            if token:  # in mid-prompt too, so that a preemption loses little
-                self.scheduler.cache_full_pages(chunk)
+            self.scheduler.finish_chunk(chunk, is_finite=token is not None)
             if sequence and not sequence.is_removed:
                 results.append(self._advance(sequence, token, chunk.end))
         return results

@@ -24,12 +24,17 @@ from lorafleet.errors import (
 from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.core import EngineCore, StepResult
-from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels
+from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer
+from lorafleet_deployments.engines.builtin.loader import read_model
+from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
+from lorafleet_deployments.engines.builtin.model_check import check_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.builtin.skeleton import plan_cache
 from lorafleet_deployments.engines.checks import check_request, checked_updates
 from lorafleet_deployments.engines.grammar import GrammarCompiler, GrammarMatcher, GrammarThreadPool
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.protocol import (
     PREPARING_THREADS,
     Engine,
@@ -67,14 +72,17 @@ class BuiltinEngine(Engine[PreparedAdapter]):
 
         slots = settings.slots or settings.max_requests  # an unused slot costs nothing
         loadable_bytes = self._model_runner.adapter_bytes * support.CANONICAL_RATIO
+        holds_all = loadable_bytes + 1 >= settings.adapter_bytes
+        spec, length = self._model_runner.cache_spec, settings.context_length
+        num_contexts = self._model_runner.num_blocks / max(
+            spec.blocks_for(length, is_peak=False), 1
+        )
         self.limits = ReplicaLimits(
             slots=slots,
             # With more, decoding could fill a step and leave no room for a new prompt.
             requests=min(settings.max_requests, self._kernels.step_tokens),
-            kv_tokens=self._model_runner.num_pages * PAGE_SIZE,
-            slot_bytes=loadable_bytes // slots
-            if loadable_bytes + 1 < settings.adapter_bytes
-            else 0,
+            kv_tokens=round(num_contexts * spec.pages_for(length)) * PAGE_SIZE,
+            slot_bytes=0 if holds_all else loadable_bytes // slots,
         )
         self._context_length = settings.context_length
         self._adapters: dict[str, PreparedAdapter] = {}
@@ -140,7 +148,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         """Check a canonical file against the base, and pack it for the layers. Blocks."""
         stored = CanonicalAdapter(file, is_mapped=True)
         if activation_tokens := stored.header.activation_tokens:
-            _reject_embedding_lora(stored, self._modules)
+            _check_switchable(stored, self._model_runner.layers)
         adapter = self._model_runner.pack(checked_updates(stored, self._modules))
         return replace(adapter, activation_tokens=activation_tokens)
 
@@ -207,8 +215,15 @@ class BuiltinEngine(Engine[PreparedAdapter]):
 
 
 def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
+    """Refuse what can be refused before the weights are read, and then load them."""
+    config = read_config(settings.model)
+    support.check_architecture(config, settings.context_length)
+    support.check_precision(config, settings.dtype)
+    check_model(config, kernels if settings.device == "cpu" else None, settings.checks_dir)
+    if settings.kv_cache_bytes is not None:
+        support.check_kv_cache_size(settings, plan_cache(config, settings).context_bytes)
     try:
-        model_runner = ModelRunner(settings, kernels)
+        model_runner = ModelRunner(read_model(settings.model), settings, kernels)
         model_runner.warm_up()
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
@@ -225,8 +240,8 @@ def _release_freed_memory() -> None:
         trim(0)
 
 
-def _reject_embedding_lora(adapter: CanonicalAdapter, modules: dict[str, Module]) -> None:
-    """Reject LoRA on the embedding, which activation tokens cannot turn on part of the way in."""
-    for path, module in modules.items():
-        if module.kind == "embedding" and adapter.shapes.get(path, {}).keys() & {"a", "gain"}:
+def _check_switchable(adapter: CanonicalAdapter, layers: dict[str, AdaptableLayer]) -> None:
+    """Reject LoRA that activation tokens cannot turn on part of the way into a sequence."""
+    for path, layer in layers.items():
+        if not layer.is_switchable and adapter.shapes.get(path, {}).keys() & {"a", "gain"}:
             raise AdapterRefusedError(f"Activation tokens cannot switch the LoRA on {path}.")

@@ -1,150 +1,183 @@
-"""The paged KV cache: its size, its memory, and the block manager with its prefix cache.
+"""Gives sequences the blocks for their pages and states, and finds their prefixes in the cache.
 
-A page is what vLLM calls a block: the keys and values of `PAGE_SIZE` tokens, in every layer.
+A page of a sliding window is released once no token can see it. A state cannot be cut back to an
+earlier token, so a prefix can be reused only where a snapshot of it was kept. That is at the page
+boundary near a prompt's end, where a prompt parted from an earlier one, and at the latest boundary.
 """
 
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, MutableSequence
-from typing import Any
+from collections.abc import Sequence as Items
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
-import torch
+from lorafleet_deployments.engines.builtin.block_pool import BlockPool
+from lorafleet_deployments.engines.builtin.cache_layout import CacheSpec
+from lorafleet_deployments.engines.builtin.sequence import Sequence, SequenceCache
 
-from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.builtin.forward_context import ForwardContext
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
-from lorafleet_deployments.engines.builtin.support import DeviceMemory, divide_device_memory
-from lorafleet_deployments.protocol import EngineSettings
+NO_BLOCK = -1  # in a page table: released, or not needed yet
+# A chat's next turn may differ in this many of the prompt's last tokens, such as <think>.
+TEMPLATE_TOKENS = 8
 
-DEFAULT_HOST_BYTES = 2**30
+States = Items[tuple[int, Items[int]]]  # as `TokenSpan` has them
+
+
+class PrefixHit(NamedTuple):
+    """What the cache has of a sequence, in pages."""
+
+    num_usable: int  # it can go on from there
+    num_known: int  # an earlier sequence began alike for so long
 
 
 class KVCacheManager:
-    """Hands out pages by number, counts references to them, and keeps the prefix cache.
+    """In the prefix cache, a block's key is its page's hash, with its table or part of a state."""
 
-    A page with a hash is full and is never written again, so any number of sequences may share it.
-    When none does, it is idle: it stays in the prefix cache until its room is needed.
-    """
+    def __init__(self, num_blocks: int, spec: CacheSpec) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.spec = spec
+        self.page_size = spec.page_size
+        self._windows = {table: each for table, each in enumerate(spec.windows) if each}
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages = num_pages
-        self.page_size = page_size
-        self.ref_counts: Counter[int] = Counter()  # of the pages in use only
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        # A stack, so that freed pages are reused before untouched memory is.
-        self._free = list(reversed(range(num_pages)))
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+    def blocks_for(self, num_tokens: int) -> int:
+        """Return the blocks that a sequence of this length needs to be admitted."""
+        return self.spec.blocks_for(num_tokens, is_peak=False)
 
-    @property
-    def num_used(self) -> int:
-        return len(self.ref_counts)
+    def find_prefix(self, hashes: list[bytes]) -> PrefixHit:
+        known, tables = len(hashes), range(len(self.spec.windows))
+        for table in (full_tables := [table for table in tables if table not in self._windows]):
+            known = next(
+                (n for n in range(known) if (hashes[n], table) not in self.pool.cached), known
+            )
+        usable = next((n for n in range(known, 0, -1) if self._can_resume(hashes, n)), 0)
+        return PrefixHit(usable, known if full_tables else usable)
 
-    @property
-    def num_idle(self) -> int:
-        return len(self._idle)
+    def admit(self, sequence: Sequence, hit: PrefixHit) -> int:
+        """Give a sequence its prefix and room for its prompt, or return the blocks lacking.
 
-    def acquire_cached(self, hashes: Iterable[bytes]) -> "array[int]":
-        """Take a reference to the cached pages with these hashes, up to the first miss."""
-        pages = array("q")
-        for page_hash in hashes:
-            if page_hash not in self._page_by_hash:
-                break
-            pages.append(self._acquire(self._page_by_hash[page_hash]))
-        return pages
+        It gets that room at once, since starting a prompt that cannot finish only wastes work.
+        """
+        pool, size, cache = self.pool, self.page_size, sequence.cache
+        hashes, count = sequence.page_hashes(size), hit.num_usable
+        for table in range(len(self.spec.windows)):
+            first = self._first_page(table, count * size)
+            found = (pool.acquire(pool.cached[each, table]) for each in hashes[first:count])
+            cache.pages.append(array("q", [*[NO_BLOCK] * first, *found]))
+        if count and self.spec.state_blocks:
+            keys = self._state_keys(hashes[count - 1])
+            cache.snapshots[count * size] = [pool.acquire(pool.cached[key]) for key in keys]
+        cache.num_cached_pages, cache.num_tokens = count, count * size
+        sequence.num_computed_tokens = count * size
 
-    def shortfall(self, pages: MutableSequence[int], num_tokens: int) -> int:
-        """Return how many more pages would have to be free for `allocate` to succeed."""
-        missing = -(-num_tokens // self.page_size) - len(pages)
-        return max(missing - len(self._free) - len(self._idle), 0)
+        needed = sum(map(len, self._missing_pages(sequence))) + self.spec.state_blocks
+        if (shortfall := needed - pool.num_available) > 0:
+            self.free(sequence)
+            return shortfall
+        self.extend(sequence)
+        cache.state = [pool.take() for _ in range(self.spec.state_blocks)]
+        near_end = len(sequence.request.prompt) - 1 - TEMPLATE_TOKENS
+        cache.kept_positions = hit.num_known * size, near_end // size * size
+        return 0
 
-    def allocate(self, pages: MutableSequence[int], num_tokens: int) -> bool:
-        """Extend `pages` to hold that many tokens, or change nothing and return False."""
-        if self.shortfall(pages, num_tokens):
+    def extend(self, sequence: Sequence) -> bool:
+        """Make room for a sequence's next chunk, or change nothing and return False."""
+        missing, cache = self._missing_pages(sequence), sequence.cache
+        if sum(map(len, missing)) > self.pool.num_available:
             return False
-        while len(pages) * self.page_size < num_tokens:
-            pages.append(self._acquire(self._free.pop() if self._free else self._evict()))
+        num_pages = self.spec.pages_for(len(sequence.tokens))
+        for pages, indices in zip(cache.pages, missing, strict=True):
+            pages.extend([NO_BLOCK] * (num_pages - len(pages)))
+            for index in indices:
+                pages[index] = self.pool.take()
+        cache.num_tokens = min((each.stop for each in missing), default=num_pages) * self.page_size
         return True
 
-    def cache_page(self, page: int, page_hash: bytes) -> int:
-        """Put a full page in the prefix cache, and return the page to use from now on.
+    def plan_states(self, sequence: Sequence, count: int) -> States:
+        """Return where the next `count` tokens read and write the state, with any snapshots."""
+        cache, start, size = sequence.cache, sequence.num_computed_tokens, self.page_size
+        states = [(0, cache.snapshots.get(start, cache.state))]
+        # A snapshot leaves room for the next chunk, which must not have to wait for it.
+        spare = len(cache.pages) * (self.spec.pages_for(self.spec.step_tokens) + 1)
+        for position in sorted({*cache.kept_positions, (start + count) // size * size}):
+            if (
+                start < position <= start + count
+                and self.pool.num_available >= len(cache.state) + spare
+            ):
+                cache.snapshots[position] = [self.pool.take() for _ in cache.state]
+                states.append((position - start, cache.snapshots[position]))
+        return [*states, (count, cache.state)]
 
-        If the cache already has a page with that hash, the caller's reference moves to that one.
+    def commit(self, sequence: Sequence, end: int, is_finite: bool) -> None:
+        """Cache what a sequence has computed up to `end`, and release what it no longer needs.
+
+        Nothing is cached unless its logits were finite. A NaN can spread to earlier tokens of its
+        chunk, which other sequences would then share.
         """
-        if page_hash in self._page_by_hash:
-            self._release(page)
-            return self._acquire(self._page_by_hash[page_hash])
-        self._page_by_hash[page_hash], self._hash_by_page[page] = page, page_hash
-        return page
+        cache, size = sequence.cache, self.page_size
+        if is_finite and end // size > cache.num_cached_pages:
+            hashes = sequence.page_hashes(size)
+            for index in range(cache.num_cached_pages, end // size):
+                for table, pages in enumerate(cache.pages):
+                    if pages[index] != NO_BLOCK:
+                        pages[index] = self.pool.cache(pages[index], (hashes[index], table))
+            cache.num_cached_pages = end // size
+        for position in (
+            [each for each in cache.snapshots if each <= end] if cache.snapshots else ()
+        ):
+            self._release_snapshot(sequence, position, is_finite)
+        for table in self._windows:
+            pages, index = cache.pages[table], self._first_page(table, end) - 1
+            while index >= 0 and pages[index] != NO_BLOCK:
+                self.pool.release(pages[index])
+                pages[index], index = NO_BLOCK, index - 1
 
-    def free(self, pages: MutableSequence[int]) -> None:
-        """Release all of `pages`, leaving the list empty."""
+    def free(self, sequence: Sequence) -> None:
+        """Release all that a sequence holds."""
+        cache, sequence.cache, sequence.num_computed_tokens = sequence.cache, SequenceCache(), 0
         # Last first: a page is found only through those before it, so they must outlast it.
-        while pages:
-            self._release(pages.pop())
+        by_page = reversed(list(zip_longest(*cache.pages, fillvalue=NO_BLOCK)))
+        for block in chain(*by_page, cache.state, *cache.snapshots.values()):
+            if block != NO_BLOCK:
+                self.pool.release(block)
 
-    def _acquire(self, page: int) -> int:
-        self._idle.pop(page, None)
-        self.ref_counts[page] += 1
-        return page
-
-    def _release(self, page: int) -> None:
-        self.ref_counts[page] -= 1
-        if self.ref_counts[page]:
-            return
-        del self.ref_counts[page]
-        if page in self._hash_by_page:
-            self._idle[page] = None
-        else:
-            self._free.append(page)
-
-    def _evict(self) -> int:
-        """Drop the least recently used idle page from the prefix cache, and return it."""
-        page, _ = self._idle.popitem(last=False)
-        del self._page_by_hash[self._hash_by_page.pop(page)]
-        return page
-
-
-def check_kv_cache_size(config: Any, settings: EngineSettings) -> None:
-    """Reject a cache that is too small for one context. This needs no weights, so it goes first."""
-    size, needed = settings.kv_cache_bytes, _context_bytes(config, settings)
-    if size is not None and size < needed:
-        raise ConfigurationError(
-            f"kv_cache is {size:,} bytes, but one context of {settings.context_length} tokens "
-            f"takes {needed:,}. Raise it, or lower context_length."
+    def _release_snapshot(self, sequence: Sequence, position: int, is_finite: bool) -> None:
+        cache, page_hash = (
+            sequence.cache,
+            sequence.page_hashes(self.page_size)[position // self.page_size - 1],
         )
+        keys = self._state_keys(page_hash)
+        is_new = is_finite and not any(key in self.pool.cached for key in keys)
+        for block, key in zip(cache.snapshots.pop(position), keys, strict=True):
+            self.pool.release(self.pool.cache(block, key) if is_finite else block)
+        if is_new and position not in cache.kept_positions:
+            # Or an answer's snapshots would soon push all else out of the cache.
+            for key in self._state_keys(cache.rolling_hash) if cache.rolling_hash else ():
+                self.pool.forget(key)
+            cache.rolling_hash = page_hash
 
+    def _can_resume(self, hashes: list[bytes], num_pages: int) -> bool:
+        """Whether the cache has the state after so many pages, and what each window sees there."""
+        in_windows = (
+            (hashes[index], table)
+            for table in self._windows
+            for index in reversed(
+                range(self._first_page(table, num_pages * self.page_size), num_pages)
+            )
+        )
+        keys = chain(self._state_keys(hashes[num_pages - 1]), in_windows)
+        return all(key in self.pool.cached for key in keys)
 
-def divide_memory(config: Any, settings: EngineSettings, context: ForwardContext) -> DeviceMemory:
-    """Size the KV cache and the loaded adapters. The weights must already be on the device."""
-    context_bytes = _context_bytes(config, settings)
-    if memory := context.kernels.memory():
-        return divide_device_memory(settings, *memory, context_bytes)
-    size = settings.kv_cache_bytes or max(context_bytes, DEFAULT_HOST_BYTES)
-    return DeviceMemory(settings.adapter_bytes, size)
+    def _missing_pages(self, sequence: Sequence) -> list[range]:
+        """Return each table's pages to add: for all tokens, or in a window for the next chunk."""
+        cache, pages_for, length = sequence.cache, self.spec.pages_for, len(sequence.tokens)
+        reach = min(length, sequence.num_computed_tokens + self.spec.step_tokens)
+        in_window = range(pages_for(cache.num_tokens), pages_for(max(reach, cache.num_tokens)))
+        return [
+            in_window if table in self._windows else range(len(pages), pages_for(length))
+            for table, pages in enumerate(cache.pages)
+        ]
 
+    def _first_page(self, table: int, position: int) -> int:
+        """Return the first page that the token at a position sees."""
+        return max(position + 1 - self._windows.get(table, position + 1), 0) // self.page_size
 
-def allocate_kv_cache(
-    config: Any, settings: EngineSettings, context: ForwardContext, size: int
-) -> int:
-    """Give `context` a cache for each layer, of `size` bytes in all. Return the number of pages."""
-    num_pages = size // _page_bytes(config, settings)
-    for _ in range(config.num_hidden_layers):
-        context.kv_caches.append(context.kernels.new_kv_cache(num_pages, *_kv_heads(config)))
-    return num_pages
-
-
-def _context_bytes(config: Any, settings: EngineSettings) -> int:
-    return -(-settings.context_length // PAGE_SIZE) * _page_bytes(config, settings)
-
-
-def _page_bytes(config: Any, settings: EngineSettings) -> int:
-    num_heads, head_size = _kv_heads(config)
-    num_values = 2 * config.num_hidden_layers * PAGE_SIZE * num_heads * head_size
-    return int(num_values * getattr(torch, settings.dtype).itemsize)
-
-
-def _kv_heads(config: Any) -> tuple[int, int]:
-    """Return the number and size of a layer's key-value heads."""
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return getattr(config, "num_key_value_heads", config.num_attention_heads), size
+    def _state_keys(self, page_hash: bytes) -> list[tuple[bytes, int]]:
+        return [(page_hash, ~part) for part in range(self.spec.state_blocks)]

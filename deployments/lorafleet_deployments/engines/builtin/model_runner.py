@@ -1,81 +1,57 @@
-"""Loads a transformers model onto our kernels, and runs its forward passes."""
+"""Runs a transformers model's forward passes on our kernels."""
 
-import logging
+from array import array
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from lorafleet.errors import ConfigurationError
+from lorafleet.errors import AdapterRefusedError, ConfigurationError
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.forward_context import (
-    AdapterBuilder,
-    ForwardContext,
-    LoraBatch,
-    PreparedAdapter,
-)
+from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AnyKernels,
     LoraWeights,
     TokenSpan,
 )
-from lorafleet_deployments.engines.builtin.kv_cache import (
-    allocate_kv_cache,
-    check_kv_cache_size,
-    divide_memory,
-)
-from lorafleet_deployments.engines.builtin.layers import (
-    PAGED_ATTENTION,
-    AdaptableLayer,
-    LMHead,
-    swap_layers,
-)
+from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer
+from lorafleet_deployments.engines.builtin.layers.swap import trace_model
 from lorafleet_deployments.engines.builtin.logprobs import compute_logprobs
-from lorafleet_deployments.engines.builtin.replay import build_replayer, run_eager
+from lorafleet_deployments.engines.builtin.lora_batch import (
+    AdapterBuilder,
+    LoraBatch,
+    PreparedAdapter,
+)
+from lorafleet_deployments.engines.builtin.replay import Replayer
 from lorafleet_deployments.engines.builtin.sampler import HostSampler, Sampler
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.models.config import read_config
-from lorafleet_deployments.models.files import weight_files
 from lorafleet_deployments.protocol import EngineRequest, EngineSettings
 from lorafleet_store.tensors.module_update import ModuleUpdate
-
-logger = logging.getLogger(__name__)
 
 MAX_PROMPT_LOGIT_ROWS = 32  # of a prompt's logits, the most that are in memory at once
 
 
 class ModelRunner:
-    """A transformers model with its heavy layers swapped for ours, and its KV cache's memory."""
+    """A model's trace, with its weights and the memory of its caches."""
 
-    def __init__(self, settings: EngineSettings, kernels: AnyKernels) -> None:
-        config = read_config(settings.model)
-        support.check_architecture(config, settings.context_length)
-        support.check_precision(config, settings.dtype)
-        text_config = config.get_text_config()
-        check_kv_cache_size(text_config, settings)
-        model = read_model(settings.model, PAGED_ATTENTION)
-        self.context = ForwardContext(kernels)
-        swap_layers(model, self.context)
-        self.vocab_size: int = text_config.vocab_size
-        self.adapter_bytes, kv_cache_bytes = divide_memory(text_config, settings, self.context)
-        self.num_pages = allocate_kv_cache(text_config, settings, self.context, kv_cache_bytes)
+    def __init__(self, model: Any, settings: EngineSettings, kernels: AnyKernels) -> None:
+        """Take over a transformers model, which is of no other use afterwards."""
+        self.kernels = kernels
+        self.vocab_size: int = model.config.get_text_config().vocab_size
+        traced = trace_model(model, kernels)
+        self.layers, self._head = traced.layers, traced.head
+        self._num_modules, self._takes_added_tokens = traced.num_modules, traced.takes_added_tokens
+
+        layout = CacheLayout(traced.trace, settings.context_length, kernels.step_tokens)
+        # The weights are on the device by now, and the cache's default size is what they leave.
+        memory = support.divide_memory(settings, kernels.memory(), layout.context_bytes)
+        self.adapter_bytes = memory.adapter_bytes
+        self.cache_spec, self.num_blocks = layout.spec, memory.kv_cache_bytes // layout.block_bytes
+        self.replayer = Replayer(layout.allocate(self.num_blocks, kernels), kernels)
         self.sampler = _start_sampler(settings, self.vocab_size)
-        self.layers = {
-            path: layer
-            for path, layer in model.named_modules()
-            if isinstance(layer, AdaptableLayer)
-        }
-        self._decoder = model.get_decoder()  # without any vision tower
-        self._head: LMHead = model.get_output_embeddings()
-        self._replayer = build_replayer(self._decoder, self.context)
-        if not self._replayer:
-            logger.warning("This model's step cannot be recorded, so small batches will be slow.")
 
     def pack(self, updates: Iterable[tuple[str, ModuleUpdate]]) -> PreparedAdapter:
         """Copy updates that fit their layers into an adapter on the host, from any thread."""
@@ -84,8 +60,12 @@ class ModelRunner:
             self.layers[path].add_update(update, builder)
             if update.row_ids is not None:  # they ascend, and added tokens follow the base's
                 vocab_size = max(vocab_size, int(update.row_ids[-1]) + 1)
-        lora = [builder.lora.get(index, LoraWeights()) for index in range(self.context.num_modules)]
-        packed = self.context.kernels.pack_adapter(lora, builder.has_expert_lora)
+        if vocab_size > self.vocab_size and not self._takes_added_tokens:
+            raise AdapterRefusedError(
+                "Added tokens have no rows in this model's per-layer embeddings."
+            )
+        lora = [builder.lora.get(index, LoraWeights()) for index in range(self._num_modules)]
+        packed = self.kernels.pack_adapter(lora, builder.has_expert_lora)
         return PreparedAdapter(packed, builder.overrides, vocab_size)
 
     def warm_up(self) -> None:
@@ -95,13 +75,13 @@ class ModelRunner:
             for path, layer in self.layers.items()
             if layer.kind in ("linear", "head")
         )
-        adapter = self.pack(zeros).to_device(self.context.kernels)
-        if self._replayer:
-            self._replayer.capture_graphs(adapter)
+        adapter = self.pack(zeros).to_device(self.kernels)
+        span = self.cache_spec.first_token()
+        self.replayer.capture_graphs(adapter, span)
         request = EngineRequest("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1)
         sequence = Sequence(request, self.vocab_size, adapter)
-        sequence.pages.append(0)
-        logits = self.forward([ScheduledChunk(sequence, 0, 1)])
+        sequence.cache.pages += (array("q", pages) for pages in span.pages)
+        logits = self.forward([ScheduledChunk(sequence, 0, 1, span.states)])
         if self.sampler.sample(logits, [sequence]).wait() == [None]:
             raise ConfigurationError(
                 "The base model's logits are not finite. Check its weights, or use a wider dtype."
@@ -124,26 +104,33 @@ class ModelRunner:
                 token_ids.append(sequence.tokens[position])
                 positions.append(position)
                 adapters.append(sequence.adapter_at(position))
-            spans.append(TokenSpan(start, end - start, sequence.pages))
+            spans.append(TokenSpan(start, end - start, sequence.cache.pages, chunk.states))
             last_rows.append(len(token_ids) - 1)
 
-        upload = self.context.kernels.upload
+        upload = self.kernels.upload
         ids, position_ids = upload([token_ids, positions])
         if drawn_ids is not None:
             ids = torch.where(ids < 0, drawn_ids[(~ids).clamp(min=0)], ids)
-        with self.context.step(adapters, spans) as batch:
-            hidden = self._hidden_states(ids, position_ids)
+        batch = LoraBatch(self.kernels, adapters)
+        has_prompts = len(chunks) < len(token_ids)
+        is_scored = has_prompts and any(chunk.sequence.prompt_logprobs for chunk in chunks)
+        if has_prompts and not (is_scored or self.replayer.graphs):
+            with self.kernels.step(spans) as metadata:
+                self.replayer.fill_caches(ids, position_ids, batch, metadata)
+            batch = batch.select(last_rows)
+            ends = [TokenSpan(span.start + span.length - 1, 1, span.pages) for span in spans]
+            with self.kernels.step(ends) as metadata:
+                hidden = self.replayer.finish_rows(upload(last_rows), batch, metadata)
+                return self._head.logits(hidden, batch)
+
+        with self.kernels.step(spans) as metadata:
+            hidden = self.replayer.run(ids, position_ids, batch, metadata)
             for chunk, last_row in zip(chunks, last_rows, strict=True):
                 if chunk.sequence.prompt_logprobs:
                     self._compute_prompt_logprobs(chunk, last_row, hidden, batch)
-            if len(chunks) < len(token_ids):
+            if has_prompts:
                 hidden, batch = hidden[upload(last_rows)], batch.select(last_rows)
             return self._head.logits(hidden, batch)
-
-    def _hidden_states(self, ids: Tensor, positions: Tensor) -> Tensor:
-        if self._replayer:
-            return self._replayer.run(ids, positions)
-        return run_eager(self._decoder, self.context, ids, positions)
 
     def _compute_prompt_logprobs(
         self, chunk: ScheduledChunk, last_row: int, hidden: Tensor, batch: LoraBatch
@@ -157,7 +144,7 @@ class ModelRunner:
             rows = slice(offset + start, offset + end)
             logits = self._head.logits(hidden[rows], batch.select(rows))
             logits.masked_fill_(logits.isinf(), torch.nan)
-            next_ids = self.context.kernels.upload(sequence.tokens[start + 1 : end + 1])
+            next_ids = self.kernels.upload(sequence.tokens[start + 1 : end + 1])
             logprobs = compute_logprobs(logits, next_ids, count)
             sequence.prompt_logprobs += logprobs.tokens([count] * len(logits))
 
@@ -179,36 +166,6 @@ def _start_sampler(settings: EngineSettings, vocab_size: int) -> Sampler:
 
         return CudaSampler(vocab_size)
     return HostSampler(vocab_size)
-
-
-def read_model(folder: Path, attention: str) -> Any:
-    """Load a base model with transformers, which may neither round a weight nor invent one."""
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=_lossless_dtype(folder),
-            attn_implementation=attention,
-            local_files_only=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (OSError, RuntimeError, SafetensorError) as error:
-        raise ConfigurationError(f"Cannot read the weights in {folder}: {error}") from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ConfigurationError(f"The checkpoint in {folder} lacks {', '.join(missing[:5])}.")
-    return model.eval().requires_grad_(False)
-
-
-def _lossless_dtype(folder: Path) -> torch.dtype:
-    """Return a dtype that holds every stored tensor. The configuration may name a narrower one."""
-    dtypes = set()
-    for shard in weight_files(folder):
-        with safe_open(folder / shard, framework="pt") as file:
-            dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    if dtypes == {"F16"}:
-        return torch.float16
-    return torch.bfloat16 if dtypes == {"BF16"} else torch.float32
 
 
 def _zero_update(layer: AdaptableLayer) -> ModuleUpdate:

@@ -1,9 +1,9 @@
 """Continuous batching: which tokens go into the next forward pass.
 
-`FairBatch` decides whom to admit, prefill and preempt. This module gives it the paged KV cache.
+`FairBatch` decides whom to admit, prefill and preempt. This module gives it the KV cache.
 """
 
-from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
+from lorafleet_deployments.engines.builtin.kv_cache import NO_BLOCK, KVCacheManager, States
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.fairness.batch import FairBatch
 from lorafleet_deployments.fairness.policy import Allocation, Share
@@ -12,12 +12,13 @@ from lorafleet_deployments.fairness.policy import Allocation, Share
 class ScheduledChunk:
     """The tokens of one sequence that a step computes."""
 
-    __slots__ = ("_num_evictions", "end", "is_last", "sequence", "start")
+    __slots__ = ("_num_evictions", "end", "is_last", "sequence", "start", "states")
 
-    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+    def __init__(self, sequence: Sequence, start: int, end: int, states: States = ()) -> None:
         self.sequence = sequence
         self.start = start
         self.end = end
+        self.states = states
         self.is_last = end == len(sequence.tokens)  # so it gives the logits for the next token
         self._num_evictions = sequence.num_evictions
 
@@ -28,15 +29,15 @@ class ScheduledChunk:
 
 
 class Scheduler(FairBatch[Sequence]):
-    """Schedules decoding and chunked prefill. Its allocations are measured in tokens."""
+    """Schedules decoding and chunked prefill. Its sizes are blocks, times the tokens in a page."""
 
-    def __init__(self, kv_cache: KVCacheManager, step_tokens: int) -> None:
-        super().__init__(kv_cache.num_pages * kv_cache.page_size)
+    def __init__(self, kv_cache: KVCacheManager) -> None:
+        super().__init__(kv_cache.pool.num_blocks * kv_cache.page_size)
         self.kv_cache = kv_cache
         # Totals over all requests.
         self.num_cached_tokens = 0  # found in the prefix cache
         self.num_computed_tokens = 0
-        self._step_tokens = step_tokens
+        self._step_tokens = kv_cache.spec.step_tokens
 
     @property
     def has_work(self) -> bool:
@@ -50,13 +51,8 @@ class Scheduler(FairBatch[Sequence]):
 
     def schedule(self) -> list[ScheduledChunk]:
         """Choose a step's chunks, give them pages, and count their tokens as computed."""
-        size = self.kv_cache.page_size
-        for sequence in [
-            each for each in self.running if len(each.tokens) > size * len(each.pages)
-        ]:
-            while sequence in self.running and not self.kv_cache.allocate(
-                sequence.pages, len(sequence.tokens)
-            ):
+        for sequence in [each for each in self.running if len(each.tokens) > each.cache.num_tokens]:
+            while sequence in self.running and not self.kv_cache.extend(sequence):
                 self.preempt_most_over_share()
         if self.waiting:
             self.admit(self._step_tokens - len(self.decoding()))
@@ -67,24 +63,16 @@ class Scheduler(FairBatch[Sequence]):
         chunks = []
         for sequence, count in counts:
             start = sequence.num_computed_tokens
-            chunks.append(ScheduledChunk(sequence, start, start + count))
+            states = self.kv_cache.plan_states(sequence, count) if sequence.cache.state else ()
+            chunks.append(ScheduledChunk(sequence, start, start + count, states))
             sequence.num_computed_tokens += count
             self.num_computed_tokens += count
         return chunks
 
-    def cache_full_pages(self, chunk: ScheduledChunk) -> None:
-        """Put a sequence's full pages in the prefix cache, up to the end of a chunk.
-
-        Call it only once that has given finite logits. A NaN can spread to earlier tokens of its
-        chunk, which other sequences would then share.
-        """
-        sequence, size = chunk.sequence, self.kv_cache.page_size
-        if chunk.end // size <= sequence.num_cached_pages or chunk.is_stale:
-            return
-        pages = sequence.pages
-        for index in range(sequence.num_cached_pages, chunk.end // size):
-            pages[index] = self.kv_cache.cache_page(pages[index], sequence.page_hashes(size)[index])
-            sequence.num_cached_pages += 1
+    def finish_chunk(self, chunk: ScheduledChunk, is_finite: bool = True) -> None:
+        """Take note that a chunk has been computed, and whether it gave finite logits."""
+        if not chunk.is_stale:
+            self.kv_cache.commit(chunk.sequence, chunk.end, is_finite)
 
     # What `FairBatch` asks of an engine.
 
@@ -92,14 +80,13 @@ class Scheduler(FairBatch[Sequence]):
         return sequence.share
 
     def allocation(self, sequence: Sequence) -> Allocation[Sequence]:
-        size = self.kv_cache.page_size
-        return self._allocation_of(sequence, num_pages=-(-len(sequence.tokens) // size))
+        return self._allocation_of(sequence, self.kv_cache.blocks_for(len(sequence.tokens)))
 
     def allocations(self) -> list[Allocation[Sequence]]:
-        allocations, seen = [], set[int]()
+        allocations, seen = [], {NO_BLOCK}
         for sequence in self.running:
             num_seen = len(seen)
-            seen.update(sequence.pages)
+            seen.update(*sequence.cache.pages, sequence.cache.state)
             allocations.append(self._allocation_of(sequence, len(seen) - num_seen))
         return allocations
 
@@ -109,36 +96,29 @@ class Scheduler(FairBatch[Sequence]):
     def allocate(self, sequence: Sequence) -> int | None:
         size = self.kv_cache.page_size
         hashes = sequence.page_hashes(size)[: sequence.max_cache_hit_length // size]
-        pages = self.kv_cache.acquire_cached(hashes)
-        num_hits = len(pages)
+        hit = self.kv_cache.find_prefix(hashes)
         # Wait for a page that another is computing, so that those that arrive together share too.
-        if num_hits < len(hashes) and self._is_being_computed(hashes[num_hits]):
-            self.kv_cache.free(pages)
+        if hit.num_known < len(hashes) and self._is_being_computed(hashes[hit.num_known]):
             return None
-        # Allocate for the whole prompt at once: starting one that cannot finish only wastes work.
-        if not self.kv_cache.allocate(pages, len(sequence.tokens)):
-            shortfall = self.kv_cache.shortfall(pages, len(sequence.tokens))
-            self.kv_cache.free(pages)
+        if shortfall := self.kv_cache.admit(sequence, hit):
             return shortfall * size
-        sequence.pages, sequence.num_cached_pages = pages, num_hits
-        sequence.num_computed_tokens = num_hits * size
         sequence.num_tokens_at_admission = len(sequence.tokens)
         self.num_cached_tokens += sequence.num_computed_tokens
         return 0
 
     def evict(self, sequence: Sequence) -> None:
-        self.kv_cache.free(sequence.pages)
-        sequence.num_computed_tokens = sequence.num_cached_pages = 0
+        self.kv_cache.free(sequence)
         sequence.num_evictions += 1
 
-    def _allocation_of(self, sequence: Sequence, num_pages: int) -> Allocation[Sequence]:
+    def _allocation_of(self, sequence: Sequence, num_blocks: int) -> Allocation[Sequence]:
         num_generated = len(sequence.tokens) - sequence.num_tokens_at_admission
-        size = num_pages * self.kv_cache.page_size
+        size = num_blocks * self.kv_cache.page_size
         is_protected = self.is_protected(sequence, num_generated)
         return Allocation(sequence, sequence.share, size, is_protected)
 
     def _is_being_computed(self, page_hash: bytes) -> bool:
         size = self.kv_cache.page_size
         return any(
-            page_hash in each.page_hashes(size)[each.num_cached_pages :] for each in self.running
+            page_hash in each.page_hashes(size)[each.cache.num_cached_pages :]
+            for each in self.running
         )

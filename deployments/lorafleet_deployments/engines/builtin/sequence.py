@@ -1,6 +1,7 @@
 """A request's state in the built-in engine: its tokens, its pages and its place in a schema."""
 
 from array import array
+from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -8,11 +9,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lorafleet_deployments.engines.builtin.forward_context import PreparedAdapter
+from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.protocol import EngineRequest, FinishReason, Token
 
 if TYPE_CHECKING:  # it needs llguidance, which `benchmarks.gpu` runs without
     from lorafleet_deployments.engines.grammar import GrammarMatcher
+
+
+@dataclass(slots=True)
+class SequenceCache:
+    """The blocks that a running sequence holds. `kv_cache` manages them."""
+
+    pages: list["array[int]"] = field(default_factory=list)  # by page table, and then by page
+    num_tokens: int = 0  # that every table has room for
+    num_cached_pages: int = 0  # the first so many have been put in the prefix cache
+    state: list[int] = field(default_factory=list)
+    snapshots: dict[int, list[int]] = field(default_factory=dict)  # of its state, by position
+    kept_positions: tuple[int, ...] = ()  # whose snapshots other requests are likely to want
+    rolling_hash: bytes | None = None  # of its latest other snapshot, which the next replaces
 
 
 class Sequence:
@@ -29,11 +43,10 @@ class Sequence:
         self.adapter = adapter  # held here, so that unloading never frees what a step is reading
         self.vocab_size = vocab_size  # with its adapter's added tokens
         self.tokens = [*request.prompt, *request.generated]
-        self.num_computed_tokens = 0  # those whose keys and values are in `pages`
+        self.num_computed_tokens = 0  # those that are in its cache
         self.num_tokens_at_admission = 0  # when it was last admitted
-        self.pages = array("q")  # which the kernels copy at each step
-        self.num_cached_pages = 0  # the first so many of `pages` are in the prefix cache
-        self.num_evictions = 0  # how often it has lost its pages
+        self.cache = SequenceCache()
+        self.num_evictions = 0  # how often it has lost its cache
         self.is_removed = False
         self.matcher: GrammarMatcher | None = None
         self.sampler_state: Any = None  # the sampler's own

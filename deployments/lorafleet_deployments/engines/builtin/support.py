@@ -1,24 +1,34 @@
-"""The models and settings that the built-in engine supports. Start-up rejects others by name.
+"""The settings and models that the built-in engine refuses by name.
 
-The model types come from `models.families`. The registry imports this, so it must not import torch.
+These rules cover what `model_check` cannot see in a short run. The registry imports this, so it
+must not import torch.
 """
 
+from math import inf
 from typing import Any, NamedTuple
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.models.families import FAMILIES, get_family
+from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.protocol import EngineSettings
 
 DTYPES = {"cpu": ("float32",), "cuda": ("bfloat16", "float16")}
-MODEL_TYPES = [name for name, family in FAMILIES.items() if family.builtin]
 # Other types depend on the longest sequence in a batch, so one request would change another.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 UNSUPPORTED_FIELDS = {
     "quantization_config": "quantized checkpoints",
     "add_cross_attention": "cross-attention",
-    "use_bidirectional_attention": "bidirectional attention",
+    "is_encoder_decoder": "encoder-decoder models",
 }
-LAYER_TYPES = ("full_attention", "sliding_attention")
+LAYER_TYPES = (
+    "full_attention",
+    "sliding_attention",
+    "linear_attention",
+    "conv",
+    "hybrid",
+    "mlp",
+    "moe",
+)
+DEFAULT_HOST_BYTES = 2**30  # of the KV cache, on a CPU
 SPARE_FRACTION = 0.1  # of a GPU, for activations, graphs and fragmentation
 CANONICAL_RATIO = 2  # a canonical file is float32, and a GPU holds adapters in 16 bits
 
@@ -33,39 +43,65 @@ class DeviceMemory(NamedTuple):
 def check_settings(settings: EngineSettings) -> None:
     """Reject a device, dtype or option that the engine does not support."""
     if (dtypes := DTYPES.get(settings.device)) is None:
-        raise _unsupported(f"the device {settings.device!r}", f"Use {' or '.join(DTYPES)}.")
+        raise unsupported(f"the device {settings.device!r}", f"Use {' or '.join(DTYPES)}.")
     if settings.dtype not in dtypes:
         what = f"the dtype {settings.dtype!r} on {settings.device}"
-        raise _unsupported(what, f"Use {' or '.join(dtypes)}.")
+        raise unsupported(what, f"Use {' or '.join(dtypes)}.")
     if settings.tensor_parallel > 1:
-        raise _unsupported("tensor parallelism", "Use the engine vllm.")
+        raise unsupported("tensor parallelism", "Use the engine vllm.")
     if settings.options:
-        raise _unsupported(f"the options {sorted(settings.options)}", "It takes none.")
+        raise unsupported(f"the options {sorted(settings.options)}", "It takes none.")
 
 
 def check_architecture(config: Any, context_length: int) -> None:
     """Reject a transformers configuration that the engine cannot run exactly."""
-    text = config.get_text_config()  # the same, unless the checkpoint is multimodal
+    try:
+        text = config.get_text_config()  # the same, unless the checkpoint is multimodal
+    except ValueError:
+        raise unsupported("a model with several text decoders") from None
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(config, field, None) or getattr(text, field, None):
-            raise _unsupported(f"{feature} ({field})")
-    for name in (config.model_type, text.model_type):
-        if name not in MODEL_TYPES:
-            raise _unsupported(f"the architecture {name!r}", f"It runs {', '.join(MODEL_TYPES)}.")
-    if not getattr(text, "is_causal", True):
-        raise _unsupported("bidirectional attention (is_causal)")
+            raise unsupported(f"{feature} ({field})")
+    # "vision" is between an image's tokens only.
+    is_bidirectional = getattr(text, "use_bidirectional_attention", None) not in (
+        None,
+        False,
+        "vision",
+    )
+    if is_bidirectional or not getattr(text, "is_causal", True):
+        raise unsupported("bidirectional attention")
     for layer_type in getattr(text, "layer_types", None) or ():
         if layer_type not in LAYER_TYPES:
-            raise _unsupported(f"layers of the type {layer_type!r}")
+            raise unsupported(f"layers of the type {layer_type!r}")
     rope = getattr(text, "rope_parameters", None) or {}
-    for each in [rope[kind] for kind in LAYER_TYPES if kind in rope] or [rope]:
+    for each in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
         _check_positions(text, each, context_length)
 
 
 def check_precision(config: Any, dtype: str) -> None:
     """Reject a dtype that the model overflows."""
     if dtype == "float16" and get_family(config.model_type).overflows_float16:
-        raise _unsupported(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
+        raise unsupported(f"{config.model_type!r} in float16, which it overflows", "Use bfloat16.")
+
+
+def divide_memory(
+    settings: EngineSettings, device: tuple[int, int] | None, context_bytes: int
+) -> DeviceMemory:
+    """Size the KV cache and the loaded adapters, given any GPU's total and used bytes."""
+    check_kv_cache_size(settings, context_bytes)
+    if device:
+        return divide_device_memory(settings, *device, context_bytes)
+    size = settings.kv_cache_bytes or max(context_bytes, DEFAULT_HOST_BYTES)
+    return DeviceMemory(settings.adapter_bytes, size)
+
+
+def check_kv_cache_size(settings: EngineSettings, context_bytes: int) -> None:
+    """Reject a cache that is too small for one context."""
+    if (size := settings.kv_cache_bytes) is not None and size < context_bytes:
+        raise ConfigurationError(
+            f"kv_cache is {size:,} bytes, but one context of {settings.context_length} tokens "
+            f"takes {context_bytes:,}. Raise it, or lower context_length."
+        )
 
 
 def divide_device_memory(
@@ -89,20 +125,20 @@ def divide_device_memory(
 
 def _check_positions(config: Any, rope: dict[str, Any], context_length: int) -> None:
     if not rope:
-        what, longest = "learned positions", config.max_position_embeddings
+        what, longest = "learned positions", getattr(config, "max_position_embeddings", inf)
     elif rope["rope_type"] == "longrope":  # it switches to other frequencies at this length
         what, longest = "'longrope' rope scaling", rope["original_max_position_embeddings"]
     elif rope["rope_type"] in ROPE_TYPES:
         return
     else:
-        raise _unsupported(f"{rope['rope_type']!r} rope scaling")
+        raise unsupported(f"{rope['rope_type']!r} rope scaling")
     if context_length > longest:
-        raise _unsupported(
+        raise unsupported(
             f"{what} past {longest} tokens", f"Set the context length to {longest} or less."
         )
 
 
-def _unsupported(
+def unsupported(
     what: str, remedy: str = "Use another engine for this model."
 ) -> ConfigurationError:
     return ConfigurationError(f"The built-in engine does not support {what}. {remedy}")

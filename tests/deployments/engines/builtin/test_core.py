@@ -10,6 +10,7 @@ import pytest
 from lorafleet.errors import InvalidRequestError, LorafleetError
 from lorafleet_deployments.engines.builtin import core
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
+from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
@@ -30,7 +31,7 @@ def model(base):
         base, threads=1, context_length=128, kv_cache_bytes=1024 * PAGE_SIZE * NUM_PAGES
     )
     kernels = start_kernels(settings)
-    yield ModelRunner(settings, kernels)
+    yield ModelRunner(read_model(base), settings, kernels)
     kernels.close()
 
 

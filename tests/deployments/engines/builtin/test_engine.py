@@ -202,7 +202,7 @@ async def test_a_preempted_prompts_logprobs_are_computed_once_in_blocks(start, b
     monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
     request = make_request(None, random_prompt(1, 400), 1, SamplingParams(prompt_logprobs=0))
     sequence = Sequence(request, VOCAB_SIZE)
-    sequence.pages.extend(range(13))
+    sequence.cache.pages.append(range(13))
     for first, end in [(0, 150), (0, 100), (100, 380), (380, 400)]:
         model.forward([ScheduledChunk(sequence, first, end)])
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.engines.builtin import model_runner, support
-from lorafleet_deployments.engines.builtin.model_runner import read_model
+from lorafleet_deployments.engines.builtin import engine as builtin
+from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
 from lorafleet_deployments.protocol import SamplingParams
@@ -117,10 +117,6 @@ SUPPORTED = [
 ]
 
 
-def test_every_family_in_the_table_is_held_to_peft():
-    assert {family for family, _ in SUPPORTED} == set(support.MODEL_TYPES)
-
-
 @pytest.mark.parametrize(("family", "options"), SUPPORTED)
 async def test_gives_pefts_answers(start, tmp_path, family, options):
     base = make_model(tmp_path / "base", family, **options)
@@ -131,9 +127,9 @@ async def test_gives_pefts_answers(start, tmp_path, family, options):
     oracles = {None: load_peft(base), "adapter": adapter.model, "other": other.model}
     await assert_batch_matches(engine, oracles, length=3 * WINDOW + 20)
 
-    assert bool(engine._model_runner._replayer) == (
-        options.get("hidden_act") != "gelu"
-    )  # or it is slow
+    # Any other return to Python would make it slow.
+    if options.get("hidden_act") != "gelu" and family not in ("mixtral", "qwen3_moe"):
+        assert len(engine._model_runner.replayer.calls) <= 3  # embeddings and rotary angles
     # Whatever a push may be allowed to change, the engine has a place for.
     for path, module in describe_base("base", base, None, "weights")[0].modules.items():
         if module.kind != "other":
@@ -158,7 +154,6 @@ async def test_full_size_models_give_pefts_answers(start, tmp_path, request, mod
     await assert_batch_matches(engine, oracles, length=30)
 
 
-@pytest.mark.parametrize("is_replayed", [True, False])
 @pytest.mark.parametrize(
     ("family", "retrained"),
     [
@@ -167,13 +162,11 @@ async def test_full_size_models_give_pefts_answers(start, tmp_path, request, mod
         ("phi", ["lm_head.bias", "model.final_layernorm.bias"]),
     ],
 )
-async def test_an_adapters_own_tokens_and_modules(start, tmp_path, family, retrained, is_replayed):
+async def test_an_adapters_own_tokens_and_modules(start, tmp_path, family, retrained):
     base = make_featured_base(tmp_path / "base", family)
     targets = [*FAMILY_TARGETS.get(family, {}).get("target_modules", PROJECTIONS), "lm_head"]
     changes = {"retrained": retrained, "rows": {"lm_head": [7]}, "num_added": 2}
     engine, adapter = start(base), tune(base, target_modules=targets, **changes)
-    if not is_replayed:
-        engine._model_runner._replayer = None
     await adapter.load(engine, "adapter", tmp_path)
     # Four rows in all, as many as there are heads.
     oracles = {None: load_peft(base), "adapter": adapter.model}
@@ -209,7 +202,7 @@ async def test_weights_are_not_rounded_to_the_type_that_the_configuration_names(
 @pytest.mark.parametrize(
     ("family", "options", "named"),
     [
-        ("qwen2_moe", {}, "qwen2_moe"),
+        ("bloom", {}, "numbers its tokens"),
         ("gpt2", {"n_positions": CONTEXT_LENGTH - 1}, "learned positions"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gemma", {"use_bidirectional_attention": True}, "bidirectional"),
@@ -224,7 +217,7 @@ async def test_weights_are_not_rounded_to_the_type_that_the_configuration_names(
             "'dynamic' rope",
         ),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "chunked"),
-        ("gpt_oss", {}, "gpt_oss"),
+        ("gpt_neo", {}, "'gpt_neo' model, which failed its check"),
         ("llama", rope("dynamic"), "'dynamic' rope"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized"),
@@ -256,7 +249,7 @@ async def test_refuses_settings_by_name_before_it_reads_weights(
 
 
 async def test_a_model_that_does_not_fit_leaves_no_thread(start, base, monkeypatch):
-    monkeypatch.setattr(model_runner, "read_model", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(builtin, "read_model", Mock(side_effect=torch.OutOfMemoryError))
     before = set(threading.enumerate())
     with pytest.raises(ConfigurationError, match="do not fit the device"):
         start(base)
@@ -284,4 +277,4 @@ async def test_refuses_a_base_whose_logits_are_not_finite(start, tmp_path):
 def test_a_stray_file_beside_the_weights_is_not_read(tmp_path):
     folder = make_base(tmp_path)
     (folder / "consolidated.safetensors").write_text("cut short")
-    assert read_model(folder, "eager").config.model_type == "llama"
+    assert read_model(folder).config.model_type == "llama"

@@ -2,6 +2,9 @@ import itertools
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
+
+from lorafleet_deployments.engines.builtin.cache_layout import CacheSpec
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.scheduler import Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
@@ -25,6 +28,12 @@ def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAI
     return Sequence(request, 1000, ADAPTERS[digest])
 
 
+def new_scheduler(num_blocks, step_tokens, page_size=PAGE_SIZE, **spec):
+    return Scheduler(
+        KVCacheManager(num_blocks, CacheSpec(step_tokens, page_size=page_size, **spec))
+    )
+
+
 def new_text(length):
     return list(itertools.islice(_unused_tokens, length))
 
@@ -39,7 +48,7 @@ def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
         finish_reason = chunk.is_last and chunk.sequence.append_token(ANSWER)
-        scheduler.cache_full_pages(chunk)
+        scheduler.finish_chunk(chunk)
         if finish_reason:
             scheduler.remove(chunk.sequence)
     return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]
@@ -55,26 +64,30 @@ def num_cache_hits(scheduler, prompt, max_tokens=1, **fields):
 
 
 def test_pages_are_given_all_together_or_not_at_all():
-    kv_cache, pages = KVCacheManager(3, PAGE_SIZE), []
-    assert kv_cache.allocate(pages, 5)
-    assert not kv_cache.allocate(pages, 13)
-    assert (pages, kv_cache.num_used) == ([0, 1], 2)
-    assert kv_cache.allocate(pages, 12)
-    assert pages == [0, 1, 2]
+    scheduler = new_scheduler(3, 20)
+    kv_cache, sequence = scheduler.kv_cache, add(scheduler, new_text(5))
+    scheduler.schedule()
+    sequence.tokens += new_text(8)
+    assert not kv_cache.extend(sequence)
+    assert (list(sequence.cache.pages[0]), kv_cache.pool.num_used) == ([0, 1], 2)
+    sequence.tokens.pop()
+    assert kv_cache.extend(sequence)
+    assert list(sequence.cache.pages[0]) == [0, 1, 2]
 
 
 def test_the_pages_freed_last_are_reused_first():
-    kv_cache, first, second, third = KVCacheManager(10, PAGE_SIZE), [], [], []
-    kv_cache.allocate(first, 8)
-    kv_cache.allocate(second, 8)
-    kv_cache.free(first)
-    kv_cache.free(second)
-    kv_cache.allocate(third, 20)
-    assert third == [2, 3, 0, 1, 4]
+    scheduler = new_scheduler(10, 20)
+    earlier = [add(scheduler, new_text(8)) for _ in range(2)]
+    scheduler.schedule()
+    for sequence in earlier:
+        scheduler.remove(sequence)
+    third = add(scheduler, new_text(20))
+    scheduler.schedule()
+    assert list(third.cache.pages[0]) == [2, 3, 0, 1, 4]
 
 
 def test_a_long_prompt_is_read_in_chunks_while_others_keep_decoding():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=8)
+    scheduler = new_scheduler(100, step_tokens=8)
     short, long, late = (add(scheduler, new_text(length)) for length in (2, 15, 3))
     assert step(scheduler) == [(short, 0, 2), (long, 0, 6)]
     assert step(scheduler) == [(short, 2, 3), (long, 6, 13)]
@@ -82,7 +95,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_keep_decoding():
 
 
 def test_the_youngest_is_preempted_and_later_recomputed_ahead_of_newcomers():
-    scheduler = Scheduler(KVCacheManager(2, PAGE_SIZE), step_tokens=8)
+    scheduler = new_scheduler(2, step_tokens=8)
     old = add(scheduler, new_text(4), max_tokens=2)
     young, newcomer = add(scheduler, new_text(4)), add(scheduler, new_text(1))
     assert step(scheduler) == [(old, 0, 4), (young, 0, 4)]
@@ -92,7 +105,7 @@ def test_the_youngest_is_preempted_and_later_recomputed_ahead_of_newcomers():
 
 
 def test_a_preempted_sequence_finds_the_pages_that_nobody_needed():
-    scheduler = Scheduler(KVCacheManager(4, PAGE_SIZE), step_tokens=16)
+    scheduler = new_scheduler(4, step_tokens=16)
     old, young = add(scheduler, new_text(4), max_tokens=2), add(scheduler, new_text(12))
     assert step(scheduler) == [(old, 0, 4), (young, 0, 12)]
     assert step(scheduler) == [(old, 4, 5)]
@@ -100,22 +113,22 @@ def test_a_preempted_sequence_finds_the_pages_that_nobody_needed():
 
 
 def test_those_that_arrive_together_wait_for_the_first_and_share_its_pages():
-    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(12)
+    scheduler, prompt = new_scheduler(100, step_tokens=50), new_text(12)
     first, second, third = (add(scheduler, prompt) for _ in range(3))
     assert step(scheduler) == [(first, 0, 12)]
     assert step(scheduler) == [(first, 12, 13), (second, 8, 12), (third, 8, 12)]
-    assert first.pages[:3] == second.pages == third.pages  # the last page's twins have merged
-    assert scheduler.kv_cache.num_used == 4
+    assert first.cache.pages[0][:3] == second.cache.pages[0] == third.cache.pages[0]  # twins merged
+    assert scheduler.kv_cache.pool.num_used == 4
 
 
 def test_their_wait_holds_up_no_other_tenant():
-    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), 50), new_text(12)
+    scheduler, prompt = new_scheduler(100, 50), new_text(12)
     first, _, other = (add(scheduler, prompt, tenant=tenant) for tenant in "aab")
     assert step(scheduler) == [(first, 0, 12), (other, 0, 12)]
 
 
 def test_a_short_prompt_is_read_before_another_tenants_long_ones():
-    scheduler = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20)
+    scheduler = new_scheduler(1000, step_tokens=20)
     long, *_ = [add(scheduler, new_text(100)) for _ in range(30)]
     step(scheduler)
     short = add(scheduler, new_text(3), tenant="quiet")
@@ -123,7 +136,7 @@ def test_a_short_prompt_is_read_before_another_tenants_long_ones():
 
 
 def test_long_prompts_are_read_in_proportion_to_their_tenants_weights():
-    scheduler, read = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20), Counter()
+    scheduler, read = new_scheduler(1000, step_tokens=20), Counter()
     for _ in range(30):
         add(scheduler, new_text(50), 1, tenant="light")
         add(scheduler, new_text(70), 1, tenant="heavy", weight=3)
@@ -135,7 +148,7 @@ def test_long_prompts_are_read_in_proportion_to_their_tenants_weights():
 
 
 def test_a_newcomer_to_a_full_cache_gets_the_pages_of_the_leaders_youngest():
-    scheduler = Scheduler(KVCacheManager(12, PAGE_SIZE), step_tokens=50)
+    scheduler = new_scheduler(12, step_tokens=50)
     *older, youngest = [add(scheduler, new_text(13)) for _ in range(3)]
     step(scheduler)
     quiet = add(scheduler, new_text(3), tenant="quiet")
@@ -144,7 +157,7 @@ def test_a_newcomer_to_a_full_cache_gets_the_pages_of_the_leaders_youngest():
 
 
 def test_when_pages_run_out_the_tenant_over_its_share_is_preempted():
-    scheduler = Scheduler(KVCacheManager(20, PAGE_SIZE), step_tokens=50)
+    scheduler = new_scheduler(20, step_tokens=50)
     for _ in range(4):
         add(scheduler, new_text(10), max_tokens=60)
     step(scheduler)
@@ -154,7 +167,7 @@ def test_when_pages_run_out_the_tenant_over_its_share_is_preempted():
 
 
 def test_answers_that_share_a_prompt_are_not_preempted_for_pages_that_they_would_not_free():
-    scheduler, prompt = Scheduler(KVCacheManager(20, PAGE_SIZE), step_tokens=99), new_text(41)
+    scheduler, prompt = new_scheduler(20, step_tokens=99), new_text(41)
     for _ in range(4):
         add(scheduler, prompt)
     step(scheduler), step(scheduler)
@@ -164,7 +177,7 @@ def test_answers_that_share_a_prompt_are_not_preempted_for_pages_that_they_would
 
 
 def test_a_prompt_that_fills_the_cache_neither_starves_nor_holds_up_short_ones_for_long():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=100)
+    scheduler = new_scheduler(100, step_tokens=100)
     arrivals, waits, huge = {}, [], None
     for now in range(400):
         if now == 10:
@@ -180,7 +193,7 @@ def test_a_prompt_that_fills_the_cache_neither_starves_nor_holds_up_short_ones_f
 
 
 def test_a_prompt_that_needs_the_whole_cache_waits_only_for_those_before_it():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
+    scheduler = new_scheduler(100, step_tokens=400)
     add(scheduler, new_text(20), max_tokens=50, tenant="earlier")
     step(scheduler)
     huge = add(scheduler, new_text(398), max_tokens=1, tenant="huge")
@@ -194,7 +207,7 @@ def test_a_prompt_that_needs_the_whole_cache_waits_only_for_those_before_it():
 
 
 def test_a_long_prompt_that_waits_keeps_no_free_pages_from_shorter_ones():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
+    scheduler = new_scheduler(100, step_tokens=400)
     add(scheduler, new_text(50), tenant="earlier")
     step(scheduler)
     add(scheduler, new_text(360), tenant="huge")
@@ -204,7 +217,7 @@ def test_a_long_prompt_that_waits_keeps_no_free_pages_from_shorter_ones():
 
 
 def test_a_prompt_that_fills_the_cache_gives_way_half_read_and_loses_nothing():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=20)
+    scheduler = new_scheduler(100, step_tokens=20)
     huge = add(scheduler, new_text(396), tenant="huge")
     for _ in range(4):
         step(scheduler)
@@ -214,7 +227,7 @@ def test_a_prompt_that_fills_the_cache_gives_way_half_read_and_loses_nothing():
 
 
 def test_a_trickle_of_prompts_leaves_no_debt_for_a_newcomer_to_collect():
-    scheduler = Scheduler(KVCacheManager(1000, PAGE_SIZE), step_tokens=20)
+    scheduler = new_scheduler(1000, step_tokens=20)
     add(scheduler, new_text(1800), max_tokens=1, tenant="first")
     for now in range(110):
         add(scheduler, new_text(2), max_tokens=1, tenant="trickle")
@@ -226,7 +239,7 @@ def test_a_trickle_of_prompts_leaves_no_debt_for_a_newcomer_to_collect():
 
 
 def test_a_short_prompt_goes_past_a_long_one_that_waits_for_pages():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=400)
+    scheduler = new_scheduler(100, step_tokens=400)
     for tenant in "abc":
         add(scheduler, new_text(150), tenant=tenant)
     step(scheduler)
@@ -236,7 +249,7 @@ def test_a_short_prompt_goes_past_a_long_one_that_waits_for_pages():
 
 
 def test_a_page_is_found_only_after_the_same_history():
-    scheduler = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50)
+    scheduler = new_scheduler(100, step_tokens=50)
     one, two, three = new_text(4), new_text(4), new_text(4)
     assert num_cache_hits(scheduler, [*one, *two, 9]) == 0
     assert num_cache_hits(scheduler, [*three, *two, 9]) == 0
@@ -245,13 +258,13 @@ def test_a_page_is_found_only_after_the_same_history():
 
 
 def test_an_answers_pages_are_found_up_to_its_last_token_which_was_never_computed():
-    scheduler, prompt = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(3)
+    scheduler, prompt = new_scheduler(100, step_tokens=50), new_text(3)
     num_cache_hits(scheduler, prompt, max_tokens=9)
     assert num_cache_hits(scheduler, prompt + [ANSWER] * 20) == 8
 
 
 def test_the_least_recently_used_prompt_gives_up_its_room_from_its_end():
-    scheduler = Scheduler(KVCacheManager(5, PAGE_SIZE), step_tokens=50)
+    scheduler = new_scheduler(5, step_tokens=50)
     kept, trimmed = new_text(9), new_text(9)
     assert [num_cache_hits(scheduler, each) for each in (kept, trimmed, kept)] == [0, 0, 8]
     num_cache_hits(scheduler, new_text(5))
@@ -259,7 +272,40 @@ def test_the_least_recently_used_prompt_gives_up_its_room_from_its_end():
 
 
 def test_pages_before_an_activation_are_shared_wherever_it_comes():
-    scheduler, text = Scheduler(KVCacheManager(100, PAGE_SIZE), step_tokens=50), new_text(12)
+    scheduler, text = new_scheduler(100, step_tokens=50), new_text(12)
     first_turn = [*text[:5], ACTIVATION, *text[5:]]
     turns = [first_turn, [*first_turn, 9], [*first_turn, ACTIVATION], [*first_turn, 9, ACTIVATION]]
     assert [num_cache_hits(scheduler, turn, digest="activated") for turn in turns] == [0, 12, 4, 12]
+
+
+def test_a_window_holds_only_the_pages_that_it_sees():
+    scheduler = new_scheduler(8, step_tokens=8, windows=(6,))  # a quarter of the sequence
+    sequence, held = add(scheduler, new_text(100), max_tokens=28), []
+    while scheduler.has_work:
+        step(scheduler)
+        held.append(scheduler.kv_cache.pool.num_used)
+    assert (len(sequence.tokens), scheduler.num_preemptions, max(held)) == (128, 0, 2)
+
+
+def test_a_prefix_is_found_only_as_far_as_its_windows_pages_have_lasted():
+    scheduler, prompt = new_scheduler(100, step_tokens=50, windows=(None, 6)), new_text(40)
+    num_cache_hits(scheduler, prompt)
+    assert num_cache_hits(scheduler, [*prompt[:21], 9]) == 20
+    hashes = new_sequence(prompt, 1).page_hashes(PAGE_SIZE)
+    scheduler.kv_cache.pool.forget((hashes[3], 1))
+    assert num_cache_hits(scheduler, [*prompt[:21], 8]) == 12
+
+
+@pytest.mark.parametrize("windows", [(None,), ()])
+def test_a_state_is_found_near_a_prompts_end_and_at_an_answers(windows):
+    scheduler, prompt = new_scheduler(100, 10, windows=windows, state_blocks=2), new_text(42)
+    num_cache_hits(scheduler, prompt, max_tokens=30)
+    # Of the snapshots that were taken on the way, only the last is left.
+    assert scheduler.kv_cache.pool.num_idle == 17 * len(windows) + 2 * 2
+    assert num_cache_hits(scheduler, [*prompt, *[ANSWER] * 30, *new_text(5)]) == 68
+    assert num_cache_hits(scheduler, [*prompt[:-4], *new_text(20)]) == 32
+
+
+def test_a_state_is_kept_where_prompts_part():
+    scheduler, system = new_scheduler(100, step_tokens=50, state_blocks=2), new_text(13)
+    assert [num_cache_hits(scheduler, system + new_text(20)) for _ in range(3)] == [0, 0, 12]

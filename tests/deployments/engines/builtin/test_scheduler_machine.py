@@ -1,21 +1,22 @@
 """The scheduler and its pages, under any order of arrivals, steps and aborts."""
 
 from collections import Counter
+from itertools import chain
 from operator import attrgetter
 
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
-from lorafleet_deployments.engines.builtin.scheduler import Scheduler
+from lorafleet_deployments.engines.builtin.cache_layout import CacheSpec
+from lorafleet_deployments.engines.builtin.kv_cache import NO_BLOCK
 from lorafleet_deployments.protocol import SamplingParams
-from tests.deployments.engines.builtin.test_scheduler import ACTIVATION, new_sequence
+from tests.deployments.engines.builtin.test_scheduler import ACTIVATION, new_scheduler, new_sequence
 from tests.stepping import PICKS, pick, repeatable
 
 pytestmark = pytest.mark.slow
 
-PAGE_SIZE, LONGEST = 2, 8  # of a prompt and of an answer, so any one sequence fits in eight pages
+PAGE_SIZE, LONGEST = 2, 8  # of a prompt and of an answer
 NAN = 0  # a token that spoils all of its chunk
 # Few, so that they often begin alike.
 TEXTS = st.sampled_from(
@@ -29,6 +30,7 @@ TEXTS = st.sampled_from(
 OWNERS = st.sampled_from(
     [("a", None), ("b", None), ("c", None), ("a", "plain"), ("a", "activated")]
 )
+WINDOWS = st.sampled_from([(None,), (None,), (None, 3), (2, 5), ()])
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -38,10 +40,23 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.cache = {}  # what the model has written, by page and offset
         self.num_computed = 0
 
-    @initialize(num_pages=st.integers(8, 14), step_tokens=st.integers(1, 16))
-    def start(self, num_pages, step_tokens):
-        self.num_pages, self.step_tokens = num_pages, step_tokens
-        self.scheduler = Scheduler(KVCacheManager(num_pages, PAGE_SIZE), step_tokens)
+    @initialize(
+        spare=st.integers(0, 6),
+        step_tokens=st.integers(1, 16),
+        windows=WINDOWS,
+        state=st.integers(0, 2),
+    )
+    def start(self, spare, step_tokens, windows, state):
+        spec = {
+            "windows": windows,
+            "state_blocks": state or int(not windows),
+            "page_size": PAGE_SIZE,
+        }
+        # Enough for any one sequence.
+        self.num_pages = CacheSpec(step_tokens, **spec).blocks_for(2 * LONGEST) + spare
+        self.step_tokens, self.windows = step_tokens, windows
+        self.scheduler = new_scheduler(self.num_pages, step_tokens, **spec)
+        self.pool = self.scheduler.kv_cache.pool
 
     @rule(
         owner=OWNERS,
@@ -82,32 +97,51 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert self.scheduler.num_computed_tokens == self.num_computed
         for chunk in reversed(chunks):  # so that none can lean on an older one's work in this step
             self.compute(chunk.sequence, chunk.start, chunk.end)
+            self.compute_state(chunk)
         for chunk in chunks:
-            if not chunk.is_last and NAN not in chunk.sequence.tokens[: chunk.end]:
-                self.scheduler.cache_full_pages(chunk)
-        for chunk, sequence in ((chunk, chunk.sequence) for chunk in chunks if chunk.is_last):
+            self.scheduler.finish_chunk(chunk, NAN not in chunk.sequence.tokens[: chunk.end])
+        for sequence in (chunk.sequence for chunk in chunks if chunk.is_last):
             if NAN in sequence.tokens:
                 self.remove(sequence)
                 continue
             assert len(sequence.prompt_logprobs) in (0, len(sequence.request.prompt))
             sequence.prompt_logprobs = []
             finish_reason = sequence.append_token(token)
-            self.scheduler.cache_full_pages(chunk)
             if finish_reason:
                 self.remove(sequence)
 
     def compute(self, sequence, start, end):
         assert start < end
         is_spoilt = NAN in sequence.tokens[:end]
-        for position in range(start, end):
-            page, _ = place = cell(sequence, position)
-            assert self.scheduler.kv_cache.ref_counts[page] == 1
-            self.cache[place] = NAN if is_spoilt else meaning(sequence, position)
-        if not is_spoilt:
-            assert all(self.cache[cell(sequence, at)] == meaning(sequence, at) for at in range(end))
+        for table, window in enumerate(self.windows):
+            for position in range(start, end):
+                page, _ = place = cell(sequence, table, position)
+                assert self.pool.ref_counts[page] == 1
+                self.cache[place] = NAN if is_spoilt else (table, meaning(sequence, position))
+            for at in range(max(start + 1 - window, 0) if window else 0, 0 if is_spoilt else end):
+                assert self.cache[cell(sequence, table, at)] == (table, meaning(sequence, at))
         if sequence.prompt_logprobs:
             assert all(at >= start for at in sequence.pending_logprob_positions(end))
             sequence.prompt_logprobs += sequence.pending_logprob_positions(end)
+
+    def compute_state(self, chunk):
+        def state(done, part):
+            end = chunk.start + done
+            return (
+                NAN
+                if NAN in chunk.sequence.tokens[:end]
+                else (part, meaning(chunk.sequence, end - 1))
+            )
+
+        for done, blocks in chunk.states:
+            for part, block in enumerate(blocks):
+                if done:
+                    assert self.pool.ref_counts[block] == 1
+                    self.cache |= {(block, at): state(done, ~part) for at in range(PAGE_SIZE)}
+                elif chunk.start:
+                    assert {
+                        self.cache[block, at] == state(0, ~part) for at in range(PAGE_SIZE)
+                    } == {True}
 
     def remove(self, sequence):
         self.scheduler.remove(sequence)
@@ -115,16 +149,17 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def each_page_counts_its_references(self):
-        held = Counter(page for sequence in self.sequences for page in sequence.pages)
-        assert held == self.scheduler.kv_cache.ref_counts
-        assert len(held) == self.scheduler.kv_cache.num_used
+        held = Counter(block for sequence in self.sequences for block in blocks_of(sequence))
+        assert held == self.pool.ref_counts
+        assert len(held) == self.pool.num_used
         assert set(held) <= set(range(self.num_pages))
-        assert {each for each in self.sequences if each.pages} == set(self.scheduler.running)
+        assert {each for each in self.sequences if blocks_of(each)} == set(self.scheduler.running)
 
     @invariant()
     def only_what_is_computed_is_cached(self):
         assert all(
-            each.num_cached_pages * PAGE_SIZE <= each.num_computed_tokens for each in self.live
+            each.cache.num_cached_pages * PAGE_SIZE <= each.num_computed_tokens
+            for each in self.live
         )
 
     @invariant()
@@ -141,14 +176,21 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.step(1)
                 self.each_page_counts_its_references()
                 self.only_what_is_computed_is_cached()
-            assert (self.scheduler.has_work, self.scheduler.kv_cache.num_used) == (False, 0)
-            pages = []
-            assert self.scheduler.kv_cache.allocate(pages, self.num_pages * PAGE_SIZE)
-            assert sorted(pages) == list(range(self.num_pages))
+            assert (self.scheduler.has_work, self.pool.num_used) == (False, 0)
+            assert {self.pool.take() for _ in range(self.num_pages)} == set(range(self.num_pages))
 
 
-def cell(sequence, position):
-    return sequence.pages[position // PAGE_SIZE], position % PAGE_SIZE
+def blocks_of(sequence):
+    cache = sequence.cache
+    return [
+        each
+        for each in chain(*cache.pages, cache.state, *cache.snapshots.values())
+        if each != NO_BLOCK
+    ]
+
+
+def cell(sequence, table, position):
+    return sequence.cache.pages[table][position // PAGE_SIZE], position % PAGE_SIZE
 
 
 def meaning(sequence, position):
@@ -158,4 +200,4 @@ def meaning(sequence, position):
 
 
 TestScheduler = SchedulerMachine.TestCase
-TestScheduler.settings = repeatable(examples=60, steps=40)
+TestScheduler.settings = repeatable(examples=100, steps=40)

@@ -115,6 +115,8 @@ def _read_layer(path, layer, parts):
     scale = layer.scaling["default"]
     if isinstance(layer, lora.ParamWrapper) and layer.num_experts > 1:
         b, a, _ = layer.get_delta_factors("default")
+        if layer.get_base_layer().is_transposed:
+            a, b = b.mT, a.mT
         parts[f"{path}.{layer.parameter_name}"] |= {"a": a, "b": scale * b}
         return
     found, weight = parts[path], _weight(layer.get_base_layer())

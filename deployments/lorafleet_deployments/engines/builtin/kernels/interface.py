@@ -2,13 +2,17 @@
 
 Tensors go in and come out. Packed weights and adapters are in each device's own format.
 
-In an operation, each tensor's first dimension is the step's rows, and its last is contiguous. Only
-attention reads other rows than its own.
+In an operation, each of the `ROW_FIELDS` has the step's rows as its first dimension. Its last is
+contiguous, except in an `ElementwiseOp`. Only an operation with a cache reads other rows.
+
+All caches lie in one pool of equal blocks. A block holds a page of several layers, or a part of one
+sequence's state.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -16,7 +20,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 PAGE_SIZE = 32  # tokens in a page of the KV cache
-ElementwiseFunction = Literal["add", "multiply", "silu", "gelu"]  # GELU by its tanh form
+# The most in a step, by device. More is no faster, and stalls decoding for longer.
+STEP_TOKENS = {"cpu": 288, "cuda": 2048}
+CONV_CHANNELS = 256  # in one piece of a convolution's state
+ElementwiseFunction = Literal[
+    "add", "subtract", "multiply", "minimum", "maximum", "sigmoid", "silu", "gelu", "softplus"
+]  # GELU by its tanh form
+ROW_FIELDS = ("x", "a", "b", "query", "key", "value", "expert_ids", "log_decay", "beta", "y")
 ROW_SLACK = 32  # values after each row of a linear layer's output, which kernels may overwrite
 
 
@@ -35,7 +45,25 @@ class TokenSpan:
 
     start: int  # the first token's position; all before it are in the cache
     length: int
-    pages: Sequence[int]  # enough for start + length tokens
+    # Each page table's blocks, equally many and enough for start + length tokens.
+    pages: Sequence[Sequence[int]]
+    # The blocks of its state after so many of these tokens, from none to all. The first is read
+    # unless `start` is 0, and the others are written.
+    states: Sequence[tuple[int, Sequence[int]]] = ()
+
+
+class PagedCache(NamedTuple):
+    """One layer's keys and values."""
+
+    pages: Tensor  # [blocks, PAGE_SIZE * heads * (key size + value size)], in the kernels' order
+    table: int  # which of a span's page tables it goes by
+
+
+class StateCache(NamedTuple):
+    """One layer's part of each sequence's state, in pieces that each lie within a block."""
+
+    blocks: Tensor  # the whole pool, as float32
+    places: Tensor  # [pieces, 2]: which of a state's blocks each is in, and at which value
 
 
 @dataclass(frozen=True)
@@ -57,12 +85,24 @@ class LinearGroup:
 
 
 @dataclass(frozen=True)
+class ExpertLinearOp:
+    """A linear layer with LoRA, where each of a row's choices has its own expert's weight."""
+
+    x: Tensor  # [rows, choices, in]
+    expert_ids: Tensor  # [rows, choices]
+    y: Tensor  # [rows, choices, out]
+    weights: Any  # packed
+    module: int  # the first expert's index in each adapter. The others' follow it
+    bias: Tensor | None = None  # [experts, out]
+
+
+@dataclass(frozen=True)
 class NormOp:
     """RMS norm, or layer norm if it is centred."""
 
     x: Tensor  # [rows, groups, width]
     y: Tensor
-    weight: Tensor
+    weight: Tensor  # [width], or [groups, width]
     bias: Tensor | None
     epsilon: float
     is_centred: bool = False
@@ -82,10 +122,51 @@ class AttentionOp:
 
     query: Tensor  # [rows, heads, size], with each row's heads end to end
     key: Tensor
-    value: Tensor
+    value: Tensor  # its size may differ from the keys'
     y: Tensor
     params: AttentionParams
-    cache: Any
+    sinks: Tensor | None = None  # [heads]: a score that takes part in the softmax, with no value
+    is_stored: bool = False  # an earlier layer has written these keys and values to this cache
+    cache: Any = None  # a `PagedCache`, once the trace has shown how much the model needs
+
+
+@dataclass(frozen=True)
+class ConvolutionOp:
+    """A causal convolution of each channel. A piece of its state is some channels' last inputs."""
+
+    x: Tensor  # [rows, channels]
+    y: Tensor
+    weight: Tensor  # [taps, channels], with the newest token's last
+    bias: Tensor | None
+    cache: Any = None  # a `StateCache`, likewise
+
+    @property
+    def piece_sizes(self) -> list[int]:
+        taps, channels = self.weight.shape
+        return [(taps - 1) * CONV_CHANNELS] * -(-channels // CONV_CHANNELS)
+
+
+@dataclass(frozen=True)
+class RecurrenceOp:
+    """Linear attention, as in Mamba 2 and the gated delta rule. A piece is one head's matrix S.
+
+    Each token does  S = exp(log_decay) * S;  S += beta * key ⊗ value;  y = query · S.  The delta
+    rule first takes key · S from the value.
+    """
+
+    query: Tensor  # [rows, groups, key size]. Each group serves as many consecutive heads
+    key: Tensor
+    value: Tensor  # [rows, heads, value size]
+    log_decay: Tensor  # [rows, heads]
+    beta: Tensor
+    y: Tensor
+    is_delta_rule: bool
+    cache: Any = None
+
+    @property
+    def piece_sizes(self) -> list[int]:
+        _, num_heads, value_size = self.value.shape
+        return [self.key.shape[2] * value_size] * num_heads
 
 
 @dataclass(frozen=True)
@@ -96,9 +177,18 @@ class ElementwiseOp:
     a: Tensor  # [rows, groups, width]
     b: Tensor
     y: Tensor
+    lifetime: float = inf  # how many operations later y's memory is last used
 
 
-Operation = LinearGroup | NormOp | AttentionOp | ElementwiseOp
+Operation = (
+    LinearGroup
+    | ExpertLinearOp
+    | NormOp
+    | AttentionOp
+    | ConvolutionOp
+    | RecurrenceOp
+    | ElementwiseOp
+)
 Graph = Callable[[Any, Any], None]  # takes a step's segments and attention metadata
 
 T = TypeVar("T")
@@ -106,7 +196,6 @@ WeightT = TypeVar("WeightT")
 AdapterT = TypeVar("AdapterT")
 SegmentsT = TypeVar("SegmentsT")
 MetadataT = TypeVar("MetadataT")
-CacheT = TypeVar("CacheT")
 
 
 class KernelProgram(Protocol):
@@ -116,7 +205,7 @@ class KernelProgram(Protocol):
         """Run a range of the operations, on the first `rows` rows of their tensors."""
 
 
-class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
+class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT]):
     """One device's kernels. Packing is done on the host, and `to_device` takes it from there.
 
     Any thread may do those two, but only one at a time may call the rest. The rest never wait for
@@ -126,14 +215,14 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
     # Of activations. Norms' weights and biases are on that device too, but in float32.
     device: torch.device
     dtype: torch.dtype
-    step_tokens: int  # the most in a step. More is no faster, and stalls decoding for longer
+    step_tokens: int
     graph_sizes: tuple[int, ...]  # the ascending numbers of rows that steps are padded to, if any
 
     def pack_weight(self, weight: Tensor) -> WeightT:
         """Lay out an [out, in] matrix, with all the precision of `dtype`."""
 
     def pack_experts(self, weights: Tensor) -> Any:
-        """Lay out [experts, out, in], for `expert_linear`."""
+        """Lay out [experts, out, in], for an `ExpertLinearOp`."""
 
     def pack_adapter(
         self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
@@ -149,11 +238,11 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
     def memory(self) -> tuple[int, int] | None:
         """Return the device's total bytes and those in use, or None on the host."""
 
-    def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> CacheT:
-        """Allocate one layer's keys and values."""
+    def allocate(self, num_bytes: int) -> Tensor:
+        """Return bytes for the caches, with any content."""
 
     def step(self, spans: Sequence[TokenSpan]) -> AbstractContextManager[MetadataT]:
-        """Begin a forward pass, and give the metadata that its attention layers share."""
+        """Begin a forward pass, and give the metadata by which its layers find their caches."""
 
     def segment(self, adapters: Sequence[AdapterT | None]) -> SegmentsT:
         """Group rows by adapter, for `lora_linear`. The caller must keep the adapters alive."""
@@ -166,29 +255,6 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
 
     def lora_linear(self, x: Tensor, weight: WeightT, module: int, segments: SegmentsT) -> Tensor:
         """Return x Wᵀ with each row's own LoRA for that module applied, if it has any."""
-
-    def route(self, expert_ids: Tensor, num_experts: int, segments: SegmentsT) -> Any:
-        """Group rows by the experts that they chose, which are [rows, choices]."""
-
-    def expert_linear(self, x: Tensor, weights: Any, module: int, routing: Any) -> Tensor:
-        """Apply `lora_linear` to [rows, choices, in], each choice with its own expert's weight.
-
-        The first expert's module index is `module`, and the others' follow it.
-        """
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        cache: CacheT,
-        metadata: MetadataT,
-    ) -> Tensor:
-        """Write keys and values to the cache, then attend causally. All are [rows, heads, size]."""
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        """Return weight * x / sqrt(mean(x²) + epsilon), over the last dimension."""
 
     def compile(self, operations: Sequence[Operation]) -> KernelProgram:
         """Make operations ready to be run many times, with no Python between them."""
@@ -206,4 +272,4 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT, CacheT]):
         """End any threads."""
 
 
-AnyKernels = Kernels[Any, Any, Any, Any, Any]
+AnyKernels = Kernels[Any, Any, Any, Any]

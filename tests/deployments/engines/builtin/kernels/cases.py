@@ -2,7 +2,14 @@
 
 import torch
 
-from lorafleet_deployments.engines.builtin.kernels.interface import AttentionParams, LoraWeights
+from lorafleet_deployments.engines.builtin.kernels.interface import (
+    PAGE_SIZE,
+    AttentionOp,
+    AttentionParams,
+    LoraWeights,
+    PagedCache,
+    TokenSpan,
+)
 
 RANKS = [1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 128]
 # Each run's number of rows, and its adapter's index in RANKS.
@@ -21,6 +28,7 @@ ATTENTION_PARAMS = [
     AttentionParams(0.1, 2, 40),
     AttentionParams(1, None, 1),
 ]
+STEPS = [(1, 7, 2), (1, 1, 1), (5, 3, 1)]  # rows, by sequence
 
 
 def random_matrix(rows, columns):
@@ -33,3 +41,14 @@ def random_lora(rank, outputs, inputs):
     gain, bias = torch.randn(2, outputs)
     first = [LoraWeights(), LoraWeights(gain=gain), LoraWeights(bias=bias)][rank % 3]
     return [first, LoraWeights(*factors), LoraWeights(*factors, gain, bias)]
+
+
+def attend_to(kernels, keys):
+    """What the last of three tokens gives, if their values are 0, 1 and 2."""
+    tensors = torch.tensor([[1, 1, 1], keys, [0, 1, 2], [0, 0, 0]]).view(4, 3, 1, 1)
+    tensors = tensors.to(kernels.device, kernels.dtype)
+    page = kernels.allocate(2 * PAGE_SIZE * kernels.dtype.itemsize).view(kernels.dtype)[None]
+    op = AttentionOp(*tensors, AttentionParams(1), cache=PagedCache(page, 0))
+    with kernels.step([TokenSpan(0, 3, [[0]])]) as metadata:
+        kernels.compile([op]).run(range(1), 3, None, metadata)
+    return float(op.y[-1])

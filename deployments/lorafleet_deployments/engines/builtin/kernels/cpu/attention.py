@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
@@ -22,7 +20,6 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
     TILE_ROWS,
     multiply_float32,
 )
-from lorafleet_deployments.engines.builtin.kernels.cpu.packing import allocate
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import (
     as_bits,
     softcap,
@@ -33,6 +30,7 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     NUM_BLOCKS,
     NUM_BLOCKS_TO_STORE,
     Instruction,
+    address,
     layout,
 )
 from lorafleet_deployments.engines.builtin.kernels.interface import (
@@ -40,49 +38,45 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionOp,
     TokenSpan,
 )
+from lorafleet_deployments.engines.builtin.kernels.step_tables import page_tables, state_table
 
 BLOCK_TOKENS = TILE_ROWS  # whole tiles, however many query heads share a key-value head
 ONE = np.float32(1)
-
-
-def new_kv_cache(num_pages: int, num_heads: int, head_size: int) -> Tensor:
-    """Allocate a layer's cache. Each page and head has keys, and then values.
-
-    Keys are [size, tokens] and values [tokens, size], so that neither needs transposing.
-    """
-    count = num_pages * num_heads * 2 * head_size * PAGE_SIZE
-    # Reading the last value may run a panel past it.
-    return allocate(count + PANEL, torch.float32, huge_pages=True)
 
 
 class AttentionMetadata:
     """A step's spans, cut into blocks of a few tokens."""
 
     def __init__(self, spans: Sequence[TokenSpan]) -> None:
-        self._pages = np.array([page for span in spans for page in span.pages], np.int64)
+        self._pages = page_tables(spans)
         blocks, row, pages = [], 0, self._pages.ctypes.data
-        for span in spans:
+        for span in spans if self._pages.size else ():
             for done in range(0, span.length, BLOCK_TOKENS):
                 count = min(BLOCK_TOKENS, span.length - done)
-                blocks.append((row + done, count, span.start + done, pages))
-            row, pages = row + span.length, pages + 8 * len(span.pages)
-        self._table = np.array(blocks, np.int64)
+                blocks.append((row + done, count, span.start + done, pages, self._pages[0].nbytes))
+            row, pages = row + span.length, pages + 8 * len(span.pages[0])
+        self._table, self._states = np.array(blocks, np.int64), state_table(spans)
         # Where one block reads what another writes, all must be stored before any attends.
         num_to_store = len(blocks) if len(blocks) > len(spans) else 0
         self.words = self._table.ctypes.data, len(blocks), num_to_store
+        self.state_words = self._states.ctypes.data, len(spans)
 
 
 def instructions(op: AttentionOp) -> list[Instruction]:
-    """Return the instructions that store keys and values, and then attend."""
-    _, num_heads, size = op.key.shape
-    shared = op.cache.data_ptr(), num_heads, size, *layout(op.key), *layout(op.value)
+    """Return the instructions that store keys and values, and then attend.
+
+    In a page, each head has keys as [size, tokens] and then values as [tokens, size], so that
+    neither needs transposing.
+    """
+    (_, num_heads, size), value_size = op.key.shape, op.value.shape[2]
+    cache = *layout(op.cache.pages), op.cache.table, num_heads, size, value_size
+    shared = *cache, *layout(op.key), *layout(op.value)
     scale, cap, window = op.params
-    own = *layout(op.query), *layout(op.y), op.query.shape[1] // num_heads
-    params = as_bits(scale), as_bits(cap or 0), window or sys.maxsize
-    return [
-        Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads),
-        Instruction(_attend_block, (*shared, *own, *params), NUM_BLOCKS, num_heads),
-    ]
+    own = *layout(op.query), *layout(op.y), op.query.shape[1] // num_heads, op.is_stored
+    params = as_bits(scale), as_bits(cap or 0), window or sys.maxsize, address(op.sinks)
+    storing = Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads)
+    attending = Instruction(_attend_block, (*shared, *own, *params), NUM_BLOCKS, num_heads)
+    return [attending] if op.is_stored else [storing, attending]
 
 
 @native
@@ -123,13 +117,13 @@ def _query_key_scores(
 
 @native
 def _weighted_values(
-    scores: int, stride: int, rows: int, size: int, cache: Any, seen: Any, mixed: int, width: int
+    scores: int, stride: int, rows: int, sizes: Any, cache: Any, seen: Any, mixed: int, width: int
 ) -> None:
     """Multiply scores by the values of the positions in the range `seen`."""
-    begin, end = seen
+    (begin, end), (key_size, size) = seen, sizes
     for position in range(begin, end, PAGE_SIZE):
-        values = _values_at(cache, position, size)
-        ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), size)
+        values = _values_at(cache, position, key_size)
+        ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), key_size)
         # Past the end lie another sequence's old values, and zero times its NaN would be NaN.
         depth = min(PAGE_SIZE, end - position)
         for offset in range(0, FLOAT * size, FLOAT * PANEL):
@@ -139,9 +133,10 @@ def _weighted_values(
 
 
 @native
-def _masked_softmax(arguments: Any, scores: int, position: int, seen: Any) -> np.float32:
+def _masked_softmax(arguments: Any, scores: int, position: int, seen: Any, head: int) -> np.float32:
     """Turn one query's scores into softmax's numerators, and return its denominator."""
-    scale_bits, cap_bits, window = unpack(arguments, 12, 3)
+    scale_bits, cap_bits, window, sinks = unpack(arguments, 16, 4)
+    sink = floats_at(sinks)[head] if sinks else np.float32(-np.inf)
     scale, first = float_from_bits(scale_bits), max(0, position + 1 - window)
     for hidden in range(seen[0], first):
         floats_at(scores)[hidden] = 0
@@ -150,35 +145,32 @@ def _masked_softmax(arguments: Any, scores: int, position: int, seen: Any) -> np
     if cap_bits:
         softcap(scores + FLOAT * first, position + 1 - first, scale, float_from_bits(cap_bits))
     return softmax_numerators(
-        scores + FLOAT * first, position + 1 - first, ONE if cap_bits else scale
+        scores + FLOAT * first, position + 1 - first, ONE if cap_bits else scale, sink
     )
 
 
 @native
 def _block(arguments: Any, step: Any, index: int) -> tuple[int, int, int, int, Any]:
     """Return a task's first row, number of rows, first position, head and cache."""
-    storage, num_heads, size = unpack(arguments, 0, 3)
+    storage, page_stride, table, num_heads, size, value_size = unpack(arguments, 0, 6)
     block, head = divmod(index, num_heads)
-    first_row, count, start, pages = unpack(integers_at(step[BLOCKS]), 4 * block, 4)
-    head_stride = 2 * FLOAT * size * PAGE_SIZE
-    cache = storage + head * head_stride, num_heads * head_stride, pages
-    return first_row, count, start, head, cache
+    first_row, count, start, pages, table_stride = unpack(integers_at(step[BLOCKS]), 5 * block, 5)
+    first_page = storage + head * FLOAT * (size + value_size) * PAGE_SIZE
+    return first_row, count, start, head, (first_page, page_stride, pages + table * table_stride)
 
 
 @native
 def _store(arguments: Any, step: Any, index: int) -> None:
     """Write a task's keys and values to the cache."""
-    size, key, key_stride, value, value_stride = unpack(arguments, 2, 5)
+    size, value_size, key, key_stride, value, value_stride = unpack(arguments, 4, 6)
     first_row, count, start, head, cache = _block(arguments, step, index)
-    key, value = key + FLOAT * size * head, value + FLOAT * size * head
+    key, value = key + FLOAT * size * head, value + FLOAT * value_size * head
     for token in range(count):
-        row, keys, slot = (
-            first_row + token,
-            _keys_at(cache, start + token),
-            (start + token) % PAGE_SIZE,
-        )
-        _copy(key + row * key_stride, keys + FLOAT * slot, size, PAGE_SIZE, ONE)
-        _copy(value + row * value_stride, keys + FLOAT * size * (PAGE_SIZE + slot), size, 1, ONE)
+        row, position = first_row + token, start + token
+        keys = _keys_at(cache, position) + FLOAT * (position % PAGE_SIZE)
+        values = _values_at(cache, position, size) + FLOAT * value_size * (position % PAGE_SIZE)
+        _copy(key + row * key_stride, keys, size, PAGE_SIZE, ONE)
+        _copy(value + row * value_stride, values, value_size, 1, ONE)
 
 
 @task
@@ -188,18 +180,18 @@ def _store_block(arguments: Any, step: Any, index: int) -> None:
 
 @task
 def _attend_block(arguments: Any, step: Any, index: int) -> None:
-    if not step[NUM_BLOCKS_TO_STORE]:
+    query, query_stride, output, output_stride, group, is_stored = unpack(arguments, 10, 6)
+    if not (is_stored or step[NUM_BLOCKS_TO_STORE]):
         _store(arguments, step, index)
-    query, query_stride, output, output_stride, group = unpack(arguments, 7, 5)
     first_row, count, start, head, cache = _block(arguments, step, index)
-    size, window = arguments[2], arguments[14]
+    size, value_size, window = arguments[4], arguments[5], arguments[18]
     query += first_row * query_stride + FLOAT * size * group * head
-    output += first_row * output_stride + FLOAT * size * group * head
+    output += first_row * output_stride + FLOAT * value_size * group * head
 
     # One row for each token and each query head of the group.
     rows, end = count * group, start + count
     seen = max(0, start + 1 - window) // PAGE_SIZE * PAGE_SIZE, end
-    score_stride, mixed_stride = FLOAT * (end + PANEL), FLOAT * (size + PANEL)
+    score_stride, mixed_stride = FLOAT * (end + PANEL), FLOAT * (value_size + PANEL)
     totals = np.empty(rows * (1 + size + (score_stride + mixed_stride) // FLOAT), np.float32)
     queries = np.int64(totals.ctypes.data) + FLOAT * rows  # the rest of that array is scratch
     scores = queries + FLOAT * size * rows
@@ -211,9 +203,15 @@ def _attend_block(arguments: Any, step: Any, index: int) -> None:
     _query_key_scores(queries, rows, size, cache, seen, scores, score_stride)
     for row in range(rows):
         totals[row] = _masked_softmax(
-            arguments, scores + row * score_stride, start + row // group, seen
+            arguments,
+            scores + row * score_stride,
+            start + row // group,
+            seen,
+            head * group + row % group,
         )
-    _weighted_values(scores, score_stride, rows, size, cache, seen, mixed, mixed_stride)
+    _weighted_values(
+        scores, score_stride, rows, (size, value_size), cache, seen, mixed, mixed_stride
+    )
     for row in range(rows):
-        destination = output + row // group * output_stride + row % group * FLOAT * size
-        _copy(mixed + row * mixed_stride, destination, size, 1, ONE / totals[row])
+        destination = output + row // group * output_stride + row % group * FLOAT * value_size
+        _copy(mixed + row * mixed_stride, destination, value_size, 1, ONE / totals[row])

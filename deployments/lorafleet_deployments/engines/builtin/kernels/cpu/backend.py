@@ -7,8 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cpu import attention, linear, packing, rowwise
+from lorafleet_deployments.engines.builtin.kernels.cpu import (
+    attention,
+    experts,
+    linear,
+    packing,
+    rowwise,
+    state,
+)
 from lorafleet_deployments.engines.builtin.kernels.cpu.attention import AttentionMetadata
+from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import FLOAT
 from lorafleet_deployments.engines.builtin.kernels.cpu.linear import Segments
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
 from lorafleet_deployments.engines.builtin.kernels.cpu.packing import PackedAdapter, PackedWeight
@@ -23,14 +31,17 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
 )
 from lorafleet_deployments.engines.builtin.kernels.host import HostKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
+    STEP_TOKENS,
     AttentionOp,
-    AttentionParams,
+    ConvolutionOp,
     ElementwiseOp,
+    ExpertLinearOp,
     LinearGroup,
     LinearOp,
     LoraWeights,
     NormOp,
     Operation,
+    RecurrenceOp,
     TokenSpan,
 )
 
@@ -68,6 +79,7 @@ class CpuProgram:
             *counts,
             *(segments.words if segments else NO_WORDS),
             *(metadata.words if metadata else NO_WORDS),
+            *(metadata.state_words if metadata else NO_WORDS[1:]),
         )
         first, end = self._starts[operations.start], self._starts[operations.stop]
         self._team.run(first, end, self._step_address)
@@ -76,6 +88,12 @@ class CpuProgram:
         match operation:
             case LinearGroup():
                 return linear.instructions(operation, self._scratch)
+            case ExpertLinearOp():
+                return experts.instructions(operation)
+            case ConvolutionOp():
+                return [state.convolution_instruction(operation)]
+            case RecurrenceOp():
+                return [state.recurrence_instruction(operation)]
             case AttentionOp():
                 return attention.instructions(operation)
             case NormOp():
@@ -84,13 +102,13 @@ class CpuProgram:
                 return [rowwise.elementwise_instruction(operation)]
 
 
-class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata, Tensor]):
+class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata]):
     """Implements `Kernels`, which documents its methods.
 
     The kernels work on raw addresses, so activations must be float32, and shapes must agree.
     """
 
-    step_tokens = 288
+    step_tokens = STEP_TOKENS["cpu"]
 
     def __init__(self, threads: int) -> None:
         self._team = ThreadTeam(threads)
@@ -98,13 +116,17 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
     def pack_weight(self, weight: Tensor) -> PackedWeight:
         return packing.pack_weight(weight)
 
+    def pack_experts(self, weights: Tensor) -> PackedWeight:
+        return packing.pack_experts(weights)
+
     def pack_adapter(
         self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
     ) -> PackedAdapter:
         return packing.pack_adapter(weights)
 
-    def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
-        return attention.new_kv_cache(num_pages, num_heads, head_size)
+    def allocate(self, num_bytes: int) -> Tensor:
+        # Reading a page's last value may run a panel past it.
+        return packing.allocate(num_bytes + FLOAT * PANEL, torch.uint8, huge_pages=True)[:num_bytes]
 
     @contextmanager
     def step(self, spans: Sequence[TokenSpan]) -> Iterator[AttentionMetadata]:
@@ -125,40 +147,12 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
     ) -> Tensor:
         rows = x.reshape(-1, weight.num_inputs).contiguous()
         y = torch.empty(len(rows), weight.num_panels * PANEL)
-        self._run(LinearGroup(rows, [LinearOp(y, weight, module)]), len(rows), segments)
+        group = LinearGroup(rows, [LinearOp(y, weight, module)])
+        self.compile([group]).run(range(1), len(rows), segments)
         return y[:, : weight.num_outputs].contiguous().view(*x.shape[:-1], weight.num_outputs)
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        cache: Tensor,
-        metadata: AttentionMetadata,
-    ) -> Tensor:
-        inputs = query.contiguous(), key.contiguous(), value.contiguous()
-        y = torch.empty(query.shape)
-        self._run(AttentionOp(*inputs, y, params, cache), len(y), metadata=metadata)
-        return y
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        rows = x.reshape(-1, 1, len(weight)).contiguous()
-        y = torch.empty_like(rows)
-        self._run(NormOp(rows, y, weight, None, epsilon), len(rows))
-        return y.view(x.shape)
 
     def compile(self, operations: Sequence[Operation]) -> CpuProgram:
         return CpuProgram(self._team, operations)
 
     def close(self) -> None:
         self._team.close()
-
-    def _run(
-        self,
-        operation: Operation,
-        rows: int,
-        segments: Segments | None = None,
-        metadata: AttentionMetadata | None = None,
-    ) -> None:
-        self.compile([operation]).run(range(1), rows, segments, metadata)

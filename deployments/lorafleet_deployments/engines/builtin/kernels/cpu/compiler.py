@@ -20,6 +20,7 @@ VECTOR_REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
 HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES  # an instruction that widens it
 
 FLOAT = 4  # bytes
+SHARED_FILES = ("interface.py", "step_tables.py")  # whose constants are compiled in
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # no exceptions from division
 # Python never calls a kernel's helpers, and wrappers for that would take long to compile.
@@ -58,7 +59,7 @@ def _versioned(function: Function) -> Function:
     """
     digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {_FEATURES}".encode())
     folder = Path(__file__).parent
-    for source in [folder.parent / "interface.py", *sorted(folder.glob("*.py"))]:
+    for source in [*(folder.parent / name for name in SHARED_FILES), *sorted(folder.glob("*.py"))]:
         digest.update(source.read_bytes())
     function.__qualname__ += f"_{digest.hexdigest()[:12]}"
     return function

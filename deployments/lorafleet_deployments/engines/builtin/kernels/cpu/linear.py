@@ -70,10 +70,6 @@ class Segments:
         self._table = np.array(by_row + segments, np.int64)
         start = self._table.ctypes.data
         self.words = start, start + 8 * len(by_row), len(segments) // 2
-        self._adapters = adapters
-
-    def __getitem__(self, row: int) -> PackedAdapter | None:
-        return self._adapters[row]
 
 
 def instructions(op: LinearGroup, scratch: dict[int, Tensor]) -> list[Instruction]:
@@ -97,7 +93,7 @@ def instructions(op: LinearGroup, scratch: dict[int, Tensor]) -> list[Instructio
 
 
 @native
-def _add(y: int, vector: int, width: int) -> None:
+def add(y: int, vector: int, width: int) -> None:
     """Add a vector to y, unless its address is 0."""
     values, added = floats_at(y), floats_at(vector)
     for i in range(width if vector else 0):
@@ -105,7 +101,7 @@ def _add(y: int, vector: int, width: int) -> None:
 
 
 @native
-def _lora_of(step: Any, row: int, module: int) -> Any:
+def lora_of(step: Any, row: int, module: int) -> Any:
     """Return a module's rank and addresses in a row's adapter, which the row must have."""
     modules = integers_at(step[ADAPTERS])[row]
     return unpack(integers_at(modules), MODULE_WORDS * module, MODULE_WORDS)
@@ -124,7 +120,7 @@ def _shrink_narrow(
         inputs = SLICES, x, FLOAT * length, w, w_stride, length
         multiply_stacked_narrow(*inputs, low, STRIDE, 0, (w, 0, w, 0))
         for done in range(1, SLICES):
-            _add(low, low + STRIDE * done, LANES)
+            add(low, low + STRIDE * done, LANES)
         done = SLICES
     for part in range(done, SLICES + 1):
         count = length if part < SLICES else depth % SLICES
@@ -141,12 +137,21 @@ def _shrink_narrow(
 
 
 @native
-def _multiply_lora(arguments: Any, step: Any, segment: int) -> None:
+def _multiply_segment(arguments: Any, step: Any, segment: int) -> None:
     """Write one segment's B A x to the scratch buffer."""
     _, y_stride, delta, module, x, x_stride, depth, num_panels = unpack(arguments, 0, 8)
     row, rows = unpack(integers_at(step[SEGMENTS]), 2 * segment, 2)
-    rank, a, b, _, _ = _lora_of(step, row, module)
-    x, delta = x + row * x_stride, delta + row * y_stride
+    inputs, outputs = (
+        (x + row * x_stride, x_stride, depth),
+        (delta + row * y_stride, y_stride, num_panels),
+    )
+    multiply_lora(lora_of(step, row, module), rows, inputs, outputs)
+
+
+@native
+def multiply_lora(lora: Any, rows: int, inputs: Any, outputs: Any) -> None:
+    """Write B A x. Each side is an address, a stride, and its size: values in, and panels out."""
+    (rank, a, b, _, _), (x, x_stride, depth), (delta, y_stride, num_panels) = lora, inputs, outputs
     low = stack_floats(SEGMENT_ROWS * PANEL)  # x Aᵀ
 
     for column in range(0, rank, PANEL):
@@ -165,6 +170,32 @@ def _multiply_lora(arguments: Any, step: Any, segment: int) -> None:
             multiply_float32(
                 rows, low, STRIDE, w, STRIDE, width, output, y_stride, column, prefetch
             )
+
+
+@native
+def multiply_panel(dtype: int, inputs: Any, outputs: Any, prefetch: Any) -> None:
+    """Multiply by a panel of the base, which is stored as that one of `DTYPES`."""
+    if dtype == BFLOAT16:
+        multiply_bfloat16(*inputs, *outputs, prefetch)
+    elif dtype == FLOAT16:
+        multiply_float16(*inputs, *outputs, prefetch)
+    else:
+        multiply_float32(*inputs, *outputs, prefetch)
+
+
+@native
+def add_lora(lora: Any, y: int, delta: int, width: int) -> None:
+    """Apply an adapter's gain, B A x and bias to one row of the base's product."""
+    (rank, _, _, gain, bias), values = lora, floats_at(y)
+    for i in range(width if gain else 0):
+        values[i] *= floats_at(gain)[i]
+    add(y, bias, width)
+    add(y, delta if rank else 0, width)
+
+
+@native
+def has_adapter(step: Any, row: int) -> bool:
+    return bool(step[NUM_SEGMENTS] and integers_at(step[ADAPTERS])[row])
 
 
 @task
@@ -186,7 +217,7 @@ def _multiply(arguments: Any, step: Any, index: int) -> None:
     lora_ahead, lora_step, tiles_left = w, 0, 0
     for tile in range(first_tile, first_tile + num_tiles):
         if not tiles_left and segment < last_segment:
-            rank, lora_ahead, _, _, _ = _lora_of(
+            rank, lora_ahead, _, _, _ = lora_of(
                 step, integers_at(step[SEGMENTS])[2 * segment], module
             )
             size = FLOAT * rank * (depth + PANEL * num_panels)  # B follows A
@@ -197,19 +228,14 @@ def _multiply(arguments: Any, step: Any, index: int) -> None:
         inputs = min(TILE_ROWS, rows - row), x + row * x_stride, x_stride, w, w_stride, depth
         outputs = y + row * y_stride + FLOAT * PANEL * panel, y_stride, 0
         prefetch = ahead, w_step, lora_ahead, lora_step
-        if dtype == BFLOAT16:
-            multiply_bfloat16(*inputs, *outputs, prefetch)
-        elif dtype == FLOAT16:
-            multiply_float16(*inputs, *outputs, prefetch)
-        else:
-            multiply_float32(*inputs, *outputs, prefetch)
+        multiply_panel(dtype, inputs, outputs, prefetch)
         ahead, lora_ahead = ahead + w_step * depth, lora_ahead + lora_step * depth
         if tiles_left == 1:
-            _multiply_lora(arguments, step, segment)
+            _multiply_segment(arguments, step, segment)
             segment, lora_ahead, lora_step = segment + 1, w, 0
         tiles_left = max(0, tiles_left - 1)
     for rest in range(segment, last_segment):
-        _multiply_lora(arguments, step, rest)
+        _multiply_segment(arguments, step, rest)
 
 
 @task
@@ -218,11 +244,6 @@ def _finish_rows(arguments: Any, step: Any, index: int) -> None:
     y, y_stride, delta, module, width, base_bias = unpack(arguments, 0, 6)
     for row in range(*rows_of_group(step, index)):
         at = y + row * y_stride
-        if step[NUM_SEGMENTS] and integers_at(step[ADAPTERS])[row]:
-            rank, _, _, gain, bias = _lora_of(step, row, module)
-            values, gains = floats_at(at), floats_at(gain)
-            for i in range(width if gain else 0):
-                values[i] *= gains[i]
-            _add(at, bias, width)
-            _add(at, delta + row * y_stride if rank else 0, width)
-        _add(at, base_bias, width)
+        if has_adapter(step, row):
+            add_lora(lora_of(step, row, module), at, delta + row * y_stride, width)
+        add(at, base_bias, width)

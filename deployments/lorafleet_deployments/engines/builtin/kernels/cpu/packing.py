@@ -63,6 +63,13 @@ def pack_weight(weight: Tensor) -> PackedWeight:
     return PackedWeight(panels, len(panels), weight.shape[1], len(weight))
 
 
+def pack_experts(weights: Tensor) -> PackedWeight:
+    """Copy [experts, out, in] into whole panels for each expert, one expert after another."""
+    if padding := -weights.shape[1] % PANEL:
+        weights = torch.nn.functional.pad(weights, (0, 0, 0, padding))
+    return pack_weight(weights.flatten(0, 1))
+
+
 def _narrowest(weight: Tensor) -> Tensor:
     """Return a weight in the narrowest dtype that loses nothing."""
     for dtype in (torch.bfloat16, torch.float16)[: 1 + HAS_FLOAT16]:
@@ -84,10 +91,12 @@ def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
 def pack_adapter(weights: Sequence[LoraWeights]) -> PackedAdapter:
     """Copy an adapter's tensors into one buffer, with a table of their addresses."""
     sources, copies, offsets, size = [], [], [], 0
+    placed: dict[int, int] = {}  # by identity, since the heads of latent attention share a factor
     for module in weights:
         for name, part in zip(LoraWeights._fields, module, strict=True):
-            offsets.append(-1 if part is None else size)
-            if part is not None:
+            is_new = part is not None and id(part) not in placed
+            offsets.append(-1 if part is None else placed.setdefault(id(part), size))
+            if part is not None and is_new:
                 sources.append(source := part.contiguous())
                 outputs = source.shape[0]
                 inputs, width = source.numel() // outputs, outputs if name == "a" else PANEL

@@ -16,7 +16,6 @@ import numpy as np
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
-    FLOAT,
     atomic_load,
     atomic_store,
     atomic_subtract,
@@ -33,12 +32,13 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
 ROWS, ROW_GROUPS, ROW_BLOCKS = 0, 1, 2
 ADAPTERS, SEGMENTS, NUM_SEGMENTS = 3, 4, 5  # see linear.Segments
 BLOCKS, NUM_BLOCKS, NUM_BLOCKS_TO_STORE = 6, 7, 8  # see attention.AttentionMetadata
-STEP_WORDS = 9
+SPANS, NUM_SPANS = 9, 10  # see step_tables.state_table
+STEP_WORDS = 11
 
 GROUP_ROWS = 4  # for a task that works along rows
 BLOCK_ROWS = 72  # for one that multiplies: these inputs and a panel fit a core's own cache
 
-HEAD_WORDS, INSTRUCTION_WORDS = 4, 19
+HEAD_WORDS, INSTRUCTION_WORDS = 4, 26
 INSTRUCTION_BYTES = 8 * INSTRUCTION_WORDS
 
 # Byte offsets in the memory that the threads share. Contended words have a cache line each.
@@ -72,7 +72,7 @@ class Instruction(NamedTuple):
 
 def layout(tensor: Tensor, dimensions: int = 1) -> tuple[int, ...]:
     """Return a tensor's address, and the strides of its first dimensions in bytes."""
-    return tensor.data_ptr(), *(FLOAT * stride for stride in tensor.stride()[:dimensions])
+    return tensor.data_ptr(), *(tensor.itemsize * each for each in tensor.stride()[:dimensions])
 
 
 def address(vector: Tensor | None) -> int:

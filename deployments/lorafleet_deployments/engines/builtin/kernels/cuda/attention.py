@@ -4,7 +4,6 @@ A prompt is cut into blocks of tokens. A decoding token has too few queries for 
 are split instead, and the splits' results are merged (as in Flash-Decoding).
 """
 
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionOp,
     TokenSpan,
 )
+from lorafleet_deployments.engines.builtin.kernels.step_tables import page_tables, state_table
 
 PAGE = tl.constexpr(PAGE_SIZE)
 BLOCK_TOKENS = 64
@@ -34,12 +34,14 @@ MAX_SPLITS = tl.constexpr(64)
 MIN_SPLIT_TOKENS = 128
 PREFILL_PROGRAMS, MERGE_PROGRAMS = 263, 1024
 MIN_TILE = 16  # the least that tensor cores take
+TURN_VALUES = 8192  # of keys at a time, within shared memory
 NO_WINDOW = 2**30
 LOWEST = tl.constexpr(-1e30)  # finite, since a split or a turn may have no key in the window
 
 # The words of a step's header.
 NUM_ROWS, NUM_SPLITS, NUM_BLOCKS, NUM_MERGES = map(tl.constexpr, range(4))
-SLOTS, PAGES, SPLITS, BLOCKS, MERGES = map(tl.constexpr, range(4, 9))
+TABLE_SIZE, NUM_SPANS = map(tl.constexpr, range(4, 6))
+PLACES, PAGES, SPLITS, BLOCKS, MERGES, SPANS = map(tl.constexpr, range(6, 12))
 # The words of a split or a block.
 FIRST_ROW, COUNT, POSITION, FIRST_PAGE, SPLIT, SPLIT_OF, ITEM_WORDS = map(tl.constexpr, range(7))
 
@@ -51,24 +53,22 @@ class AttentionMetadata(NamedTuple):
 
 
 def build_metadata(spans: Sequence[TokenSpan]) -> AttentionMetadata:
-    """Upload the tables that a step's attention layers share."""
-    all_pages = array("q")
-    for span in spans:
-        all_pages.extend(span.pages)
-    pages = np.frombuffer(all_pages, np.int64)
+    """Upload the tables by which a step's layers find their caches."""
+    pages = page_tables(spans)
+    num_pages = np.array([len(span.pages[0]) if span.pages else 0 for span in spans])
     starts = np.array([span.start for span in spans])
     lengths = np.array([span.length for span in spans])
-    first_rows, first_pages = _offsets(lengths), _offsets(np.array([len(s.pages) for s in spans]))
+    first_rows, first_pages = _offsets(lengths), _offsets(num_pages)
 
     span_of, nth = _enumerate_parts(lengths)
-    page_index, offset = np.divmod(starts[span_of] + nth, PAGE_SIZE)
-    slots = pages[first_pages[span_of] + page_index] * PAGE_SIZE + offset
+    places = first_pages[span_of] * PAGE_SIZE + starts[span_of] + nth  # tokens into a page table
 
     items = np.column_stack([first_rows, lengths, starts, first_pages])
     splits, blocks = _split_keys(items[lengths == 1]), _cut_blocks(items[lengths > 1])
     merges = np.flatnonzero((splits[:, SPLIT.value] == 0) & (splits[:, SPLIT_OF.value] > 1))
-    counts = len(slots), len(splits), len(blocks), len(merges)
-    return AttentionMetadata(device.upload_table(counts, [slots, pages, splits, blocks, merges]))
+    counts = len(places), len(splits), len(blocks), len(merges), pages.shape[1], len(spans)
+    arrays = [places, pages, splits, blocks, merges, state_table(spans)]
+    return AttentionMetadata(device.upload_table(counts, arrays))
 
 
 def _split_keys(tokens: Integers) -> Integers:
@@ -103,67 +103,87 @@ def _enumerate_parts(num_parts: Integers) -> tuple[Integers, Integers]:
 def attend(op: AttentionOp, rows: int, metadata: AttentionMetadata) -> None:
     """Store keys and values, and attend. `rows` is at least the step's, and only sizes the grids.
 
-    The cache is [2, slots, heads, size], keys first.
+    A page has keys as [tokens, heads, size], and then values likewise.
     """
-    (keys, values), (scale, cap, window), header = op.cache, op.params, metadata.header
-    (_, num_heads, size), num_query_heads = keys.shape, op.query.shape[1]
-    group, width = num_query_heads // num_heads, max(triton.next_power_of_2(size), MIN_TILE)
-    _store[device.grid(rows)](
-        *(op.key, op.key.stride(0), op.value, op.value.stride(0), keys, values, header),
-        *(num_heads * size, triton.next_power_of_2(num_heads * size)),
-    )
+    (pages, table), (scale, cap, window), header = op.cache, op.params, metadata.header
+    (_, num_heads, size), (_, num_query_heads, value_size) = op.key.shape, op.y.shape
+    width, value_width = (max(triton.next_power_of_2(n), MIN_TILE) for n in (size, value_size))
+    group, cache = num_query_heads // num_heads, (pages, pages.stride(0), table, header)
+    if not op.is_stored:
+        sizes = num_heads * size, num_heads * value_size
+        _store[device.grid(rows)](
+            *(op.key, op.key.stride(0), op.value, op.value.stride(0), *cache),
+            *(*sizes, triton.next_power_of_2(max(sizes))),
+        )
 
     # Each split's mixed values, largest score and total weight. Rounding up at most doubles them.
-    shape = 2 * MAX_SPLITS.value, num_query_heads, size + 2
+    shape = 2 * MAX_SPLITS.value, num_query_heads, value_size + 2
     partials = op.query.new_empty(shape, dtype=torch.float32)
-    depth = 64 if width <= 128 else 32  # keys in a turn, within shared memory
+    depth = min(max(TURN_VALUES // width, MIN_TILE), 64)  # keys in a turn
 
     def launch(num_programs: int, num_tokens: int, height: int) -> None:
         _attend[device.grid(num_programs)](
-            *(op.query, op.query.stride(0), op.y, op.y.stride(0), keys, values, partials, header),
+            *(op.query, op.query.stride(0), op.y, op.y.stride(0), *cache, partials, op.sinks),
             *(float(scale), window or NO_WINDOW, float(cap or 0), num_tokens == 1),
-            *(num_heads, group, size, triton.cdiv(num_tokens * group, height)),
-            *(height, width, depth),
-            num_warps=8 if height > 64 else 4,
+            *(num_heads, group, size, value_size, triton.cdiv(num_tokens * group, height)),
+            *(height, width, value_width, depth),
+            num_warps=8 if height * width > TURN_VALUES else 4,
         )
 
     launch((rows + MAX_SPLITS.value) * num_heads, 1, MIN_TILE)
     _merge[device.grid(min(rows * num_query_heads, MERGE_PROGRAMS))](
-        op.y, op.y.stride(0), partials, header, num_query_heads, size, width
+        op.y, op.y.stride(0), partials, header, num_query_heads, value_size, value_width
     )
     if rows > 1:
-        launch(PREFILL_PROGRAMS, BLOCK_TOKENS, 2 * depth if group > 1 else BLOCK_TOKENS)
+        launch(
+            PREFILL_PROGRAMS, BLOCK_TOKENS, 2 * depth if group > 1 else min(2 * depth, BLOCK_TOKENS)
+        )
 
 
 @triton.jit
+def _page_table(header: tl.tensor, table: tl.tensor) -> tl.tensor:
+    return array_at(header + PAGES) + table * tl.load(header + TABLE_SIZE)
+
+
+@triton.jit(do_not_specialize=["table"])
 def _store(
     key: tl.tensor,
     key_stride: tl.tensor,
     value: tl.tensor,
     value_stride: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    cache: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
     header: tl.tensor,
-    size: tl.constexpr,
+    key_size: tl.constexpr,
+    value_size: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    slots, across = array_at(header + SLOTS), tl.arange(0, width)
+    across = tl.arange(0, width)
+    is_key, is_value = across < key_size, across < value_size
     for row in range(tl.program_id(0), integer_at(header + NUM_ROWS), tl.num_programs(0)):
-        places, is_value = tl.load(slots + row) * size + across, across < size
-        tl.store(keys + places, tl.load(key + row * key_stride + across, is_value), is_value)
-        tl.store(values + places, tl.load(value + row * value_stride + across, is_value), is_value)
+        place = tl.load(array_at(header + PLACES) + row)
+        page = cache + tl.load(_page_table(header, table) + place // PAGE) * page_stride
+        keys, values = (
+            page + place % PAGE * key_size,
+            page + PAGE * key_size + place % PAGE * value_size,
+        )
+        tl.store(keys + across, tl.load(key + row * key_stride + across, is_key), is_key)
+        tl.store(values + across, tl.load(value + row * value_stride + across, is_value), is_value)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table"])
 def _attend(
     query: tl.tensor,
     query_stride: tl.tensor,
     y: tl.tensor,
     y_stride: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    partials: tl.tensor,
+    cache: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
     header: tl.tensor,
+    partials: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     cap: tl.constexpr,
@@ -171,9 +191,11 @@ def _attend(
     num_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
+    value_size: tl.constexpr,
     num_tiles: tl.constexpr,  # of an item's queries: one for each token and head of the group
     height: tl.constexpr,
     width: tl.constexpr,
+    value_width: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
     items = array_at(header + (SPLITS if is_decoding else BLOCKS))
@@ -197,16 +219,27 @@ def _attend(
             start += integer_at(item + SPLIT) * share
             end = tl.minimum(start + share, end)
 
-            pages = array_at(header + PAGES) + tl.load(item + FIRST_PAGE)
+            pages, along = (
+                _page_table(header, table) + tl.load(item + FIRST_PAGE),
+                tl.arange(0, value_width)[None, :],
+            )
             top = tl.full((height, 1), LOWEST, tl.float32)
-            total, mixed = tl.zeros((height, 1), tl.float32), tl.zeros((height, width), tl.float32)
+            total, mixed = (
+                tl.zeros((height, 1), tl.float32),
+                tl.zeros((height, value_width), tl.float32),
+            )
+            if sinks is not None:
+                is_first = integer_at(item + SPLIT) == 0
+                top = tl.where(is_first, tl.load(sinks + query_heads), top)
+                total += is_first.to(tl.float32)
             for first_key in range(start, end, depth):
                 at = first_key + tl.arange(0, depth)
-                slots = tl.load(pages + at // PAGE, at < end, 0) * PAGE + at % PAGE
-                places = (slots[:, None] * num_heads + head) * size + across
+                page = cache + tl.load(pages + at // PAGE, at < end, 0)[:, None] * page_stride
+                slots, is_stored = at[:, None] % PAGE * num_heads + head, at[:, None] < end
                 # Past the end lie another sequence's old values, and zero times its NaN is NaN.
-                is_stored = (at[:, None] < end) & (across < size)
-                stored = tl.trans(tl.load(keys + places, is_stored, 0.0))
+                stored = tl.trans(
+                    tl.load(page + slots * size + across, is_stored & (across < size), 0.0)
+                )
                 scores = scale * multiply_add(
                     queries, stored, tl.zeros((height, depth), tl.float32)
                 )
@@ -218,17 +251,19 @@ def _attend(
                 new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
                 weights, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
                 top, total = new_top, total * decay + tl.sum(weights, 1, keep_dims=True)
-                mixing = tl.load(values + places, is_stored, 0.0)
+                values = page + PAGE * num_heads * size + slots * value_size + along
+                mixing = tl.load(values, is_stored & (along < value_size), 0.0)
                 mixed = multiply_add(weights.to(mixing.dtype), mixing, mixed * decay)
 
+            is_output = (tokens < count) & (along < value_size)
             if is_decoding and num_splits > 1:
-                partial = partials + (index * num_heads * group + query_heads) * (size + 2)
-                tl.store(partial + across, mixed, is_query)
-                tl.store(partial + size, top, tokens < count)
-                tl.store(partial + size + 1, total, tokens < count)
+                partial = partials + (index * num_heads * group + query_heads) * (value_size + 2)
+                tl.store(partial + along, mixed, is_output)
+                tl.store(partial + value_size, top, tokens < count)
+                tl.store(partial + value_size + 1, total, tokens < count)
             else:
-                output = (mixed / total).to(y.dtype.element_ty)
-                tl.store(y + rows * y_stride + columns, output, is_query)
+                outputs = y + rows * y_stride + query_heads * value_size + along
+                tl.store(outputs, (mixed / total).to(y.dtype.element_ty), is_output)
 
 
 @triton.jit

@@ -16,32 +16,28 @@ from lorafleet_deployments.engines.builtin.kernels.cuda import (
     experts,
     lora,
     rowwise,
+    state,
 )
 from lorafleet_deployments.engines.builtin.kernels.cuda.attention import AttentionMetadata
 from lorafleet_deployments.engines.builtin.kernels.cuda.fusion import find_fusions
 from lorafleet_deployments.engines.builtin.kernels.cuda.lora import PackedAdapter, Segments
 from lorafleet_deployments.engines.builtin.kernels.interface import (
-    PAGE_SIZE,
+    STEP_TOKENS,
     AttentionOp,
-    AttentionParams,
-    ElementwiseFunction,
+    ConvolutionOp,
     ElementwiseOp,
+    ExpertLinearOp,
     Graph,
     Kernels,
     LinearGroup,
     LoraWeights,
     NormOp,
     Operation,
+    RecurrenceOp,
     T,
     TokenSpan,
 )
-
-FUNCTIONS: dict[ElementwiseFunction, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-    "add": lambda a, b, y: torch.add(a, b, out=y),
-    "multiply": lambda a, b, y: torch.mul(a, b, out=y),
-    "silu": lambda a, _, y: torch.ops.aten.silu.out(a, out=y),
-    "gelu": lambda a, _, y: torch.ops.aten.gelu.out(a, approximate="tanh", out=y),
-}
+from lorafleet_deployments.engines.builtin.kernels.reference import FUNCTIONS
 
 
 class CudaProgram:
@@ -68,12 +64,18 @@ def _run(op: Operation, rows: int, segments: Segments, metadata: AttentionMetada
     match op:
         case LinearGroup():
             _run_linears(op, rows, segments)
+        case ExpertLinearOp():
+            experts.expert_linear(op, rows, segments)
+        case ConvolutionOp():
+            state.convolve(op, rows, metadata)
+        case RecurrenceOp():
+            state.recur(op, rows, metadata)
         case NormOp():
             rowwise.normalise(op, rows)
         case AttentionOp():
             attention.attend(op, rows, metadata)
         case ElementwiseOp(function, a, b, y):
-            FUNCTIONS[function](a[:rows], b[:rows], y[:rows])
+            FUNCTIONS[function](a[:rows], b[:rows], out=y[:rows])
 
 
 def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
@@ -88,12 +90,12 @@ def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
             output.y.add_(linear.bias)
 
 
-class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Tensor]):
+class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata]):
     """Implements `Kernels`, which documents its methods."""
 
     # Up to about 200 rows, a product is bound by reading the weights, so padding costs little.
     graph_sizes = (1, 8, 16, 32, *range(64, 256, 64), *range(256, 768, 128), *range(768, 2049, 256))
-    step_tokens = graph_sizes[-1]
+    step_tokens = STEP_TOKENS["cuda"]
 
     def __init__(self, dtype: torch.dtype) -> None:
         if device.IS_REAL and not torch.cuda.is_available():
@@ -126,9 +128,8 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Te
     def memory(self) -> tuple[int, int] | None:
         return device.memory()
 
-    def new_kv_cache(self, num_pages: int, num_heads: int, head_size: int) -> Tensor:
-        shape = 2, num_pages * PAGE_SIZE, num_heads, head_size
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def allocate(self, num_bytes: int) -> Tensor:
+        return torch.empty(num_bytes, dtype=torch.uint8, device=self.device)
 
     def step(self, spans: Sequence[TokenSpan]) -> AbstractContextManager[AttentionMetadata]:
         return nullcontext(attention.build_metadata(spans))
@@ -147,34 +148,6 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata, Te
         y = rows @ weight.T
         lora.add_lora(rows[:, None], [lora.Output(y, module)], segments)
         return y.view(*x.shape[:-1], len(weight))
-
-    def route(self, expert_ids: Tensor, num_experts: int, segments: Segments) -> experts.Routing:
-        return experts.route(expert_ids, num_experts, segments)
-
-    def expert_linear(
-        self, x: Tensor, weights: Tensor, module: int, routing: experts.Routing
-    ) -> Tensor:
-        return experts.expert_linear(x, weights, module, routing)
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        params: AttentionParams,
-        cache: Tensor,
-        metadata: AttentionMetadata,
-    ) -> Tensor:
-        inputs = query.contiguous(), key.contiguous(), value.contiguous()
-        y = query.new_empty(query.shape)
-        attention.attend(AttentionOp(*inputs, y, params, cache), len(y), metadata)
-        return y
-
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        rows = x.reshape(-1, 1, len(weight)).contiguous()
-        y = torch.empty_like(rows)
-        rowwise.normalise(NormOp(rows, y, weight, None, epsilon), len(rows))
-        return y.view(x.shape)
 
     def compile(self, operations: Sequence[Operation]) -> CudaProgram:
         return CudaProgram(operations)

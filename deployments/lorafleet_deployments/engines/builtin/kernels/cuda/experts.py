@@ -1,66 +1,79 @@
 """A mixture's experts as one grouped product, with no return to the host.
 
-An assignment is one of a row's choices of expert. Sorting them puts each expert's side by side.
+An assignment is one of a row's choices of expert, by its index among all rows' choices.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cuda import lora
+from lorafleet_deployments.engines.builtin.kernels.cuda import device, lora
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import integer_at, multiply_add
+from lorafleet_deployments.engines.builtin.kernels.cuda.lora import NUM_ROWS
+from lorafleet_deployments.engines.builtin.kernels.interface import ExpertLinearOp
 
 # A program's assignments, outputs and inputs. Few assignments are bound by reading the weights.
 SMALL_TILE, LARGE_TILE = (16, 64, 128), (64, 128, 64)
 MAX_LANES = 8  # programs that take turns over one expert's assignments
+ROUTING_BLOCK = tl.constexpr(1024)
 
 
-class Routing(NamedTuple):
-    expert_ids: Tensor  # [rows, choices]
-    order: Tensor  # the assignments' flat indices, by expert
-    starts: Tensor  # [experts + 1]: where each expert's begin in `order`
-    segments: lora.Segments
+def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> None:
+    """Run the operation. The weights are [experts, out, in]."""
+    (_, num_choices, depth), (num_experts, width, _) = op.x.shape, op.weights.shape
+    shape = num_experts, 1 + rows * num_choices
+    members = torch.empty(shape, dtype=torch.int32, device=device.DEVICE)
+    ids = op.expert_ids
+    _route[num_experts,](ids, ids.stride(0), segments.header, members, shape[1], num_choices)
 
-
-def route(expert_ids: Tensor, num_experts: int, segments: lora.Segments) -> Routing:
-    """Sort the assignments. A graph's padding goes to no expert, whose weights it would fetch."""
-    expert_ids = expert_ids.contiguous()
-    rows, bounds = (
-        torch.arange(n, device=expert_ids.device) for n in (len(expert_ids), num_experts + 1)
-    )
-    real_ids = torch.where(rows[:, None] < segments.num_rows, expert_ids, num_experts)
-    sorted_ids, order = real_ids.flatten().sort(stable=True)
-    return Routing(expert_ids, order, torch.searchsorted(sorted_ids, bounds), segments)
-
-
-def expert_linear(x: Tensor, weights: Tensor, module: int, routing: Routing) -> Tensor:
-    """Multiply [rows, choices, in] by each choice's expert of [experts, out, in], with its LoRA."""
-    (rows, num_choices, depth), (num_experts, width, _) = x.shape, weights.shape
-    y = x.new_empty(rows, num_choices, width)
     per_expert = triton.cdiv(rows * num_choices, num_experts)
     tile = SMALL_TILE if per_expert <= SMALL_TILE[0] else LARGE_TILE
     num_lanes = min(triton.cdiv(per_expert, tile[0]), MAX_LANES)
     _grouped_product[num_lanes, triton.cdiv(width, tile[1]), num_experts](
-        *(x, x.stride(0), x.stride(1), weights, y, routing.order, routing.starts),
+        *(op.x, *op.x.stride()[:2], op.y, *op.y.stride()[:2], op.weights, members, shape[1]),
         *(num_choices, width, depth, *tile),
     )
-    outputs = [lora.Output(each, module) for each in y.unbind(1)]
-    lora.add_lora(x, outputs, routing.segments, routing.expert_ids)
-    return y
+    y = op.y[:rows]
+    lora.add_lora(op.x, [lora.Output(each, op.module) for each in y.unbind(1)], segments, ids)
+    if op.bias is not None:
+        y += op.bias[ids[:rows]]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["members_stride"])
+def _route(
+    ids: tl.tensor,
+    ids_stride: tl.tensor,
+    header: tl.tensor,
+    members: tl.tensor,
+    members_stride: tl.tensor,
+    num_choices: tl.constexpr,
+) -> None:
+    """List one expert's assignments, after their number.
+
+    A graph's padding goes to no expert, whose weights it would fetch.
+    """
+    members += tl.program_id(0) * members_stride
+    total, count = integer_at(header + NUM_ROWS) * num_choices, tl.zeros((), tl.int32)
+    for start in range(0, total, ROUTING_BLOCK):
+        at = start + tl.arange(0, ROUTING_BLOCK)
+        chosen = tl.load(ids + at // num_choices * ids_stride + at % num_choices, at < total, -1)
+        is_member = chosen == tl.program_id(0)
+        tl.store(members + count + tl.cumsum(is_member.to(tl.int32)), at, is_member)
+        count += tl.sum(is_member.to(tl.int32))
+    tl.store(members, count)
+
+
+@triton.jit(do_not_specialize=["members_stride"])
 def _grouped_product(
     x: tl.tensor,
     x_row: tl.tensor,
     x_choice: tl.tensor,
-    weights: tl.tensor,
     y: tl.tensor,
-    order: tl.tensor,
-    starts: tl.tensor,
+    y_row: tl.tensor,
+    y_choice: tl.tensor,
+    weights: tl.tensor,
+    members: tl.tensor,
+    members_stride: tl.tensor,
     num_choices: tl.constexpr,
     width: tl.constexpr,
     depth: tl.constexpr,
@@ -71,13 +84,13 @@ def _grouped_product(
     expert = tl.program_id(2)
     columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)[None, :]
     weight = weights + (expert.to(tl.int64) * width + columns) * depth
-    start, end = integer_at(starts + expert), integer_at(starts + expert + 1)
-    for first in range(
-        start + tl.program_id(0) * tile_height, end, tl.num_programs(0) * tile_height
-    ):
+    members += expert * members_stride
+    end = tl.load(members)
+    for first in range(tl.program_id(0) * tile_height, end, tl.num_programs(0) * tile_height):
         places = first + tl.arange(0, tile_height)[:, None]
-        assignments = tl.load(order + places, places < end, 0)
-        inputs = x + assignments // num_choices * x_row + assignments % num_choices * x_choice
+        assignments = tl.load(members + 1 + places, places < end, 0)
+        rows, choices = assignments // num_choices, assignments % num_choices
+        inputs = x + rows * x_row + choices * x_choice
         total = tl.zeros((tile_height, tile_width), tl.float32)
         for done in range(0, depth, tile_depth):
             across = done + tl.arange(0, tile_depth)[None, :]
@@ -86,4 +99,6 @@ def _grouped_product(
             factors = tl.load(weight + down, (columns < width) & (down < depth), 0.0)
             total = multiply_add(values, factors, total)
         is_output = (places < end) & (columns < width)
-        tl.store(y + assignments * width + columns, total.to(y.dtype.element_ty), is_output)
+        tl.store(
+            y + rows * y_row + choices * y_choice + columns, total.to(y.dtype.element_ty), is_output
+        )

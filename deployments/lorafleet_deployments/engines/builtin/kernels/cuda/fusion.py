@@ -1,12 +1,12 @@
 """Finds runs of a trace's operations that one kernel can do.
 
 Even in a graph, a launch takes microseconds, and transformers' layers have about twenty small ones.
-A fused run leaves out its intermediate results. Should a model read one later, its replay fails
-the check at start-up.
+A fused run leaves out its intermediate results, so nothing after it may read them.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,11 +27,12 @@ def find_fusions(operations: Sequence[Operation]) -> dict[int, Fusion]:
 
 
 def _fuse(operations: Sequence[Operation]) -> Fusion | None:
+    operations = list(takewhile(_is_contiguous, operations))
     match operations:
         case [ElementwiseOp("add") as add, NormOp() as norm, *_] if _is_same(add.y, norm.x):
             return Fusion(2, partial(rowwise.normalise, norm, residual=add))
         case [ElementwiseOp("silu" | "gelu") as act, ElementwiseOp("multiply", a, b, y), *_]:
-            if y.shape[1] == 1 and _is_same(act.y, a) != _is_same(act.y, b):
+            if y.shape[1] == act.lifetime == 1 and _is_same(act.y, a) != _is_same(act.y, b):
                 return Fusion(2, partial(rowwise.gate, act, b if _is_same(act.y, a) else a, y))
         case [  # x * cos + cat(-upper half of x, lower half) * sin
             ElementwiseOp("multiply", x, cos, straight),
@@ -44,9 +45,18 @@ def _fuse(operations: Sequence[Operation]) -> Fusion | None:
             reads = lower, upper, first_source, first, second, left, right
             expected = *x.chunk(2, 2), negated, *swapped.chunk(2, 2), straight, crossed
             factors = (minus_one, -1), (first_one, 1), (second_one, 1)
-            if all(map(_is_same, reads, expected)) and all(_is_constant(*f) for f in factors):
+            steps = [op for op in operations[:5] if isinstance(op, ElementwiseOp)]
+            if (
+                all(map(_is_same, reads, expected))
+                and all(_is_constant(*each) for each in factors)
+                and all(index + op.lifetime <= 5 for index, op in enumerate(steps))
+            ):
                 return Fusion(6, partial(rowwise.rotate, x, cos, sin, y))
     return None
+
+
+def _is_contiguous(op: Operation) -> bool:
+    return not isinstance(op, ElementwiseOp) or all(x.stride(2) == 1 for x in (op.a, op.b, op.y))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

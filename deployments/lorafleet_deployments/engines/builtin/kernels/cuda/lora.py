@@ -59,11 +59,6 @@ class Segments:
     header: Tensor
     sums: Tensor | None  # scratch for x Aᵀ, which `header` points to. None if no row has an adapter
 
-    @property
-    def num_rows(self) -> Tensor:
-        """The step's rows without a graph's padding, on the device."""
-        return self.header[NUM_ROWS.value]
-
 
 class Output(NamedTuple):
     """Where one linear layer's LoRA is added."""
@@ -78,18 +73,20 @@ def pack_adapter(
     """Copy an adapter into one buffer on the host, which works wherever it is copied to."""
     modules = torch.zeros(len(weights), MODULE_WORDS.value, dtype=torch.int64)
     words, parts, size = modules.numpy(), [(modules, torch.int64, 0)], modules.nbytes
+    placed: dict[int, int] = {}  # by identity, since the heads of latent attention share a factor
     for index, (a, b, gain, bias) in enumerate(weights):
         words[index, RANK.value] = 0 if a is None else len(a)
-        factors = [(A, a, dtype), (B, None if b is None else b.T, dtype)]
+        factors = [(A, a, dtype), (B, b, dtype)]
         for word, part, kind in [
             *factors,
             (GAIN, gain, torch.float32),
             (BIAS, bias, torch.float32),
         ]:
-            if part is not None:
-                words[index, word.value] = start = size + -size % ALIGNMENT.value
-                parts.append((part, kind, start))
+            if part is not None and id(part) not in placed:
+                placed[id(part)] = start = size + -size % ALIGNMENT.value
+                parts.append((part.T if word is B else part, kind, start))
                 size = start + part.numel() * kind.itemsize
+            words[index, word.value] = placed.get(id(part), 0)
     storage = torch.empty(size, dtype=torch.uint8)
     for part, kind, start in parts:
         storage[start : start + part.numel() * kind.itemsize].view(kind).view(part.shape).copy_(

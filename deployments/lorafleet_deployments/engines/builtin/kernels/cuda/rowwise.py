@@ -18,7 +18,7 @@ def normalise(op: NormOp, rows: int, residual: ElementwiseOp | None = None) -> N
     a, b = (residual.a, residual.b) if residual else (None, None)
     _normalise[rows,](
         *(*_strided(op.x), *_strided(a), *_strided(b), *_strided(op.y)),
-        *(op.weight, op.bias, op.epsilon, op.is_centred, *_sizes(op.x)),
+        *(op.weight, op.bias, op.weight.dim() == 2, op.epsilon, op.is_centred, *_sizes(op.x)),
     )
 
 
@@ -59,6 +59,7 @@ def _normalise(
     y_group: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    has_group_weights: tl.constexpr,
     epsilon: tl.tensor,
     is_centred: tl.constexpr,
     num_groups: tl.constexpr,
@@ -78,9 +79,10 @@ def _normalise(
     if is_centred:
         values = tl.where(is_value, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + epsilon)
-    values *= tl.load(weight + across, across < width, 0.0)
+    places = groups * (width if has_group_weights else 0) + across
+    values *= tl.load(weight + places, is_value, 0.0)
     if bias is not None:
-        values += tl.load(bias + across, across < width, 0.0)
+        values += tl.load(bias + places, is_value, 0.0)
     tl.store(y + row * y_row + groups * y_group + across, values.to(y.dtype.element_ty), is_value)
 
 

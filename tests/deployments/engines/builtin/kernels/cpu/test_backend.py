@@ -1,11 +1,13 @@
 """The CPU's kernels against their plain torch versions."""
 
+from typing import get_args
+
 import pytest
 import torch
 
+from benchmarks.gpu import computations
 from lorafleet_deployments.engines.builtin.kernels.interface import (
-    PAGE_SIZE,
-    AttentionParams,
+    ElementwiseFunction,
     ElementwiseOp,
     LinearGroup,
     LinearOp,
@@ -17,7 +19,9 @@ from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKer
 from tests.deployments.engines.builtin.kernels.cases import (
     ATTENTION_PARAMS,
     RANKS,
+    STEPS,
     TRAFFIC,
+    attend_to,
     random_lora,
     random_matrix,
 )
@@ -43,6 +47,10 @@ def assert_agrees(kernels, compute):
     torch.testing.assert_close(compute(kernels), compute(ReferenceKernels()), atol=2e-5, rtol=1e-5)
 
 
+def assert_computes(kernels, computation):
+    assert_agrees(kernels, lambda each: computation(each, lambda x: x))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", [(1, 1), (33, 7), (64, 128), (250, 101), (1536, 576)], ids=str)
 @pytest.mark.parametrize("traffic", TRAFFIC)
@@ -55,7 +63,7 @@ def test_lora_linear(kernels, traffic, shape, dtype):
     def compute(kernels):
         packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
         matrix, segments = kernels.pack_weight(weight), kernels.segment([*map(packed.get, owners)])
-        with kernels.step([TokenSpan(0, len(owners), range(5))]):
+        with kernels.step([TokenSpan(0, len(owners), [range(5)])]):
             adapted = [kernels.lora_linear(x, matrix, module, segments) for module in range(3)]
             return [*adapted, kernels.linear(x, matrix)]
 
@@ -86,30 +94,39 @@ def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
 @pytest.mark.parametrize("scoring", ATTENTION_PARAMS, ids=str)
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 32), (5, 1, 10), (2, 2, 80)], ids=str)
 def test_attention(kernels, shape, scoring):
-    num_heads, num_kv_heads, size = shape
-    pages = torch.randperm(18).view(3, 6).tolist()
     steps = [(1, 70, 31), (1, 65, 1), (1, 1, 1), (8, 3, 7), (29, 1, 9)]  # rows, by sequence
-    inputs = [
-        [torch.randn(sum(lengths), n, size) for n in (num_heads, num_kv_heads, num_kv_heads)]
-        for lengths in steps
-    ]
+    assert_computes(kernels, computations.attention(shape, scoring, steps))
 
-    def compute(kernels):
-        cache, outputs = kernels.new_kv_cache(18, num_kv_heads, size), []
-        # An earlier owner of the pages may have left anything in them.
-        rubbish = torch.full((18 * PAGE_SIZE, num_kv_heads, size), torch.nan)
-        with kernels.step([TokenSpan(0, len(rubbish), range(18))]) as plan:
-            kernels.attend(rubbish, rubbish, rubbish, scoring, cache, plan)
-        for done, (lengths, tensors) in enumerate(zip(steps, inputs, strict=True)):
-            spans = [
-                TokenSpan(sum(step[i] for step in steps[:done]), length, pages[i])
-                for i, length in enumerate(lengths)
-            ]
-            with kernels.step(spans) as plan:
-                outputs.append(kernels.attend(*tensors, scoring, cache, plan))
-        return outputs
 
-    assert_agrees(kernels, compute)
+@pytest.mark.parametrize("scoring", ATTENTION_PARAMS, ids=str)
+@pytest.mark.parametrize("shape", [(4, 2, 10), (3, 1, 72, 50), (2, 2, 8, 40)], ids=str)
+def test_attention_with_sinks_and_values_of_another_size(kernels, shape, scoring):
+    steps = [(70, 3), (1, 1)]
+    assert_computes(kernels, computations.attention(shape, scoring, steps, has_sinks=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_choices", "owners"),
+    [
+        ((4, 70, 130), 2, [None, 0, 0, 40]),
+        ((12, 1, 1), 12, [1, None]),
+        ((2, 1100, 70), 1, [None] * 200 + [0]),  # several tasks across, and several blocks of rows
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_experts(kernels, shape, num_choices, owners):
+    assert_computes(kernels, computations.experts(shape, num_choices, owners))
+
+
+@pytest.mark.parametrize(("taps", "channels"), [(2, 5), (3, 256), (4, 700)])
+def test_convolution(kernels, taps, channels):
+    assert_computes(kernels, computations.convolution(taps, channels, STEPS))
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+@pytest.mark.parametrize("heads", [(1, 1, 1, 1), (6, 2, 7, 41), (2, 2, 128, 128)], ids=str)
+def test_recurrence(kernels, heads, is_delta_rule):
+    assert_computes(kernels, computations.recurrence(heads, is_delta_rule, STEPS))
 
 
 @pytest.mark.parametrize(
@@ -117,29 +134,28 @@ def test_attention(kernels, shape, scoring):
     [([-9e3, 9e3, 0], 1), ([-9e3, -8e3, -7e3], 2), ([0, torch.nan, 0], torch.nan)],
 )
 def test_attention_survives_large_scores_and_hides_no_nan(kernels, keys, expected):
-    key, value = torch.tensor(keys).view(3, 1, 1), torch.arange(3.0).view(3, 1, 1)
-    with kernels.step([TokenSpan(0, 3, [0])]) as plan:
-        output = kernels.attend(
-            torch.ones(3, 1, 1), key, value, AttentionParams(1), kernels.new_kv_cache(1, 1, 1), plan
-        )
-    assert float(output[-1]) == pytest.approx(expected, nan_ok=True)
+    assert attend_to(kernels, keys) == pytest.approx(expected, nan_ok=True)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 40, 576), (1, 5, 3, 37)], ids=str)
-def test_rms_norm(kernels, shape):
-    x, weight = torch.randn(shape), torch.randn(shape[-1])
-    assert_agrees(kernels, lambda kernels: kernels.rms_norm(x, weight, 0.1))
+@pytest.mark.parametrize("is_centred", [False, True])
+@pytest.mark.parametrize("width", [1, 37, 576])
+def test_norms(kernels, width, is_centred):
+    assert_computes(kernels, computations.norms(width, is_centred))
 
 
-@pytest.mark.parametrize("function", ["add", "multiply", "silu", "gelu"])
-def test_maps_from_tiny_values_to_those_that_are_not_finite(kernels, function):
+@pytest.mark.parametrize("function", get_args(ElementwiseFunction))
+@pytest.mark.parametrize("step", [1, 2])
+def test_maps_from_tiny_values_to_those_that_are_not_finite(kernels, function, step):
     a = torch.randn(9, 3, 37) * torch.logspace(-6, 6, 37)
     a[0, 0, :5] = torch.tensor([0, 1e30, -1e30, torch.nan, -torch.inf])
-    b = torch.randn(9, 1, 37).expand_as(a)
+    a = a.repeat_interleave(step, 2)[..., ::step]
+    b = torch.randn(9, 1, 37 if step == 1 else 1).expand_as(a)
 
     def compute(kernels):
-        y = torch.zeros(9, 3, 40)
-        kernels.compile([ElementwiseOp(function, a, b, y[..., 2:39])]).run(range(1), 7, None, None)
+        y = torch.zeros(9, 3, 80)
+        kernels.compile([ElementwiseOp(function, a, b, y[..., 2::step][..., :37])]).run(
+            range(1), 7, None, None
+        )
         return y
 
     expected = compute(ReferenceKernels())
@@ -170,7 +186,7 @@ def test_a_program_may_pause_between_any_two_operations(kernels, traffic, pause,
         )
         packed = {i: kernels.pack_adapter(adapters[i]) for i in set(owners) - {None}}
         segments = kernels.segment([*map(packed.get, owners)])
-        with kernels.step([TokenSpan(0, len(x), range(5))]) as plan:
+        with kernels.step([TokenSpan(0, len(x), [range(5)])]) as plan:
             for part in (range(pause), range(pause, 4)):
                 program.run(part, len(x), segments, plan)
         return y

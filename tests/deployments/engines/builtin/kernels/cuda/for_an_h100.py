@@ -8,15 +8,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu.kernel_checks import fused
+from benchmarks.gpu import computations
 from lorafleet_deployments.engines.builtin import cuda_sampler
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionParams,
-    LoraWeights,
-    NormOp,
-    TokenSpan,
 )
 
 
@@ -43,39 +40,31 @@ def compile_instead(kernel, run, *args, warmup, **kwargs):
     print(json.dumps(found))
 
 
-def launch_all(dtype, hidden, heads, kv_heads, size, scoring, is_centred):
-    kernels, x = CudaKernels(dtype), torch.zeros(2, hidden, dtype=dtype)
-    adapter = kernels.pack_adapter([LoraWeights(torch.zeros(16, hidden), torch.zeros(1024, 16))])
-    weight = kernels.pack_weight(torch.zeros(1024, hidden))
-    kernels.lora_linear(x, weight, 0, kernels.segment([adapter, adapter]))
-
-    gain = torch.zeros(hidden)
-    operation = NormOp(x[:, None], x[:, None], gain, gain if is_centred else None, 0.1, is_centred)
-    kernels.compile([operation]).run(range(1), 2, None, None)
-
-    query, key = (torch.zeros(2, count, size, dtype=dtype) for count in (heads, kv_heads))
-    with kernels.step([TokenSpan(0, 2, [0])]) as metadata:
-        kernels.attend(query, key, key, scoring, kernels.new_kv_cache(2, kv_heads, size), metadata)
-
-
-def launch_experts(rows):
-    kernels = CudaKernels(torch.bfloat16)
-    adapter = kernels.pack_adapter([LoraWeights(torch.zeros(8, 2048), torch.zeros(1536, 8))], True)
-    routing = kernels.route(torch.zeros(rows, 8).long(), 8, kernels.segment([adapter] * rows))
-    x, weights = torch.zeros(rows, 8, 2048), torch.zeros(8, 1536, 2048)
-    kernels.expert_linear(x.bfloat16(), kernels.pack_experts(weights), 0, routing)
+def launch(dtype, computation):
+    computation(CudaKernels(dtype), lambda x: x.to(dtype))
 
 
 if __name__ == "__main__":
     device.DEVICE, device.IS_REAL = torch.device("cpu"), False
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = partialmethod(compile_instead, triton.JITFunction.run)
-    launch_all(torch.bfloat16, 4096, 32, 8, 128, AttentionParams(0.1), False)  # Llama 3.1 8B
-    launch_all(
-        torch.bfloat16, 3584, 16, 8, 256, AttentionParams(0.1, 50.0, 4096), False
-    )  # Gemma 2 9B
-    launch_all(torch.float16, 2560, 32, 32, 80, AttentionParams(0.1), True)  # Phi-2
-    fused(32, 128, "silu")(CudaKernels(torch.bfloat16), torch.Tensor.bfloat16)
-    launch_experts(1)  # Qwen3-30B-A3B's, with small tiles and with large
-    launch_experts(64)
+    bf16, f16, steps, plain = torch.bfloat16, torch.float16, [(2,)], AttentionParams(0.1)
+
+    adapters = [[computations.random_lora(16, 1024, 4096)]]
+    for dtype in (bf16, f16):
+        launch(dtype, computations.linear_group(4096, [1024], adapters, [0, 0]))
+        launch(dtype, computations.norms(4096, is_centred=dtype == f16))
+    launch(bf16, computations.fused(32, 128, "silu"))
+    launch(bf16, computations.attention((32, 8, 128), plain, steps))  # Llama 3.1 8B
+    launch(
+        bf16, computations.attention((16, 8, 256), AttentionParams(0.1, 50, 99), steps)
+    )  # Gemma 2
+    launch(f16, computations.attention((32, 32, 80), plain, steps))  # Phi-2
+    launch(bf16, computations.attention((64, 8, 64), plain, steps, has_sinks=True))  # gpt-oss
+    launch(bf16, computations.attention((8, 1, 512), plain, steps))  # Gemma 4
+    launch(bf16, computations.attention((16, 1, 576, 512), plain, steps))  # DeepSeek's latent
+    for rows in (1, 64):  # Qwen3-30B-A3B's experts, with small tiles and with large
+        launch(bf16, computations.experts((8, 1536, 2048), 8, [0] * rows))
+    launch(bf16, computations.convolution(4, 6144, steps))  # Qwen3.5's, and its linear attention
+    launch(bf16, computations.recurrence((32, 16, 128, 128), True, steps))
     cuda_sampler.CudaSampler(128_256).sample(torch.zeros(1, 128_256), [None])

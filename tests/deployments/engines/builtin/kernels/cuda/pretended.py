@@ -10,9 +10,13 @@ CROSSING = {"copy_", "__setitem__", "_has_compatible_shallow_copy_type", "__set_
 READING = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "unique", "nonzero"}
 
 
-def is_on_gpu(tensor):
+def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "is_pretended", False)
+        return torch.func.debug_unwrap(tensor).untyped_storage()  # it may be inside a vmap
+
+
+def is_on_gpu(tensor):
+    return getattr(_storage(tensor), "is_pretended", False)
 
 
 def _is_gpu(value):
@@ -42,6 +46,9 @@ class PretendedGpu(TorchFunctionMode):
         self.waits = []  # the calls for which a GPU would have to finish all that it was given
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if stand_ins := [kind for kind in types if not issubclass(kind, Tensor)]:
+            with self:
+                return stand_ins[0].__torch_function__(function, types, args, kwargs)
         name, leaves = function.__name__, tree_leaves([args, kwargs or {}])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if function == Tensor.device.__get__:
@@ -67,5 +74,5 @@ class PretendedGpu(TorchFunctionMode):
             result = result.clone()
         if to_gpu and name not in CROSSING:
             for tensor in (x for x in tree_leaves(result) if isinstance(x, Tensor)):
-                tensor.untyped_storage().is_pretended = True
+                _storage(tensor).is_pretended = True
         return result

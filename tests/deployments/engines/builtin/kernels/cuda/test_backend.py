@@ -6,18 +6,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.gpu import kernel_checks as checks
+from benchmarks.gpu import computations
+from benchmarks.gpu.kernel_checks import assert_agrees
 from lorafleet_deployments.engines.builtin.kernels.cuda import attention, backend
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AttentionParams,
+    ExpertLinearOp,
     LoraWeights,
-    TokenSpan,
 )
 from tests.deployments.engines.builtin.kernels.cases import (
     ATTENTION_PARAMS,
     RANKS,
+    STEPS,
     TRAFFIC,
+    attend_to,
     random_lora,
     random_matrix,
 )
@@ -43,17 +46,17 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 def test_lora_linear(traffic, shape, dtype):
     adapters, (width, depth) = [random_lora(rank, *shape) for rank in RANKS], shape
     owners = [owner for rows, owner in TRAFFIC[traffic] for _ in range(rows)]
-    checks.assert_agrees(dtype, checks.linear_group(depth, [width] * 3, adapters, owners))
+    assert_agrees(dtype, computations.linear_group(depth, [width] * 3, adapters, owners))
 
 
 def test_every_rank_in_one_batch():
     adapters = [random_lora(rank, 20, 24)[1:2] for rank in range(1, 129)]
-    checks.assert_agrees(F16, checks.linear_group(24, [20], adapters, range(128)))
+    assert_agrees(F16, computations.linear_group(24, [20], adapters, range(128)))
 
 
 def test_a_step_of_many_rows_has_fewer_splits():
     adapters = [random_lora(3, 20, 600)[1:2]]
-    checks.assert_agrees(F32, checks.linear_group(600, [20], adapters, [None] * 700 + [0]))
+    assert_agrees(F32, computations.linear_group(600, [20], adapters, [None] * 700 + [0]))
 
 
 @pytest.mark.parametrize(
@@ -66,13 +69,17 @@ def test_a_step_of_many_rows_has_fewer_splits():
     ids=lambda value: str(value)[:14],
 )
 def test_experts(shape, num_choices, owners, dtype):
-    checks.assert_agrees(dtype, checks.experts(shape, num_choices, owners))
+    assert_agrees(dtype, computations.experts(shape, num_choices, owners))
 
 
 def test_a_graphs_padding_goes_to_no_expert():
     kernels = CudaKernels(F16)
-    routing = kernels.route(kernels.upload([[2], [0], [1], [1]]), 3, kernels.segment([None] * 2))
-    assert (routing.order[:2].tolist(), routing.starts.tolist()) == ([1, 0], [0, 1, 1, 2])
+    x, y, weights = (
+        torch.ones(shape).to(kernels.device, F16) for shape in [(4, 1, 2), (4, 1, 1), (3, 1, 2)]
+    )
+    op = ExpertLinearOp(x, kernels.upload([[2], [0], [1], [1]]), y, weights, 0)
+    kernels.compile([op]).run(range(1), 4, kernels.segment([None] * 2), None)
+    assert y.flatten().tolist() == [2, 2, 1, 1]
 
 
 def test_an_adapter_takes_the_memory_of_its_true_ranks():
@@ -102,13 +109,32 @@ def test_an_adapter_that_overflows_spoils_no_neighbour():
 )
 def test_attention(shape, scoring, dtype):
     steps = [(1, 70, 31), (1, 1, 1), (33, 3, 1)]  # rows, by sequence
-    checks.assert_agrees(dtype, checks.attention(shape, scoring, steps))
+    assert_agrees(dtype, computations.attention(shape, scoring, steps))
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 10), (3, 1, 24, 18)], ids=str)
+def test_attention_with_sinks_and_narrow_values(shape):
+    steps = [(140, 3), (1, 1)]
+    assert_agrees(F32, computations.attention(shape, AttentionParams(0.3), steps, has_sinks=True))
+
+
+@pytest.mark.parametrize(
+    ("taps", "channels", "dtype"), [(2, 5, F16), (3, 256, F32), (4, 300, BF16)]
+)
+def test_convolution(taps, channels, dtype):
+    assert_agrees(dtype, computations.convolution(taps, channels, STEPS))
+
+
+@pytest.mark.parametrize("is_delta_rule", [False, True])
+@pytest.mark.parametrize(("heads", "dtype"), [((2, 1, 7, 40), F32), ((2, 2, 16, 5), BF16)], ids=str)
+def test_recurrence(heads, dtype, is_delta_rule):
+    assert_agrees(dtype, computations.recurrence(heads, is_delta_rule, STEPS))
 
 
 @pytest.mark.parametrize("window", [None, 5, 300])
 def test_long_sequences_keys_are_split(window):
     steps = [(400, 3, 129), (1, 1, 1)]
-    checks.assert_agrees(F32, checks.attention((2, 1, 8), AttentionParams(1, None, window), steps))
+    assert_agrees(F32, computations.attention((2, 1, 8), AttentionParams(1, None, window), steps))
 
 
 @given(st.lists(st.integers(0, 200_000) | st.integers(0, 300), min_size=1, max_size=300))
@@ -127,22 +153,17 @@ def test_splits_fit_their_scratch_memory(positions):
     [([-9e3, 9e3, 0], 1), ([-9e3, -8e3, -7e3], 2), ([0, torch.nan, 0], torch.nan)],
 )
 def test_attention_survives_large_scores_and_hides_no_nan(keys, expected):
-    kernels = CudaKernels(F16)
-    inputs = (torch.tensor(x).view(3, 1, 1) for x in ([1, 1, 1], keys, [0, 1, 2]))
-    inputs, cache = [x.to(kernels.device, F16) for x in inputs], kernels.new_kv_cache(1, 1, 1)
-    with kernels.step([TokenSpan(0, 3, [0])]) as plan:
-        output = kernels.attend(*inputs, AttentionParams(1), cache, plan)
-    assert float(output[-1]) == pytest.approx(expected, nan_ok=True)
+    assert attend_to(CudaKernels(F16), keys) == pytest.approx(expected, nan_ok=True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("is_centred", [False, True])
 def test_norms(is_centred, dtype):
-    checks.assert_agrees(dtype, checks.norms(37, is_centred))
+    assert_agrees(dtype, computations.norms(37, is_centred))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize(("shape", "activation"), [((1, 10), "gelu"), ((9, 128), "silu")], ids=str)
 def test_fused_operations(shape, activation, dtype, monkeypatch):
     monkeypatch.setattr(backend, "FUNCTIONS", {})  # so that none can run unfused
-    checks.assert_agrees(dtype, checks.fused(*shape, activation))
+    assert_agrees(dtype, computations.fused(*shape, activation))

@@ -45,7 +45,7 @@ async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_
         oracles[digest] = adapter.model
     monkeypatch.delattr(device.GraphPool, "capture")  # none is captured while serving
     launched = []
-    for key, graph in (graphs := engine._model_runner._replayer.graphs).items():
+    for key, graph in (graphs := engine._model_runner.replayer.graphs).items():
         graphs[key] = lambda *step, key=key, graph=graph: launched.append(key) or graph(*step)
     for digests in (
         ["small", "small"],
@@ -74,7 +74,7 @@ async def test_a_cuda_pool_is_exact_in_16_bits(tmp_path, dtype):
     engine = ENGINES[pool.engine].start(pool.engine_settings(base, context_length=64))
     try:
         assert isinstance(engine._kernels, CudaKernels)
-        assert engine._model_runner._replayer
+        assert engine._model_runner.replayer.graphs
         await load(engine, "adapter", write_canonical(read_updates(folder), folder))
         requests = [
             make_request(digest, random_prompt(0, 30), 6, SamplingParams(logprobs=20))
@@ -108,7 +108,6 @@ async def test_the_cache_and_the_slots_share_the_device(
     start, monkeypatch, base, free, settings, expected
 ):
     monkeypatch.setattr(device, "memory", lambda: (1000 * PAGE_BYTES, (900 - free) * PAGE_BYTES))
-    monkeypatch.setattr(model_runner, "build_replayer", lambda *_: None)  # only quicker
     monkeypatch.setattr(model_runner.ModelRunner, "warm_up", lambda _: None)
     settings = settings | {"device": "cuda", "dtype": "float16", "slots": 10}
     if expected:

@@ -9,17 +9,18 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from lorafleet_deployments.engines.builtin import cuda_sampler, replay
+from lorafleet_deployments.engines.builtin import cuda_sampler, tracing
 from lorafleet_deployments.engines.builtin.core import EngineCore
 from lorafleet_deployments.engines.builtin.kernels.cuda import backend, device, lora
+from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
-from lorafleet_deployments.engines.builtin.replay import lower_torch_op
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.kernels.cuda.pretended import GPU, PretendedGpu, is_on_gpu
 from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced
 from tests.models import FAMILY_TARGETS, PROJECTIONS, VOCAB_SIZE, random_prompt
+from tests.recent_families import all_linear, make_recent_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -39,16 +40,20 @@ CHANGES = {
     "mixtral": {},
     "qwen3_moe": {"retrained": ["model.layers.0.mlp.experts.down_proj"]},
 }
+RECENT = ["qwen3_5_moe", "gemma4", "gemma4_moe", "gpt_oss", "nemotron_h", "deepseek_v3", "mistral3"]
 FUSED = {"gemma3_text": {"_rotate", "_gate"}, "gpt2": set()}  # the others rotate, with no gate
 
 
-def lower_while_pretending(operation, arguments, options, y):
-    """The recorder is called beneath the pretence, before that has marked the result."""
-    if isinstance(y, torch.Tensor):
-        inputs = (x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
-        y.untyped_storage().is_pretended = any(map(is_on_gpu, inputs))
+def observe_while_pretending(
+    tracer, function, arguments, options, y, observe=tracing.Tracer._observe
+):
+    """The tracer is called beneath the pretence, before that has marked the result."""
+    inputs = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+    for output in tree_leaves(y):
+        if isinstance(output, torch.Tensor) and any(map(is_on_gpu, inputs)):
+            output.untyped_storage().is_pretended = True
     with torch._C._EnableTorchFunction(), PretendedGpu():
-        return lower_torch_op(operation, arguments, options, y)
+        return observe(tracer, function, arguments, options, y)
 
 
 def variant(kernel, arguments):
@@ -82,7 +87,7 @@ def variants(monkeypatch):
     monkeypatch.setattr(device, "DEVICE", GPU)
     monkeypatch.setattr(device.GraphPool, "capture", lambda _, launch: launch() or launch)
     monkeypatch.setattr(backend.CudaKernels, "graph_sizes", (1, 8))
-    monkeypatch.setattr(replay, "lower_torch_op", lower_while_pretending)
+    monkeypatch.setattr(tracing.Tracer, "_observe", observe_while_pretending)
     lora._lay_out.cache_clear()
     yield variants
     lora._lay_out.cache_clear()
@@ -117,7 +122,9 @@ def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, fa
     busy = SamplingParams(1.0, top_p=0.5, frequency_penalty=1, logit_bias=((1, 1),), logprobs=2)
     with PretendedGpu() as gpu:
         settings = engine_settings(base, device="cuda")
-        model = ModelRunner(settings, kernels := backend.CudaKernels(torch.float16))
+        model = ModelRunner(
+            read_model(base), settings, kernels := backend.CudaKernels(torch.float16)
+        )
         model.warm_up()
         core, compiled = EngineCore(model), set(variants)
         adapter = model.pack(tuned.updates().items())
@@ -132,7 +139,7 @@ def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, fa
         scored = make_request("a", prompt, 1, SamplingParams(prompt_logprobs=0))
         core.scheduler.add(Sequence(scored, adapter.vocab_size, adapter))
         [(_, scores)] = core.step() + core.step()
-    assert model._replayer.graphs
+    assert model.replayer.graphs
     assert {name for name, *_ in variants} & {"_rotate", "_gate"} == FUSED.get(family, {"_rotate"})
     tokens = [outcome.tokens[0] for each, outcome in results if each is sequence]
     expected = teacher_forced(tuned.model, tokens, request)[range(3), [t.id for t in tokens]]
@@ -140,3 +147,29 @@ def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, fa
     expected = teacher_forced(tuned.model, scores.prompt[1:], make_request("a", prompt[:1], 3))
     expected = expected[range(3), prompt[1:]].tolist()
     assert [token.logprob for token in scores.prompt[1:]] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize("case", RECENT)
+def test_recent_families_steps_do_likewise(variants, tmp_path, monkeypatch, case):
+    """Their kernels are left out here, and are held to PEFT elsewhere."""
+
+    def launch(kernel, *arguments, **_):
+        assert all(is_on_gpu(x) for x in arguments if isinstance(x, torch.Tensor))
+        with torch._C.DisableTorchFunction():
+            variants.add(variant(kernel, arguments))
+            if kernel is cuda_sampler._sample:
+                arguments[-1].fill_(1)
+
+    base = make_recent_base(tmp_path, case)
+    updates = tune(base, **all_linear(base)).updates()
+    monkeypatch.setattr(type(cuda_sampler._sample), "run", launch)
+    with PretendedGpu() as gpu:
+        kernels = backend.CudaKernels(torch.bfloat16)
+        model = ModelRunner(read_model(base), engine_settings(base, device="cuda"), kernels)
+        model.warm_up()
+        core, compiled = EngineCore(model), set(variants)
+        adapter = model.pack(updates.items()).to_device(kernels)
+        core.scheduler.add(Sequence(make_request("a", [1, 2, 3], 2), model.vocab_size, adapter))
+        gpu.waits.clear()
+        assert len([result for _ in range(3) for result in core.step()]) == 2
+        assert (gpu.waits, variants - compiled) == ([], set())

@@ -13,7 +13,17 @@ pytestmark = pytest.mark.slow
 
 H100_SHARED_BYTES = 227 * 1024
 PRODUCTS = {"_shrink", "_expand", "_attend", "_grouped_product"}
-OTHERS = {"_store", "_merge", "_normalise", "_rotate", "_gate", "_sample"}
+OTHERS = {
+    "_store",
+    "_merge",
+    "_normalise",
+    "_rotate",
+    "_gate",
+    "_sample",
+    "_route",
+    "_convolve",
+    "_recur",
+}
 # Runs the command as if only four packages, and what they require, were installed.
 WITH_FOUR_PACKAGES = """
 import importlib.metadata as metadata, runpy, sys

@@ -1,25 +1,19 @@
-"""What a model's layers share in a step: the kernels, the KV cache, and each row's adapter.
+"""Adapters as the layers apply them, and which one each row of a step has.
 
 An adapter changes a layer in one of two ways. Its LoRA weights (factors, gain and bias) are applied
 by the kernels, to all rows at once. An override, such as a replaced weight or an added token's row,
 is applied in Python afterwards, to that adapter's rows only. Both are found by the layer's index.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AnyKernels,
-    AttentionParams,
     LoraWeights,
-    TokenSpan,
 )
 
 
@@ -78,45 +72,3 @@ class LoraBatch:
         if isinstance(rows, slice):
             return LoraBatch(self._kernels, self.adapters[rows])
         return LoraBatch(self._kernels, [self.adapters[row] for row in rows])
-
-
-class ForwardContext:
-    """The state that one model's layers share, since transformers passes a layer only its input."""
-
-    # Set for the length of a step.
-    batch: LoraBatch
-    attention_metadata: Any
-
-    def __init__(self, kernels: AnyKernels) -> None:
-        self.kernels = kernels
-        self.kv_caches: list[Any] = []  # by decoder layer
-        self.num_modules = 0
-
-    def next_index(self, count: int = 1) -> int:
-        """Return the first of the indices under which a new layer finds its part of an adapter."""
-        self.num_modules += count
-        return self.num_modules - count
-
-    def load_weight(self, weight: Tensor) -> Any:
-        """Put one of the base's matrices on the device."""
-        return self.kernels.to_device(self.kernels.pack_weight(weight))
-
-    def load_vector(self, values: Tensor) -> Tensor:
-        """Put one of the base's biases or norms' weights on the device, in float32."""
-        return self.kernels.to_device(values.to(torch.float32, copy=True))
-
-    @contextmanager
-    def step(
-        self, adapters: list[PreparedAdapter | None], spans: list[TokenSpan]
-    ) -> Iterator[LoraBatch]:
-        """Set up a forward pass, with an adapter for each row."""
-        self.batch = LoraBatch(self.kernels, adapters)
-        with self.kernels.step(spans) as self.attention_metadata:
-            yield self.batch
-        del self.batch  # an idle engine must not keep its last adapters in memory
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, layer: int
-    ) -> Tensor:
-        cache = self.kv_caches[layer]
-        return self.kernels.attend(query, key, value, params, cache, self.attention_metadata)
