@@ -9,39 +9,51 @@ import pytest
 
 from lorafleet.errors import InvalidRequestError, LorafleetError
 from lorafleet_deployments.engines.builtin import core
-from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
 from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.builtin.skeleton import plan_cache
+from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.protocol import SamplingParams
 from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.builtin.tuning import tune
 from tests.deployments.engines.harness import engine_settings, make_request
 from tests.models import VOCAB_SIZE, random_prompt
+from tests.recent_families import all_linear, make_recent_base
 
 pytestmark = pytest.mark.slow
 
-NUM_PAGES = 7  # so few that answers are often preempted
 CONSTRAINED = SamplingParams(1.0, json_schema="{}", logprobs=1)
 
 
 @pytest.fixture(scope="module")
-def model(base):
-    settings = engine_settings(
-        base, threads=1, context_length=128, kv_cache_bytes=1024 * PAGE_SIZE * NUM_PAGES
-    )
+def checkpoint(request, base, tmp_path_factory):
+    """Llama, unless a test names a recent family."""
+    if not (case := getattr(request, "param", None)):
+        return base
+    return make_recent_base(tmp_path_factory.mktemp(case), case, vocab_size=VOCAB_SIZE)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    settings = engine_settings(checkpoint, threads=1, context_length=128)
+    # So little that answers are often preempted.
+    size = plan_cache(read_config(checkpoint), settings).context_bytes * 7 // 4
     kernels = start_kernels(settings)
-    yield ModelRunner(read_model(base), settings, kernels)
+    yield ModelRunner(read_model(checkpoint), replace(settings, kv_cache_bytes=size), kernels)
     kernels.close()
 
 
 @pytest.fixture(scope="module")
-def adapters(base, model):
-    a, b = np.full((1, 128), np.nan, np.float32), np.ones((128, 1), np.float32)
+def adapters(checkpoint, model):
+    path, first = next(each for each in model.layers.items() if each[1].kind == "linear")
+    outputs, inputs = first.shape
+    a, b = np.full((1, inputs), np.nan, np.float32), np.ones((outputs, 1), np.float32)
+    grown = tune(checkpoint, num_added=3, **all_linear(checkpoint))
     return {
         None: None,
-        "grown": model.pack(tune(base, num_added=3).updates().items()),
-        "spoilt": model.pack([("model.layers.0.self_attn.q_proj", ModuleUpdate(a, b))]),
+        "grown": model.pack(grown.updates().items()),
+        "spoilt": model.pack([(path, ModuleUpdate(a, b))]),
     }
 
 
@@ -116,7 +128,11 @@ def random_request(rng):
     return replace(request, tenant=rng.choice("ab"))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("checkpoint", "seed"),
+    [*((None, seed) for seed in range(6)), ("qwen3_5_moe", 0), ("nemotron_h", 1), ("gpt_oss", 2)],
+    indirect=["checkpoint"],
+)
 @pytest.mark.parametrize("works_ahead", [False, True])
 def test_a_crowd_gets_the_answers_that_each_would_alone(
     model, adapters, clock, monkeypatch, works_ahead, seed

@@ -16,6 +16,7 @@ from lorafleet_store.tensors.module_update import ModuleUpdate
 from tests.deployments.engines.builtin.tuning import assert_exact, tune
 from tests.deployments.engines.harness import answer_all, engine_settings, ids, make_request
 from tests.models import VOCAB_SIZE, load_base, random_prompt
+from tests.published_families import QWEN_VL, WRAPPERS, make_published_base
 from tests.recent_families import RECENT_FAMILIES, all_linear, make_recent_base
 
 pytestmark = pytest.mark.slow
@@ -59,6 +60,17 @@ async def test_gives_pefts_answers_cold_and_from_the_prefix_cache(start, tmp_pat
     # Another tenant finds nothing in the cache. Alone, it gets the very same bits.
     for request, tokens in zip(first + second, answers, strict=True):
         assert await answer_all(engine, [replace(request, tenant=request.id)]) == [tokens]
+
+
+@pytest.mark.parametrize("case", [*QWEN_VL, *WRAPPERS])
+async def test_a_checkpoint_with_towers_answers_text(start, tmp_path, case):
+    base = make_published_base(tmp_path / "base", case)
+    engine, oracles = await start_with_adapters(start, base, tmp_path)
+    requests = [
+        make_request(d, random_prompt(n, 40 + n), 3, EVERY_TOKEN) for n, d in enumerate(oracles)
+    ]
+    for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
+        assert_exact(tokens, oracles[request.digest], request)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5", "gemma4", "nemotron_h"])
