@@ -59,7 +59,7 @@ def plan_pool(
         pool=pool.name,
         base=base.id,
         context_length=context_length,
-        kv_tokens=memory.kv_cache * context_length // max(memory.context, 1),
+        kv_tokens=memory.kv_cache * context_length // memory.context if memory.context else 0,
         device=device,
         memory=memory,
         host=host,

@@ -15,7 +15,10 @@ def estimate_memory(
     """Return what a replica takes of a device of this size. On a CPU, the size is None."""
     weights = model.num_parameters * itemsize(settings)
     checkpoint = model.num_parameters * model.stored_itemsize
-    context = plan_cache(read_config(settings.model), settings).context_bytes
+    try:
+        context = plan_cache(read_config(settings.model), settings).context_bytes
+    except ConfigurationError:  # the engine refuses the model, and `check_base` says why
+        context = 0
     if device_bytes is None:
         working, adapters = 0, settings.adapter_bytes
         kv_cache = settings.kv_cache_bytes or max(support.DEFAULT_HOST_BYTES, context)

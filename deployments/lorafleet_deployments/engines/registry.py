@@ -68,10 +68,11 @@ class EngineSpec:
 
 
 def _check_builtin_base(config: Any) -> None:
-    from lorafleet_deployments.engines.builtin.model_check import check_model  # imports torch
+    from lorafleet_deployments.engines.builtin import model_check, skeleton  # they import torch
 
     support.check_architecture(config, context_length=1)
-    check_model(config)
+    model_check.check_model(config)
+    skeleton.plan_cache(config, model_check.SETTINGS)  # some limits show only at its real size
 
 
 ENGINES = {

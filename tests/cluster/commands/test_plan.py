@@ -67,7 +67,8 @@ def test_the_parts_add_up_to_the_device(cli, write, engine):
         ("qwen3-30b-a3b", GPU | {"lora_on": ["experts"], "slots": 8}, "slots or max_rank"),
         ("llama-135m", {"kv_cache": "100MB"}, "Raise kv_cache"),
         ("gemma3_text", GPU | {"lora_on": ["head"]}, "Remove head from lora_on"),
-        ("olmo2", {}, "does not support the architecture"),
+        ("llama4_text", {}, "does not support layers of the type 'chunked_attention'"),
+        ("gpt_neox_japanese", {}, "The built-in engine does not support"),
     ],
 )
 def test_it_says_what_will_not_fit(cli, write, name, pool, problem):

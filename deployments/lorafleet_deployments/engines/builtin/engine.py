@@ -223,7 +223,7 @@ def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
     if settings.kv_cache_bytes is not None:
         support.check_kv_cache_size(settings, plan_cache(config, settings).context_bytes)
     try:
-        model_runner = ModelRunner(read_model(settings.model), settings, kernels)
+        model_runner = ModelRunner(read_model(settings.model, settings.dtype), settings, kernels)
         model_runner.warm_up()
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(

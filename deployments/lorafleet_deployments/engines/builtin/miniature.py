@@ -18,6 +18,7 @@ from lorafleet_deployments.engines.builtin.skeleton import build_without_weights
 from lorafleet_deployments.models.config import layer_configs
 
 VOCAB_SIZE = 96
+HIDDEN_SIZE = 256  # where it need not be that of all heads together
 MAX_PARAMETERS = 200_000_000
 # The largest value for each pattern. Windows and caps must be small to matter in a short run.
 LIMITS = {
@@ -123,7 +124,9 @@ def _shrink(config: Any, num_layers: int, has_few_heads: bool, limits: dict[str,
         heads = first.num_attention_heads
         kv_heads = getattr(first, "num_key_value_heads", None) or heads
         few = min(kv_heads, 2) * min(heads // kv_heads, 2)
-        assign("hidden_size", text.hidden_size // heads * few)
+        width = text.hidden_size // heads * few
+        is_free = heads * (getattr(first, "head_dim", None) or 0) not in (0, text.hidden_size)
+        assign("hidden_size", min(width, HIDDEN_SIZE) if is_free else width)
         assign("num_attention_heads", few)
         for each in (fields, *by_layer.values()):
             if "num_key_value_heads" in each:

@@ -71,7 +71,12 @@ def find_fault(
 ) -> str | None:
     """Return how the engine's answers differ from the oracle's, or None if they do not."""
     oracle, generator = _build_miniature(config, seed), torch.Generator().manual_seed(seed)
-    model = ModelRunner(deepcopy(oracle), SETTINGS, kernels or ReferenceKernels())
+    try:
+        model = ModelRunner(deepcopy(oracle), SETTINGS, kernels or ReferenceKernels())
+    except ConfigurationError:
+        raise
+    except Exception as error:
+        return f"its trace failed with {_first_line(error)}"
     model.cache_spec = replace(model.cache_spec, step_tokens=STEP_TOKENS)
     modules = {path: each for path, each in modules_of(oracle) if each.kind != "other"}
     for path, module in modules.items():
@@ -94,8 +99,8 @@ def find_fault(
     core = EngineCore(model)
     try:
         answers = _answer(core, plain, adapted) | _answer(core, again)
-    except (LorafleetError, RuntimeError) as error:
-        return f"a batch failed with {str(error).partition(chr(10))[0]!r}"
+    except Exception as error:  # a model's own operations raise whatever they like
+        return f"a batch failed with {_first_line(error)}"
 
     if fault := _compare(oracle, plain, answers[plain]):
         return f"{fault}, with no adapter"
@@ -122,9 +127,13 @@ def _build_miniature(config: Any, seed: int) -> Any:
                 return model
     except Exception as error:
         failure = error
-    cause = f"{type(failure).__name__}: {failure}".partition("\n")[0]
+    cause = _first_line(failure)
     refusal = support.unsupported(f"this model, since no small form of it can be checked ({cause})")
     raise UncheckableError(str(refusal)) from failure
+
+
+def _first_line(error: Exception | None) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _answer(core: EngineCore, *sequences: Sequence) -> dict[Sequence, list[Token]]:

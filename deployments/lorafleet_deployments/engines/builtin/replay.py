@@ -176,7 +176,7 @@ class _BufferPool:
             width = -(-size // ROW_ALIGNMENT) * ROW_ALIGNMENT + ROW_SLACK
             free = self._free[width, row.dtype]
             self._in_use[storage] = free.pop() if free else row.new_empty(self._rows, width)
-        buffer = self._in_use[storage]
+        buffer = self._in_use[storage].view(row.dtype)  # it may see floats as complex numbers
         return buffer.as_strided(shape, (buffer.stride(0), *row.stride()[1:]), row.storage_offset())
 
     def in_use(self) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The start-up check finds a fault in each mechanism, and remembers only passes."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 )
 from lorafleet_deployments.engines.builtin.layers import attention, experts, swap, vocabulary
 from lorafleet_deployments.engines.builtin.model_check import UncheckableError, check_model
+from lorafleet_deployments.engines.builtin.replay import Replayer
 from lorafleet_deployments.engines.builtin.tracing import Tracer
 
 pytestmark = pytest.mark.slow
@@ -142,6 +144,17 @@ def test_an_argument_that_attention_does_not_apply_is_named(monkeypatch):
 
     monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", forward)
     with pytest.raises(ConfigurationError, match="the argument 'position_bias_of_2028'"):
+        check_model(config_of("llama"))
+
+
+def test_rotary_angles_may_be_complex_numbers():
+    check_model(AutoConfig.for_model("deepseek_v2", num_experts_per_tok=6))
+
+
+@pytest.mark.parametrize("method", ["__init__", "run"])
+def test_any_error_in_the_engine_is_a_refusal(monkeypatch, method):
+    monkeypatch.setattr(Replayer, method, Mock(side_effect=IndexError("planted")))
+    with pytest.raises(ConfigurationError, match=r"failed its check.*planted"):
         check_model(config_of("llama"))
 
 

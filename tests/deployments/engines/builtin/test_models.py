@@ -193,6 +193,24 @@ async def test_a_soft_cap_brings_back_no_token_that_was_cut(start, tmp_path):
     assert max(token.id for token in tokens) < 100
 
 
+async def test_a_models_constants_are_not_rounded_to_its_checkpoints_type(start, tmp_path):
+    """Falcon-H1 keeps its multipliers in a buffer. The check's miniature is all float32."""
+    mixer = {"mamba_d_ssm": 48, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    base = make_model(
+        tmp_path, "falcon_h1", ssm_multipliers=[0.354, 1.27, 0.177, 1.1, 0.7], **mixer
+    )
+    request = make_request(None, random_prompt(0, 40), 2, SamplingParams(logprobs=2 * VOCAB_SIZE))
+    assert_exact(*await answer_all(start(base), [request]), load_peft(base), request)
+
+
+def test_a_few_float32_vectors_do_not_double_what_a_bfloat16_pool_reads(tmp_path):
+    file = make_model(tmp_path, "llama") / "model.safetensors"
+    tensors, exact = load_file(file), torch.rand(AWKWARD_SHAPE["hidden_size"])
+    save_file(tensors | {"model.norm.weight": exact}, file, {"format": "pt"})
+    assert read_model(tmp_path, "bfloat16").dtype == torch.bfloat16
+    assert torch.equal(read_model(tmp_path, "float32").model.norm.weight, exact)
+
+
 async def test_weights_are_not_rounded_to_the_type_that_the_configuration_names(start, tmp_path):
     base = make_model(tmp_path, "llama", torch.float32)
     edit_config(base, dtype="bfloat16")

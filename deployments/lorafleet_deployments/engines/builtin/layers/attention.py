@@ -86,9 +86,12 @@ class LatentProjection(AdaptableLayer):
 
     def __init__(self, attention: Any, context: LayerContext) -> None:
         super().__init__()
-        self.shape = attention.kv_b_proj.weight.shape
+        weight = attention.kv_b_proj.weight
+        self.shape = weight.shape
         self._sizes = [attention.qk_nope_head_dim, attention.v_head_dim]
-        self._key_weights, value_weights = self._by_head(attention.kv_b_proj.weight.clone())
+        # A copy lets go of the checkpoint's file. A skeleton's weight is one value, and stays so.
+        kept = weight.clone() if any(weight.stride()) else weight
+        self._key_weights, value_weights = self._by_head(kept)
         self._heads = context.kernels.upload([range(len(value_weights))])
         # In a tuple, which keeps them out of the model's modules.
         self._parts = (
