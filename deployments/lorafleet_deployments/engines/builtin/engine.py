@@ -57,6 +57,8 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         support.check_settings(settings)
         # The kernels have their own threads, which torch's would compete with for the same cores.
         torch.set_num_threads(1)
+        # torch would use oneDNN for a step of one row only, which rounds differently.
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         self._kernels = start_kernels(settings)
         try:
             self._model_runner = _load_model(settings, self._kernels)

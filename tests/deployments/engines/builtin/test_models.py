@@ -193,6 +193,13 @@ async def test_a_soft_cap_brings_back_no_token_that_was_cut(start, tmp_path):
     assert max(token.id for token in tokens) < 100
 
 
+async def test_what_torch_computes_has_the_same_bits_alone_and_in_a_batch(start, tmp_path):
+    engine = start(make_model(tmp_path, "llama", hidden_act="gelu"))
+    sampling = SamplingParams(logprobs=2 * VOCAB_SIZE)
+    requests = [make_request(None, random_prompt(seed, 5), 20, sampling) for seed in range(3)]
+    assert (await answer_all(engine, requests))[:1] == await answer_all(engine, requests[:1])
+
+
 async def test_a_models_constants_are_not_rounded_to_its_checkpoints_type(start, tmp_path):
     """Falcon-H1 keeps its multipliers in a buffer. The check's miniature is all float32."""
     mixer = {"mamba_d_ssm": 48, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
