@@ -19,6 +19,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 from lorafleet_deployments.engines.builtin.layers import attention, experts, swap, vocabulary
 from lorafleet_deployments.engines.builtin.model_check import UncheckableError, check_model
 from lorafleet_deployments.engines.builtin.replay import Replayer
+from lorafleet_deployments.engines.builtin.skeleton import plan_cache
 from lorafleet_deployments.engines.builtin.tracing import Tracer
 
 pytestmark = pytest.mark.slow
@@ -169,3 +170,16 @@ def test_a_pass_is_remembered_for_that_configuration_alone(monkeypatch, tmp_path
     check_model(config_of("llama"), passes=tmp_path)
     with pytest.raises(ConfigurationError, match="planted"):
         check_model(AutoConfig.for_model("llama", hidden_act="gelu"), passes=tmp_path)
+
+
+def test_a_mask_beyond_the_miniatures_vocabulary_is_found_in_the_whole_model(monkeypatch):
+    def forward(self, forward=modeling_llama.LlamaForCausalLM.forward, **inputs):
+        output = forward(self, **inputs)
+        output.logits[..., 1000:] = -torch.inf
+        return output
+
+    monkeypatch.setattr(modeling_llama.LlamaForCausalLM, "forward", forward)
+    config = AutoConfig.for_model("llama", num_hidden_layers=1)
+    check_model(config)
+    with pytest.raises(ConfigurationError, match="masks or shifts"):
+        plan_cache(config, model_check.SETTINGS)

@@ -13,6 +13,7 @@ from lorafleet_deployments.engines.builtin.layers.base import (
     lora_weights,
 )
 from lorafleet_deployments.engines.builtin.lora_batch import AdapterBuilder, LoraBatch
+from lorafleet_deployments.engines.builtin.support import unsupported
 from lorafleet_deployments.engines.builtin.tracing import Call
 from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
 
@@ -149,7 +150,12 @@ class LMHead(VocabularyLayer):
 
     def learn_transform(self, run_model: Callable[[], Tensor]) -> None:
         """Find the model's multiplier and soft cap, which its configuration may call anything."""
-        small, huge = run_model().flatten()[:2].tolist()
+        logits = run_model().flatten()
+        if (
+            logits[2:].any() or len(logits) != self._vocab_size
+        ):  # a miniature has too few to show it
+            raise unsupported("a model that masks or shifts some of its logits")
+        small, huge = logits[:2].tolist()
         self._scale = small / SMALL_LOGIT
         self._softcap = huge if huge < HUGE_LOGIT**0.5 else None
 
