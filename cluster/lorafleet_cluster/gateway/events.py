@@ -45,6 +45,8 @@ class Finished:
     reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     output_tokens: int
+    cached_tokens: int = 0  # of `prompt_tokens`, those that came from the prefix cache
+    reasoning_tokens: int = 0  # of `output_tokens`, those of the reasoning and its tags
 
 
 @dataclass(frozen=True, slots=True)
