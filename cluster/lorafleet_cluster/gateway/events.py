@@ -26,16 +26,27 @@ class ReasoningDelta:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ToolCall:
-    """A whole call, even in a stream."""
+    """A whole call, or in a stream its start, with the arguments so far.
+
+    A streamed call ends at the next event that is no `ArgumentsDelta`, or with its answer.
+    """
 
     id: str
     name: str
     arguments: str  # a JSON object, exactly as the model wrote it
 
 
-ContentEvent = TextDelta | ReasoningDelta | ToolCall
+@dataclass(slots=True)
+class ArgumentsDelta:
+    """More of the latest call's arguments. Only a streamed part has one, as its first event."""
+
+    text: str
+
+
+Delta = TextDelta | ReasoningDelta | ArgumentsDelta
+ContentEvent = Delta | ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,10 +187,19 @@ class CompletionOutput:
     def tool_calls(self) -> list[ToolCall]:
         return [each for each in self.content if isinstance(each, ToolCall)]
 
-    def add_text(self, text: str, kind: type[TextDelta | ReasoningDelta] = TextDelta) -> None:
-        """Appends text, to the last event if that is of the same kind."""
-        if self.content and isinstance(last := self.content[-1], kind):
+    @property
+    def more_arguments(self) -> str:
+        """What this part adds to the call that an earlier part left open."""
+        first = self.content[0] if self.content else None
+        return first.text if isinstance(first, ArgumentsDelta) else ""
+
+    def add_text(self, text: str, kind: type[Delta] = TextDelta) -> None:
+        """Appends text, to the last event if it continues that."""
+        last = self.content[-1] if self.content else None
+        if isinstance(last, kind):
             last.text += text
+        elif isinstance(last, ToolCall) and kind is ArgumentsDelta:
+            last.arguments += text
         elif text:
             self.content.append(kind(text))
 
@@ -189,7 +209,7 @@ class OutputAccumulator:
 
     def __init__(self) -> None:
         self._first: CompletionOutput | None = None
-        self._content: list[ToolCall | tuple[type[TextDelta | ReasoningDelta], bytearray]] = []
+        self._content: list[ToolCall | tuple[type[Delta], bytearray]] = []
         self._token_ids = array("i")
 
     def add(self, part: CompletionOutput) -> None:
@@ -214,7 +234,10 @@ class OutputAccumulator:
         assert self._first
         content, self._content = self._content, []
         self._first.token_ids = self._token_ids
-        self._first.content = [
-            each if isinstance(each, ToolCall) else each[0](each[1].decode()) for each in content
-        ]
+        self._first.content = []
+        for each in content:
+            if isinstance(each, ToolCall):
+                self._first.content.append(each)
+            else:
+                self._first.add_text(each[1].decode(), each[0])
         return self._first

@@ -141,15 +141,21 @@ class ChatRenderer(CompletionRenderer):
             message |= {"role": "assistant", "refusal": None}
         if reasoning := part.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := part.tool_calls:
-            message["content"] = text or None
-            message["tool_calls"] = [
-                _tool_call(call) | ({"index": index} if is_stream else {})
-                for index, call in enumerate(calls, self._num_calls[part.index])
-            ]
-            self._num_calls[part.index] += len(calls)
+        if calls := self._tool_calls(part):
+            message |= {"content": text or None, "tool_calls": calls}
         logprobs = _chat_logprobs(part.logprobs) if part.logprobs else None
         return {"delta" if is_stream else "message": message, "logprobs": logprobs}
+
+    def _tool_calls(self, part: CompletionOutput) -> list[Json]:
+        calls = list(map(_tool_call, part.tool_calls))
+        if not self._request.stream:
+            return calls
+        begun = self._num_calls[part.index]
+        self._num_calls[part.index] += len(calls)
+        deltas = [call | {"index": index} for index, call in enumerate(calls, begun)]
+        if more := part.more_arguments:
+            deltas.insert(0, {"index": begun - 1, "function": {"arguments": more}})
+        return deltas
 
     def _opening_chunks(self, first: CompletionOutput) -> list[Json]:
         """Opens every choice, since the `openai` package's helpers need them in order."""
