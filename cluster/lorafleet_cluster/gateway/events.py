@@ -58,6 +58,7 @@ class Finished:
     output_tokens: int
     cached_tokens: int = 0  # of `prompt_tokens`, those that came from the prefix cache
     reasoning_tokens: int = 0  # of `output_tokens`, those of the reasoning and its tags
+    stop_string: str | None = None  # the one that ended it
 
 
 @dataclass(frozen=True, slots=True)

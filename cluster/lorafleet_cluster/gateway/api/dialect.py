@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,7 +19,7 @@ from lorafleet.errors import InvalidRequestError, LorafleetError
 from lorafleet_cluster.gateway.api.errors import render_error_response
 from lorafleet_cluster.gateway.api.json_stream import json_pieces
 from lorafleet_cluster.gateway.errors import sanitize_errors
-from lorafleet_cluster.gateway.events import CompletionOutput
+from lorafleet_cluster.gateway.events import CompletionOutput, Served
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline, RequestContext
 from lorafleet_cluster.gateway.request import (
     CLIENT_TIMEOUT_S,
@@ -61,6 +61,18 @@ class Dialect:
 
     def route(self, pipeline: InferencePipeline) -> Route:
         return Route(self.path, _Endpoint(self, pipeline), methods=["POST"])
+
+
+def render_served(served: Served) -> Json:
+    return {
+        "pool": served.pool,
+        "replica": served.replica,
+        "digest": served.digest or None,
+        "tier": served.tier,
+        "quantization": served.quantization or None,
+        "other_base": served.other_base or None,
+        "timings": served.timings,
+    } | ({"route": asdict(served.route)} if served.route else {})
 
 
 def server_sent_events(*data: Json) -> Iterator[str]:

@@ -67,6 +67,7 @@ class StopChecker:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self.is_reached = False
+        self.found: str | None = None  # the stop string, once it is reached
         self._strings = strings
         self._unsent = ""  # text that may yet turn out to begin one
 
@@ -75,9 +76,10 @@ class StopChecker:
         if not self._strings:
             return text
         text, self._unsent = self._unsent + text, ""
-        if found := [text.find(string) for string in self._strings if string in text]:
+        if found := [(text.find(string), string) for string in self._strings if string in text]:
             self.is_reached = True
-            return text[: min(found)]
+            start, self.found = min(found)
+            return text[:start]
         safe = min(unmatched_length(text, string) for string in self._strings)
         self._unsent = text[safe:]
         return text[:safe]

@@ -175,6 +175,7 @@ class OutputProcessor:
             "tool_calls" if reason == "stop" and self._tool_parser.num_calls else reason,
             prompt_tokens=len(self._request.prompt) if self._is_prompts_first else 0,
             output_tokens=self._num_tokens,
+            stop_string=self._stop_checker.found,
         )
         return part
 

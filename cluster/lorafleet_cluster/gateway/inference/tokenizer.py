@@ -57,11 +57,15 @@ class ModelTokenizer:
         """Returns the tokens' text, special tokens included."""
         return str(self.tokenizer.decode(token_ids, skip_special_tokens=False))
 
+    def piece(self, token_id: int) -> str:
+        """Returns the token as the vocabulary spells it."""
+        return self.tokenizer.id_to_token(token_id) or ""
+
     def is_special(self, token_id: int) -> bool:
         return token_id in special_ids(self.tokenizer)
 
     def is_base_token(self, token_id: int) -> bool:
-        return self._piece(token_id) == self.tokenizer.id_to_token(token_id)
+        return self.piece(token_id) == self.tokenizer.id_to_token(token_id)
 
     async def token_id_of(self, text: str) -> int | None:
         """Returns the id of a text that is one token, or else None."""
@@ -71,7 +75,7 @@ class ModelTokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """Returns a token's bytes, which may be only part of a character."""
         if token_id not in self._bytes:
-            self._bytes[token_id] = _token_bytes(self._piece(token_id), self.decode([token_id]))
+            self._bytes[token_id] = _token_bytes(self.piece(token_id), self.decode([token_id]))
         return self._bytes[token_id]
 
     async def render(self, chat: Chat) -> str:
@@ -91,9 +95,6 @@ class ModelTokenizer:
 
         run = self.slicer.in_a_thread if is_long else self.slicer.call
         return await run(self.share, encode)
-
-    def _piece(self, token_id: int) -> str:
-        return self.tokenizer.id_to_token(token_id) or ""
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch call lets go of the GIL.
@@ -249,8 +250,8 @@ class _SandboxedTokenizer(ModelTokenizer):
             return await super()._encode(prompt, is_long)
         return await self.sandboxes.run(self.share, lambda box: self._encode_in(box, prompt))
 
-    def _piece(self, token_id: int) -> str:
-        return self.own.decode_table.piece(token_id) if self.own else super()._piece(token_id)
+    def piece(self, token_id: int) -> str:
+        return self.own.decode_table.piece(token_id) if self.own else super().piece(token_id)
 
     def _render_in(self, sandbox: Sandbox, chat: Chat) -> str:
         template, variables = self._template_for(chat), self._variables_for(chat)

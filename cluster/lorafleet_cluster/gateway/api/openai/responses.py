@@ -2,11 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 
 from lorafleet.errors import LorafleetError
-from lorafleet_cluster.gateway.api.dialect import server_sent_events
+from lorafleet_cluster.gateway.api.dialect import render_served, server_sent_events
 from lorafleet_cluster.gateway.api.errors import error_reply
 from lorafleet_cluster.gateway.api.json_stream import Batches, encode_batch, in_batches
 from lorafleet_cluster.gateway.events import (
@@ -40,12 +39,14 @@ class CompletionRenderer:
     def whole(self, answers: Sequence[CompletionOutput]) -> Json:
         def choice(answer: CompletionOutput) -> Json:
             is_alone = len(answers) == 1  # or each may have gone to another replica
-            return self._choice(answer) | ({} if is_alone else {"served": _served(answer.served)})
+            return self._choice(answer) | (
+                {} if is_alone else {"served": render_served(answer.served)}
+            )
 
         for answer in answers:
             self._count(answer)
         choices = ([choice(answer)] for answer in answers)
-        extras = {"usage": self._usage(), "served": _served(answers[0].served)}
+        extras = {"usage": self._usage(), "served": render_served(answers[0].served)}
         return self._envelope(choices) | self._once(answers[0]) | extras
 
     def stream_part(self, part: CompletionOutput) -> Iterator[str]:
@@ -54,7 +55,7 @@ class CompletionRenderer:
         chunk = self._envelope([self._choice(part)])
         first = self._served.setdefault(part.index, part.served)
         if part.finished:
-            chunk["served"] = _served(part.served.after(first))
+            chunk["served"] = render_served(part.served.after(first))
         return server_sent_events(*chunks, chunk)
 
     def stream_end(self) -> Iterator[str]:
@@ -175,18 +176,6 @@ class ChatRenderer(CompletionRenderer):
 def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
-
-
-def _served(served: Served) -> Json:
-    return {
-        "pool": served.pool,
-        "replica": served.replica,
-        "digest": served.digest or None,
-        "tier": served.tier,
-        "quantization": served.quantization or None,
-        "other_base": served.other_base or None,
-        "timings": served.timings,
-    } | ({"route": asdict(served.route)} if served.route else {})
 
 
 # Log-probabilities, in the two shapes that OpenAI has for them
