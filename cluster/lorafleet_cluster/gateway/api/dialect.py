@@ -95,7 +95,7 @@ class _Endpoint:
         try:
             async with self.pipeline.accept(scope["request_id"], key, traceparent) as context:
                 with context.caller.cancel_on_revoke():
-                    request, renderer = await self._parse(await _read_body(http), context)
+                    request, renderer = await self._parse(await read_body(http), context)
                 response = GenerationResponse(self.pipeline, request, context, renderer)
                 await response.send(receive, send)
         except LorafleetError as error:
@@ -111,16 +111,15 @@ class _Endpoint:
         return await context.parse(len(body), parse)
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+    """Returns the whole body, or refuses one that is too long or too slow."""
     body = bytearray()
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT_S):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise InvalidRequestError(
-                        f"The body is over {MAX_BODY_BYTES:,} bytes. Shorten it."
-                    )
+                if len(body) > max_bytes:
+                    raise InvalidRequestError(f"The body is over {max_bytes:,} bytes. Shorten it.")
     except TimeoutError:
         raise InvalidRequestError(
             f"The body took over {CLIENT_TIMEOUT_S} s to arrive. Send it all at once."
