@@ -2,6 +2,12 @@
 
 import pytest
 
+from tests.end_to_end.api.test_clients import (  # noqa: F401
+    forecaster,
+    test_anthropics_client_calls_a_tool_and_answers,
+    test_each_clients_helpers_parse_json_output,
+    test_the_agents_sdk_calls_a_tool_and_answers,
+)
 from tests.end_to_end.api.test_console_playground import (  # noqa: F401
     diner,
     test_the_playground_gives_each_models_own_answer,

@@ -16,6 +16,7 @@ from lorafleet_cluster.gateway.access.cache import RedisMonitor
 from lorafleet_cluster.gateway.access.metering import UsageMeter
 from lorafleet_cluster.gateway.access.rate_limits import LocalQuotas, RateLimiter
 from lorafleet_cluster.gateway.access.resolver import MixResolver, ModelResolver
+from lorafleet_cluster.gateway.api.anthropic.routes import anthropic_routes
 from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder
 from lorafleet_cluster.gateway.api.console.reports import PlacementMap
 from lorafleet_cluster.gateway.api.console.routes import Console
@@ -25,6 +26,8 @@ from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
 from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
 from lorafleet_cluster.gateway.api.openai.routes import openai_routes
+from lorafleet_cluster.gateway.api.responses.routes import responses_routes
+from lorafleet_cluster.gateway.api.tokenizing import tokenizing_routes
 from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
 from lorafleet_cluster.gateway.inference.preprocess import Preprocessor
@@ -156,6 +159,7 @@ def assemble(
     )
 
     routes = [*openai_routes(pipeline), metrics_route(registry, auth)]
+    routes += responses_routes(pipeline) + anthropic_routes(pipeline) + tokenizing_routes(pipeline)
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
     routes += Console(management, placement, Activity(store)).routes()
     readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))

@@ -39,6 +39,9 @@ def _parse_json(value: object) -> object:
 
 
 JsonObject = Annotated[Json, BeforeValidator(_parse_json)]  # which may come as text
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)
+]
 
 
 @dataclass(frozen=True)
@@ -140,7 +143,7 @@ class GenerationOptions(SamplingOptions):
     """The options that gRPC and OpenAI's API spell alike."""
 
     max_tokens: int | None = Field(None, ge=0)
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
+    stop: StopStrings = Field([])
     stop_token_ids: list[int] = Field([], max_length=64, fail_fast=True)
     skip_special_tokens: bool | None = None  # None: the base's, but not an adapter's own
     chat_template_kwargs: Annotated[TemplateVariables, BeforeValidator(_parse_json)] = Field({})

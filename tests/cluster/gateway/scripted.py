@@ -41,11 +41,15 @@ async def until(condition):
 
 
 class Replicas:
-    """Each answers with the alphabet. `faults` befall the attempts in turn, after three tokens."""
+    """Each answers with the alphabet. `faults` befall the attempts in turn, after three tokens.
+
+    While there are `texts`, each attempt takes the first and answers with that instead.
+    """
 
     def __init__(self, names):
         self.names = names
         self.faults = []
+        self.texts = []
         self.unwell = set()
         self.attempts = []  # (replica, request)
         self.num_running = 0
@@ -59,6 +63,7 @@ class Replicas:
         self.attempts.append((target, request))
         fault = self.faults.pop(0) if self.faults else None
         first = len(request.generated)
+        script = [*CODEC.tokenizer.encode(self.texts.pop(0)).ids, 0] if self.texts else None
         self.num_running += 1
         try:
             yield None
@@ -73,9 +78,10 @@ class Replicas:
                     if fault == "ends":
                         return
                     raise RayActorError
-                yield ReplicaOutput(
-                    target, None, _output(request, place), {"queued": 1, "fetch": 4}
-                )
+                output = _output(request, place, script)
+                yield ReplicaOutput(target, None, output, {"queued": 1, "fetch": 4})
+                if output.finish_reason == "stop":
+                    return
                 await asyncio.sleep(0)
         finally:
             self.num_running -= 1
@@ -89,13 +95,16 @@ class Replicas:
         pass
 
 
-def _output(request, place):
+def _output(request, place, script):
     wanted = request.sampling.logprobs
     top = tuple((each, -1.0) for each in LETTERS[: wanted or 0])
-    token = Token(LETTERS[place % 26], None if wanted is None else -1.0, top)
+    token = Token(
+        script[place] if script else LETTERS[place % 26], None if wanted is None else -1.0, top
+    )
     is_scored = request.sampling.prompt_logprobs is not None and place == len(request.generated)
     prompt = tuple(Token(each, -2.0) for each in request.prompt) if is_scored else ()
-    return EngineOutput((token,), "length" if place + 1 == request.max_tokens else None, prompt)
+    ending = "length" if place + 1 == request.max_tokens else None
+    return EngineOutput((token,), "stop" if token.id == 0 else ending, prompt)
 
 
 class Gateway:
@@ -125,14 +134,18 @@ class Gateway:
 
 
 @asynccontextmanager
-async def running_gateway(store, folder, pool=None, gateway=None, quantization=None, places=64):
+async def running_gateway(
+    store, folder, pool=None, gateway=None, quantization=None, places=64, template=None
+):
     """Its base is `b`, with the replicas r1 and r2, which run `places` requests each."""
     bases = [{"model": "b", "pools": [{"name": "p"} | (pool or {})]}]
     config = FleetConfig(bases=bases, gateway=gateway or {})
     blobs, replicas = BlobStore(str(folder / "blobs")), Replicas(["r1", "r2"])
     CODEC.tokenizer.save(str(folder / "tokenizer.json"))
     digest = await blobs.put(BASES, folder / "tokenizer.json")
-    text = CODEC.text.model_copy(update={"tokenizer": digest, "stop_token_ids": (0,)})
+    text = CODEC.text.model_copy(
+        update={"tokenizer": digest, "stop_token_ids": (0,), "chat_template": template}
+    )
     shape = {"context_length": CONTEXT, "vocab_size": 256, "modules": {}, "text": text}
     names = {"id": "b", "commit": None, "fingerprint": "", "architecture": ""}
     await Catalog(store).pin(Base(quantization=quantization, **names, **shape))

@@ -77,3 +77,15 @@ def test_the_playground_sets_reasoning_apart(tab, thinker):
     thought = thinker.client.model("thinker").chat(MESSAGES, **GREEDY).reasoning_content
     assert thought
     expect(tab.pane("Left").locator(".thought")).to_have_text(thought)
+
+
+def test_tokenizing_is_by_the_adapters_own_tokenizer_and_template(fleet, thinker):
+    with fleet.http(thinker.key) as http:
+
+        def post(path, **body):
+            return http.post(path, json={"model": "thinker"} | body).json()
+
+        assert post("/tokenize", messages=MESSAGES)["tokens"] == thinker.prompt
+        reply = post("/tokenize", prompt="</think>", return_token_strs=True)
+        assert reply["token_strs"][-1] == "</think>"
+        assert post("/detokenize", tokens=reply["tokens"][-1:]) == {"prompt": "</think>"}

@@ -1,1 +1,1 @@
-"""The gateway's sockets and protocols: gRPC, HTTP, the OpenAI dialect and the console."""
+"""The gateway's sockets and protocols: gRPC, HTTP, its dialects and the console."""

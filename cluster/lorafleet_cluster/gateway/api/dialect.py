@@ -6,12 +6,14 @@ and mount its `route` in `gateway/app.py`.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import asdict, dataclass
-from typing import Protocol
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -28,6 +30,8 @@ from lorafleet_cluster.gateway.request import (
     Json,
 )
 from lorafleet_cluster.validation import validating_request
+
+Parsed = TypeVar("Parsed")
 
 SSE_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -63,6 +67,36 @@ class Dialect:
         return Route(self.path, _Endpoint(self, pipeline), methods=["POST"])
 
 
+@dataclass(frozen=True)
+class Query(Generic[Parsed]):
+    """A route that generates nothing, such as one that counts tokens."""
+
+    path: str
+    parse: Callable[[bytes], Parsed]
+    answer: Callable[[InferencePipeline, Parsed, RequestContext], Awaitable[Json]]
+    render_error: Callable[[LorafleetError], Json]
+
+    def route(self, pipeline: InferencePipeline) -> Route:
+        return Route(self.path, partial(self._respond, pipeline), methods=["POST"])
+
+    async def _respond(self, pipeline: InferencePipeline, http: Request) -> Response:
+        try:
+            async with _accept(pipeline, http) as context:
+                with context.caller.cancel_on_revoke():
+                    parsed = await _parse_body(http, context, self.parse)
+                    reply = await self.answer(pipeline, parsed, context)
+                    pieces = await context.in_slices(json_pieces(reply, ensure_ascii=False))
+        except LorafleetError as error:
+            return render_error_response(error, self.render_error)
+        return Response("".join(pieces), media_type="application/json")
+
+
+def authorization_of(http: Request) -> str | None:
+    """Returns the `authorization` header, or what it would be for Anthropic's `x-api-key`."""
+    api_key = http.headers.get("x-api-key")
+    return http.headers.get("authorization") or (api_key and f"Bearer {api_key}")
+
+
 def render_served(served: Served) -> Json:
     return {
         "pool": served.pool,
@@ -91,24 +125,31 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        key, traceparent = http.headers.get("authorization"), http.headers.get("traceparent", "")
         try:
-            async with self.pipeline.accept(scope["request_id"], key, traceparent) as context:
+            async with _accept(self.pipeline, http) as context:
                 with context.caller.cancel_on_revoke():
-                    request, renderer = await self._parse(await read_body(http), context)
+                    request, renderer = await _parse_body(
+                        http, context, lambda body: self.dialect.parse(body, context.trace.id)
+                    )
                 response = GenerationResponse(self.pipeline, request, context, renderer)
                 await response.send(receive, send)
         except LorafleetError as error:
             await render_error_response(error, self.dialect.render_error)(scope, receive, send)
 
-    async def _parse(
-        self, body: bytes, context: RequestContext
-    ) -> tuple[InferenceRequest, Renderer]:
-        def parse() -> tuple[InferenceRequest, Renderer]:
-            with validating_request():
-                return self.dialect.parse(body, context.trace.id)
 
-        return await context.parse(len(body), parse)
+def _accept(
+    pipeline: InferencePipeline, http: Request
+) -> AbstractAsyncContextManager[RequestContext]:
+    traceparent = http.headers.get("traceparent", "")
+    return pipeline.accept(http.scope["request_id"], authorization_of(http), traceparent)
+
+
+async def _parse_body(
+    http: Request, context: RequestContext, parse: Callable[[bytes], Parsed]
+) -> Parsed:
+    body = await read_body(http)
+    with validating_request():
+        return await context.parse(len(body), partial(parse, body))
 
 
 async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:

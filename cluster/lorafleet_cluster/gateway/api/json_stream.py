@@ -13,7 +13,7 @@ NUMBERS_AT_ONCE = 4096
 _MARK = uuid.uuid4().hex  # which no tenant ever sees, and so no text holds
 
 
-def in_batches(numbers: Sequence[int]) -> Batches:
+def in_batches(numbers: Sequence[int]) -> Iterator[list[int]]:
     for start in range(0, len(numbers), NUMBERS_AT_ONCE):
         yield list(numbers[start : start + NUMBERS_AT_ONCE])
 

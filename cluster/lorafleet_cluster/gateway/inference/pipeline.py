@@ -11,7 +11,11 @@ from lorafleet_cluster.gateway.access.resolver import MixResolver, ModelResolver
 from lorafleet_cluster.gateway.events import CompletionOutput, OutputAccumulator
 from lorafleet_cluster.gateway.inference.admission import Admission, RequestUsage
 from lorafleet_cluster.gateway.inference.postprocess import postprocess
-from lorafleet_cluster.gateway.inference.preprocess import PreparedRequest, Preprocessor
+from lorafleet_cluster.gateway.inference.preprocess import (
+    PreparedRequest,
+    Preprocessor,
+    PromptTokens,
+)
 from lorafleet_cluster.gateway.request import InferenceRequest
 from lorafleet_cluster.gateway.routing.dispatcher import Dispatcher, RoutedOutput, RoutingOptions
 from lorafleet_cluster.gateway.routing.failover import dispatch_with_failover
@@ -120,6 +124,30 @@ class InferencePipeline:
             async for part in parts:
                 answers[part.index].add(part)
         return await context.in_slices(map(OutputAccumulator.result, answers))
+
+    async def tokenize(self, request: InferenceRequest, context: RequestContext) -> PromptTokens:
+        """Returns the tokens of the request's one prompt, as an engine would get them."""
+        async with self._without_an_engine(request, context) as model:
+            return await self.preprocessor.tokenize(request, model, context.caller.share)
+
+    async def detokenize(self, request: InferenceRequest, context: RequestContext) -> str:
+        """Returns the text of the request's one prompt, which is token ids."""
+        (ids,) = request.prompts
+        assert isinstance(ids, list)
+        async with self._without_an_engine(request, context) as model:
+            return await self.preprocessor.detokenize(ids, model, context.caller.share)
+
+    @asynccontextmanager
+    async def _without_an_engine(
+        self, request: InferenceRequest, context: RequestContext
+    ) -> AsyncIterator[ResolvedModel]:
+        """Admits work that counts as a request against the quotas, but is billed nothing."""
+        model = await self._resolve(request, context)
+        tenant = await self.resolver.tenant(context.caller.grant.tenant)
+        with self.dispatcher.queue_limits[model.base.id].count_open(tenant.name, model):
+            async with self.admission.admit(tenant, model, 0, is_streamed=False):
+                yield model
+        context.trace.record_success()
 
     async def _resolve(self, request: InferenceRequest, context: RequestContext) -> ResolvedModel:
         """Finds the model that the request names, if its key may use it."""

@@ -2,8 +2,9 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -38,6 +39,12 @@ SHORT_VARIABLE = 32  # characters; a base's template renders such a variable out
 class PreparedRequest:
     prompt_lengths: list[int]  # in tokens
     runs: list[EngineRun]
+
+
+class PromptTokens(NamedTuple):
+    ids: Sequence[int]
+    model: ResolvedModel
+    tokenizer: ModelTokenizer
 
 
 class _TokenizedPrompt(NamedTuple):
@@ -88,6 +95,30 @@ class Preprocessor:
             prepared.prompt_lengths.append(len(tokenized.ids))
         _check_prompt_logprobs(sum(prepared.prompt_lengths) * request.n, params)
         return prepared
+
+    async def tokenize(
+        self, request: InferenceRequest, model: ResolvedModel, share: Share
+    ) -> PromptTokens:
+        """Returns the tokens that `prepare` makes of a request's one prompt, even if too many."""
+        request = with_chat_defaults(request, model.text)
+        tokenizer = await self._tokenizers.get(
+            share, model.base, model.own_text, needs_a_sandbox(request)
+        )
+        output_format = await choose_output_format(request, tokenizer)
+        tokenized = await _tokenize(output_format.shown_in(request.prompts[0]), model, tokenizer)
+        return PromptTokens(tokenized.ids, model, tokenizer)
+
+    async def detokenize(self, ids: Sequence[int], model: ResolvedModel, share: Share) -> str:
+        """Returns the text of up to a context of tokens, special ones included."""
+        if len(ids) > model.largest_context:
+            raise ContextLengthError(
+                f"The {len(ids)} tokens exceed the context of {model.largest_context} tokens. "
+                "Send fewer at a time.",
+                param="tokens",
+            )
+        _check_in_vocabulary(model, "tokens", ids)
+        tokenizer = await self._tokenizers.get(share, model.base, model.own_text)
+        return await tokenizer.slicer.in_a_thread(share, partial(tokenizer.decode, ids))
 
 
 # Defaults
@@ -296,17 +327,21 @@ def _check(request: InferenceRequest, params: SamplingParams, model: ResolvedMod
         )
 
 
-def _with_pools_for_tokens(model: ResolvedModel, param: str, ids: Collection[int]) -> ResolvedModel:
-    """Drops the pools that lack one of these tokens. With none left, refuses the request."""
-    if not ids:
-        return model
-    if min(ids) < 0 or (last := max(ids)) >= model.vocab_size:
+def _check_in_vocabulary(model: ResolvedModel, param: str, ids: Collection[int]) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= model.vocab_size):
         raise InvalidRequestError(
             f"The {param} has a token id outside the vocabulary of {model.label}, which runs "
             f"from 0 to {model.vocab_size - 1}.",
             param=param,
         )
-    if not (pools := model.pools_with_token(last)):
+
+
+def _with_pools_for_tokens(model: ResolvedModel, param: str, ids: Collection[int]) -> ResolvedModel:
+    """Drops the pools that lack one of these tokens. With none left, refuses the request."""
+    if not ids:
+        return model
+    _check_in_vocabulary(model, param, ids)
+    if not (pools := model.pools_with_token(last := max(ids))):
         raise InvalidRequestError(
             f"The {param} has the token {last}, which {model.label} added and never trained, such "
             "as a pad token. Only the built-in engine reads those. Leave it out, or add a pool "

@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from lorafleet_cluster.gateway.access.auth import Authenticator
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
-from lorafleet_cluster.gateway.api.dialect import Dialect, Renderer
+from lorafleet_cluster.gateway.api.dialect import Dialect, Renderer, authorization_of
 from lorafleet_cluster.gateway.api.errors import error_reply
 from lorafleet_cluster.gateway.api.openai.requests import Body, ChatBody, CompletionBody
 from lorafleet_cluster.gateway.api.openai.responses import ChatRenderer, CompletionRenderer
@@ -70,7 +70,7 @@ class _ModelRoutes:
         return JSONResponse(_adapter_entry(name, version) if version else _base_entry(name))
 
     async def _grant(self, request: Request) -> Grant:
-        return await self.auth.grant(request.headers.get("authorization"), "infer")
+        return await self.auth.grant(authorization_of(request), "infer")
 
 
 def _base_entry(name: str) -> Json:

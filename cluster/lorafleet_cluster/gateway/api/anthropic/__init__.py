@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: parses its requests, and renders its replies."""
