@@ -5,6 +5,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
@@ -59,6 +60,14 @@ class ReasoningTags:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """The form of a whole answer that is not JSON."""
+
+    kind: Literal["regex", "choice", "gbnf"]
+    text: str  # for a choice, a JSON list of the answers
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     """How tokens are drawn. The gateway fills it in, and it reaches the engine unchanged.
 
@@ -72,7 +81,7 @@ class SamplingParams:
     top_p: Probability = 1.0
     seed: Annotated[int, Bounds(ge=-(2**63), lt=2**63)] = 0  # noise depends on it and the position
     logprobs: Annotated[int, Bounds(ge=0, le=20)] | None = None  # alternatives; None reports none
-    prompt_logprobs: int | None = None  # the same, for the prompt's tokens
+    prompt_logprobs: Annotated[int, Bounds(ge=0, le=20)] | None = None  # for the prompt's tokens
     presence_penalty: Penalty = 0.0  # on the answer's tokens
     frequency_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0  # on the prompt's too
@@ -80,6 +89,12 @@ class SamplingParams:
     json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
     reasoning: ReasoningTags | None = None  # which the schema then applies after
     min_p: Probability = 0.0
+    min_tokens: Annotated[int, Bounds(ge=0)] = 0  # before a stop token, unless only those may come
+    grammar: Grammar | None = None  # in place of a schema, and applied as one is
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.grammar is not None
 
     @property
     def tag_tokens(self) -> tuple[tuple[int, str], ...]:
@@ -100,6 +115,15 @@ class EngineRequest:
     generated: tuple[int, ...] = ()  # delivered by an earlier attempt, and not emitted again
     traceparent: str = ""  # the gateway's span, if it has one. Engines ignore it
     weight: float = 1.0  # its tenant's
+    cache_salt: str = ""  # it shares cached prefixes only with requests that have the same
+    priority: int = 0  # among its tenant's in the gateway's queue, lowest first. Engines ignore it
+
+    @property
+    def cache_scope(self) -> str:
+        """Names the requests with which it may share cached prefixes."""
+        if not self.cache_salt:
+            return self.tenant
+        return f"{self.tenant}:{sha256(self.cache_salt.encode()).hexdigest()}"
 
     @property
     def share(self) -> Share:
@@ -126,6 +150,7 @@ class Token:
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), likeliest first
+    rank: int = 0  # only of a prompt's token: 1 for the likeliest
 
 
 @dataclass(frozen=True)
@@ -133,6 +158,7 @@ class EngineOutput:
     tokens: tuple[Token, ...]  # all that is new since the last output; never empty
     finish_reason: FinishReason | None = None  # set on the last output alone
     prompt: tuple[Token, ...] = ()  # on the first output, if asked for. The first has no logprob
+    cached_tokens: int = 0  # on the first output: how many of the prompt's came from the cache
 
 
 class Engine(Protocol[Prepared]):

@@ -15,6 +15,7 @@ from lorafleet.types import (
     GenerationOptions,
     Quota,
     ScaledAdapter,
+    StructuredOutputs,
     TenantSettings,
     Tool,
     ToolChoice,
@@ -110,6 +111,15 @@ def _is_tool_choice(value: object) -> bool:
     return value in ("auto", "none", "required")
 
 
+def _is_structured_outputs(value: object) -> bool:
+    match list(value.items()) if isinstance(value, Mapping) else None:
+        case [("regex" | "grammar", str())]:
+            return True
+        case [("choice", [*choices])]:
+            return _is_strings(choices)
+    return False
+
+
 def _is_numbers_by_integer(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         is_integer(key) and _is_number(number) for key, number in value.items()
@@ -151,6 +161,11 @@ _RULES_BY_TYPE: dict[object, Rule] = {
         lambda tools: [{"definition": to_json(tool)} for tool in tools],
     ),
     ToolChoice | None: Rule(_is_tool_choice, '"auto", "none", "required" or {"name": string}'),
+    StructuredOutputs | None: Rule(
+        _is_structured_outputs,
+        '{"regex": string}, {"choice": list of strings} or {"grammar": string}',
+        dict,
+    ),
     Mapping[Quota, int | None] | None: Rule(
         _is_quotas, f"a dict of integers or None for {', '.join(get_args(Quota))}"
     ),

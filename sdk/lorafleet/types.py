@@ -52,11 +52,20 @@ class ScaledAdapter(TypedDict):
     scale: NotRequired[float]  # zero and negative too; default: 1
 
 
+class StructuredOutputs(TypedDict, total=False):
+    """The form of a whole answer. Give exactly one of these."""
+
+    regex: str
+    choice: Sequence[str]
+    grammar: str  # in GBNF, with a rule named `root`
+
+
 class GenerationOptions(TypedDict, total=False):
     """The options of a generation. One that is None takes the model's default, or the one here."""
 
     adapters: Sequence[ScaledAdapter] | None  # added to the model, as an exact weighted sum
     max_tokens: int | None  # default: as many as the context has room for
+    min_tokens: int | None  # nothing stops the answer sooner
     temperature: float | None  # 0 is greedy; default: 1
     top_k: int | None
     top_p: float | None
@@ -64,11 +73,17 @@ class GenerationOptions(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None  # the answer ends before the first of these
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    add_generation_prompt: bool | None  # default: unless the final message is continued
+    continue_final_message: bool | None  # the answer goes on from a chat's last message
+    add_special_tokens: bool | None  # such as BOS; default: to a text, but not to a chat
+    truncate_prompt_tokens: int | None  # keep only the last so many; -1: as many as fit
     skip_special_tokens: bool | None  # default: the base's, but not those that an adapter added
     chat_template_kwargs: Mapping[str, Any] | None  # variables for the chat template
     reasoning_effort: str | None  # "none" switches thinking off
     return_prompt_token_ids: bool | None
     logprobs: int | None  # report log-probabilities, with this many alternatives for each token
+    prompt_logprobs: int | None  # the same, for the prompt's tokens
     ignore_eos: bool | None
     explain: bool | None  # say in `served.route` why the request went where it did
     presence_penalty: float | None
@@ -77,10 +92,13 @@ class GenerationOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None  # token id -> what is added to its logit
     echo: bool | None  # begin the text with the prompt's; not for a chat
     json_schema: Mapping[str, Any] | None  # the answer is JSON that fits it
+    structured_outputs: StructuredOutputs | None
     tools: Sequence[Tool] | None
     tool_choice: ToolChoice | None  # default: "auto"
     parallel_tool_calls: bool | None  # default: True
     user: str | None  # your own name for your user, who stays on one side of a split alias
+    cache_salt: str | None  # only requests with the same salt share cached prefixes
+    priority: int | None  # of your tenant's queued requests, those with the lowest go first
     timeout: float | None  # seconds for the whole answer, with retries; default: the client's
 
 
@@ -94,6 +112,7 @@ class TokenLogprob:
     top: list["TokenLogprob"]  # the likeliest tokens at this position, likeliest first
     utf8: bytes  # may be part of a character, which `text` shows as U+FFFD
     text_offset: int  # where it begins in the whole answer's text, in characters; 0 in `top`
+    rank: int = 0  # only of a prompt's token: 1 if it was the likeliest
 
 
 @dataclass(frozen=True)
@@ -102,6 +121,8 @@ class Usage:
 
     prompt_tokens: int
     output_tokens: int
+    cached_tokens: int = 0  # of `prompt_tokens`, those that came from the prefix cache
+    reasoning_tokens: int = 0  # of `output_tokens`, those of the reasoning and its tags
 
 
 @dataclass(frozen=True)
@@ -166,7 +187,7 @@ class Generation:
     served: Served | None
     index: int  # which answer: its prompt's position times `n`, plus its place among that prompt's
     tool_calls: list[ToolCall]  # each is whole, even in a stream
-    prompt_logprobs: list[TokenLogprob]  # with `echo` and `logprobs`; the first token's reads 0
+    prompt_logprobs: list[TokenLogprob]  # if asked for; the first token's reads 0
     reasoning_content: str = ""  # what a thinking model wrote before `text`
     prompt_token_ids: list[int] = field(default_factory=list)  # if asked, in a prompt's first part
 

@@ -113,6 +113,7 @@ class TokenLogprob(NamedTuple):
     logprob: float
     text_offset: int  # in characters, from the start of the whole answer
     top: list[tuple[int, float]]  # (id, log-probability), likeliest first
+    rank: int = 0  # only of a prompt's token: 1 for the likeliest
 
 
 class Logprobs:
@@ -125,7 +126,7 @@ class Logprobs:
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self.token_bytes = token_bytes
         self._ids, self._logprobs = array("i"), array("d")  # each token, then its alternatives
-        self._num_top, self._text_offsets = array("i"), array("i")
+        self._num_top, self._text_offsets, self._ranks = array("i"), array("i"), array("i")
 
     def __len__(self) -> int:
         return len(self._text_offsets)
@@ -133,6 +134,7 @@ class Logprobs:
     def append(self, token: Token, text_offset: int) -> None:
         self._num_top.append(len(token.top))
         self._text_offsets.append(text_offset)
+        self._ranks.append(token.rank)
         for token_id, logprob in ((token.id, token.logprob or 0.0), *token.top):
             self._ids.append(token_id)
             self._logprobs.append(max(logprob, MIN_LOGPROB))
@@ -142,15 +144,17 @@ class Logprobs:
         self._logprobs += other._logprobs
         self._num_top += other._num_top
         self._text_offsets += other._text_offsets
+        self._ranks += other._ranks
 
     def batches(self) -> Iterator[list[TokenLogprob]]:
         """Yields the tokens a few at a time, so that a renderer can give way in between."""
         ids, logprobs, batch = self._ids, self._logprobs, []
         start = batch_start = 0
-        for num_top, text_offset in zip(self._num_top, self._text_offsets, strict=True):
+        columns = zip(self._num_top, self._text_offsets, self._ranks, strict=True)
+        for num_top, text_offset, rank in columns:
             end = start + 1 + num_top
             top = list(zip(ids[start + 1 : end], logprobs[start + 1 : end], strict=True))
-            batch.append(TokenLogprob(ids[start], logprobs[start], text_offset, top))
+            batch.append(TokenLogprob(ids[start], logprobs[start], text_offset, top, rank))
             if end - batch_start >= LOGPROB_BATCH or end == len(ids):
                 yield batch
                 batch, batch_start = [], end

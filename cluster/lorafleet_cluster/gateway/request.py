@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic_core import from_json, to_json
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_deployments.protocol import Grammar, SamplingParams
 from lorafleet_store.records import TemplateVariables
 
 MAX_BODY_BYTES = 4 << 20
@@ -28,6 +28,7 @@ MAX_ANSWERS = 128
 MAX_MESSAGES = 8192
 MAX_FIELDS = 100  # of one object, since each unknown one would be an error of its own
 MAX_BIASES = 1024
+MAX_CHOICES = 4096
 MAX_SCHEMA_BYTES = 1 << 20  # of a request's tools and schema, which are walked on the event loop
 CLIENT_TIMEOUT_S = 60  # for a body to arrive, and for each part of a stream to be taken
 
@@ -52,6 +53,8 @@ class Chat:
     tools: list[Json] | None = None
     variables: Json = field(default_factory=dict)
     prefill: str = ""  # follows what the template writes
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 Prompt = str | Chat | list[int]
@@ -121,8 +124,38 @@ class Tool(StrictModel):
         return tool
 
 
+class StructuredOutputs(StrictModel):
+    """The form of a whole answer, in vLLM's terms."""
+
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, max_length=MAX_CHOICES, fail_fast=True)
+    grammar: str | None = None
+    json_schema: JsonObject | None = Field(None, alias="json")
+    json_object: bool = False
+
+    @classmethod
+    def _normalize(cls, fields: Json) -> Json:
+        return {name: value for name, value in fields.items() if value not in (None, False)}
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("Send exactly one of regex, choice, grammar, json and json_object")
+        return self
+
+    def to_schema(self) -> Json | None:
+        return {"type": "object"} if self.json_object else self.json_schema
+
+    def to_grammar(self) -> Grammar | None:
+        if self.choice:
+            return Grammar("choice", to_json(self.choice).decode())
+        if self.regex is not None:
+            return Grammar("regex", self.regex)
+        return None if self.grammar is None else Grammar("gbnf", self.grammar)
+
+
 # The gateway works these out from other options. A caller may set the rest of SamplingParams.
-DERIVED_PARAMS = {"prompt_logprobs", "json_schema", "reasoning"}
+DERIVED_PARAMS = {"json_schema", "grammar", "reasoning"}
 SAMPLING_OPTIONS: dict[str, Any] = {
     param.name: param.type
     for param in dataclasses.fields(SamplingParams)
@@ -155,6 +188,14 @@ class GenerationOptions(SamplingOptions):
     echo: bool = False
     parallel_tool_calls: bool = True
     user: str = Field("", max_length=256)
+    include_stop_str_in_output: bool = False
+    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None  # None: to a text, but not to a chat
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1: as many as fit
+    cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    structured_outputs: StructuredOutputs | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -182,10 +223,27 @@ class InferenceRequest(GenerationOptions):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None
     return_prompt_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     @property
     def num_answers(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def grammar(self) -> Grammar | None:
+        return self.structured_outputs.to_grammar() if self.structured_outputs else None
+
+    @classmethod
+    def _normalize(cls, fields: Json) -> Json:
+        """Moves a schema in `structured_outputs` to `json_schema`."""
+        if (outputs := fields.get("structured_outputs")) is None:
+            return fields
+        if fields.get("json_schema") is not None:
+            raise InvalidRequestError(
+                "An answer has one form. Send structured_outputs or a JSON schema, not both.",
+                param="structured_outputs",
+            )
+        return fields | {"json_schema": StructuredOutputs.model_validate(outputs).to_schema()}
 
     @model_validator(mode="after")
     def _limit_schemas(self) -> Self:

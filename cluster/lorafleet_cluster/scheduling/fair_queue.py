@@ -4,17 +4,17 @@ This is the Virtual Token Counter of Sheng et al., "Fairness in Serving Large La
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TypeAlias
 
 from lorafleet_cluster.scheduling.view import ScheduledRequest
 
 OUTPUT_COST = 2  # an output token counts as this many prompt tokens
 
-# An adapter and its pools. All the requests of one lane fit the same replicas.
-Lane: TypeAlias = tuple[str | None, tuple[str, ...]]
+# A priority, an adapter and its pools. All the requests of one lane fit the same replicas.
+Lane: TypeAlias = tuple[int, str | None, tuple[str, ...]]
 
 
 @dataclass(slots=True)
@@ -22,10 +22,18 @@ class _TenantCounter:
     service: float = 0.0  # tokens, divided by the tenant's weight
     weight: float = 1.0
     num_queued: int = 0
-    # Served round-robin, and each lane oldest first.
+    has_priorities: bool = False
+    # Served round-robin within a priority, and each lane oldest first.
     lanes: dict[Lane, dict[ScheduledRequest, None]] = field(default_factory=dict)
     # Those that started under contention. They keep the counter alive.
     running: set[ScheduledRequest] = field(default_factory=set)
+
+    def lanes_in_order(self) -> Iterable[Lane]:
+        return sorted(self.lanes, key=itemgetter(0)) if self.has_priorities else self.lanes
+
+
+def _lane_of(request: ScheduledRequest) -> Lane:
+    return request.priority, request.digest, request.pools
 
 
 class FairQueue:
@@ -56,7 +64,8 @@ class FairQueue:
             least = min((a.service for a in self._waiting.values()), default=self._last_served)
             counter.service = max(counter.service, least)
             self._waiting[request.tenant] = counter
-        counter.lanes.setdefault((request.digest, request.pools), {})[request] = None
+        counter.lanes.setdefault(_lane_of(request), {})[request] = None
+        counter.has_priorities |= request.priority != 0
         counter.num_queued += 1
         self._num_queued += 1
 
@@ -82,8 +91,8 @@ class FairQueue:
             lead = self.max_lead / counter.weight
             counter.service = min(counter.service, counters[0].service + lead)
             is_furthest_ahead = counter is counters[-1] and counter.service > counters[0].service
-            for requests in counter.lanes.values():
-                if fits(request := next(iter(requests)), is_furthest_ahead):
+            for lane in counter.lanes_in_order():
+                if fits(request := next(iter(counter.lanes[lane])), is_furthest_ahead):
                     return request
         return None
 
@@ -111,7 +120,7 @@ class FairQueue:
                 del self._counters[request.tenant]
 
     def _dequeue(self, counter: _TenantCounter, request: ScheduledRequest) -> bool:
-        lane = (request.digest, request.pools)
+        lane = _lane_of(request)
         if request not in counter.lanes.get(lane, ()):
             return False
         requests = counter.lanes.pop(lane)

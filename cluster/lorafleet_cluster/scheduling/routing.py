@@ -121,9 +121,9 @@ def _rank_class_cost(request: ScheduledRequest, pool: PoolView, pools: Sequence[
     return saving + RANK_CLASS * sum(other.latency.request_s for other in smaller)
 
 
-def hash_prefixes(tenant: str, digest: str | None, prompt: tuple[int, ...]) -> list[int]:
+def hash_prefixes(scope: str, digest: str | None, prompt: tuple[int, ...]) -> list[int]:
     """Return a hash for each whole block of the prompt, covering all that comes before it."""
-    hashes = [hash((tenant, digest))]
+    hashes = [hash((scope, digest))]
     for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
         hashes.append(hash((hashes[-1], prompt[end - BLOCK_TOKENS : end])))
     return hashes[1:]

@@ -18,6 +18,7 @@ class ScheduledRequest(RequestProgress):
     size_bytes: int = 0  # its adapter's
     weight: float = 1.0  # its tenant's
     prefixes: Sequence[int] = ()  # from `routing.hash_prefixes`
+    priority: int = 0  # among its tenant's in the queue, lowest first
 
 
 class ReplicaView:

@@ -27,6 +27,7 @@ class OutputQueue:
     def __init__(self) -> None:
         self._tokens: list[Token] = []
         self._prompt: tuple[Token, ...] = ()
+        self._cached_tokens = 0
         self._finish_reason: FinishReason | None = None
         self._error: LorafleetError | None = None
         self._ready = asyncio.Event()
@@ -38,6 +39,7 @@ class OutputQueue:
         if isinstance(outcome, EngineOutput):
             self._tokens += outcome.tokens
             self._prompt += outcome.prompt
+            self._cached_tokens += outcome.cached_tokens
             self._finish_reason = outcome.finish_reason
         else:
             self._error = outcome
@@ -57,7 +59,8 @@ class OutputQueue:
             await self._ready.wait()
         tokens, self._tokens = self._tokens, []
         prompt, self._prompt = self._prompt, ()
-        return EngineOutput(tuple(tokens), self._finish_reason, prompt)
+        cached_tokens, self._cached_tokens = self._cached_tokens, 0
+        return EngineOutput(tuple(tokens), self._finish_reason, prompt, cached_tokens)
 
 
 class WatchdogEngine(Engine[Prepared]):

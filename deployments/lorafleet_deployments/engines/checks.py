@@ -15,6 +15,7 @@ from lorafleet_store.tensors.canonical import CanonicalAdapter
 from lorafleet_store.tensors.module_update import ModuleUpdate
 
 MAX_BIASES = 1024  # one more crashes vLLM
+MAX_WITHHELD_STOPS = 128  # the same, for the stop tokens that min_tokens rules out
 
 Shapes = dict[str, tuple[int, ...]]  # of a module's tensors, by part
 
@@ -28,13 +29,15 @@ def check_request(request: EngineRequest, vocab_size: int, context_length: int) 
         raise InvalidRequestError("max_tokens must leave a token to make, and fit the context.")
     _check_sampling(request.sampling, vocab_size)
     stops = request.stop_token_ids
-    if request.sampling.json_schema is not None and not (
+    if request.sampling.is_constrained and not (
         stops and 0 <= min(stops) <= max(stops) < vocab_size
     ):
         raise InvalidRequestError(
-            "An answer to a JSON schema ends with a stop token from the vocabulary. "
+            "An answer to a JSON schema or a grammar ends with a stop token from the vocabulary. "
             "Turn ignore_eos off, or drop the schema."
         )
+    if request.sampling.min_tokens and len(stops) >= MAX_WITHHELD_STOPS:
+        raise InvalidRequestError(f"min_tokens needs fewer than {MAX_WITHHELD_STOPS} stop tokens.")
 
 
 def _check_sampling(sampling: SamplingParams, vocab_size: int) -> None:

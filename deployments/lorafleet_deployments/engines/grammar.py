@@ -15,7 +15,8 @@ from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.protocol import EngineRequest
-from lorafleet_deployments.text.json_schema import SIMPLIFY_SCHEMA, schema_to_grammar
+from lorafleet_deployments.text.grammars import grammar_for
+from lorafleet_deployments.text.json_schema import SIMPLIFY_SCHEMA
 from lorafleet_deployments.text.json_schema_worker import PARSER_LIMITS
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ T = TypeVar("T")
 
 NUM_GRAMMAR_THREADS = 2  # so that one slow schema blocks no other, and many take few cores
 GRAMMAR_FAILED = (
-    "The answer cannot go on: its JSON schema is too costly to follow, or allows no token here. "
-    + SIMPLIFY_SCHEMA
+    "The answer cannot go on: its JSON schema or grammar is too costly to follow, or allows no "
+    f"token here. {SIMPLIFY_SCHEMA}"
 )
 
 
@@ -91,15 +92,14 @@ class GrammarCompiler:
     def compile_request(self, request: EngineRequest) -> GrammarMatcher | None:
         """Return a matcher at the start of the request's schema, or None if it has no schema."""
         sampling = request.sampling
-        if sampling.json_schema is None:
+        if not sampling.is_constrained:
             return None
-        grammar = schema_to_grammar(sampling.json_schema, sampling.reasoning)
-        return self.compile(grammar, request.stop_token_ids, sampling.tag_tokens)
+        return self.compile(grammar_for(sampling), request.stop_token_ids, sampling.tag_tokens)
 
     def compile(
         self, grammar: str, stop_ids: Collection[int], tags: Iterable[tuple[int, str]]
     ) -> GrammarMatcher:
-        """Return a matcher at the start of a grammar that `schema_to_grammar` made."""
+        """Return a matcher at the start of a grammar that `grammar_for` made."""
         if not self._tokenizer:
             raise InvalidRequestError(
                 "llguidance cannot read this model's tokenizer. Send no JSON schema to it."

@@ -243,7 +243,7 @@ class Coalescer:
             return None
         self._due_at = now + min(max(GAP_PER_STREAM_S * num_streams, MIN_GAP_S), MAX_GAP_S)
         tokens, self._tokens = self._tokens, ()
-        return EngineOutput(tokens, output.finish_reason, output.prompt)
+        return EngineOutput(tokens, output.finish_reason, output.prompt, output.cached_tokens)
 
 
 class BatchStats:

@@ -5,4 +5,5 @@ chat_template.py       merges named templates, and finds the token that ends a t
 generation_config.py   reads and writes stop tokens and sampling defaults
 sandbox.py             runs a tenant's template or tokenizer, in `sandbox_worker.py`
 json_schema.py         turns a JSON schema into a grammar, tried in `json_schema_worker.py`
+grammars.py            does the same for a regex, a list of choices or a grammar in GBNF
 """

@@ -12,6 +12,7 @@ _CHAT = [{"role": "user", "content": "Is it so?"}, {"role": "assistant", "conten
 # Some templates insist on a system message.
 _SAMPLE_CHATS = (_CHAT, [{"role": "system", "content": "Be brief."}, *_CHAT])
 MAX_ENDING_LENGTH = 200
+_CUT = "LORAFLEET_ENDS_HERE"
 
 
 def merge_named_templates(saved: str | Mapping[str, str] | None) -> str | None:
@@ -44,6 +45,16 @@ def used_special_tokens(template: str | None, special_tokens: dict[str, str]) ->
     Trainers routinely change pad_token, which matters only to a template that prints it.
     """
     return {name: t for name, t in sorted(special_tokens.items()) if name in (template or "")}
+
+
+def render_unfinished(render: Callable[[list[Json]], str], messages: list[Json]) -> str | None:
+    """Renders a chat up to the end of its last message's content. None if that is not shown."""
+    *earlier, last = messages
+    text = render([*earlier, last | {"content": f"{last['content']}{_CUT} "}])
+    before, cut, after = text.rpartition(_CUT)
+    if not cut:
+        return None
+    return before if after.startswith(" ") else before.rstrip()  # the template trims content
 
 
 def find_turn_ending(render: Callable[[list[Json]], str | None]) -> str:

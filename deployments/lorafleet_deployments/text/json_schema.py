@@ -55,9 +55,14 @@ def schema_to_grammar(schema: str, reasoning: ReasoningTags | None = None) -> st
     """Returns a grammar that is safe to compile in this process. Checks as `check_schema` does."""
     enforced = json.dumps(_enforced_part(_parse(schema)) | {"x-guidance": WHITESPACE})
     json.loads(enforced, parse_int=_check_integer)
+    return checked_grammar(f"%json {enforced}", reasoning, "JSON schema")
+
+
+def checked_grammar(value: str, reasoning: ReasoningTags | None, name: str) -> str:
+    """Returns a grammar for a value in Lark's syntax, once a worker process has compiled it."""
     value_rule = f"{_reasoning_rules(reasoning)}\nvalue" if reasoning else "start"
-    grammar = f"%llguidance {json.dumps(OPTIONS)}\n{value_rule}: %json {enforced}"
-    if problem := _compile_error(grammar):
+    grammar = f"%llguidance {json.dumps(OPTIONS)}\n{value_rule}: {value}"
+    if problem := _compile_error(grammar, name):
         raise InvalidRequestError(problem)
     return grammar
 
@@ -168,7 +173,7 @@ def _walk(schema: Any, pointer: str) -> Iterator[tuple[str, Any]]:
 
 
 @lru_cache(maxsize=256)
-def _compile_error(grammar: str) -> str | None:
+def _compile_error(grammar: str, name: str) -> str | None:
     """Compiles the grammar in a worker process. Returns why it is refused, or None."""
     worker = WorkerProcess(
         "lorafleet_deployments.text.json_schema_worker",
@@ -179,7 +184,7 @@ def _compile_error(grammar: str) -> str | None:
         problem = worker.call(grammar.encode(), cpu_s=COMPILE_CPU_S).decode()
     except WorkerExitedError as exited:
         if exited.is_over_cpu_limit or exited.is_out_of_memory:
-            return f"The JSON schema takes too much time or memory to compile. {SIMPLIFY_SCHEMA}"
+            return f"The {name} takes too much time or memory to compile. {SIMPLIFY_SCHEMA}"
         raise UnavailableError(
             f"The process that checks JSON schemas ended (status {exited.status}). Try again."
         ) from None
@@ -188,4 +193,4 @@ def _compile_error(grammar: str) -> str | None:
     if not problem:
         return None
     cause = " ".join(GRAMMAR_INTERNALS.sub("", problem).split())
-    return f"The JSON schema cannot be enforced. Mend or simplify it: {cause[:300]}"
+    return f"The {name} cannot be enforced. Mend or simplify it: {cause[:300]}"

@@ -58,9 +58,14 @@ class Sandbox:
         variables: dict[str, Any],  # its special tokens, and any others
         messages: list[dict[str, Any]],
         tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """Returns the prompt that asks for the chat's next message."""
-        chat = {"messages": messages, "tools": tools, "add_generation_prompt": True}
+        """Returns the chat's text, by default as a prompt that asks for its next message."""
+        chat = {
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
         variables = {"documents": None} | variables | chat
         length = len(json.dumps(variables, ensure_ascii=False))
         max_length = 2 * (MAX_TEMPLATE_BYTES + length)

@@ -417,6 +417,16 @@ class GenerationOptions(google.protobuf.message.Message):
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: builtins.int
     REASONING_EFFORT_FIELD_NUMBER: builtins.int
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    STRUCTURED_OUTPUTS_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """Default: as many as the context has room for. 0 is only for `echo`."""
     temperature: builtins.float
@@ -462,6 +472,24 @@ class GenerationOptions(google.protobuf.message.Message):
     """`none` switches thinking off. Any other, such as `high`, switches it on and goes to the template."""
     return_prompt_token_ids: builtins.bool
     """Give each prompt's tokens, as the model got them."""
+    min_tokens: builtins.int
+    """No stop token or stop string ends the answer until it has this many tokens."""
+    include_stop_str_in_output: builtins.bool
+    """Keep the stop string, or the stop token's text, at the end of the answer."""
+    add_generation_prompt: builtins.bool
+    """End a chat with the start of the assistant's turn. Default: unless `continue_final_message`."""
+    continue_final_message: builtins.bool
+    """Leave a chat's last message open, so that the answer continues it."""
+    add_special_tokens: builtins.bool
+    """Let the tokenizer add its own tokens, such as BOS. Default: to a text, but not to a chat."""
+    truncate_prompt_tokens: builtins.int
+    """Keep only the last so many of a prompt's tokens. -1 keeps as many as fit."""
+    prompt_logprobs: builtins.int
+    """Report the log-probability of each of the prompt's tokens, with this many alternatives (0 to 20)."""
+    cache_salt: builtins.str
+    """The request shares cached prefixes only with those of its tenant that have the same salt."""
+    priority: builtins.int
+    """Of one tenant's queued requests, those with the lowest go first."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The answer ends before the first of these strings."""
@@ -477,6 +505,10 @@ class GenerationOptions(google.protobuf.message.Message):
     @property
     def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The answer also ends at any of these tokens, whose text is left out."""
+
+    @property
+    def structured_outputs(self) -> global___StructuredOutputs:
+        """In place of `json_schema`."""
 
     def __init__(
         self,
@@ -508,9 +540,23 @@ class GenerationOptions(google.protobuf.message.Message):
         chat_template_kwargs: builtins.str = ...,
         reasoning_effort: builtins.str = ...,
         return_prompt_token_ids: builtins.bool = ...,
+        min_tokens: builtins.int | None = ...,
+        include_stop_str_in_output: builtins.bool = ...,
+        add_generation_prompt: builtins.bool | None = ...,
+        continue_final_message: builtins.bool = ...,
+        add_special_tokens: builtins.bool | None = ...,
+        truncate_prompt_tokens: builtins.int | None = ...,
+        prompt_logprobs: builtins.int | None = ...,
+        cache_salt: builtins.str = ...,
+        priority: builtins.int = ...,
+        structured_outputs: global___StructuredOutputs | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "chat_template_kwargs", b"chat_template_kwargs", "echo", b"echo", "explain", b"explain", "forced_tool", b"forced_tool", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "return_prompt_token_ids", b"return_prompt_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "echo", b"echo", "explain", b"explain", "forced_tool", b"forced_tool", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "json_schema", b"json_schema", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "reasoning_effort", b"reasoning_effort", "repetition_penalty", b"repetition_penalty", "return_prompt_token_ids", b"return_prompt_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
@@ -520,11 +566,15 @@ class GenerationOptions(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_tokens", b"_min_tokens"]) -> typing.Literal["min_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repetition_penalty", b"_repetition_penalty"]) -> typing.Literal["repetition_penalty"] | None: ...
     @typing.overload
@@ -537,8 +587,42 @@ class GenerationOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
 
 global___GenerationOptions = GenerationOptions
+
+@typing.final
+class StructuredOutputs(google.protobuf.message.Message):
+    """The form of a whole answer. Set exactly one field."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REGEX_FIELD_NUMBER: builtins.int
+    CHOICE_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    regex: builtins.str
+    grammar: builtins.str
+    """In GBNF, with a rule named `root`."""
+    @property
+    def choice(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The answer is one of these."""
+
+    def __init__(
+        self,
+        *,
+        regex: builtins.str | None = ...,
+        choice: collections.abc.Iterable[builtins.str] | None = ...,
+        grammar: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grammar", b"_grammar", "_regex", b"_regex", "grammar", b"grammar", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grammar", b"_grammar", "_regex", b"_regex", "choice", b"choice", "grammar", b"grammar", "regex", b"regex"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_grammar", b"_grammar"]) -> typing.Literal["grammar"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
+
+global___StructuredOutputs = StructuredOutputs
 
 @typing.final
 class Generation(google.protobuf.message.Message):
@@ -584,7 +668,7 @@ class Generation(google.protobuf.message.Message):
 
     @property
     def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
-        """With `echo` and `logprobs`, in the first part. The first token has none, and reads 0."""
+        """With `prompt_logprobs`, or `echo` and `logprobs`, in the first part. The first token reads 0."""
 
     @property
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -624,6 +708,7 @@ class TokenLogprob(google.protobuf.message.Message):
     TOP_FIELD_NUMBER: builtins.int
     UTF8_FIELD_NUMBER: builtins.int
     TEXT_OFFSET_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     token_id: builtins.int
     text: builtins.str
     logprob: builtins.float
@@ -633,6 +718,8 @@ class TokenLogprob(google.protobuf.message.Message):
     """Where the token begins in the whole answer's text, in characters, counting any reasoning and
     its tags. Not set in `top`.
     """
+    rank: builtins.int
+    """Only of a prompt's token, after the first: 1 if it was the likeliest. Not set in `top`."""
     @property
     def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprob]:
         """The likeliest tokens at this position, likeliest first."""
@@ -646,8 +733,9 @@ class TokenLogprob(google.protobuf.message.Message):
         top: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         utf8: builtins.bytes = ...,
         text_offset: builtins.int = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "text", b"text", "text_offset", b"text_offset", "token_id", b"token_id", "top", b"top", "utf8", b"utf8"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "rank", b"rank", "text", b"text", "text_offset", b"text_offset", "token_id", b"token_id", "top", b"top", "utf8", b"utf8"]) -> None: ...
 
 global___TokenLogprob = TokenLogprob
 
@@ -659,15 +747,23 @@ class Usage(google.protobuf.message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     output_tokens: builtins.int
+    cached_tokens: builtins.int
+    """Of `prompt_tokens`, those that came from the prefix cache."""
+    reasoning_tokens: builtins.int
+    """Of `output_tokens`, those of the reasoning and its tags."""
     def __init__(
         self,
         *,
         prompt_tokens: builtins.int = ...,
         output_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
 

@@ -65,21 +65,26 @@ class Detokenizer:
 class StopChecker:
     """Watches a stream of text for stop strings, which may span its pieces."""
 
-    def __init__(self, strings: Sequence[str]) -> None:
+    def __init__(self, strings: Sequence[str], includes_string: bool = False) -> None:
         self.is_reached = False
         self.found: str | None = None  # the stop string, once it is reached
         self._strings = strings
+        self._includes_string = includes_string
         self._unsent = ""  # text that may yet turn out to begin one
 
-    def add(self, text: str) -> str:
-        """Returns the text that is now known to come before the first stop string."""
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """Returns the text that is now known to be the answer's.
+
+        Unless it `may_stop`, a stop string that ends in this piece is passed over for good.
+        """
         if not self._strings:
             return text
-        text, self._unsent = self._unsent + text, ""
-        if found := [(text.find(string), string) for string in self._strings if string in text]:
+        text, num_seen, self._unsent = self._unsent + text, len(self._unsent), ""
+        starts = ((text.find(s, max(num_seen - len(s) + 1, 0)), s) for s in self._strings)
+        if may_stop and (found := [(start, string) for start, string in starts if start >= 0]):
             self.is_reached = True
             start, self.found = min(found)
-            return text[:start]
+            return text[:start] + (self.found if self._includes_string else "")
         safe = min(unmatched_length(text, string) for string in self._strings)
         self._unsent = text[safe:]
         return text[:safe]

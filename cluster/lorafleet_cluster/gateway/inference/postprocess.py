@@ -4,7 +4,7 @@ import asyncio
 import codecs
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
@@ -109,27 +109,32 @@ class OutputProcessor:
         decoder = Decoder(tokenizer, options.skip_special_tokens, sought)
         self._detokenizer = Detokenizer(decoder, () if is_chat else request.prompt)
         self._reasoning_parser = ReasoningParser(reasoning) if reasoning else None
-        self._stop_checker = StopChecker(options.stop)
-        self._num_tokens = 0
+        self._stop_checker = StopChecker(options.stop, options.include_stop_str_in_output)
+        self._shows_stop_token = options.include_stop_str_in_output
+        self._num_tokens = self._num_reasoning_tokens = self._num_cached_tokens = 0
         self._num_characters = 0
 
     def split(self, output: EngineOutput) -> Iterator[EngineOutput]:
         """Cuts an output into ones that are short enough for `add`."""
         size = min(PART_TOKENS, PART_LOGPROBS // (1 + (self._request.sampling.logprobs or 0)))
+        if len(output.tokens) <= size:
+            yield output
+            return
         for start in range(0, len(output.tokens), size):
             reason = output.finish_reason if start + size >= len(output.tokens) else None
-            yield EngineOutput(output.tokens[start : start + size], reason, output.prompt)
+            yield replace(output, tokens=output.tokens[start : start + size], finish_reason=reason)
 
     async def add(self, output: EngineOutput) -> CompletionOutput:
         """Returns the answer's next part, which is `finished` if the answer ends here."""
         slicer, share = self._tokenizer.slicer, self._tokenizer.share
         if self._num_tokens or not (echo := self._echo):
             return await slicer.call(share, partial(self._process, output))
-        has_the_scores = self._is_prompts_first or self._request.sampling.logprobs is None
+        has_the_scores = self._is_prompts_first or not echo.is_scored
         await (echo.make(output.prompt) if has_the_scores else echo.wait())
         self._num_characters = len(echo.text)
         part = await slicer.call(share, partial(self._process, output))
-        part.content.insert(0, TextDelta(echo.text))  # apart, as each addition would copy it
+        if echo.is_shown:
+            part.content.insert(0, TextDelta(echo.text))  # apart, as each addition would copy it
         part.prompt_logprobs = echo.logprobs
         return part
 
@@ -137,6 +142,7 @@ class OutputProcessor:
         part = CompletionOutput(self._index)
         if not self._num_tokens:
             part.prompt_token_ids = self._request.prompt
+            self._num_cached_tokens = output.cached_tokens
         if not self._wants_tokens:
             return self._finish(part, "length")
         for token in output.tokens:
@@ -155,12 +161,17 @@ class OutputProcessor:
             if part.logprobs is None:
                 part.logprobs = Logprobs(self._tokenizer.token_bytes)
             part.logprobs.append(token, self._num_characters)
-        if token.id not in self._request.stop_token_ids:
+        parser = self._reasoning_parser
+        was_thinking = parser and parser.is_thinking
+        if token.id not in self._request.stop_token_ids or self._shows_stop_token:
             self._add_text(part, self._detokenizer.add(token.id))
+        if was_thinking or (parser and parser.is_thinking):
+            self._num_reasoning_tokens = self._num_tokens
 
     def _add_text(self, part: CompletionOutput, text: str) -> None:
         self._num_characters += len(text)
-        self._parse(part, self._stop_checker.add(text))
+        may_stop = self._num_tokens > self._request.sampling.min_tokens
+        self._parse(part, self._stop_checker.add(text, may_stop))
 
     def _parse(self, part: CompletionOutput, text: str, is_last: bool = False) -> None:
         if self._reasoning_parser:
@@ -175,6 +186,8 @@ class OutputProcessor:
             "tool_calls" if reason == "stop" and self._tool_parser.num_calls else reason,
             prompt_tokens=len(self._request.prompt) if self._is_prompts_first else 0,
             output_tokens=self._num_tokens,
+            cached_tokens=self._num_cached_tokens if self._is_prompts_first else 0,
+            reasoning_tokens=self._num_reasoning_tokens,
             stop_string=self._stop_checker.found,
         )
         return part
@@ -183,8 +196,15 @@ class OutputProcessor:
 class Echo:
     """A prompt's text and log-probabilities. They are made once, for all its answers."""
 
-    def __init__(self, decoder: Decoder, prompt: str | Sequence[int]) -> None:
-        self.text = ""
+    def __init__(
+        self,
+        decoder: Decoder,
+        prompt: str | Sequence[int],
+        is_shown: bool = True,
+        is_scored: bool = True,
+    ) -> None:
+        self.is_shown, self.is_scored = is_shown, is_scored
+        self.text = ""  # that begins each answer
         self.logprobs = Logprobs(decoder.tokenizer.token_bytes)
         self._tokenizer, self._decode = decoder.tokenizer, decoder.decode
         self._prompt = prompt
@@ -205,7 +225,8 @@ class Echo:
 
     def _steps(self, tokens: Sequence[Token]) -> Iterator[None]:
         prompt = self._prompt
-        text = self.text = prompt if isinstance(prompt, str) else self._decode(prompt)
+        text = prompt if isinstance(prompt, str) else self._decode(prompt)
+        self.text = text if self.is_shown else ""
         utf8, characters = text.encode(), codecs.getincrementaldecoder("utf-8")("replace")
         position = offset = 0  # in bytes, and in characters
         for token in tokens:

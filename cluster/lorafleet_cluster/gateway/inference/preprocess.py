@@ -80,14 +80,17 @@ class Preprocessor:
             param = "tools" if output_format.has_calls else "json_schema"
             await self._schemas.check(share, schema, param)
             params = replace(params, json_schema=schema)
+        if grammar := request.grammar:
+            await self._schemas.check(share, grammar, "structured_outputs")
+            params = replace(params, grammar=grammar)
         model = _with_pools_that_can_sample(model, params, request)
 
         prepared = PreparedRequest([], [])
         builder = _RunBuilder(request_id, request, model, tokenizer, output_format)
         for number, prompt in enumerate(request.prompts):
-            tokenized = await _tokenize(output_format.shown_in(prompt), model, tokenizer)
+            tokenized = await _tokenize(output_format.shown_in(prompt), request, model, tokenizer)
             own_params = params
-            if schema and tokenized.reasoning:
+            if params.is_constrained and tokenized.reasoning:
                 tags = await reasoning.with_tag_tokens(tokenizer, tokenized.reasoning)
                 own_params = replace(params, reasoning=tags)
             runs = builder.runs(number, tokenized, own_params)
@@ -131,6 +134,9 @@ def with_chat_defaults(request: InferenceRequest, text: TextFormat) -> Inference
             raise _only_for_a_chat("chat_template_kwargs")
         if request.reasoning_effort not in ("", "none"):
             raise _only_for_a_chat("reasoning_effort")
+        if request.continue_final_message:
+            raise _only_for_a_chat("continue_final_message")
+    request = _with_chat_ending(request)
     switches = reasoning.effort_variables(request.reasoning_effort, text.chat_template or "")
     variables = text.template_variables | switches | request.chat_template_kwargs
     if not (variables or text.system_prompt):
@@ -145,6 +151,26 @@ def with_chat_defaults(request: InferenceRequest, text: TextFormat) -> Inference
         return replace(prompt, messages=messages, variables=variables)
 
     return request.model_copy(update={"prompts": list(map(completed, request.prompts))})
+
+
+def _with_chat_ending(request: InferenceRequest) -> InferenceRequest:
+    """Marks the chats of a request that wants no generation prompt after them."""
+    is_continued = request.continue_final_message
+    if is_continued and request.add_generation_prompt:
+        raise InvalidRequestError(
+            "A message that is continued has no generation prompt. Set only one of "
+            "continue_final_message and add_generation_prompt.",
+            param="add_generation_prompt",
+        )
+    if not is_continued and request.add_generation_prompt is not False:
+        return request
+    prompts = [
+        replace(each, add_generation_prompt=False, continue_final_message=is_continued)
+        if isinstance(each, Chat)
+        else each
+        for each in request.prompts
+    ]
+    return request.model_copy(update={"prompts": prompts})
 
 
 def sampling_defaults(model: ResolvedModel, source: BaseSource) -> SamplingDefaults:
@@ -167,7 +193,7 @@ def _sampling_params(
     if not 0 < chosen["top_k"] < model.vocab_size:
         chosen["top_k"] = None
     if request.echo:
-        chosen["prompt_logprobs"] = chosen.get("logprobs")
+        chosen.setdefault("prompt_logprobs", chosen.get("logprobs"))
     return SamplingParams(**chosen)
 
 
@@ -201,22 +227,48 @@ def needs_a_sandbox(request: InferenceRequest) -> bool:
 
 
 async def _tokenize(
-    prompt: Prompt, model: ResolvedModel, tokenizer: ModelTokenizer
+    prompt: Prompt, request: InferenceRequest, model: ResolvedModel, tokenizer: ModelTokenizer
 ) -> _TokenizedPrompt:
     """Tokenizes a prompt, with thinking switched off if its chat asks for that."""
-    ids = await _encode(prompt, model, tokenizer)
+    encode = partial(
+        _encode,
+        model=model,
+        tokenizer=tokenizer,
+        add_special_tokens=request.add_special_tokens,
+        max_length=_max_prompt_length(request, model),
+    )
+    ids = await encode(prompt)
     if not (isinstance(prompt, Chat) and (tags := reasoning.tags_after(tokenizer, ids))):
         return _TokenizedPrompt(prompt, ids)
+    if not prompt.add_generation_prompt:
+        return _TokenizedPrompt(prompt, ids, reasoning.tags_in_progress(prompt, tags))
     if not reasoning.is_switched_off(prompt):
         return _TokenizedPrompt(prompt, ids, tags)
-    if not tags.is_open and ids != await _encode(reasoning.switched_on(prompt), model, tokenizer):
+    if not tags.is_open and ids != await encode(reasoning.switched_on(prompt)):
         return _TokenizedPrompt(prompt, ids, tags)  # the template has its own way to say so
     closed = replace(prompt, prefill=reasoning.empty_thought(tags))
-    return _TokenizedPrompt(prompt, await _encode(closed, model, tokenizer))
+    return _TokenizedPrompt(prompt, await encode(closed))
+
+
+def _max_prompt_length(request: InferenceRequest, model: ResolvedModel) -> int | None:
+    """Returns how many of a prompt's tokens are kept, or None for all."""
+    length, context = request.truncate_prompt_tokens, model.largest_context
+    if length == -1:
+        return max(context - (request.max_tokens or 1), 1)
+    if length is not None and not 0 < length <= context:
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be from 1 to {context}, or -1 for as many as fit.",
+            param="truncate_prompt_tokens",
+        )
+    return length
 
 
 async def _encode(
-    prompt: Prompt, model: ResolvedModel, tokenizer: ModelTokenizer
+    prompt: Prompt,
+    model: ResolvedModel,
+    tokenizer: ModelTokenizer,
+    add_special_tokens: bool | None = None,
+    max_length: int | None = None,
 ) -> tuple[int, ...]:
     """Encodes a prompt that may fit. The largest body would take seconds to tokenize."""
     text = to_json(prompt) if isinstance(prompt, Chat) else prompt
@@ -227,7 +279,9 @@ async def _encode(
             f"{model.largest_context} tokens. Shorten it.",
             param="prompt",
         )
-    return tuple(await tokenizer.encode(prompt, is_long=length > LONG_PROMPT))
+    return tuple(
+        await tokenizer.encode(prompt, length > LONG_PROMPT, add_special_tokens, max_length)
+    )
 
 
 # The engine's requests
@@ -250,16 +304,25 @@ class _RunBuilder:
         model = _with_pools_for_tokens(self.model, "prompt", ids)
         max_tokens = _max_tokens(ids, model, request)
         max_tokens = min(max_tokens, _max_tokens_with_logprobs(request, params) or max_tokens)
-        length = len(ids) + (request.max_tokens or min(max_tokens, AMPLE_TOKENS))
+        if params.min_tokens > max_tokens:
+            raise InvalidRequestError(
+                f"The answer may have only {max_tokens} tokens. Lower min_tokens, or raise "
+                "max_tokens.",
+                param="min_tokens",
+            )
+        ample = max(AMPLE_TOKENS, params.min_tokens)
+        length = len(ids) + (request.max_tokens or min(max_tokens, ample))
         pools = tuple(pool for pool in model.pools if pool.context_for(model.base) >= length)
         model = replace(model, pools=pools)
         stop_token_ids = frozenset(request.stop_token_ids)
         if not request.ignore_eos:
             stop_token_ids |= frozenset(model.text.stop_token_ids)
         echo = None
-        if request.echo:
+        if (is_scored := params.prompt_logprobs is not None) or request.echo:
             decoder = Decoder(self.tokenizer, request.skip_special_tokens)
-            echo = Echo(decoder, prompt if isinstance(prompt, str) else ids)
+            may_be_cut = len(ids) == _max_prompt_length(request, self.model)
+            source = prompt if isinstance(prompt, str) and not may_be_cut else ids
+            echo = Echo(decoder, source, request.echo, is_scored)
 
         for place in range(request.n):
             index = number * request.n + place
@@ -272,6 +335,8 @@ class _RunBuilder:
                 sampling=_for_a_later_answer(params, place) if place else params,
                 stop_token_ids=stop_token_ids,
                 weight=share.weight,
+                cache_salt=request.cache_salt,
+                priority=request.priority,
             )
             answer = OutputProcessor(
                 index,
@@ -355,8 +420,8 @@ def _check_prompt_logprobs(num_tokens: int, params: SamplingParams) -> None:
     top = params.prompt_logprobs
     if top is not None and (count := num_tokens * (1 + top)) > MAX_PROMPT_LOGPROBS:
         raise InvalidRequestError(
-            f"With echo, the reply would hold {count:,} log-probabilities of prompts, and the "
-            f"limit is {MAX_PROMPT_LOGPROBS:,}. Lower logprobs, or send fewer prompts at a time.",
+            f"The reply would hold {count:,} log-probabilities of prompts, and the limit is "
+            f"{MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives, or send fewer prompts.",
             param="logprobs",
         )
 

@@ -45,6 +45,13 @@ def tags_after(tokenizer: ModelTokenizer, prompt: Sequence[int]) -> ReasoningTag
     return None if end.endswith(tags.closing) else replace(tags, is_open=end.endswith(tags.opening))
 
 
+def tags_in_progress(chat: Chat, tags: ReasoningTags) -> ReasoningTags | None:
+    """Returns the tags of a thought that a chat with no generation prompt has left open."""
+    text = chat.messages[-1]["content"] if chat.continue_final_message else ""
+    is_open = tags.is_open or text.rfind(tags.opening) > text.rfind(tags.closing)
+    return replace(tags, is_open=True) if is_open else None
+
+
 def empty_thought(reasoning: ReasoningTags) -> str:
     """Returns what must follow a prompt to turn thinking off, if its template has no switch."""
     opening = "" if reasoning.is_open else f"{reasoning.opening}\n"
@@ -68,6 +75,10 @@ class ReasoningParser:
         self._is_after_a_tag = reasoning.is_open
         self._unsent = ""
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._read == self._inside
+
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """Returns the reasoning and the answer's text that are now certain."""
         text, self._unsent = self._unsent + text, ""
@@ -75,7 +86,7 @@ class ReasoningParser:
             text = text.lstrip()
             self._is_after_a_tag = not text
         thought, answer = self._read(text)
-        if is_last and self._read == self._inside:
+        if is_last and self.is_thinking:
             return thought + self._unsent.rstrip(), ""
         return thought, answer + self._unsent if is_last else answer
 

@@ -24,6 +24,8 @@ from lorafleet_cluster.gateway.inference.tool_parsers import (
 from lorafleet_cluster.gateway.request import Chat, InferenceRequest, Json, Prompt, Tool
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.protocol import Grammar
+from lorafleet_deployments.text.grammars import to_llguidance
 from lorafleet_deployments.text.json_schema import check_schema
 
 OTHER_TEMPLATE = "push the adapter with a Hermes- or Llama-style chat template"
@@ -63,6 +65,13 @@ async def choose_output_format(
             f"plain messages, or {OTHER_TEMPLATE}.",
             param="messages",
         )
+    if request.grammar:
+        if tools:
+            raise InvalidRequestError(
+                "A regex, choices or a grammar leave no room for calls. Set tool_choice to none.",
+                param="structured_outputs",
+            )
+        await _check_can_constrain("structured_outputs", request, tokenizer)
     if not tools:
         return OutputFormat(
             schema=await _schema_text(request.json_schema, "json_schema", request, tokenizer)
@@ -135,18 +144,25 @@ async def _schema_text(
 ) -> str | None:
     if schema is None:
         return None
+    await _check_can_constrain(param, request, tokenizer)
+    return json.dumps(schema, ensure_ascii=False)
+
+
+async def _check_can_constrain(
+    param: str, request: InferenceRequest, tokenizer: ModelTokenizer
+) -> None:
     if request.ignore_eos:
         raise InvalidRequestError(
-            "JSON output and forced calls end with the end-of-text token. Leave out ignore_eos.",
+            "Structured output and forced calls end with the end-of-text token. Leave out "
+            "ignore_eos.",
             param="ignore_eos",
         )
     if not await tokenizer.decodes_like_base():
         raise InvalidRequestError(
-            "JSON output and forced calls are held to the base's tokens, which this adapter's own "
-            "tokenizer spells differently. Ask for the form in the prompt instead.",
+            "Structured output and forced calls are held to the base's tokens, which this "
+            "adapter's own tokenizer spells differently. Ask for the form in the prompt instead.",
             param=param,
         )
-    return json.dumps(schema, ensure_ascii=False)
 
 
 def _must_call(request: InferenceRequest) -> bool:
@@ -263,19 +279,22 @@ MAX_CONCURRENT_CHECKS = 2
 
 
 class SchemaValidator:
-    """Checks tenants' JSON schemas, once each. A check takes a process, perhaps for seconds."""
+    """Checks tenants' schemas and grammars once each, in a process, which may take seconds."""
 
     def __init__(self) -> None:
         self._semaphore = FairSemaphore(total=MAX_CONCURRENT_CHECKS, per_tenant=1)
         self._threads = ThreadPoolExecutor(MAX_CONCURRENT_CHECKS, "schemas")
         self._passed: LRUCache[tuple[str, bytes], bool] = LRUCache(10_000)
 
-    async def check(self, share: Share, schema: str, param: str) -> None:
-        key = (share.tenant, hashlib.sha256(schema.encode()).digest())
+    async def check(self, share: Share, form: str | Grammar, param: str) -> None:
+        key = (share.tenant, hashlib.sha256(str(form).encode()).digest())
         if self._passed.get(key):
             return
+        work = (
+            partial(check_schema, form) if isinstance(form, str) else partial(to_llguidance, form)
+        )
         try:
-            await self._semaphore.run(share, partial(check_schema, schema), self._threads)
+            await self._semaphore.run(share, work, self._threads)
         except InvalidRequestError as error:
             raise InvalidRequestError(str(error), param=param) from None
         self._passed[key] = True

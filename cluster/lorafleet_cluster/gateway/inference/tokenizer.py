@@ -7,7 +7,7 @@ import asyncio
 import math
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -20,9 +20,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from lorafleet.errors import ContextLengthError, InvalidRequestError
 from lorafleet_cluster.gateway.access.cache import AsyncTTLCache
 from lorafleet_cluster.gateway.inference.sandbox_pool import SandboxPool
-from lorafleet_cluster.gateway.request import Chat, Prompt
+from lorafleet_cluster.gateway.request import Chat, Json, Prompt
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.fairness.policy import Share
+from lorafleet_deployments.text.chat_template import render_unfinished
 from lorafleet_deployments.text.sandbox import Sandbox, SandboxError, SandboxLimits
 from lorafleet_deployments.text.tokenizer import DecodeTable
 from lorafleet_store.blobs.store import BASES, BlobStore, tenant_area
@@ -50,8 +51,26 @@ class ModelTokenizer:
     share: Share  # of the tenant that it works for, in one request
     _bytes: dict[int, bytes] = field(default_factory=dict, init=False, compare=False)
 
-    async def encode(self, prompt: Prompt, is_long: bool = False) -> list[int]:
-        return prompt if isinstance(prompt, list) else await self._encode(prompt, is_long)
+    async def encode(
+        self,
+        prompt: Prompt,
+        is_long: bool = False,
+        add_special_tokens: bool | None = None,  # None: not to a chat, whose template writes them
+        max_length: int | None = None,
+    ) -> list[int]:
+        """Returns a prompt's ids. Over `max_length` it loses its first, but for those added."""
+        if isinstance(prompt, list):
+            return prompt[-max_length:] if max_length else prompt
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)
+        ids = await self._encode(prompt, is_long, add_special_tokens)
+        if max_length and len(ids) > max_length:
+            added = await self._encode("", False, True) if add_special_tokens else ()
+            lead = [
+                one for one, other in zip(added, ids[:max_length], strict=False) if one == other
+            ]
+            ids = [*lead, *ids[len(ids) - max_length + len(lead) :]]
+        return self._to_list(ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Returns the tokens' text, special tokens included."""
@@ -84,14 +103,17 @@ class ModelTokenizer:
     async def decodes_like_base(self) -> bool:
         return True
 
-    async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
+    def _to_list(self, ids: Sequence[int]) -> list[int]:
+        return list(ids)
+
+    async def _encode(
+        self, prompt: str | Chat, is_long: bool, add_special_tokens: bool
+    ) -> Sequence[int]:
         """Encodes a long prompt in a thread. A short one takes less than the way there and back."""
 
         def encode() -> list[int]:
-            if isinstance(prompt, str):
-                return self._tokenize(prompt, add_special_tokens=True)
-            # A template writes its own special tokens.
-            return self._tokenize(self._render(prompt), add_special_tokens=False)
+            text = prompt if isinstance(prompt, str) else self._render(prompt)
+            return self._tokenize(text, add_special_tokens)
 
         run = self.slicer.in_a_thread if is_long else self.slicer.call
         return await run(self.share, encode)
@@ -116,18 +138,34 @@ class ModelTokenizer:
     def _render(self, chat: Chat) -> str:
         template, variables = self._template_for(chat), self._variables_for(chat)
         tools: Any = chat.tools
-        try:
-            rendered = render_jinja_template(
-                [chat.messages],
-                tools=tools,
-                chat_template=template,
-                add_generation_prompt=True,
-                **variables,
-            )
-        except Exception as error:  # an odd tool can make it raise anything
-            message = f"The model's chat template refused: {error}"
-            raise InvalidRequestError(message, param="messages") from None
-        return str(rendered[0][0]) + chat.prefill
+
+        def render(messages: list[Json]) -> str:
+            try:
+                rendered = render_jinja_template(
+                    [messages],
+                    tools=tools,
+                    chat_template=template,
+                    add_generation_prompt=chat.add_generation_prompt,
+                    **variables,
+                )
+            except Exception as error:  # an odd tool can make it raise anything
+                message = f"The model's chat template refused: {error}"
+                raise InvalidRequestError(message, param="messages") from None
+            return str(rendered[0][0])
+
+        return _prompt_text(chat, render)
+
+
+def _prompt_text(chat: Chat, render: Callable[[list[Json]], str]) -> str:
+    if not chat.continue_final_message:
+        return render(chat.messages) + chat.prefill
+    if (text := render_unfinished(render, chat.messages)) is None:
+        raise InvalidRequestError(
+            "The model's chat template leaves out the last message's content, so it cannot be "
+            "continued. Leave out continue_final_message.",
+            param="continue_final_message",
+        )
+    return text + chat.prefill
 
 
 @lru_cache(KEPT_TOKENIZERS)
@@ -245,33 +283,46 @@ class _SandboxedTokenizer(ModelTokenizer):
             own.agrees_with[self.tokenizer] = await self.slicer.in_a_thread(self.share, compare)
         return own.agrees_with[self.tokenizer]
 
-    async def _encode(self, prompt: str | Chat, is_long: bool) -> list[int]:
+    def _to_list(self, ids: Sequence[int]) -> list[int]:
+        if self.own and len(ids) > self.context_length:  # before they become millions of integers
+            raise ContextLengthError(
+                f"The prompt's {len(ids)} tokens exceed the context of {self.context_length} "
+                "tokens. Shorten the prompt."
+            )
+        return list(ids)
+
+    async def _encode(
+        self, prompt: str | Chat, is_long: bool, add_special_tokens: bool
+    ) -> Sequence[int]:
         if self.own is None and isinstance(prompt, str):
-            return await super()._encode(prompt, is_long)
-        return await self.sandboxes.run(self.share, lambda box: self._encode_in(box, prompt))
+            return await super()._encode(prompt, is_long, add_special_tokens)
+        return await self.sandboxes.run(
+            self.share, lambda box: self._encode_in(box, prompt, add_special_tokens)
+        )
 
     def piece(self, token_id: int) -> str:
         return self.own.decode_table.piece(token_id) if self.own else super().piece(token_id)
 
     def _render_in(self, sandbox: Sandbox, chat: Chat) -> str:
         template, variables = self._template_for(chat), self._variables_for(chat)
-        with _as_invalid_request("chat template"):
-            return sandbox.render(template, variables, chat.messages, chat.tools) + chat.prefill
 
-    def _encode_in(self, sandbox: Sandbox, prompt: str | Chat) -> list[int]:
-        is_text = isinstance(prompt, str)
+        def render(messages: list[Json]) -> str:
+            return sandbox.render(
+                template, variables, messages, chat.tools, chat.add_generation_prompt
+            )
+
+        with _as_invalid_request("chat template"):
+            return _prompt_text(chat, render)
+
+    def _encode_in(
+        self, sandbox: Sandbox, prompt: str | Chat, add_special_tokens: bool
+    ) -> Sequence[int]:
         if isinstance(prompt, Chat):
             prompt = self._render_in(sandbox, prompt)
         if self.own is None:
-            return self._tokenize(prompt, add_special_tokens=False)
+            return self._tokenize(prompt, add_special_tokens)
         with _as_invalid_request("tokenizer"):
-            ids = sandbox.encode(Path(self.own.file.name), prompt, add_special_tokens=is_text)
-        if len(ids) > self.context_length:  # before they become millions of Python's integers
-            raise ContextLengthError(
-                f"The prompt's {len(ids)} tokens exceed the context of {self.context_length} "
-                "tokens. Shorten the prompt."
-            )
-        return ids.tolist()
+            return sandbox.encode(Path(self.own.file.name), prompt, add_special_tokens)
 
 
 def _agree(own: DecodeTable, base: Tokenizer) -> bool:

@@ -243,7 +243,8 @@ def _to_schedule(model: ResolvedModel, request: EngineRequest) -> ScheduledReque
         pools=tuple(pool.name for pool in model.pools),
         size_bytes=model.content.size_bytes if model.content else 0,
         weight=request.weight,
-        prefixes=hash_prefixes(request.tenant, request.digest, request.prompt),
+        prefixes=hash_prefixes(request.cache_scope, request.digest, request.prompt),
+        priority=request.priority,
     )
 
 

@@ -182,7 +182,8 @@ class EngineCore:
         self._num_output_tokens += 1
         if finish_reason := sequence.append_token(token.id):
             self.scheduler.remove(sequence)
-        return StepResult(sequence, EngineOutput((token,), finish_reason, prompt))
+        num_cached, sequence.num_cached_tokens = sequence.num_cached_tokens, 0
+        return StepResult(sequence, EngineOutput((token,), finish_reason, prompt, num_cached))
 
     def _fail(self, sequence: Sequence, error: LorafleetError) -> StepResult:
         self.scheduler.remove(sequence)

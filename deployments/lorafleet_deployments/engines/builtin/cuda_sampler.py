@@ -66,7 +66,7 @@ class CudaSampler(Sampler):
         records[:, VOCAB_SIZE.value :] = fixed.reshape(len(sequences), -1)
         records[:, POSITION.value] = [len(each.tokens) if each else 0 for each in sequences]
         if constrained := {
-            row: each for row, each in enumerate(sequences) if each and each.matcher
+            row: each for row, each in enumerate(sequences) if each and each.is_masked
         }:
             masks = _upload_masks(list(constrained.values()), logits.shape[1])
             offsets = masks.stride(0) * np.arange(len(masks))
@@ -130,7 +130,7 @@ def _scatter(size: int, ids: NDArray[np.int64], values: NDArray[Any]) -> Tensor:
 
 
 def _upload_masks(sequences: list[Sequence], width: int) -> Tensor:
-    """Return the tokens that each sequence's schema allows, as bits."""
+    """Return the tokens that each sequence's mask allows, as bits."""
     masks = np.zeros((len(sequences), triton.cdiv(width, 8)), np.uint8)
     for mask, sequence in zip(masks, sequences, strict=True):
         bits = np.packbits(sequence.allowed_tokens(), bitorder="little")

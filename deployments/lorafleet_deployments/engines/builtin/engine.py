@@ -162,7 +162,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         vocab_size = (adapter or self._model_runner).vocab_size
         check_request(request, vocab_size, self._context_length)
         sequence = Sequence(request, vocab_size, adapter)
-        if request.sampling.json_schema is not None:
+        if request.sampling.is_constrained:
             start = partial(self._start_matcher, request, vocab_size)
             try:
                 sequence.matcher = await self._grammar_threads.run(request.share, start)

@@ -1,6 +1,7 @@
 """Log-probabilities of chosen tokens and of their likeliest alternatives, on any device."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -28,3 +29,11 @@ def compute_logprobs(logits: Tensor, token_ids: Tensor, num_alternatives: int) -
     ranking = logits.gather(1, top_ids).argsort(descending=True, stable=True)
     ids = torch.column_stack([token_ids, top_ids.gather(1, ranking)])
     return Logprobs(ids, logits.log_softmax(1).gather(1, ids))
+
+
+def score_prompt(logits: Tensor, token_ids: Tensor, num_alternatives: int) -> list[Token]:
+    """Return a prompt's tokens, which also have their ranks. This waits for the device."""
+    ranks = (logits > logits.gather(1, token_ids[:, None].long())).sum(1) + 1
+    logprobs = compute_logprobs(logits, token_ids, num_alternatives)
+    tokens = logprobs.tokens([num_alternatives] * len(logits))
+    return [replace(token, rank=rank) for token, rank in zip(tokens, ranks.tolist(), strict=True)]

@@ -18,7 +18,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 )
 from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
-from lorafleet_deployments.engines.builtin.logprobs import compute_logprobs
+from lorafleet_deployments.engines.builtin.logprobs import score_prompt
 from lorafleet_deployments.engines.builtin.lora_batch import (
     AdapterBuilder,
     LoraBatch,
@@ -145,8 +145,7 @@ class ModelRunner:
             logits = self._head.logits(hidden[rows], batch.select(rows))
             logits.masked_fill_(logits.isinf(), torch.nan)
             next_ids = self.kernels.upload(sequence.tokens[start + 1 : end + 1])
-            logprobs = compute_logprobs(logits, next_ids, count)
-            sequence.prompt_logprobs += logprobs.tokens([count] * len(logits))
+            sequence.prompt_logprobs += score_prompt(logits, next_ids, count)
 
 
 def start_kernels(settings: EngineSettings) -> AnyKernels:

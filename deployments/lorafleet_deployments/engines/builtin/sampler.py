@@ -1,6 +1,6 @@
 """Sampling in the built-in engine, and its implementation on the host.
 
-`process_logits` applies the options that change logits: biases, penalties and a JSON schema. `draw`
+`process_logits` applies the options that change logits: biases, penalties and masks. `draw`
 then applies temperature, min-p, top-k and top-p, and draws a token. A new sampling option is
 implemented here, and in `cuda_sampler`, which tests hold to this.
 """
@@ -78,7 +78,7 @@ def count_tokens(sequence: Sequence) -> tuple[NDArray[np.int64], NDArray[np.int6
 
 
 def process_logits(logits: Logits, sequence: Sequence) -> Logits:
-    """Apply a sequence's biases, penalties and schema to a copy. -inf rules a token out."""
+    """Apply a sequence's biases, penalties and mask to a copy. -inf rules a token out."""
     sampling = sequence.request.sampling
     if biases := dict(sampling.logit_bias):
         logits = logits.copy()
@@ -93,7 +93,7 @@ def process_logits(logits: Logits, sequence: Sequence) -> Logits:
         values = np.where(values > 0, values / penalty, values * penalty)
         values -= sampling.frequency_penalty * times + sampling.presence_penalty * np.sign(times)
         logits[seen] = values
-    if sequence.matcher:
+    if sequence.is_masked:
         logits = np.where(sequence.allowed_tokens(), logits, -np.inf)
     return logits
 

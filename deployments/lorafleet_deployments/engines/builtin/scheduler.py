@@ -104,6 +104,8 @@ class Scheduler(FairBatch[Sequence]):
             return shortfall * size
         sequence.num_tokens_at_admission = len(sequence.tokens)
         self.num_cached_tokens += sequence.num_computed_tokens
+        if not sequence.num_evictions:  # or it has found its own pages
+            sequence.num_cached_tokens = sequence.num_computed_tokens
         return 0
 
     def evict(self, sequence: Sequence) -> None:

@@ -45,6 +45,7 @@ class Sequence:
         self.tokens = [*request.prompt, *request.generated]
         self.num_computed_tokens = 0  # those that are in its cache
         self.num_tokens_at_admission = 0  # when it was last admitted
+        self.num_cached_tokens = 0  # found at its first admission, until an output reports them
         self.cache = SequenceCache()
         self.num_evictions = 0  # how often it has lost its cache
         self.is_removed = False
@@ -57,6 +58,7 @@ class Sequence:
         activation_tokens = adapter.activation_tokens if adapter else ()
         self._active_from = _activation_position(request.prompt, activation_tokens)
         self._max_length = len(request.prompt) + request.max_tokens
+        self._min_length = len(request.prompt) + request.sampling.min_tokens
         self._page_hashes: list[bytes] = []
 
     @property
@@ -74,13 +76,14 @@ class Sequence:
     def page_hashes(self, page_size: int) -> list[bytes]:
         """Return each full page's key in the prefix cache, a hash of all that decides its content.
 
-        That is the tenant, the adapter, where it activates, and every token up to the page's end.
+        That is the tenant and its salt, the adapter, where it activates, and every token up to the
+        page's end.
         """
         hashes = self._page_hashes
         for start in range(len(hashes) * page_size, len(self.tokens), page_size):
             if len(tokens := self.tokens[start : start + page_size]) < page_size or tokens[-1] < 0:
                 break
-            parent = hashes[-1] if hashes else (self.request.tenant, self.request.digest)
+            parent = hashes[-1] if hashes else (self.request.cache_scope, self.request.digest)
             num_inactive = min(max(self._active_from - start, 0), page_size)
             hashes.append(sha256(repr((parent, num_inactive, tokens)).encode()).digest())
         return hashes
@@ -95,10 +98,20 @@ class Sequence:
         """Return the positions before `end` whose logits `prompt_logprobs` still needs."""
         return range(len(self.prompt_logprobs) - 1, min(end, len(self.request.prompt) - 1))
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether a schema or min_tokens may rule out some tokens as its next."""
+        return self.matcher is not None or len(self.tokens) < self._min_length
+
     def allowed_tokens(self) -> NDArray[np.bool_]:
-        """Return the mask of a sequence that has a schema. Raises if the schema cannot continue."""
-        assert self.matcher
-        return self.matcher.allowed_tokens(self.vocab_size)
+        """Return a mask of the tokens that may come next. Raises if a schema cannot continue."""
+        size = self.vocab_size
+        allowed = self.matcher.allowed_tokens(size) if self.matcher else np.ones(size, np.bool_)
+        if len(self.tokens) >= self._min_length:
+            return allowed
+        without_stops = allowed.copy()
+        without_stops[[each for each in self.request.stop_token_ids if 0 <= each < size]] = False
+        return without_stops if without_stops.any() else allowed
 
     def append_placeholder(self, row: int) -> None:
         """Let the next step start on the token that this row is drawing, unless it is the last."""

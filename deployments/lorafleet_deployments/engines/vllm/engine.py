@@ -40,7 +40,7 @@ from lorafleet_deployments.engines.vllm.structured_output import wrap_grammar
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, EngineSettings
 from lorafleet_deployments.runtime.logs import redacted_traceback
-from lorafleet_deployments.text.json_schema import schema_to_grammar
+from lorafleet_deployments.text.grammars import grammar_for
 from lorafleet_store.fleet.load import ReplicaLimits
 
 logger = logging.getLogger(__name__)
@@ -247,18 +247,17 @@ class RequestTracker:
             async for result in results:
                 output = translation.to_output(result, request, is_first)
                 self.totals["output_tokens"] += len(output.tokens)
-                if is_first:
-                    self.totals["cached_prompt_tokens"] += result.num_cached_tokens or 0
-                    is_first = False
+                self.totals["cached_prompt_tokens"] += output.cached_tokens
+                is_first = False
                 outputs.put(output)
                 if len(output.tokens) < len(result.outputs[0].token_ids):
                     raise translation.NonFiniteError(translation.NOT_FINITE)
 
     async def _structured_outputs(self, request: EngineRequest) -> Any:
         """Check a request's schema in a thread. Return vLLM's StructuredOutputsParams, or None."""
-        if (schema := request.sampling.json_schema) is None:
+        if not request.sampling.is_constrained:
             return None
-        convert = partial(schema_to_grammar, schema, request.sampling.reasoning)
+        convert = partial(grammar_for, request.sampling)
         grammar = await self._grammar_threads.run(request.share, convert)
         if request.sampling.logprobs is not None and not self._are_logprobs_raw:
             await self._core.collective_rpc("keep_logprobs_raw")

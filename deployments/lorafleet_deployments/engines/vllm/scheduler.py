@@ -15,7 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorafleet_deployments.engines.vllm.structured_output import FairGrammarExecutor
-from lorafleet_deployments.engines.vllm.translation import pop_earlier_output, read_share
+from lorafleet_deployments.engines.vllm.translation import (
+    pop_earlier_output,
+    read_share,
+    withhold_only_own_stops,
+)
 from lorafleet_deployments.fairness.batch import PREFILL_STEP_TOKENS, FairBatch
 from lorafleet_deployments.fairness.policy import MIN_RUN_TOKENS, Allocation, Share, most_over_share
 
@@ -82,6 +86,7 @@ class FairSchedulerMixin(VllmScheduler):  # type: ignore[misc]
         self.need_mamba_block_aligned_split = True
 
     def add_request(self, request: Any) -> None:
+        withhold_only_own_stops(request)
         if output := pop_earlier_output(request):
             # It is now like one that vLLM preempted, so its penalties count these tokens.
             request.append_output_token_ids(output)

@@ -6,6 +6,7 @@ vLLM cannot honour it. Gateways import this, so it must not import torch or vLLM
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -68,12 +69,14 @@ def _unsupported_on_gaudi(sampling: SamplingParams) -> list[str]:
         # The source makes min-p a logits processor too. So it should be ignored in the same way,
         # but that is an inference which has never run on a Gaudi.
         "min_p": sampling.min_p != 0,
+        "min_tokens": sampling.min_tokens != 0,  # likewise
         # Scheduling asynchronously, its worker keeps no record of the answer's tokens.
         "presence_penalty": sampling.presence_penalty != 0,
         "frequency_penalty": sampling.frequency_penalty != 0,
         "repetition_penalty": sampling.repetition_penalty != 1,
         # A step with a schema in it can sample each row with another request's settings.
         "a JSON schema or a forced tool call": sampling.json_schema is not None,
+        "structured_outputs": sampling.grammar is not None,
         # A prompt that sits out a step loses those that it has, and gets stray values instead.
         "a prompt's log-probabilities": sampling.prompt_logprobs is not None,
     }
@@ -85,7 +88,7 @@ def to_prompt(request: EngineRequest, cache_epoch: int) -> Any:
     from vllm.inputs.engine import tokens_input
 
     # Without a salt, a fast reply would tell one tenant what another has asked the base model.
-    salt = f"{cache_epoch}:tenant:{request.tenant}"
+    salt = f"{cache_epoch}:tenant:{request.cache_scope}"
     as_prompt, _ = _split_generated(request)
     return tokens_input([*request.prompt, *as_prompt], cache_salt=salt)
 
@@ -99,6 +102,7 @@ def to_sampling_params(request: EngineRequest, vocab_size: int, structured_outpu
     as_prompt, as_output = _split_generated(request)
     return VllmSamplingParams(
         max_tokens=request.max_tokens - len(as_prompt),
+        min_tokens=max(min(sampling.min_tokens, request.max_tokens) - len(as_prompt), 0),
         temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
         top_k=min(sampling.top_k or 0, vocab_size),
         top_p=sampling.top_p,
@@ -143,6 +147,12 @@ def pop_earlier_output(vllm_request: Any) -> list[int]:
     return output
 
 
+def withhold_only_own_stops(vllm_request: Any) -> None:
+    """Keep min_tokens from ruling out the base's end token where that does not end the answer."""
+    params = vllm_request.sampling_params
+    params.all_stop_token_ids.intersection_update(params.stop_token_ids)
+
+
 def to_output(result: Any, request: EngineRequest, is_first: bool) -> EngineOutput:
     """Translate one of vLLM's RequestOutputs up to its first NaN, or raise its error."""
     completion, sampling = result.outputs[0], request.sampling
@@ -150,15 +160,16 @@ def to_output(result: Any, request: EngineRequest, is_first: bool) -> EngineOutp
     finite = takewhile(lambda pair: _is_finite(*pair), pairs)
     tokens = tuple(_to_token(*pair, sampling.logprobs) for pair in finite)
     finish_reason = completion.finish_reason if len(tokens) == len(completion.token_ids) else None
-    if completion.finish_reason == "error" and sampling.json_schema is not None:
+    if completion.finish_reason == "error" and sampling.is_constrained:
         from lorafleet_deployments.engines.grammar import GRAMMAR_FAILED  # it imports transformers
 
         raise InvalidRequestError(GRAMMAR_FAILED)
     if completion.finish_reason not in (None, "stop", "length"):
         raise LorafleetError(f"vLLM ended the request: {completion.finish_reason}.")
-    if not is_first or sampling.prompt_logprobs is None:
+    if not is_first:
         return EngineOutput(tokens, finish_reason)
-    return EngineOutput(tokens, finish_reason, _to_prompt_logprobs(result, request))
+    prompt = () if sampling.prompt_logprobs is None else _to_prompt_logprobs(result, request)
+    return EngineOutput(tokens, finish_reason, prompt, result.num_cached_tokens or 0)
 
 
 def _to_prompt_logprobs(result: Any, request: EngineRequest) -> tuple[Token, ...]:
@@ -166,7 +177,8 @@ def _to_prompt_logprobs(result: Any, request: EngineRequest) -> tuple[Token, ...
         raise LorafleetError("vLLM left out some of the prompt's log-probabilities. Try again.")
     first, *rest = request.prompt
     pairs = zip(rest, result.prompt_logprobs[1:], strict=False)  # leaves out what was generated
-    return Token(first), *(_to_token(*pair, request.sampling.prompt_logprobs) for pair in pairs)
+    count = request.sampling.prompt_logprobs
+    return Token(first), *(replace(_to_token(i, p, count), rank=p[i].rank) for i, p in pairs)
 
 
 def _is_finite(token_id: int, logprobs: dict[int, Any]) -> bool:

@@ -27,6 +27,7 @@ from lorafleet_cluster.gateway.request import (
     JsonObject,
     Message,
     Prompt,
+    StructuredOutputs,
     chat_of,
     new_request_id,
 )
@@ -125,7 +126,14 @@ def _parse(kind: type[Request], body: bytes) -> InferenceRequest:
     with validating_request():
         fields["prompts"] = list(map(_prompt, request.prompts))
         fields["tools"] = list(map(_tool, options.tools))
+        if options.HasField("structured_outputs"):
+            fields["structured_outputs"] = _structured_outputs(options.structured_outputs)
         return InferenceRequest.model_validate(fields)
+
+
+def _structured_outputs(outputs: pb.StructuredOutputs) -> StructuredOutputs:
+    choice = outputs.choice[:MAX_MESSAGES] or None  # enough to be refused
+    return StructuredOutputs.model_validate(set_fields(outputs) | {"choice": choice})
 
 
 def _check_counts(request: Request) -> None:
@@ -214,6 +222,8 @@ class _Renderer:
             message.finish_reason = FINISH_REASONS[finished.reason]
             message.usage.prompt_tokens = finished.prompt_tokens
             message.usage.output_tokens = finished.output_tokens
+            message.usage.cached_tokens = finished.cached_tokens
+            message.usage.reasoning_tokens = finished.reasoning_tokens
         return message
 
 
@@ -233,7 +243,7 @@ def _served(served: Served) -> pb.Served:
 def _logprob_batches(logprobs: Logprobs) -> Iterator[list[pb.TokenLogprob]]:
     def with_its_top(token: TokenLogprob) -> pb.TokenLogprob:
         message = _logprob(logprobs, token.id, token.logprob)
-        message.text_offset = token.text_offset
+        message.text_offset, message.rank = token.text_offset, token.rank
         message.top.extend(_logprob(logprobs, *each) for each in token.top)
         return message
 

@@ -144,7 +144,6 @@ HARMLESS_AT: dict[str, tuple[Any, ...]] = {
     "store": (False,),
     "modalities": (["text"],),
     "verbosity": ("medium",),
-    "min_tokens": (0,),
 }
 # Labels, and hints about speed.
 ALWAYS_HARMLESS = {
@@ -173,6 +172,7 @@ class Body(GenerationOptions):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     max_completion_tokens: int | None = Field(None, ge=1)
     response_format: ResponseFormat = ResponseFormat(type="text")
 
@@ -198,6 +198,7 @@ class Body(GenerationOptions):
             "stream": self.stream,
             "default_max_tokens": self.default_max_tokens,
             "return_prompt_token_ids": self.return_token_ids,
+            "return_tokens_as_token_ids": self.return_tokens_as_token_ids,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "json_schema": self.response_format.to_schema(),
         }

@@ -17,7 +17,7 @@ from lorafleet_cluster.gateway.events import (
 )
 from lorafleet_cluster.gateway.request import InferenceRequest, Json
 
-TokenBytes = Callable[[int], bytes]
+TokenName = Callable[[int], str]  # by id
 
 
 class CompletionRenderer:
@@ -33,7 +33,10 @@ class CompletionRenderer:
         self._created = int(time.time())
         self._model = ""
         self._served: dict[int, Served] = {}  # from the first part of each answer
-        self._prompt_tokens = self._output_tokens = 0
+        self._prompt_tokens = self._cached_tokens = 0
+        self._output_tokens = self._reasoning_tokens = 0
+        self._echoes_logprobs = request.echo and "logprobs" in request.sampling_options()
+        self._lists_prompt_logprobs = "prompt_logprobs" in request.sampling_options()
         self._prompt_columns: dict[tuple[str, Logprobs], list[str]] = {}
 
     def whole(self, answers: Sequence[CompletionOutput]) -> Json:
@@ -83,11 +86,22 @@ class CompletionRenderer:
 
     def _content(self, part: CompletionOutput) -> Json:
         content: Json = {"text": part.text, "logprobs": None}
-        if part.logprobs or part.prompt_logprobs:
+        if part.logprobs or (part.prompt_logprobs and self._echoes_logprobs):
             content["logprobs"] = {name: self._column(name, part) for name in COLUMNS}
-        if self._request.return_prompt_token_ids and part.is_first:
-            content["prompt_token_ids"] = in_batches(part.prompt_token_ids)
-        return content
+        return content | self._about_the_prompt(part) if part.is_first else content
+
+    def _about_the_prompt(self, first: CompletionOutput) -> Json:
+        fields: Json = {}
+        if self._request.return_prompt_token_ids:
+            fields["prompt_token_ids"] = in_batches(first.prompt_token_ids)
+        if self._lists_prompt_logprobs and (logprobs := first.prompt_logprobs):
+            fields["prompt_logprobs"] = _prompt_logprobs(logprobs)
+        return fields
+
+    def _token_names(self, logprobs: Logprobs) -> TokenName:
+        if self._request.return_tokens_as_token_ids:
+            return "token_id:{}".format
+        return lambda token_id: _token_name(logprobs.token_bytes(token_id))
 
     def _opening_chunks(self, first: CompletionOutput) -> list[Json]:
         return []
@@ -101,28 +115,32 @@ class CompletionRenderer:
         if part.finished:
             self._prompt_tokens += part.finished.prompt_tokens
             self._output_tokens += part.finished.output_tokens
+            self._cached_tokens += part.finished.cached_tokens
+            self._reasoning_tokens += part.finished.reasoning_tokens
 
     def _usage(self) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._output_tokens,
             "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
 
     def _column(self, name: str, part: CompletionOutput) -> Batches:
         """Yields one list of `logprobs`. A prompt's is rendered once for all its answers."""
-        if prompt := part.prompt_logprobs:
+        if self._echoes_logprobs and (prompt := part.prompt_logprobs):
             if (name, prompt) in self._prompt_columns:
                 yield from self._prompt_columns[name, prompt]
             else:
                 encoded = self._prompt_columns[name, prompt] = []
-                for values in _column_batches(name, prompt):
+                for values in _column_batches(name, prompt, self._token_names(prompt)):
                     if name in NEED_CONTEXT and not encoded:
                         values[0] = None
                     encoded.append(encode_batch(values))
                     yield encoded[-1]
         if part.logprobs:
-            yield from _column_batches(name, part.logprobs)
+            yield from _column_batches(name, part.logprobs, self._token_names(part.logprobs))
 
 
 class ChatRenderer(CompletionRenderer):
@@ -144,7 +162,7 @@ class ChatRenderer(CompletionRenderer):
             message["reasoning_content"] = reasoning
         if calls := self._tool_calls(part):
             message |= {"content": text or None, "tool_calls": calls}
-        logprobs = _chat_logprobs(part.logprobs) if part.logprobs else None
+        logprobs = _chat_logprobs(own, self._token_names(own)) if (own := part.logprobs) else None
         return {"delta" if is_stream else "message": message, "logprobs": logprobs}
 
     def _tool_calls(self, part: CompletionOutput) -> list[Json]:
@@ -169,8 +187,7 @@ class ChatRenderer(CompletionRenderer):
         return chunks
 
     def _once(self, first: CompletionOutput) -> Json:
-        is_wanted = self._request.return_prompt_token_ids
-        return {"prompt_token_ids": in_batches(first.prompt_token_ids)} if is_wanted else {}
+        return self._about_the_prompt(first)
 
 
 def _tool_call(call: ToolCall) -> Json:
@@ -178,13 +195,27 @@ def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-# Log-probabilities, in the two shapes that OpenAI has for them
+# Log-probabilities, in the two shapes that OpenAI has for them, and in vLLM's for a prompt
 
 
-def _chat_logprobs(logprobs: Logprobs) -> Json:
+def _prompt_logprobs(logprobs: Logprobs) -> Batches:
+    def entry(token_id: int, logprob: float, rank: int) -> Json:
+        text = logprobs.token_bytes(token_id).decode(errors="replace")
+        return {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+    def by_id(token: TokenLogprob) -> Json | None:
+        if not token.rank:  # the first
+            return None
+        top = {str(each[0]): entry(*each, rank) for rank, each in enumerate(token.top, 1)}
+        return {str(token.id): entry(token.id, token.logprob, token.rank)} | top
+
+    return (list(map(by_id, tokens)) for tokens in logprobs.batches())
+
+
+def _chat_logprobs(logprobs: Logprobs, name_of: TokenName) -> Json:
     def entry(token_id: int, logprob: float) -> Json:
         utf8 = logprobs.token_bytes(token_id)
-        return {"token": _token_name(utf8), "logprob": logprob, "bytes": list(utf8)}
+        return {"token": name_of(token_id), "logprob": logprob, "bytes": list(utf8)}
 
     def with_its_top(token: TokenLogprob) -> Json:
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*t) for t in token.top]}
@@ -193,16 +224,16 @@ def _chat_logprobs(logprobs: Logprobs) -> Json:
     return {"content": content, "refusal": None}
 
 
-def _column_batches(name: str, logprobs: Logprobs) -> Iterator[list[object]]:
-    value_of = partial(COLUMNS[name], logprobs.token_bytes)
+def _column_batches(name: str, logprobs: Logprobs, name_of: TokenName) -> Iterator[list[object]]:
+    value_of = partial(COLUMNS[name], name_of)
     return (list(map(value_of, tokens)) for tokens in logprobs.batches())
 
 
-def _top_logprobs(token_bytes: TokenBytes, token: TokenLogprob) -> Json:
+def _top_logprobs(name_of: TokenName, token: TokenLogprob) -> Json:
     """Returns the alternatives and the chosen token. The likelier of two spelt alike wins."""
     top: Json = {}
     for token_id, logprob in (*token.top, (token.id, token.logprob)):
-        top.setdefault(_token_name(token_bytes(token_id)), logprob)
+        top.setdefault(name_of(token_id), logprob)
     return top
 
 
@@ -213,8 +244,8 @@ def _token_name(utf8: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in utf8)
 
 
-COLUMNS: dict[str, Callable[[TokenBytes, TokenLogprob], object]] = {
-    "tokens": lambda token_bytes, token: _token_name(token_bytes(token.id)),
+COLUMNS: dict[str, Callable[[TokenName, TokenLogprob], object]] = {
+    "tokens": lambda name_of, token: name_of(token.id),
     "token_logprobs": lambda _, token: token.logprob,
     "top_logprobs": _top_logprobs,
     "text_offset": lambda _, token: token.text_offset,

@@ -57,7 +57,13 @@ def test_null_means_unset_at_every_depth():
     [
         ("best_of", {"best_of": 2}),
         ("temprature", {"temprature": 0}),
-        ("min_tokens", {"min_tokens": 1}),
+        ("min_tokens", {"min_tokens": -1}),
+        ("structured_outputs", {"structured_outputs": {"regex": "a", "choice": ["a"]}}),
+        ("structured_outputs.structural_tag", {"structured_outputs": {"structural_tag": "{}"}}),
+        (
+            "structured_outputs",
+            {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
+        ),
         ("chat_template_kwargs", {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}),
         ("messages[0]", {"messages": [{"role": "user", "contnet": "Hi"}]}),
         ("messages[0].prefix", {"messages": [{"role": "assistant", "content": "", "prefix": 1}]}),
