@@ -8,8 +8,10 @@ from pydantic import ValidationError
 from lorafleet.errors import InvalidRequestError
 
 MAX_ERRORS_SHOWN = 5
+UNKNOWN_FIELD = "Not supported. Check its spelling, or leave it out"
 MESSAGE_OVERRIDES = {
-    "extra_forbidden": "Not supported. Check its spelling, or leave it out",
+    "extra_forbidden": UNKNOWN_FIELD,
+    "unexpected_keyword_argument": UNKNOWN_FIELD,  # of a dataclass
     "tuple_type": "Input should be a list",
     "model_type": "Input should be a mapping of keys to values",  # without our class's name
 }

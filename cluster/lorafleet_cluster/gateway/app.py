@@ -27,6 +27,7 @@ from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
 from lorafleet_cluster.gateway.api.openai.routes import openai_routes
 from lorafleet_cluster.gateway.api.responses.routes import responses_routes
+from lorafleet_cluster.gateway.api.rest.routes import rest_routes
 from lorafleet_cluster.gateway.api.tokenizing import tokenizing_routes
 from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
@@ -162,6 +163,7 @@ def assemble(
     routes += responses_routes(pipeline) + anthropic_routes(pipeline) + tokenizing_routes(pipeline)
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
     routes += Console(management, placement, Activity(store)).routes()
+    routes += rest_routes(management)
     readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     return GatewayParts(
         services=GrpcServices(InferenceService(pipeline), management, readiness),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from unittest.mock import Mock, patch
@@ -23,10 +24,16 @@ pytestmark = pytest.mark.slow
 
 SCOPES = {"infer", "manage", "admin"}
 OPEN = {"grpc.health.v1.Health", "grpc.reflection.v1alpha.ServerReflection"}
-OPEN |= {"/health", "/healthz", "/readyz", *(route.path for route in file_routes())}
+OPEN |= {
+    "/health",
+    "/healthz",
+    "/readyz",
+    "/openapi.json",
+    *(route.path for route in file_routes()),
+}
 # What another tenant's key gets for naming the owner's things. Or its own, with none of those.
 ABSENT, DENIED, ITS_OWN = "NOT_FOUND", "PERMISSION_DENIED", "OK"
-HTTP_CODES = {200: "OK", 401: "UNAUTHENTICATED", 403: DENIED, 404: ABSENT}
+HTTP_CODES = {200: "OK", 204: "OK", 401: "UNAUTHENTICATED", 403: DENIED, 404: ABSENT}
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Call:
     needs: str  # any one of these scopes, or an operator's key
     for_a_rival: str
     request: dict
+    in_path: str = "secret"  # a route's parameter
 
 
 MODEL, NAME, OWNER = {"model": "secret"}, {"name": "secret"}, {"tenant": "owner"}
@@ -55,6 +63,9 @@ CALLS = {
     "ListBases": Call("infer manage admin", ITS_OWN, {}),
     "ListAdapters": Call("infer manage", ITS_OWN, {}),
     "GetAdapter": Call("infer manage", ABSENT, NAME),
+    "GET /v1/bases": Call("infer manage admin", ITS_OWN, {}),
+    "GET /v1/adapters": Call("infer manage", ITS_OWN, {}),
+    "GET /v1/adapters/{name}": Call("infer manage", ABSENT, {}),
     "GET /console/api/key": Call("infer manage admin", ITS_OWN, {}),
     "GET /console/api/adapters": Call("infer manage", ITS_OWN, {}),
     "GET /console/api/adapters/{name:path}": Call("infer manage", ABSENT, {}),
@@ -65,18 +76,31 @@ CALLS = {
     "GetPush": Call("manage", ABSENT, NAME),
     "PullAdapter": Call("manage", ABSENT, MODEL | {"format": "FORMAT_ORIGINAL"}),
     "WarmAdapter": Call("manage", ABSENT, MODEL),
+    "GET /v1/adapters/{name}/push": Call("manage", ABSENT, {}),
+    "GET /v1/adapters/{model}/files": Call("manage", ABSENT, {"format": "original"}),
+    "POST /v1/adapters/{model}/warm": Call("manage", ABSENT, {}),
     "MergeAdapters": Call("manage", ABSENT, NAME | {"adapters": [NAME | {"scale": 2}]}),
     "RollBackAlias": Call("manage", ABSENT, {"alias": "secret"}),
     "SetAlias": Call("manage", ABSENT, {"alias": "secret", "weights": {"2": 1}}),
     "POST /console/api/rollback/{name:path}": Call("manage", ABSENT, {}),
+    "PUT /v1/aliases/{alias}": Call("manage", ABSENT, {"weights": {"2": 1}}),
+    "POST /v1/aliases/{alias}/rollback": Call("manage", ABSENT, {}),
+    "DELETE /v1/aliases/{alias}": Call("manage", ABSENT, {}, "secret@beta"),
+    "POST /v1/adapters/{name}/merge": Call("manage", ABSENT, {"adapters": [NAME | {"scale": 3}]}),
+    "POST /v1/adapters/{name}/prune": Call("manage", ABSENT, {"keep_last": 9}),
     "DeleteAlias": Call("manage", ABSENT, {"alias": "secret@canary"}),
     "PruneVersions": Call("manage", ABSENT, NAME | {"keep_last": 0}),
     "GET /metrics": Call("operator", DENIED, {}),
     "GetFleetStatus": Call("operator", DENIED, {}),
     "KeepWarm": Call("operator", DENIED, OWNER | MODEL | {"copies": 1}),
     "CordonReplica": Call("operator", DENIED, {"replica": "REPLICA", "undo": True}),
+    "GET /v1/status": Call("operator", DENIED, {}),
+    "PUT /v1/adapters/{model}/keep-warm": Call("operator", DENIED, OWNER | {"copies": 0}),
+    "POST /v1/replicas/{replica}/cordon": Call("operator", DENIED, {"undo": True}, "REPLICA"),
     "DeleteAdapter": Call("manage", ABSENT, NAME),
     "PushAdapter": Call("manage", ITS_OWN, {"header": NAME | {"uri": "hf://acme/support"}}),
+    "DELETE /v1/adapters/{name}": Call("manage", ABSENT, {}),
+    "POST /v1/adapters/{name}/versions": Call("manage", ITS_OWN, {"uri": "hf://acme/support"}),
     "GetTenant": Call("manage admin", DENIED, {"name": "owner"}),
     "ListUsage": Call("manage admin", DENIED, OWNER),
     "ListAuditEvents": Call("manage admin", DENIED, OWNER),
@@ -86,8 +110,19 @@ CALLS = {
     "CreateTenant": Call("operator", DENIED, {"name": "newcomer"}),
     "ListTenants": Call("operator", DENIED, {}),
     "UpdateTenant": Call("operator", DENIED, {"name": "owner", "settings": {"weight": 9}}),
+    "GET /v1/tenants/{name}": Call("manage admin", DENIED, {}, "owner"),
+    "GET /v1/usage": Call("manage admin", DENIED, OWNER),
+    "GET /v1/audit": Call("manage admin", DENIED, OWNER),
+    "POST /v1/keys": Call("admin", DENIED, OWNER),
+    "GET /v1/keys": Call("admin", DENIED, OWNER),
+    "DELETE /v1/keys/{id}": Call("admin", DENIED, OWNER, "OTHER_KEY"),
+    "POST /v1/tenants": Call("operator", DENIED, {"name": "passer-by"}),
+    "GET /v1/tenants": Call("operator", DENIED, {}),
+    "PATCH /v1/tenants/{name}": Call("operator", DENIED, {"settings": {"weight": 8}}, "owner"),
+    "DELETE /v1/tenants/{name}": Call("operator", DENIED, {}, "passer-by"),
     "DeleteTenant": Call("operator", DENIED, {"name": "owner"}),
 }
+PUSHES = ("PushAdapter", "POST /v1/adapters/{name}/versions")
 
 
 async def gateways_routes():
@@ -116,9 +151,11 @@ class Walker:
         return (self._http if name in self.routes else self._grpc)(name, request, key)
 
     def _http(self, name, request, key):
-        verb, path = name.replace("{name:path}", "secret").split()
+        in_path = CALLS[name].in_path
+        verb, path = re.sub(r"\{.*\}", self.blanks.get(in_path, in_path), name).split()
+        is_in_query = verb in ("GET", "DELETE")
         with self.fleet.http(key) as http:
-            sent = {"content": request} if verb == "POST" else {"params": json.loads(request)}
+            sent = {"params": json.loads(request)} if is_in_query else {"content": request}
             reply = http.request(verb, path, **sent)
         return HTTP_CODES.get(reply.status_code), reply.text
 
@@ -152,9 +189,11 @@ def walker(fleet, owner, adapter):
         client.model("secret").push(adapter)
         client.model("secret").complete("Hi", max_tokens=1)  # which makes it hot
         client.model("secret@canary").promote(1)
+        client.model("secret@beta").promote(1)
     with grpc.insecure_channel(fleet.address) as channel:
         walker = Walker(fleet, channel)
         walker.blanks = {"REPLICA": fleet.replicas()[0].id, "KEY_ID": owner.create_key().key.id}
+        walker.blanks["OTHER_KEY"] = owner.create_key().key.id
         yield walker
 
 
@@ -191,6 +230,7 @@ def test_a_key_with_every_scope_but_the_right_ones(walker, operator, owner):
 def test_a_key_for_another_adapter(walker, owner):
     key = owner.create_key(adapter="public").secret
     lists = {"ListBases", "ListAdapters", "GET /v1/models"}
+    lists |= {"GET /v1/bases", "GET /v1/adapters"}
     lists |= {"GET /console/api/key", "GET /console/api/adapters"}
     assert codes(walker, key) == {name: "OK" if name in lists else DENIED for name in CALLS}
     assert not any("secret" in walker.call(name, key)[1] for name in lists)
@@ -224,10 +264,10 @@ def test_another_tenants_key_and_then_the_right_one(fleet, walker, operator, own
     rival = operator.tenant("onlooker")
     rival.create()
     key, before = rival.create_key(sorted(SCOPES)).secret, list(operator.audit("owner"))
-    replies = {name: walker.call(name, key) for name in CALLS if name != "PushAdapter"}
+    replies = {name: walker.call(name, key) for name in CALLS if name not in PUSHES}
     with fleet.client(api_key=key) as client:
         assert {each.tenant for each in [*client.usage(), *client.audit()]} == {"onlooker"}
-    assert walker.call("PushAdapter", key)[0] == ITS_OWN
+    assert codes(walker, key, PUSHES) == dict.fromkeys(PUSHES, ITS_OWN)
     assert {name: code for name, (code, _) in replies.items()} == {
         name: CALLS[name].for_a_rival for name in replies
     }

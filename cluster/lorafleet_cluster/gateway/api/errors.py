@@ -51,5 +51,6 @@ async def no_route_response(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     kind = NotFoundError if error.status_code == 404 else InvalidRequestError
     route = quoted(f"{request.method} {request.scope['path']}")
-    reply = error_reply(kind(f"There is no route {route}. This API has {ROUTES}."))
+    routes = f"This API has {ROUTES}. /openapi.json lists the routes for management."
+    reply = error_reply(kind(f"There is no route {route}. {routes}"))
     return JSONResponse(reply, error.status_code, error.headers)

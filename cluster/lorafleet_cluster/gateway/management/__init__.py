@@ -1,6 +1,7 @@
 """Management verbs: plain functions with their permission checks, for any transport to mount.
 
 verbs.py       what a verb is, and how to add one
+arguments.py   the ranges of their numbers and times
 adapters.py    verbs on adapters, versions and aliases: push, pull, promote, roll back, prune
 tenants.py     verbs on tenants and API keys, and the listings of usage and audit events
 fleet.py       verbs on bases and replicas: status, keep warm, cordon

@@ -4,11 +4,12 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from datetime import timedelta
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from lorafleet import types
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet_cluster.gateway.access.auth import Caller
+from lorafleet_cluster.gateway.management.arguments import Int32, Int64
 from lorafleet_cluster.gateway.management.push import PushRequest
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, verb
 from lorafleet_cluster.gateway.request import Mix, ScaledAdapter
@@ -28,8 +29,11 @@ MAX_SPLIT_VERSIONS = 16
 class SeenAlias(BaseModel):
     """An alias as a caller last saw it."""
 
-    weights: dict[int, float] = {}
-    previous: int = 0  # where a rollback would go; 0 for anywhere
+    model_config = ConfigDict(extra="forbid")
+
+    name: str = ""  # ignored, so that an alias can be sent back as it came
+    weights: dict[Int32, float] = {}
+    previous: Int32 = 0  # where a rollback would go; 0 for anywhere
 
 
 @verb("manage")
@@ -48,9 +52,9 @@ async def merge_adapters(
     name: str,
     adapters: Sequence[ScaledAdapter],
     method: types.MergeMethod = "sum",
-    rank: int | None = None,
+    rank: Int32 | None = None,
     density: float | None = None,
-    seed: int | None = None,
+    seed: Int64 | None = None,
     no_promote: bool = False,
 ) -> types.Merged:
     """Adds a version that merges these adapters. It counts as a push."""
@@ -103,7 +107,7 @@ async def list_adapters(
 
 @verb("manage")
 async def set_alias(
-    context: ManagementContext, caller: Caller, alias: str, weights: Mapping[int, float]
+    context: ManagementContext, caller: Caller, alias: str, weights: Mapping[Int32, float]
 ) -> types.Alias:
     """Promotes a version, or splits traffic among several, after warming them."""
     grant = caller.grant
@@ -150,7 +154,7 @@ async def prune_versions(
     context: ManagementContext,
     caller: Caller,
     name: str,
-    keep_last: int | None = None,
+    keep_last: Int32 | None = None,
     older_than: timedelta | None = None,
     dry_run: bool = False,
 ) -> list[types.Version]:
@@ -188,7 +192,7 @@ async def delete_adapter(context: ManagementContext, caller: Caller, name: str) 
 
 @verb("manage")
 async def warm_adapter(
-    context: ManagementContext, caller: Caller, model: str, copies: int = 1
+    context: ManagementContext, caller: Caller, model: str, copies: Int32 = 1
 ) -> list[str]:
     """Brings an adapter to replicas now, and returns their ids."""
     caller.grant.check_use(model)

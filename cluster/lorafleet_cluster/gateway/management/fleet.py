@@ -6,6 +6,7 @@ from typing import cast
 from lorafleet import types
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet_cluster.gateway.access.auth import Caller
+from lorafleet_cluster.gateway.management.arguments import Int32
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, verb
 from lorafleet_cluster.scheduling.view import PoolView, ReplicaView
 from lorafleet_deployments.config import Pool
@@ -63,7 +64,7 @@ async def get_fleet_status(context: ManagementContext, caller: Caller) -> types.
 
 @verb("operator")
 async def keep_warm(
-    context: ManagementContext, caller: Caller, model: str, copies: int, tenant: str = ""
+    context: ManagementContext, caller: Caller, model: str, copies: Int32, tenant: str = ""
 ) -> None:
     """Keeps copies of an adapter warm as replicas come and go, or stops at 0 copies."""
     if copies < 0:

@@ -13,8 +13,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, BinaryIO, TypeVar
 
 import redis
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json
@@ -41,7 +42,7 @@ from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.intake.deployment import PushDestination, RemoteSource, UploadedSource
-from lorafleet_deployments.intake.sources import check_files
+from lorafleet_deployments.intake.sources import DeclareSize, check_files
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.blobs.disk import (
     check_free_space,
@@ -53,7 +54,7 @@ from lorafleet_store.blobs.disk import (
 from lorafleet_store.blobs.garbage_collection import BlobLeases
 from lorafleet_store.blobs.store import BlobStore, digest_of, new_upload_area
 from lorafleet_store.catalog.reads import Catalog
-from lorafleet_store.catalog.storage_quota import StorageQuota
+from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.database import Database
 from lorafleet_store.names import Reference, check_name, quoted
@@ -77,6 +78,7 @@ MAX_UPLOADS, MAX_UPLOADS_PER_TENANT = 32, 4  # at once. Each is spooled on this 
 UPLOAD_TIMEOUT_S = 3600
 IDLE_S = 30  # how far an upload may fall behind MIN_BYTES_PER_S
 MIN_BYTES_PER_S = 64 << 10
+DECLARE_EVERY_BYTES = 8 << 20  # of a file whose size was not announced
 RUNNING_TTL_S = 30  # unless renewed, so that the state "running" does not outlast a dead gateway
 
 T = TypeVar("T")
@@ -86,7 +88,7 @@ class FileHeader(BaseModel):
     """Announces one file of an upload."""
 
     path: str = ""
-    size_bytes: int = 0
+    size_bytes: int | None = 0  # None: it is the only file, and ends where the stream does
 
 
 class PushRequest(BaseModel):
@@ -166,8 +168,8 @@ class AdapterPusher:
         if bool(request.files) == bool(request.uri):
             raise InvalidRequestError("A push begins with a header that has either files or a uri.")
         name, options, area = request.name, request.options(), new_upload_area()
-        check_files([(file.path, file.size_bytes) for file in request.files])
-        size = sum(file.size_bytes for file in request.files)
+        check_files([(file.path, file.size_bytes or 0) for file in request.files])
+        size = sum(file.size_bytes or 0 for file in request.files)
         async with AsyncExitStack() as resources:
             with caller.cancel_on_revoke():
                 await self._check_name(caller.grant, name)
@@ -176,7 +178,7 @@ class AdapterPusher:
                     self._admit(destination, name, size)
                 )
                 resources.enter_context(self._blob_leases.lease_upload(area))
-                source = await self._receive(caller.share, request, chunks, area)
+                source = await self._receive(destination, request, chunks, area)
 
             async def convert_and_add() -> Version:
                 with caller.cancel_on_revoke():
@@ -263,7 +265,7 @@ class AdapterPusher:
     async def _admit(
         self, destination: PushDestination, name: str, size: int
     ) -> AsyncIterator[PushDestination]:
-        """Counts the push as open, and reserves its bytes. If `size` is 0, intake measures it."""
+        """Counts the push as open, and reserves its bytes. A `size` of 0 is not known yet."""
         tenant = destination.tenant
         with self._open.track(tenant) as num_open:
             if num_open > MAX_OPEN:
@@ -273,22 +275,28 @@ class AdapterPusher:
                     retry_after=IDLE_S,
                 )
             async with self._storage_quota.reserve(tenant, name) as reservation:
-                try:
-                    if reservation:
-                        await self._storage_quota.declare(reservation, max(size, 1))
-                except QuotaExceededError as refusal:
-                    await self._tracker.record_failure(tenant, name, refusal)
-                    raise
+                await self._declare(reservation, size)
                 yield replace(destination, reservation=reservation)
 
+    async def _declare(self, reservation: StorageReservation | None, size: int) -> None:
+        """Reserves this many bytes in all, or records that the push is over its tenant's quota."""
+        if reservation is None:
+            return
+        try:
+            await self._storage_quota.declare(reservation, max(size, 1))
+        except QuotaExceededError as refusal:
+            await self._tracker.record_failure(reservation.tenant, reservation.name, refusal)
+            raise
+
     async def _receive(
-        self, share: Share, request: PushRequest, chunks: AsyncIterator[bytes], area: str
+        self, to: PushDestination, request: PushRequest, chunks: AsyncIterator[bytes], area: str
     ) -> RemoteSource | UploadedSource:
         """Receives the files, if there are any, and returns where intake finds the adapter."""
         if request.uri:
-            allowed = (await self._resolver.tenant(share.tenant)).sources
+            allowed = (await self._resolver.tenant(to.tenant)).sources
             return RemoteSource(request.uri, allowed, request.hub_token or None)
-        digests = await self._receiver.receive(share, request.files, chunks, area)
+        declare = partial(self._declare, to.reservation)
+        digests = await self._receiver.receive(to.share, request.files, chunks, area, declare)
         return UploadedSource(area, digests)
 
     async def _add_version(
@@ -322,10 +330,15 @@ class UploadReceiver:
         remove_abandoned_scratch()
 
     async def receive(
-        self, share: Share, files: Sequence[FileHeader], chunks: AsyncIterator[bytes], area: str
+        self,
+        share: Share,
+        files: Sequence[FileHeader],
+        chunks: AsyncIterator[bytes],
+        area: str,
+        declare_size: DeclareSize,
     ) -> dict[str, str]:
         """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
-        size = sum(file.size_bytes for file in files)
+        size = sum(file.size_bytes or 0 for file in files)
         async with self._semaphore.acquire(share):
             with translate_disk_full("the upload"), scratch_folder() as spool:
                 check_free_space(spool, size)
@@ -333,27 +346,49 @@ class UploadReceiver:
                 reader = _MinRateReader(chunks)
                 copies = {file.path: spool / str(index) for index, file in enumerate(files)}
                 for file in files:
-                    await self._spool(file, reader, copies[file.path])
+                    with copies[file.path].open("wb") as output:
+                        if file.size_bytes is None:
+                            await self._spool_to_end(file.path, reader, output, declare_size)
+                        else:
+                            await self._spool(file.path, file.size_bytes, reader, output)
                 while (chunk := await reader.read()) is not None:
                     if chunk:
                         raise InvalidRequestError("The upload has more bytes than it listed.")
                 return await self._store(copies, area)
 
-    async def _spool(self, file: FileHeader, reader: "_MinRateReader", copy: Path) -> None:
+    async def _spool(
+        self, path: str, size: int, reader: "_MinRateReader", output: BinaryIO
+    ) -> None:
+        while output.tell() < size:
+            chunk = await reader.read()
+            if chunk is None:
+                raise AdapterRefusedError(
+                    f"The upload is truncated: it ended after {output.tell():,} of the "
+                    f"{size:,} bytes of {quoted(path)}. Push it again."
+                )
+            if output.tell() + len(chunk) > size:
+                raise InvalidRequestError(
+                    f"The upload has more bytes of {quoted(path)} than its header lists."
+                )
+            await self._write(output, chunk)
+
+    async def _spool_to_end(
+        self, path: str, reader: "_MinRateReader", output: BinaryIO, declare_size: DeclareSize
+    ) -> None:
+        """Spools a file of unknown size, and holds it to the limits and the quota as it grows."""
+        size = declared = 0
+        while (chunk := await reader.read()) is not None:
+            size += len(chunk)
+            check_files([(path, size)])
+            if size - declared >= DECLARE_EVERY_BYTES:
+                await declare_size(declared := size)
+            await self._write(output, chunk)
+        await declare_size(size)
+        await self._blobs.check_free_space(size)
+
+    async def _write(self, output: BinaryIO, chunk: bytes) -> None:
         loop = asyncio.get_running_loop()
-        with copy.open("wb") as output:
-            while output.tell() < file.size_bytes:
-                chunk = await reader.read()
-                if chunk is None:
-                    raise AdapterRefusedError(
-                        f"The upload is truncated: it ended after {output.tell():,} of the "
-                        f"{file.size_bytes:,} bytes of {quoted(file.path)}. Push it again."
-                    )
-                if output.tell() + len(chunk) > file.size_bytes:
-                    raise InvalidRequestError(
-                        f"The upload has more bytes of {quoted(file.path)} than its header lists."
-                    )
-                await loop.run_in_executor(self._threads, write_above_floor, output, chunk)
+        await loop.run_in_executor(self._threads, write_above_floor, output, chunk)
 
     async def _store(self, copies: Mapping[str, Path], area: str) -> dict[str, str]:
         digests: dict[str, str] = {}

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
-from typing import cast
+from typing import Annotated, cast
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, WithJsonSchema
 
 from lorafleet import types
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.access.auth import Caller
+from lorafleet_cluster.gateway.management.arguments import Int32, Int64, Time
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, verb
 from lorafleet_cluster.validation import validating_request
 from lorafleet_deployments.intake.sources import BucketUri
@@ -23,10 +24,14 @@ from lorafleet_store.tenants.tenants import Quotas, Tenant, Tenants, tenant_not_
 from lorafleet_store.tenants.usage import COUNTERS, UsageCounts, UsageKey, start_of
 
 DEFAULT_SCOPES = ("infer", "manage")
+# `create_key` refuses any other in its own words.
+ScopeName = Annotated[str, WithJsonSchema({"type": "string", "enum": list(SCOPES)})]
 
 
 class SourcePrefixes(BaseModel):
     """The buckets' prefixes under which a tenant may push from."""
+
+    model_config = ConfigDict(extra="forbid")
 
     prefixes: tuple[str, ...] = ()
 
@@ -34,12 +39,12 @@ class SourcePrefixes(BaseModel):
 class TenantChanges(BaseModel):
     """Changes to a tenant's settings. What is None or not named stays as it is."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     weight: float | None = None
     sources: SourcePrefixes | None = None  # these replace all that it had
-    max_mixes: int | None = None
-    quotas: dict[str, int] = {}
+    max_mixes: Int32 | None = None
+    quotas: dict[types.Quota, Int64] = {}
     unlimited: tuple[str, ...] = ()  # the names of quotas to lift
     is_suspended: bool | None = None
 
@@ -119,10 +124,10 @@ async def create_key(
     context: ManagementContext,
     caller: Caller,
     tenant: str = "",
-    scopes: Sequence[str] = (),
+    scopes: Sequence[ScopeName] = (),
     adapter: str = "",
     label: str = "",
-    expire_time: datetime | None = None,
+    expire_time: Time | None = None,
 ) -> types.NewKey:
     """Makes an API key, whose secret is returned only this once."""
     owner = caller.grant.target_tenant(tenant)
@@ -182,8 +187,8 @@ async def list_usage(
     context: ManagementContext,
     caller: Caller,
     tenant: str = "",
-    start_time: datetime | None = None,
-    end_time: datetime | None = None,
+    start_time: Time | None = None,
+    end_time: Time | None = None,
     page_size: int = 0,
     page_token: str = "",
 ) -> Page[types.UsageRow]:

@@ -5,9 +5,9 @@ A verb is a function of the context, the caller and its own arguments. It return
 
 1. Add its RPC to the service in `proto/`, and run `make stubs`.
 2. Write the function in that service's module: `adapters.py`, `tenants.py` or `fleet.py`. Its name
-   is the RPC's in snake case, and its parameters are the request's fields.
-
-gRPC then mounts it by itself (`api/grpc/management.py`).
+   is the RPC's in snake case, and its parameters are the request's fields. gRPC then mounts it
+   by itself (`api/grpc/management.py`).
+3. Give it a method and a path in `api/rest/routes.py`.
 """
 
 import inspect
@@ -76,6 +76,9 @@ class Verb(Generic[Arguments, Result_co]):
     def __init__(
         self, function: VerbFunction[Arguments, Result_co], scopes: tuple[RequiredAccess, ...]
     ) -> None:
+        self.name = function.__name__
+        self.description = inspect.getdoc(function) or ""
+        self.result_type = inspect.signature(function).return_annotation
         self.scopes = scopes
         self._function = function
 
@@ -107,7 +110,7 @@ class Verb(Generic[Arguments, Result_co]):
             each.name: (each.annotation, ... if each.default is each.empty else each.default)
             for each in parameters
         }
-        return create_model(self._function.__name__, **fields)
+        return create_model(self.name, **fields)
 
 
 def verb(

@@ -75,7 +75,8 @@ def test_unset_and_zero_are_told_apart_where_protobuf_can():
     zeros = adapters_pb2.PruneVersionsRequest(keep_last=0, older_than={})
     assert request_fields(zeros) == bare | {"keep_last": 0, "older_than": timedelta()}
     early = tenants_pb2.ListUsageRequest(start_time={"seconds": -5})
-    assert request_fields(early)["start_time"] == datetime.fromtimestamp(0, UTC)
+    arguments = tenants.list_usage.parse_arguments(request_fields(early))
+    assert arguments["start_time"] == datetime.fromtimestamp(0, UTC)
 
 
 @pytest.mark.slow
@@ -118,5 +119,5 @@ async def test_the_console_rolls_back_only_the_alias_that_it_saw(store, tmp_path
             for each in ("{", seen, seen)
         ]
         assert statuses == [400, 200, 409]
-        for path in ("/docs", "/redoc", "/openapi.json"):
+        for path in ("/docs", "/redoc"):
             assert (await http.get(path)).json()["error"]["code"] == "not_found"

@@ -16,7 +16,6 @@ from google.protobuf.message import Message
 from lorafleet.errors import InvalidRequestError
 from lorafleet_store.database import Page
 
-EPOCH = datetime.fromtimestamp(0, UTC)
 TIMESTAMP, DURATION = "google.protobuf.Timestamp", "google.protobuf.Duration"
 
 
@@ -76,7 +75,7 @@ def _to_time(field: Any, value: Any) -> datetime | timedelta:
         if field.message_type.full_name == DURATION:
             time = value.ToTimedelta()
         else:
-            time = max(value.ToDatetime(UTC), EPOCH)
+            time = value.ToDatetime(UTC)
     except (ValueError, OverflowError):
         raise InvalidRequestError(
             f"{field.name} is out of range. Check its unit.", param=field.name
