@@ -21,6 +21,8 @@ from lorafleet_deployments.config import BaseSource, Pool, Scaled, Seconds, Sett
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MIN_REDIS_VERSION = 7  # major version
+ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
+DEFAULT_PORT = re.compile(r"http://.*:80|https://.*:443")
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -70,6 +72,19 @@ class GatewayConfig(Scaled):
     connection_age_s: Seconds = 60  # after which a gRPC client is asked to reconnect
     max_queued: PositiveInt | None = None  # for each base. None: from the size of its pools
     redis_outage_s: Seconds = 300  # how long cached keys and names stay valid without Redis
+    cors_origins: tuple[str, ...] = ()  # whose pages may call the HTTP API
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _are_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        """Refuses what no browser would send, since that would match nothing."""
+        for origin in origins:
+            if not ORIGIN.fullmatch(origin) or DEFAULT_PORT.fullmatch(origin):
+                raise ValueError(
+                    f"{origin!r} is no origin. Write it like https://app.example.com, in lower "
+                    "case, with no path, wildcard or default port"
+                )
+        return origins
 
 
 class IntakeConfig(Settings):

@@ -79,10 +79,10 @@ def test_a_batch_shows_in_the_replicas_figures(fleet, http):
 def test_a_trace_runs_from_the_caller_to_the_replicas_stages(fleet, http, collector, protocol):
     trace_id, callers_span = secrets.token_hex(16), secrets.token_hex(8)
     headers = {"traceparent": f"00-{trace_id}-{callers_span}-01", "tracestate": "a=swordfish"}
+    headers["x-request-id"] = "order-17"
     if protocol == "http":
-        request_id = http.post("/v1/completions", json=BODY, headers=headers).headers[
-            "x-request-id"
-        ]
+        response = http.post("/v1/completions", json=BODY, headers=headers)
+        request_id = response.json()["id"].removeprefix("cmpl-")
     else:
         ask = pb.GenerateRequest(
             model="support", prompts=[{"text": PROMPT}], options={"max_tokens": 5}
@@ -100,9 +100,11 @@ def test_a_trace_runs_from_the_caller_to_the_replicas_stages(fleet, http, collec
     assert {"fetch", "load", "queued", "prefill", "decode"} <= spans.keys()
     assert {span.parent_span_id for _, span in spans.values()} == {answer.span_id}
     assert attributes(request)["lorafleet.request_id"] == request_id
+    assert attributes(request)["lorafleet.client_request_id"] == "order-17"
 
     (line,) = [each for each in log_lines(fleet) if each.get("request_id") == request_id]
     assert (line["trace_id"], line["tenant"], line["outcome"]) == (trace_id, "default", "ok")
+    assert line["client_request_id"] == "order-17"
     assert (line["component"], line["model"]) == ("gateway", "support@1")
 
 

@@ -1,6 +1,7 @@
 """A generation request, as every API's parser hands it to the inference pipeline."""
 
 import dataclasses
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -260,6 +261,11 @@ class InferenceRequest(GenerationOptions):
 
 def new_request_id() -> str:
     return uuid.uuid4().hex
+
+
+def client_request_id(header: str) -> str:
+    """Returns a caller's own `x-request-id`, or "" if it is unfit for logs and headers."""
+    return header if re.fullmatch(r"[!-~]{1,128}", header) else ""
 
 
 # A chat's messages

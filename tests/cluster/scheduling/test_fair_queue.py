@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from lorafleet_cluster.scheduling.fair_queue import OUTPUT_COST
+from lorafleet_cluster.scheduling.fair_queue import OUTPUT_COST, FairQueue
 from lorafleet_cluster.scheduling.view import max_waiting
 from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad
 from tests.cluster.scheduling.gateway import Gateway, job, report
@@ -159,3 +159,19 @@ def test_a_crowd_of_tenants_waits_in_the_gateway_for_whichever_replica_comes_fre
     for number in range(100):
         gateway.submit(job(f"a{number}", tenant=f"t{number}"))
     assert len(gateway.sent) == limits.requests + max_waiting(limits)
+
+
+def test_priority_orders_a_tenants_own_queue_and_takes_no_other_tenants_turn():
+    def order(priorities):
+        queue, served = FairQueue(), []
+        for number, priority in enumerate(priorities):
+            queue.push(job(f"a{number}", tenant="acme", priority=priority))
+            queue.push(job(f"b{number}", tenant="other"))
+        while request := queue.first(lambda *_: True):
+            queue.start(request)
+            served.append(request.digest)
+        return served
+
+    assert order([0, 0, 0]) == ["a0", "b0", "a1", "b1", "a2", "b2"]
+    assert order([-1, -1, -9]) == ["a2", "b0", "a0", "b1", "a1", "b2"]
+    assert order([5, 0, 5]) == ["a1", "b0", "a0", "b1", "a2", "b2"]

@@ -62,6 +62,23 @@ def test_a_schema_holds_the_answer_and_not_the_reasoning(thinker):
         assert (answer.reasoning_content, json.loads(answer.text)) == ("", {"mood": "sad"})
 
 
+def test_choices_hold_the_answer_and_usage_counts_the_reasoning(api, thinker):
+    outputs = {"structured_outputs": {"choice": ["yes", "no"]}}
+    answer = thinker.client.model("thinker").chat(MESSAGES, temperature=0, **outputs)
+    assert (answer.reasoning_content, answer.text in ("yes", "no")) == (THOUGHT, True)
+    num_tokens = 2 + len(models.make_tokenizer().encode(f"\n{THOUGHT}\n"))  # with the tags
+    assert answer.usage.reasoning_tokens == num_tokens
+    create = api.with_options(api_key=thinker.key).chat.completions.create
+    usage = create(model="thinker", messages=MESSAGES, temperature=0).usage
+    assert usage.completion_tokens_details.reasoning_tokens == num_tokens
+
+
+def test_a_thought_that_was_begun_is_continued_as_reasoning(thinker):
+    begun = [*MESSAGES, {"role": "assistant", "content": "<think>\nA"}]
+    answer = thinker.client.model("thinker").chat(begun, temperature=0, continue_final_message=True)
+    assert (answer.reasoning_content, answer.text) == ("greeting.", ANSWER)
+
+
 def test_a_completion_keeps_the_tags_and_can_stop_at_one(thinker):
     model = thinker.client.model("thinker")
     answer = model.complete(thinker.prompt, temperature=0, stop="</think>")

@@ -141,7 +141,8 @@ def _accept(
     pipeline: InferencePipeline, http: Request
 ) -> AbstractAsyncContextManager[RequestContext]:
     traceparent = http.headers.get("traceparent", "")
-    return pipeline.accept(http.scope["request_id"], authorization_of(http), traceparent)
+    request_id, clients_id = http.scope["request_id"], http.scope["client_request_id"]
+    return pipeline.accept(request_id, authorization_of(http), traceparent, clients_id)
 
 
 async def _parse_body(

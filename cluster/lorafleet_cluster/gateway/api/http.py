@@ -10,8 +10,10 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
@@ -28,9 +30,10 @@ from lorafleet_cluster.gateway.api.drain import (
     stopping_error,
 )
 from lorafleet_cluster.gateway.api.errors import error_response, no_route_response
-from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, new_request_id
+from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S, client_request_id, new_request_id
 
 NEVER_REFUSED = ("/healthz", "/health", "/readyz", "/metrics")  # even by a stopping gateway
+EXPOSED_HEADERS = ("x-request-id", "retry-after", "retry-after-ms", "x-should-retry")  # to scripts
 
 
 def create_app(routes: Sequence[BaseRoute], readiness: Readiness) -> FastAPI:
@@ -71,7 +74,7 @@ async def serve_http(
     address, tls = (fleet.gateway.host, fleet.http_port), fleet.tls
     in_flight = InFlightRequests(lambda: server.is_sending())
     server: EmbeddedServer = EmbeddedServer(
-        DrainMiddleware(app, in_flight),
+        _with_cors(DrainMiddleware(app, in_flight), fleet.gateway.cors_origins),
         timeout_keep_alive=75,  # above clients' and load balancers' own, so that they close first
         ssl_certfile=tls.cert_file if tls else None,
         ssl_keyfile=tls.key_file if tls else None,
@@ -101,24 +104,37 @@ async def serve_http(
             await running
 
 
+def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """Lets pages from these origins call the API. They send a key, so cookies stay barred."""
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=EXPOSED_HEADERS
+    )
+
+
 @dataclass(frozen=True)
 class RequestIdMiddleware:
     """Gives each request an id, and its response an `x-request-id` header.
 
-    It never takes the client's own id, since replicas tell requests apart by it.
+    The header repeats a client's own id. That never replaces ours, by which replicas tell
+    requests apart.
     """
 
     app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = new_request_id()
+        clients_id = client_request_id(Headers(scope=scope).get("x-request-id", ""))
+        header = (b"x-request-id", (clients_id or request_id).encode())
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], header]
             await send(message)
 
-        await self.app({**scope, "request_id": request_id}, receive, send_with_id)
+        ids = {"request_id": request_id, "client_request_id": clients_id}
+        await self.app({**scope, **ids}, receive, send_with_id)
 
 
 @dataclass(frozen=True)

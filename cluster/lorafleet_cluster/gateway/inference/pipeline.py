@@ -56,13 +56,14 @@ class InferencePipeline:
 
     @asynccontextmanager
     async def accept(
-        self, request_id: str, authorization: str | None, traceparent: str
+        self, request_id: str, authorization: str | None, traceparent: str, client_request_id: str
     ) -> AsyncIterator[RequestContext]:
         """Authenticates a request, and traces it until the block ends.
 
         The block should also hold the reply's sending. It lets only a LorafleetError out.
         """
         with self.tracer.trace(request_id, traceparent) as trace:
+            trace.record_client_request_id(client_request_id)
             caller = await self.auth.authenticate(authorization, "infer")
             trace.record_tenant(caller.grant.tenant)
             yield RequestContext(caller, trace, self.slicer)

@@ -38,6 +38,7 @@ class RequestSummary:
 
     id: str
     started: float  # Unix time
+    client_request_id: str = ""  # the caller's own `x-request-id`
     tenant: str = ""  # empty if the key was refused
     model: str = ""  # only once it has been found, since a wrong one could be any text
     base: str = ""

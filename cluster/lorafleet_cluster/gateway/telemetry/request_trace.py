@@ -46,6 +46,10 @@ class RequestTrace:
         self._summary = RequestSummary(request_id, time.time())
         self._start = time.monotonic()
 
+    def record_client_request_id(self, request_id: str) -> None:
+        if request_id:
+            self._summary = replace(self._summary, client_request_id=request_id)
+
     def record_tenant(self, tenant: str) -> None:
         self._summary = replace(self._summary, tenant=tenant)
 

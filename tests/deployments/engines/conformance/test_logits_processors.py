@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.protocol import ReasoningTags, Token
+from lorafleet_deployments.protocol import Grammar, ReasoningTags, Token
 from tests.deployments.engines.conformance.common import (
     ALL_AT_ONCE,
     FAVOURED,
@@ -93,6 +93,52 @@ async def test_min_p_leaves_only_tokens_that_are_likely_enough(engine):
     )
     assert ids(await collect(engine.generate(drawing(1)))) == greedy
     assert ids(await collect(engine.generate(drawing(0)))) != greedy
+
+
+@pytest.mark.parametrize("penalty", [0, 0.1])  # which changes how vLLM resumes
+async def test_min_tokens_holds_stop_tokens_back_even_after_resuming(engine, penalty):
+    request = request_with(
+        "rank-8", stops=[END], min_tokens=6, logit_bias=((END, 100),), presence_penalty=penalty
+    )
+    answer = ids(await collect(engine.generate(request)))
+    assert answer.index(END) == 6
+    assert ids(await collect(engine.generate(request.after(answer[:4])))) == answer[4:]
+
+
+async def test_min_tokens_holds_back_only_the_requests_own_stop_tokens(engine):
+    request = request_with(None, 3, stops=[5], min_tokens=3, logit_bias=((END, 100),))
+    assert ids(await collect(engine.generate(request))) == [END] * 3
+
+
+async def test_a_grammar_that_is_complete_ends_before_min_tokens(engine):
+    request = request_with(
+        "rank-8", stops=[END], min_tokens=9, grammar=Grammar("regex", "[0-9]{3}")
+    )
+    *digits, last = ids(await collect(engine.generate(request)))
+    assert (len(digits), TOKENIZER.decode(digits).isdigit(), last) == (3, True, END)
+
+
+async def test_a_prefix_is_found_in_the_cache_only_with_the_same_salt(engine):
+    async def cached_tokens(salt):
+        request = request_with("rank-8", 3, random_prompt(seed=77, length=200))
+        outputs = engine.generate(replace(request, cache_salt=salt))
+        return sum([output.cached_tokens async for output in outputs])
+
+    *missed, found = [await cached_tokens(salt) for salt in ("", "a", "b", "a")]
+    assert missed == [0, 0, 0]
+    assert 128 <= found < 200
+
+
+async def test_a_prompts_tokens_have_their_ranks(engine):
+    (first,) = await collect_outputs(engine, request_with(None, 1, logprobs=5))
+    third = first.tokens[0].top[2][0]
+    request = request_with(None, 1, [*PROMPT, third], prompt_logprobs=0)
+    (scored,) = await collect_outputs(engine, request)
+    assert scored.prompt[-1].rank in ((2, 3, 4) if IS_16_BIT else (3,))
+
+
+async def collect_outputs(engine, request):
+    return [output async for output in engine.generate(request)]
 
 
 async def prompt_logprobs(engine, request):

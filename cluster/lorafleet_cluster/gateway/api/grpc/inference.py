@@ -29,6 +29,7 @@ from lorafleet_cluster.gateway.request import (
     Prompt,
     StructuredOutputs,
     chat_of,
+    client_request_id,
     new_request_id,
 )
 from lorafleet_cluster.validation import validating_request
@@ -93,9 +94,12 @@ class InferenceService:
         self, kind: type[Request], body: bytes, call: Context
     ) -> AsyncIterator[tuple[InferenceRequest, RequestContext]]:
         authorization, traceparent = header(call, "authorization"), header(call, "traceparent")
+        clients_id = client_request_id(header(call, "x-request-id"))
         async with (
             errors_as_status(call),
-            self._pipeline.accept(new_request_id(), authorization, traceparent) as context,
+            self._pipeline.accept(
+                new_request_id(), authorization, traceparent, clients_id
+            ) as context,
         ):
             with context.caller.cancel_on_revoke():
                 yield await context.parse(len(body), lambda: _parse(kind, body)), context
