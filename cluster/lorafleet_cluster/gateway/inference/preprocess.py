@@ -108,7 +108,8 @@ class Preprocessor:
             share, model.base, model.own_text, needs_a_sandbox(request)
         )
         output_format = await choose_output_format(request, tokenizer)
-        tokenized = await _tokenize(output_format.shown_in(request.prompts[0]), model, tokenizer)
+        prompt = output_format.shown_in(request.prompts[0])
+        tokenized = await _tokenize(prompt, request, model, tokenizer)
         return PromptTokens(tokenized.ids, model, tokenizer)
 
     async def detokenize(self, ids: Sequence[int], model: ResolvedModel, share: Share) -> str:
