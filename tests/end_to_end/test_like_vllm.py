@@ -138,6 +138,7 @@ def fleet(base, adapter, tmp_path_factory):
 
 def send(http, options):
     body = {"model": "support", "max_tokens": 16, "temperature": 0, "return_token_ids": True}
+    body["logit_bias"] = {END: -100}  # so that there is much to compare
     route = "/v1/completions" if "prompt" in options else "/v1/chat/completions"
     return http.post(route, json=body | options)
 
@@ -150,10 +151,11 @@ def ask(http, options):
 
 
 def exact_part(reply):
+    text = reply["text"] if "text" in reply else reply["message"]["content"] or ""
     return {
         "prompt": reply["prompt_token_ids"],
         "tokens": reply["token_ids"],
-        "text": reply["text"] if "text" in reply else reply["message"]["content"] or "",
+        "text": text.rstrip("\N{REPLACEMENT CHARACTER}"),  # vLLM drops an unfinished character
         "finish_reason": reply["finish_reason"],
         "usage": (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]),
     }
@@ -196,6 +198,20 @@ def test_an_option_means_what_it_does_to_vllm(http, vllm, name):
 def test_both_refuse(http, vllm, options):
     statuses = [send(each, {"messages": BEGUN} | options).status_code for each in (http, vllm)]
     assert statuses == [400, 400]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompt": TEXT},
+        {"prompt": TEXT, "add_special_tokens": False},
+        {"messages": [QUESTION], "add_special_tokens": True},
+        FOR_CHATS["continue_final_message"],
+    ],
+)
+def test_both_tokenize_alike(http, vllm, options):
+    ours, theirs = (s.post("/tokenize", json={"model": "support"} | options) for s in (http, vllm))
+    assert ours.json()["tokens"] == theirs.json()["tokens"]
 
 
 def test_a_salt_decides_which_tokens_count_as_cached(http, vllm):

@@ -90,11 +90,18 @@ def gumbel_sample(logits, requests, temperatures, seeds, positions, apply_temper
     return torch.from_numpy(scores.argmax(-1))
 
 
-def apply_logit_bias(logits, requests, _positions, _num_allowed, _allowed, counts, ids, biases, *_):
-    """The engine asks for neither allowed ids nor a least length."""
-    for row, request in zip(logits, requests.tolist(), strict=True):
+def apply_logit_bias(
+    logits, requests, positions, _num_allowed, _allowed, counts, ids, biases, *rest
+):
+    """Applies min_tokens too, as the GPU's kernel does. The engine never asks for allowed ids."""
+    min_lengths, num_stops, may_restore, stops, _ = rest
+    for row, request, position in zip(logits, requests.tolist(), positions.tolist(), strict=True):
         count = counts[request]
         row[ids[request, :count].long()] += biases[request, :count]
+        if position + 1 < min_lengths[request]:
+            without = row.index_fill(0, stops[request, : num_stops[request]].long(), -torch.inf)
+            if without.isfinite().any() or not may_restore[request]:
+                row[:] = without
 
 
 def next_prompt_tokens(num_tokens, starts, requests, computed, tokens):
