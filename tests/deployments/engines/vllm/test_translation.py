@@ -2,7 +2,7 @@ import pytest
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.engines.vllm.translation import check_sampling
-from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_deployments.protocol import Grammar, SamplingParams
 
 
 def check(device, **sampling):
@@ -14,6 +14,8 @@ def check(device, **sampling):
     [
         ({"logit_bias": ((3, 1),)}, "logit_bias"),
         ({"min_p": 0.1}, "min_p"),
+        ({"min_tokens": 2}, "min_tokens"),
+        ({"grammar": Grammar("regex", "a")}, "structured_outputs"),
         ({"presence_penalty": 1}, "presence_penalty"),
         ({"frequency_penalty": -1}, "frequency_penalty"),
         ({"repetition_penalty": 1.1}, "repetition_penalty"),
