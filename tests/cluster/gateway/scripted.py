@@ -50,6 +50,7 @@ class Replicas:
         self.names = names
         self.faults = []
         self.texts = []
+        self.cached_tokens = 0
         self.unwell = set()
         self.attempts = []  # (replica, request)
         self.num_running = 0
@@ -78,7 +79,7 @@ class Replicas:
                     if fault == "ends":
                         return
                     raise RayActorError
-                output = _output(request, place, script)
+                output = _output(request, place, script, self.cached_tokens)
                 yield ReplicaOutput(target, None, output, {"queued": 1, "fetch": 4})
                 if output.finish_reason == "stop":
                     return
@@ -95,7 +96,7 @@ class Replicas:
         pass
 
 
-def _output(request, place, script):
+def _output(request, place, script, cached_tokens):
     wanted = request.sampling.logprobs
     top = tuple((each, -1.0) for each in LETTERS[: wanted or 0])
     token = Token(
@@ -104,7 +105,8 @@ def _output(request, place, script):
     is_scored = request.sampling.prompt_logprobs is not None and place == len(request.generated)
     prompt = tuple(Token(each, -2.0) for each in request.prompt) if is_scored else ()
     ending = "length" if place + 1 == request.max_tokens else None
-    return EngineOutput((token,), "stop" if token.id == 0 else ending, prompt)
+    cached = 0 if place else cached_tokens
+    return EngineOutput((token,), "stop" if token.id == 0 else ending, prompt, cached)
 
 
 class Gateway:

@@ -23,6 +23,9 @@ from lorafleet_cluster.gateway.request import (
 )
 from lorafleet_store.names import quoted
 
+MAX_PARTS = 4 * MAX_MESSAGES  # messages, items and blocks, at any depth
+NESTED_IN = ("input", "messages", "system", "content", "output", "summary")
+
 
 class ConversationBody(GenerationOptions):
     """Takes a chat's options too, but for those that its reply has no place for."""
@@ -37,6 +40,7 @@ class ConversationBody(GenerationOptions):
 
     @classmethod
     def _normalize(cls, fields: Json) -> Json:
+        _limit_parts(fields)
         return {k: v for k, v in fields.items() if v is not None and k not in cls.ignored}
 
     def to_request(self) -> InferenceRequest:
@@ -48,6 +52,17 @@ class ConversationBody(GenerationOptions):
     @abstractmethod
     def _fields(self) -> Json:
         """Returns the fields of the request that this API spells in its own way."""
+
+
+def _limit_parts(body: Json) -> None:
+    """Counts the parts before they are checked, which would hold up the event loop."""
+    parts: list[Any] = [body]
+    for part in parts:  # which grows
+        for name in NESTED_IN if isinstance(part, dict) else ():
+            if isinstance(inner := part.get(name), list):
+                parts += inner
+        if len(parts) > MAX_PARTS:
+            raise ValueError(f"There are over {MAX_PARTS} messages and parts of them. Send fewer")
 
 
 def of_type(*supported: str, default: str | None = None, advice: str = "") -> BeforeValidator:

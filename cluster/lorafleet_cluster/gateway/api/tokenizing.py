@@ -62,9 +62,8 @@ async def _tokenize(
 
 def _parse_tokens(text: bytes) -> InferenceRequest:
     body = TokensBody.model_validate_json(text)
-    return InferenceRequest(
-        model=body.model, adapters=body.adapters, user=body.user, prompts=[body.tokens]
-    )
+    names = body.model_dump(exclude={"tokens"})
+    return InferenceRequest.model_validate(names | {"prompts": [body.tokens]})
 
 
 async def _detokenize(

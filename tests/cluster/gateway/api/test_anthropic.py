@@ -42,6 +42,7 @@ async def test_thinking_text_and_calls_are_blocks_that_can_be_sent_back(chatting
         assert (thinking.thinking, text.text, message.stop_reason) == (THOUGHT, SAID, "tool_use")
         assert [(call.name, call.input) for call in calls] == [("weather", ARGUMENTS)] * 2
         assert message.usage.output_tokens == len(ANSWER.encode()) + 1
+        assert message.usage.output_tokens_details.thinking_tokens == ANSWER.index(SAID)
         assert message.usage.input_tokens == len(last_prompt(chatting).encode())
 
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": "4"} for call in calls]
@@ -74,6 +75,14 @@ async def test_it_says_why_it_stopped(client):
     ]:
         for each in await whole_and_streamed(client, **BRIEF, stop_sequences=stops):
             assert ([b.text for b in each.content], each.stop_reason, each.stop_sequence) == ending
+
+
+async def test_a_last_message_from_the_assistant_is_continued(chatting, client):
+    for begun, ending in [("It is", "assistant\n\nIt is"), ("", "Hello\n<|start|>assistant\n")]:
+        messages = [*HELLO, {"role": "assistant", "content": begun}]
+        reply = await client.messages.create(**BRIEF | {"messages": messages})
+        assert last_prompt(chatting).endswith(ending)
+        assert reply.content[0].text == "abcdefghij"
 
 
 async def test_a_request_as_an_agent_sends_it(chatting, client):

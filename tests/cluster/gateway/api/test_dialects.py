@@ -116,6 +116,17 @@ async def test_a_stream_resumes_and_is_billed_once(chatting, path):
     assert await chatting.bill() == billed
 
 
+async def test_cached_tokens_are_reported_in_each_dialects_way(chatting):
+    chatting.replicas.cached_tokens = 16
+    of_responses, of_messages = [
+        (await chatting.raw.post(path, json=body)).json()["usage"] for path, body in SHORT.items()
+    ]
+    total = len(last_prompt(chatting))
+    assert of_responses["input_tokens"] == total
+    assert of_responses["input_tokens_details"]["cached_tokens"] == 16
+    assert (of_messages["input_tokens"], of_messages["cache_read_input_tokens"]) == (total - 16, 16)
+
+
 async def test_a_key_may_come_as_x_api_key(chatting):
     del chatting.raw.headers["authorization"]
     for path, body in (SHORT | QUERIES).items():

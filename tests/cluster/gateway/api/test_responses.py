@@ -42,6 +42,7 @@ async def test_reasoning_text_and_calls_are_items_that_can_be_sent_back(chatting
         assert {each.status for each in (response, *response.output)} == {"completed"}
         assert response.usage.output_tokens == len(ANSWER.encode()) + 1
         assert response.usage.input_tokens == len(last_prompt(chatting).encode())
+        assert response.usage.output_tokens_details.reasoning_tokens == ANSWER.index(SAID)
         assert response.served["pool"] == "p"
 
     assert [event.sequence_number for event in events] == list(range(len(events)))
@@ -104,6 +105,7 @@ async def test_what_needs_stored_state_or_hosted_tools_is_refused_by_name(chatti
         "truncation": {"truncation": "auto"},
         "logprobs": {"include": ["message.output_text.logprobs"]},
         "over 8192 tool calls": {"input": [call] * 8193},
+        "over 32768 messages and parts": {"input": [{"role": "user", "content": [{}] * 32768}]},
     }
     for name, fields in refused.items():
         reply = await chatting.raw.post(PATH, json=SHORT[PATH] | fields)

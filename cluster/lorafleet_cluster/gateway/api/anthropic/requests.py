@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, FailFast, Field, model_validator
 
 from lorafleet_cluster.gateway.api.conversation import (
     Conversation,
@@ -13,7 +13,6 @@ from lorafleet_cluster.gateway.api.conversation import (
 from lorafleet_cluster.gateway.api.openai.requests import LenientModel
 from lorafleet_cluster.gateway.inference.reasoning import SWITCHES
 from lorafleet_cluster.gateway.request import (
-    MAX_MESSAGES,
     Json,
     JsonObject,
     StopStrings,
@@ -25,7 +24,6 @@ from lorafleet_cluster.gateway.request import (
 BILLING_HEADER = "x-anthropic-billing-header"
 TOOL_HINTS = ("type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers")
 
-BOUNDED = Field(max_length=MAX_MESSAGES, fail_fast=True)
 OR_TEXT = text_means(lambda text: {"type": "text", "text": text})
 
 
@@ -37,7 +35,7 @@ class TextBlock(BaseModel):
     text: str
 
 
-Texts = Annotated[list[Annotated[TextBlock, of_type("text")]], BOUNDED, OR_TEXT]
+Texts = Annotated[list[Annotated[TextBlock, of_type("text")]], FailFast(), OR_TEXT]
 
 
 class ThinkingBlock(BaseModel):
@@ -67,7 +65,7 @@ ContentBlock = Annotated[
 
 class InputMessage(BaseModel):
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[ContentBlock], BOUNDED, OR_TEXT]
+    content: Annotated[list[ContentBlock], FailFast(), OR_TEXT]
 
     def add_to(self, conversation: Conversation) -> None:
         for block in self.content:
@@ -151,7 +149,7 @@ class ContextManagement(LenientModel):
 class CountTokensBody(ConversationBody):
     ignored = frozenset({"cache_control", "diagnostics", "inference_geo", "service_tier", "speed"})
 
-    messages: Annotated[list[InputMessage], BOUNDED]
+    messages: Annotated[list[InputMessage], FailFast()]
     system: Texts = Field([])
     stop_sequences: StopStrings = Field([])
     tools: list[CustomTool] = Field([], max_length=128, fail_fast=True)
@@ -176,8 +174,11 @@ class CountTokensBody(ConversationBody):
             "json_schema": output_format and output_format.value,
             "user": (self.metadata.user_id or self.user)[:256],
         }
-        if chat.messages and chat.messages[-1]["role"] == "assistant":
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        last = chat.messages[-1] if chat.messages else {}
+        if last == {"role": "assistant", "content": ""}:  # which begins no answer
+            chat.messages.pop()
+        elif last.get("role") == "assistant" and "tool_calls" not in last:
+            fields["continue_final_message"] = True
         return fields | self.tool_choice.to_options() | self._thinking_options()
 
     def _thinking_options(self) -> Json:

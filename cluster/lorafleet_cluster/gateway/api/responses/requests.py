@@ -12,7 +12,7 @@ from lorafleet_cluster.gateway.api.conversation import (
     text_means,
 )
 from lorafleet_cluster.gateway.api.openai.requests import ALWAYS_HARMLESS, LenientModel
-from lorafleet_cluster.gateway.request import MAX_MESSAGES, Json, JsonObject, Tool, Unsupported
+from lorafleet_cluster.gateway.request import Json, JsonObject, Tool, Unsupported
 
 # These ask for something that only a server with stored responses could find.
 STATEFUL = ("previous_response_id", "conversation", "prompt", "store", "background")
@@ -40,7 +40,7 @@ Texts = Annotated[
             ),
         ]
     ],
-    Field(max_length=MAX_MESSAGES, fail_fast=True),
+    Field(fail_fast=True),
     text_means(lambda text: {"type": "input_text", "text": text}),
 ]
 
@@ -155,7 +155,7 @@ class ResponseBody(ConversationBody):
 
     input: Annotated[
         list[Item],
-        Field(max_length=2 * MAX_MESSAGES, fail_fast=True),
+        Field(fail_fast=True),
         text_means(lambda text: {"role": "user", "content": text}),
     ]
     instructions: str | None = None
