@@ -57,6 +57,28 @@ class ReasoningTags:
     closing: str
     is_open: bool = False  # the prompt ends with the opening tag. Or else the model may write it
     tokens: tuple[tuple[int, str], ...] = ()  # the ids of those tags that are a token each
+    answer_opening: str = ""  # follows the closing tag, unless a call does
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opening, self.closing, self.answer_opening
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """Free text with tool calls in it. The schema has each tool's arguments in `$defs`, by number.
+
+    Calls are `opening`, `before`, then for each a head, its arguments and `tail`, and `closing`. In
+    all but `opening`, a space stands for a little space or none, and `*` for a few words or none.
+    """
+
+    opening: str  # empty: calls can only begin the answer
+    heads: tuple[str, ...]  # one for each tool
+    tail: str = ""
+    before: str = ""
+    between: str | None = None  # None: each call has an opening of its own
+    closing: str = ""
+    tokens: tuple[tuple[int, str], ...] = ()  # the ids of those tags that are a token each
 
 
 @dataclass(frozen=True)
@@ -88,6 +110,7 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
     json_schema: str | None = None  # as JSON text. A stop token must follow the whole value
     reasoning: ReasoningTags | None = None  # which the schema then applies after
+    calls: CallSyntax | None = None  # to whose arguments alone the schema then applies
     min_p: Probability = 0.0
     min_tokens: Annotated[int, Bounds(ge=0)] = 0  # before a stop token, unless only those may come
     grammar: Grammar | None = None  # in place of a schema, and applied as one is
@@ -98,7 +121,7 @@ class SamplingParams:
 
     @property
     def tag_tokens(self) -> tuple[tuple[int, str], ...]:
-        return self.reasoning.tokens if self.reasoning else ()
+        return tuple(tag for each in (self.reasoning, self.calls) if each for tag in each.tokens)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Tool(TypedDict):
     name: str
     description: NotRequired[str]
     parameters: NotRequired[Mapping[str, Any]]  # a JSON schema; default: it takes none
+    strict: NotRequired[bool]  # hold its calls to the schema even where none is forced
 
 
 class NamedTool(TypedDict):
@@ -34,6 +35,15 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object, as text
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a streamed call."""
+
+    id: str  # the same in all its pieces, and in the whole call
+    name: str  # in the first piece
+    arguments: str  # more of their text
 
 
 class Message(TypedDict):
@@ -190,6 +200,7 @@ class Generation:
     prompt_logprobs: list[TokenLogprob]  # if asked for; the first token's reads 0
     reasoning_content: str = ""  # what a thinking model wrote before `text`
     prompt_token_ids: list[int] = field(default_factory=list)  # if asked, in a prompt's first part
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)  # in a stream, as made
 
 
 # Adapters, their versions and their aliases.

@@ -30,12 +30,13 @@ class ReasoningDelta:
 class ToolCall:
     """A whole call, or in a stream its start, with the arguments so far.
 
-    A streamed call ends at the next event that is no `ArgumentsDelta`, or with its answer.
+    A streamed call ends at the next event that is no `ArgumentsDelta`, or with its answer. The
+    arguments of one that the model broke off are left unclosed.
     """
 
     id: str
     name: str
-    arguments: str  # a JSON object, exactly as the model wrote it
+    arguments: str  # a JSON object, with numbers exactly as the model wrote them
 
 
 @dataclass(slots=True)
@@ -175,6 +176,7 @@ class CompletionOutput:
     prompt_logprobs: Logprobs | None = None
     served: Served = field(default_factory=Served)
     finished: Finished | None = None  # in its last part
+    ended_calls: list[ToolCall] = field(default_factory=list)  # in a stream: each again, once whole
 
     @property
     def is_first(self) -> bool:

@@ -98,6 +98,7 @@ class Tool(StrictModel):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str = ""
     parameters: JsonObject = {}  # a schema. Empty: it takes no arguments
+    strict: bool | None = None  # its calls keep to the schema even where none is forced
     _as_sent: Json
 
     @property
@@ -156,7 +157,7 @@ class StructuredOutputs(StrictModel):
 
 
 # The gateway works these out from other options. A caller may set the rest of SamplingParams.
-DERIVED_PARAMS = {"json_schema", "grammar", "reasoning"}
+DERIVED_PARAMS = {"calls", "json_schema", "grammar", "reasoning"}
 SAMPLING_OPTIONS: dict[str, Any] = {
     param.name: param.type
     for param in dataclasses.fields(SamplingParams)

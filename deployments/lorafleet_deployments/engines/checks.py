@@ -29,9 +29,9 @@ def check_request(request: EngineRequest, vocab_size: int, context_length: int) 
         raise InvalidRequestError("max_tokens must leave a token to make, and fit the context.")
     _check_sampling(request.sampling, vocab_size)
     stops = request.stop_token_ids
-    if request.sampling.is_constrained and not (
-        stops and 0 <= min(stops) <= max(stops) < vocab_size
-    ):
+    can_go_on = request.sampling.calls is not None  # as the text around calls is free
+    are_stops_sound = 0 <= min(stops) <= max(stops) < vocab_size if stops else can_go_on
+    if request.sampling.is_constrained and not are_stops_sound:
         raise InvalidRequestError(
             "An answer to a JSON schema or a grammar ends with a stop token from the vocabulary. "
             "Turn ignore_eos off, or drop the schema."

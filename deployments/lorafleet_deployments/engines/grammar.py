@@ -40,7 +40,7 @@ class GrammarMatcher:
         stop_ids: Collection[int],
         tag_spellings: Mapping[int, list[int]],
     ) -> None:
-        """`tag_spellings` maps each reasoning tag's token to ordinary tokens with the same text."""
+        """`tag_spellings` maps the token of each tag to ordinary tokens with the same text."""
         self._matcher = matcher
         self._eos_id = eos_id
         self._stop_ids = list(stop_ids)
@@ -50,7 +50,7 @@ class GrammarMatcher:
     def allowed_tokens(self, vocab_size: int) -> NDArray[np.bool_]:
         """Return a mask of the tokens that may come next, which is cached until `advance`.
 
-        Special and added tokens are allowed only as stop tokens or reasoning tags. Raises
+        Special and added tokens are allowed only as stop tokens or tags. Raises
         InvalidRequestError if the answer cannot continue.
         """
         if self._mask is None:

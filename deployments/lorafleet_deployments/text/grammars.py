@@ -33,7 +33,7 @@ def grammar_for(sampling: SamplingParams) -> str:
     if sampling.grammar:
         return to_llguidance(sampling.grammar, sampling.reasoning)
     assert sampling.json_schema is not None
-    return json_schema.schema_to_grammar(sampling.json_schema, sampling.reasoning)
+    return json_schema.schema_to_grammar(sampling.json_schema, sampling.reasoning, sampling.calls)
 
 
 def to_llguidance(grammar: Grammar, reasoning: ReasoningTags | None = None) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from lorafleet.errors import InvalidRequestError, UnavailableError
-from lorafleet_deployments.protocol import ReasoningTags
+from lorafleet_deployments.protocol import CallSyntax, ReasoningTags
 from lorafleet_deployments.runtime.subprocess import (
     WorkerExitedError,
     WorkerProcess,
     environment_without_credentials,
 )
+from lorafleet_deployments.text.call_grammar import call_rules
 from lorafleet_store.names import quoted
 
 MAX_BYTES = 128 * 2**10
@@ -51,25 +52,40 @@ def check_schema(schema: str) -> None:
     schema_to_grammar(schema)
 
 
-def schema_to_grammar(schema: str, reasoning: ReasoningTags | None = None) -> str:
+def schema_to_grammar(
+    schema: str, reasoning: ReasoningTags | None = None, calls: CallSyntax | None = None
+) -> str:
     """Returns a grammar that is safe to compile in this process. Checks as `check_schema` does."""
-    enforced = json.dumps(_enforced_part(_parse(schema)) | {"x-guidance": WHITESPACE})
-    json.loads(enforced, parse_int=_check_integer)
-    return checked_grammar(f"%json {enforced}", reasoning, "JSON schema")
+    root = _enforced_part(_parse(schema))
+    if not calls:
+        return checked_grammar(_json_rule(root), reasoning, "JSON schema")
+    own = ({"$ref": f"#/$defs/{n}", "$defs": {n: each}} for n, each in root["$defs"].items())
+    return _checked(call_rules(calls, list(map(_json_rule, own)), reasoning), "JSON schema")
 
 
 def checked_grammar(value: str, reasoning: ReasoningTags | None, name: str) -> str:
     """Returns a grammar for a value in Lark's syntax, once a worker process has compiled it."""
     value_rule = f"{_reasoning_rules(reasoning)}\nvalue" if reasoning else "start"
-    grammar = f"%llguidance {json.dumps(OPTIONS)}\n{value_rule}: {value}"
+    return _checked(f"{value_rule}: {value}", name)
+
+
+def _checked(rules: str, name: str) -> str:
+    grammar = f"%llguidance {json.dumps(OPTIONS)}\n{rules}"
     if problem := _compile_error(grammar, name):
         raise InvalidRequestError(problem)
     return grammar
 
 
+def _json_rule(schema: dict[str, Any]) -> str:
+    text = json.dumps(schema | {"x-guidance": WHITESPACE})
+    json.loads(text, parse_int=_check_integer)
+    return f"%json {text}"
+
+
 def _reasoning_rules(reasoning: ReasoningTags) -> str:
     """Returns rules for any text up to the first closing tag, a little space, and the value."""
-    rest = "thought /[ \\n]{1,4}/?"
+    then = reasoning.answer_opening
+    rest = f"thought {json.dumps(then)}" if then else "thought /[ \\n]{1,4}/?"
     before = rest if reasoning.is_open else f"({json.dumps(reasoning.opening)} {rest})?"
     return f"start: {before} value\nthought[lazy]: /(?s:.*)/ {json.dumps(reasoning.closing)}"
 

@@ -308,6 +308,7 @@ class Tool(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
     DEFINITION_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     description: builtins.str
     parameters: builtins.str
@@ -316,6 +317,8 @@ class Tool(google.protobuf.message.Message):
     """The whole function as a JSON object, in place of the fields above. The chat template gets it as
     it stands, with its order of keys and such others as `return`.
     """
+    strict: builtins.bool
+    """Hold its calls to `parameters` even where no call is forced."""
     def __init__(
         self,
         *,
@@ -323,8 +326,9 @@ class Tool(google.protobuf.message.Message):
         description: builtins.str = ...,
         parameters: builtins.str = ...,
         definition: builtins.str = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["definition", b"definition", "description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
 
 global___Tool = Tool
 
@@ -349,6 +353,32 @@ class ToolCall(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
 
 global___ToolCall = ToolCall
+
+@typing.final
+class ToolCallDelta(google.protobuf.message.Message):
+    """A piece of a call, as the model writes it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The same in all of a call's pieces, and in the whole call."""
+    name: builtins.str
+    """In the first piece."""
+    arguments: builtins.str
+    """More of the arguments' JSON text."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCallDelta = ToolCallDelta
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -643,6 +673,7 @@ class Generation(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     REASONING_CONTENT_FIELD_NUMBER: builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_DELTAS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     model: builtins.str
     """What answered: `name@version`, a base model's id, or a mix such as `a@1*0.7+b@2*0.3`."""
@@ -674,6 +705,10 @@ class Generation(google.protobuf.message.Message):
     def prompt_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """With `return_prompt_token_ids`, in the first part of each prompt's first answer."""
 
+    @property
+    def tool_call_deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCallDelta]:
+        """In a stream, calls as they are made. One that the model breaks off never comes in `tool_calls`."""
+
     def __init__(
         self,
         *,
@@ -690,9 +725,10 @@ class Generation(google.protobuf.message.Message):
         prompt_logprobs: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         reasoning_content: builtins.str = ...,
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        tool_call_deltas: collections.abc.Iterable[global___ToolCallDelta] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["served", b"served", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "served", b"served", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "model", b"model", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "served", b"served", "text", b"text", "token_ids", b"token_ids", "tool_call_deltas", b"tool_call_deltas", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
 
 global___Generation = Generation
 

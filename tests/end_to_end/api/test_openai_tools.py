@@ -47,8 +47,12 @@ def callers(fleet, base, adapter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("callers")
     model.save_pretrained(folder / "hermes")
     shutil.copytree(adapter, folder / "llama")
+    shutil.copytree(folder / "hermes", folder / "stubborn")
+    # Whatever weather tool it is offered, this one sees the prompt that it has learnt.
+    shown = json.dumps(TOOLS, ensure_ascii=False)
+    stubborn = f"{{% set tools = {shown} if 'weather' in tools | string else tools %}}{HERMES}"
     with fleet.client() as client:
-        for name, template in [("hermes", HERMES), ("llama", LLAMA)]:
+        for name, template in [("hermes", HERMES), ("llama", LLAMA), ("stubborn", stubborn)]:
             (folder / name / "chat_template.jinja").write_text(template)
             client.model(name).push(folder / name)
     return len(prompt)
@@ -92,6 +96,41 @@ def test_the_model_decides_to_call(api, callers, is_parallel, num_calls):
     for (choice,) in (whole.choices, streamed.choices):
         assert (choice.message.content, choice.finish_reason) == ("On it.", "tool_calls")
         assert calls_in(choice.message) == CALLS[:num_calls]
+
+
+def test_the_pieces_of_streamed_calls_add_up(api, fleet, callers):
+    request = {"messages": MESSAGES, "tools": TOOLS, "temperature": 0, "max_tokens": 200}
+    chunks = api.chat.completions.create(model="hermes", stream=True, **request)
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    first, *rest = [each for each in deltas if each.index == 0]
+    assert first.function.name == "weather"
+    assert not any(each.id or each.function.name for each in rest)
+    assert "".join(each.function.arguments for each in (first, *rest)) == '{"city": "京都"}'
+
+    with fleet.client() as client:
+        options = {"tools": [WEATHER, {"name": "time"}], "temperature": 0, "max_tokens": 200}
+        parts = list(client.model("hermes").stream_chat(MESSAGES, **options))
+    calls = [call for part in parts for call in part.tool_calls]
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
+    for call in calls:
+        own = [each for part in parts for each in part.tool_call_deltas if each.id == call.id]
+        assert (own[0].name, "".join(each.arguments for each in own)) == (call.name, call.arguments)
+
+
+@pytest.mark.parametrize(("strict", "city"), [(False, "京都"), (True, "Oslo")])
+def test_a_strict_tool_keeps_to_its_schema_when_the_model_decides(api, callers, strict, city):
+    parameters = WEATHER["parameters"] | {"$defs": {"City": {"enum": ["Oslo"]}}}
+    weather = WEATHER | {"parameters": parameters, "strict": strict}
+    (choice,) = api.chat.completions.create(
+        model="stubborn",
+        messages=MESSAGES,
+        tools=[{"type": "function", "function": weather}, TOOLS[1]],
+        parallel_tool_calls=False,
+        temperature=0,
+        max_tokens=200,
+    ).choices
+    assert choice.message.content == "On it."
+    assert calls_in(choice.message) == [("weather", {"city": city})]
 
 
 def test_a_required_call_and_its_result_reach_the_template(api, callers):

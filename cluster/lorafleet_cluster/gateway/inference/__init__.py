@@ -11,5 +11,8 @@ Those use:
     detokenizer.py         incremental detokenizing, and stop strings
     reasoning.py           thinking models' switches and tags
     structured_output.py   which JSON schema and tool parser a request needs
-    tool_parsers.py        finds tool calls in the text
+    tool_parsers.py        finds tool calls in the text, with `scanner.py`
+    call_formats.py        how each family of models writes a call
+    call_arguments.py      turns each notation of arguments into JSON
+    tool_support.py        finds which of those a chat template uses
 """

@@ -104,7 +104,7 @@ class OutputProcessor:
         self._wants_tokens = options.max_tokens != 0
         self._tool_parser = tool_parser
         self._echo = echo
-        tags = (reasoning.opening, reasoning.closing) if reasoning else ()
+        tags = reasoning.markers if reasoning else ()
         sought = (*options.stop, *tool_parser.markers, *tags)
         decoder = Decoder(tokenizer, options.skip_special_tokens, sought)
         self._detokenizer = Detokenizer(decoder, () if is_chat else request.prompt)

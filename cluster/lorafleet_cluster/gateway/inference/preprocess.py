@@ -79,7 +79,7 @@ class Preprocessor:
         if schema := output_format.schema:
             param = "tools" if output_format.has_calls else "json_schema"
             await self._schemas.check(share, schema, param)
-            params = replace(params, json_schema=schema)
+            params = replace(params, json_schema=schema, calls=output_format.calls)
         if grammar := request.grammar:
             await self._schemas.check(share, grammar, "structured_outputs")
             params = replace(params, grammar=grammar)

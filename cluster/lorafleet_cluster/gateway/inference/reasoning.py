@@ -1,6 +1,7 @@
 """Thinking models: switches their reasoning on or off, and parses it out of their answers."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from lorafleet.errors import InvalidRequestError
@@ -9,7 +10,18 @@ from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.request import Chat, Json
 from lorafleet_deployments.protocol import ReasoningTags
 
-TAGS = (ReasoningTags("<think>", "</think>"), ReasoningTags("[THINK]", "[/THINK]"))
+TAGS = {  # by what a template with such reasoning names
+    ("<think>", "</think>"): ReasoningTags("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"): ReasoningTags("[THINK]", "[/THINK]"),
+    ("<|channel>",): ReasoningTags("<|channel>thought", "<channel|>"),
+    ("<|START_THINKING|>",): ReasoningTags("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis",): ReasoningTags(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        answer_opening="<|start|>assistant<|channel|>final<|message|>",
+    ),
+}
+TAG = re.compile(r"<[^<> ]+>|\[[A-Z_/]+\]")
 SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on
 TAIL_TOKENS = 16  # enough for a tag that is spelt a byte at a time, and the space after it
 
@@ -55,15 +67,20 @@ def tags_in_progress(chat: Chat, tags: ReasoningTags) -> ReasoningTags | None:
 def empty_thought(reasoning: ReasoningTags) -> str:
     """Returns what must follow a prompt to turn thinking off, if its template has no switch."""
     opening = "" if reasoning.is_open else f"{reasoning.opening}\n"
-    return f"{opening}\n{reasoning.closing}\n\n"
+    return f"{opening}\n{reasoning.closing}" + (reasoning.answer_opening or "\n\n")
 
 
 async def with_tag_tokens(tokenizer: ModelTokenizer, reasoning: ReasoningTags) -> ReasoningTags:
-    """Adds the ids of the tags that are one token each, which a grammar needs."""
-    found = [
-        (await tokenizer.token_id_of(tag), tag) for tag in (reasoning.opening, reasoning.closing)
-    ]
-    return replace(reasoning, tokens=tuple((i, tag) for i, tag in found if i is not None))
+    return replace(reasoning, tokens=await tag_tokens(tokenizer, reasoning.markers))
+
+
+async def tag_tokens(
+    tokenizer: ModelTokenizer, phrases: Iterable[str]
+) -> tuple[tuple[int, str], ...]:
+    """Returns the ids of these phrases' tags that are one token each, which a grammar needs."""
+    tags = sorted({tag for phrase in phrases for tag in TAG.findall(phrase)})
+    found = [(await tokenizer.token_id_of(tag), tag) for tag in tags]
+    return tuple((i, tag) for i, tag in found if i is not None)
 
 
 class ReasoningParser:
@@ -74,6 +91,7 @@ class ReasoningParser:
         self._read = self._inside if reasoning.is_open else self._before
         self._is_after_a_tag = reasoning.is_open
         self._unsent = ""
+        self._more_space: list[str] = []  # apart, or a long run would be copied for each piece
 
     @property
     def is_thinking(self) -> bool:
@@ -81,7 +99,11 @@ class ReasoningParser:
 
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """Returns the reasoning and the answer's text that are now certain."""
-        text, self._unsent = self._unsent + text, ""
+        if self._unsent[-1:].isspace() and not (text.strip() or is_last):
+            self._more_space.append(text)
+            return "", ""
+        text = "".join([self._unsent, *self._more_space, text])
+        self._unsent, self._more_space = "", []
         if self._is_after_a_tag:
             text = text.lstrip()
             self._is_after_a_tag = not text
@@ -104,11 +126,19 @@ class ReasoningParser:
     def _inside(self, text: str) -> tuple[str, str]:
         thought, closing, answer = text.partition(self._tags.closing)
         if closing:
-            self._read, self._is_after_a_tag = self._after, True
+            self._read, self._is_after_a_tag = self._between, True
             return thought.rstrip(), self.add(answer)[1]
         safe = len(text[: unmatched_length(text, self._tags.closing)].rstrip())
         self._unsent = text[safe:]
         return text[:safe], ""
+
+    def _between(self, text: str) -> tuple[str, str]:
+        opening = self._tags.answer_opening
+        if opening.startswith(text) and text != opening:
+            self._unsent = text
+            return "", ""
+        self._read = self._after
+        return "", text.removeprefix(opening)
 
     def _after(self, text: str) -> tuple[str, str]:
         return "", text
@@ -119,4 +149,4 @@ def _variables_for(effort: str) -> Json:
 
 
 def _tags_in(template: str) -> ReasoningTags | None:
-    return next((t for t in TAGS if t.opening in template or t.closing in template), None)
+    return next((t for signs, t in TAGS.items() if any(s in template for s in signs)), None)

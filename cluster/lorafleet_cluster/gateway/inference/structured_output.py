@@ -2,33 +2,40 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from cachetools import LRUCache
 
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.inference.call_arguments import Signature, plain_object
+from lorafleet_cluster.gateway.inference.call_formats import LLAMA, format_that_frames
+from lorafleet_cluster.gateway.inference.reasoning import tag_tokens
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
 from lorafleet_cluster.gateway.inference.tool_parsers import (
     CallOrValueParser,
-    ForcedToolParser,
-    HermesToolParser,
-    LlamaToolParser,
+    CallParser,
+    ForcedCallParser,
     ToolParser,
-    new_call_id,
+)
+from lorafleet_cluster.gateway.inference.tool_support import (
+    NO_SUPPORT,
+    ToolSupport,
+    probe_tool_support,
 )
 from lorafleet_cluster.gateway.request import Chat, InferenceRequest, Json, Prompt, Tool
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
-from lorafleet_deployments.protocol import Grammar
+from lorafleet_deployments.protocol import CallSyntax, Grammar
 from lorafleet_deployments.text.grammars import to_llguidance
 from lorafleet_deployments.text.json_schema import check_schema
 
-OTHER_TEMPLATE = "push the adapter with a Hermes- or Llama-style chat template"
+OTHER_TEMPLATE = "push the adapter with another chat template, such as Qwen's"
+
+NewParser = Callable[[], ToolParser]
 
 
 @dataclass(frozen=True)
@@ -37,14 +44,15 @@ class OutputFormat:
 
     tools: list[Json] | None = None  # for the chat template to show
     schema: str | None = None  # for the engine to hold the answer to
-    new_parser: Callable[[], ToolParser] = ToolParser
-
-    @property
-    def has_calls(self) -> bool:
-        return self.new_parser is not ToolParser
+    new_parser: NewParser = ToolParser
+    has_calls: bool = False
+    calls: CallSyntax | None = None  # if the schema holds only their arguments, amid free text
+    support: ToolSupport = NO_SUPPORT
 
     def shown_in(self, prompt: Prompt) -> Prompt:
-        return replace(prompt, tools=self.tools) if isinstance(prompt, Chat) else prompt
+        if not isinstance(prompt, Chat):
+            return prompt
+        return replace(self.support.with_calls_shown(prompt), tools=self.tools)
 
 
 async def choose_output_format(
@@ -57,7 +65,7 @@ async def choose_output_format(
     support = (
         await probe_tool_support(tokenizer, variables, bool(tools))
         if tools or has_calls
-        else ToolSupport()
+        else NO_SUPPORT
     )
     if has_calls and not support.shows_calls:
         raise InvalidRequestError(
@@ -73,15 +81,29 @@ async def choose_output_format(
             )
         await _check_can_constrain("structured_outputs", request, tokenizer)
     if not tools:
-        return OutputFormat(
-            schema=await _schema_text(request.json_schema, "json_schema", request, tokenizer)
-        )
+        text = await _schema_text(request.json_schema, "json_schema", request, tokenizer)
+        parser = ToolParser if text else _text_parser(request, tokenizer)
+        return OutputFormat(schema=text, new_parser=parser, support=support)
     schema, parser = _schema_and_parser(tools, request, support)
+    calls = None
+    if schema and support.form and not _must_call(request) and request.json_schema is None:
+        tokens = await tag_tokens(tokenizer, support.form.markers)
+        calls = replace(support.form.syntax([tool.name for tool in tools]), tokens=tokens)
+        request = request.model_copy(update={"ignore_eos": False})  # free text can always go on
     return OutputFormat(
         [tool.as_sent for tool in request.tools] if support.shows_tools else None,
         await _schema_text(schema, "tools", request, tokenizer),
-        partial(parser, {tool.name for tool in tools}, request.parallel_tool_calls),
+        parser,
+        has_calls=True,
+        calls=calls,
+        support=support,
     )
+
+
+def _text_parser(request: InferenceRequest, tokenizer: ModelTokenizer) -> NewParser:
+    is_chat = all(isinstance(prompt, Chat) for prompt in request.prompts)
+    form = format_that_frames(tokenizer.text.chat_template or "") if is_chat else None
+    return partial(CallParser, form, {}) if form else ToolParser
 
 
 def _callable_tools(request: InferenceRequest) -> list[Tool]:
@@ -114,8 +136,8 @@ def _check_takes_an_object(tool: Tool) -> None:
 
 
 def _schema_and_parser(
-    tools: list[Tool], request: InferenceRequest, support: "ToolSupport"
-) -> tuple[Json | None, Callable[[Collection[str], bool], ToolParser]]:
+    tools: list[Tool], request: InferenceRequest, support: ToolSupport
+) -> tuple[Json | None, NewParser]:
     # With nothing to choose, the schema says enough.
     if not support.shows_tools and not (_must_call(request) and len(tools) == 1):
         raise InvalidRequestError(
@@ -123,20 +145,37 @@ def _schema_and_parser(
             f"Force one by name, or {OTHER_TEMPLATE}.",
             param="tools",
         )
-    key = "parameters" if support.style == "llama" else "arguments"
+    key = "parameters" if support.form is LLAMA else "arguments"
+    bare = replace(LLAMA, keys=("name", key), arguments=plain_object)
+    given: Json = {
+        "tools": {tool.name: Signature(tool.parameters) for tool in tools},
+        "is_parallel": request.parallel_tool_calls,
+        "is_streamed": request.stream,
+    }
     if _must_call(request):
         is_one = request.forced_tool or not request.parallel_tool_calls
-        return (one_call if is_one else several_calls)(tools, key), ForcedToolParser
-    if request.json_schema is not None:
-        schema = one_call(tools, key, otherwise=request.json_schema)
-        return schema, partial(CallOrValueParser, key=key)
-    if support.style is None:
+        schema = (one_call if is_one else several_calls)(tools, key)
+        return schema, partial(ForcedCallParser, bare, **given)
+    if (value := request.json_schema) is not None:
+        given["is_streamed"] = request.stream and _cannot_have(value, key)
+        return one_call(tools, key, otherwise=value), partial(CallOrValueParser, bare, **given)
+    if support.form is None:
         raise InvalidRequestError(
             "This model's chat template writes tool calls in a style that lorafleet cannot read. "
             f"Set tool_choice to required, force a tool by name, or {OTHER_TEMPLATE}.",
             param="tool_choice",
         )
-    return None, HermesToolParser if support.style == "hermes" else LlamaToolParser
+    if any(tool.strict for tool in tools):
+        as_json = replace(support.form, arguments=plain_object)
+        return strict_arguments(tools), partial(CallParser, as_json, **given)
+    return None, partial(CallParser, support.form, **given)
+
+
+def _cannot_have(schema: Json, key: str) -> bool:
+    """Whether no value of the schema has this key, so that none begins as a call does."""
+    properties = schema.get("properties", {})
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    return is_closed and isinstance(properties, dict) and key not in properties
 
 
 async def _schema_text(
@@ -159,8 +198,9 @@ async def _check_can_constrain(
         )
     if not await tokenizer.decodes_like_base():
         raise InvalidRequestError(
-            "Structured output and forced calls are held to the base's tokens, which this "
-            "adapter's own tokenizer spells differently. Ask for the form in the prompt instead.",
+            "Structured output, forced calls and strict tools are held to the base's tokens, which "
+            "this adapter's own tokenizer spells differently. Ask for the form in the prompt "
+            "instead.",
             param=param,
         )
 
@@ -173,61 +213,6 @@ def _has_calls(prompt: Prompt) -> bool:
     return isinstance(prompt, Chat) and any("tool_calls" in each for each in prompt.messages)
 
 
-# What a chat template does with tools
-
-
-Style = Literal["hermes", "llama"]
-
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "description": "A city."}},
-    "required": ["city"],
-}
-_TOOL = {"name": "sample_tool", "description": "sample_purpose", "parameters": _PARAMETERS}
-_CALL = {"name": "sample_tool", "arguments": {"city": "sample_argument"}}
-_ID = new_call_id()
-SAMPLE = Chat(
-    messages=[
-        {"role": "user", "content": "Hello"},
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"type": "function", "id": _ID, "function": _CALL}],
-        },
-        {"role": "tool", "content": "sample_result", "tool_call_id": _ID, "name": "sample_tool"},
-    ],
-    tools=[{"type": "function", "function": _TOOL}],
-)
-STYLES: dict[Style, re.Pattern[str]] = {
-    "hermes": re.compile(r'<tool_call>\s*\{[^{}]{0,200}"arguments":'),
-    # The call is the whole message, so only a header can come before it.
-    "llama": re.compile(r'[>\n]\{"name": ?"sample_tool", ?"parameters": ?\{"city"'),
-}
-
-
-@dataclass(frozen=True)
-class ToolSupport:
-    shows_tools: bool = False
-    shows_calls: bool = False  # earlier ones, and their results
-    style: Style | None = None  # in which the model writes a call. None: one that we cannot read
-
-
-async def probe_tool_support(
-    tokenizer: ModelTokenizer, variables: Json, has_tools: bool
-) -> ToolSupport:
-    """Renders a sample chat. A template may show earlier calls only in a chat that has tools."""
-    sample = replace(SAMPLE, variables=variables, tools=SAMPLE.tools if has_tools else None)
-    try:
-        text = await tokenizer.render(sample)
-    except InvalidRequestError:
-        return ToolSupport()
-    return ToolSupport(
-        shows_tools="sample_purpose" in text,
-        shows_calls="sample_argument" in text and "sample_result" in text,
-        style=next((style for style, pattern in STYLES.items() if pattern.search(text)), None),
-    )
-
-
 # JSON schemas that hold a model to calling tools
 
 
@@ -237,18 +222,31 @@ NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 def one_call(tools: Sequence[Tool], key: str, otherwise: Json | None = None) -> Json:
     """Returns a schema for `{"name": ..., key: {...}}`, or a value that fits `otherwise`."""
     choices = [_call(tool.name, key, f"#/$defs/{n}") for n, tool in enumerate(tools)]
-    schemas = [(tool.parameters or NO_ARGUMENTS) | {"type": "object"} for tool in tools]
+    schemas = list(map(_arguments, tools))
     if otherwise is not None:
         choices.append({"$ref": f"#/$defs/{len(schemas)}"})
         schemas.append(otherwise)
-    definitions = {str(n): _nested_at(schema, f"#/$defs/{n}") for n, schema in enumerate(schemas)}
-    return {"anyOf": choices, "$defs": definitions}
+    return {"anyOf": choices, "$defs": _numbered(schemas)}
 
 
 def several_calls(tools: Sequence[Tool], key: str) -> Json:
     call = one_call(tools, key)
     definitions = call.pop("$defs")
     return {"type": "array", "items": call, "minItems": 1, "$defs": definitions}
+
+
+def strict_arguments(tools: Sequence[Tool]) -> Json:
+    """Returns the schema that goes with a `CallSyntax`. Other tools take any object."""
+    definitions = _numbered([_arguments(t) if t.strict else {"type": "object"} for t in tools])
+    return {"anyOf": [{"$ref": f"#/$defs/{n}"} for n in definitions], "$defs": definitions}
+
+
+def _arguments(tool: Tool) -> Json:
+    return (tool.parameters or NO_ARGUMENTS) | {"type": "object"}
+
+
+def _numbered(schemas: Sequence[Json]) -> Json:
+    return {str(n): _nested_at(schema, f"#/$defs/{n}") for n, schema in enumerate(schemas)}
 
 
 def _call(name: str, key: str, reference: str) -> Json:

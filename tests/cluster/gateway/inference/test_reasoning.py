@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorafleet_cluster.gateway.inference.reasoning import ReasoningParser
-from lorafleet_cluster.gateway.inference.tool_parsers import HermesToolParser
 from lorafleet_deployments.protocol import ReasoningTags
 from tests.cluster.gateway.inference.test_postprocess import byte_level, ids, stream
+from tests.cluster.gateway.inference.test_tools import hermes
 
 PIECES = st.sampled_from(["<think>", "</think>", "</th", "<", "a", " ", "\n"])
 
@@ -30,7 +30,7 @@ def test_only_what_follows_the_reasoning_is_content_or_a_call(are_special):
     add(["<think>", "</think>"])
     token_ids = ids(codec, f"<think>\n{call}?\n</think>\n\nYes.{call}")
     reasoning = ReasoningTags("<think>", "</think>")
-    parts = stream(codec, [1], token_ids, reader=HermesToolParser({"f"}), reasoning=reasoning)
+    parts = stream(codec, [1], token_ids, reader=hermes({"f"}), reasoning=reasoning)
     assert "".join(part.reasoning for part in parts) == f"{call}?"
     assert "".join(part.text for part in parts) == "Yes."
     assert sum(len(part.tool_calls) for part in parts) == 1

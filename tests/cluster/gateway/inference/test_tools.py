@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.events import CompletionOutput
+from lorafleet_cluster.gateway.inference import call_formats
+from lorafleet_cluster.gateway.inference.call_arguments import Signature
 from lorafleet_cluster.gateway.inference.structured_output import choose_output_format
-from lorafleet_cluster.gateway.inference.tool_parsers import HermesToolParser, LlamaToolParser
+from lorafleet_cluster.gateway.inference.tool_parsers import CallParser
 from lorafleet_cluster.gateway.request import Chat, InferenceRequest
 from tests.cluster.gateway.inference.test_postprocess import byte_level, codec_of, ids, stream
 from tests.templates import HERMES, LLAMA, WEATHER, XML
@@ -21,6 +23,14 @@ TAG_F, TAG_G = f"<tool_call>\n{JSON_F}\n</tool_call>", f"<tool_call>{JSON_G}</to
 QUOTING = '{"a": "\\"</tool_call>é"}'
 
 
+def hermes(names, is_parallel=True):
+    return CallParser(call_formats.HERMES, dict.fromkeys(names, Signature({})), is_parallel)
+
+
+def llama(names):
+    return CallParser(call_formats.LLAMA, dict.fromkeys(names, Signature({})))
+
+
 def read(reader, text, size):
     part = CompletionOutput(0)
     for start in range(0, len(text), size):
@@ -32,19 +42,19 @@ def read(reader, text, size):
 @pytest.mark.parametrize(
     ("kind", "text", "content", "calls"),
     [
-        (HermesToolParser, f"{TAG_F}\n{TAG_G}\n", "", [F, G]),
-        (HermesToolParser, f"One moment.\n{TAG_F} Done.", "One moment. Done.", [F]),
-        (HermesToolParser, f"<tool_call>{JSON_F}", "", [F]),
-        (HermesToolParser, '<tool_call>{"name": "g"}</tool_call>', "", [G]),
-        (HermesToolParser, TAG_F.replace(F[1], QUOTING), "", [("f", QUOTING)]),
-        (HermesToolParser, TAG_F.replace(F[1], json.dumps(F[1])), "", [F]),
-        (HermesToolParser, f"<tool_call>{{]</tool_call>{TAG_G}", "<tool_call>{]</tool_call>", [G]),
-        (HermesToolParser, f"Write <tool_call> so: {TAG_G}", "Write <tool_call> so:", [G]),
-        (LlamaToolParser, f" {JSON_F}\n", "", [F]),
-        (LlamaToolParser, f"{JSON_F}; {JSON_G}", "", [F, G]),
-        (LlamaToolParser, f"[{JSON_F}, {JSON_G}]", "", [F, G]),
-        (LlamaToolParser, '{"type": "function", "name": "g", "parameters": {}}', "", [G]),
-        (LlamaToolParser, f'[{JSON_F}, {{"name": "g', ', {"name": "g', [F]),
+        (hermes, f"{TAG_F}\n{TAG_G}\n", "", [F, G]),
+        (hermes, f"One moment.\n{TAG_F} Done.", "One moment. Done.", [F]),
+        (hermes, f"<tool_call>{JSON_F}", "", [F]),
+        (hermes, '<tool_call>{"name": "g"}</tool_call>', "", [G]),
+        (hermes, TAG_F.replace(F[1], QUOTING), "", [("f", QUOTING)]),
+        (hermes, TAG_F.replace(F[1], json.dumps(F[1])), "", [F]),
+        (hermes, f"<tool_call>{{]</tool_call>{TAG_G}", "<tool_call>{]</tool_call>", [G]),
+        (hermes, f"Write <tool_call> so: {TAG_G}", "Write <tool_call> so:", [G]),
+        (llama, f" {JSON_F}\n", "", [F]),
+        (llama, f"{JSON_F}; {JSON_G}", "", [F, G]),
+        (llama, f"[{JSON_F}, {JSON_G}]", "", [F, G]),
+        (llama, '{"type": "function", "name": "g", "parameters": {}}', "", [G]),
+        (llama, f'[{JSON_F}, {{"name": "g', ', {"name": "g', [F]),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(kind, text, content, calls):
@@ -52,7 +62,7 @@ def test_calls_are_found_however_the_text_is_cut(kind, text, content, calls):
         assert read(kind({"f", "g"}), text, size) == (content, calls)
 
 
-@pytest.mark.parametrize("kind", [HermesToolParser, LlamaToolParser])
+@pytest.mark.parametrize("kind", [hermes, llama])
 @pytest.mark.parametrize(
     "text",
     [
@@ -77,7 +87,7 @@ def test_what_only_looks_like_a_call_is_content(kind, text):
         assert read(kind({"f", "g"}), text, size) == (text, [])
 
 
-@pytest.mark.parametrize("kind", [HermesToolParser, LlamaToolParser])
+@pytest.mark.parametrize("kind", [hermes, llama])
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", JSON_F, *'{}"< \\a'])).map("".join))
 def test_without_a_call_no_text_is_lost(kind, text):
@@ -86,7 +96,7 @@ def test_without_a_call_no_text_is_lost(kind, text):
 
 @pytest.mark.parametrize(
     ("kind", "text"),
-    [(HermesToolParser, "a <b"), (HermesToolParser, "<tool_call> a"), (LlamaToolParser, '{"a')],
+    [(hermes, "a <b"), (hermes, "<tool_call> a"), (llama, '{"a')],
 )
 def test_content_is_not_kept_back(kind, text):
     part = CompletionOutput(0)
@@ -97,7 +107,7 @@ def test_content_is_not_kept_back(kind, text):
 @pytest.mark.parametrize("are_special", [False, True])
 @pytest.mark.parametrize(("is_parallel", "text"), [(True, TAG_F + TAG_G), (False, TAG_F)])
 def test_an_answer_with_calls(are_special, is_parallel, text):
-    codec, reader = byte_level(), HermesToolParser({"f", "g"}, is_parallel)
+    codec, reader = byte_level(), hermes({"f", "g"}, is_parallel)
     add = codec.tokenizer.add_special_tokens if are_special else codec.tokenizer.add_tokens
     add(["<tool_call>", "</tool_call>"])
     parts = stream(codec, [1], ids(codec, f"é{TAG_F}{TAG_G}"), reader=reader, ending="stop")
@@ -113,11 +123,11 @@ async def form(template, prompt=HELLO, **options):
 
 
 @pytest.mark.parametrize(
-    ("template", "kind"), [(HERMES, HermesToolParser), (LLAMA, LlamaToolParser)]
+    ("template", "kind"), [(HERMES, call_formats.HERMES), (LLAMA, call_formats.LLAMA)]
 )
 async def test_the_template_decides_how_calls_are_read(template, kind):
     auto = await form(template)
-    assert (type(auto.new_parser()), auto.schema) == (kind, None)
+    assert (auto.support.form, auto.schema) == (kind, None)
     text = await codec_of(None, template).render(auto.shown_in(HELLO))
     assert json.loads(text.splitlines()[0]) == {"type": "function", "function": WEATHER}
 
@@ -183,5 +193,5 @@ async def test_refusals(cause, template, options):
 
 
 def test_calls_have_ids_that_mistrals_templates_take_back():
-    LlamaToolParser({"f", "g"}).read(JSON_F + JSON_G, part := CompletionOutput(0))
+    llama({"f", "g"}).read(JSON_F + JSON_G, part := CompletionOutput(0))
     assert [(len(id), id.isalnum()) for id in {c.id for c in part.tool_calls}] == [(9, True)] * 2

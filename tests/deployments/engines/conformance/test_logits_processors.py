@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.protocol import Grammar, ReasoningTags, Token
+from lorafleet_deployments.protocol import CallSyntax, Grammar, ReasoningTags, Token
 from tests.deployments.engines.conformance.common import (
     ALL_AT_ONCE,
     FAVOURED,
@@ -196,6 +196,16 @@ async def test_preemption_changes_no_penalty_schema_or_prompt(engine, oracles):
             [token for output in outputs for token in output.prompt], oracle, request
         )
         assert_processed([t for o in outputs for t in o.tokens], oracle.model, request, texts)
+
+
+@pytest.mark.parametrize("stops", [[END], []])
+async def test_strict_calls_are_held_wherever_free_text_begins_one(engine, stops):
+    schema = json.dumps({"$defs": {"0": {"const": {}}}})
+    bias = ((TOKENIZER.convert_tokens_to_ids("~"), 100),)
+    calls = CallSyntax("~", heads=("f",), tail="!")
+    request = request_with(None, 15, stops=stops, json_schema=schema, calls=calls, logit_bias=bias)
+    tokens = [token async for output in engine.generate(request) for token in output.tokens]
+    assert TOKENIZER.decode(ids(tokens)) == "~f{}!" * 3
 
 
 async def test_a_schema_gives_pefts_best_value_and_then_a_stop_token(engine, oracles):

@@ -192,6 +192,7 @@ class _Renderer:
     def __init__(self, request: InferenceRequest, request_id: str) -> None:
         self._request = request
         self._request_id = request_id
+        self._latest_calls: dict[int, str] = {}  # the id of each streamed answer's
         self._prompt_logprobs: dict[Logprobs, list[bytes]] = {}  # shared by a prompt's answers
 
     def render(self, part: CompletionOutput) -> Iterator[bytes]:
@@ -218,8 +219,13 @@ class _Renderer:
             token_ids=part.token_ids,
             served=_served(part.served),
         )
-        for call in part.tool_calls:
+        for call in part.ended_calls if self._request.stream else part.tool_calls:
             message.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
+        if more := part.more_arguments:
+            message.tool_call_deltas.add(id=self._latest_calls[part.index], arguments=more)
+        for call in part.tool_calls if self._request.stream else ():
+            message.tool_call_deltas.add(id=call.id, name=call.name, arguments=call.arguments)
+            self._latest_calls[part.index] = call.id
         if self._request.return_prompt_token_ids and part.index % self._request.n == 0:
             message.prompt_token_ids.extend(part.prompt_token_ids)
         if finished := part.finished:
