@@ -16,6 +16,7 @@ from lorafleet_deployments.runtime.subprocess import (
     environment_without_credentials,
 )
 from lorafleet_deployments.text.call_grammar import call_rules
+from lorafleet_deployments.text.json_schema_rewrites import Rewriter
 from lorafleet_store.names import quoted
 
 MAX_BYTES = 128 * 2**10
@@ -112,9 +113,13 @@ def _parse(schema: str) -> dict[str, Any]:
 
 
 def _enforced_part(root: dict[str, Any]) -> dict[str, Any]:
-    """Strips the annotations from a schema, in place, and checks what remains."""
+    """Rewrites a schema and strips its annotations, in place, and checks what remains."""
     root.pop("$id", None)  # references are all local, so nothing depends on it
-    schemas = dict(_walk(root, "#"))
+    schemas, rewriter = {}, Rewriter(root)
+    for pointer, schema in _walk(root, "#"):  # which goes on into what a rewrite adds
+        schemas[pointer] = schema
+        if isinstance(schema, dict):
+            rewriter.rewrite(schema, pointer)
     for pointer, schema in schemas.items():
         if isinstance(schema, dict):
             for keyword in [k for k in schema if k in ANNOTATIONS or k.startswith("x-")]:

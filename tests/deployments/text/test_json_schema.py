@@ -1,11 +1,16 @@
+import enum
 import json
 import subprocess
 import sys
+from pathlib import Path
+from typing import Literal
 
+import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet_deployments.text.json_schema import check_schema
+from lorafleet_deployments.text.json_schema import check_schema, schema_to_grammar
 
 pytestmark = pytest.mark.slow
 
@@ -15,6 +20,44 @@ CHAIN = {
     "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}", "type": "object"} for n in range(2500)}
     | {"2500": {}},
 }
+LONG_SET = {"type": "array", "items": {"enum": [c * 20 for c in "abcde"]}, "uniqueItems": True}
+
+Colour = enum.Enum("Colour", {name: name for name in ("red", "green", "blue", "pink", "grey")})
+
+
+class Order(pydantic.BaseModel):
+    colours: set[Colour] = pydantic.Field(set(), min_length=1, max_length=3)
+    flags: frozenset[bool] = frozenset()
+    file: Path | None = None
+    secret: pydantic.SecretStr | None = None
+    id: pydantic.UUID4 | None = None
+    host: pydantic.IPvAnyAddress | None = None
+    picture: pydantic.Base64Bytes | None = None
+    sizes: dict[Literal["s", "m"], dict[Colour, int]] = pydantic.Field({}, alias="sizes à la/carte")
+
+
+def test_pydantics_ordinary_types_are_enforced():
+    grammar = schema_to_grammar(json.dumps(Order.model_json_schema()))
+
+    def allows(name, value):
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+        text = json.dumps({name: value}, ensure_ascii=False)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    uuid = "9f1c2d3e-0a1b-4c2d-8e3f-001122334455"
+    for name, good, *bad in [
+        ("colours", ["grey", "red"], ["red", "red"], [], ["tan"], ["red", "green", "blue", "pink"]),
+        ("flags", [False, True], [True, True]),
+        ("file", "a/b c.txt", 3),
+        ("secret", "x", 3),
+        ("id", uuid, uuid.replace("-4c", "-1c")),
+        ("host", "::1", "localhost"),
+        ("picture", "YWJjZA==", "YWJjZ"),
+        ("sizes à la/carte", {"m": {"red": 1}}, {"l": {}}, {"s": {"tan": 1}}, {"s": {"red": "1"}}),
+    ]:
+        Order.model_validate({name: good})
+        assert allows(name, good), name
+        assert not any(allows(name, each) for each in bad), name
 
 
 def test_notes_references_and_properties_named_like_keywords_are_taken():
@@ -38,6 +81,9 @@ def test_notes_references_and_properties_named_like_keywords_are_taken():
         pytest.param('{"items":' * 64 + "{}" + "}" * 64, "levels deep", id="items"),
         ({"description": "x" * 2**17}, "Shorten"),
         ({"properties": {"a": {"uniqueItems": True}}}, "'uniqueItems' at '#/properties/a'"),
+        ({"type": "array", "items": {"enum": [*range(6)]}, "uniqueItems": True}, "'uniqueItems'"),
+        ({"anyOf": [LONG_SET] * 9}, "'uniqueItems' at '#/anyOf/"),
+        ({"propertyNames": {"enum": ["a", "bb"], "maxLength": 1}}, "'propertyNames'"),
         ({"anyOf": [{"maxlength": 3}]}, "'maxlength' at '#/anyOf/0'"),
         ({"prefixItems": [{}], "additionalItems": False}, "additionalItems"),
         ({"$ref": "other.json"}, "nothing is fetched"),
