@@ -112,6 +112,7 @@ def test_an_alias_is_sent_back_as_it_came(own, version):
         ("POST /v1/keys", " " * 600_000, "The body is over"),
         ("POST /v1/adapters/a/versions", "", "--data-binary"),
         ("POST /v1/adapters/a/versions", '{"url": "hf://acme/support"}', "url: Not supported"),
+        ("POST /v1/adapters/a/versions", "{uri: hf://acme/support}", "Invalid JSON"),
         ("POST /v1/adapters/a/versions?base=a", '{"uri": "hf://a/b", "base": "b"}', "not both"),
         ("POST /v1/adapters/a/versions?filename=../a", "weights", "Cannot take the file"),
         ('POST /v1/adapters/a/versions?defaults={"top_p":2}', "weights", "top_p: Input should"),
@@ -123,6 +124,12 @@ def test_a_mistake_is_named(http, call, body, said):
     status, message = refusal(http.request(*call.split(), content=body))
     assert status == 400
     assert said in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_is_read_as_windows_saves_it(own, encoding):
+    reply = own.post("/v1/keys", content='{"label": "Café"}\r\n'.encode(encoding))
+    assert reply.json()["key"]["label"] == "Café"
 
 
 def test_a_form_is_refused_with_the_remedy(own, archive):

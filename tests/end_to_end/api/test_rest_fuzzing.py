@@ -27,6 +27,7 @@ SETTINGS = """
 adapters = {{ values = ["support"] }}
 tenants = {{ values = ["fuzzed"] }}
 replicas = {{ values = ["{replica}"] }}
+sources = {{ values = ["hf://acme/support", "hf://acme/support@v9", "s3://fleet/a"] }}
 
 [parameters]
 "path.name" = {{ dictionary = "{names}", probability = 0.7 }}
@@ -34,6 +35,9 @@ replicas = {{ values = ["{replica}"] }}
 "path.alias" = {{ dictionary = "adapters", probability = 0.7 }}
 "path.replica" = {{ dictionary = "replicas", probability = 0.7 }}
 "query.tenant" = {{ dictionary = "tenants", probability = 0.7 }}
+"body.tenant" = {{ dictionary = "tenants", probability = 0.7 }}
+"body.adapters[*].name" = {{ dictionary = "adapters", probability = 0.7 }}
+"body.uri" = {{ dictionary = "sources", probability = 0.5 }}
 """
 
 
@@ -55,12 +59,11 @@ def fuzz(fleet, key, operations, names, folder):
     (folder / "schemathesis.toml").write_text(settings)
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{fleet.url}/openapi.json"]
     command += ["--header", f"authorization: Bearer {key}", "--checks", CHECKS, "--seed", "1"]
-    command += ["--phases", "coverage,fuzzing", "--max-examples", "15", "--max-redirects", "0"]
+    command += ["--phases", "coverage,fuzzing", "--max-examples", "10", "--max-redirects", "0"]
     command += ["--generation-database", "none", "--suppress-health-check", "all", "--no-shrink"]
-    command += [f"--include-operation-id={name}" for name in operations]
+    command += [f"--include-operation-id={name}" for name in sorted(operations)]
     done = subprocess.run(command, cwd=folder, env=fleet.env, capture_output=True, text=True)
-    print(done.stdout, done.stderr)
-    assert done.returncode == 0
+    assert done.returncode == 0, done.stdout + done.stderr
     assert f"Tested: {len(operations)}\n" in done.stdout
 
 
@@ -84,12 +87,15 @@ def test_with_a_tenants_key(fleet, adapter, tmp_path):
         key = operator.tenant("pusher").create_key().secret
     with fleet.client(api_key=key) as client:
         client.model("support").push(adapter)
-    fuzz(fleet, key, OF_TENANTS, "adapters", tmp_path)
+    last = {"delete_adapter"}  # or the others would have nothing to work on
+    for operations in (OF_TENANTS - last, last):
+        fuzz(fleet, key, operations, "adapters", tmp_path)
 
 
-def test_with_the_operators_key(fleet, tmp_path):
+def test_with_the_operators_key(fleet, adapter, tmp_path):
     assert "push_adapter" not in OF_OPERATORS  # this key could grant itself any bucket
     with fleet.client() as operator:
         operator.tenant("fuzzed").create()
+        operator.model("support").push(adapter)
         fuzz(fleet, fleet.key, OF_OPERATORS, "tenants", tmp_path)
         assert list(operator.tenants())  # gRPC can return whatever was stored

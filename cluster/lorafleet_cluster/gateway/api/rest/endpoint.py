@@ -1,7 +1,7 @@
 """Mounts a verb that takes and returns JSON. Its signature is all that describes it."""
 
+import json
 import re
-from codecs import BOM_UTF8
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, get_args, get_origin
@@ -123,5 +123,15 @@ class Endpoint:
 
 def parse_json(model: type[Model], body: bytes) -> Model:
     """Parses a body, which may be empty. It is strict, or `"keep_last": false` would mean 0."""
+    if (text := json_text(body)) is None:
+        raise InvalidRequestError("The body is not text in UTF-8 or UTF-16. Send JSON in UTF-8.")
     with validating_request():
-        return model.model_validate_json(body.removeprefix(BOM_UTF8) or b"{}", strict=True)
+        return model.model_validate_json(text or "{}", strict=True)
+
+
+def json_text(body: bytes) -> str | None:
+    """Decodes a body as `json.loads` would, or returns None if it is not text."""
+    try:
+        return body.decode(json.detect_encoding(body))
+    except UnicodeDecodeError:
+        return None

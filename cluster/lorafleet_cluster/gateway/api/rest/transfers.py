@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import re
 import zipfile
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing
@@ -22,15 +21,14 @@ from lorafleet_cluster.gateway.api.rest.endpoint import (
     MAX_JSON_BYTES,
     Arguments,
     Endpoint,
+    json_text,
     parse_json,
 )
 from lorafleet_cluster.gateway.management.push import FileHeader, PushRequest
 from lorafleet_cluster.gateway.management.verbs import ManagementContext
 from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S
 
-# `curl -d` labels JSON as a form, and an archive too, so a short body is known by its start.
-JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*["}]')
-MAX_UNLABELLED_BYTES = 64 << 10
+MAX_UNLABELLED_BYTES = 64 << 10  # of JSON whose content type does not say so
 ZIP = "application/zip"
 ZIP_HEADERS = [(b"content-type", ZIP.encode()), (b"cache-control", b"no-store")]
 
@@ -70,7 +68,7 @@ class PushEndpoint(Endpoint):
             body = await _read_if_short(request)
         fields = dict(query)
         file = FileHeader(path=fields.pop("filename"), size_bytes=_content_length(request))
-        if body is not None and (_media_type(request) == JSON or JSON_START.match(body)):
+        if body is not None and _is_json(request, body):
             source = parse_json(PushSource, body)
             if twice := query.model_fields_set & source.model_fields_set:
                 raise InvalidRequestError(f"Give {min(twice)} in the query or the body, not both.")
@@ -94,6 +92,11 @@ async def _read_if_short(request: Request) -> bytes | None:
     if _media_type(request) == JSON or (size is not None and size <= MAX_UNLABELLED_BYTES):
         return await read_body(request, MAX_JSON_BYTES)
     return None
+
+
+def _is_json(request: Request, body: bytes) -> bool:
+    """`curl -d` labels JSON as a form, and an archive too, so the body's start must tell."""
+    return _media_type(request) == JSON or (json_text(body) or "").lstrip().startswith("{")
 
 
 def _media_type(request: Request) -> str:
