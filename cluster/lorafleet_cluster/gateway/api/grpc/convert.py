@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from google.protobuf.message import Message
 
@@ -71,16 +71,13 @@ def _to_plain(field: Any, value: Any) -> Any:
 def _to_time(field: Any, value: Any) -> datetime | timedelta:
     """Converts a time or a duration. Protobuf can carry some that Python cannot hold."""
     try:
-        time: datetime | timedelta
         if field.message_type.full_name == DURATION:
-            time = value.ToTimedelta()
-        else:
-            time = value.ToDatetime(UTC)
+            return cast(timedelta, value.ToTimedelta())
+        return cast(datetime, value.ToDatetime(UTC))
     except (ValueError, OverflowError):
         raise InvalidRequestError(
             f"{field.name} is out of range. Check its unit.", param=field.name
         ) from None
-    return time
 
 
 def _enum_word(enum: Any, number: Any) -> str:
