@@ -49,10 +49,12 @@ class BlockRenderer(ABC):
         self.blocks: list[Block] = []
         self.finished: Finished | None = None
         self._served = Served()
+        self._sound_calls: set[str] = set()  # their ids
 
     def whole(self, answers: Sequence[CompletionOutput]) -> Json:
         (answer,) = answers
         self._note(answer)
+        self._sound_calls.update(call.id for call in answer.tool_calls)
         for event in answer.content:
             if self._starts_a_block(event):
                 self.blocks.append(Block(len(self.blocks), event))
@@ -61,11 +63,12 @@ class BlockRenderer(ABC):
 
     def stream_part(self, part: CompletionOutput) -> Iterator[str]:
         self._note(part)
+        self._sound_calls.update(call.id for call in part.ended_calls)
         events = self.opening_events(len(part.prompt_token_ids)) if part.is_first else []
         for event in part.content:
             if self._starts_a_block(event):
-                events += self.stop_events(self.blocks[-1], is_last=False) if self.blocks else []
                 self.blocks.append(Block(len(self.blocks), event))
+                events += self.stop_events(self.blocks[-2]) if len(self.blocks) > 1 else []
                 events += self.start_events(self.blocks[-1])
             if text := _text_of(event):
                 self.blocks[-1].written.write(text)
@@ -73,7 +76,7 @@ class BlockRenderer(ABC):
         return self.send(events)
 
     def stream_end(self) -> Iterator[str]:
-        events = self.stop_events(self.blocks[-1], is_last=True) if self.blocks else []
+        events = self.stop_events(self.blocks[-1]) if self.blocks else []
         return self.send(events + self.closing_events())
 
     def send(self, events: Iterable[Json]) -> Iterator[str]:
@@ -81,6 +84,14 @@ class BlockRenderer(ABC):
         for event in events:
             yield f"event: {event['type']}\n"
             yield from server_sent_events(event)
+
+    def is_whole(self, block: Block) -> bool:
+        """Whether a block that has stopped was neither cut short nor broken off."""
+        if call := block.call:
+            return call.id in self._sound_calls
+        return block is not self.blocks[-1] or (
+            self.finished is not None and self.finished.reason != "length"
+        )
 
     def served(self) -> Json:
         return render_served(self._served)
@@ -99,7 +110,7 @@ class BlockRenderer(ABC):
     def delta_event(self, block: Block, text: str) -> Json: ...
 
     @abstractmethod
-    def stop_events(self, block: Block, is_last: bool) -> list[Json]: ...
+    def stop_events(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
     def closing_events(self) -> list[Json]: ...

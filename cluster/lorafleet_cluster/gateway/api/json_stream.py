@@ -3,11 +3,20 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 # In a value, this stands for a list of its batches' items. Each batch is made as it is written.
 # It is a sequence, or what `encode_batch` made of one.
 Batches = Iterator[Sequence[Any] | str]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """In a value, this stands for JSON that is written just as it is."""
+
+    text: str
+
 
 NUMBERS_AT_ONCE = 4096
 _MARK = uuid.uuid4().hex  # which no tenant ever sees, and so no text holds
@@ -30,9 +39,9 @@ def json_pieces(value: object, ensure_ascii: bool) -> Iterator[str]:
 
 def _items(batches: Iterable[Sequence[Any] | str], ensure_ascii: bool) -> Iterator[str]:
     """Yields the batches' items, with commas but no brackets."""
-    left_out: list[Batches] = []
+    left_out: list[Batches | Encoded] = []
 
-    def leave_out(inner: Batches) -> str:
+    def leave_out(inner: Batches | Encoded) -> str:
         left_out.append(inner)
         return _MARK
 
@@ -42,7 +51,10 @@ def _items(batches: Iterable[Sequence[Any] | str], ensure_ascii: bool) -> Iterat
         first, *rest = items.split(f'"{_MARK}"') if left_out else [items]
         yield f",{first}" if number else first
         for inner, after in zip(left_out, rest, strict=True):
-            yield "["
-            yield from _items(inner, ensure_ascii)
-            yield f"]{after}"
+            if isinstance(inner, Encoded):
+                yield inner.text + after
+            else:
+                yield "["
+                yield from _items(inner, ensure_ascii)
+                yield f"]{after}"
         left_out.clear()

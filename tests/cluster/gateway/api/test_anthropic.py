@@ -56,6 +56,21 @@ async def test_thinking_text_and_calls_are_blocks_that_can_be_sent_back(chatting
     assert reply.served["pool"] == "p"
 
 
+async def test_a_calls_input_is_just_as_the_model_wrote_it(chatting):
+    written = '{"city": "\\ud800", "far": 1e999, "near": 0.10000000000000000001}'
+    chatting.replicas.texts = [
+        f'<tool_call>{{"name": "weather", "arguments": {written}}}</tool_call>'
+    ]
+    assert f'"input":{written}}}' in (await chatting.raw.post("/v1/messages", json=ASKED)).text
+
+
+async def test_a_stream_with_a_broken_call_does_not_ask_for_its_use(chatting, client):
+    chatting.replicas.texts = [ANSWER + '<tool_call>{"name": "weather", "arguments": {"a": 1?'] * 2
+    whole, streamed = await whole_and_streamed(client, **ASKED)
+    assert [sum(b.type == "tool_use" for b in m.content) for m in (whole, streamed)] == [2, 3]
+    assert (whole.stop_reason, streamed.stop_reason) == ("tool_use", "end_turn")
+
+
 async def test_the_events_come_in_anthropics_order(client):
     stream = await client.messages.create(**BRIEF | {"max_tokens": 1}, stream=True)
     block = ["content_block_start", "content_block_delta", "content_block_stop"]

@@ -71,6 +71,17 @@ async def test_an_answer_that_is_cut_short_is_incomplete(responses):
         assert response.output_text == "abcdefghij"
 
 
+async def test_arguments_stream_and_a_call_that_is_broken_off_is_incomplete(chatting, responses):
+    chatting.replicas.texts = [ANSWER + '<tool_call>{"name": "weather", "arguments": {"city": ?']
+    *events, last = [event async for event in await responses.create(**ASKED, stream=True)]
+    calls = [item for item in last.response.output if item.type == "function_call"]
+    assert [call.status for call in calls] == ["completed", "completed", "incomplete"]
+    assert [e.item for e in events if e.type == "response.output_item.done"] == last.response.output
+    deltas = [e for e in events if e.type == "response.function_call_arguments.delta"]
+    assert sum(delta.item_id == calls[0].id for delta in deltas) > 1
+    await responses.create(**ASKED | {"input": last.response.output}, max_output_tokens=1)
+
+
 async def test_options_reach_the_engine(chatting, responses):
     schema = {"type": "object", "properties": {"a": {"type": "integer"}}}
     options = {"temperature": 0.5, "metadata": {"a": "b"}, "extra_body": {"top_k": 3}}

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from pydantic_core import from_json
-
 from lorafleet.errors import LorafleetError, OverloadedError
 from lorafleet_cluster.gateway.api.blocks import Block, BlockRenderer
+from lorafleet_cluster.gateway.api.json_stream import Encoded
 from lorafleet_cluster.gateway.events import Finished
 from lorafleet_cluster.gateway.request import Json
 
@@ -41,7 +40,7 @@ class MessageRenderer(BlockRenderer):
     def reply(self) -> Json:
         assert self.finished
         message = self._message(list(map(_content, self.blocks)), _usage(self.finished))
-        return message | _ending(self.finished) | {"served": self.served()}
+        return message | self._ending(self.finished) | {"served": self.served()}
 
     def opening_events(self, prompt_tokens: int) -> list[Json]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
@@ -60,17 +59,25 @@ class MessageRenderer(BlockRenderer):
             delta = {"type": "text_delta", "text": text}
         return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def stop_events(self, block: Block, is_last: bool) -> list[Json]:
+    def stop_events(self, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def closing_events(self) -> list[Json]:
         assert self.finished
-        totals = {"delta": _ending(self.finished), "usage": _usage(self.finished)}
+        totals = {"delta": self._ending(self.finished), "usage": _usage(self.finished)}
         last = {"type": "message_delta"} | totals | {"served": self.served()}
         return [last, {"type": "message_stop"}]
 
     def stream_error(self, error: LorafleetError) -> Iterator[str]:
         return self.send([error_reply(error)])
+
+    def _ending(self, finished: Finished) -> Json:
+        reason = STOP_REASONS[finished.reason]
+        if reason == "end_turn" and finished.stop_string:
+            return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop_string}
+        if reason == "tool_use" and not all(map(self.is_whole, self.blocks)):
+            reason = "end_turn"  # or the client would run a broken call, with part of its input
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _message(self, content: list[Json], usage: Json) -> Json:
         return {
@@ -87,22 +94,11 @@ class MessageRenderer(BlockRenderer):
 
 def _content(block: Block) -> Json:
     if call := block.call:
-        return {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(block.text)}
+        arguments = Encoded(block.text or "{}")  # parsing would round its numbers
+        return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
     if block.is_reasoning:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
-
-
-def _input(arguments: str) -> Json:
-    """Returns a call's arguments: as many as are whole, if the call was cut short."""
-    parsed: Json = from_json(arguments or "{}", allow_partial=True)
-    return parsed
-
-
-def _ending(finished: Finished) -> Json:
-    if finished.reason == "stop" and finished.stop_string:
-        return {"stop_reason": "stop_sequence", "stop_sequence": finished.stop_string}
-    return {"stop_reason": STOP_REASONS[finished.reason], "stop_sequence": None}
 
 
 def _usage(finished: Finished) -> Json:

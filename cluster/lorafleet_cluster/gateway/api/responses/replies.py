@@ -24,12 +24,12 @@ class ResponseRenderer(BlockRenderer):
 
     def reply(self) -> Json:
         assert self.finished
-        status = self._status(is_last=True)
+        status = "incomplete" if self.finished.reason == "length" else "completed"
         return self._response(status) | {
             "incomplete_details": None
             if status == "completed"
             else {"reason": "max_output_tokens"},
-            "output": self._output(status),
+            "output": self._output(),
             "usage": _usage(self.finished),
             "served": self.served(),
         }
@@ -51,8 +51,8 @@ class ResponseRenderer(BlockRenderer):
             return self._event(block, "reasoning_text.delta", delta=text)
         return self._event(block, "output_text.delta", delta=text, logprobs=[])
 
-    def stop_events(self, block: Block, is_last: bool) -> list[Json]:
-        text, done = block.text, self._item_event(block, "done", self._status(is_last))
+    def stop_events(self, block: Block) -> list[Json]:
+        text, done = block.text, self._item_event(block, "done", self._status(block))
         if call := block.call:
             whole = self._event(block, "function_call_arguments.done", arguments=text)
             return [whole | {"name": call.name}, done]
@@ -71,16 +71,15 @@ class ResponseRenderer(BlockRenderer):
         reply = error_reply(error)
         code = "rate_limit_exceeded" if error.http_status == 429 else "server_error"
         failure = {"error": {"code": code, "message": str(error)}}
-        response = self._response("failed") | failure | {"output": self._output("incomplete")}
+        response = self._response("failed") | failure | {"output": self._output()}
         failed = {"type": "response.failed", "response": response}
         return self.send([reply["error"] | reply | {"type": "error"}, failed])
 
     def send(self, events: Iterable[Json]) -> Iterator[str]:
         return super().send(each | {"sequence_number": next(self._sequence)} for each in events)
 
-    def _status(self, is_last: bool) -> str:
-        is_cut = is_last and self.finished and self.finished.reason == "length"
-        return "incomplete" if is_cut else "completed"
+    def _status(self, block: Block) -> str:
+        return "completed" if self.is_whole(block) else "incomplete"
 
     def _response(self, status: str) -> Json:
         return {
@@ -95,11 +94,8 @@ class ResponseRenderer(BlockRenderer):
             "usage": None,
         } | self._settings
 
-    def _output(self, last_status: str) -> list[Json]:
-        return [
-            self._item(block, last_status if block is self.blocks[-1] else "completed")
-            for block in self.blocks
-        ]
+    def _output(self) -> list[Json]:
+        return [self._item(block, self._status(block)) for block in self.blocks]
 
     def _item(self, block: Block, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}

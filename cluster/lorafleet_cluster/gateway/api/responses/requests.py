@@ -73,6 +73,12 @@ class CallItem(BaseModel):
     name: str
     arguments: JsonObject
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_broken_arguments(cls, item: Any) -> Any:
+        """Takes back a call that the model broke off in a stream."""
+        return item | {"arguments": {}} if item.get("status") == "incomplete" else item
+
     def add_to(self, conversation: Conversation) -> None:
         conversation.add_call(self.call_id, self.name, self.arguments)
 
