@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from string import ascii_lowercase
 
 import grpc
@@ -17,8 +16,7 @@ from lorafleet_cluster.gateway.events import Logprobs
 from lorafleet_cluster.gateway.inference.postprocess import PART_LOGPROBS
 from lorafleet_deployments.protocol import EngineOutput, Token
 from lorafleet_deployments.replica.requests import ReplicaOutput
-from tests.cluster.gateway import scripted
-from tests.cluster.gateway.scripted import CODEC, KEY, LETTERS, running_gateway
+from tests.cluster.gateway.scripted import KEY, LETTERS, running_gateway
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +36,11 @@ async def all_at_once(request, *_):
 
 @pytest.fixture
 async def gateway(store, tmp_path, monkeypatch):
-    text = CODEC.text.model_copy(update={"chat_template": "{{ messages[0].content }}"})
-    monkeypatch.setattr(scripted, "CODEC", replace(CODEC, text=text))
     monkeypatch.setattr("lorafleet_cluster.gateway.time_slicing.SLICE_S", 1e-9)
-    async with running_gateway(store, tmp_path) as gateway, in_pieces(monkeypatch):
+    async with (
+        running_gateway(store, tmp_path, template="{{ messages[0].content }}") as gateway,
+        in_pieces(monkeypatch),
+    ):
         gateway.replicas.generate = all_at_once
         yield gateway
 
