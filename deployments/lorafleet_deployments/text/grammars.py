@@ -104,4 +104,6 @@ class _Rules:
             return self._sizes[node.name]
         if isinstance(node, gbnf.RegexNode) and node.rx == ".":
             node.rx = "(?s:.)"  # in GBNF it matches a newline too
+        if isinstance(node, gbnf.RepetitionNode) and isinstance(node.node, gbnf.RepetitionNode):
+            node.node = gbnf.SequenceNode([node.node])  # which is printed in brackets
         return 1 + sum(map(self._size, node.children()))
