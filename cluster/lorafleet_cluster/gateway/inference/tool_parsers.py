@@ -45,7 +45,7 @@ class CallParser(ToolParser):
     """Finds calls of one format in free text. The space before them is dropped.
 
     In a stream, a call goes out as soon as it has a tool's name and the start of its arguments. If
-    it then breaks off, its arguments are left unclosed, so that no client can act on them.
+    it then breaks off, its arguments are left unclosed, so that they do not parse.
     """
 
     def __init__(
