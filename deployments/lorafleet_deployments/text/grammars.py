@@ -26,6 +26,8 @@ MAX_LENGTHS = {  # in characters
 MAX_LEXEME_SIZE = json_schema.MAX_PATTERN_LENGTH  # as `_Rules._size` counts it
 ASCII_CLASSES = "dws"  # \d, \w and \s, as in vLLM
 ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.S)
+# A literal, a class of characters, or space and comments with any bar that follows them.
+TOKEN = re.compile(r'"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|(?:\s|#[^\n]*)++(?P<bar>\|)?')
 
 
 def grammar_for(sampling: SamplingParams) -> str:
@@ -54,6 +56,8 @@ def to_llguidance(grammar: Grammar, reasoning: ReasoningTags | None = None) -> s
 
 @lru_cache(maxsize=256)
 def _from_gbnf(text: str) -> str:
+    # llguidance's parser would end a rule before a line that begins with a bar.
+    text = TOKEN.sub(lambda token: " |" if token["bar"] else token[0], text)
     try:
         return _Rules(gbnf.GrammarParser().parse(ESCAPE.sub(_unescape, text))).to_lark()
     except RecursionError:

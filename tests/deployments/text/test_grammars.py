@@ -25,6 +25,7 @@ def accepts(grammar, text):
         ("regex", r"a\\/ | /b", ["a\\/ "], ["a\\"]),
         ("choice", json.dumps(["a", 'a"\n', "🙂", ""]), ["a", 'a"\n', "🙂", ""], ['a"', "b"]),
         ("gbnf", 'root ::= ("a"+)? ("b"?){2} "c"', ["c", "aabbc"], ["bbbc"]),
+        ("gbnf", 'root ::= "a  |" # it"s | x\n  | [#"]\n  | "c"', ["a  |", "#", "c"], ["a |", "x"]),
         ("gbnf", BRACKETS, ["ab", "((c))"], ["(a", "()"]),
         ("gbnf", 'root ::= word "s" .\nword ::= [a-z]+', ["cats!", "ss\n"], ["cat!"]),
         ("gbnf", r'root ::= "\u00e9a" [\u0041-\u0043] "\\u0041"', ["éaB\\u0041"], ["éaBA"]),
