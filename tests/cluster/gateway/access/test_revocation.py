@@ -205,7 +205,7 @@ async def test_a_client_that_is_not_reading_is_stopped_too(gateway):
 
 
 async def test_a_request_is_stopped_while_it_is_planned(gateway, monkeypatch):
-    async def encode(*_, is_long):
+    async def encode(*_):
         await suspend(gateway.store)
         with suppress(asyncio.CancelledError):  # as redis-py may
             await asyncio.Future()
