@@ -94,7 +94,7 @@ class OutputProcessor:
         tool_parser: ToolParser,
         echo: "Echo | None" = None,
         *,
-        is_chat: bool = False,  # its text then stands alone, and does not continue the prompt's
+        stands_alone: bool = False,  # its text begins a message, and does not continue the prompt's
         reasoning: ReasoningTags | None = None,
     ) -> None:
         self._index = index
@@ -107,7 +107,7 @@ class OutputProcessor:
         tags = reasoning.markers if reasoning else ()
         sought = (*options.stop, *tool_parser.markers, *tags)
         decoder = Decoder(tokenizer, options.skip_special_tokens, sought)
-        self._detokenizer = Detokenizer(decoder, () if is_chat else request.prompt)
+        self._detokenizer = Detokenizer(decoder, () if stands_alone else request.prompt)
         self._reasoning_parser = ReasoningParser(reasoning) if reasoning else None
         self._stop_checker = StopChecker(options.stop, options.include_stop_str_in_output)
         self._shows_stop_token = options.include_stop_str_in_output

@@ -346,7 +346,7 @@ class _RunBuilder:
                 request,
                 self.output_format.new_parser(),
                 echo,
-                is_chat=isinstance(prompt, Chat),
+                stands_alone=isinstance(prompt, Chat) and not prompt.continue_final_message,
                 reasoning=tags,
             )
             if place == 0 or request.max_tokens != 0:

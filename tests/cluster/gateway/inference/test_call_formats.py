@@ -95,7 +95,7 @@ def answer_of(codec, prompt, text, output_format):
     """Returns the whole answer that the gateway makes of a model's text."""
     prompt_ids, whole = ids(codec, prompt), OutputAccumulator()
     tags = reasoning.tags_after(codec, prompt_ids)
-    kinds = {"reader": output_format.new_parser(), "reasoning": tags, "is_chat": True}
+    kinds = {"reader": output_format.new_parser(), "reasoning": tags, "stands_alone": True}
     for part in stream(codec, prompt_ids, ids(codec, text), ending="stop", **kinds):
         whole.add(part)
     return whole.result()

@@ -128,10 +128,10 @@ def test_a_long_run_of_special_tokens_keeps_the_next_space():
     assert "".join(part.text for part in parts) == " b"
 
 
-@pytest.mark.parametrize(("is_chat", "text"), [(True, "b a"), (False, " b a")])
-def test_sentencepieces_first_space_is_kept_only_where_text_is_continued(is_chat, text):
+@pytest.mark.parametrize(("stands_alone", "text"), [(True, "b a"), (False, " b a")])
+def test_sentencepieces_first_space_is_kept_only_where_text_is_continued(stands_alone, text):
     codec = sentencepiece()
-    parts = stream(codec, ids(codec, "a"), ids(codec, " b a"), is_chat=is_chat)
+    parts = stream(codec, ids(codec, "a"), ids(codec, " b a"), stands_alone=stands_alone)
     assert "".join(part.text for part in parts) == text
 
 

@@ -10,9 +10,11 @@ from lorafleet_cluster.gateway.inference.preprocess import (
     Preprocessor,
     sampling_defaults,
 )
-from lorafleet_cluster.gateway.request import InferenceRequest
+from lorafleet_cluster.gateway.request import Chat, InferenceRequest
 from lorafleet_deployments.config import BaseSource, Pool
+from lorafleet_deployments.protocol import EngineOutput, Token
 from lorafleet_store.records import Base, Content, SamplingDefaults
+from tests.cluster.gateway.inference.test_postprocess import codec_of, ids, sentencepiece
 from tests.cluster.gateway.scripted import CODEC
 
 BASE = Base.model_construct(id="b", context_length=100, vocab_size=256, text=CODEC.text)
@@ -130,3 +132,13 @@ async def test_a_request_adds_stop_tokens_of_its_own(monkeypatch, ignore_eos, st
     assert prepared.runs[0].request.stop_token_ids == stops
     with pytest.raises(InvalidRequestError, match="stop_token_ids has a token id outside"):
         await prepared_for(stop_token_ids=[256])
+
+
+@pytest.mark.parametrize(("is_continued", "text"), [(True, " b"), (False, "b")])
+async def test_a_continued_message_keeps_the_space_before_its_next_word(is_continued, text):
+    codec = codec_of(sentencepiece().tokenizer, "{{ messages[-1].content }}")
+    chat = Chat([{"role": "assistant", "content": "a"}])
+    request = InferenceRequest(model="b", prompts=[chat], continue_final_message=is_continued)
+    prepared = await prepare(request, ResolvedModel("b", BASE, None, (Pool(name="p"),)), codec)
+    output = EngineOutput(tuple(map(Token, ids(codec, " b"))), "length")
+    assert (await prepared.runs[0].answers[0].add(output)).text == text
