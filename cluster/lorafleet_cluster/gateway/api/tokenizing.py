@@ -50,6 +50,8 @@ async def _tokenize(
 ) -> Json:
     request, wants_pieces = parsed
     ids, model, tokenizer = await pipeline.tokenize(request, context)
+    if wants_pieces:
+        await tokenizer.check_spelling_fits(ids, "return_token_strs")
     pieces = (list(map(tokenizer.piece, batch)) for batch in in_batches(ids))
     return {
         "model": model.label,

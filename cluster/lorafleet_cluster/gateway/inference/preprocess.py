@@ -122,6 +122,7 @@ class Preprocessor:
             )
         _check_in_vocabulary(model, "tokens", ids)
         tokenizer = await self._tokenizers.get(share, model.base, model.own_text)
+        await tokenizer.check_spelling_fits(ids, "tokens")
         return await tokenizer.slicer.in_a_thread(share, partial(tokenizer.decode, ids))
 
 

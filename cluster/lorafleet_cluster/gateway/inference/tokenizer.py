@@ -20,7 +20,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from lorafleet.errors import ContextLengthError, InvalidRequestError
 from lorafleet_cluster.gateway.access.cache import AsyncTTLCache
 from lorafleet_cluster.gateway.inference.sandbox_pool import SandboxPool
-from lorafleet_cluster.gateway.request import Chat, Json, Prompt
+from lorafleet_cluster.gateway.request import MAX_BODY_BYTES, Chat, Json, Prompt
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.text.chat_template import render_unfinished
@@ -38,6 +38,7 @@ _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != o
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): b for n, b in enumerate(_HIDDEN)}
 
+PIECES_AT_ONCE = 1024
 KEPT_TOKENIZERS = 32  # of the bases, and as many again of tenants, who so cannot evict a base's
 
 
@@ -79,6 +80,17 @@ class ModelTokenizer:
     def piece(self, token_id: int) -> str:
         """Returns the token as the vocabulary spells it."""
         return self.tokenizer.id_to_token(token_id) or ""
+
+    async def check_spelling_fits(self, token_ids: Sequence[int], param: str) -> None:
+        """Refuses tokens whose text no body could hold. Each of a tenant's may have 2 KiB."""
+        starts = range(0, len(token_ids), PIECES_AT_ONCE)
+        batches = (map(self.piece, token_ids[at : at + PIECES_AT_ONCE]) for at in starts)
+        lengths = await self.slicer.in_slices(self.share, (sum(map(len, b)) for b in batches))
+        if sum(lengths) > MAX_BODY_BYTES:
+            raise InvalidRequestError(
+                f"The tokens spell over {MAX_BODY_BYTES:,} characters. Ask for fewer at a time.",
+                param=param,
+            )
 
     def is_special(self, token_id: int) -> bool:
         return token_id in special_ids(self.tokenizer)

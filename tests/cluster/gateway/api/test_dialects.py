@@ -171,6 +171,18 @@ async def test_tokenize_and_detokenize(chatting):
         assert (await post("/tokenize", prompt=prompt))["error"]["param"].startswith("prompt")
 
 
+async def test_tokens_that_spell_more_than_a_body_are_refused(chatting, monkeypatch):
+    async def post(path, **body):
+        return (await chatting.raw.post(path, json={"model": "b"} | body)).json()
+
+    monkeypatch.setattr("lorafleet_cluster.gateway.inference.tokenizer.MAX_BODY_BYTES", 2000)
+    assert len((await post("/detokenize", tokens=[5] * 2000))["prompt"]) == 2000
+    assert (await post("/detokenize", tokens=[5] * 2001))["error"]["param"] == "tokens"
+    assert (await post("/tokenize", prompt="a" * 2001))["count"] == 2001
+    refusal = await post("/tokenize", prompt="a" * 2001, return_token_strs=True)
+    assert refusal["error"]["param"] == "return_token_strs"
+
+
 async def test_a_value_of_any_kind_in_any_field_is_no_fault_of_ours(chatting):
     fields = "model input messages system tools tool_choice text reasoning thinking include prompt"
     fields += " output_config metadata tokens context_management n"
