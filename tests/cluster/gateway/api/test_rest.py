@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from lorafleet.errors import CorruptDataError
+from lorafleet.errors import CorruptDataError, InvalidRequestError
 from lorafleet_cluster.gateway.api.rest.routes import ENDPOINTS
 from lorafleet_cluster.gateway.management import adapters, fleet, push, tenants
+from lorafleet_cluster.gateway.management.arguments import MAX_VALUES
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.verbs import Verb
 from lorafleet_deployments.intake import sources
@@ -45,6 +46,20 @@ def test_every_verb_has_one_endpoint():
     modules = (adapters, fleet, tenants)
     verbs = [v.name for module in modules for v in vars(module).values() if isinstance(v, Verb)]
     assert sorted(verbs) == sorted(endpoint.verb.name for endpoint in ENDPOINTS)
+
+
+async def test_too_many_values_are_refused_before_each_is_checked(gateway):
+    many = MAX_VALUES + 1
+    async with gateway.http() as http:
+        for path, body in {
+            "/v1/adapters/a/merge": {"adapters": [{}] * many},
+            "/v1/adapters/a/versions": {"accept": [1] * many},
+            "/v1/tenants": {"settings": dict.fromkeys(map(str, range(many)))},
+        }.items():
+            assert "over 8,192 values" in (await http.post(path, json=body)).text
+    async with gateway.client() as client:
+        with pytest.raises(InvalidRequestError, match="over 8,192 values"):
+            await client.tenant("default").create_key(["infer"] * many)
 
 
 async def test_an_upload_that_is_too_large_is_refused_before_it_is_sent(gateway):

@@ -14,6 +14,7 @@ from typing import Any, cast
 from google.protobuf.message import Message
 
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.gateway.management.arguments import check_num_values
 from lorafleet_store.database import Page
 
 TIMESTAMP, DURATION = "google.protobuf.Timestamp", "google.protobuf.Duration"
@@ -63,6 +64,7 @@ def _to_plain(field: Any, value: Any) -> Any:
         return _to_time(field, value) if is_time else _message_to_dict(value)
     if isinstance(value, str | bytes | int | float):
         return _enum_word(field.enum_type, value) if field.enum_type else value
+    check_num_values(len(value))
     if isinstance(value, Mapping):
         return dict(value)
     return [_to_plain(field, item) for item in value]

@@ -2,12 +2,13 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, create_model
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
@@ -15,6 +16,7 @@ from starlette.types import Send
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.api.dialect import read_body
+from lorafleet_cluster.gateway.management.arguments import check_num_values
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, Verb
 from lorafleet_cluster.validation import validating_request
 from lorafleet_store.database import Page
@@ -125,8 +127,19 @@ def parse_json(model: type[Model], body: bytes) -> Model:
     """Parses a body, which may be empty. It is strict, or `"keep_last": false` would mean 0."""
     if (text := json_text(body)) is None:
         raise InvalidRequestError("The body is not text in UTF-8 or UTF-16. Send JSON in UTF-8.")
+    _limit_values(text)
     with validating_request():
         return model.model_validate_json(text or "{}", strict=True)
+
+
+def _limit_values(text: str) -> None:
+    values: list[Any] = []
+    with suppress(ValueError):  # pydantic then says what is wrong
+        values.append(from_json(text))
+    for value in values:  # which grows
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+            check_num_values(len(values))
 
 
 def json_text(body: bytes) -> str | None:
