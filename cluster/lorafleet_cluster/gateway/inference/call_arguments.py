@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -23,6 +24,7 @@ from lorafleet_cluster.gateway.inference.scanner import (
 from lorafleet_cluster.gateway.request import Json
 
 MAX_DEPTH = 100  # each piece of text passes through a generator for each level
+MAX_ALTERNATIVES = 128  # that are read for a parameter's types, on the event loop
 
 WORD = re.compile(r"[\w.+-]*")
 JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
@@ -55,28 +57,30 @@ class Signature:
         return self._types.get(key, ())
 
     def _alternatives(self, schema: Any) -> Iterator[Json]:
-        """Yields a schema, and those that it refers to or combines."""
-        waiting, seen = [schema], set()
-        while waiting:
-            if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
+        """Yields a schema, and those that it refers to or combines, nearest first."""
+        found, seen = [schema], set()
+        for schema in islice(found, MAX_ALTERNATIVES):  # which grows
+            if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 yield schema
                 for keyword in ("anyOf", "oneOf", "allOf"):
-                    waiting += _listed(schema.get(keyword, []))
-                if "$ref" in schema:
-                    waiting.append(self._target_of(str(schema["$ref"])))
+                    found += _listed(schema.get(keyword, []))[:MAX_ALTERNATIVES]
+                if isinstance(reference := schema.get("$ref"), str):
+                    found.append(self._target_of(reference))
 
     def _target_of(self, reference: str) -> Any:
         target: Any = self._schema
-        for step in reference.split("/")[1:]:
+        for step in reference.split("/", MAX_DEPTH)[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         return target
 
 
 def _own_types(schema: Json) -> Iterator[str]:
-    for kind in _listed(schema.get("type", [])):
-        yield "number" if kind == "integer" else str(kind)
-    yield from map(_type_of, _listed(schema.get("enum", [])))
+    for kind in _listed(schema.get("type", []))[:MAX_ALTERNATIVES]:
+        if isinstance(kind, str):
+            yield "number" if kind == "integer" else kind
+    choices = _listed(schema.get("enum", []))
+    yield from map(_type_of, choices[:MAX_ALTERNATIVES] + choices[-1:])  # null is often the last
     if "const" in schema:
         yield _type_of(schema["const"])
     if schema.get("nullable"):

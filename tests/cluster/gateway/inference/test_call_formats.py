@@ -278,6 +278,20 @@ def test_the_schema_gives_a_bare_value_its_type(schema, text, value):
     assert calls_in(part) == [("f", {"a": value})]
 
 
+def test_a_huge_schema_is_not_walked_for_each_parameter():
+    class Counted(dict):
+        reads = 0
+
+        def get(self, *arguments):
+            Counted.reads += 1
+            return super().get(*arguments)
+
+    choices = [Counted(enum=["a"] * 1000 + [None]) for _ in range(2000)]
+    signature = Signature({"properties": {"a": {"anyOf": choices}}})
+    assert signature.types_of("a") == {"string", "null"}
+    assert Counted.reads < len(choices)
+
+
 # Strict tools
 
 STRICT = {"properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
