@@ -75,7 +75,7 @@ def _unsupported_on_gaudi(sampling: SamplingParams) -> list[str]:
         "frequency_penalty": sampling.frequency_penalty != 0,
         "repetition_penalty": sampling.repetition_penalty != 1,
         # A step with a schema in it can sample each row with another request's settings.
-        "a JSON schema or a forced tool call": sampling.json_schema is not None,
+        "a JSON schema, a forced call or a strict tool": sampling.json_schema is not None,
         "structured_outputs": sampling.grammar is not None,
         # A prompt that sits out a step loses those that it has, and gets stray values instead.
         "a prompt's log-probabilities": sampling.prompt_logprobs is not None,
