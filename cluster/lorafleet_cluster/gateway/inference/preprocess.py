@@ -85,7 +85,7 @@ class Preprocessor:
             params = replace(params, grammar=grammar)
         model = _with_pools_that_can_sample(model, params, request)
 
-        prepared = PreparedRequest([], [])
+        prepared, echoed = PreparedRequest([], []), list[int]()
         builder = _RunBuilder(request_id, request, model, tokenizer, output_format)
         for number, prompt in enumerate(request.prompts):
             tokenized = await _tokenize(output_format.shown_in(prompt), request, model, tokenizer)
@@ -96,6 +96,10 @@ class Preprocessor:
             runs = builder.runs(number, tokenized, own_params)
             prepared.runs.extend(await tokenizer.slicer.in_slices(share, runs))
             prepared.prompt_lengths.append(len(tokenized.ids))
+            if request.echo and not isinstance(prompt, str):  # text has had to fit a body already
+                echoed += tokenized.ids
+        if echoed:
+            await tokenizer.check_spelling_fits(echoed, "echo")
         _check_prompt_logprobs(sum(prepared.prompt_lengths) * request.n, params)
         return prepared
 

@@ -181,6 +181,8 @@ async def test_tokens_that_spell_more_than_a_body_are_refused(chatting, monkeypa
     assert (await post("/tokenize", prompt="a" * 2001))["count"] == 2001
     refusal = await post("/tokenize", prompt="a" * 2001, return_token_strs=True)
     assert refusal["error"]["param"] == "return_token_strs"
+    refusal = await post("/v1/completions", prompt=[[5] * 700] * 3, echo=True, max_tokens=1)
+    assert refusal["error"]["param"] == "echo"
 
 
 async def test_a_value_of_any_kind_in_any_field_is_no_fault_of_ours(chatting):
