@@ -27,15 +27,31 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # no exceptions from divisi
 _HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-def native(function: Function) -> Function:
+_names: set[tuple[str, str]] = set()
+
+
+def _claim_name(function: Function, variant: str) -> Function:
+    """Give a helper a name that no other has. Closures of one function must each have a `variant`.
+
+    Numba tells those apart by a counter, which differs between processes. So kernels that two
+    processes had cached could be linked to each other's closures.
+    """
+    function.__qualname__ += variant and f"_{variant}"
+    if (name := (function.__module__, function.__qualname__)) in _names:
+        raise ValueError(f"Two kernels are named {function.__qualname__}. Give each a variant.")
+    _names.add(name)
+    return function
+
+
+def native(function: Function, variant: str = "") -> Function:
     """Compile a function that only other kernels call. It is cached as part of its callers."""
-    return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
+    return cast(Function, numba.njit(**_HELPER_OPTIONS)(_claim_name(function, variant)))
 
 
 def vectorised(function: Function) -> Function:
     """Compile as `native` does, but let sums be reordered. NaN and infinity still propagate."""
     options = _HELPER_OPTIONS | {"fastmath": {"reassoc", "contract"}}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(Function, numba.njit(**options)(_claim_name(function, "")))
 
 
 def entry_point(function: Function) -> Function:

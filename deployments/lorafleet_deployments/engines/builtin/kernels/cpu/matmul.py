@@ -133,7 +133,6 @@ def _multiplier(form: WeightFormat) -> Callable[..., None]:
 
     is_stacked = form.is_stacked
 
-    @native
     def multiply(
         rows: int,
         x: int,
@@ -159,7 +158,7 @@ def _multiplier(form: WeightFormat) -> Callable[..., None]:
             inputs = count, x_tile, x_stride, w_tile, w_stride, depth
             tile(*inputs, y_tile, y_stride, accumulate, *prefetch)
 
-    return multiply
+    return native(multiply, form.load.__name__ + "_stacked" * is_stacked)
 
 
 multiply_bfloat16 = _multiplier(WeightFormat(_load_bfloat16, VECTOR, 2))  # PANEL columns

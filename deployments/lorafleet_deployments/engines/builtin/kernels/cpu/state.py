@@ -75,7 +75,6 @@ def _copy_piece(source: int, target: int, size: int) -> None:
 def _scanner(advance: Callable[[Any, int, int, int], None]) -> Callable[[Any, Any, int], None]:
     """Return a task's body, given how one row advances a piece in place."""
 
-    @native
     def scan(arguments: Any, step: Any, index: int) -> None:
         (span, piece), size = divmod(index, arguments[3]), arguments[4]
         words = unpack(integers_at(step[SPANS]), SPAN_WORDS * span, 5)
@@ -91,7 +90,7 @@ def _scanner(advance: Callable[[Any, int, int, int], None]) -> Callable[[Any, An
                 advance(arguments, piece, own, first_row + token)
             _copy_piece(own, _piece_at(arguments, piece, state), size)
 
-    return scan
+    return native(scan, advance.__name__)
 
 
 @vectorised

@@ -60,3 +60,15 @@ def test_vectors_of_4_floats_from_a_cache_that_two_processes_wrote_at_once(tmp_p
     log = run_kernel_tests(4, **environment)
     assert "data loaded" in log
     assert "data saved" not in log
+
+
+def test_two_closures_may_not_share_a_name():
+    from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import native
+
+    def adder(amount, variant=""):
+        return native(lambda x: x + amount, variant)
+
+    assert len({adder(n, str(n)).py_func.__qualname__ for n in (1, 2)}) == 2
+    adder(3)
+    with pytest.raises(ValueError, match="Two kernels"):
+        adder(4)
