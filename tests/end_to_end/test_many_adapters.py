@@ -121,7 +121,7 @@ def placement_in_redis(fleet):
 
 def test_redis_agrees_with_the_replicas(fleet, client, cases, rounds):
     def agrees_with_their_disks():
-        folders = [folder for folder in (fleet.data_dir / "cache").iterdir() if folder.is_dir()]
+        folders = [each for each in (fleet.data_dir / "cache").iterdir() if each.name.isdigit()]
         on_disk = sorted(sorted(entry.name for entry in folder.iterdir()) for folder in folders)
         return sorted(map(sorted, placement_in_redis(fleet).values())) == on_disk
 

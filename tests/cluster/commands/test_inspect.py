@@ -32,10 +32,10 @@ async def test_plain_lora_needs_none_of_the_bases_weights(base, tmp_path):
 
 
 async def test_each_engine_says_why_not(tmp_path):
-    base = models.make_family_base(tmp_path / "base", "olmo2")
+    base = models.make_family_base(tmp_path / "base", "biogpt")
     adapter = models.make_adapter(base, tmp_path / "adapter", 1, use_dora=True)
     *_, builtin, vllm = await findings(shutil.make_archive(adapter, "gztar", adapter), base)
-    assert "does not support the architecture 'olmo2'" in builtin
+    assert "does not support this 'biogpt' model, which failed its check" in builtin
     assert vllm == "Engine vllm cannot serve it. It does not apply output gains (DoRA)."
 
 

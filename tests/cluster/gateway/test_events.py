@@ -33,7 +33,13 @@ def test_logprobs_come_back_as_they_went_in(tokens, repeats):
     logprobs.extend(logprobs_of(tokens * repeats, len(tokens)))
     batches = list(logprobs.batches())
     assert [token for batch in batches for token in batch] == [
-        (t.id, max(t.logprob, MIN_LOGPROB), at, [(i, max(p, MIN_LOGPROB)) for i, p in t.top])
+        (
+            t.id,
+            max(t.logprob, MIN_LOGPROB),
+            at,
+            [(i, max(p, MIN_LOGPROB)) for i, p in t.top],
+            t.rank,
+        )
         for at, t in enumerate(tokens * (1 + repeats))
     ]
     assert all(sum(1 + len(t.top) for t in batch[:-1]) < LOGPROB_BATCH for batch in batches)
