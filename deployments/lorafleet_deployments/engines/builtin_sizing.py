@@ -20,8 +20,8 @@ def estimate_memory(
     except ConfigurationError:  # the engine refuses the model, and `check_base` says why
         context = 0
     if device_bytes is None:
-        working, adapters = 0, settings.adapter_bytes
-        kv_cache = settings.kv_cache_bytes or max(support.DEFAULT_HOST_BYTES, context)
+        working = 0
+        adapters, kv_cache = support.divide_host_memory(settings, context)
         host = weights + adapters + kv_cache
     else:
         working = int(device_bytes * support.SPARE_FRACTION)

@@ -51,7 +51,7 @@ def describe_base(
     """Returns the base's record, and the tokenizer.json whose digest is `Base.text.tokenizer`."""
     try:
         config = read_config(folder)
-        model = _meta_model(config)
+        model = meta_model(config)
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         text_config = config.get_text_config()
         context_length = text_config.max_position_embeddings
@@ -93,7 +93,7 @@ def linear_modules(folder: Path) -> dict[str, Module]:
 def describe_modules(folder: Path) -> tuple[str, dict[str, Module]]:
     """Returns the `model_type` and the `modules` of the base's record."""
     config = read_config(folder)
-    return config.get_text_config().model_type, dict(modules_of(_meta_model(config)))
+    return config.get_text_config().model_type, dict(modules_of(meta_model(config)))
 
 
 def auto_class(config: Any) -> Any:
@@ -106,10 +106,10 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_multimodal_only else AutoModelForCausalLM
 
 
-def _meta_model(config: Any) -> Any:
+def meta_model(config: Any, **options: Any) -> Any:
     """Builds the model on the meta device, where it has shapes and takes no memory."""
     with torch.device("meta"):
-        return auto_class(config).from_config(config, trust_remote_code=False)
+        return auto_class(config).from_config(config, trust_remote_code=False, **options)
 
 
 def modules_of(model: Any) -> Iterator[tuple[str, Module]]:

@@ -76,7 +76,7 @@ def find_fault(
     except ConfigurationError:
         raise
     except Exception as error:
-        return f"its trace failed with {_first_line(error)}"
+        return f"its trace failed with {support.summarize_error(error)}"
     model.cache_spec = replace(model.cache_spec, step_tokens=STEP_TOKENS)
     modules = {path: each for path, each in modules_of(oracle) if each.kind != "other"}
     for path, module in modules.items():
@@ -100,7 +100,7 @@ def find_fault(
     try:
         answers = _answer(core, plain, adapted) | _answer(core, again)
     except Exception as error:  # a model's own operations raise whatever they like
-        return f"a batch failed with {_first_line(error)}"
+        return f"a batch failed with {support.summarize_error(error)}"
 
     if fault := _compare(oracle, plain, answers[plain]):
         return f"{fault}, with no adapter"
@@ -127,13 +127,9 @@ def _build_miniature(config: Any, seed: int) -> Any:
                 return model
     except Exception as error:
         failure = error
-    cause = _first_line(failure)
+    cause = support.summarize_error(failure)
     refusal = support.unsupported(f"this model, since no small form of it can be checked ({cause})")
     raise UncheckableError(str(refusal)) from failure
-
-
-def _first_line(error: Exception | None) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _answer(core: EngineCore, *sequences: Sequence) -> dict[Sequence, list[Token]]:

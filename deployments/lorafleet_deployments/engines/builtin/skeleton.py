@@ -11,7 +11,7 @@ from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout
 from lorafleet_deployments.engines.builtin.kernels.interface import STEP_TOKENS
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
-from lorafleet_deployments.models.describe import auto_class
+from lorafleet_deployments.models.describe import meta_model
 from lorafleet_deployments.protocol import EngineSettings
 
 
@@ -34,10 +34,7 @@ def plan_cache(config: Any, settings: EngineSettings) -> CacheLayout:
 
 def build_without_weights(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     """Build a model on the meta device. It gets a copy of the configuration to change."""
-    with torch.device("meta"):
-        return auto_class(config).from_config(
-            deepcopy(config), dtype=dtype, trust_remote_code=False
-        )
+    return meta_model(deepcopy(config), dtype=dtype)
 
 
 def fill_weights(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:

@@ -91,6 +91,11 @@ def divide_memory(
     check_kv_cache_size(settings, context_bytes)
     if device:
         return divide_device_memory(settings, *device, context_bytes)
+    return divide_host_memory(settings, context_bytes)
+
+
+def divide_host_memory(settings: EngineSettings, context_bytes: int) -> DeviceMemory:
+    """Size the KV cache and the loaded adapters on a CPU."""
     size = settings.kv_cache_bytes or max(context_bytes, DEFAULT_HOST_BYTES)
     return DeviceMemory(settings.adapter_bytes, size)
 
@@ -142,3 +147,8 @@ def unsupported(
     what: str, remedy: str = "Use another engine for this model."
 ) -> ConfigurationError:
     return ConfigurationError(f"The built-in engine does not support {what}. {remedy}")
+
+
+def summarize_error(error: Exception | None) -> str:
+    """Return an error's type and first line, to quote in a refusal."""
+    return f"{type(error).__name__}: {error}".partition("\n")[0]

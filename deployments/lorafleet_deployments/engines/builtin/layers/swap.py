@@ -19,7 +19,7 @@ from lorafleet_deployments.engines.builtin.layers.linear import Linear
 from lorafleet_deployments.engines.builtin.layers.mixers import replace_mixer_functions
 from lorafleet_deployments.engines.builtin.layers.norm import Norm, find_form
 from lorafleet_deployments.engines.builtin.layers.vocabulary import Embedding, LMHead, TokenTable
-from lorafleet_deployments.engines.builtin.support import unsupported
+from lorafleet_deployments.engines.builtin.support import summarize_error, unsupported
 from lorafleet_deployments.engines.builtin.tracing import Call, Trace, Tracer
 
 
@@ -51,7 +51,7 @@ def trace_model(model: Any, kernels: AnyKernels) -> TracedModel:
     except (ConfigurationError, torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a model's code raises anything at layers that it does not expect
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        cause = summarize_error(error)
         raise unsupported(f"this model's code, which fails on its layers ({cause})") from error
     modules = dict(model.named_modules())
     layers = {p: m for p, m in modules.items() if isinstance(m, AdaptableLayer) and m.shape}

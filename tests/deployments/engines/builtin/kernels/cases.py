@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.gpu.computations import random_matrix
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     PAGE_SIZE,
     AttentionOp,
@@ -29,10 +30,6 @@ ATTENTION_PARAMS = [
     AttentionParams(1, None, 1),
 ]
 STEPS = [(1, 7, 2), (1, 1, 1), (5, 3, 1)]  # rows, by sequence
-
-
-def random_matrix(rows, columns):
-    return torch.randn(rows, columns) / columns**0.5
 
 
 def random_lora(rank, outputs, inputs):
