@@ -5,6 +5,7 @@ config.py         reads its configuration, and how it is quantized
 file_hashes.py    remembers the hashes of files that have not changed
 describe.py       builds its record (modules, tokenizer, defaults), and imports torch to do so
 shape.py          has the dimensions that decide its memory, and imports torch too
+quantized.py      the one form of every checkpoint's quantized weights
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families
 module_names.py   matches the names that trainers give its modules

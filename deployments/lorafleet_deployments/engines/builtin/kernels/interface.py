@@ -19,6 +19,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lorafleet_deployments.models.quantized import QuantizedWeight
+
 PAGE_SIZE = 32  # tokens in a page of the KV cache
 # The most in a step, by device. More is no faster, and stalls decoding for longer.
 STEP_TOKENS = {"cpu": 288, "cuda": 2048}
@@ -28,6 +30,8 @@ ElementwiseFunction = Literal[
 ]  # GELU by its tanh form
 ROW_FIELDS = ("x", "a", "b", "query", "key", "value", "expert_ids", "log_decay", "beta", "y")
 ROW_SLACK = 32  # values after each row of a linear layer's output, which kernels may overwrite
+
+Weight = Tensor | QuantizedWeight
 
 
 class LoraWeights(NamedTuple):
@@ -218,10 +222,10 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT]):
     step_tokens: int
     graph_sizes: tuple[int, ...]  # the ascending numbers of rows that steps are padded to, if any
 
-    def pack_weight(self, weight: Tensor) -> WeightT:
-        """Lay out an [out, in] matrix, with all the precision of `dtype`."""
+    def pack_weight(self, weight: Weight) -> WeightT:
+        """Lay out an [out, in] matrix, with all the precision of `dtype`, or still quantized."""
 
-    def pack_experts(self, weights: Tensor) -> Any:
+    def pack_experts(self, weights: Weight) -> Any:
         """Lay out [experts, out, in], for an `ExpertLinearOp`."""
 
     def pack_adapter(

@@ -23,6 +23,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     Operation,
     RecurrenceOp,
     TokenSpan,
+    Weight,
 )
 
 aten = torch.ops.aten
@@ -49,10 +50,12 @@ class ReferenceKernels(HostKernels[Tensor, ReferenceAdapter, Segments, Spans]):
 
     step_tokens = 512
 
-    def pack_weight(self, weight: Tensor) -> Tensor:
-        return weight.to(torch.float32, copy=True)
+    def pack_weight(self, weight: Weight) -> Tensor:
+        if isinstance(weight, Tensor):
+            return weight.to(torch.float32, copy=True)
+        return torch.from_numpy(weight.dequantize())
 
-    def pack_experts(self, weights: Tensor) -> Tensor:
+    def pack_experts(self, weights: Weight) -> Tensor:
         return self.pack_weight(weights)
 
     def pack_adapter(

@@ -1,0 +1,84 @@
+"""Quantized weights, in one form that describes every checkpoint's blocks without loss.
+
+Each checkpoint's reader unpacks its bits into this form, and each device's kernels pack it again
+in the order that they read it. So a kernel needs no code for any one checkpoint's format.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorafleet_store.tensors.module_update import Floats
+
+RUN = 32  # codes. So many fill whole 32-bit words, whatever their width
+CHUNK_VALUES = 2**22  # unpacked at once
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """How a row's weights follow from its codes.
+
+    weight = (scale * scale multiplier) * level of the code + (offset * offset multiplier)
+    """
+
+    bits: int  # of a code, at most 8
+    block: int  # consecutive inputs that share a scale and an offset: a multiple of RUN
+    scale_dtype: Literal["float16", "bfloat16", "float32"]  # holds scales and offsets exactly
+    levels: tuple[float, ...] | None = None  # of 4-bit codes. None: the code less `zero_point`
+    zero_point: int = 0
+    has_offsets: bool = False
+    group: int = 0  # inputs that share multipliers, 16 or 32. 0: there are none
+
+
+class Blocks(NamedTuple):
+    """Some rows of a quantized weight, unpacked. What their format lacks is None."""
+
+    codes: NDArray[np.uint8]  # [rows, in]
+    scales: Floats  # [rows, in / block]
+    offsets: Floats | None = None
+    scale_multipliers: NDArray[np.int8] | None = None  # [rows, in / group]
+    offset_multipliers: NDArray[np.int8] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A matrix, or a stack of experts' matrices, that is unpacked a few rows at a time."""
+
+    format: BlockFormat
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in], where `in` is whole blocks
+    read: Callable[[int, int], Blocks]  # from one row up to another. Experts' rows are end to end
+
+    @property
+    def num_rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    def chunks(self, rows: range | None = None, multiple: int = 1) -> Iterator[tuple[int, Blocks]]:
+        """Yield each chunk's first row and its blocks. All but the last have whole multiples."""
+        rows = range(self.num_rows) if rows is None else rows
+        size = max(1, CHUNK_VALUES // self.shape[-1] // multiple) * multiple
+        for first in rows[::size]:
+            yield first, self.read(first, min(first + size, rows.stop))
+
+    def dequantize(self, rows: range | None = None) -> Floats:
+        """Return the whole weight in its shape, or these rows of it as [rows, in]."""
+        wanted = range(self.num_rows) if rows is None else rows
+        values = np.empty((len(wanted), self.shape[-1]), np.float32)
+        for first, blocks in self.chunks(wanted):
+            values[first - wanted.start :][: len(blocks.codes)] = _widen(self.format, blocks)
+        return values.reshape(self.shape) if rows is None else values
+
+
+def _widen(form: BlockFormat, blocks: Blocks) -> Floats:
+    def for_each_input(values: Floats, multipliers: NDArray[np.int8] | None) -> Floats:
+        spread = values.repeat(form.block, 1)
+        return spread if multipliers is None else spread * multipliers.repeat(form.group, 1)
+
+    levels = np.array(form.levels or np.arange(2**form.bits) - form.zero_point, np.float32)
+    weights = levels[blocks.codes] * for_each_input(blocks.scales, blocks.scale_multipliers)
+    if blocks.offsets is not None:
+        weights += for_each_input(blocks.offsets, blocks.offset_multipliers)
+    return weights
