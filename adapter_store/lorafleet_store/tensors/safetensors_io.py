@@ -35,7 +35,7 @@ class SafetensorsFile:
             self._entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._data_start = file.tell()
             self.shapes = {key: tuple(self._entries[key]["shape"]) for key in checked.keys()}  # noqa: SIM118
-        self._path = path
+        self.path = path
 
     def dtype(self, key: str) -> str:
         """Returns a tensor's type as the file names it, such as BF16."""
@@ -52,17 +52,27 @@ class SafetensorsFile:
         values = self._read(key, (last - first, *row), skipped=first * math.prod(row))
         return values.astype(np.float32, copy=False)
 
+    def num_bytes(self, key: str) -> int:
+        start, end = self._entries[key]["data_offsets"]
+        return int(end - start)
+
+    def read_bytes(self, key: str, part: slice = slice(None)) -> NDArray[np.uint8]:
+        """Reads some of the bytes of a tensor of any type, such as packed codes."""
+        first, last, _ = part.indices(self.num_bytes(key))
+        return self._load(key, np.dtype(np.uint8), last - first, skipped=first)
+
     def _read(self, key: str, shape: tuple[int, ...], skipped: int) -> NDArray[Any]:
-        storage = np.dtype(NUMPY_TYPES[self.dtype(key)])
-        start = self._data_start + self._entries[key]["data_offsets"][0]
-        offset = start + skipped * storage.itemsize
-        if self._mapped is None:
-            values = np.fromfile(self._path, storage, math.prod(shape), offset=offset)
-        else:
-            values = np.frombuffer(self._mapped, storage, math.prod(shape), offset)
+        values = self._load(key, np.dtype(NUMPY_TYPES[self.dtype(key)]), math.prod(shape), skipped)
         if self.dtype(key) == "BF16":  # the upper half of a float32
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.reshape(shape)
+
+    def _load(self, key: str, storage: np.dtype[Any], count: int, skipped: int) -> NDArray[Any]:
+        start = self._data_start + self._entries[key]["data_offsets"][0]
+        offset = start + skipped * storage.itemsize
+        if self._mapped is None:
+            return np.fromfile(self.path, storage, count, offset=offset)
+        return np.frombuffer(self._mapped, storage, count, offset)
 
 
 def _map(file: BinaryIO) -> mmap.mmap:

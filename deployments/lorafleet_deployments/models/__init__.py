@@ -6,6 +6,10 @@ file_hashes.py    remembers the hashes of files that have not changed
 describe.py       builds its record (modules, tokenizer, defaults), and imports torch to do so
 shape.py          has the dimensions that decide its memory, and imports torch too
 quantized.py      the one form of every checkpoint's quantized weights
+stored.py         a tensor as its files hold it, plain or quantized
+checkpoint.py     lists those tensors, for the built-in engine and for intake
+bitsandbytes.py   reads bitsandbytes' 4-bit weights
+mxfp4.py          reads gpt-oss's experts
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families
 module_names.py   matches the names that trainers give its modules

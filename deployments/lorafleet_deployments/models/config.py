@@ -1,6 +1,7 @@
 """Reads a base model's configuration, with its quantization wherever the checkpoint states it."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.checkpoint import method_of
 from lorafleet_deployments.models.files import QUANTIZATION_CONFIG
 
 
@@ -26,10 +28,15 @@ def read_config(folder: Path) -> Any:
 
 def quantization_method(config: Any) -> str | None:
     """Returns the name of a checkpoint's quantization, or None if it has none."""
-    stated = getattr(config, "quantization_config", None) or {}
-    is_modelopt = "producer" in stated or "quantization" in stated  # its own file names no method
-    method: str | None = stated.get("quant_method", "modelopt" if is_modelopt else None)
-    return method
+    return method_of(getattr(config, "quantization_config", None) or {})
+
+
+def without_quantization(config: Any) -> Any:
+    """Returns the configuration of the same model with its weights dequantized."""
+    plain = deepcopy(config)
+    for part in (plain, plain.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return plain
 
 
 def layer_configs(config: Any) -> list[Any]:

@@ -6,13 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.models.files import WeightsNeededError, weight_files
+from lorafleet_deployments.models.checkpoint import READABLE_METHODS, stored_tensors
+from lorafleet_deployments.models.files import WeightsNeededError
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED, ModuleNames
+from lorafleet_deployments.models.stored import (
+    ALL_ROWS,
+    PlainTensor,
+    StoredTensor,
+    is_out_by_in,
+    read_floats,
+)
 from lorafleet_store.records import VOCABULARY_KINDS, Base
 from lorafleet_store.tensors.module_update import Floats
-from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
-
-ALL_ROWS = slice(None)
+from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES
 
 
 class BaseWeights:
@@ -26,12 +32,15 @@ class BaseWeights:
     def weight(self, path: str, rows: slice = ALL_ROWS) -> Floats:
         """Returns a module's weight in the layout of `Module.shape`, or those rows of it."""
         module = self._base.modules[path]
-        if self._base.quantization and module.kind in ("linear", "experts"):
+        is_readable = self._base.quantization in (None, *READABLE_METHODS)
+        if not is_readable and module.kind in ("linear", "experts"):
             raise self._unreadable_error(path)
         if module.is_stack:
             return self._experts(path, rows)
         name = f"{self._stored_under(path)}.weight"
-        return self._read(name).T[rows] if module.is_transposed else self._read(name, rows)
+        if module.is_transposed and not is_out_by_in(self._find(name)):
+            return self._read(name).T[rows]
+        return self._read(name, rows)
 
     def bias(self, path: str) -> Floats:
         """Returns the bias of a module that has one."""
@@ -54,6 +63,8 @@ class BaseWeights:
         module = self._base.modules[path]
         if self._has(path):
             stacked = self._read(path, rows)
+            if is_out_by_in(self._find(path)):
+                return stacked
             # Qwen3-VL's checkpoints have them transposed, though its model does not.
             is_transposed = module.is_transposed or stacked.shape[1:] != module.shape[1:]
             return stacked.swapaxes(1, 2) if is_transposed else stacked
@@ -70,19 +81,20 @@ class BaseWeights:
         return self._names.normalize(name) in self._tensors
 
     def _read(self, name: str, rows: slice = ALL_ROWS) -> Floats:
-        if not self._has(name):
+        return read_floats(self._find(name), rows)
+
+    def _find(self, name: str) -> StoredTensor:
+        tensor = self._tensors.get(self._names.normalize(name))
+        if tensor is None or (isinstance(tensor, PlainTensor) and tensor.dtype not in FLOAT_TYPES):
             raise self._unreadable_error(name)
-        file, key = self._tensors[self._names.normalize(name)]
-        if file.dtype(key) not in FLOAT_TYPES:
-            raise self._unreadable_error(name)
-        return file.read_rows(key, rows)
+        return tensor
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[SafetensorsFile, str]]:
+    def _tensors(self) -> dict[str, StoredTensor]:
         if self._folder is None:
             raise WeightsNeededError(self._base.id)
-        files = [SafetensorsFile(self._folder / name) for name in weight_files(self._folder)]
-        return {self._names.normalize(key): (file, key) for file in files for key in file.shapes}
+        stored = stored_tensors(self._folder)
+        return {self._names.normalize(name): tensor for name, tensor in stored.items()}
 
     def _unreadable_error(self, name: str) -> AdapterRefusedError:
         start = f"This adapter can be understood only with the base's own {name}, and"

@@ -1,30 +1,49 @@
 """Reads a base model's weights with transformers."""
 
+from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin.quantized_tensor import QuantizedTensor
 from lorafleet_deployments.engines.builtin.skeleton import build_without_weights
-from lorafleet_deployments.models.config import read_config
-from lorafleet_deployments.models.describe import auto_class
-from lorafleet_deployments.models.files import weight_files
+from lorafleet_deployments.models.checkpoint import stored_tensors
+from lorafleet_deployments.models.config import read_config, without_quantization
+from lorafleet_deployments.models.describe import modules_of
+from lorafleet_deployments.models.module_names import ModuleNames
+from lorafleet_deployments.models.quantized import QuantizedWeight
+from lorafleet_deployments.models.stored import (
+    PlainTensor,
+    StoredTensor,
+    is_out_by_in,
+    read_floats,
+)
 
 
 def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
-    """Load a base model with transformers, which may invent no weight, nor round past the pool."""
-    config = read_config(folder)
+    """Load a base model with transformers, which may invent no weight, nor round past the pool.
+
+    A quantized weight is a `QuantizedTensor`, which is read only when a layer packs it.
+    """
+    config = without_quantization(read_config(folder))
+    skeleton = build_without_weights(config)
     try:
-        loaded: Any = auto_class(config).from_pretrained(
-            folder,
-            dtype=_loading_dtype(folder, pool_dtype),
-            local_files_only=True,
-            trust_remote_code=False,
+        stored = stored_tensors(folder)
+        dtype = _loading_dtype(stored.values(), pool_dtype)
+        loaded: Any = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=_state_dict(stored, skeleton, dtype),
+            dtype=dtype,
             output_loading_info=True,
         )
-    except (OSError, RuntimeError, SafetensorError) as error:
+    except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         raise ConfigurationError(f"Cannot read the weights in {folder}: {error}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
@@ -32,6 +51,28 @@ def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
     if model.dtype != torch.float32:
         _recompute_buffers(model, config)
     return model.eval().requires_grad_(False)
+
+
+def _state_dict(
+    stored: dict[str, StoredTensor], skeleton: Any, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Return the tensors as an unquantized checkpoint has them, for transformers to convert."""
+    modules, model_type = dict(modules_of(skeleton)), skeleton.config.get_text_config().model_type
+    names = ModuleNames(SimpleNamespace(modules=modules, model_type=model_type))
+    open_file = cache(partial(safe_open, framework="pt"))
+
+    def load(name: str, tensor: StoredTensor) -> Tensor:
+        if isinstance(tensor, QuantizedWeight):
+            values: Tensor = QuantizedTensor(tensor, dtype)
+        elif tensor.file:
+            values = open_file(tensor.file).get_tensor(name)  # which maps it, and copies nothing
+        else:
+            values = torch.from_numpy(read_floats(tensor)).to(dtype)
+        path = names.find(name.removesuffix(".weight"))
+        is_transposed = path and modules[path].is_transposed and is_out_by_in(tensor)
+        return values.mT if is_transposed else values
+
+    return {name: load(name, tensor) for name, tensor in stored.items()}
 
 
 def _recompute_buffers(model: Any, config: Any) -> None:
@@ -46,12 +87,9 @@ def _recompute_buffers(model: Any, config: Any) -> None:
     wide.initialize_weights()  # which fills the buffers that the two now share
 
 
-def _loading_dtype(folder: Path, pool_dtype: str) -> torch.dtype:
+def _loading_dtype(tensors: Iterable[StoredTensor], pool_dtype: str) -> torch.dtype:
     """Return a dtype that holds every stored tensor. The configuration may name a narrower one."""
-    dtypes = set()
-    for shard in weight_files(folder):
-        with safe_open(folder / shard, framework="pt") as file:
-            dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    dtypes = {tensor.dtype for tensor in tensors if isinstance(tensor, PlainTensor)}
     if pool_dtype == "bfloat16" and "BF16" in dtypes:
         dtypes.discard("F32")  # or Qwen3.5's few such vectors would double the host's memory
     if dtypes == {"F16"}:

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.models.checkpoint import READABLE_METHODS, method_of
 from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.protocol import EngineSettings
 
@@ -15,7 +16,6 @@ DTYPES = {"cpu": ("float32",), "cuda": ("bfloat16", "float16")}
 # Other types depend on the longest sequence in a batch, so one request would change another.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 UNSUPPORTED_FIELDS = {
-    "quantization_config": "quantized checkpoints",
     "add_cross_attention": "cross-attention",
     "is_encoder_decoder": "encoder-decoder models",
 }
@@ -59,6 +59,7 @@ def check_architecture(config: Any, context_length: int) -> None:
         text = config.get_text_config()  # the same, unless the checkpoint is multimodal
     except ValueError:
         raise unsupported("a model with several text decoders") from None
+    _check_quantization(getattr(config, "quantization_config", None) or {})
     for field, feature in UNSUPPORTED_FIELDS.items():
         if getattr(config, field, None) or getattr(text, field, None):
             raise unsupported(f"{feature} ({field})")
@@ -126,6 +127,18 @@ def divide_device_memory(
         )
     adapter_bytes = min(settings.adapter_bytes // CANONICAL_RATIO, free - least_kv_cache)
     return DeviceMemory(adapter_bytes, settings.kv_cache_bytes or free - adapter_bytes)
+
+
+def _check_quantization(stated: dict[str, Any]) -> None:
+    method = method_of(stated)
+    if method == "bitsandbytes" and not stated.get("load_in_4bit"):
+        method = "bitsandbytes' LLM.int8"
+    if stated and method not in READABLE_METHODS:
+        raise unsupported(
+            f"quantized checkpoints of the method {method or 'in its quantization_config'}",
+            "It serves bitsandbytes' 4-bit checkpoints and gpt-oss's MXFP4. Use one of those, the "
+            "unquantized model, or the engine vllm.",
+        )
 
 
 def _check_positions(config: Any, rope: dict[str, Any], context_length: int) -> None:

@@ -19,6 +19,7 @@ from lorafleet_deployments.engines.builtin.layers.base import (
 )
 from lorafleet_deployments.engines.builtin.layers.experts import ExpertProjections
 from lorafleet_deployments.engines.builtin.lora_batch import AdapterBuilder
+from lorafleet_deployments.engines.builtin.quantized_tensor import widen
 from lorafleet_deployments.engines.builtin.support import unsupported
 from lorafleet_store.tensors.module_update import ModuleUpdate
 
@@ -86,7 +87,7 @@ class LatentProjection(AdaptableLayer):
 
     def __init__(self, attention: Any, context: LayerContext) -> None:
         super().__init__()
-        weight = attention.kv_b_proj.weight
+        weight = widen(attention.kv_b_proj.weight)  # the keys' part is used transposed
         self.shape = weight.shape
         self._sizes = [attention.qk_nope_head_dim, attention.v_head_dim]
         # A copy lets go of the checkpoint's file. A skeleton's weight is one value, and stays so.

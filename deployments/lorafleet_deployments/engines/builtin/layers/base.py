@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lorafleet_deployments.engines.builtin.kernels.interface import AnyKernels, LoraWeights
 from lorafleet_deployments.engines.builtin.lora_batch import AdapterBuilder
+from lorafleet_deployments.engines.builtin.quantized_tensor import as_weight
 from lorafleet_deployments.engines.builtin.tracing import Tracer
 from lorafleet_store.tensors.module_update import ModuleUpdate
 
@@ -26,7 +27,11 @@ class LayerContext:
 
     def load_weight(self, weight: Tensor) -> Any:
         """Put one of the base's matrices on the device."""
-        return self.kernels.to_device(self.kernels.pack_weight(weight))
+        return self.kernels.to_device(self.kernels.pack_weight(as_weight(weight)))
+
+    def load_experts(self, weights: Tensor) -> Any:
+        """Put one of the base's stacks of matrices on the device."""
+        return self.kernels.to_device(self.kernels.pack_experts(as_weight(weights)))
 
     def load_vector(self, values: Tensor) -> Tensor:
         """Put one of the base's biases or other small weights on the device, in float32."""

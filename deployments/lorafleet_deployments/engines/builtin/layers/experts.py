@@ -28,7 +28,7 @@ class ExpertProjections(AdaptableLayer):
         """`weights` is [experts, out, in]."""
         super().__init__()
         self.shape = weights.shape
-        self._packed = context.kernels.to_device(context.kernels.pack_experts(weights))
+        self._packed = context.load_experts(weights)
         self._bias = None if bias is None else context.load_vector(bias)
         self._index = context.next_index(len(weights))
         self._context = context

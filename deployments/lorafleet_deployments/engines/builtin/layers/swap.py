@@ -19,6 +19,7 @@ from lorafleet_deployments.engines.builtin.layers.linear import Linear
 from lorafleet_deployments.engines.builtin.layers.mixers import replace_mixer_functions
 from lorafleet_deployments.engines.builtin.layers.norm import Norm, find_form
 from lorafleet_deployments.engines.builtin.layers.vocabulary import Embedding, LMHead, TokenTable
+from lorafleet_deployments.engines.builtin.quantized_tensor import QuantizedTensor, widen
 from lorafleet_deployments.engines.builtin.support import summarize_error, unsupported
 from lorafleet_deployments.engines.builtin.tracing import Call, Trace, Tracer
 
@@ -110,6 +111,9 @@ def _prepare_rest(decoder: Any, stored: torch.dtype, context: LayerContext) -> N
         replace_mixer_functions(module, context)
         if type(module).__name__.endswith("RotaryEmbedding"):
             module.forward = partial(_record_rotary, context.tracer, module.forward)
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if isinstance(weight, QuantizedTensor):  # only our own layers can multiply by it
+                setattr(module, name, nn.Parameter(widen(weight).to(kernels.dtype), False))
         # Not the frequencies and other buffers that are computed in float32, whatever is stored.
         for tensor in [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
             is_narrowed = tensor.dtype == stored and (

@@ -13,6 +13,7 @@ from lorafleet_deployments.engines.builtin.layers.base import (
     lora_weights,
 )
 from lorafleet_deployments.engines.builtin.lora_batch import AdapterBuilder, LoraBatch
+from lorafleet_deployments.engines.builtin.quantized_tensor import widen
 from lorafleet_deployments.engines.builtin.support import unsupported
 from lorafleet_deployments.engines.builtin.tracing import Call
 from lorafleet_store.tensors.module_update import MASKED_LOGIT_BIAS, Floats, ModuleUpdate
@@ -110,7 +111,7 @@ class TokenTable(nn.Module):
 
     def __init__(self, original: Any, context: LayerContext) -> None:
         super().__init__()
-        self._table = context.kernels.to_device(original.weight.data)
+        self._table = context.kernels.to_device(widen(original.weight).data)
         self._scale: float = original.scalar_embed_scale
         self._dtype = context.kernels.dtype
 
