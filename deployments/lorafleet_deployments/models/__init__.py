@@ -10,6 +10,7 @@ stored.py         a tensor as its files hold it, plain or quantized
 checkpoint.py     lists those tensors, for the built-in engine and for intake
 bitsandbytes.py   reads bitsandbytes' 4-bit weights
 mxfp4.py          reads gpt-oss's experts
+gguf/             reads GGUF files
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families
 module_names.py   matches the names that trainers give its modules

@@ -1,14 +1,11 @@
 """Reads llama.cpp's GGUF adapters."""
 
 from collections import defaultdict
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
 import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as TensorType
-from numpy.typing import NDArray
 from pydantic import Field
 
 from lorafleet.errors import AdapterRefusedError
@@ -23,10 +20,16 @@ from lorafleet_deployments.intake.refusals import (
 )
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.families import GgufArchitecture, get_family
+from lorafleet_deployments.models.gguf.header import (
+    DamagedFileError,
+    HeaderTooLargeError,
+    TensorEntry,
+    UnsupportedFileError,
+    read_header,
+)
 from lorafleet_deployments.models.module_names import PARTS_OF_FUSED
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
-from lorafleet_store.tensors.module_update import Floats
 
 CONVERT_AGAIN = "Convert it with llama.cpp's convert_lora_to_gguf.py, or push the PEFT folder."
 TENSOR_TYPES = (
@@ -36,7 +39,7 @@ TENSOR_TYPES = (
     TensorType.Q8_0,
 )  # all that the converter writes
 ARCH_OF_NAME = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
-MAX_HEADER_VALUES = 60_000  # a tensor takes six, and the largest adapters have 3,000 tensors
+MAX_HEADER_VALUES = 60_000  # a tensor takes four, and the largest adapters have 3,000 tensors
 
 KEYS_WITHOUT_EFFECT = {"adapter.type", "adapter.lora.task_name"}
 
@@ -148,65 +151,26 @@ def split_experts(path: str) -> list[str]:
 # The file format
 
 
-class _BoundedReader(gguf.GGUFReader):
-    """The library's reader, with limits.
-
-    By itself it believes every count in a header, and reads on past the end of the file.
-    """
-
-    _values = 0
-
-    def _get(
-        self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
-    ) -> NDArray[Any]:
-        values = super()._get(offset, dtype, count, override_order)
-        if len(values) != count:
-            raise ValueError("it ends too early")
-        if not hasattr(self, "data_offset"):  # which is set once the header is read
-            self._values += 1 + values.nbytes // 256
-        if self._values > MAX_HEADER_VALUES:
-            raise AdapterRefusedError(
-                "The GGUF file's header is far larger than an adapter's, so it is probably a "
-                f"whole model. Push the adapter alone. {CONVERT_AGAIN}"
-            )
-        return values
-
-
 def _open_gguf(path: Path) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     """Returns a GGUF file's header, and its tensors to be read on demand."""
     try:
-        with np.errstate(over="raise"):
-            reader = _BoundedReader(path)
-        metadata = {key: field.contents() for key, field in reader.fields.items()}
-        if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
-            raise ValueError("its tensors overlap")
-    except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        settings, tensors = read_header(path, MAX_HEADER_VALUES)
+    except DamagedFileError as error:
         raise damaged(path.name, str(error)) from error
-    if reader.endianess != gguf.GGUFEndian.LITTLE:
+    except UnsupportedFileError as error:
+        raise AdapterRefusedError(f"{quoted(path.name)} cannot be read: {error}.") from error
+    except HeaderTooLargeError:
         raise AdapterRefusedError(
-            f"{quoted(path.name)} is big-endian. Convert it again without --bigendian."
-        )
-    return metadata, {tensor.name: _lazy_tensor(path, tensor) for tensor in reader.tensors}
+            "The GGUF file's header is far larger than an adapter's, so it is probably a "
+            f"whole model. Push the adapter alone. {CONVERT_AGAIN}"
+        ) from None
+    return settings, {name: _lazy_tensor(name, entry) for name, entry in tensors.items()}
 
 
-def _lazy_tensor(path: Path, tensor: gguf.ReaderTensor) -> LazyTensor:
-    if tensor.tensor_type not in TENSOR_TYPES:
+def _lazy_tensor(name: str, entry: TensorEntry) -> LazyTensor:
+    if entry.type not in TENSOR_TYPES:
         raise AdapterRefusedError(
-            f"The tensor {quoted(tensor.name)} has the type {tensor.tensor_type.name}. Convert "
+            f"The tensor {quoted(name)} has the type {entry.type.name}. Convert "
             "the adapter with --outtype f32, f16, bf16 or q8_0."
         )
-    shape = tuple(reversed(tensor.shape.tolist()))
-    place = (tensor.data_offset, tensor.n_bytes)
-    return LazyTensor(
-        tensor.name, shape, partial(_read_tensor, path, *place, tensor.tensor_type, shape)
-    )
-
-
-def _read_tensor(
-    path: Path, offset: int, size: int, tensor_type: TensorType, shape: tuple[int, ...]
-) -> Floats:
-    # Not through the library's mapping, whose pages would stay in this process's memory.
-    data = np.fromfile(path, np.uint8, size, offset=offset)
-    with np.errstate(invalid="ignore"):
-        values: Floats = gguf.dequantize(data, tensor_type) if size else np.empty(0, np.float32)
-    return values.reshape(shape)
+    return LazyTensor(name, entry.shape, entry.dequantize)
