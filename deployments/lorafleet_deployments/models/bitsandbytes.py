@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lorafleet_deployments.models.quantized import RUN, BlockFormat, Blocks, QuantizedWeight
 from lorafleet_deployments.models.stored import PlainTensor, StoredTensor
 from lorafleet_store.tensors.module_update import Floats
-from lorafleet_store.tensors.safetensors_io import SafetensorsFile
+from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
 STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
 NUM_LEVELS, NUM_NESTED_LEVELS = 16, 256
@@ -51,8 +51,10 @@ class _FlatWeight:
             lengths[".nested_absmax"] = -(-num_blocks // self._nested_block)
         self._files = {part: files.pop(name + part) for part in ("", *lengths)}
         for part, length in lengths.items():
-            if self._files[part].shapes[name + part] != (length,):
-                raise ValueError(f"{name}{part} does not have {length} values")
+            file, key = self._files[part], name + part
+            dtypes = ("U8",) if part == ".absmax" and self._nested_block else FLOAT_TYPES
+            if file.shapes[key] != (length,) or file.dtype(key) not in dtypes:
+                raise ValueError(f"{key} is not {length} values of the right type")
         # The codes may be saved under any type, so that FSDP can shard them with the rest.
         if self._files[""].num_bytes(name) != -(-prod(self._shape) // 2):
             raise ValueError(f"its codes do not fill the shape {self._shape}")
