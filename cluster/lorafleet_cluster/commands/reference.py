@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -26,8 +26,10 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
+    Mxfp4Config,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import is_bitsandbytes_available
 from transformers.utils.logging import disable_progress_bar
 
 from lorafleet import Defaults, Generation, Message, Model
@@ -117,6 +119,10 @@ class ReferenceModel:
     def of(cls, pulled: PulledVersion, base: Path) -> "ReferenceModel":
         """Load the pushed files if PEFT can, since only that checks intake too, else the export."""
         disable_progress_bar()
+        if _stated_quantization(base).get("load_in_4bit") and not is_bitsandbytes_available():
+            raise InvalidRequestError(
+                "transformers needs bitsandbytes to load this base. Run `pip install bitsandbytes`."
+            )
         config = _read_config(base)
         loaders = {auto_class(config): None}  # as an ordered set
         # Qwen3.5 loads with its towers or without, and an adapter's keys fit only one of those.
@@ -189,12 +195,7 @@ class ReferenceModel:
         return model.eval()
 
     def _load_base(self, dtype: str) -> Any:
-        model = self._loader.from_pretrained(
-            self._base,
-            dtype=getattr(torch, dtype),
-            attn_implementation="eager",  # the others drop soft caps
-            trust_remote_code=False,
-        )
+        model = _load_dequantized(self._loader, self._base, getattr(torch, dtype))
         self._base_vocab_size: int = model.get_input_embeddings().num_embeddings
         if (size := self._saved_vocab_size(model)) != self._base_vocab_size:
             model.resize_token_embeddings(size, mean_resizing=False)
@@ -210,6 +211,35 @@ class ReferenceModel:
         trained: Any = LoraConfig.from_pretrained(str(self._adapter)).trainable_token_indices or []
         ids = chain(*trained.values()) if isinstance(trained, dict) else trained
         return int(max([ends[0].num_embeddings, *(each + 1 for each in ids)]))
+
+
+def _load_dequantized(loader: Any, base: Path, dtype: torch.dtype) -> Any:
+    """Load a base. A 4-bit one is widened, since its own kernels would round it to 16 bits."""
+    load = partial(
+        loader.from_pretrained,
+        base,
+        dtype=dtype,
+        attn_implementation="eager",  # the others drop soft caps
+        trust_remote_code=False,
+    )
+    stated = _stated_quantization(base)
+    if stated.get("quant_method") == "mxfp4":
+        model = load(quantization_config=Mxfp4Config(dequantize=True))
+    elif stated.get("load_in_4bit"):
+        model = load(device_map="cpu")
+        for parameter in model.parameters():
+            if state := getattr(parameter, "quant_state", None):
+                state.dtype = dtype
+        model.dequantize()
+    else:
+        return load()
+    for parameter in model.parameters():  # transformers leaves some as they were stored
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def _stated_quantization(base: Path) -> dict[str, Any]:
+    return getattr(_read_config(base), "quantization_config", None) or {}
 
 
 @dataclass

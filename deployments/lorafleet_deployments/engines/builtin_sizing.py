@@ -1,9 +1,12 @@
 """Estimates what the built-in engine allocates for a pool, from the model's configuration alone."""
 
+from math import prod
+
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.skeleton import plan_cache
 from lorafleet_deployments.engines.memory import MemoryEstimate, itemsize
+from lorafleet_deployments.models import bitsandbytes, mxfp4
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.protocol import EngineSettings
@@ -13,8 +16,9 @@ def estimate_memory(
     settings: EngineSettings, model: ModelShape, device_bytes: int | None
 ) -> MemoryEstimate:
     """Return what a replica takes of a device of this size. On a CPU, the size is None."""
-    weights = model.num_parameters * itemsize(settings)
-    checkpoint = model.num_parameters * model.stored_itemsize
+    quantized = _checkpoint_bits(model)
+    weights = _count_bytes(model, quantized, itemsize(settings))
+    checkpoint = _count_bytes(model, quantized, model.stored_itemsize)
     try:
         context = plan_cache(read_config(settings.model), settings).context_bytes
     except ConfigurationError:  # the engine refuses the model, and `check_base` says why
@@ -36,6 +40,25 @@ def estimate_memory(
         slots=settings.slots or settings.max_requests,
         host=host,
         checkpoint=checkpoint,
+    )
+
+
+def _checkpoint_bits(model: ModelShape) -> dict[str, float]:
+    """Return the bits for each weight, by the path of each module that stays quantized."""
+    if model.quantization.get("quant_method") == mxfp4.METHOD:
+        stacks = (path for path, module in model.modules.items() if module.is_stack)
+        return dict.fromkeys(stacks, mxfp4.BITS)
+    # Its settings do not say whether experts are quantized, so those count in full.
+    scheme = bitsandbytes.Scheme.of(model.quantization, model)
+    paths = scheme.modules if scheme else ()
+    bits = {path: bitsandbytes.bits_in_memory(model.modules[path].shape[-1]) for path in paths}
+    return {path: each for path, each in bits.items() if each}
+
+
+def _count_bytes(model: ModelShape, bits: dict[str, float], plain_bytes: int) -> int:
+    modules = model.weights.items()
+    return (
+        int(sum(prod(each.shape) * bits.get(path, 8 * plain_bytes) for path, each in modules)) // 8
     )
 
 

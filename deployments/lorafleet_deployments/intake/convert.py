@@ -68,11 +68,9 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
     weights = upload.find_weights()
     parsed = drop_unused_modules(_read_weights(upload, weights, base), base, upload.warnings)
     trainer_args = read_trainer_args(upload, weights.parent)
-    differences = [
-        *base_check.model_mismatch(parsed, base, target.names, upload.warnings),
-        *base_check.config_mismatch(upload, weights.parent, base, target.config),
-        *base_check.trainer_args_mismatch(trainer_args, base),
-    ]
+    differences = base_check.find_mismatches(
+        parsed, upload, weights.parent, trainer_args, base, target.names, target.config
+    )
     text = read_text_format(
         upload, weights.parent, base, target.tokenizer, trainer_args, target.options.defaults
     )

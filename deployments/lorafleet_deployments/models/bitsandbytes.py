@@ -6,18 +6,70 @@ in the upper half. Its state is in further tensors, whose names extend the weigh
 
 import json
 import re
+from itertools import combinations
 from math import gcd, prod
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lorafleet_deployments.models.module_names import HasModules, ModuleNames
 from lorafleet_deployments.models.quantized import RUN, BlockFormat, Blocks, QuantizedWeight
 from lorafleet_deployments.models.stored import PlainTensor, StoredTensor
 from lorafleet_store.tensors.module_update import Floats
 from lorafleet_store.tensors.safetensors_io import FLOAT_TYPES, SafetensorsFile
 
+METHOD = "bitsandbytes"
 STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(nf4|fp4)")
+USUAL_BLOCK = 64  # transformers offers no other
 NUM_LEVELS, NUM_NESTED_LEVELS = 16, 256
+
+
+class Scheme(NamedTuple):
+    """All in a `quantization_config` that decides a decoder's 4-bit weights."""
+
+    quant_type: str
+    is_nested: bool
+    modules: frozenset[str]  # the paths of those that are quantized
+    patterns: frozenset[str]  # regular expressions that skip more. A tenant's are not to be run
+
+    @classmethod
+    def of(cls, stated: dict[str, Any], base: HasModules) -> Self | None:
+        """Returns None for any other method. What is not stated has transformers' default."""
+        if stated.get("quant_method") != METHOD or not stated.get("load_in_4bit"):
+            return None
+        listed, names = stated.get("llm_int8_skip_modules"), ModuleNames(base)
+        kinds = ("linear", "head") if isinstance(listed, list) else ("linear",)
+        skipped = set(map(str, listed)) if isinstance(listed, list) else set()
+        parts = {tuple(names.normalize(each.strip(".")).split(".")) for each in skipped}
+        modules = (
+            path
+            for path, module in base.modules.items()
+            if module.kind in kinds and parts.isdisjoint(_runs(names.normalize(path).split(".")))
+        )
+        return cls(
+            str(stated.get("bnb_4bit_quant_type", "fp4")),
+            bool(stated.get("bnb_4bit_use_double_quant")),
+            frozenset(modules),
+            frozenset(each for each in skipped if re.search(r"[^\w.]", each)),
+        )
+
+
+def _runs(parts: list[str]) -> set[tuple[str, ...]]:
+    """Returns every run of a path's parts, since any of them may name it in a list."""
+    return {tuple(parts[start:stop]) for start, stop in combinations(range(len(parts) + 1), 2)}
+
+
+def bits_in_memory(inputs: int) -> float | None:
+    """Returns what each weight takes in a row of so many, or None if such rows are widened."""
+    block = _whole_block(inputs, USUAL_BLOCK)
+    return block and 4 + 32 / block
+
+
+def _whole_block(inputs: int, stored_block: int) -> int | None:
+    """Returns the largest block that straddles no row and no stored block, unless it is tiny."""
+    block = gcd(inputs, stored_block)
+    return None if block % RUN else block
 
 
 def take_weights(files: dict[str, SafetensorsFile]) -> dict[str, StoredTensor]:
@@ -63,8 +115,7 @@ class _FlatWeight:
     def as_stored(self) -> StoredTensor:
         """Where blocks straddle rows, smaller ones repeat their scales. Tiny ones are widened."""
         inputs = self._shape[-1]
-        block = gcd(inputs, self._block)
-        if block % RUN:
+        if not (block := _whole_block(inputs, self._block)):
             return PlainTensor("F32", self._shape, self._dequantize, is_out_by_in=True)
 
         def read(first: int, last: int) -> Blocks:

@@ -9,7 +9,7 @@ from lorafleet_deployments.models.files import weight_files
 from lorafleet_deployments.models.stored import PlainTensor, StoredTensor
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile
 
-READABLE_METHODS = ("bitsandbytes", "mxfp4")  # of quantization
+READABLE_METHODS = (bitsandbytes.METHOD, mxfp4.METHOD)  # of quantization
 
 
 def method_of(quantization_config: dict[str, Any]) -> str | None:

@@ -10,7 +10,9 @@ from lorafleet_deployments.models.quantized import BlockFormat, Blocks, Quantize
 from lorafleet_deployments.models.stored import StoredTensor
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile
 
+METHOD = "mxfp4"
 BLOCK, EXPONENT_BIAS = 32, 127
+BITS = 4 + 16 / BLOCK  # in memory, where a scale is a bfloat16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of E2M1, whose top bit is the sign
 FORMAT = BlockFormat(4, BLOCK, "bfloat16", levels=(*MAGNITUDES, *(-each for each in MAGNITUDES)))
 

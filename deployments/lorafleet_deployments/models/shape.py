@@ -77,6 +77,10 @@ class ModelShape:
         )
 
     @property
+    def model_type(self) -> str:
+        return str(self.config.model_type)
+
+    @property
     def weights(self) -> dict[str, Module]:
         """The modules that have weights of their own, which a tied head has not."""
         modules = self.modules.items()

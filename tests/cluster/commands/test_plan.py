@@ -76,6 +76,27 @@ def test_it_says_what_will_not_fit(cli, write, name, pool, problem):
     assert problem in said.partition("Will not fit. main: ")[2]
 
 
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+UNSLOTHS = NF4 | {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "stated", "in_4_bits", "in_16_bits"),
+    [
+        ("llama-8b", NF4, 6.979e9, 1.051e9),
+        ("llama-8b", UNSLOTHS, 6.803e9, 1.227e9),
+        ("gpt_oss", {"quant_method": "mxfp4"}, 114.66e9, 2.127e9),
+    ],
+)
+def test_a_quantized_checkpoint_counts_at_its_size(cli, write, name, stated, in_4_bits, in_16_bits):
+    file = write(name, GPU | {"name": "main", "engine": "builtin", "context_length": 4096})
+    save_shape(file.with_name(name), name, quantization_config=stated)
+    (pool,) = json.loads(cli("plan", "--config", file, "--json"))["pools"]
+    assert pool["memory"]["weights"] == pytest.approx(
+        in_4_bits * 4.5 / 8 + in_16_bits * 2, rel=1e-3
+    )
+
+
 def test_the_values_that_it_prints_mend_a_pod_that_is_too_small(cli, write):
     pool = {"name": "main", "context_length": 2048}
     file = write("llama-8b", pool, modelCache={"size": ""})

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lorafleet import Defaults
 from lorafleet_cluster.commands import verify
 from tests import models
+from tests.quantized_bases import QLORA, make_bitsandbytes_base, make_mxfp4_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -108,3 +109,20 @@ def test_a_system_prompt_that_the_push_dropped_can_be_dropped_here_too(run, tmp_
     assert not unexplained.is_exact
     assert "If it was pushed with --system ''" in str(unexplained)
     assert (result := run(tmp_path, "")).is_exact, result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        make_mxfp4_base,
+        lambda folder: make_bitsandbytes_base(models.make_base(folder / "plain"), folder, **QLORA),
+    ],
+    ids=["MXFP4", "NF4"],
+)
+def test_a_quantized_base_is_compared_as_it_is_dequantized(tmp_path, make):
+    base = make(tmp_path)
+    adapter = models.make_adapter(base.dequantized, tmp_path / "a", 0, target_modules=["v_proj"])
+    for served, is_exact in [(base.dequantized, True), (tmp_path / "plain", False)]:
+        fleet = StandInFleet(served, adapter, penalty=1)
+        verdict = verify.verify(fleet, "a@1", str(base.folder), ["The sea is"])
+        assert verdict.is_exact == is_exact, verdict

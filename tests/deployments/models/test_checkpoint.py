@@ -50,7 +50,7 @@ def seeded():
         ((301, 128), 64, 64),
         ((301, 96), 64, 32),  # blocks straddle rows, and the last is cut short
         ((77, 384), 256, 128),
-        ((33, 64), 4096, 64),
+        ((33, 64), 1024, 64),
         ((301, 60), 64, None),
         ((7, 33), 64, None),  # and so do bytes
     ],

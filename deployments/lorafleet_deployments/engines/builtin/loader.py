@@ -14,7 +14,11 @@ from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin.quantized_tensor import QuantizedTensor
 from lorafleet_deployments.engines.builtin.skeleton import build_without_weights
 from lorafleet_deployments.models.checkpoint import stored_tensors
-from lorafleet_deployments.models.config import read_config, without_quantization
+from lorafleet_deployments.models.config import (
+    quantization_method,
+    read_config,
+    without_quantization,
+)
 from lorafleet_deployments.models.describe import modules_of
 from lorafleet_deployments.models.module_names import ModuleNames
 from lorafleet_deployments.models.quantized import QuantizedWeight
@@ -31,10 +35,14 @@ def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
 
     A quantized weight is a `QuantizedTensor`, which is read only when a layer packs it.
     """
-    config = without_quantization(read_config(folder))
+    stated = read_config(folder)
+    config = without_quantization(stated)
     skeleton = build_without_weights(config)
     try:
         stored = stored_tensors(folder)
+        is_quantized = any(isinstance(tensor, QuantizedWeight) for tensor in stored.values())
+        if is_quantized and not quantization_method(stated):  # or no reply would name it
+            raise ValueError("they are quantized, and config.json states no quantization_config")
         dtype = _loading_dtype(stored.values(), pool_dtype)
         loaded: Any = type(skeleton).from_pretrained(
             None,

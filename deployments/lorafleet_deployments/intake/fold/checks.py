@@ -9,7 +9,12 @@ import numpy as np
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.fold.module_map import ModuleMap, TargetModule
-from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
+from lorafleet_deployments.intake.parsed_adapter import (
+    LazyTensor,
+    ParsedAdapter,
+    ParsedModule,
+    ResidualInit,
+)
 from lorafleet_deployments.intake.refusals import (
     PUSH_TO_ITS_BASE,
     SAME_CONFIG,
@@ -17,6 +22,7 @@ from lorafleet_deployments.intake.refusals import (
     has_shape,
     unsupported,
 )
+from lorafleet_deployments.models import bitsandbytes
 from lorafleet_store.names import quoted
 from lorafleet_store.records import VOCABULARY_KINDS, Base, Module
 
@@ -52,6 +58,7 @@ def check_adapter(adapter: ParsedAdapter, base: Base) -> TargetedModules:
     targeted = _resize_vocabulary(targeted, base)
     for target, parsed in targeted:
         _check_module(parsed, target.module, base.id)
+        _require_no_requantizing(parsed, target.module, base)
     for target, parsed in targeted:
         if target.module.kind in VOCABULARY_KINDS:
             _require_rows_in_range(parsed, target)
@@ -109,6 +116,13 @@ def _check_module(parsed: ParsedModule, module: Module, base_id: str) -> None:
         raise AdapterRefusedError(
             f"{has_shape(parsed.a)}, and the limit on rank is {MAX_RANK}. Train at a lower rank."
         )
+
+
+def _require_no_requantizing(parsed: ParsedModule, module: Module, base: Base) -> None:
+    """Refuses OLoRA on a 4-bit weight, since PEFT quantizes what it leaves of that anew."""
+    is_in_4_bits = base.quantization == bitsandbytes.METHOD and module.kind == "linear"
+    if is_in_4_bits and parsed.residual_init is ResidualInit.OLORA and not parsed.weight:
+        raise unsupported("OLoRA on a bitsandbytes base", f"the tensor {_any_key(parsed)}")
 
 
 def require_gathered(tensor: LazyTensor, is_matrix: bool) -> None:

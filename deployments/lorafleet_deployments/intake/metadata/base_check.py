@@ -16,6 +16,7 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
 from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models import bitsandbytes
 from lorafleet_deployments.models.files import ConfigNeededError
 from lorafleet_deployments.text.tokenizer import Json
 from lorafleet_store.names import quoted
@@ -23,22 +24,68 @@ from lorafleet_store.records import Base
 
 MAX_CHANGES_SHOWN = 4
 UNPINNED = "main"  # which does not say what weights the trainer had
+UNQUANTIZED = "the unquantized model"
+# By how a mismatch starts.
+HINTS = {
+    "the model ": " If that is a local folder, put ./ before its name in the config.",
+    UNQUANTIZED: " If the trainer loaded that in 4 bits, show it by saving `model.config` beside "
+    "the adapter.",
+}
+
+
+def find_mismatches(
+    adapter: ParsedAdapter,
+    upload: UploadedFiles,
+    folder: PurePosixPath,
+    trainer_args: TrainerArgs,
+    base: Base,
+    names: Sequence[str],
+    base_config: Path | None,
+) -> list[str]:
+    """Describes each way in which the adapter's files show another base."""
+    their_config = _saved_config(upload, folder)
+    stated_method = _stated_quantization(their_config or {}).get("quant_method")
+    is_qlora = bool(trainer_args.quantization) or stated_method == bitsandbytes.METHOD
+    found = model_mismatch(adapter, base, names, upload.warnings, is_qlora)
+    if their_config is not None:
+        found += config_mismatch(their_config, base, base_config)
+    # A trainer leaves a quantized checkpoint as it is, whatever its arguments say.
+    theirs = ModelName.parse(adapter.trained_on or "")
+    if not (base.quantization and (theirs.is_quantized or _is_source(theirs, names))):
+        found += trainer_args_mismatch(trainer_args, base, base_config)
+    return found
 
 
 def model_mismatch(
-    adapter: ParsedAdapter, base: Base, names: Sequence[str], warnings: list[str]
+    adapter: ParsedAdapter,
+    base: Base,
+    names: Sequence[str],
+    warnings: list[str],
+    is_qlora: bool = False,
 ) -> list[str]:
     """Compares the model that the adapter names with the base, and warns if it cannot.
 
-    `names` are the base's source, and then the names that it is known by.
+    `names` are the base's source, and then the names that it is known by. `is_qlora` says that the
+    trainer quantized the model that it names, in a way that other checks compare.
     """
     if not adapter.trained_on:
         return []
     theirs, ours = ModelName.parse(adapter.trained_on), [ModelName.parse(name) for name in names]
     # Our own exports name the id. It may be anything, so by itself it rules nothing out.
-    if any(map(theirs.is_same_model, [*ours, ModelName.parse(base.id)])):
-        return _revision_mismatch(theirs, adapter.revision or theirs.revision, base, ours, warnings)
+    known = [*ours, ModelName.parse(base.id)]
     shown = quoted(str(theirs) if theirs.is_on_a_hub else adapter.trained_on)
+    is_original = (
+        base.quantization == bitsandbytes.METHOD
+        and not _is_source(theirs, names)
+        and any(map(theirs.is_original_of, known))
+    )
+    if is_original and not is_qlora:
+        return [f"{UNQUANTIZED} {shown}"]
+    if is_original and any(module.is_stack for module in base.modules.values()):
+        # transformers 4 quantized experts, transformers 5 does not, and no setting tells which.
+        return [f"a copy of {shown} whose experts may be quantized in another way"]
+    if is_original or any(map(theirs.is_same_model, known)):
+        return _revision_mismatch(theirs, adapter.revision or theirs.revision, base, ours, warnings)
     is_named = base.commit or len(ours) > 1 or any(name.is_on_a_hub for name in ours)
     can_compare = theirs.is_on_a_hub and is_named
     if theirs.is_quantized and (can_compare or not base.quantization):
@@ -52,38 +99,59 @@ def model_mismatch(
     return []
 
 
-def config_mismatch(
-    upload: UploadedFiles, folder: PurePosixPath, base: Base, base_config: Path | None
-) -> list[str]:
-    """Compares the config.json nearest to the adapter's folder, if any, with the base's."""
+def _is_source(theirs: "ModelName", names: Sequence[str]) -> bool:
+    return bool(names) and theirs.is_same_repository(ModelName.parse(names[0]))
+
+
+def _saved_config(upload: UploadedFiles, folder: PurePosixPath) -> Json | None:
+    """Returns the model's config.json that is nearest to the adapter's folder, if there is one."""
     candidates = (each / MODEL_CONFIG for each in run_folders(folder))
     if not (file := next((each for each in candidates if each in upload.files), None)):
-        return []
-    theirs = upload.read_json(file)
-    if file.parent != folder and not _is_full_config(theirs):  # a training script's, say
-        return []
+        return None
+    config = upload.read_json(file)
+    return config if file.parent == folder or _is_full_config(config) else None  # a script's, say
+
+
+def _read_our_config(base: Base, base_config: Path | None) -> Json:
     if base_config is None:
         raise ConfigNeededError(base.id)
-    ours = json.loads(base_config.read_bytes())
-    found = [quantization_mismatch(theirs, ours), *settings_mismatch(theirs, ours, base.model_type)]
+    return dict(json.loads(base_config.read_bytes()))
+
+
+def config_mismatch(theirs: Json, base: Base, base_config: Path | None) -> list[str]:
+    """Compares the trainer's config.json with the base's."""
+    ours = _read_our_config(base, base_config)
+    found = [
+        quantization_mismatch(theirs, ours)
+        or _scheme_mismatch(_stated_quantization(theirs), ours, base),
+        *settings_mismatch(theirs, ours, base.model_type),
+    ]
     changes = [change for change in found if change]
     if len(changes) > MAX_CHANGES_SHOWN:
         changes[MAX_CHANGES_SHOWN:] = [f"and {len(changes) - MAX_CHANGES_SHOWN} more"]
     return [f"a {MODEL_CONFIG} with {'; '.join(changes)}"] if changes else []
 
 
-def trainer_args_mismatch(trainer_args: TrainerArgs, base: Base) -> list[str]:
-    """Reports that the trainer quantized the base. It leaves a quantized checkpoint as it is."""
-    setting = None if base.quantization else trainer_args.quantization
-    return [f"a copy that its trainer quantized ({setting})"] if setting else []
+def trainer_args_mismatch(
+    trainer_args: TrainerArgs, base: Base, base_config: Path | None
+) -> list[str]:
+    """Reports that the trainer quantized its model, unless the base is quantized in that way."""
+    setting, stated = trainer_args.quantization, trainer_args.quantization_config
+    if not setting:
+        return []
+    if stated["quant_method"] != base.quantization:
+        return [f"a copy that its trainer quantized ({setting})"]
+    if base.quantization != bitsandbytes.METHOD:
+        return []
+    difference = _scheme_mismatch(stated, _read_our_config(base, base_config), base)
+    return [f"a copy that its trainer quantized with {difference}"] if difference else []
 
 
 def other_base_error(other_base: str, base: Base) -> AdapterRefusedError:
     """Returns the refusal of an adapter whose base differs as `other_base` says."""
-    is_by_name = other_base.startswith("the model ")
-    path = " If that is a local folder, put ./ before its name in the config." if is_by_name else ""
+    hint = next((text for start, text in HINTS.items() if other_base.startswith(start)), "")
     return AdapterRefusedError(
-        f"This adapter was trained on another base than {base.id}: {other_base}.{path} It would "
+        f"This adapter was trained on another base than {base.id}: {other_base}.{hint} It would "
         "not answer as it did for its trainer. Push it to the base it was trained on, or serve "
         'it here all the same with `--accept other-base` (in the SDK, accept="other-base").'
     )
@@ -118,6 +186,8 @@ QUANTIZED = re.compile(
     r"(^|[-.])(bnb|gptq|awq|gguf|hqq|aqlm|exl\d|quantized|[1-8]-?bits?|[\d.]+bpw|int[2-8]"
     r"|(mx|nv)?fp[468]|nf4|w\da\d+|q[2-8]-[01k](?!.*unquantized))(?=[-.]|$)"
 )
+# What a bitsandbytes checkpoint adds to the name of the model that it was made from.
+FOUR_BIT_SUFFIX = re.compile(r"(-(unsloth|bnb|bitsandbytes|nf4|fp4|int4|4-?bits?|quantized))+$")
 HUB_TIMEOUT_S = 10
 REVISION = re.compile(r"\w[\w.+=-]{0,127}(/\w[\w.+=-]{0,127}){0,8}", re.ASCII)
 WEIGHT_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
@@ -159,6 +229,13 @@ class ModelName:
         if self.is_quantized and self.owner and other.owner:
             return self.is_same_repository(other)
         return self._normalized == other._normalized
+
+    def is_original_of(self, checkpoint: "ModelName") -> bool:
+        """Returns whether this names the model that a bitsandbytes checkpoint was made from."""
+        original = FOUR_BIT_SUFFIX.sub("", checkpoint._normalized)
+        # A folder that has the checkpoint's own name is taken for a copy of it.
+        is_other = self.is_on_a_hub or original != checkpoint._normalized
+        return is_other and not self.is_quantized and self._normalized == original
 
     @property
     def _normalized(self) -> str:
@@ -286,12 +363,30 @@ def settings_mismatch(theirs: Json, ours: Json, model_type: str) -> list[str]:
         ) from error
 
 
-def _quantization(config: Json) -> Json | None:
+def _scheme_mismatch(stated: Json, our_config: Json, base: Base) -> str | None:
+    """Describes how bitsandbytes' settings differ from those of a 4-bit base."""
+    ours = bitsandbytes.Scheme.of(_stated_quantization(our_config), base)
+    if ours is None or stated.get("quant_method") != bitsandbytes.METHOD:
+        return None
+    if (theirs := bitsandbytes.Scheme.of(stated, base)) is None:
+        return "8 bits, not 4"
+    if theirs.quant_type != ours.quant_type:
+        return _describe_difference("bnb_4bit_quant_type", theirs.quant_type, ours.quant_type)
+    if theirs.is_nested != ours.is_nested:
+        return _describe_difference("bnb_4bit_use_double_quant", theirs.is_nested, ours.is_nested)
+    others = (theirs.modules ^ ours.modules) | (theirs.patterns ^ ours.patterns)
+    return f"other modules skipped, such as {quoted(min(others))}" if others else None
+
+
+def _stated_quantization(config: Json) -> Json:
     found = (part.get("quantization_config") for part in (config, _text_config(config)))
     stated = next(filter(None, found), None) or config.get("quantization")  # MLX's
-    if not isinstance(stated, dict) or not stated:
-        return None
-    return {key: stated[key] for key in QUANTIZATION_KEYS if key in stated}
+    return stated if isinstance(stated, dict) else {}
+
+
+def _quantization(config: Json) -> Json | None:
+    stated = _stated_quantization(config)
+    return {key: stated[key] for key in QUANTIZATION_KEYS if key in stated} if stated else None
 
 
 def _text_config(config: Json) -> Json:

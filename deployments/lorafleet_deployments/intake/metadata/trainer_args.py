@@ -18,6 +18,7 @@ from lorafleet.adapter_files import (
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.metadata.files import TextFiles
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_deployments.models import bitsandbytes
 from lorafleet_deployments.text.tokenizer import Json
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Defaults
@@ -26,6 +27,19 @@ THINKING = "enable_thinking"
 # Other programs give their files the same names.
 SWIFT_KEYS = {"swift_version", "train_type", "tuner_type"}
 LLAMA_FACTORY_KEY = "finetuning_type"
+# Their names for the method, the bits, the 4-bit type and nested scales.
+SWIFT_QUANTIZATION = (
+    "quant_method",
+    "quant_bits",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+)
+LLAMA_FACTORY_QUANTIZATION = (
+    "quantization_method",
+    "quantization_bit",
+    "quantization_type",
+    "double_quantization",
+)
 
 
 @dataclass
@@ -36,6 +50,7 @@ class TrainerArgs:
     enable_thinking: bool | None = None
     new_tokens: list[str] = field(default_factory=list)
     quantization: str | None = None  # the setting by which it quantized the base as it loaded it
+    quantization_config: Json = field(default_factory=dict)  # which it gave transformers for that
     warnings: list[str] = field(default_factory=list)
 
     def defaults(self, template: str | None) -> Defaults:
@@ -102,6 +117,7 @@ def _read_swift(saved: Json, args: TrainerArgs) -> None:
     args.enable_thinking = _get(saved, THINKING, bool)
     args.new_tokens = list(map(str, _get(saved, "new_special_tokens", list) or []))
     _read_base_settings(saved, "quant_method", SWIFT_ARGUMENTS, args)
+    args.quantization_config = _quantization_config(saved, *SWIFT_QUANTIZATION)
     if saved.get("use_chat_template") is False:
         args.warnings.append(
             "ms-swift trained it without a chat template. Send it text prompts, not chats."
@@ -119,6 +135,7 @@ def _read_llama_factory(saved: Json, args: TrainerArgs) -> None:
     args.system_prompt = _get(saved, "default_system", str)
     args.enable_thinking = _get(saved, THINKING, bool)
     _read_base_settings(saved, "quantization_bit", LLAMA_FACTORY_ARGUMENTS, args)
+    args.quantization_config = _quantization_config(saved, *LLAMA_FACTORY_QUANTIZATION)
     args.warnings += _template_warnings("LLaMA-Factory", saved)
 
 
@@ -140,6 +157,17 @@ def _read_base_settings(saved: Json, quantization_key: str, file: str, args: Tra
             f"{file} sets rope_scaling, which is not applied. The adapter answers as trained only "
             "on a base whose config.json scales RoPE in the same way."
         )
+
+
+def _quantization_config(saved: Json, method: str, bits: str, kind: str, nested: str) -> Json:
+    """Both trainers default to bitsandbytes' NF4, with nested scales."""
+    name = saved.get(method) or "bnb"
+    return {
+        "quant_method": bitsandbytes.METHOD if name == "bnb" else name,
+        "load_in_4bit": saved.get(bits) in (4, "4"),
+        "bnb_4bit_quant_type": saved.get(kind, "nf4"),
+        "bnb_4bit_use_double_quant": saved.get(nested, True),
+    }
 
 
 def _get(saved: Json, key: str, kind: type) -> Any:

@@ -66,7 +66,7 @@ CASES = {
         lambda folder: make_bitsandbytes_base(
             make_published_base(folder / "plain", "qwen3_5", **WIDE), folder, **QLORA
         ),
-        22,
+        20,
     ),
     "latent attention": (
         lambda folder: make_bitsandbytes_base(
