@@ -177,7 +177,7 @@ class Served:
     replica: str
     digest: str
     tier: Tier | None
-    quantization: str  # empty unless the pool is quantized, and its answers approximate
+    quantization: str  # empty unless the pool or its checkpoint is quantized
     route: Route | None  # only with `explain`, and in a stream only in the first part
     timings: Timings | None  # in a stream only in an answer's last part
     other_base: str = ""  # how its trainer's base differs from this one, if its push accepted that

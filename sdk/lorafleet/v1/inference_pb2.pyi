@@ -824,7 +824,7 @@ class Served(google.protobuf.message.Message):
     tier: global___Tier.ValueType
     """Where the replica found the adapter. Unspecified for a base model."""
     quantization: builtins.str
-    """How the pool is quantized, such as `fp8`. Its answers are then approximate. Empty if it is not."""
+    """How the pool or its checkpoint is quantized, such as `fp8`. Empty if neither is."""
     other_base: builtins.str
     """How the base that the adapter was trained on differs from this one, if its push accepted that.
     Its answers may then differ from its trainer's.
