@@ -26,11 +26,11 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
-    Mxfp4Config,
     PreTrainedTokenizerFast,
 )
-from transformers.utils import is_bitsandbytes_available
+from transformers.utils.import_utils import is_bitsandbytes_available
 from transformers.utils.logging import disable_progress_bar
+from transformers.utils.quantization_config import Mxfp4Config
 
 from lorafleet import Defaults, Generation, Message, Model
 from lorafleet.adapter_files import find_weights, run_folders

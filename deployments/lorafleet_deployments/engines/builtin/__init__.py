@@ -6,6 +6,7 @@ computes their logits, and `sampler` or `cuda_sampler` draws the next tokens, wi
 
 At start-up, `loader` reads the model, our `layers` are swapped in, and `tracing` records what it
 does with one token, with help from `lowering`. `cache_layout` places the caches that this shows.
+A quantized weight travels from the loader to the layers as a `quantized_tensor`.
 Each step is then a `replay` of that trace for a `lora_batch`. It ends in `kernels`, where
 `reference` is the one to read first.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout
-from lorafleet_deployments.engines.builtin.kernels.interface import STEP_TOKENS
+from lorafleet_deployments.engines.builtin.kernels.interface import STEP_TOKENS, Weight
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
 from lorafleet_deployments.models.describe import meta_model
@@ -18,7 +18,7 @@ from lorafleet_deployments.protocol import EngineSettings
 class _ShapeKernels(ReferenceKernels):
     """Packs nothing, since a trace computes nothing with weights."""
 
-    def pack_weight(self, weight: Tensor) -> Tensor:
+    def pack_weight(self, weight: Weight) -> Any:
         return weight
 
 
