@@ -60,17 +60,11 @@ def recur(op: RecurrenceOp, rows: int, metadata: AttentionMetadata) -> None:
 
 @triton.jit
 def _find_span(header: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Return a span's first row, whether it has a past, and its states' place, number and size."""
+    """Return a span's first row, its first position, and its states' place, number and size."""
     span = array_at(header + SPANS) + index * SPAN_WORDS
     states = array_at(header + SPANS) + tl.load(span + FIRST_STATE)
-    first_row, is_continued = integer_at(span + FIRST_ROW), tl.load(span + START) > 0
-    return (
-        first_row,
-        is_continued,
-        states,
-        integer_at(span + NUM_STATES),
-        integer_at(span + STATE_WORDS),
-    )
+    first_row, start = integer_at(span + FIRST_ROW), integer_at(span + START)
+    return first_row, start, states, integer_at(span + NUM_STATES), integer_at(span + STATE_WORDS)
 
 
 @triton.jit
@@ -103,15 +97,14 @@ def _convolve(
     for work in range(
         tl.program_id(0), integer_at(header + NUM_SPANS) * num_pieces, tl.num_programs(0)
     ):
-        first_row, is_continued, state, num_states, words = _find_span(header, work // num_pieces)
-        start = integer_at(array_at(header + SPANS) + work // num_pieces * SPAN_WORDS + START)
+        first_row, start, state, num_states, words = _find_span(header, work // num_pieces)
         place, across = (
             places + 2 * (work % num_pieces),
             work % num_pieces * CHANNELS + tl.arange(0, CHANNELS),
         )
         is_channel = across < channels
         ring = tl.load(
-            _find_piece(blocks, block_stride, place, state) + inside, is_line & is_continued, 0.0
+            _find_piece(blocks, block_stride, place, state) + inside, is_line & (start > 0), 0.0
         )
         newest = tl.load(weight + (taps - 1) * channels + across, is_channel, 0.0)
         for _ in range(1, num_states):
@@ -160,14 +153,14 @@ def _recur(
     for work in range(
         tl.program_id(0), integer_at(header + NUM_SPANS) * per_span, tl.num_programs(0)
     ):
-        first_row, is_continued, state, num_states, words = _find_span(header, work // per_span)
+        first_row, start, state, num_states, words = _find_span(header, work // per_span)
         head, across = (
             work // num_parts % num_heads,
             work % num_parts * COLUMNS + tl.arange(0, COLUMNS),
         )
         inside, is_inside = down * size + across, (down < key_size) & (across < size)
         piece = _find_piece(blocks, block_stride, places + 2 * head, state)
-        matrix = tl.load(piece + inside, is_inside & is_continued, 0.0)
+        matrix = tl.load(piece + inside, is_inside & (start > 0), 0.0)
         keyed, valued = head // group * key_size + down, head * size + across
         for _ in range(1, num_states):
             for row in range(first_row + integer_at(state), first_row + integer_at(state + words)):
