@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.gpu.block_formats import random_quantized
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     PAGE_SIZE,
     AnyKernels,
@@ -26,7 +27,9 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     RecurrenceOp,
     StateCache,
     TokenSpan,
+    Weight,
 )
+from lorafleet_deployments.models.quantized import BlockFormat
 
 Given = Callable[[Tensor], Tensor]  # rounds a tensor, and makes it the kernels'
 Computation = Callable[[AnyKernels, Given], list[Tensor]]
@@ -36,6 +39,16 @@ Steps = Sequence[Sequence[int]]  # each has so many rows of each sequence
 
 def random_matrix(*shape: int) -> Tensor:
     return torch.randn(shape).div_(shape[-1] ** 0.5)
+
+
+def _random_weight(form: BlockFormat | None, *shape: int) -> Weight:
+    return random_quantized(form, *shape) if form else random_matrix(*shape)
+
+
+def _packed(kernels: AnyKernels, given: Given, weight: Weight) -> Any:
+    """Return a weight or experts on the device. An oracle's are rounded as the device's will be."""
+    packed = (kernels.pack_weight if len(weight.shape) == 2 else kernels.pack_experts)(weight)
+    return given(packed) if isinstance(packed, Tensor) else kernels.to_device(packed)
 
 
 def random_lora(rank: int, outputs: int, inputs: int) -> LoraWeights:
@@ -70,14 +83,23 @@ def _dirty_blocks(kernels: AnyKernels, dtype: torch.dtype, count: int, size: int
 
 
 def linear_group(
-    depth: int, widths: Sequence[int], adapters: Sequence[Adapter], owners: Sequence[int | None]
+    depth: int,
+    widths: Sequence[int],
+    adapters: Sequence[Adapter],
+    owners: Sequence[int | None],
+    form: BlockFormat | None = None,
 ) -> Computation:
     """Run layers that share an input. Each row's owner is an index into `adapters`."""
-    x, weights = torch.randn(len(owners), depth), [random_matrix(each, depth) for each in widths]
+    x, weights = (
+        torch.randn(len(owners), depth),
+        [_random_weight(form, each, depth) for each in widths],
+    )
 
     def compute(kernels: AnyKernels, given: Given) -> list[Tensor]:
         linears = [
-            LinearOp(given(torch.empty(len(x), len(weight))), given(weight), module)
+            LinearOp(
+                given(torch.empty(len(x), weight.shape[0])), _packed(kernels, given, weight), module
+            )
             for module, weight in enumerate(weights)
         ]
         by_row = _load(kernels, adapters, owners)
@@ -88,11 +110,14 @@ def linear_group(
 
 
 def experts(
-    shape: tuple[int, int, int], num_choices: int, owners: Sequence[int | None]
+    shape: tuple[int, int, int],
+    num_choices: int,
+    owners: Sequence[int | None],
+    form: BlockFormat | None = None,
 ) -> Computation:
     """Run [experts, out, in] with LoRA of a rank one above each row's owner."""
     (num_experts, width, depth), rows = shape, len(owners)
-    x, weights = torch.randn(rows, num_choices, depth), random_matrix(*shape)
+    x, weights = torch.randn(rows, num_choices, depth), _random_weight(form, *shape)
     ids = torch.rand(rows, num_experts).argsort()[:, :num_choices]
     bias = torch.randn(num_experts, width)
     ranks = range(1, max(owner or 0 for owner in owners) + 2)
@@ -100,13 +125,23 @@ def experts(
 
     def compute(kernels: AnyKernels, given: Given) -> list[Tensor]:
         by_row = _load(kernels, adapters, owners, has_expert_lora=True)
-        y, packed = (
-            given(torch.zeros(rows, num_choices, width)),
-            kernels.pack_experts(given(weights)),
-        )
+        y, packed = given(torch.zeros(rows, num_choices, width)), _packed(kernels, given, weights)
         op = ExpertLinearOp(given(x), kernels.upload(ids), y, packed, 1, bias.to(kernels.device))
         _run(kernels, op, rows, kernels.segment(by_row))
         return [y]
+
+    return compute
+
+
+def tied_head(form: BlockFormat, vocab_size: int, depth: int, rows: int) -> Computation:
+    """Look up rows of a quantized table, and multiply by it as a head with LoRA."""
+    weight, x = random_quantized(form, vocab_size, depth), torch.randn(rows, depth)
+    ids, adapters = torch.randint(vocab_size, (rows,)), [[random_lora(3, vocab_size, depth)]]
+
+    def compute(kernels: AnyKernels, given: Given) -> list[Tensor]:
+        packed, by_row = _packed(kernels, given, weight), _load(kernels, adapters, [0] * rows)
+        logits = kernels.lora_linear(given(x), packed, 0, kernels.segment(by_row))
+        return [kernels.embed(kernels.upload(ids), packed) * depth**0.5, logits]
 
     return compute
 

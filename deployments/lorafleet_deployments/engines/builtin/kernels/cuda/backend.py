@@ -1,4 +1,4 @@
-"""The GPU's implementation of `Kernels`. The base's dense products are torch's own."""
+"""The GPU's implementation of `Kernels`. Products with 16-bit matrices are torch's own."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +15,15 @@ from lorafleet_deployments.engines.builtin.kernels.cuda import (
     device,
     experts,
     lora,
+    panels,
+    quantized,
     rowwise,
     state,
 )
 from lorafleet_deployments.engines.builtin.kernels.cuda.attention import AttentionMetadata
 from lorafleet_deployments.engines.builtin.kernels.cuda.fusion import find_fusions
 from lorafleet_deployments.engines.builtin.kernels.cuda.lora import PackedAdapter, Segments
+from lorafleet_deployments.engines.builtin.kernels.cuda.panels import Layout, Panels
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     STEP_TOKENS,
     AttentionOp,
@@ -36,8 +39,11 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     RecurrenceOp,
     T,
     TokenSpan,
+    Weight,
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import FUNCTIONS
+
+PackedWeight = Tensor | Panels
 
 
 class CudaProgram:
@@ -46,6 +52,9 @@ class CudaProgram:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self._operations = operations
         self.fusions = find_fusions(operations)
+        for op in operations:
+            if isinstance(op, ExpertLinearOp) and isinstance(op.weights, Panels):
+                experts.compile_replacements(op)
 
     def run(
         self, operations: range, rows: int, segments: Segments, metadata: AttentionMetadata
@@ -81,8 +90,7 @@ def _run(op: Operation, rows: int, segments: Segments, metadata: AttentionMetada
 def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
     x = op.x[:rows]
     outputs = [
-        lora.Output(torch.mm(x, each.weight.T, out=each.y[:rows]), each.module)
-        for each in op.linears
+        lora.Output(_multiply(x, each.weight, each.y[:rows]), each.module) for each in op.linears
     ]
     lora.add_lora(x[:, None].expand(-1, len(outputs), -1), outputs, segments)
     for linear, output in zip(op.linears, outputs, strict=True):
@@ -90,7 +98,15 @@ def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
             output.y.add_(linear.bias)
 
 
-class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata]):
+def _multiply(x: Tensor, weight: PackedWeight, y: Tensor) -> Tensor:
+    """Return y, as x Wᵀ."""
+    if isinstance(weight, Tensor):
+        return torch.mm(x, weight.T, out=y)
+    quantized.multiply(x, weight, y)
+    return y
+
+
+class CudaKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetadata]):
     """Implements `Kernels`, which documents its methods."""
 
     # Up to about 200 rows, a product is bound by reading the weights, so padding costs little.
@@ -106,11 +122,14 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata]):
         self.device, self.dtype = device.DEVICE, dtype
         self._copy_stream = device.CopyStream()
         self._graph_pool = device.GraphPool()
+        self._compiled: set[tuple[Layout, tuple[int, ...]]] = set()
 
-    def pack_weight(self, weight: Tensor) -> Tensor:
-        return weight.to(self.dtype).contiguous()
+    def pack_weight(self, weight: Weight) -> PackedWeight:
+        if isinstance(weight, Tensor):
+            return weight.to(self.dtype).contiguous()
+        return panels.pack(weight)
 
-    def pack_experts(self, weights: Tensor) -> Tensor:
+    def pack_experts(self, weights: Weight) -> PackedWeight:
         return self.pack_weight(weights)
 
     def pack_adapter(
@@ -137,17 +156,27 @@ class CudaKernels(Kernels[Tensor, PackedAdapter, Segments, AttentionMetadata]):
     def segment(self, adapters: Sequence[PackedAdapter | None]) -> Segments:
         return lora.segment(adapters)
 
-    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(ids, weight)
+    def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
+        if isinstance(weight, Tensor):
+            return torch.nn.functional.embedding(ids, weight)
+        return quantized.embed(ids, weight, self.dtype)
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x @ weight.T
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        # A head is in no graph, so its first call must compile it for any number of rows.
+        if isinstance(weight, Panels) and (weight.layout, weight.shape) not in self._compiled:
+            quantized.compile_products(weight, self.dtype)
+            self._compiled.add((weight.layout, weight.shape))
+        (width, depth) = weight.shape
+        rows = x.reshape(-1, depth).contiguous()
+        return _multiply(rows, weight, rows.new_empty(len(rows), width)).view(*x.shape[:-1], width)
 
-    def lora_linear(self, x: Tensor, weight: Tensor, module: int, segments: Segments) -> Tensor:
+    def lora_linear(
+        self, x: Tensor, weight: PackedWeight, module: int, segments: Segments
+    ) -> Tensor:
         rows = x.reshape(-1, weight.shape[1]).contiguous()
-        y = rows @ weight.T
+        y = self.linear(rows, weight)
         lora.add_lora(rows[:, None], [lora.Output(y, module)], segments)
-        return y.view(*x.shape[:-1], len(weight))
+        return y.view(*x.shape[:-1], weight.shape[0])
 
     def compile(self, operations: Sequence[Operation]) -> CudaProgram:
         return CudaProgram(operations)

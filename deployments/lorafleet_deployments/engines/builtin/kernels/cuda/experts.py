@@ -3,13 +3,23 @@
 An assignment is one of a row's choices of expert, by its index among all rows' choices.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from lorafleet_deployments.engines.builtin.kernels.cuda import device, lora
+from lorafleet_deployments.engines.builtin.kernels.cuda import device, lora, quantized
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import integer_at, multiply_add
 from lorafleet_deployments.engines.builtin.kernels.cuda.lora import NUM_ROWS
+from lorafleet_deployments.engines.builtin.kernels.cuda.panels import (
+    PANEL,
+    TILE_DEPTH,
+    Panels,
+    find_panel,
+)
+from lorafleet_deployments.engines.builtin.kernels.cuda.quantized import multiply_panel
 from lorafleet_deployments.engines.builtin.kernels.interface import ExpertLinearOp
 
 # A program's assignments, outputs and inputs. Few assignments are bound by reading the weights.
@@ -20,7 +30,7 @@ ROUTING_BLOCK = tl.constexpr(1024)
 
 def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> None:
     """Run the operation. The weights are [experts, out, in]."""
-    (_, num_choices, depth), (num_experts, width, _) = op.x.shape, op.weights.shape
+    num_choices, num_experts = op.x.shape[1], op.weights.shape[0]
     shape = num_experts, 1 + rows * num_choices
     members = torch.empty(shape, dtype=torch.int32, device=device.DEVICE)
     ids = op.expert_ids
@@ -28,15 +38,30 @@ def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> Non
 
     per_expert = triton.cdiv(rows * num_choices, num_experts)
     tile = SMALL_TILE if per_expert <= SMALL_TILE[0] else LARGE_TILE
-    num_lanes = min(triton.cdiv(per_expert, tile[0]), MAX_LANES)
-    _grouped_product[num_lanes, triton.cdiv(width, tile[1]), num_experts](
-        *(op.x, *op.x.stride()[:2], op.y, *op.y.stride()[:2], op.weights, members, shape[1]),
-        *(num_choices, width, depth, *tile),
-    )
+    _multiply(op, members, tile, min(triton.cdiv(per_expert, tile[0]), MAX_LANES))
     y = op.y[:rows]
     lora.add_lora(op.x, [lora.Output(each, op.module) for each in y.unbind(1)], segments, ids)
     if op.bias is not None:
         y += op.bias[ids[:rows]]
+
+
+def compile_replacements(op: ExpertLinearOp) -> None:
+    """Compile what an adapter's own 16-bit experts need in place of quantized ones."""
+    plain = replace(op, weights=op.x.new_empty(0, *op.weights.shape[1:]))
+    for tile in (SMALL_TILE, LARGE_TILE):
+        _multiply(plain, op.x.new_empty(0, 1, dtype=torch.int32), tile, num_lanes=0)
+
+
+def _multiply(op: ExpertLinearOp, members: Tensor, tile: tuple[int, ...], num_lanes: int) -> None:
+    (num_experts, width, depth), weights, layout, options = op.weights.shape, op.weights, None, {}
+    if isinstance(weights, Panels):
+        weights, layout, _ = weights
+        tile, options = (tile[0], PANEL.value, TILE_DEPTH.value), quantized.OPTIONS
+    _grouped_product[num_lanes, triton.cdiv(width, tile[1]), num_experts](
+        *(op.x, *op.x.stride()[:2], op.y, *op.y.stride()[:2], weights, layout),
+        *(members, members.shape[1], op.x.shape[1], width, depth, *tile),
+        **options,
+    )
 
 
 @triton.jit(do_not_specialize=["members_stride"])
@@ -72,6 +97,7 @@ def _grouped_product(
     y_row: tl.tensor,
     y_choice: tl.tensor,
     weights: tl.tensor,
+    layout: tl.constexpr,
     members: tl.tensor,
     members_stride: tl.tensor,
     num_choices: tl.constexpr,
@@ -83,7 +109,6 @@ def _grouped_product(
 ) -> None:
     expert = tl.program_id(2)
     columns = tl.program_id(1) * tile_width + tl.arange(0, tile_width)[None, :]
-    weight = weights + (expert.to(tl.int64) * width + columns) * depth
     members += expert * members_stride
     end = tl.load(members)
     for first in range(tl.program_id(0) * tile_height, end, tl.num_programs(0) * tile_height):
@@ -91,13 +116,19 @@ def _grouped_product(
         assignments = tl.load(members + 1 + places, places < end, 0)
         rows, choices = assignments // num_choices, assignments % num_choices
         inputs = x + rows * x_row + choices * x_choice
-        total = tl.zeros((tile_height, tile_width), tl.float32)
-        for done in range(0, depth, tile_depth):
-            across = done + tl.arange(0, tile_depth)[None, :]
-            down = done + tl.arange(0, tile_depth)[:, None]
-            values = tl.load(inputs + across, (places < end) & (across < depth), 0.0)
-            factors = tl.load(weight + down, (columns < width) & (down < depth), 0.0)
-            total = multiply_add(values, factors, total)
+        if layout is None:
+            weight = weights + (expert.to(tl.int64) * width + columns) * depth
+            total = tl.zeros((tile_height, tile_width), tl.float32)
+            for done in range(0, depth, tile_depth):
+                across = done + tl.arange(0, tile_depth)[None, :]
+                down = done + tl.arange(0, tile_depth)[:, None]
+                values = tl.load(inputs + across, (places < end) & (across < depth), 0.0)
+                factors = tl.load(weight + down, (columns < width) & (down < depth), 0.0)
+                total = multiply_add(values, factors, total)
+        else:
+            number = expert * tl.num_programs(1) + tl.program_id(1)
+            panel = find_panel(weights, layout, depth, number)
+            total = multiply_panel(inputs, places < end, panel, layout, depth, 0, depth)
         is_output = (places < end) & (columns < width)
         tl.store(
             y + rows * y_row + choices * y_choice + columns, total.to(y.dtype.element_ty), is_output

@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu import computations
+from benchmarks.gpu.block_formats import REAL_FORMATS
 from lorafleet_deployments.engines.builtin import cuda_sampler
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
@@ -36,6 +37,7 @@ def compile_instead(kernel, run, *args, warmup, **kwargs):
         "shared_bytes": compiled.metadata.shared,
         "has_tensor_cores": "mma" in compiled.asm["ptx"],
         "narrow_loads": len(re.findall(r"ld\.global\.[bu]16", compiled.asm["ptx"])),
+        "shared_stores": len(re.findall(r"st\.shared|stmatrix", compiled.asm["ptx"])),
     }
     print(json.dumps(found))
 
@@ -65,6 +67,11 @@ if __name__ == "__main__":
     launch(bf16, computations.attention((16, 1, 576, 512), plain, steps))  # DeepSeek's latent
     for rows in (1, 64):  # Qwen3-30B-A3B's experts, with small tiles and with large
         launch(bf16, computations.experts((8, 1536, 2048), 8, [0] * rows))
+        launch(bf16, computations.experts((4, 256, 2880), 4, [None] * rows, REAL_FORMATS["MXFP4"]))
+    for form in REAL_FORMATS.values():
+        launch(bf16, computations.linear_group(4096, [256], [], [None], form))
+    for dtype, name in [(bf16, "NF4"), (f16, "Q8_0")]:  # with tiles of each height
+        launch(dtype, computations.tied_head(REAL_FORMATS[name], 1024, 4096, rows=1))
     launch(bf16, computations.convolution(4, 6144, steps))  # Qwen3.5's, and its linear attention
     launch(bf16, computations.recurrence((32, 16, 128, 128), True, steps))
     cuda_sampler.CudaSampler(128_256).sample(torch.zeros(1, 128_256), [None])

@@ -9,14 +9,16 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.gpu import computations
 from lorafleet_deployments.engines.builtin import cuda_sampler, tracing
 from lorafleet_deployments.engines.builtin.core import EngineCore
-from lorafleet_deployments.engines.builtin.kernels.cuda import backend, device, lora
+from lorafleet_deployments.engines.builtin.kernels.cuda import backend, device, lora, quantized
 from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.kernels.cuda.pretended import GPU, PretendedGpu, is_on_gpu
+from tests.deployments.engines.builtin.kernels.quantized_cases import FORMATS, random_weight
 from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced
 from tests.models import FAMILY_TARGETS, PROJECTIONS, VOCAB_SIZE, random_prompt
@@ -93,6 +95,18 @@ def variants(monkeypatch):
     lora._lay_out.cache_clear()
 
 
+@pytest.fixture
+def _without_running_kernels(variants, monkeypatch):
+    def launch(kernel, *arguments, **_):
+        assert all(is_on_gpu(x) for x in arguments if isinstance(x, torch.Tensor))
+        with torch._C.DisableTorchFunction():
+            variants.add(variant(kernel, arguments))
+            if kernel is cuda_sampler._sample:
+                arguments[-1].fill_(1)
+
+    monkeypatch.setattr(type(cuda_sampler._sample), "run", launch)
+
+
 def test_the_pretence_finds_waits():
     with PretendedGpu() as gpu:
         x = torch.ones(2).to(GPU, non_blocking=True)
@@ -150,19 +164,12 @@ def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, fa
 
 
 @pytest.mark.parametrize("case", RECENT)
-def test_recent_families_steps_do_likewise(variants, tmp_path, monkeypatch, case):
+@pytest.mark.usefixtures("_without_running_kernels")
+def test_recent_families_steps_do_likewise(variants, tmp_path, case):
     """Their kernels are left out here, and are held to PEFT elsewhere."""
-
-    def launch(kernel, *arguments, **_):
-        assert all(is_on_gpu(x) for x in arguments if isinstance(x, torch.Tensor))
-        with torch._C.DisableTorchFunction():
-            variants.add(variant(kernel, arguments))
-            if kernel is cuda_sampler._sample:
-                arguments[-1].fill_(1)
 
     base = make_recent_base(tmp_path, case)
     updates = tune(base, **all_linear(base)).updates()
-    monkeypatch.setattr(type(cuda_sampler._sample), "run", launch)
     with PretendedGpu() as gpu:
         kernels = backend.CudaKernels(torch.bfloat16)
         model = ModelRunner(read_model(base), engine_settings(base, device="cuda"), kernels)
@@ -173,3 +180,31 @@ def test_recent_families_steps_do_likewise(variants, tmp_path, monkeypatch, case
         gpu.waits.clear()
         assert len([result for _ in range(3) for result in core.step()]) == 2
         assert (gpu.waits, variants - compiled) == ([], set())
+
+
+def pretend(computation):
+    with PretendedGpu():
+        computation(backend.CudaKernels(torch.float16), lambda x: x.to(GPU, torch.float16))
+
+
+@pytest.mark.usefixtures("_without_running_kernels")
+@pytest.mark.parametrize("vocab_size", [128, 131])
+def test_a_quantized_heads_first_row_compiles_it_for_any_number(variants, vocab_size):
+    pretend(computations.tied_head(FORMATS["Q6_K"], vocab_size, 512, rows=1))
+    compiled = set(variants)
+    with PretendedGpu():
+        kernels = backend.CudaKernels(torch.float16)
+        weight = kernels.to_device(kernels.pack_weight(random_weight("Q6_K", vocab_size, 512)))
+        for rows in (2, 16, 17, 64, 65, 256, 257, 2048):
+            x = kernels.embed(kernels.upload([0] * rows), weight)
+            quantized.multiply(x, weight, x.new_empty(rows, vocab_size))
+    assert variants == compiled
+
+
+@pytest.mark.usefixtures("_without_running_kernels")
+def test_quantized_experts_compile_for_an_adapters_replacement_too(variants):
+    pretend(computations.experts((2, 32, 64), 1, [None], FORMATS["MXFP4"]))
+    compiled = set(variants)
+    for rows in (1, 100):
+        pretend(computations.experts((2, 32, 64), 1, [None] * rows))
+    assert variants == compiled
