@@ -32,6 +32,7 @@ from benchmarks.gpu.models import (
     start_engine,
     updates_of,
 )
+from benchmarks.gpu.quantized_kernels import time_quantized_kernels
 from lorafleet.errors import LorafleetError
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
@@ -111,6 +112,8 @@ def run(flags: argparse.Namespace, report: Report) -> None:
         time_host_share(max(flags.requests), 16 * flags.prompt_tokens)
     with report.section("The LoRA kernels"):
         time_lora_kernels(config, dtype, flags.kernel_adapters, bandwidth)
+    with report.section("The quantized kernels"):
+        time_quantized_kernels(config, dtype, flags.requests, bandwidth)
     with report.section("PEFT"):
         count = min(max(flags.requests), MAX_PEFT_ADAPTERS)
         peft = add_adapters(make_base(config, dtype), count).to(dtype)

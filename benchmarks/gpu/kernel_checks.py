@@ -11,6 +11,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from benchmarks.gpu import computations
+from benchmarks.gpu.block_formats import REAL_FORMATS
 from benchmarks.gpu.computations import Computation, random_lora
 from lorafleet_deployments.engines.builtin import cuda_sampler, sampler
 from lorafleet_deployments.engines.builtin.cuda_sampler import exponential_noise
@@ -57,6 +58,7 @@ def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[
             (4, hidden // 4, hidden), 2, [owners[row % 4] for row in range(rows)]
         )
         yield f"Experts, {rows} rows", partial(agree, product)
+    yield from _quantized_checks(hidden, agree)
     sunk = computations.attention(
         (*heads, 2 * size), AttentionParams(size**-0.5), steps, has_sinks=True
     )
@@ -71,6 +73,22 @@ def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[
     yield "Norms", partial(agree, computations.norms(hidden, is_centred=False))
     yield "Fused operations", partial(agree, computations.fused(*heads[::2], "silu"))
     yield "Sampling", partial(assert_samples_agree, SAMPLING, config.vocab_size, 2)
+
+
+def _quantized_checks(
+    hidden: int, agree: Callable[[Computation], None]
+) -> Iterator[tuple[str, Callable[[], None]]]:
+    depth, width = hidden + -hidden % 256, hidden // 4
+    adapters = [[random_lora(17, width, depth)]]
+    for name, form in REAL_FORMATS.items():
+        product = computations.linear_group(depth, [width], adapters, [0, None], form)
+        yield f"{name} weights", partial(agree, product)
+    for rows in (1, 40, 200, 300):  # each route
+        head = computations.tied_head(REAL_FORMATS["NF4"], width, depth, rows)
+        yield f"A quantized embedding and head, {rows} rows", partial(agree, head)
+    for rows in (3, 40):
+        product = computations.experts((4, width, depth), 2, [0] * rows, REAL_FORMATS["MXFP4"])
+        yield f"MXFP4 experts, {rows} rows", partial(agree, product)
 
 
 def assert_agrees(dtype: torch.dtype, compute: Computation) -> None:

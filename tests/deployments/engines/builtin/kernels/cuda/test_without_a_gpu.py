@@ -12,7 +12,7 @@ from tests.deployments.engines.harness import vllm_variables
 pytestmark = pytest.mark.slow
 
 H100_SHARED_BYTES = 227 * 1024
-PRODUCTS = {"_shrink", "_expand", "_attend", "_grouped_product"}
+PRODUCTS = {"_shrink", "_expand", "_attend", "_grouped_product", "_quantized_product"}
 OTHERS = {
     "_store",
     "_merge",
@@ -23,6 +23,8 @@ OTHERS = {
     "_route",
     "_convolve",
     "_recur",
+    "_add_splits",
+    "_look_up",
 }
 # Runs the command as if only four packages, and what they require, were installed.
 WITH_FOUR_PACKAGES = """
@@ -70,6 +72,8 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
         assert each["has_tensor_cores"] == (each["name"] in PRODUCTS)
         if each["name"] in PRODUCTS:
             assert each["narrow_loads"] == 0, each  # two bytes at a time would waste the bandwidth
+        if each["name"] in ("_grouped_product", "_quantized_product"):
+            assert each["shared_stores"] <= 32, each  # for the results: weights stay in registers
 
 
 def test_the_gpus_command_needs_only_four_packages():
@@ -79,6 +83,8 @@ def test_the_gpus_command_needs_only_four_packages():
     assert done.returncode == 0, done.stdout + done.stderr
     for expected in (
         "Sampling: agrees",
+        "Q6_K weights: agrees",
+        "| NF4 |",
         "has captured 34 graphs",
         "times PEFT's own",
         "distinct, cold",
