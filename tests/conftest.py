@@ -3,12 +3,14 @@ import shutil
 
 import pytest
 
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 from lorafleet_store import database
 from tests.s3 import running_s3
 from tests.temporary_redis import temporary_redis
 
 pytest_plugins = ["tests.default_model", "tests.lanes"]
 
+os.environ.update(NO_HUB_KERNEL)
 # Triton reads this as it is imported, which transformers does. `make conformance` may have a GPU.
 if os.environ.get("CONFORMANCE_DEVICE") != "cuda":
     os.environ["TRITON_INTERPRET"] = "1"

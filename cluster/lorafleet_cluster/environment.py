@@ -11,6 +11,9 @@ NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
 }
 
+# Or on some CPUs bitsandbytes, which PEFT imports, would download code from the hub and run it.
+NO_HUB_KERNEL = {"LOCAL_KERNELS": "kernels-community/quantization-bitsandbytes=/dev/null"}
+
 # For each of Ray's log files. By default most reach 3 GiB, and a worker's output has no bound.
 LOG_ROTATION = {"RAY_ROTATION_MAX_BYTES": str(16 << 20), "RAY_ROTATION_BACKUP_COUNT": "2"}
 

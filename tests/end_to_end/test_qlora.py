@@ -1,6 +1,5 @@
 """QLoRA as people train it, served on the 4-bit checkpoint of its model."""
 
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training

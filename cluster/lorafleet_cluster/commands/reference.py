@@ -5,6 +5,7 @@ It must share no code with intake, the gateway or the engines, or their bugs wou
 
 import json
 import logging
+import os
 import re
 import warnings
 from collections.abc import Collection, Sequence
@@ -35,6 +36,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 from lorafleet import Defaults, Generation, Message, Model
 from lorafleet.adapter_files import find_weights, run_folders
 from lorafleet.errors import InvalidRequestError
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 from lorafleet_deployments.models.describe import auto_class
 
 logger = logging.getLogger(__name__)
@@ -119,6 +121,8 @@ class ReferenceModel:
     def of(cls, pulled: PulledVersion, base: Path) -> "ReferenceModel":
         """Load the pushed files if PEFT can, since only that checks intake too, else the export."""
         disable_progress_bar()
+        os.environ.update(NO_HUB_KERNEL)
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it would miss that kernel
         if _stated_quantization(base).get("load_in_4bit") and not is_bitsandbytes_available():
             raise InvalidRequestError(
                 "transformers needs bitsandbytes to load this base. Run `pip install bitsandbytes`."

@@ -8,7 +8,6 @@ from math import inf
 from typing import Any, NamedTuple
 
 from lorafleet.errors import ConfigurationError
-from lorafleet_deployments.models.checkpoint import READABLE_METHODS, method_of
 from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.protocol import EngineSettings
 
@@ -130,6 +129,8 @@ def divide_device_memory(
 
 
 def _check_quantization(stated: dict[str, Any]) -> None:
+    from lorafleet_deployments.models.checkpoint import READABLE_METHODS, method_of  # and NumPy
+
     method = method_of(stated)
     if method == "bitsandbytes" and not stated.get("load_in_4bit"):
         method = "bitsandbytes' LLM.int8"

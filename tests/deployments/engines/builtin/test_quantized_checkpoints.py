@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
 from lorafleet_deployments.engines.builtin.loader import read_model
@@ -114,6 +115,16 @@ async def test_gives_pefts_answers_over_the_dequantized_weights(start, tmp_path,
         assert_exact(tokens, oracles[request.digest], request)
     unquantized = load_base(tmp_path / "plain")
     assert largest_error(answers[0], unquantized, requests[0]) > 10 * TOLERANCE
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("case", ["nested NF4 in shards", "MXFP4"])
+async def test_so_do_the_gpus_kernels(start, tmp_path, monkeypatch, case):
+    monkeypatch.setitem(support.DTYPES, "cuda", ("float32",))  # only there must tokens equal PEFT's
+    base = CASES[case][0](tmp_path)
+    request = make_request(None, random_prompt(0, 3), 1, EVERY_TOKEN)
+    (tokens,) = await answer_all(start(base.folder, device="cuda"), [request])
+    assert_exact(tokens, load_base(base.dequantized), request)
 
 
 def test_no_weight_is_widened_on_its_way_to_the_kernels(tmp_path):
