@@ -36,3 +36,10 @@ def s3_options(tmp_path_factory):
         pytest.skip("needs SeaweedFS")
     with running_s3(tmp_path_factory.mktemp("s3")) as options:
         yield options
+
+
+@pytest.fixture
+def gguf_folders(tmp_path, monkeypatch):
+    """Keeps the folders that stand for GGUF models out of the user's own cache."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    return tmp_path / "assets"

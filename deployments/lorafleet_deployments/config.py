@@ -26,6 +26,7 @@ from lorafleet.errors import ConfigurationError
 from lorafleet.types import Acceptable
 from lorafleet_deployments.engines.registry import ENGINES, describe_quantization
 from lorafleet_deployments.hardware import HARDWARE
+from lorafleet_deployments.models.gguf.source import stem
 from lorafleet_deployments.protocol import EngineSettings, LoraTarget, SamplingParams
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.fleet.capabilities import Capabilities
@@ -214,7 +215,7 @@ class Pool(Scaled):
 class BaseSource(Settings):
     """A base model, and the pools that run it."""
 
-    model: str = Field(min_length=1)  # a hub id, or a folder
+    model: str = Field(min_length=1)  # a hub id, a folder, or a GGUF file here or on the hub
     id: Text = Field(min_length=1)  # what requests call it
     revision: Text | None = None  # None: the pinned commit, or at first the newest
     token_env: str | None = None  # the variable that holds a gated model's token
@@ -227,16 +228,20 @@ class BaseSource(Settings):
     @model_validator(mode="before")
     @classmethod
     def _default_names(cls, fields: Any) -> Any:
-        """Resolve a folder's path, and derive the id and the pools' names from the model."""
+        """Resolve a local path, and derive the id and the pools' names from the model."""
         if not isinstance(fields, dict) or not isinstance(model := fields.get("model"), str):
             return fields
         folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
         if model and folder.is_dir():
             model = str(folder := folder.resolve())
-        fields = {"id": folder.name if folder.is_absolute() else model, "pools": [{}]} | fields
+        name = folder.name if folder.is_absolute() else model
+        if folder.is_file() or (folder.is_absolute() and model.endswith(".gguf")):
+            # Not resolved whole: the hub's cache links a file's name to a blob's.
+            model, name = str(folder.parent.resolve() / folder.name), stem(model)
+        fields = {"id": name, "pools": [{}]} | fields
         if isinstance(pools := fields["pools"], list):
-            stem = "-".join(re.findall(r"[A-Za-z0-9.]+", str(fields["id"])))[-60:].lstrip("-.")
-            names = [stem, *(f"{stem}-{number + 1}" for number in range(1, len(pools)))]
+            first = "-".join(re.findall(r"[A-Za-z0-9.]+", str(fields["id"])))[-60:].lstrip("-.")
+            names = [first, *(f"{first}-{number + 1}" for number in range(1, len(pools)))]
             fields["pools"] = [
                 {"name": name} | pool if isinstance(pool, dict) else pool
                 for name, pool in zip(names, pools, strict=False)

@@ -13,6 +13,7 @@ mxfp4.py          reads gpt-oss's experts
 gguf/             reads GGUF files
 weights.py        reads single tensors of it, for intake
 families.py       the table of model families
+rotary_layout.py  reorders query and key rows as other programs have them
 module_names.py   matches the names that trainers give its modules
 
 `lorafleet_deployments/pinning.py` pins a base in the catalog at its first start.

@@ -4,12 +4,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lorafleet_deployments.models import bitsandbytes, mxfp4
+from lorafleet_deployments.models import bitsandbytes, gguf, mxfp4
 from lorafleet_deployments.models.files import weight_files
+from lorafleet_deployments.models.gguf.source import linked_files
 from lorafleet_deployments.models.stored import PlainTensor, StoredTensor
 from lorafleet_store.tensors.safetensors_io import SafetensorsFile
 
-READABLE_METHODS = (bitsandbytes.METHOD, mxfp4.METHOD)  # of quantization
+READABLE_METHODS = (bitsandbytes.METHOD, gguf.METHOD, mxfp4.METHOD)  # of quantization
 
 
 def method_of(quantization_config: dict[str, Any]) -> str | None:
@@ -23,6 +24,10 @@ def method_of(quantization_config: dict[str, Any]) -> str | None:
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Returns the tensors by the names that an unquantized checkpoint of transformers' has."""
+    if linked_files(folder):
+        from lorafleet_deployments.models.gguf import folder as gguf_folder  # slow to import
+
+        return gguf_folder.stored_tensors(folder)
     shards = [SafetensorsFile(folder / name) for name in weight_files(folder)]
     files = {key: file for file in shards for key in file.shapes}
     quantized = bitsandbytes.take_weights(files) | mxfp4.take_weights(files)

@@ -3,17 +3,25 @@
 It imports neither torch nor transformers, and the hub's slow client only for a download.
 """
 
+import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.models.file_hashes import sha256
+from lorafleet_deployments.models.gguf.source import HubGguf, linked_files, part_names
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
+
+T = TypeVar("T")
 
 TIMEOUT_S = 30
 WEIGHTS = "model.safetensors"
@@ -47,17 +55,24 @@ class ConfigNeededError(Exception):
 def locate_model(
     model: str, revision: str | None = None, token: str | None = None, with_weights: bool = True
 ) -> tuple[Path, str | None]:
-    """Returns a model's folder, downloaded if need be, and its commit if it is from the hub."""
+    """Returns a model's folder, downloaded if need be, and its commit if it is from the hub.
+
+    A GGUF model gets a folder that stands for it. Its files are downloaded whole in any case.
+    """
+    if found := _locate_gguf(model, revision, token):
+        return found
     if Path(model).expanduser().is_dir():
         folder, commit = Path(model).expanduser().resolve(), None
     else:
         folder = _download(model, revision, token, with_weights)
         commit = folder.name
     if missing := _missing_file(folder, with_weights):
+        example = f"{model}:Q4_K_M" if commit else "model.gguf"
         raise ConfigurationError(
             f"The base model {model} has no {missing}. A base needs its configuration, its "
             "tokenizer and safetensors weights: load it with transformers, call save_pretrained() "
-            "on the model and on its tokenizer, and serve that folder."
+            "on the model and on its tokenizer, and serve that folder. For GGUF, name the file, "
+            f"as in {example}."
         )
     return folder, commit
 
@@ -66,6 +81,8 @@ def locate_config(model: str, revision: str | None = None, token: str | None = N
     """Returns a folder with a model's configuration. It downloads nothing else."""
     from huggingface_hub import snapshot_download
 
+    if found := _locate_gguf(model, revision, token, may_download=False):
+        return found[0]
     if not (folder := Path(model).expanduser()).is_dir():
         with _translate_hub_errors(model, revision):
             found = snapshot_download(
@@ -79,6 +96,8 @@ def locate_config(model: str, revision: str | None = None, token: str | None = N
 
 def weight_files(folder: Path) -> list[str]:
     """Returns the weight files that transformers loads, so that a stray file changes nothing."""
+    if links := linked_files(folder):
+        return [link.name for link in links]
     if (folder / WEIGHTS).is_file() or not (folder / WEIGHTS_INDEX).is_file():
         return [WEIGHTS]
     return sorted(set(json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
@@ -97,7 +116,8 @@ def fingerprint(folder: Path, memory: Path | None = None) -> str:
 
     `memory` is a folder in which to remember the hashes of files.
     """
-    files = [folder / name for name in ["config.json", *weight_files(folder)]]
+    # A GGUF model's config.json is of our own writing, and may change with a release.
+    files = linked_files(folder) or [folder / n for n in ["config.json", *weight_files(folder)]]
     with ThreadPoolExecutor() as pool:
         return hashlib.sha256(b"".join(pool.map(partial(sha256, memory=memory), files))).hexdigest()
 
@@ -110,8 +130,8 @@ def extend_fingerprint(of_weights: str, folder: Path) -> str:
 
 
 def _download(model: str, revision: str | None, token: str | None, with_weights: bool) -> Path:
-    """Returns the model's snapshot. The cache serves a commit, or any revision if the hub fails."""
-    from huggingface_hub import HfApi, snapshot_download
+    """Returns the model's snapshot."""
+    from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     def snapshot(cached_only: bool) -> Path:
@@ -128,16 +148,82 @@ def _download(model: str, revision: str | None, token: str | None, with_weights:
                 return folder
         return None
 
-    with _translate_hub_errors(model, revision):
-        if re.fullmatch(r"[0-9a-f]{40}", revision or "") and (folder := cached()):
-            return folder
+    return _from_cache_or_hub(model, revision, token, cached, lambda _: snapshot(cached_only=False))
+
+
+def _locate_gguf(
+    model: str, revision: str | None, token: str | None, may_download: bool = True
+) -> tuple[Path, str | None] | None:
+    """Like `locate_model`, or returns None if `model` names no GGUF file."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return None
+    if not path.is_file() and (on_hub := HubGguf.parse(model)):
+        folder, names = _download_gguf(on_hub, revision, token, may_download)
+        commit = folder.name
+    elif path.is_file() or model.endswith(".gguf"):
+        folder, names, commit = path.absolute().parent, part_names(path.name), None
+    else:
+        return None
+    files = [folder / name for name in names]
+    if missing := [file for file in files if not file.is_file()]:
+        raise ConfigurationError(f"The GGUF file {missing[0]} does not exist.")
+    from lorafleet_deployments.models.gguf.folder import write_folder  # slow to import
+
+    return write_folder(files), commit
+
+
+def _download_gguf(
+    model: HubGguf, revision: str | None, token: str | None, may_download: bool
+) -> tuple[Path, list[str]]:
+    """Returns the repository's snapshot, and the names of the model's files in it."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    fetch = partial(snapshot_download, model.repo, revision=revision, token=token)
+
+    def cached() -> tuple[Path, list[str]] | None:
+        with suppress(LocalEntryNotFoundError, ConfigurationError):
+            folder = Path(fetch(allow_patterns=[], local_files_only=True))
+            names = model.choose(str(file.relative_to(folder)) for file in folder.rglob("*"))
+            if all((folder / name).is_file() for name in names):
+                return folder, names
+        return None
+
+    def download(info: "ModelInfo") -> tuple[Path, list[str]]:
+        names = model.choose(file.rfilename for file in info.siblings or ())
+        if may_download:
+            return Path(fetch(allow_patterns=[glob.escape(name) for name in names])), names
+        if found := cached():
+            return found
+        raise ConfigurationError(
+            f"A GGUF model's configuration is in the file with its weights. Download {names[0]} "
+            f"from {model.repo}, and say where it is with --base."
+        )
+
+    return _from_cache_or_hub(model.repo, revision, token, cached, download)
+
+
+def _from_cache_or_hub(
+    repo: str,
+    revision: str | None,
+    token: str | None,
+    cached: Callable[[], T | None],
+    download: Callable[["ModelInfo"], T],
+) -> T:
+    """The cache serves a commit, or any revision if the hub fails."""
+    from huggingface_hub import HfApi
+
+    with _translate_hub_errors(repo, revision):
+        if re.fullmatch(r"[0-9a-f]{40}", revision or "") and (found := cached()):
+            return found
         try:  # asked first, since a download waits for ever on a silent hub
-            HfApi().model_info(model, revision=revision, token=token, timeout=TIMEOUT_S)
+            info = HfApi().model_info(repo, revision=revision, token=token, timeout=TIMEOUT_S)
         except Exception:
-            if folder := cached():
-                return folder
+            if found := cached():
+                return found
             raise
-        return snapshot(cached_only=False)
+        return download(info)
 
 
 @contextmanager
@@ -151,6 +237,8 @@ def _translate_hub_errors(model: str, revision: str | None) -> Iterator[None]:
 
     try:
         yield
+    except ConfigurationError:
+        raise
     except GatedRepoError as error:
         raise ConfigurationError(
             f"The base model {model} is gated. Accept its terms on the hub, and put a token of "

@@ -9,9 +9,10 @@ import numpy as np
 
 from lorafleet.errors import InvalidRequestError
 from lorafleet_deployments.intake.export.limits import cannot_hold, require_supported
-from lorafleet_deployments.intake.readers.gguf import split_experts, tensor_names
-from lorafleet_deployments.intake.readers.layout import interleave, interleaved_heads
+from lorafleet_deployments.intake.readers.gguf import tensor_names
 from lorafleet_deployments.models.families import GgufArchitecture, get_family
+from lorafleet_deployments.models.gguf.names import split_experts
+from lorafleet_deployments.models.rotary_layout import interleave, interleaved_heads
 from lorafleet_store.records import Base, Feature
 from lorafleet_store.tensors.canonical import CanonicalAdapter
 from lorafleet_store.tensors.module_update import Floats

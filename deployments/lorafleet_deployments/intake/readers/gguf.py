@@ -4,14 +4,13 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
-import gguf
 from gguf import GGMLQuantizationType as TensorType
 from pydantic import Field
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
 from lorafleet_deployments.intake.readers.config import Number, validate_config
-from lorafleet_deployments.intake.readers.layout import deinterleave, interleaved_heads, num_layers
+from lorafleet_deployments.intake.readers.layout import deinterleave, num_layers
 from lorafleet_deployments.intake.refusals import (
     PUSH_TO_ITS_BASE,
     SAVE_WITH_PEFT,
@@ -27,7 +26,8 @@ from lorafleet_deployments.models.gguf.header import (
     UnsupportedFileError,
     read_header,
 )
-from lorafleet_deployments.models.module_names import PARTS_OF_FUSED
+from lorafleet_deployments.models.gguf.names import module_names
+from lorafleet_deployments.models.rotary_layout import interleaved_heads
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
 
@@ -38,7 +38,6 @@ TENSOR_TYPES = (
     TensorType.BF16,
     TensorType.Q8_0,
 )  # all that the converter writes
-ARCH_OF_NAME = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
 MAX_HEADER_VALUES = 60_000  # a tensor takes four, and the largest adapters have 3,000 tensors
 
 KEYS_WITHOUT_EFFECT = {"adapter.type", "adapter.lora.task_name"}
@@ -124,28 +123,10 @@ def _check_architecture(name: object, base: Base) -> GgufArchitecture:
     return architecture
 
 
-# llama.cpp's names for the base's modules, which the export uses too
-
-
 def tensor_names(architecture: GgufArchitecture, base: Base) -> dict[str, str]:
     """Returns llama.cpp's tensor names by module path, with fused experts taken apart."""
-    names = gguf.get_tensor_name_map(ARCH_OF_NAME[architecture.name], num_layers(base))
-    return {
-        part: f"{name}.weight"
-        for path in base.modules
-        for part in split_experts(path)
-        if (name := names.get_name(part.replace("language_model.", "")))
-    }
-
-
-def split_experts(path: str) -> list[str]:
-    """Returns the paths of a module's parts in llama.cpp.
-
-    It keeps the experts' gate and up projections apart, where transformers stacks them.
-    """
-    if path.endswith(".experts.gate_up_proj"):
-        return [path.replace("gate_up_proj", half) for half in PARTS_OF_FUSED["gate_up_proj"]]
-    return [path]
+    names = module_names(architecture, base.modules, num_layers(base))
+    return {path: f"{name}.weight" for path, name in names.items()}
 
 
 # The file format

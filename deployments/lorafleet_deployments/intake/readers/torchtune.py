@@ -9,11 +9,12 @@ from pydantic import PositiveInt
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter, ParsedModule
 from lorafleet_deployments.intake.readers.config import Scale, read_adapter_config, require_rank
-from lorafleet_deployments.intake.readers.layout import deinterleave, interleaved_heads
+from lorafleet_deployments.intake.readers.layout import deinterleave
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT, unsupported
 from lorafleet_deployments.intake.upload import UploadedFiles
 from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.models.module_names import TORCH_WRAPPERS
+from lorafleet_deployments.models.rotary_layout import interleaved_heads
 from lorafleet_store.names import quoted
 from lorafleet_store.records import Base, Record
 
