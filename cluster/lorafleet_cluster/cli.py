@@ -32,7 +32,7 @@ def serve(
     model: Annotated[
         str | None,
         Option(
-            help="The base model's hub id or folder.",
+            help="The base model's hub id, folder or GGUF file.",
             show_default="HuggingFaceTB/SmolLM2-135M-Instruct",
         ),
     ] = None,
@@ -95,7 +95,7 @@ def plan(
         list[str] | None,
         Option(
             metavar="ID=FOLDER",
-            help="A folder with a base's config.json. May be repeated.",
+            help="A folder with a base's config.json, or its GGUF file. May be repeated.",
             show_default="its `model`",
         ),
     ] = None,
@@ -183,7 +183,10 @@ def inspect(
     source: Annotated[str, Argument(help="Anything that `lorafleet push` takes.")],
     base: Annotated[
         str | None,
-        Option(help="The base model's hub id or folder.", show_default="the one that it names"),
+        Option(
+            help="The base model's hub id, folder or GGUF file.",
+            show_default="the one that it names",
+        ),
     ] = None,
     hub_token: Annotated[
         str | None, Option(envvar="LORAFLEET_HUB_TOKEN", help="For a private hf:// repository.")
@@ -200,7 +203,8 @@ def inspect(
 def verify(
     name: Annotated[str, Argument(help="An adapter, or NAME@VERSION.")],
     base: Annotated[
-        str | None, Option(help="The base model's hub id or folder.", show_default="its id")
+        str | None,
+        Option(help="The base model's hub id, folder or GGUF file.", show_default="its id"),
     ] = None,
     prompt: Annotated[
         list[str] | None, Option(help="Text to continue. May be repeated.", show_default="a few")

@@ -26,7 +26,7 @@ from lorafleet.errors import ConfigurationError
 from lorafleet.types import Acceptable
 from lorafleet_deployments.engines.registry import ENGINES, describe_quantization
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_deployments.models.gguf.source import stem
+from lorafleet_deployments.models.gguf.source import names_gguf, stem
 from lorafleet_deployments.protocol import EngineSettings, LoraTarget, SamplingParams
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.fleet.capabilities import Capabilities
@@ -235,7 +235,7 @@ class BaseSource(Settings):
         if model and folder.is_dir():
             model = str(folder := folder.resolve())
         name = folder.name if folder.is_absolute() else model
-        if folder.is_file() or (folder.is_absolute() and model.endswith(".gguf")):
+        if names_gguf(model) and (folder.is_absolute() or folder.is_file()):
             # Not resolved whole: the hub's cache links a file's name to a blob's.
             model, name = str(folder.parent.resolve() / folder.name), stem(model)
         fields = {"id": name, "pools": [{}]} | fields
@@ -247,6 +247,16 @@ class BaseSource(Settings):
                 for name, pool in zip(names, pools, strict=False)
             ]
         return fields | {"model": model}
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        for pool in self.pools:
+            if names_gguf(self.model) and not ENGINES[pool.engine].reads_gguf:
+                raise ValueError(
+                    f"the pool {pool.name} has the engine {pool.engine}, which does not serve "
+                    "GGUF files. Use the engine builtin, or the model's safetensors"
+                )
+        return self
 
     @property
     def capabilities(self) -> dict[str, Capabilities]:

@@ -15,12 +15,14 @@ from lorafleet._files import local_files, remote_uri
 from lorafleet.adapter_files import ADAPTER_CONFIG, MODEL_CONFIG
 from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
 from lorafleet.types import Acceptable
+from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.intake import jobs, sources
 from lorafleet_deployments.intake.jobs import ConvertJob, DownloadJob, JobResult
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.describe import describe_base
 from lorafleet_deployments.models.files import locate_model
+from lorafleet_deployments.models.gguf.source import linked_files
 from lorafleet_store.fleet.capabilities import lora_on_setting
 from lorafleet_store.records import Base, Content, PushOptions
 
@@ -52,7 +54,7 @@ async def report(
             tokenizer=tokenizer,
             adapter=Path(scratch, "canonical"),
             base_config=folder / MODEL_CONFIG,
-            base_names=(model if commit else str(folder),),
+            base_names=(BaseSource.model_validate({"model": model}).model,),
             options=PushOptions(accept=tuple(accept)),
         )
         result = await jobs.run_job(job, with_weights)
@@ -97,7 +99,9 @@ def _findings(result: JobResult, base: Base, base_folder: Path) -> Iterator[tupl
     yield from (("Warning", warning) for warning in result.warnings)
     config = read_config(base_folder)
     for name, engine in ENGINES.items():
-        if reason := engine.why_not(content, config):
+        if linked_files(base_folder) and not engine.reads_gguf:
+            yield "Engine", f"{name} cannot serve it. It does not serve GGUF files as bases."
+        elif reason := engine.why_not(content, config):
             yield "Engine", f"{name} cannot serve it. {reason}"
         else:
             needs_setting = content.features - engine.features

@@ -63,8 +63,8 @@ def run(
 
 
 def _config_folder(base: BaseSource, given: str | None) -> Path:
-    if given and not Path(given).expanduser().is_dir():
-        raise BadParameter(f"{given} is no folder.", param_hint="--base")
+    if given and not Path(given).expanduser().exists():
+        raise BadParameter(f"{given} is no folder or GGUF file.", param_hint="--base")
     # Without the fleet's token, the hub's client uses the caller's own.
     token = os.environ.get(base.token_env or "", "").strip() or None
     return locate_config(given or base.model, base.revision, token)

@@ -37,7 +37,10 @@ from lorafleet import Defaults, Generation, Message, Model
 from lorafleet.adapter_files import find_weights, run_folders
 from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.environment import NO_HUB_KERNEL
+from lorafleet_deployments.engines.builtin.loader import read_model
+from lorafleet_deployments.engines.builtin.quantized_tensor import widen
 from lorafleet_deployments.models.describe import auto_class
+from lorafleet_deployments.models.gguf.source import linked_files
 
 logger = logging.getLogger(__name__)
 
@@ -219,9 +222,21 @@ class ReferenceModel:
 
 def _load_dequantized(loader: Any, base: Path, dtype: torch.dtype) -> Any:
     """Load a base. A 4-bit one is widened, since its own kernels would round it to 16 bits."""
+    source: dict[str, Any] = {"pretrained_model_name_or_path": base}
+    if linked_files(
+        base
+    ):  # transformers' own reader drops settings, such as Llama 3's rope scaling
+        read = read_model(base)
+        weights = {name: widen(tensor) for name, tensor in read.state_dict().items()}
+        source = {
+            "pretrained_model_name_or_path": None,
+            "config": read.config,
+            "state_dict": weights,
+        }
+        loader = type(read)
     load = partial(
         loader.from_pretrained,
-        base,
+        **source,
         dtype=dtype,
         attn_implementation="eager",  # the others drop soft caps
         trust_remote_code=False,

@@ -23,6 +23,7 @@ from lorafleet_cluster.commands.reference import (
     max_abs_error,
 )
 from lorafleet_deployments.models.files import locate_model
+from lorafleet_deployments.models.gguf.source import linked_files
 
 NUM_COMPARED_TOKENS = 24
 NUM_FORCED = 4  # of the added tokens, and as many of the base's special ones
@@ -183,8 +184,9 @@ def verify(
             overridden = compare(repetition_penalty=text.penalty)
             has_other_penalty = len(overridden.differences) < len(compared.differences)
             compared = overridden if has_other_penalty else compared
+    source = next((file.readlink() for file in linked_files(folder)), folder)
     conditions = [
-        _describe_setup(base, None if commit else folder, pools),
+        _describe_setup(base, None if commit else source, pools),
         f"PEFT loaded {reference.loaded_from}. The tokenizer is {tokenizer}.",
     ]
     if errors.omits_added_tokens:

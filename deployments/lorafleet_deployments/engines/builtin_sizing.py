@@ -6,8 +6,9 @@ from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin import support
 from lorafleet_deployments.engines.builtin.skeleton import plan_cache
 from lorafleet_deployments.engines.memory import MemoryEstimate, itemsize
-from lorafleet_deployments.models import bitsandbytes, mxfp4
+from lorafleet_deployments.models import bitsandbytes, gguf, mxfp4
 from lorafleet_deployments.models.config import read_config
+from lorafleet_deployments.models.files import stored_bytes
 from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.protocol import EngineSettings
 
@@ -19,6 +20,8 @@ def estimate_memory(
     quantized = _checkpoint_bits(model)
     weights = _count_bytes(model, quantized, itemsize(settings))
     checkpoint = _count_bytes(model, quantized, model.stored_itemsize)
+    if model.quantization.get("quant_method") == gguf.METHOD:  # each tensor has a type of its own
+        weights = checkpoint = stored_bytes(settings.model) or checkpoint
     try:
         context = plan_cache(read_config(settings.model), settings).context_bytes
     except ConfigurationError:  # the engine refuses the model, and `check_base` says why

@@ -32,6 +32,7 @@ class EngineSpec:
     why_not_sample: Callable[[SamplingParams, str, Collection[LoraTarget]], str | None]
     features: frozenset[Feature]  # what it applies beyond plain LoRA, in any pool
     max_rank: int | None
+    reads_gguf: bool  # as a base
     has_host_tier: bool  # whether prepared adapters are in memory, rather than on disk
     can_speculate: bool
 
@@ -85,6 +86,7 @@ ENGINES = {
         why_not_sample=lambda sampling, device, lora_on: None,
         features=frozenset(Feature),
         max_rank=None,
+        reads_gguf=True,
         has_host_tier=True,
         can_speculate=False,
     ),
@@ -97,6 +99,7 @@ ENGINES = {
         why_not_sample=translation.why_not_sample,
         features=arguments.FEATURES,
         max_rank=arguments.RANKS[-1],
+        reads_gguf=False,
         has_host_tier=False,
         can_speculate=True,
     ),

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.models.file_hashes import sha256
-from lorafleet_deployments.models.gguf.source import HubGguf, linked_files, part_names
+from lorafleet_deployments.models.gguf.source import HubGguf, linked_files, names_gguf, part_names
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
@@ -59,8 +59,8 @@ def locate_model(
 
     A GGUF model gets a folder that stands for it. Its files are downloaded whole in any case.
     """
-    if found := _locate_gguf(model, revision, token):
-        return found
+    if names_gguf(model):
+        return _locate_gguf(model, revision, token)
     if Path(model).expanduser().is_dir():
         folder, commit = Path(model).expanduser().resolve(), None
     else:
@@ -81,8 +81,8 @@ def locate_config(model: str, revision: str | None = None, token: str | None = N
     """Returns a folder with a model's configuration. It downloads nothing else."""
     from huggingface_hub import snapshot_download
 
-    if found := _locate_gguf(model, revision, token, may_download=False):
-        return found[0]
+    if names_gguf(model):
+        return _locate_gguf(model, revision, token, may_download=False)[0]
     if not (folder := Path(model).expanduser()).is_dir():
         with _translate_hub_errors(model, revision):
             found = snapshot_download(
@@ -153,18 +153,13 @@ def _download(model: str, revision: str | None, token: str | None, with_weights:
 
 def _locate_gguf(
     model: str, revision: str | None, token: str | None, may_download: bool = True
-) -> tuple[Path, str | None] | None:
-    """Like `locate_model`, or returns None if `model` names no GGUF file."""
+) -> tuple[Path, str | None]:
     path = Path(model).expanduser()
-    if path.is_dir():
-        return None
     if not path.is_file() and (on_hub := HubGguf.parse(model)):
         folder, names = _download_gguf(on_hub, revision, token, may_download)
         commit = folder.name
-    elif path.is_file() or model.endswith(".gguf"):
-        folder, names, commit = path.absolute().parent, part_names(path.name), None
     else:
-        return None
+        folder, names, commit = path.absolute().parent, part_names(path.name), None
     files = [folder / name for name in names]
     if missing := [file for file in files if not file.is_file()]:
         raise ConfigurationError(f"The GGUF file {missing[0]} does not exist.")

@@ -137,8 +137,8 @@ def _check_quantization(stated: dict[str, Any]) -> None:
     if stated and method not in READABLE_METHODS:
         raise unsupported(
             f"quantized checkpoints of the method {method or 'in its quantization_config'}",
-            "It serves bitsandbytes' 4-bit checkpoints and gpt-oss's MXFP4. Use one of those, the "
-            "unquantized model, or the engine vllm.",
+            "It serves bitsandbytes' 4-bit checkpoints, GGUF files and gpt-oss's MXFP4. Use one of "
+            "those, the unquantized model, or the engine vllm.",
         )
 
 

@@ -16,7 +16,7 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.metadata.trainer_args import TrainerArgs
 from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.intake.upload import UploadedFiles
-from lorafleet_deployments.models import bitsandbytes
+from lorafleet_deployments.models import bitsandbytes, gguf
 from lorafleet_deployments.models.files import ConfigNeededError
 from lorafleet_deployments.text.tokenizer import Json
 from lorafleet_store.names import quoted
@@ -74,6 +74,9 @@ def model_mismatch(
     # Our own exports name the id. It may be anything, so by itself it rules nothing out.
     known = [*ours, ModelName.parse(base.id)]
     shown = quoted(str(theirs) if theirs.is_on_a_hub else adapter.trained_on)
+    if base.quantization == gguf.METHOD:
+        is_ours = _names_our_gguf(adapter.trained_on, base, names)
+        return [] if is_ours else [f"{shown}, and not this quantized GGUF file"]
     is_original = (
         base.quantization == bitsandbytes.METHOD
         and not _is_source(theirs, names)
@@ -97,6 +100,14 @@ def model_mismatch(
         "shapes fit, but it answers as trained only if the two have the same weights."
     )
     return []
+
+
+def _names_our_gguf(trained_on: str, base: Base, names: Sequence[str]) -> bool:
+    """A GGUF base is often called after its unquantized model, so such a name shows nothing."""
+    theirs = ModelName.parse(trained_on)
+    if theirs.is_on_a_hub and not theirs.is_quantized:
+        return False
+    return trained_on in (base.id, *names)
 
 
 def _is_source(theirs: "ModelName", names: Sequence[str]) -> bool:

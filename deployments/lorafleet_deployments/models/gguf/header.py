@@ -16,6 +16,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType, dequan
 from gguf import GGMLQuantizationType as TensorType
 from numpy.typing import NDArray
 
+from lorafleet_deployments.models.gguf.source import MAGIC
 from lorafleet_store.names import quoted
 from lorafleet_store.tensors.module_update import Floats
 
@@ -113,7 +114,7 @@ class _Parser:
         return Header(dict(settings), tensors)
 
     def _check_version(self) -> None:
-        if self._take(4) != b"GGUF":
+        if self._take(len(MAGIC)) != MAGIC:
             raise DamagedFileError("it does not begin with GGUF")
         version = self._take(4)
         if int.from_bytes(version, "big") in VERSIONS:

@@ -1,5 +1,6 @@
 """Tells which GGUF files a base's `model` means. It imports nothing slow."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Self
 
 from lorafleet.errors import ConfigurationError
 
+MAGIC = b"GGUF"
 SUFFIX = re.compile(r"(?:-(\d{5})-of-(\d{5}))?\.gguf$", re.IGNORECASE)  # with a split file's part
 ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<type>[\w.-]+)|/(?P<file>.+\.(?i:gguf)))")
 NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # published beside the models
@@ -46,6 +48,18 @@ class HubGguf:
             return name == part_names(self.file)[0]
         ending = rf"(^|[-._]){re.escape(self.type or '')}$"
         return bool(re.search(ending, stem(name), re.IGNORECASE)) and not NO_MODEL.search(name)
+
+
+def names_gguf(model: str) -> bool:
+    """Returns whether a base's `model` means GGUF files, and not a folder or a whole repository."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
+    if SUFFIX.search(model) or ON_HUB.fullmatch(model):
+        return not path.is_dir()
+    try:  # Ollama keeps its files under their hashes
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except (OSError, ValueError):
+        return False
 
 
 def stem(file: str) -> str:

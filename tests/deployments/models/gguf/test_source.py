@@ -138,3 +138,7 @@ def test_a_base_is_called_after_its_file(write, tmp_path, monkeypatch):
     assert source.model == str(tmp_path / "Tiny-Q4_K_M-00001-of-00002.gguf")
     assert BaseSource(model="/on/another/node/m.gguf").id == "m"
     assert BaseSource(model="acme/tiny:Q8_0").id == "acme/tiny:Q8_0"
+
+
+def test_a_file_without_the_ending_is_known_by_its_content(write):
+    assert linked_files(locate_model(str(write(name="sha256-0a1b")))[0])
