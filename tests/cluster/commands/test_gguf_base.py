@@ -27,7 +27,7 @@ def adapter(file, tmp_path):
     return make_adapter(tmp_path / "twin", tmp_path / "adapter", seed=1, use_dora=True)
 
 
-def test_plan_counts_the_weights_at_their_size(cli, file, tmp_path):
+def test_plan_counts_the_weights_at_their_size(file, cli, tmp_path):
     config = tmp_path / "fleet.yaml"
     config.write_text(yaml.safe_dump({"bases": [{"id": "a", "model": "acme/tiny:Q4_K_M"}]}))
     [pool] = json.loads(cli("plan", "--config", config, "--base", f"a={file}", "--json"))["pools"]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.metadata.base_check import model_mismatch
 from lorafleet_deployments.intake.parsed_adapter import ParsedAdapter
 from lorafleet_deployments.models.files import locate_model
@@ -25,7 +26,8 @@ def pair(make_reader, tmp_path, gguf_folders):
 def test_it_folds_against_the_dequantized_weights(pair, tmp_path, settings):
     quantized, twin = pair
     expected = logits(tuned(twin, tmp_path / "peft", **settings))
-    assert "not this quantized GGUF file" in quantized.refusal(tmp_path / "peft")
+    with pytest.raises(AdapterRefusedError, match="not this quantized GGUF file"):
+        quantized.read(tmp_path / "peft")
     reading = quantized.read(tmp_path / "peft", accept=("other-base",))
     assert_answers_as(expected, twin, reading.adapter)
 

@@ -50,12 +50,19 @@ def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
             state_dict=_state_dict(stored, skeleton, dtype),
             dtype=dtype,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # its own error names no tensor
         )
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
         raise ConfigurationError(f"Cannot read the weights in {folder}: {error}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ConfigurationError(f"The checkpoint in {folder} lacks {', '.join(missing[:5])}.")
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, found, expected = mismatched[0]
+        raise ConfigurationError(
+            f"In the checkpoint in {folder}, {name} has the shape {list(found)}, where its "
+            f"configuration gives {list(expected)}."
+        )
     if model.dtype != torch.float32:
         _recompute_buffers(model, config)
     return model.eval().requires_grad_(False)

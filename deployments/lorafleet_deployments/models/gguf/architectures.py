@@ -60,7 +60,7 @@ def translate(model: GgufModel) -> Translation:
 
 
 def _common_settings(model: GgufModel) -> Config:
-    if len(shape := getattr(model.tensors.get("token_embd.weight"), "shape", ())) != 2:
+    if not (embedding := model.tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
         raise DamagedFileError("it has no embedding")
     if (num_layers := model.own("block_count", PositiveInt)) > len(model.tensors):
         raise DamagedFileError(f"it has too few tensors for {num_layers} layers")
@@ -70,10 +70,10 @@ def _common_settings(model: GgufModel) -> Config:
     model.expect("attention.value_length", head_dim)
     model.expect("rope.dimension_count", head_dim)
     model.expect("attention.causal", True)
-    model.expect("vocab_size", shape[0])
+    model.expect("vocab_size", embedding.shape[0])
     kv_heads = list[NonNegativeInt] if model.architecture == "lfm2" else PositiveInt
     return {
-        "vocab_size": shape[0],
+        "vocab_size": embedding.shape[0],
         "hidden_size": hidden_size,
         "intermediate_size": model.own("feed_forward_length", PositiveInt),
         "num_hidden_layers": num_layers,
@@ -91,6 +91,7 @@ def _rope(model: GgufModel, head_dim: int) -> Config:
     rope = {"rope_type": "default", "rope_theta": model.own("rope.freq_base", Positive, 1e4)}
     if ROPE_DIVISORS in model.tensors:
         return rope | _llama_3_rope(model, rope["rope_theta"], head_dim)
+    model.expect("rope.scaling.finetuned", True)  # Granite says with False that it has no rope
     kind = model.own("rope.scaling.type", str, "linear")
     if kind == "none":
         return rope

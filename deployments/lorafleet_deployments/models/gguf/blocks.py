@@ -34,7 +34,7 @@ def unpack_rows(kind: TensorType, rows: Bytes) -> Blocks:
 
 
 def _q8_0(data: Bytes) -> Blocks:
-    return Blocks(data[:, 2:] ^ 0x80, _half(data, 0))
+    return Blocks(data[:, 2:] ^ np.uint8(128), _half(data, 0))
 
 
 def _q4_0(data: Bytes) -> Blocks:
@@ -81,7 +81,10 @@ def _q5_k(data: Bytes) -> Blocks:
 def _with_six_bit_multipliers(codes: Bytes, data: Bytes) -> Blocks:
     """Four multipliers have a byte each, whose spare bits top up the other four's nibbles."""
     whole, nibbles = data[:, 4:12], _fields(data[:, 12:16], 4, 4)
-    halves = (whole & 63).reshape(-1, 2, 4), _join(nibbles, whole >> 6, 4).reshape(-1, 2, 4)
+    halves = (
+        (whole & 63).reshape(-1, 2, 4),
+        _join(nibbles, whole >> np.uint8(6), 4).reshape(-1, 2, 4),
+    )
     both = np.concatenate(halves, axis=2).view(np.int8)
     return Blocks(codes, _half(data, 0), -_half(data, 2), both[:, 0], both[:, 1])
 

@@ -47,7 +47,7 @@ def _describe(model: GgufModel) -> dict[str, str]:
     translation = translate(model)
     tensors, vocabulary = list_tensors(model, translation).values(), Vocabulary(model)
     config = translation.config | vocabulary.special_ids()
-    if len(vocabulary) > config["vocab_size"]:
+    if len(vocabulary) > translation.config["vocab_size"]:
         raise DamagedFileError("it has more tokens than its embedding has rows")
     if all(isinstance(tensor, PlainTensor) for tensor in tensors):
         config["dtype"] = TORCH_DTYPES.get(model.tensors["token_embd.weight"].type.name, "float32")
