@@ -38,9 +38,7 @@ def llama_cpp(
     dtype: str = "f16",
 ) -> AbstractContextManager[Server]:
     """Run llama-server. Its weights are in `dtype`, its KV cache float16, its adapters float32."""
-    if not (model := assets.folder / f"{dtype}.gguf").exists():
-        arguments = [assets.model, "--outtype", dtype]
-        _convert(assets, source / "convert_hf_to_gguf.py", {model: arguments})
+    model = gguf_of(assets, program, source, dtype)
     _convert_adapters(assets, needs.adapters, source)
     port = free_port()
     command: list[object] = [program.resolve(), "--model", model, "--host", HOST, "--port", port]
@@ -53,6 +51,27 @@ def llama_cpp(
     command += ["--ctx-size", needs.concurrency * (needs.context_length + 1), *flags]
     target, log_file = _target(port, needs, LlamaTarget), assets.folder / "llama.cpp.log"
     return running(command, {}, target, log_file, cwd=assets.folder)
+
+
+def gguf_of(assets: Assets, program: Path, source: Path, dtype: str) -> Path:
+    """Return the base as llama.cpp converts or quantizes it. Its tools lie beside `program`."""
+    if (model := assets.folder / f"{dtype}.gguf").exists():
+        return model
+    if dtype in ("f16", "bf16"):
+        arguments = [assets.model, "--outtype", dtype]
+        _convert(assets, source / "convert_hf_to_gguf.py", {model: arguments})
+    else:
+        wide = gguf_of(assets, program, source, "f16")
+        with writing_atomically(model) as partial:
+            run_tool(assets, program.with_name("llama-quantize"), wide, partial, dtype)
+    return model
+
+
+def run_tool(assets: Assets, *command: object) -> None:
+    """Run one of llama.cpp's programs to its end."""
+    with (assets.folder / "conversion.log").open("w") as log:
+        if subprocess.run([*map(str, command)], stdout=log, stderr=log).returncode:
+            sys.exit(f"{command[0]} failed. Its log is {log.name}.")
 
 
 def _convert_adapters(assets: Assets, folders: Sequence[Path], source: Path) -> None:
@@ -69,12 +88,11 @@ def _convert_adapters(assets: Assets, folders: Sequence[Path], source: Path) -> 
 def _convert(assets: Assets, script: Path, runs: Mapping[Path, Sequence[object]]) -> None:
     """Run one of llama.cpp's converters. `runs` has its arguments for each file to be written."""
     command = [sys.executable, "-m", "benchmarks.speed.llama_converter", str(script)]
-    with ExitStack() as stack, (assets.folder / "conversion.log").open("w") as log:
+    with ExitStack() as stack:
         for file, arguments in runs.items():
             partial = stack.enter_context(writing_atomically(file))
             command.append(json.dumps([*arguments, "--outfile", partial], default=str))
-        if subprocess.run(command, stdout=log, stderr=log).returncode:
-            sys.exit(f"llama.cpp's converter failed. Its log is {log.name}.")
+        run_tool(assets, *command)
 
 
 def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:

@@ -45,6 +45,10 @@ def serve(
     dtype: Annotated[
         str | None, Option(help="The arithmetic's precision.", show_default="float32 on a CPU")
     ] = None,
+    quantization: Annotated[
+        str | None,
+        Option(help="int8 or int4: faster and smaller, but approximate.", show_default="none"),
+    ] = None,
     data_dir: DataDir = None,
     host: Annotated[
         str | None,
@@ -66,6 +70,7 @@ def serve(
     from lorafleet_deployments.hardware import local_hardware_for
 
     pool_flags = {"engine": engine, "replicas": replicas, "slots": slots, "dtype": dtype}
+    pool_flags["quantization"] = quantization
     if engine and not config:
         pool_flags["hardware"] = local_hardware_for(engine)
     if bool(tls_cert) != bool(tls_key):

@@ -27,7 +27,12 @@ from lorafleet.types import Acceptable
 from lorafleet_deployments.engines.registry import ENGINES, describe_quantization
 from lorafleet_deployments.hardware import HARDWARE
 from lorafleet_deployments.models.gguf.source import names_gguf, stem
-from lorafleet_deployments.protocol import EngineSettings, LoraTarget, SamplingParams
+from lorafleet_deployments.protocol import (
+    EngineSettings,
+    LoraTarget,
+    QuantizationName,
+    SamplingParams,
+)
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.fleet.capabilities import Capabilities
 from lorafleet_store.names import NAME, FullName
@@ -97,6 +102,7 @@ class Pool(Scaled):
     hardware: str
     engine: str
     dtype: str
+    quantization: QuantizationName | None = None  # of the weights, as they are loaded
     slots: PositiveInt | None = None  # None: the engine chooses
     max_rank: PositiveInt
     lora_on: tuple[LoraTarget, ...] = ()  # besides linear layers. The built-in engine needs none
@@ -193,6 +199,7 @@ class Pool(Scaled):
             max_requests=self.max_requests,
             tensor_parallel=self.tensor_parallel,
             lora_on=frozenset(self.lora_on),
+            quantization=self.quantization,
             speculative_tokens=self.speculative_tokens,
             kv_cache_bytes=self.kv_cache and int(self.kv_cache),
             adapter_bytes=self.host_bytes or 0,
@@ -209,7 +216,7 @@ class Pool(Scaled):
 
     def quantization_for(self, base: Base) -> str:
         """Describe how the base's weights are quantized in this pool."""
-        return describe_quantization(self.engine_options, base.quantization)
+        return describe_quantization(self.quantization, self.engine_options, base.quantization)
 
 
 class BaseSource(Settings):

@@ -17,6 +17,7 @@ from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty,
 FinishReason = Literal["stop", "length"]
 LoraTarget = Literal["embedding", "head", "experts"]  # kinds of `Module`, besides linear layers
 Penalty = Annotated[float, Bounds(ge=-2, le=2)]
+QuantizationName = Literal["int8", "int4"]
 Prepared = TypeVar("Prepared")
 
 PREPARING_THREADS = 2  # few, since each keeps a malloc arena as large as an adapter
@@ -35,6 +36,7 @@ class EngineSettings:
     tensor_parallel: int = 1
     lora_on: frozenset[LoraTarget] = frozenset()  # what slots cover besides linear layers
     speculative_tokens: int = 0  # drafted by prompt lookup, for each answer in a step
+    quantization: QuantizationName | None = None  # of the weights, as they are loaded
     kv_cache_bytes: int | None = None  # None: the engine chooses
     adapter_bytes: int = 0  # of the canonical files that may be prepared at once
     options: Mapping[str, Any] = field(default_factory=dict)  # the engine's own

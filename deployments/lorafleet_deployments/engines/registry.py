@@ -106,9 +106,15 @@ ENGINES = {
 }
 
 
-def describe_quantization(options: dict[str, Any], of_checkpoint: str | None) -> str:
+def describe_quantization(
+    at_load: str | None, options: dict[str, Any], of_checkpoint: str | None
+) -> str:
     """Name how a pool's weights and KV cache are quantized, or return "" if neither is."""
     weights = options.get("quantization") or of_checkpoint
     cache = options.get("kv_cache_dtype", "auto")
-    parts = [weights, None if cache in ("auto", "bfloat16", "float16") else f"{cache} KV cache"]
+    parts = [
+        weights,
+        at_load,
+        None if cache in ("auto", "bfloat16", "float16") else f"{cache} KV cache",
+    ]
     return ", ".join(str(part) for part in parts if part)

@@ -51,13 +51,13 @@ class CacheSpec:
         lengths = (min(num_tokens, each + reach) if each else num_tokens for each in self.windows)
         return sum(map(self.pages_for, lengths)) + self.state_blocks * (2 if is_peak else 1)
 
-    def first_token(self) -> TokenSpan:
-        """Return a span of one token in the pool's first blocks, to warm up with."""
-        count = len(self.windows)
-        state = range(count, count + self.state_blocks)
-        return TokenSpan(
-            0, 1, [[n] for n in range(count)], [(0, state), (1, state)] if state else ()
-        )
+    def first_tokens(self, length: int = 1) -> TokenSpan:
+        """Return a span in the pool's first blocks, for a run that has the pool to itself."""
+        count = self.pages_for(length)
+        end = count * len(self.windows)
+        state = range(end, end + self.state_blocks)
+        pages = [range(first, first + count) for first in range(0, end, count)]
+        return TokenSpan(0, length, pages, [(0, state), (length, state)] if state else ())
 
 
 class CacheLayout:

@@ -23,9 +23,10 @@ from lorafleet.errors import (
 )
 from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.builtin import support
+from lorafleet_deployments.engines.builtin.calibration import find_input_scales
 from lorafleet_deployments.engines.builtin.core import EngineCore, StepResult
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels
-from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer
+from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer, Quantization
 from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_check import check_model
@@ -61,7 +62,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         self._kernels = start_kernels(settings)
         try:
-            self._model_runner = _load_model(settings, self._kernels)
+            self._model_runner = load_model(settings, self._kernels)
         except BaseException:
             self._kernels.close()
             raise
@@ -216,7 +217,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
             outputs.put(UnavailableError(reason))
 
 
-def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
+def load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
     """Refuse what can be refused before the weights are read, and then load them."""
     config = read_config(settings.model)
     support.check_architecture(config, settings.context_length)
@@ -225,7 +226,9 @@ def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
     if settings.kv_cache_bytes is not None:
         support.check_kv_cache_size(settings, plan_cache(config, settings).context_bytes)
     try:
-        model_runner = ModelRunner(read_model(settings.model, settings.dtype), settings, kernels)
+        quantization = _plan_quantization(settings)
+        model = read_model(settings.model, settings.dtype)
+        model_runner = ModelRunner(model, settings, kernels, quantization)
         model_runner.warm_up()
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
@@ -233,6 +236,18 @@ def _load_model(settings: EngineSettings, kernels: AnyKernels) -> ModelRunner:
             f"context_length, or use the engine vllm on several devices. {error}"
         ) from None
     return model_runner
+
+
+def _plan_quantization(settings: EngineSettings) -> Quantization | None:
+    if settings.quantization != "int4":
+        return Quantization(8) if settings.quantization else None
+    torch.set_num_threads(settings.threads)
+    try:
+        return Quantization(
+            4, find_input_scales(read_model(settings.model), settings.context_length)
+        )
+    finally:
+        torch.set_num_threads(1)
 
 
 def _release_freed_memory() -> None:

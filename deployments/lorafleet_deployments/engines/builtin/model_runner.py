@@ -16,7 +16,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     LoraWeights,
     TokenSpan,
 )
-from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer
+from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer, Quantization
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
 from lorafleet_deployments.engines.builtin.logprobs import score_prompt
 from lorafleet_deployments.engines.builtin.lora_batch import (
@@ -37,12 +37,18 @@ MAX_PROMPT_LOGIT_ROWS = 32  # of a prompt's logits, the most that are in memory 
 class ModelRunner:
     """A model's trace, with its weights and the memory of its caches."""
 
-    def __init__(self, model: Any, settings: EngineSettings, kernels: AnyKernels) -> None:
+    def __init__(
+        self,
+        model: Any,
+        settings: EngineSettings,
+        kernels: AnyKernels,
+        quantization: Quantization | None = None,
+    ) -> None:
         """Take over a transformers model, which is of no other use afterwards."""
         self.kernels = kernels
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        traced = trace_model(model, kernels)
-        self.layers, self._head = traced.layers, traced.head
+        traced = trace_model(model, kernels, quantization)
+        self.layers, self.head = traced.layers, traced.head
         self._num_modules, self._takes_added_tokens = traced.num_modules, traced.takes_added_tokens
 
         layout = CacheLayout(traced.trace, settings.context_length, kernels.step_tokens)
@@ -76,7 +82,7 @@ class ModelRunner:
             if layer.kind in ("linear", "head")
         )
         adapter = self.pack(zeros).to_device(self.kernels)
-        span = self.cache_spec.first_token()
+        span = self.cache_spec.first_tokens()
         self.replayer.capture_graphs(adapter, span)
         request = EngineRequest("warm-up", tenant="", digest=None, prompt=(0,), max_tokens=1)
         sequence = Sequence(request, self.vocab_size, adapter)
@@ -121,7 +127,7 @@ class ModelRunner:
             ends = [TokenSpan(span.start + span.length - 1, 1, span.pages) for span in spans]
             with self.kernels.step(ends) as metadata:
                 hidden = self.replayer.finish_rows(upload(last_rows), batch, metadata)
-                return self._head.logits(hidden, batch)
+                return self.head.logits(hidden, batch)
 
         with self.kernels.step(spans) as metadata:
             hidden = self.replayer.run(ids, position_ids, batch, metadata)
@@ -130,7 +136,7 @@ class ModelRunner:
                     self._compute_prompt_logprobs(chunk, last_row, hidden, batch)
             if has_prompts:
                 hidden, batch = hidden[upload(last_rows)], batch.select(last_rows)
-            return self._head.logits(hidden, batch)
+            return self.head.logits(hidden, batch)
 
     def _compute_prompt_logprobs(
         self, chunk: ScheduledChunk, last_row: int, hidden: Tensor, batch: LoraBatch
@@ -142,7 +148,7 @@ class ModelRunner:
         for start in pending[::MAX_PROMPT_LOGIT_ROWS]:
             end = min(start + MAX_PROMPT_LOGIT_ROWS, pending.stop)
             rows = slice(offset + start, offset + end)
-            logits = self._head.logits(hidden[rows], batch.select(rows))
+            logits = self.head.logits(hidden[rows], batch.select(rows))
             logits.masked_fill_(logits.isinf(), torch.nan)
             next_ids = self.kernels.upload(sequence.tokens[start + 1 : end + 1])
             sequence.prompt_logprobs += score_prompt(logits, next_ids, count)

@@ -48,6 +48,8 @@ def check_settings(settings: EngineSettings) -> None:
         raise unsupported(what, f"Use {' or '.join(dtypes)}.")
     if settings.tensor_parallel > 1:
         raise unsupported("tensor parallelism", "Use the engine vllm.")
+    if settings.quantization and settings.device != "cpu":
+        raise unsupported(f"quantization on {settings.device}", "Serve a quantized checkpoint.")
     if settings.options:
         raise unsupported(f"the options {sorted(settings.options)}", "It takes none.")
 

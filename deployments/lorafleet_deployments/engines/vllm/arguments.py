@@ -88,6 +88,11 @@ def check_settings(settings: EngineSettings) -> None:
         raise ConfigurationError(
             f"On {settings.device}, vLLM applies LoRA on linear layers only. Remove lora_on."
         )
+    if settings.quantization:
+        raise ConfigurationError(
+            f"Only the engine builtin has the quantization {settings.quantization}. For one of "
+            "vLLM's methods, such as fp8, set `quantization` in engine_options."
+        )
     check_speculation(settings)
     for name, value in settings.options.items():
         if reason := _why_forbidden(name, value, settings):

@@ -198,8 +198,8 @@ async def test_prepare_refuses_to_activate_lora_on_the_embedding(start, base, tm
 
 async def test_a_preempted_prompts_logprobs_are_computed_once_in_blocks(start, base, monkeypatch):
     model, num_rows = start(base, threads=1)._model_runner, []
-    logits = model._head.logits
-    monkeypatch.setattr(model._head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
+    logits = model.head.logits
+    monkeypatch.setattr(model.head, "logits", lambda x, b: num_rows.append(len(x)) or logits(x, b))
     request = make_request(None, random_prompt(1, 400), 1, SamplingParams(prompt_logprobs=0))
     sequence = Sequence(request, VOCAB_SIZE)
     sequence.cache.pages.append(range(13))

@@ -228,6 +228,12 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT]):
     def pack_experts(self, weights: Weight) -> Any:
         """Lay out [experts, out, in], for an `ExpertLinearOp`."""
 
+    def quantize(self, weight: Weight, bits: int, input_scales: Tensor | None = None) -> Any:
+        """Lay out a matrix or experts in 4 or 8 bits. Products with it may round their inputs too.
+
+        Its columns are multiplied by `input_scales` first, and its inputs are divided by them.
+        """
+
     def pack_adapter(
         self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
     ) -> AdapterT:
@@ -277,3 +283,13 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT]):
 
 
 AnyKernels = Kernels[Any, Any, Any, Any]
+
+
+def read_rows(weight: Weight, rows: range) -> Tensor:
+    """Return some of a weight's rows in float32. Experts' rows are end to end."""
+    if isinstance(weight, QuantizedWeight):
+        return torch.from_numpy(weight.dequantize(rows))
+    if weight.ndim == 2:
+        return weight[rows.start : rows.stop].float()
+    indices = torch.arange(rows.start, rows.stop)
+    return weight[indices // weight.shape[1], indices % weight.shape[1]].float()

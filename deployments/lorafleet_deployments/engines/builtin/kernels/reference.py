@@ -58,6 +58,10 @@ class ReferenceKernels(HostKernels[Tensor, ReferenceAdapter, Segments, Spans]):
     def pack_experts(self, weights: Weight) -> Tensor:
         return self.pack_weight(weights)
 
+    def quantize(self, weight: Weight, bits: int, input_scales: Tensor | None = None) -> Tensor:
+        """Return the weight unrounded, which is what a quantized one is held to."""
+        return self.pack_weight(weight)
+
     def pack_adapter(
         self, weights: ReferenceAdapter, has_expert_lora: bool = False
     ) -> ReferenceAdapter:

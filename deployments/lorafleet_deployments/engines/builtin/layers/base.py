@@ -1,6 +1,7 @@
 """What all of a model's layers share, and what an adapter needs of one."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,26 +13,44 @@ from lorafleet_deployments.engines.builtin.tracing import Tracer
 from lorafleet_store.tensors.module_update import ModuleUpdate
 
 
+class Quantization(NamedTuple):
+    """How a base's weights are quantized as they are loaded."""
+
+    bits: int
+    input_scales: Mapping[int, Tensor] = {}  # by layer index
+
+
 class LayerContext:
     """One model's kernels and tracer."""
 
-    def __init__(self, kernels: AnyKernels) -> None:
+    def __init__(self, kernels: AnyKernels, quantization: Quantization | None = None) -> None:
         self.kernels = kernels
         self.tracer = Tracer(kernels)
         self.num_modules = 0
+        self._quantization = quantization
 
     def next_index(self, count: int = 1) -> int:
         """Return the first of the indices under which a new layer finds its part of an adapter."""
         self.num_modules += count
         return self.num_modules - count
 
-    def load_weight(self, weight: Tensor) -> Any:
-        """Put one of the base's matrices on the device."""
-        return self.kernels.to_device(self.kernels.pack_weight(as_weight(weight)))
+    def load_weight(self, weight: Tensor, index: int | None = None) -> Any:
+        """Put one of the base's matrices, or stacks of them, on the device.
 
-    def load_experts(self, weights: Tensor) -> Any:
-        """Put one of the base's stacks of matrices on the device."""
-        return self.kernels.to_device(self.kernels.pack_experts(as_weight(weights)))
+        It is quantized as the pool asks, if it comes with its layer's index.
+        """
+        kernels, source = self.kernels, as_weight(weight)
+        if self._quantization and index is not None:
+            bits, input_scales = self._quantization
+            return kernels.to_device(kernels.quantize(source, bits, input_scales.get(index)))
+        pack = kernels.pack_weight if weight.ndim == 2 else kernels.pack_experts
+        return kernels.to_device(pack(source))
+
+    def load_table(self, weight: Tensor) -> Any:
+        """Put the embedding or the head on the device. Their errors count most: 8 bits at least."""
+        if not self._quantization:
+            return self.load_weight(weight)
+        return self.kernels.to_device(self.kernels.quantize(as_weight(weight), 8))
 
     def load_vector(self, values: Tensor) -> Tensor:
         """Put one of the base's biases or other small weights on the device, in float32."""

@@ -28,9 +28,9 @@ class ExpertProjections(AdaptableLayer):
         """`weights` is [experts, out, in]."""
         super().__init__()
         self.shape = weights.shape
-        self._packed = context.load_experts(weights)
         self._bias = None if bias is None else context.load_vector(bias)
         self._index = context.next_index(len(weights))
+        self._packed = context.load_weight(weights, self._index)
         self._context = context
 
     def add_update(self, update: ModuleUpdate, builder: AdapterBuilder) -> None:
@@ -94,6 +94,8 @@ class Experts(nn.Module):
 
 class Router(Linear):
     """A router whose own code multiplies by a bare weight. This layer takes that product over."""
+
+    is_quantizable = False  # it is small, and a slight error changes which experts run
 
     def __init__(self, original: Any, context: LayerContext) -> None:
         super().__init__(original.weight, None, context)

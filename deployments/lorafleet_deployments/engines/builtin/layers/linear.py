@@ -16,15 +16,17 @@ from lorafleet_store.tensors.module_update import ModuleUpdate
 
 
 class Linear(AdaptableLayer):
+    is_quantizable = True
+
     def __init__(self, weight: Tensor, bias: Tensor | None, context: LayerContext) -> None:
         """`weight` is [out, in]."""
         super().__init__()
         self.kind, self.shape = "linear", weight.shape
         # Models read its dtype and device, to cast their activations to.
         self.weight = context.tracer.new(0)
-        self._packed = context.load_weight(weight)
         self._bias = None if bias is None else context.load_vector(bias)
         self._index = context.next_index()
+        self._packed = context.load_weight(weight, self._index if self.is_quantizable else None)
         self._context = context
 
     def add_update(self, update: ModuleUpdate, builder: AdapterBuilder) -> None:

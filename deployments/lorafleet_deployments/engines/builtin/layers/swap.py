@@ -13,7 +13,11 @@ from transformers.pytorch_utils import Conv1D
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin.kernels.interface import AnyKernels
 from lorafleet_deployments.engines.builtin.layers.attention import PAGED_ATTENTION, LatentProjection
-from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer, LayerContext
+from lorafleet_deployments.engines.builtin.layers.base import (
+    AdaptableLayer,
+    LayerContext,
+    Quantization,
+)
 from lorafleet_deployments.engines.builtin.layers.experts import Experts, Router
 from lorafleet_deployments.engines.builtin.layers.linear import Linear
 from lorafleet_deployments.engines.builtin.layers.mixers import replace_mixer_functions
@@ -36,9 +40,11 @@ class TracedModel:
 
 
 @torch.no_grad()  # under inference mode, torch would not break its composite operations down
-def trace_model(model: Any, kernels: AnyKernels) -> TracedModel:
+def trace_model(
+    model: Any, kernels: AnyKernels, quantization: Quantization | None = None
+) -> TracedModel:
     """Swap our layers into a model's text decoder and head, and record one token. Spoils it."""
-    context, stored = LayerContext(kernels), model.dtype
+    context, stored = LayerContext(kernels, quantization), model.dtype
     try:
         decoder, head = model.get_decoder(), _swap_vocabulary(model, context)
         _swap_children(decoder, context)
@@ -62,9 +68,9 @@ def trace_model(model: Any, kernels: AnyKernels) -> TracedModel:
 
 def _swap_vocabulary(model: Any, context: LayerContext) -> LMHead:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    packed_head = context.load_weight(head.weight)
+    packed_head = context.load_table(head.weight)
     is_tied = embedding.weight is head.weight
-    packed_table = packed_head if is_tied else context.load_weight(embedding.weight)
+    packed_table = packed_head if is_tied else context.load_table(embedding.weight)
     model.set_input_embeddings(Embedding(embedding, packed_table, context))
     model.set_output_embeddings(ours := LMHead(head, packed_head, context))
     return ours

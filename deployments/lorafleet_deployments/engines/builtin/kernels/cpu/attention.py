@@ -15,10 +15,12 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     task,
     unpack,
 )
+from lorafleet_deployments.engines.builtin.kernels.cpu.formats import FloatRows
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
     PANEL,
     TILE_ROWS,
-    multiply_float32,
+    kernel_for,
+    multiply,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import (
     as_bits,
@@ -74,8 +76,9 @@ def instructions(op: AttentionOp) -> list[Instruction]:
     scale, cap, window = op.params
     own = *layout(op.query), *layout(op.y), op.query.shape[1] // num_heads, op.is_stored
     params = as_bits(scale), as_bits(cap or 0), window or sys.maxsize, address(op.sinks)
+    kernel = kernel_for(FloatRows("float32"))
     storing = Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads)
-    attending = Instruction(_attend_block, (*shared, *own, *params), NUM_BLOCKS, num_heads)
+    attending = Instruction(_attend_block, (*shared, *own, *params, kernel), NUM_BLOCKS, num_heads)
     return [attending] if op.is_stored else [storing, attending]
 
 
@@ -101,7 +104,7 @@ def _values_at(cache: tuple[int, int, int], position: int, size: int) -> int:
 
 @native
 def _query_key_scores(
-    queries: int, rows: int, size: int, cache: Any, seen: Any, scores: int, stride: int
+    kernel: int, queries: int, rows: int, size: int, cache: Any, seen: Any, scores: int, stride: int
 ) -> None:
     """Multiply queries by the keys of the positions in the range `seen`."""
     begin, end = seen
@@ -112,24 +115,24 @@ def _query_key_scores(
         ahead = _keys_at(cache, following) if following < end else _values_at(cache, begin, size)
         offset = FLOAT * (position % PAGE_SIZE)
         inputs = rows, queries, FLOAT * size, keys + offset, FLOAT * PAGE_SIZE, size
-        multiply_float32(*inputs, output, stride, 0, (ahead + offset, FLOAT * PAGE_SIZE, keys, 0))
+        multiply(kernel, inputs, (output, stride, 0), (ahead + offset, FLOAT * PAGE_SIZE, keys, 0))
 
 
 @native
 def _weighted_values(
-    scores: int, stride: int, rows: int, sizes: Any, cache: Any, seen: Any, mixed: int, width: int
+    kernel: int, scores: Any, rows: int, sizes: Any, cache: Any, seen: Any, mixed: int, width: int
 ) -> None:
     """Multiply scores by the values of the positions in the range `seen`."""
-    (begin, end), (key_size, size) = seen, sizes
+    (first, stride), (begin, end), (key_size, size) = scores, seen, sizes
     for position in range(begin, end, PAGE_SIZE):
         values = _values_at(cache, position, key_size)
         ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), key_size)
         # Past the end lie another sequence's old values, and zero times its NaN would be NaN.
         depth = min(PAGE_SIZE, end - position)
         for offset in range(0, FLOAT * size, FLOAT * PANEL):
-            inputs = rows, scores + FLOAT * position, stride, values + offset, FLOAT * size, depth
+            inputs = rows, first + FLOAT * position, stride, values + offset, FLOAT * size, depth
             prefetch = ahead + offset, FLOAT * size, values, 0
-            multiply_float32(*inputs, mixed + offset, width, position - begin, prefetch)
+            multiply(kernel, inputs, (mixed + offset, width, position - begin), prefetch)
 
 
 @native
@@ -184,7 +187,7 @@ def _attend_block(arguments: Any, step: Any, index: int) -> None:
     if not (is_stored or step[NUM_BLOCKS_TO_STORE]):
         _store(arguments, step, index)
     first_row, count, start, head, cache = _block(arguments, step, index)
-    size, value_size, window = arguments[4], arguments[5], arguments[18]
+    size, value_size, window, kernel = arguments[4], arguments[5], arguments[18], arguments[20]
     query += first_row * query_stride + FLOAT * size * group * head
     output += first_row * output_stride + FLOAT * value_size * group * head
 
@@ -200,7 +203,7 @@ def _attend_block(arguments: Any, step: Any, index: int) -> None:
     for token in range(count):
         source = query + token * query_stride
         _copy(source, queries + FLOAT * size * group * token, size * group, 1, ONE)
-    _query_key_scores(queries, rows, size, cache, seen, scores, score_stride)
+    _query_key_scores(kernel, queries, rows, size, cache, seen, scores, score_stride)
     for row in range(rows):
         totals[row] = _masked_softmax(
             arguments,
@@ -210,7 +213,7 @@ def _attend_block(arguments: Any, step: Any, index: int) -> None:
             head * group + row % group,
         )
     _weighted_values(
-        scores, score_stride, rows, (size, value_size), cache, seen, mixed, mixed_stride
+        kernel, (scores, score_stride), rows, (size, value_size), cache, seen, mixed, mixed_stride
     )
     for row in range(rows):
         destination = output + row // group * output_stride + row % group * FLOAT * value_size

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,11 +16,14 @@ from lorafleet_deployments.engines.builtin.kernels.cpu import (
     rowwise,
     state,
 )
+from lorafleet_deployments.engines.builtin.kernels.cpu.adapters import PackedAdapter, pack_adapter
 from lorafleet_deployments.engines.builtin.kernels.cpu.attention import AttentionMetadata
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import FLOAT
+from lorafleet_deployments.engines.builtin.kernels.cpu.formats import IntegerProducts, Quantized
 from lorafleet_deployments.engines.builtin.kernels.cpu.linear import Segments
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
-from lorafleet_deployments.engines.builtin.kernels.cpu.packing import PackedAdapter, PackedWeight
+from lorafleet_deployments.engines.builtin.kernels.cpu.packing import PackedWeight
+from lorafleet_deployments.engines.builtin.kernels.cpu.quantizer import quantize
 from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     BLOCK_ROWS,
     GROUP_ROWS,
@@ -43,6 +47,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     Operation,
     RecurrenceOp,
     TokenSpan,
+    Weight,
 )
 
 NO_WORDS = (0, 0, 0)  # in place of the words of absent segments or attention metadata
@@ -54,7 +59,7 @@ class CpuProgram:
     def __init__(self, team: ThreadTeam, operations: Sequence[Operation]) -> None:
         self._team = team
         self._operations = operations  # whose tensors the instructions point into
-        self._scratch: dict[int, Tensor] = {}
+        self._scratch: dict[object, Tensor] = {}
         table: list[Instruction] = []
         starts = [0]
         for operation in operations:
@@ -111,18 +116,31 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
     step_tokens = STEP_TOKENS["cpu"]
 
     def __init__(self, threads: int) -> None:
-        self._team = ThreadTeam(threads)
+        self._threads, self._team = threads, ThreadTeam(threads)
 
-    def pack_weight(self, weight: Tensor) -> PackedWeight:
-        return packing.pack_weight(weight)
+    def pack_weight(self, weight: Weight) -> PackedWeight:
+        if isinstance(weight, Tensor):
+            return packing.pack_floats(weight)
+        return packing.pack_blocks(
+            weight, Quantized(weight.format), weight.shape[-1], self._threads
+        )
 
-    def pack_experts(self, weights: Tensor) -> PackedWeight:
-        return packing.pack_experts(weights)
+    def pack_experts(self, weights: Weight) -> PackedWeight:
+        return self.pack_weight(weights)
+
+    def quantize(
+        self, weight: Weight, bits: int, input_scales: Tensor | None = None
+    ) -> PackedWeight:
+        blocks, depth = quantize(weight, bits, input_scales), weight.shape[-1]
+        packed = packing.pack_blocks(blocks, IntegerProducts(blocks.format), depth, self._threads)
+        factors = torch.ones(blocks.shape[-1])
+        factors[:depth] /= 1 if input_scales is None else input_scales
+        return replace(packed, input_factors=factors)
 
     def pack_adapter(
         self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
     ) -> PackedAdapter:
-        return packing.pack_adapter(weights)
+        return pack_adapter(weights)
 
     def allocate(self, num_bytes: int) -> Tensor:
         # Reading a page's last value may run a panel past it.

@@ -12,12 +12,11 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_FEATURES = (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-).split(",")
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # floats in a vector
-VECTOR_REGISTERS = 32 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 16
-HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES  # an instruction that widens it
+_ALL = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = [each[1:] for each in _ALL.split(",") if each.startswith("+")]
+LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # floats in a vector
+VECTOR_REGISTERS = 32 if "avx512f" in FEATURES or "neon" in FEATURES else 16
+HAS_FLOAT16 = "f16c" in FEATURES or "neon" in FEATURES  # an instruction that widens it
 
 FLOAT = 4  # bytes
 SHARED_FILES = ("interface.py", "step_tables.py")  # whose constants are compiled in
@@ -61,6 +60,14 @@ def entry_point(function: Function) -> Function:
     return cast(Function, compile_now(_versioned(function)))
 
 
+def callback(function: Callable[..., None], variant: str) -> Any:
+    """Compile a closure of integers, for kernels to call by its `address`."""
+    signature = types.void(*[types.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, cache=True, **_OPTIONS)(
+        _versioned(_claim_name(function, variant))
+    )
+
+
 def task(function: Callable[[Any, Any, int], None]) -> Any:
     """Compile `function(arguments, step, index)` for a `ThreadTeam` to call by its `address`."""
     signature = types.void(*[types.CPointer(types.int64)] * 2, types.int64)
@@ -73,7 +80,7 @@ def _versioned(function: Function) -> Function:
     Numba notices changes to the function's own file only, and two processes that add different
     entries to one index can mix them up. With one entry for each name, racing writers agree.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {_FEATURES}".encode())
+    digest = hashlib.sha256(f"{numba.__version__} {config.CPU_NAME} {FEATURES}".encode())
     folder = Path(__file__).parent
     for source in [*(folder.parent / name for name in SHARED_FILES), *sorted(folder.glob("*.py"))]:
         digest.update(source.read_bytes())
@@ -83,7 +90,7 @@ def _versioned(function: Function) -> Function:
 
 # Intrinsics, for what Numba's Python cannot express: raw pointers, atomics and calls by address.
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 WORD_POINTER = I64.as_pointer()
 
 
@@ -108,14 +115,15 @@ def call_external(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-@llvm_intrinsic(types.CPointer(types.float32), types.int64)
-def floats_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, ir.FloatType().as_pointer())
+def _pointer_to(item: Any, kind: Any) -> Any:
+    """Return a function for kernels that turns an address into a pointer."""
+    cast_address = llvm_intrinsic(types.CPointer(item), types.int64)
+    return cast_address(lambda builder, address: builder.inttoptr(address, kind.as_pointer()))
 
 
-@llvm_intrinsic(types.CPointer(types.int64), types.int64)
-def integers_at(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, WORD_POINTER)
+floats_at, integers_at = _pointer_to(types.float32, ir.FloatType()), _pointer_to(types.int64, I64)
+bytes_at, halves_at = _pointer_to(types.uint8, I8), _pointer_to(types.uint16, I16)
+words_at = _pointer_to(types.uint32, I32)
 
 
 def _unpack(_context: Any, pointer: Any, first: Any, count: Any) -> Any:

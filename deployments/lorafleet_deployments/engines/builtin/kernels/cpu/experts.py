@@ -17,17 +17,16 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     unpack,
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.linear import (
-    DTYPES,
-    FLOAT32,
     STRIDE,
     add,
     add_lora,
     has_adapter,
     lora_of,
     multiply_lora,
-    multiply_panel,
 )
-from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import LOOKAHEAD, PANEL
+from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import LOOKAHEAD, PANEL, multiply
+from lorafleet_deployments.engines.builtin.kernels.cpu.packing import WEIGHT_WORDS
+from lorafleet_deployments.engines.builtin.kernels.cpu.rounding import round_row, rounded_bytes
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import copy
 from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     BLOCK_ROWS,
@@ -42,10 +41,10 @@ TASK_PANELS = 16  # of an expert's outputs, so that one row's few experts still 
 
 
 def instructions(op: ExpertLinearOp) -> list[Instruction]:
-    (_, num_choices, depth), width, panels = op.x.shape, op.y.shape[2], op.weights.panels
-    num_panels = -(-width // PANEL)
+    (_, num_choices, depth), width, num_panels = op.x.shape, op.y.shape[2], op.weights.num_panels
     shared = *layout(op.x, 2), *layout(op.y, 2), *layout(op.expert_ids), num_choices, depth, width
-    base = panels.data_ptr(), DTYPES.index(panels.dtype)
+    factors = address(op.weights.input_factors)
+    base = factors, rounded_bytes(depth) if factors else FLOAT * depth, *op.weights.words
     return [
         Instruction(_multiply, (*shared, *base), ROWS, num_choices * -(-num_panels // TASK_PANELS)),
         Instruction(_finish, (*shared, op.module, address(op.bias)), ROWS, num_choices),
@@ -63,13 +62,14 @@ def _assignment(arguments: Any, row: int, choice: int) -> tuple[int, int, int]:
 @native
 def _multiply_block(arguments: Any, expert: int, part: int, x: Any, outputs: Any) -> None:
     """Multiply gathered inputs by a task's panels, and write each result to its address."""
-    depth, width, weights, dtype = unpack(arguments, 9, 4)
-    num_panels, w_stride = -(-width // PANEL), STRIDE if dtype == FLOAT32 else STRIDE // 2
+    width, _, x_stride = unpack(arguments, 10, 3)
+    weights, panel_bytes, num_steps, w_stride, kernel, _ = unpack(arguments, 13, WEIGHT_WORDS)
+    num_panels = -(-width // PANEL)
     sums = stack_floats(BLOCK_ROWS * PANEL)
     for panel in range(TASK_PANELS * part, min(TASK_PANELS * (part + 1), num_panels)):
-        w = weights + (expert * num_panels + panel) * depth * w_stride
-        inputs = len(outputs), x, FLOAT * depth, w, w_stride, depth
-        multiply_panel(dtype, inputs, (sums, STRIDE, 0), (w + LOOKAHEAD, w_stride, w, 0))
+        w = weights + (expert * num_panels + panel) * panel_bytes
+        inputs = len(outputs), x, x_stride, w, w_stride, num_steps
+        multiply(kernel, inputs, (sums, STRIDE, 0), (w + LOOKAHEAD, w_stride, w, 0))
         count = min(PANEL, width - PANEL * panel)
         for index in range(len(outputs)):
             copy(sums + STRIDE * index, FLOAT, outputs[index] + STRIDE * panel, FLOAT, count)
@@ -77,7 +77,7 @@ def _multiply_block(arguments: Any, expert: int, part: int, x: Any, outputs: Any
 
 @task
 def _multiply(arguments: Any, step: Any, index: int) -> None:
-    num_choices, depth, width = unpack(arguments, 8, 3)
+    num_choices, depth, width, factors, row_bytes = unpack(arguments, 8, 5)
     own, part = divmod(index, -(-width // (PANEL * TASK_PANELS)))
     own_row, own_choice = divmod(own, num_choices)
     expert = _assignment(arguments, own_row, own_choice)[0]
@@ -87,13 +87,16 @@ def _multiply(arguments: Any, step: Any, index: int) -> None:
                 return
 
     most = min(BLOCK_ROWS, step[ROWS] * num_choices - own)
-    inputs, outputs, count = np.empty(most * depth, np.float32), np.empty(most, np.int64), 0
+    inputs, outputs, count = np.empty(most * row_bytes, np.uint8), np.empty(most, np.int64), 0
     for row in range(own_row, step[ROWS]):
         for choice in range(num_choices):
             chosen, x, y = _assignment(arguments, row, choice)
             if chosen == expert:
-                gathered = np.int64(inputs.ctypes.data) + FLOAT * depth * count
-                copy(x, FLOAT, gathered, FLOAT, depth)
+                gathered = np.int64(inputs.ctypes.data) + row_bytes * count
+                if factors:
+                    round_row(x, factors, depth, gathered)
+                else:
+                    copy(x, FLOAT, gathered, FLOAT, depth)
                 outputs[count], count = y, count + 1
             is_last = row == step[ROWS] - 1 and choice == num_choices - 1
             if count == most or (count and is_last):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lorafleet_deployments.engines.builtin.kernels.cpu.adapters import MODULE_WORDS, PackedAdapter
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
     LANES,
@@ -27,15 +28,10 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
     CACHE_LINE,
     LOOKAHEAD,
     PANEL,
-    TILE_ROWS,
-    multiply_bfloat16,
-    multiply_float16,
-    multiply_float32,
-    multiply_narrow,
-    multiply_stacked,
-    multiply_stacked_narrow,
+    multiply,
 )
-from lorafleet_deployments.engines.builtin.kernels.cpu.packing import MODULE_WORDS, PackedAdapter
+from lorafleet_deployments.engines.builtin.kernels.cpu.packing import WEIGHT_WORDS
+from lorafleet_deployments.engines.builtin.kernels.cpu.rounding import round_row, rounded_bytes
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import rows_of_group
 from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
     ADAPTERS,
@@ -50,10 +46,8 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
 from lorafleet_deployments.engines.builtin.kernels.interface import LinearGroup
 
 SEGMENT_ROWS = 24
-STRIDE = FLOAT * PANEL  # bytes in a row of B's panels, and of x Aᵀ
+STRIDE = FLOAT * PANEL  # bytes in a row of x Aᵀ, and in a panel of outputs
 SLICES = 4  # of the depth, in `_shrink_narrow`
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-BFLOAT16, FLOAT16, FLOAT32 = range(3)
 
 
 class Segments:
@@ -72,24 +66,41 @@ class Segments:
         self.words = start, start + 8 * len(by_row), len(segments) // 2
 
 
-def instructions(op: LinearGroup, scratch: dict[int, Tensor]) -> list[Instruction]:
+def instructions(op: LinearGroup, scratch: dict[object, Tensor]) -> list[Instruction]:
     """Return the instructions for a group of linear layers.
 
-    `scratch` holds buffers for the adapters' products, by the address of the base's.
+    `scratch` holds buffers for adapters' products and for rounded inputs. Each is found by the
+    address of the base's product and a row's bytes, so that layers share them as they share that.
     """
+
+    def buffer(purpose: str, y: Tensor, row_bytes: int) -> tuple[int, ...]:
+        if (key := (purpose, y.data_ptr(), row_bytes)) not in scratch:
+            scratch[key] = torch.empty(len(y), row_bytes, dtype=torch.uint8)
+        return layout(scratch[key])
+
+    rounding: list[Instruction] = []
     multiplying: list[Instruction] = []
     summing: list[Instruction] = []
     for linear in op.linears:
-        y, weight = linear.y, linear.weight
-        if y.data_ptr() not in scratch:
-            scratch[y.data_ptr()] = torch.empty(len(y) * y.stride(0))
-        outputs = *layout(y), scratch[y.data_ptr()].data_ptr(), linear.module
-        base = weight.panels.data_ptr(), DTYPES.index(weight.panels.dtype)
-        arguments = *outputs, *layout(op.x), weight.num_inputs, weight.num_panels, *base
+        y, weight, base_x = linear.y, linear.weight, layout(op.x)
+        if weight.input_factors is not None:
+            base_x = buffer("rounded", y, rounded_bytes(weight.num_inputs))
+            inputs = *layout(op.x), address(weight.input_factors), weight.num_inputs
+            rounding += [Instruction(_round_rows, (*inputs, *base_x))]
+        outputs = *layout(y), buffer("delta", y, FLOAT * y.stride(0))[0], linear.module
+        sizes = weight.num_inputs, weight.num_panels
+        arguments = *outputs, *layout(op.x), *sizes, *base_x, *weight.words
         is_joined = bool(multiplying)
         multiplying += [Instruction(_multiply, arguments, ROW_BLOCKS, weight.num_panels, is_joined)]
         summing += [Instruction(_finish_rows, (*outputs, weight.num_outputs, address(linear.bias)))]
-    return multiplying + summing
+    return rounding + multiplying + summing
+
+
+@task
+def _round_rows(arguments: Any, step: Any, index: int) -> None:
+    x, x_stride, factors, depth, rounded, rounded_stride = unpack(arguments, 0, 6)
+    for row in range(*rows_of_group(step, index)):
+        round_row(x + row * x_stride, factors, depth, rounded + row * rounded_stride)
 
 
 @native
@@ -108,32 +119,26 @@ def lora_of(step: Any, row: int, module: int) -> Any:
 
 
 @native
-def _shrink_narrow(
-    rows: int, x: int, x_stride: int, w: int, w_stride: int, depth: int, low: int
-) -> None:
+def _shrink_narrow(loops: int, inputs: Any, low: int) -> None:
     """Compute x Aᵀ for a rank that fits one vector.
 
     It sums slices of the depth and then those sums, in the same order for any number of rows.
     """
+    _, _, narrow, _, stacked_narrow = unpack(integers_at(loops), 0, 5)
+    rows, x, x_stride, w, w_stride, depth = inputs
     length, done = depth // SLICES, 0
     if rows == 1:
-        inputs = SLICES, x, FLOAT * length, w, w_stride, length
-        multiply_stacked_narrow(*inputs, low, STRIDE, 0, (w, 0, w, 0))
+        slices = SLICES, x, FLOAT * length, w, w_stride, length
+        multiply(stacked_narrow, slices, (low, STRIDE, 0), (w, 0, w, 0))
         for done in range(1, SLICES):
             add(low, low + STRIDE * done, LANES)
         done = SLICES
     for part in range(done, SLICES + 1):
         count = length if part < SLICES else depth % SLICES
-        inputs = (
-            rows,
-            x + FLOAT * length * part,
-            x_stride,
-            w + w_stride * length * part,
-            w_stride,
-            count,
-        )
+        x_part, w_part = x + FLOAT * length * part, w + w_stride * length * part
         if count or not part:
-            multiply_narrow(*inputs, low, STRIDE, part, (inputs[3] + LOOKAHEAD, w_stride, w, 0))
+            inputs = rows, x_part, x_stride, w_part, w_stride, count
+            multiply(narrow, inputs, (low, STRIDE, part), (w_part + LOOKAHEAD, w_stride, w, 0))
 
 
 @native
@@ -151,42 +156,37 @@ def _multiply_segment(arguments: Any, step: Any, segment: int) -> None:
 @native
 def multiply_lora(lora: Any, rows: int, inputs: Any, outputs: Any) -> None:
     """Write B A x. Each side is an address, a stride, and its size: values in, and panels out."""
-    (rank, a, b, _, _), (x, x_stride, depth), (delta, y_stride, num_panels) = lora, inputs, outputs
+    (rank, a, b, _, _, a_loops, b_loops), (x, x_stride, depth) = lora, inputs
+    delta, y_stride, num_panels = outputs
+    a_item, a_wide = unpack(integers_at(a_loops), 0, 2)
+    b_item, b_wide, _, b_stacked = unpack(integers_at(b_loops), 0, 4)
+    a_stride, b_stride = a_item * rank, b_item * PANEL
     low = stack_floats(SEGMENT_ROWS * PANEL)  # x Aᵀ
 
     for column in range(0, rank, PANEL):
-        w, width = a + FLOAT * column, min(PANEL, rank - column)
+        w, width = a + a_item * column, min(PANEL, rank - column)
+        shrinking = rows, x, x_stride, w, a_stride, depth
         if width > LANES:
-            prefetch = w + LOOKAHEAD, FLOAT * rank, w, 0
-            multiply_float32(rows, x, x_stride, w, FLOAT * rank, depth, low, STRIDE, 0, prefetch)
+            multiply(a_wide, shrinking, (low, STRIDE, 0), (w + LOOKAHEAD, a_stride, w, 0))
         else:
-            _shrink_narrow(rows, x, x_stride, w, FLOAT * rank, depth, low)
+            _shrink_narrow(a_loops, shrinking, low)
         if rows == 1 and rank <= PANEL:
-            multiply_stacked(num_panels, low, 0, b, STRIDE, rank, delta, STRIDE, 0, (b, 0, b, 0))
+            expanding = num_panels, low, 0, b, b_stride, rank
+            multiply(b_stacked, expanding, (delta, STRIDE, 0), (b, 0, b, 0))
             return
         for panel in range(num_panels):
-            w, output = b + STRIDE * (rank * panel + column), delta + STRIDE * panel
-            prefetch = w + LOOKAHEAD, STRIDE, w, 0
-            multiply_float32(
-                rows, low, STRIDE, w, STRIDE, width, output, y_stride, column, prefetch
+            w, output = b + b_stride * (rank * panel + column), delta + STRIDE * panel
+            expanding, prefetch = (
+                (rows, low, STRIDE, w, b_stride, width),
+                (w + LOOKAHEAD, b_stride, w, 0),
             )
-
-
-@native
-def multiply_panel(dtype: int, inputs: Any, outputs: Any, prefetch: Any) -> None:
-    """Multiply by a panel of the base, which is stored as that one of `DTYPES`."""
-    if dtype == BFLOAT16:
-        multiply_bfloat16(*inputs, *outputs, prefetch)
-    elif dtype == FLOAT16:
-        multiply_float16(*inputs, *outputs, prefetch)
-    else:
-        multiply_float32(*inputs, *outputs, prefetch)
+            multiply(b_wide, expanding, (output, y_stride, column), prefetch)
 
 
 @native
 def add_lora(lora: Any, y: int, delta: int, width: int) -> None:
     """Apply an adapter's gain, B A x and bias to one row of the base's product."""
-    (rank, _, _, gain, bias), values = lora, floats_at(y)
+    (rank, _, _, gain, bias, _, _), values = lora, floats_at(y)
     for i in range(width if gain else 0):
         values[i] *= floats_at(gain)[i]
     add(y, bias, width)
@@ -201,35 +201,36 @@ def has_adapter(step: Any, row: int) -> bool:
 @task
 def _multiply(arguments: Any, step: Any, index: int) -> None:
     """Multiply a block of rows by one panel of the base, and compute some segments' LoRA."""
-    y, y_stride, _, module, x, x_stride, depth, num_panels, weight, dtype = unpack(arguments, 0, 10)
+    y, y_stride, _, module, _, _, _, num_panels, x, x_stride = unpack(arguments, 0, 10)
+    weight, panel_bytes, num_steps, w_stride, kernel, tile_rows = unpack(
+        arguments, 10, WEIGHT_WORDS
+    )
     rows, num_blocks = step[ROWS], step[ROW_BLOCKS]
     block, panel = divmod(index, num_panels)
-    all_tiles = -(-rows // TILE_ROWS)
+    all_tiles = -(-rows // tile_rows)
     first_tile = all_tiles * block // num_blocks
     num_tiles = all_tiles * (block + 1) // num_blocks - first_tile
-    w_stride = PANEL * (FLOAT if dtype == FLOAT32 else FLOAT // 2)
-    w, num_tasks = weight + panel * depth * w_stride, num_blocks * num_panels
+    w, num_tasks = weight + panel * panel_bytes, num_blocks * num_panels
     segment = -(-step[NUM_SEGMENTS] * index // num_tasks)
     last_segment = -(-step[NUM_SEGMENTS] * (index + 1) // num_tasks)
 
     w_step = -(-w_stride // num_tiles)  # the tiles share the fetching of the next panel
-    ahead = w + (LOOKAHEAD if num_tiles == 1 else depth * w_stride)
+    ahead = w + (LOOKAHEAD if num_tiles == 1 else panel_bytes)
+    longest_step = max(w_stride, CACHE_LINE)
     lora_ahead, lora_step, tiles_left = w, 0, 0
     for tile in range(first_tile, first_tile + num_tiles):
         if not tiles_left and segment < last_segment:
-            rank, lora_ahead, _, _, _ = lora_of(
-                step, integers_at(step[SEGMENTS])[2 * segment], module
-            )
-            size = FLOAT * rank * (depth + PANEL * num_panels)  # B follows A
-            tiles_left = max(1, round(size / (CACHE_LINE * depth)))
-            lora_ahead = lora_ahead if rank else w
-            lora_step = min(CACHE_LINE, -(-size // (tiles_left * depth)))
-        row = tile * TILE_ROWS
-        inputs = min(TILE_ROWS, rows - row), x + row * x_stride, x_stride, w, w_stride, depth
-        outputs = y + row * y_stride + FLOAT * PANEL * panel, y_stride, 0
-        prefetch = ahead, w_step, lora_ahead, lora_step
-        multiply_panel(dtype, inputs, outputs, prefetch)
-        ahead, lora_ahead = ahead + w_step * depth, lora_ahead + lora_step * depth
+            lora = lora_of(step, integers_at(step[SEGMENTS])[2 * segment], module)
+            rank, a, b, _, _, _, b_loops = lora
+            size = b - a + integers_at(b_loops)[0] * rank * PANEL * num_panels  # B follows A
+            tiles_left = max(1, round(size / (longest_step * num_steps)))
+            lora_ahead = a if rank else w
+            lora_step = min(longest_step, -(-size // (tiles_left * num_steps)))
+        row = tile * tile_rows
+        inputs = min(tile_rows, rows - row), x + row * x_stride, x_stride, w, w_stride, num_steps
+        outputs = y + row * y_stride + STRIDE * panel, y_stride, 0
+        multiply(kernel, inputs, outputs, (ahead, w_step, lora_ahead, lora_step))
+        ahead, lora_ahead = ahead + w_step * num_steps, lora_ahead + lora_step * num_steps
         if tiles_left == 1:
             _multiply_segment(arguments, step, segment)
             segment, lora_ahead, lora_step = segment + 1, w, 0

@@ -2,118 +2,138 @@
 
 It multiplies a few rows by one panel of columns, keeping the sums in vector registers. Every sum
 runs in the same order whatever the number of rows, so a row's result ignores its neighbours.
+
+A `WeightFormat` writes the loop's body. The loop is compiled for each format when that is first
+needed, and other kernels call it by its address.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import hashlib
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.extending import intrinsic
 
+from lorafleet_deployments.engines.builtin.kernels.cpu import simd
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
-    HAS_FLOAT16,
+    I8,
     I32,
     I64,
     LANES,
     VECTOR_REGISTERS,
     call_external,
+    callback,
     llvm_intrinsic,
     native,
 )
+from lorafleet_deployments.engines.builtin.kernels.cpu.simd import F32, FLOATS, VECTOR
 
 CACHE_LINE = 64
 PANEL = 2 * LANES  # columns
 TILE_ROWS = 8 if VECTOR_REGISTERS == 32 else 6  # two sums a row, and room for the operands
 LOOKAHEAD = 2048  # bytes: how far ahead to fetch in a stream that is read in order
-
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
-VECTOR = FLOAT * LANES
+NUM_OPERANDS = 13
 
 
-def _pointer(builder: Any, address: Any, offset: int, kind: Any) -> Any:
-    return builder.inttoptr(builder.add(address, I64(offset)), kind.as_pointer())
+class Row(NamedTuple):
+    """A row of x, in one step of the loop."""
+
+    inputs: Any  # the address of that step's
+    sums: list[Any]  # a variable for each vector of columns
 
 
-def _prefetch(builder: Any, address: Any, offset: int) -> None:
-    line = _pointer(builder, address, offset, ir.IntType(8))
-    read, keep, data = I32(0), I32(2), I32(1)  # in the second cache, as the first is too small
-    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+class Tile:
+    """Writes one step of the loop, for a few rows."""
+
+    def __init__(self, builder: Any, rows: Sequence[Row], streams: Sequence[Any] = ()) -> None:
+        """Each stream is an address to prefetch, and the bytes to advance it by each time."""
+        self.builder, self.rows = builder, rows
+        self._streams = streams
+        self._fetched_bytes = 0
+
+    def read(self, address: Any, offset: int, kind: Any) -> Any:
+        """Load a vector of weights. The streams are fetched at the pace at which those are read."""
+        builder = self.builder
+        if self._fetched_bytes <= 0:
+            self._fetched_bytes += CACHE_LINE
+            for ahead, _ in self._streams:
+                read, keep, data = I32(0), I32(2), I32(1)  # in the second cache: the first is small
+                line = builder.inttoptr(ahead, I8.as_pointer())
+                call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+            self._streams = [(builder.add(ahead, by), by) for ahead, by in self._streams]
+        self._fetched_bytes -= simd.size_of(kind)
+        return simd.load(builder, address, offset, kind)
+
+    def add_products(self, index: int, weights: Sequence[Any]) -> None:
+        """Multiply one of this step's inputs, in every row, by each vector of its weights."""
+        builder = self.builder
+        for row in self.rows:
+            value = simd.broadcast(builder, simd.load(builder, row.inputs, FLOAT * index, F32))
+            for weight, total in zip(weights, row.sums, strict=True):
+                builder.store(simd.multiply_add(builder, value, weight, builder.load(total)), total)
 
 
-def _load_bfloat16(builder: Any, address: Any) -> list[Any]:
-    """Load a row whose word i has column i in its low half, and LANES + i in its high half."""
-    words = builder.load(_pointer(builder, address, 0, WORDS), align=4)
-    low = builder.shl(words, WORDS([16] * LANES))
-    high = builder.and_(words, WORDS([-0x10000] * LANES))
-    return [builder.bitcast(low, FLOATS), builder.bitcast(high, FLOATS)]
-
-
-def _load_float16(builder: Any, address: Any) -> list[Any]:
-    halves = ir.VectorType(ir.HalfType(), LANES)
-    stored = [
-        builder.load(_pointer(builder, address, at, halves), align=2) for at in (0, 2 * LANES)
-    ]
-    return [builder.fpext(each, FLOATS) for each in stored]
-
-
-def _load_float32(builder: Any, address: Any) -> list[Any]:
-    return [builder.load(_pointer(builder, address, at, FLOATS), align=4) for at in (0, VECTOR)]
-
-
-def _load_narrow(builder: Any, address: Any) -> list[Any]:
-    return [builder.load(_pointer(builder, address, 0, FLOATS), align=4)]
-
-
-@dataclass(frozen=True)
 class WeightFormat:
-    """How one row of the right-hand side is stored."""
+    """How a panel of weights is stored. Its `repr` must show all that its code depends on."""
 
-    load: Callable[[Any, Any], list[Any]]
-    num_bytes: int
-    num_vectors: int
-    is_stacked: bool = False  # each row of x has a matrix of its own, which follows the last
+    num_vectors = 2  # of columns
+    tile_rows = TILE_ROWS
+    is_stacked = False  # each row of x has a panel of its own, which follows the last
+    step_inputs = 1  # in each step of the loop
+    block_steps = 1  # a panel can be entered at every so many steps
+
+    @property
+    def input_bytes(self) -> int:
+        """What each step reads of a row of x."""
+        return FLOAT * self.step_inputs
+
+    @property
+    def block_bytes(self) -> int:
+        raise NotImplementedError
+
+    def multiply_step(self, tile: Tile, panel: Any, stride: Any, step: Any) -> None:
+        """Write the code that decodes one step's weights, and adds their products to the sums."""
+        raise NotImplementedError
 
 
-def _broadcast(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(first, first, WORDS(None))
-
-
-def _emit_tile(builder: Any, form: WeightFormat, rows: int, operands: Any) -> None:
+def _emit_tile(builder: Any, form: WeightFormat, num_rows: int, operands: Any) -> None:
     """Emit the loop for a fixed number of rows."""
-    x, x_stride, w, w_stride, depth, y, y_stride, accumulate, *prefetch = operands
-    x_rows = [
-        _pointer(builder, builder.add(x, builder.mul(x_stride, I64(row))), 0, ir.FloatType())
-        for row in range(rows)
-    ]
+    x, x_stride, w, w_stride, num_steps, y, y_stride, accumulate, *prefetch = operands
+
+    def advance(address: Any, count: Any, stride: Any) -> Any:
+        return builder.add(address, builder.mul(count, stride))
+
     sums = [
         [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(form.num_vectors)]
-        for _ in range(rows)
+        for _ in range(num_rows)
     ]
-    with cgutils.for_range(builder, depth) as loop:
-        ahead, other = (
-            builder.add(start, builder.mul(loop.index, step_bytes))
-            for start, step_bytes in (prefetch[:2], prefetch[2:])
-        )
-        for line in range(0, form.num_bytes, CACHE_LINE):
-            _prefetch(builder, ahead, line)
-        _prefetch(builder, other, 0)
-        for row, (x_row, row_sums) in enumerate(zip(x_rows, sums, strict=True)):
-            if row == 0 or form.is_stacked:
-                index = builder.add(loop.index, builder.mul(depth, I64(row)))
-                weights = form.load(builder, builder.add(w, builder.mul(index, w_stride)))
-            value = _broadcast(builder, builder.load(builder.gep(x_row, [loop.index])))
-            for weight, total in zip(weights, row_sums, strict=True):
-                terms = value, weight, builder.load(total)
-                fused = call_external(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, *terms)
-                builder.store(fused, total)
+    num_lines = -(-form.block_bytes // (form.block_steps * CACHE_LINE))  # that a step reads
+
+    def for_each_line(step_bytes: Any) -> Any:
+        share = builder.udiv(builder.add(step_bytes, I64(num_lines - 1)), I64(num_lines))
+        return call_external(builder, "llvm.umin.i64", I64, share, I64(CACHE_LINE))
+
+    with cgutils.for_range(builder, num_steps) as loop:
+        inputs = advance(x, loop.index, I64(form.input_bytes))
+        rows = [Row(advance(inputs, I64(i), x_stride), each) for i, each in enumerate(sums)]
+        if form.is_stacked:
+            for i, row in enumerate(rows):
+                step = advance(loop.index, I64(i), num_steps)
+                form.multiply_step(Tile(builder, [row]), w, w_stride, step)
+        else:
+            streams = [
+                (advance(start, loop.index, step_bytes), for_each_line(step_bytes))
+                for start, step_bytes in (prefetch[:2], prefetch[2:])
+            ]
+            form.multiply_step(Tile(builder, rows, streams), w, w_stride, loop.index)
 
     outputs = [
-        (total, _pointer(builder, builder.add(y, builder.mul(y_stride, I64(row))), at, FLOATS))
-        for row in range(rows)
-        for total, at in zip(sums[row], range(0, form.num_vectors * VECTOR, VECTOR), strict=True)
+        (total, simd.pointer(builder, advance(y, I64(row), y_stride), VECTOR * vector, FLOATS))
+        for row in range(num_rows)
+        for vector, total in enumerate(sums[row])
     ]
     with builder.if_then(builder.icmp_signed("!=", accumulate, I64(0))):
         for total, output in outputs:
@@ -122,53 +142,76 @@ def _emit_tile(builder: Any, form: WeightFormat, rows: int, operands: Any) -> No
         builder.store(builder.load(total), output, align=4)
 
 
-def _multiplier(form: WeightFormat) -> Callable[..., None]:
-    """Return the matrix multiplication for one format of weights."""
+_formats: dict[str, WeightFormat] = {}  # by name, since Numba can cache a closure over a string
+_kernels: dict[str, Any] = {}
+_compiling = threading.Lock()
 
-    @llvm_intrinsic(types.void, *[types.int64] * 13)
-    def tile(builder: Any, rows: Any, *operands: Any) -> None:
-        for case in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", rows, I64(case))):
-                _emit_tile(builder, form, case, operands)
 
-    is_stacked = form.is_stacked
+def _type_tile(_context: Any, name: Any, rows: Any, operands: Any) -> Any:
+    """`_tile(name, rows, operands)` runs a format's loop. The name must be a constant."""
+    form = _formats[name.literal_value]
 
-    def multiply(
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        for case in range(1, form.tile_rows + 1):
+            with builder.if_then(builder.icmp_signed("==", values[1], I64(case))):
+                _emit_tile(builder, form, case, cgutils.unpack_tuple(builder, values[2]))
+        return context.get_dummy_value()
+
+    return types.void(name, rows, operands), generate
+
+
+_tile: Any = intrinsic(prefer_literal=True)(_type_tile)
+
+
+def kernel_for(form: WeightFormat) -> int:
+    """Return the address by which `multiply` takes a format. The first call compiles it."""
+    name, tile_rows, is_stacked = repr(form), form.tile_rows, form.is_stacked
+
+    def kernel(
         rows: int,
         x: int,
         x_stride: int,
         w: int,
         w_stride: int,
-        depth: int,
+        num_steps: int,
         y: int,
         y_stride: int,
         accumulate: int,
-        prefetch: tuple[int, int, int, int],
+        ahead: int,
+        ahead_step: int,
+        other: int,
+        other_step: int,
     ) -> None:
-        """y[rows, columns] (+)= x[rows, depth] @ w[depth, columns], by address and byte stride.
+        for row in range(0, rows, tile_rows):
+            w_tile = w + row * num_steps * w_stride if is_stacked else w
+            inputs = x + row * x_stride, x_stride, w_tile, w_stride, num_steps
+            outputs = y + row * y_stride, y_stride, accumulate
+            prefetch = ahead, ahead_step, other, other_step
+            _tile(name, min(tile_rows, rows - row), inputs + outputs + prefetch)
 
-        It always reads and writes its whole width, so callers pad what is narrower.
-        Meanwhile it prefetches two streams. Each is any address, and the bytes to advance by
-        for each row of w: at most a row's for the first, and a cache line for the second.
-        """
-        for row in range(0, rows, TILE_ROWS):
-            x_tile, y_tile = x + row * x_stride, y + row * y_stride
-            count = min(TILE_ROWS, rows - row)
-            w_tile = w + row * depth * w_stride if is_stacked else w
-            inputs = count, x_tile, x_stride, w_tile, w_stride, depth
-            tile(*inputs, y_tile, y_stride, accumulate, *prefetch)
-
-    return native(multiply, form.load.__name__ + "_stacked" * is_stacked)
+    with _compiling:
+        if name not in _kernels:
+            _formats[name] = form
+            variant = hashlib.sha256(name.encode()).hexdigest()[:12]
+            _kernels[name] = callback(kernel, variant)
+    return int(_kernels[name].address)
 
 
-multiply_bfloat16 = _multiplier(WeightFormat(_load_bfloat16, VECTOR, 2))  # PANEL columns
-multiply_float16 = (
-    _multiplier(WeightFormat(_load_float16, VECTOR, 2))
-    if HAS_FLOAT16
-    else multiply_bfloat16  # unused
-)
-multiply_float32 = _multiplier(WeightFormat(_load_float32, 2 * VECTOR, 2))  # PANEL columns
-multiply_narrow = _multiplier(WeightFormat(_load_narrow, VECTOR, 1))  # LANES columns, of float32
-# One row alone would wait for each sum before the next. These give it several to work on.
-multiply_stacked = _multiplier(WeightFormat(_load_float32, 2 * VECTOR, 2, is_stacked=True))
-multiply_stacked_narrow = _multiplier(WeightFormat(_load_narrow, VECTOR, 1, is_stacked=True))
+@llvm_intrinsic(types.void, *[types.int64] * (1 + NUM_OPERANDS))
+def _call_kernel(builder: Any, address: Any, *operands: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I64] * NUM_OPERANDS)
+    builder.call(builder.inttoptr(address, signature.as_pointer()), operands)
+
+
+@native
+def multiply(kernel: int, inputs: Any, outputs: Any, prefetch: Any) -> None:
+    """y[rows, columns] (+)= x[rows, depth] @ w[depth, columns], by address and byte stride.
+
+    The inputs are (rows, x, its stride, w, its stride, the steps that make up the depth), and the
+    outputs are (y, its stride, whether to add to it). It always reads and writes its whole width,
+    so callers pad what is narrower.
+
+    Meanwhile it prefetches two streams. Each is any address, and the bytes to advance by at each
+    step. It fetches no more of either than it reads of w.
+    """
+    _call_kernel(kernel, *inputs, *outputs, *prefetch)

@@ -1,47 +1,76 @@
-"""Weights and adapters, laid out in the order that the inner loop reads them."""
+"""A base's weights, laid out in the order that the inner loop reads them."""
 
 import mmap
-from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from math import prod
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
     HAS_FLOAT16,
     LANES,
+    bytes_at,
     entry_point,
-    floats_at,
     integers_at,
+    stack_floats,
     unpack,
+    words_at,
 )
-from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
-from lorafleet_deployments.engines.builtin.kernels.interface import LoraWeights
+from lorafleet_deployments.engines.builtin.kernels.cpu.formats import (
+    FloatRows,
+    IntegerProducts,
+    PairedBfloat16,
+    Quantized,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
+    PANEL,
+    WeightFormat,
+    kernel_for,
+    multiply,
+)
+from lorafleet_deployments.engines.builtin.kernels.cpu.rounding import GROUP_BYTES, round_identity
+from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import copy
+from lorafleet_deployments.models.quantized import CHUNK_VALUES, RUN, Blocks, QuantizedWeight
 
-MODULE_WORDS = 5  # a module's rank, and the addresses of its A, B, gain and bias; 0 for none
-INTERLEAVED = np.arange(PANEL).reshape(LANES, 2).T.flatten()  # each bfloat16 column's place
+FLOAT_FORMATS: dict[torch.dtype, WeightFormat] = {
+    torch.bfloat16: PairedBfloat16(),
+    **({torch.float16: FloatRows("float16")} if HAS_FLOAT16 else {}),
+    torch.float32: FloatRows("float32"),
+}
+KERNELS = [*map(kernel_for, FLOAT_FORMATS.values())]  # now, since any adapter may bring a weight
+WEIGHT_WORDS = 6
 
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    panels: Tensor  # [panels, in, PANEL], of float32, float16 or interleaved bfloat16
-    num_panels: int
+    """A matrix, or experts' matrices one after another, each in whole panels."""
+
+    panels: Tensor  # [panels, ...]
+    format: WeightFormat
     num_inputs: int
-    num_outputs: int
+    num_outputs: int  # of each expert
+    input_factors: Tensor | None = None  # if it takes rounded inputs: for `round_row`
 
+    @property
+    def num_panels(self) -> int:
+        return -(-self.num_outputs // PANEL)
 
-@dataclass(frozen=True, eq=False)
-class PackedAdapter:
-    # For each module: A as [in, rank], B as [panels, rank, PANEL], and vectors in whole panels.
-    storage: Tensor
-    modules: Tensor  # [modules, MODULE_WORDS]
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+    @cached_property
+    def words(self) -> tuple[int, ...]:
+        """For kernels: its address, a panel's bytes and steps, a step's bytes, and its loop."""
+        form = self.format
+        steps = -(-self.num_inputs // form.step_inputs), -(-form.block_bytes // form.block_steps)
+        place = self.panels.data_ptr(), self.panels[0].nbytes
+        return *place, *steps, kernel_for(form), form.tile_rows
 
 
 def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
@@ -53,81 +82,125 @@ def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Ten
     return torch.frombuffer(memory, dtype=dtype)
 
 
-def pack_weight(weight: Tensor) -> PackedWeight:
-    """Copy an [out, in] matrix into panels of columns."""
-    source = _as_panels(_narrowest(weight))
+def pack_floats(weight: Tensor) -> PackedWeight:
+    """Copy [..., out, in] into panels of columns, in the narrowest dtype that loses nothing."""
+    *_, num_outputs, num_inputs = weight.shape
+    source = _narrowest(weight)
+    if padding := -num_outputs % PANEL:
+        source = torch.nn.functional.pad(source, (0, 0, 0, padding))
+    source = source.unflatten(-2, (-1, PANEL)).mT
     if source.dtype == torch.bfloat16:
-        source = source.unflatten(2, (2, LANES)).transpose(2, 3)
+        source = source.unflatten(-1, (2, LANES)).mT
     panels = allocate(source.numel(), source.dtype, huge_pages=True)
-    panels = panels.view(source.shape).copy_(source).flatten(2)
-    return PackedWeight(panels, len(panels), weight.shape[1], len(weight))
-
-
-def pack_experts(weights: Tensor) -> PackedWeight:
-    """Copy [experts, out, in] into whole panels for each expert, one expert after another."""
-    if padding := -weights.shape[1] % PANEL:
-        weights = torch.nn.functional.pad(weights, (0, 0, 0, padding))
-    return pack_weight(weights.flatten(0, 1))
+    panels.view(source.shape).copy_(source)
+    form = FLOAT_FORMATS[source.dtype]
+    return PackedWeight(panels.view(-1, num_inputs, PANEL), form, num_inputs, num_outputs)
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    """Return a weight in the narrowest dtype that loses nothing."""
-    for dtype in (torch.bfloat16, torch.float16)[: 1 + HAS_FLOAT16]:
+    for dtype in list(FLOAT_FORMATS)[:-1]:
         narrowed = weight.to(dtype)
         if narrowed is weight or torch.equal(narrowed.float(), weight.float()):
             return narrowed
     return weight.float()
 
 
-def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
-    """Return rows of a weight in float32. NumPy does this in a fraction of torch's time."""
-    panels, columns = np.divmod(ids.numpy(), PANEL)
-    if weight.panels.dtype != torch.bfloat16:
-        return torch.from_numpy(weight.panels.numpy()[panels, :, columns].astype(np.float32))
-    halves = weight.panels.view(torch.uint16).numpy()[panels, :, INTERLEAVED[columns]]
-    return torch.from_numpy(np.left_shift(halves, 16, dtype=np.uint32).view(np.float32))
+def pack_blocks(
+    weight: QuantizedWeight, form: Quantized, num_inputs: int, threads: int
+) -> PackedWeight:
+    """Copy a quantized weight into panels of blocks. Its last inputs may be padding."""
+    *experts, num_outputs, depth = weight.shape
+    shape = prod(experts), -(-num_outputs // PANEL), depth // form.blocks.block
+    memory = allocate(prod(shape) * form.block_bytes, torch.uint8, huge_pages=True)
+    panels = memory.numpy().view(form.layout).reshape(shape)
+    chunk = max(1, CHUNK_VALUES // (depth * PANEL * threads))  # panels
+
+    def fill(place: tuple[int, int]) -> None:
+        expert, first = place
+        rows = range(expert * num_outputs, (expert + 1) * num_outputs)[PANEL * first :]
+        blocks = weight.read(rows.start, min(rows.start + PANEL * chunk, rows.stop))
+        _fill_panels(panels[expert, first : first + chunk], blocks, form)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, product(range(shape[0]), range(0, shape[1], chunk))))
+    kernel_for(form)
+    return PackedWeight(memory.view(shape[0] * shape[1], -1), form, num_inputs, num_outputs)
 
 
-def pack_adapter(weights: Sequence[LoraWeights]) -> PackedAdapter:
-    """Copy an adapter's tensors into one buffer, with a table of their addresses."""
-    sources, copies, offsets, size = [], [], [], 0
-    placed: dict[int, int] = {}  # by identity, since the heads of latent attention share a factor
-    for module in weights:
-        for name, part in zip(LoraWeights._fields, module, strict=True):
-            is_new = part is not None and id(part) not in placed
-            offsets.append(-1 if part is None else placed.setdefault(id(part), size))
-            if part is not None and is_new:
-                sources.append(source := part.contiguous())
-                outputs = source.shape[0]
-                inputs, width = source.numel() // outputs, outputs if name == "a" else PANEL
-                copies.append((source.data_ptr(), size, outputs, inputs, width))
-                size += FLOAT * round_up(round_up(outputs, width) * inputs, LANES)
-    # A's rows are only as wide as its rank, so reading the last one runs up to a panel past it.
-    storage = allocate(size // FLOAT + PANEL, torch.float32, huge_pages=True)
-    table = np.array(copies, np.int64)
-    _copy_to_panels(table.ctypes.data, len(copies), storage.data_ptr())
+def _fill_panels(panels: NDArray[np.void], blocks: Blocks, form: Quantized) -> None:
+    def fill(field: NDArray[Any], rows: NDArray[Any] | None) -> None:
+        """Write [rows, values] to [panels, ..., PANEL]."""
+        if rows is not None:
+            padded = np.pad(rows, ((0, -len(rows) % PANEL), (0, 0)))
+            field[...] = np.moveaxis(padded.reshape(len(field), PANEL, *field.shape[1:-1]), 1, -1)
 
-    starts = np.array(offsets, np.int64).reshape(len(weights), -1)
-    ranks = [0 if module.a is None else module.a.shape[0] for module in weights]
-    modules = np.column_stack([ranks, np.where(starts < 0, 0, storage.data_ptr() + starts)])
-    return PackedAdapter(storage, torch.from_numpy(modules))
+    for name, values in (("scales", blocks.scales), ("offsets", blocks.offsets)):
+        if values is not None:
+            stored = torch.tensor(values).to(getattr(torch, form.scale_dtype)).contiguous()
+            fill(panels[name], stored.view(torch.uint8).numpy().view(panels[name].dtype))
+    runs, codes = panels["runs"], np.ascontiguousarray(blocks.codes)
+    fill(runs["scale_multipliers"], blocks.scale_multipliers)
+    fill(runs["offset_multipliers"], blocks.offset_multipliers)
+    bits, first_bits = form.blocks.bits, np.array(form.first_bits, np.int64)
+    words = np.empty((len(codes), codes.shape[1] // RUN * bits), np.uint32)
+    _pack_runs(
+        codes.ctypes.data, codes.size // RUN, first_bits.ctypes.data, bits, words.ctypes.data
+    )
+    fill(runs["words"], words)
 
 
 @entry_point
-def _copy_to_panels(copies: int, count: int, storage: int) -> None:
-    """Copy [outputs, inputs] to [panels, inputs, width], without the GIL so that decoding runs."""
+def _pack_runs(codes: int, num_runs: int, first_bits: int, bits: int, words: int) -> None:
+    """Write each run's codes to `bits` words. Their first words must be in order."""
+    for run in range(num_runs):
+        values, into = bytes_at(codes + RUN * run), words_at(words + 4 * bits * run)
+        word, pending = 0, 0
+        for index in range(RUN):
+            first_bit = integers_at(first_bits)[index]
+            if first_bit >= 32 * (word + 1):
+                into[word], word, pending = pending, word + 1, pending >> 32
+            pending |= values[index] << (first_bit & 31)
+        into[word] = pending
+
+
+def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
+    """Return rows of a weight in float32.
+
+    It multiplies each of a row's blocks by an identity matrix, and so needs no second decoder.
+    """
+    form, wanted = weight.format, np.ascontiguousarray(ids.numpy(), np.int64)
+    if wanted.size and not 0 <= wanted.min() <= wanted.max() < weight.num_outputs:
+        raise IndexError(f"A weight of {weight.num_outputs} rows lacks one that was asked for.")
+    identity = _identity(form)
+    y = np.empty((*ids.shape, weight.num_inputs), np.float32)
+    blocks = identity.ctypes.data, identity.strides[0], len(identity), form.block_steps
+    table = np.array([*weight.words, *blocks, form.block_bytes, weight.num_inputs], np.int64)
+    _unpack_rows(table.ctypes.data, wanted.ctypes.data, wanted.size, y.ctypes.data)
+    return torch.from_numpy(y)
+
+
+@cache
+def _identity(form: WeightFormat) -> NDArray[Any]:
+    """Return the identity matrix of one block, as the format takes its inputs."""
+    size = form.step_inputs * form.block_steps
+    identity = np.eye(size, dtype=np.float32)
+    if not isinstance(form, IntegerProducts):
+        return identity
+    ones, rounded = np.ones(size, np.float32), np.empty((size, GROUP_BYTES), np.uint8)
+    round_identity(identity.ctypes.data, ones.ctypes.data, rounded.ctypes.data)
+    return rounded
+
+
+@entry_point
+def _unpack_rows(table: int, ids: int, count: int, y: int) -> None:
+    weight, panel_bytes, _, step_bytes, kernel, _ = unpack(integers_at(table), 0, WEIGHT_WORDS)
+    x, x_stride, size, steps, block_bytes, width = unpack(integers_at(table), WEIGHT_WORDS, 6)
+    columns, stride = stack_floats(size * PANEL), FLOAT * PANEL
     for index in range(count):
-        source, offset, outputs, inputs, width = unpack(integers_at(copies), 5 * index, 5)
-        for first in range(0, outputs, width):
-            values = floats_at(source + FLOAT * first * inputs)
-            panel = floats_at(storage + offset + FLOAT * first * inputs)
-            for i in range(inputs):
-                for output in range(min(width, outputs - first)):
-                    panel[i * width + output] = values[output * inputs + i]
-
-
-def _as_panels(matrix: Tensor) -> Tensor:
-    """View [out, in] as [panels, in, PANEL], with zeros to fill the last panel."""
-    if padding := -len(matrix) % PANEL:
-        matrix = torch.nn.functional.pad(matrix, (0, 0, 0, padding))
-    return torch.unflatten(matrix, 0, (-1, PANEL)).transpose(1, 2)
+        panel, column = divmod(integers_at(ids)[index], PANEL)
+        for first in range(0, width, size):
+            w = weight + panel * panel_bytes + first // size * block_bytes
+            inputs = size, x, x_stride, w, step_bytes, steps
+            multiply(kernel, inputs, (columns, stride, 0), (w, 0, w, 0))
+            row = y + FLOAT * (width * index + first)
+            copy(columns + FLOAT * column, stride, row, FLOAT, min(size, width - first))

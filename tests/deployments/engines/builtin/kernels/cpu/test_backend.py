@@ -91,6 +91,28 @@ def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
     assert kernels.pack_adapter(factors).storage.nbytes < 1.01 * size
 
 
+@pytest.mark.parametrize("rank", RANKS)
+@pytest.mark.parametrize("narrow", ["a", "b", "ab"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_factors_are_kept_in_16_bits_where_that_loses_nothing(kernels, dtype, narrow, rank):
+    from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import HAS_FLOAT16
+
+    factors = {"a": random_matrix(rank, 1030), "b": random_matrix(1024, rank)}
+    factors = {name: factor.to(dtype).float() for name, factor in factors.items()}
+    for name in factors.keys() - set(narrow):
+        factors[name][-1, -1] *= 1 + 2**-20
+    adapter, x = kernels.pack_adapter([LoraWeights(**factors)]), torch.eye(1030)
+    saved = len(narrow) / 4 if HAS_FLOAT16 or dtype == torch.bfloat16 else 0
+    assert adapter.storage.nbytes == pytest.approx(4 * rank * 2054 * (1 - saved), rel=0.05)
+
+    zeros = kernels.pack_weight(torch.zeros(1024, 1030))
+    together = kernels.lora_linear(x, zeros, 0, kernels.segment([adapter] * len(x)))
+    torch.testing.assert_close(together, (factors["b"] @ factors["a"]).T, atol=1e-7, rtol=1e-6)
+    assert torch.equal(
+        kernels.lora_linear(x[-1], zeros, 0, kernels.segment([adapter])), together[-1]
+    )
+
+
 @pytest.mark.parametrize("scoring", ATTENTION_PARAMS, ids=str)
 @pytest.mark.parametrize("shape", [(9, 3, 64), (4, 4, 32), (5, 1, 10), (2, 2, 80)], ids=str)
 def test_attention(kernels, shape, scoring):
