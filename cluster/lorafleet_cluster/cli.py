@@ -49,6 +49,13 @@ def serve(
         str | None,
         Option(help="int8 or int4: faster and smaller, but approximate.", show_default="none"),
     ] = None,
+    speculative_tokens: Annotated[
+        int | None,
+        Option(
+            help="The most tokens that prompt lookup drafts at once. 0 turns it off.",
+            show_default="16 for the built-in engine on a CPU",
+        ),
+    ] = None,
     data_dir: DataDir = None,
     host: Annotated[
         str | None,
@@ -70,7 +77,7 @@ def serve(
     from lorafleet_deployments.hardware import local_hardware_for
 
     pool_flags = {"engine": engine, "replicas": replicas, "slots": slots, "dtype": dtype}
-    pool_flags["quantization"] = quantization
+    pool_flags |= {"quantization": quantization, "speculative_tokens": speculative_tokens}
     if engine and not config:
         pool_flags["hardware"] = local_hardware_for(engine)
     if bool(tls_cert) != bool(tls_key):

@@ -107,7 +107,7 @@ class Pool(Scaled):
     max_rank: PositiveInt
     lora_on: tuple[LoraTarget, ...] = ()  # besides linear layers. The built-in engine needs none
     max_requests: PositiveInt  # in one replica's engine at once
-    speculative_tokens: int = Field(0, ge=0, le=16)  # the most that prompt lookup drafts at once
+    speculative_tokens: int | None = Field(None, ge=0, le=16)  # None: the engine's default
     stall_s: Seconds = 60  # with work and no progress for this long, a replica has hung
     start_first: bool = False  # at a deploy, a replica's successor starts before it stops
     tensor_parallel: PositiveInt = 1
@@ -148,11 +148,6 @@ class Pool(Scaled):
             ENGINES[self.engine].check(self.engine_settings(Path(), context_length=1))
         except ConfigurationError as error:
             raise ValueError(str(error).removesuffix(".")) from None
-        if self.speculative_tokens and not ENGINES[self.engine].can_speculate:
-            raise ValueError(
-                f"the engine {self.engine} does not speculate. Remove speculative_tokens, or use "
-                "the engine vllm"
-            )
         if len(self.capabilities.fixed_set or ()) > (self.slots or 0):
             raise ValueError(
                 f"a fixed set needs a slot for each adapter, and slots is {self.slots}"
@@ -187,6 +182,13 @@ class Pool(Scaled):
     def num_cpus(self) -> int:
         return self.cpus or HARDWARE[self.hardware].cpus * self.tensor_parallel
 
+    @property
+    def max_drafts(self) -> int:
+        """The most tokens that prompt lookup drafts for an answer in a step."""
+        if self.speculative_tokens is None:
+            return ENGINES[self.engine].speculative_tokens.get(self.hardware, 0)
+        return self.speculative_tokens
+
     def engine_settings(self, model: Path, context_length: int) -> EngineSettings:
         return EngineSettings(
             model=model,
@@ -200,7 +202,7 @@ class Pool(Scaled):
             tensor_parallel=self.tensor_parallel,
             lora_on=frozenset(self.lora_on),
             quantization=self.quantization,
-            speculative_tokens=self.speculative_tokens,
+            speculative_tokens=self.max_drafts,
             kv_cache_bytes=self.kv_cache and int(self.kv_cache),
             adapter_bytes=self.host_bytes or 0,
             options=self.engine_options,

@@ -56,7 +56,10 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (with_pool("hardware: hpu, engine: builtin"), "engine on hpu must be vllm"),
         (with_pool("dtype: bfloat16"), "'bfloat16' on cpu.*Use float32"),
         (with_pool("tensor_parallel: 2"), "does not support tensor parallelism"),
-        (with_pool("speculative_tokens: 4"), "the engine builtin does not speculate"),
+        (
+            with_pool("hardware: cuda, engine: builtin, speculative_tokens: 4"),
+            "speculation on cuda",
+        ),
         (with_pool("engine: vllm, max_rank: 513"), "largest rank is 512"),
         (with_pool("adapters: [support]"), "NAME@VERSION"),
         (with_pool("adapters: [a@1, b@1], slots: 1"), "a slot for each"),
@@ -112,6 +115,21 @@ def test_each_hardware_brings_its_defaults(tmp_path):
         ("a-b-2", "vllm", "bfloat16", None),
         ("a-b-3", "vllm", "bfloat16", 2),
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        ("", 16),
+        ("speculative_tokens: 0", 0),
+        ("speculative_tokens: 3", 3),
+        ("engine: vllm", 0),
+        ("hardware: cuda, engine: builtin", 0),
+    ],
+)
+def test_only_the_builtin_engine_on_a_cpu_speculates_by_default(tmp_path, settings, count):
+    (pool,) = load_text(tmp_path, with_pool(settings)).pools
+    assert pool.engine_settings(tmp_path, context_length=1).speculative_tokens == count
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ def staged(folder, family, shape, pool, adapters_of):
     env = metronome.environment(folder / "steps", STEP_S) | {"LORAFLEET_VLLM_CPU": "1"}
     count = metronome.step_counter(folder / "steps")
     pool = pool | {"env": env, "cpus": 1}  # on a busy machine, threads mostly wait for each other
+    pool["speculative_tokens"] = 0  # a step is a token, so that steps measure an answer's pace
     config = {"bases": [{"model": str(base), "id": BASE_ID, "pools": [pool]}]}
     with Fleet(folder / "fleet", config).started() as fleet:
         louds, quiets = adapters_of(scene)  # while it starts

@@ -34,7 +34,7 @@ class EngineSpec:
     max_rank: int | None
     reads_gguf: bool  # as a base
     has_host_tier: bool  # whether prepared adapters are in memory, rather than on disk
-    can_speculate: bool
+    speculative_tokens: Mapping[str, int]  # the default, by hardware, where it is not 0
 
     def start(self, settings: EngineSettings) -> Engine[Any]:
         """Import and start the engine. Blocks until it can serve."""
@@ -88,7 +88,7 @@ ENGINES = {
         max_rank=None,
         reads_gguf=True,
         has_host_tier=True,
-        can_speculate=False,
+        speculative_tokens=support.SPECULATIVE_TOKENS,
     ),
     "vllm": EngineSpec(
         "lorafleet_deployments.engines.vllm.engine:VllmEngine",
@@ -101,7 +101,7 @@ ENGINES = {
         max_rank=arguments.RANKS[-1],
         reads_gguf=False,
         has_host_tier=False,
-        can_speculate=True,
+        speculative_tokens={},
     ),
 }
 

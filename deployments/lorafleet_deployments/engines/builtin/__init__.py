@@ -3,6 +3,7 @@
 `engine` turns a request into a `sequence`, and hands it to the thread that runs `core`. At each
 step `scheduler` chooses tokens, `kv_cache` gives them blocks from the `block_pool`, `model_runner`
 computes their logits, and `sampler` or `cuda_sampler` draws the next tokens, with their `logprobs`.
+To speculate, `drafter` adds those guesses of `prompt_lookup` that are worth their `step_costs`.
 
 At start-up, `loader` reads the model, our `layers` are swapped in, and `tracing` records what it
 does with one token, with help from `lowering`. `cache_layout` places the caches that this shows.

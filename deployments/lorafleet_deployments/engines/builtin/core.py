@@ -2,6 +2,9 @@
 
 On a GPU the host works a step ahead. It launches a step before it has seen the last one's tokens,
 which that step reads on the device. So a sequence that stops has one more token computed, in vain.
+
+On a CPU a step may also compute drafts. Tokens are still drawn one at a time, and a draft that is
+the drawn token only has the next logits ready. So speculation changes no token.
 """
 
 import time
@@ -15,11 +18,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lorafleet.errors import LorafleetError
+from lorafleet_deployments.engines.builtin.drafter import Drafter, Verification
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sampler import Samples
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk, Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.engines.builtin.step_costs import StepCosts
 from lorafleet_deployments.protocol import EngineOutput, Token
 
 MIN_MASK_BUDGET_S = 0.05  # a step may compute schemas' masks for this long, or as its model ran
@@ -43,8 +48,11 @@ class _LaunchedStep(NamedTuple):
 class EngineCore:
     """Runs the scheduler, the model and the sampler, from one thread and without asyncio."""
 
-    def __init__(self, model_runner: ModelRunner) -> None:
-        self.scheduler = Scheduler(KVCacheManager(model_runner.num_blocks, model_runner.cache_spec))
+    def __init__(self, model_runner: ModelRunner, speculative_tokens: int = 0) -> None:
+        spec = model_runner.cache_spec
+        drafter = Drafter(speculative_tokens, StepCosts(spec.step_tokens))
+        kv_cache = KVCacheManager(model_runner.num_blocks, spec)
+        self.scheduler = Scheduler(kv_cache, drafter if speculative_tokens else None)
         self._model_runner = model_runner
         self._launched: _LaunchedStep | None = None
         self._deferred: dict[ScheduledChunk, Tensor] = {}  # logits awaiting a mask, oldest first
@@ -65,13 +73,21 @@ class EngineCore:
         start = time.monotonic()
         # Rows that share an adapter go side by side, so that its weights are read once.
         chunks = sorted(self.scheduler.schedule(), key=lambda c: c.sequence.request.digest or "")
-        logits = self._forward(chunks) if chunks else None
+        launch = time.perf_counter()
+        logits, draft_logits = self._forward(chunks) if chunks else (None, {})
+        model_s = time.perf_counter() - launch
         self._num_steps += 1
         results = self._collect()
         budget_s = max(time.monotonic() - start, MIN_MASK_BUDGET_S)
         results += self._sample(chunks, logits, budget_s, has_commands)
         if not self._model_runner.sampler.is_asynchronous:
             results += self._collect()
+        if (drafter := self.scheduler.drafter) and self.scheduler.could_draft:
+            step = {chunk.sequence: Verification() for chunk in chunks}
+            for chunk, rows in draft_logits.items():
+                share_s = budget_s / len(draft_logits)
+                step[chunk.sequence] = self._verify(chunk, rows, share_s, results)
+            drafter.settle(step, model_s)
         return results
 
     def counters(self) -> dict[str, int]:
@@ -80,6 +96,8 @@ class EngineCore:
             "output_tokens": self._num_output_tokens,
             "cached_prompt_tokens": self.scheduler.num_cached_tokens,
             "computed_tokens": self.scheduler.num_computed_tokens,
+            "draft_tokens": self.scheduler.num_drafts,
+            "accepted_draft_tokens": self.scheduler.num_accepted_drafts,
             "max_adapters_in_batch": self._max_adapters_in_batch,
             "preemptions": self.scheduler.num_preemptions,
             "running_requests": len(self.scheduler.running),
@@ -89,11 +107,17 @@ class EngineCore:
             "kv_pages": self._model_runner.num_blocks,
         }
 
-    def _forward(self, chunks: list[ScheduledChunk]) -> Tensor:
+    def _forward(self, chunks: list[ScheduledChunk]) -> tuple[Tensor, dict[ScheduledChunk, Tensor]]:
+        """Return a row of logits for each chunk, and the further rows of those with drafts."""
         digests = {chunk.sequence.request.digest for chunk in chunks} - {None}
         self._max_adapters_in_batch = max(self._max_adapters_in_batch, len(digests))
         drawn_ids = self._launched.samples.ids if self._launched else None
-        return self._model_runner.forward(chunks, drawn_ids)
+        logits = self._model_runner.forward(chunks, drawn_ids)
+        if len(logits) == len(chunks):
+            return logits, {}
+        parts = logits.split_with_sizes([1 + len(chunk.drafts) for chunk in chunks])
+        drafted = {c: part[1:] for c, part in zip(chunks, parts, strict=True) if c.drafts}
+        return torch.stack([part[0] for part in parts]), drafted
 
     def _sample(
         self,
@@ -157,6 +181,24 @@ class EngineCore:
             spent_s[tenant] += now - before
         return deferred, failures
 
+    def _verify(
+        self, chunk: ScheduledChunk, logits: Tensor, budget_s: float, results: list[StepResult]
+    ) -> Verification:
+        """Draw from the drafts' logits into `results`, while they are right and time lasts."""
+        sequence, num_accepted, start = chunk.sequence, 0, time.thread_time()
+        while time.thread_time() - start <= budget_s and (
+            accepted := self.scheduler.accept_draft(chunk)
+        ):
+            chunk, row, num_accepted = accepted, logits[num_accepted], num_accepted + 1
+            try:
+                samples = self._model_runner.sampler.sample(row[None], [sequence])
+            except LorafleetError as error:  # its schema's
+                results.append(self._fail(sequence, error))
+            else:
+                self._launched = _LaunchedStep([chunk], [sequence], samples)
+                results += self._collect()
+        return Verification(len(logits), num_accepted, time.thread_time() - start)
+
     def _collect(self) -> list[StepResult]:
         """Wait for the launched step, and give its sequences their tokens."""
         if not self._launched:
@@ -164,6 +206,9 @@ class EngineCore:
         (chunks, drawn_for, samples), self._launched = self._launched, None
         results = []
         for chunk, sequence, token in zip(chunks, drawn_for, samples.wait(), strict=True):
+            if token is None and chunk.drafts:  # a draft's NaN can spread to the rows before it
+                self.scheduler.retry_without_drafts(chunk)
+                continue
             self.scheduler.finish_chunk(chunk, is_finite=token is not None)
             if sequence and not sequence.is_removed:
                 results.append(self._advance(sequence, token, chunk.end))

@@ -96,7 +96,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         self._load_thread = ThreadPoolExecutor(1, "lorafleet-loader")
         self._grammar_threads = GrammarThreadPool()
         # Only the engine's thread changes the core. Others queue commands for it; None stops it.
-        self._core = EngineCore(self._model_runner)
+        self._core = EngineCore(self._model_runner, settings.speculative_tokens)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="lorafleet-engine", daemon=True)
         self._thread.start()

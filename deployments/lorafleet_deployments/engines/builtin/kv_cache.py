@@ -77,12 +77,12 @@ class KVCacheManager:
         cache.kept_positions = hit.num_known * size, near_end // size * size
         return 0
 
-    def extend(self, sequence: Sequence) -> bool:
+    def extend(self, sequence: Sequence, num_drafts: int = 0) -> bool:
         """Make room for a sequence's next chunk, or change nothing and return False."""
-        missing, cache = self._missing_pages(sequence), sequence.cache
+        missing, cache = self._missing_pages(sequence, num_drafts), sequence.cache
         if sum(map(len, missing)) > self.pool.num_available:
             return False
-        num_pages = self.spec.pages_for(len(sequence.tokens))
+        num_pages = self.spec.pages_for(len(sequence.tokens) + num_drafts)
         for pages, indices in zip(cache.pages, missing, strict=True):
             pages.extend([NO_BLOCK] * (num_pages - len(pages)))
             for index in indices:
@@ -165,9 +165,10 @@ class KVCacheManager:
         keys = chain(self._state_keys(hashes[num_pages - 1]), in_windows)
         return all(key in self.pool.cached for key in keys)
 
-    def _missing_pages(self, sequence: Sequence) -> list[range]:
+    def _missing_pages(self, sequence: Sequence, num_drafts: int = 0) -> list[range]:
         """Return each table's pages to add: for all tokens, or in a window for the next chunk."""
-        cache, pages_for, length = sequence.cache, self.spec.pages_for, len(sequence.tokens)
+        cache, pages_for = sequence.cache, self.spec.pages_for
+        length = len(sequence.tokens) + num_drafts
         reach = min(length, sequence.num_computed_tokens + self.spec.step_tokens)
         in_window = range(pages_for(cache.num_tokens), pages_for(max(reach, cache.num_tokens)))
         return [

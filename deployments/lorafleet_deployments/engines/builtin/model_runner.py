@@ -95,30 +95,30 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, chunks: list[ScheduledChunk], drawn_ids: Tensor | None = None) -> Tensor:
-        """Launch one step, and return the logits of each chunk's last token.
+        """Launch one step, and return the logits of each chunk's last token and of its drafts.
 
-        Placeholders stand for rows of `drawn_ids`. Sequences that want their prompt's
-        log-probabilities are given them on the way, which waits for the device.
+        A step with prompts has no drafts. Placeholders stand for rows of `drawn_ids`. Sequences
+        that want their prompt's log-probabilities are given them, which waits for the device.
         """
         token_ids: list[int] = []
         positions: list[int] = []
         adapters: list[PreparedAdapter | None] = []
         spans, last_rows = [], []
         for chunk in chunks:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            for position in range(start, end):
-                token_ids.append(sequence.tokens[position])
-                positions.append(position)
-                adapters.append(sequence.adapter_at(position))
-            spans.append(TokenSpan(start, end - start, sequence.cache.pages, chunk.states))
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end + len(chunk.drafts)
+            token_ids += sequence.tokens[start : chunk.end]
             last_rows.append(len(token_ids) - 1)
+            token_ids += chunk.drafts
+            positions += range(start, end)
+            adapters += map(sequence.adapter_at, range(start, end))
+            spans.append(TokenSpan(start, end - start, sequence.cache.pages, chunk.states))
 
         upload = self.kernels.upload
         ids, position_ids = upload([token_ids, positions])
         if drawn_ids is not None:
             ids = torch.where(ids < 0, drawn_ids[(~ids).clamp(min=0)], ids)
         batch = LoraBatch(self.kernels, adapters)
-        has_prompts = len(chunks) < len(token_ids)
+        has_prompts = any(chunk.end - chunk.start > 1 for chunk in chunks)
         is_scored = has_prompts and any(chunk.sequence.prompt_logprobs for chunk in chunks)
         if has_prompts and not (is_scored or self.replayer.graphs):
             with self.kernels.step(spans) as metadata:

@@ -3,6 +3,9 @@
 `FairBatch` decides whom to admit, prefill and preempt. This module gives it the KV cache.
 """
 
+from collections.abc import Sequence as Items
+
+from lorafleet_deployments.engines.builtin.drafter import Drafter
 from lorafleet_deployments.engines.builtin.kv_cache import NO_BLOCK, KVCacheManager, States
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.fairness.batch import FairBatch
@@ -10,15 +13,22 @@ from lorafleet_deployments.fairness.policy import Allocation, Share
 
 
 class ScheduledChunk:
-    """The tokens of one sequence that a step computes."""
+    """The tokens of one sequence that a step computes, and any drafts that it computes after them.
 
-    __slots__ = ("_num_evictions", "end", "is_last", "sequence", "start", "states")
+    A draft's keys and values lie past all that the sequence counts as computed. So one that is
+    rejected is never cached, and the next chunk overwrites it.
+    """
 
-    def __init__(self, sequence: Sequence, start: int, end: int, states: States = ()) -> None:
+    __slots__ = ("_num_evictions", "drafts", "end", "is_last", "sequence", "start", "states")
+
+    def __init__(
+        self, sequence: Sequence, start: int, end: int, states: States = (), drafts: Items[int] = ()
+    ) -> None:
         self.sequence = sequence
         self.start = start
         self.end = end
         self.states = states
+        self.drafts = drafts
         self.is_last = end == len(sequence.tokens)  # so it gives the logits for the next token
         self._num_evictions = sequence.num_evictions
 
@@ -31,12 +41,17 @@ class ScheduledChunk:
 class Scheduler(FairBatch[Sequence]):
     """Schedules decoding and chunked prefill. Its sizes are blocks, times the tokens in a page."""
 
-    def __init__(self, kv_cache: KVCacheManager) -> None:
+    def __init__(self, kv_cache: KVCacheManager, drafter: Drafter | None = None) -> None:
         super().__init__(kv_cache.pool.num_blocks * kv_cache.page_size)
         self.kv_cache = kv_cache
+        # A state cannot be cut back to before a rejected draft.
+        self.drafter = None if kv_cache.spec.state_blocks else drafter
+        self.could_draft = False  # in the last step
         # Totals over all requests.
         self.num_cached_tokens = 0  # found in the prefix cache
-        self.num_computed_tokens = 0
+        self.num_computed_tokens = 0  # with all drafts
+        self.num_drafts = 0
+        self.num_accepted_drafts = 0
         self._step_tokens = kv_cache.spec.step_tokens
 
     @property
@@ -48,6 +63,8 @@ class Scheduler(FairBatch[Sequence]):
         super().remove(sequence)
         self.evict(sequence)
         sequence.is_removed = True
+        if self.drafter:
+            self.drafter.forget(sequence)
 
     def schedule(self) -> list[ScheduledChunk]:
         """Choose a step's chunks, give them pages, and count their tokens as computed."""
@@ -58,21 +75,40 @@ class Scheduler(FairBatch[Sequence]):
             self.admit(self._step_tokens - len(self.decoding()))
         decoding = self.decoding()
         counts = [(sequence, 1) for sequence in decoding if sequence.num_uncomputed_tokens]
-        counts += self.schedule_prefill(self._step_tokens - len(decoding))
+        prompts = self.schedule_prefill(self._step_tokens - len(decoding))
+        # Drafts get only the time and the pages that nobody is waiting for.
+        self.could_draft = bool(counts) and not (prompts or self.waiting)
+        drafts = self._draft([sequence for sequence, _ in counts]) if self.could_draft else {}
 
         chunks = []
-        for sequence, count in counts:
-            start = sequence.num_computed_tokens
+        for sequence, count in counts + prompts:
+            start, own = sequence.num_computed_tokens, drafts.get(sequence, ())
             states = self.kv_cache.plan_states(sequence, count) if sequence.cache.state else ()
-            chunks.append(ScheduledChunk(sequence, start, start + count, states))
+            chunks.append(ScheduledChunk(sequence, start, start + count, states, own))
             sequence.num_computed_tokens += count
-            self.num_computed_tokens += count
+            self.num_computed_tokens += count + len(own)
+            self.num_drafts += len(own)
         return chunks
 
     def finish_chunk(self, chunk: ScheduledChunk, is_finite: bool = True) -> None:
         """Take note that a chunk has been computed, and whether it gave finite logits."""
         if not chunk.is_stale:
             self.kv_cache.commit(chunk.sequence, chunk.end, is_finite)
+
+    def accept_draft(self, chunk: ScheduledChunk) -> ScheduledChunk | None:
+        """If a chunk's first draft is the token drawn after it, return that token's chunk."""
+        sequence, end = chunk.sequence, chunk.end
+        if not chunk.drafts or chunk.is_stale or sequence.tokens[end:] != [chunk.drafts[0]]:
+            return None
+        sequence.num_computed_tokens += 1
+        self.num_accepted_drafts += 1
+        return ScheduledChunk(sequence, end, end + 1, drafts=chunk.drafts[1:])
+
+    def retry_without_drafts(self, chunk: ScheduledChunk) -> None:
+        """Have a chunk computed again, and draft no more for its sequence."""
+        if not chunk.is_stale:
+            del chunk.sequence.tokens[chunk.end :]  # its placeholder
+            chunk.sequence.num_computed_tokens, chunk.sequence.may_draft = chunk.start, False
 
     # What `FairBatch` asks of an engine.
 
@@ -111,6 +147,21 @@ class Scheduler(FairBatch[Sequence]):
     def evict(self, sequence: Sequence) -> None:
         self.kv_cache.free(sequence)
         sequence.num_evictions += 1
+
+    def _draft(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Return drafts that have pages. They leave every answer its next, so none is preempted."""
+        if not self.drafter:
+            return {}
+        drafts = self.drafter.draft(sequences, self._step_tokens - len(sequences))
+        spec, pool = self.kv_cache.spec, self.kv_cache.pool
+        for sequence, own in drafts.items():
+            if (lacking := len(sequence.tokens) + len(own) - sequence.cache.num_tokens) > 0:
+                num_pages = spec.pages_for(lacking) + len(self.running)
+                if pool.num_available >= num_pages * len(spec.windows):
+                    self.kv_cache.extend(sequence, len(own))
+                else:
+                    del own[-lacking:]
+        return drafts
 
     def _allocation_of(self, sequence: Sequence, num_blocks: int) -> Allocation[Sequence]:
         num_generated = len(sequence.tokens) - sequence.num_tokens_at_admission

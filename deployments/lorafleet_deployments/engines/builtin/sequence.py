@@ -49,6 +49,7 @@ class Sequence:
         self.cache = SequenceCache()
         self.num_evictions = 0  # how often it has lost its cache
         self.is_removed = False
+        self.may_draft = True
         self.matcher: GrammarMatcher | None = None
         self.sampler_state: Any = None  # the sampler's own
         # Those computed so far, or empty if none are wanted. Preemption keeps them.
@@ -64,6 +65,11 @@ class Sequence:
     @property
     def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def max_drafts(self) -> int:
+        """How many tokens may be drafted. The answer's last is only drawn, and never computed."""
+        return self._max_length - len(self.tokens) - 1 if self.may_draft else 0
 
     @property
     def max_cache_hit_length(self) -> int:

@@ -12,6 +12,8 @@ from lorafleet_deployments.models.families import get_family
 from lorafleet_deployments.protocol import EngineSettings
 
 DTYPES = {"cpu": ("float32",), "cuda": ("bfloat16", "float16")}
+# The default, on the devices that speculate. A GPU's step starts before the last token is known.
+SPECULATIVE_TOKENS = {"cpu": 16}
 # Other types depend on the longest sequence in a batch, so one request would change another.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 UNSUPPORTED_FIELDS = {
@@ -50,6 +52,8 @@ def check_settings(settings: EngineSettings) -> None:
         raise unsupported("tensor parallelism", "Use the engine vllm.")
     if settings.quantization and settings.device != "cpu":
         raise unsupported(f"quantization on {settings.device}", "Serve a quantized checkpoint.")
+    if settings.speculative_tokens and settings.device not in SPECULATIVE_TOKENS:
+        raise unsupported(f"speculation on {settings.device}", "Remove speculative_tokens.")
     if settings.options:
         raise unsupported(f"the options {sorted(settings.options)}", "It takes none.")
 

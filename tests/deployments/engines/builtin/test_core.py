@@ -1,4 +1,4 @@
-"""The step loop. Working a step ahead, as on a GPU, and deferring masks must change no answer."""
+"""The step loop. Working a step ahead, deferring masks and speculating must change no answer."""
 
 import random
 from dataclasses import replace
@@ -60,7 +60,8 @@ def adapters(checkpoint, model):
 @pytest.fixture
 def clock(monkeypatch):
     """Only masks take time."""
-    clock = SimpleNamespace(seconds=0, monotonic=lambda: 0, thread_time=lambda: clock.seconds)
+    clock = SimpleNamespace(seconds=0, mask_s=1, thread_time=lambda: clock.seconds)
+    clock.monotonic = clock.perf_counter = lambda: 0
     monkeypatch.setattr(core, "time", clock)
     return clock
 
@@ -72,7 +73,7 @@ class SlowMatcher:
         self._clock, self._tokens = clock, [0]
 
     def allowed_tokens(self, vocab_size):
-        self._clock.seconds += 1
+        self._clock.seconds += self._clock.mask_s
         if len(self._tokens) > 30:
             raise InvalidRequestError("too costly")
         return np.arange(vocab_size) % 3 == (self._tokens[-1] + 1) % 3
@@ -84,8 +85,9 @@ class SlowMatcher:
 class Answers(dict):
     """Runs a core, and keeps each sequence's tokens, prompt's log-probabilities and ending."""
 
-    def __init__(self, model, adapters, clock):
-        self.core, self._adapters, self._clock = core.EngineCore(model), adapters, clock
+    def __init__(self, model, adapters, clock, speculative_tokens=0):
+        self.core = core.EngineCore(model, speculative_tokens)
+        self._adapters, self._clock = adapters, clock
 
     def add(self, request):
         adapter = self._adapters[request.digest]
@@ -108,6 +110,46 @@ class Answers(dict):
         while self.core.has_work:
             self.step()
         return self
+
+
+class KnownAnswers(dict):
+    """A drafter that has each request's answer, and gets some tokens wrong."""
+
+    def __init__(self, rng, error_rate):
+        self._rng, self._error_rate = rng, error_rate
+
+    def draft(self, sequences, room):
+        return {each: [self._blur(token) for token in self._rest(each)] for each in sequences}
+
+    def _rest(self, sequence):
+        done = len(sequence.tokens) - len(sequence.request.prompt)
+        return [*self[sequence.request][done:], 1, 2][: min(sequence.max_drafts, 12)]
+
+    def _blur(self, token):
+        return self._rng.randrange(VOCAB_SIZE) if self._rng.random() < self._error_rate else token
+
+    def forget(self, sequence):
+        pass
+
+    def settle(self, step, model_s):
+        pass
+
+
+@pytest.fixture
+def speculating(model, adapters, clock, monkeypatch):
+    """Return what each request gets alone without drafts, and a core that drafts from that."""
+
+    def start(requests, rng=None, error_rate=0):
+        expected, drafter = {}, KnownAnswers(rng or random.Random(0), error_rate)
+        for request in requests:
+            alone = Answers(model, adapters, clock)
+            sequence = alone.add(request)
+            expected[request] = alone.finish()[sequence]
+            drafter[request] = sequence.tokens[len(request.prompt) :]
+        monkeypatch.setattr(core, "Drafter", lambda *_: drafter)
+        return expected, Answers(model, adapters, clock, speculative_tokens=12)
+
+    return start
 
 
 def random_request(rng):
@@ -154,6 +196,82 @@ def test_a_crowd_gets_the_answers_that_each_would_alone(
         alone.add(sequence.request)
         [expected] = alone.finish().values()
         assert found == (expected[: len(found)] if sequence in aborted else expected)
+
+
+SPECULATED = [
+    SamplingParams(logprobs=3),
+    SamplingParams(0.8, top_k=20, top_p=0.9, min_p=0.01, logprobs=0, prompt_logprobs=1),
+    SamplingParams(1.0, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.3),
+    SamplingParams(1.0, logit_bias=((0, 6),), min_tokens=17, logprobs=1),
+    CONSTRAINED,
+]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "seed"),
+    [*((None, seed) for seed in range(4)), ("gpt_oss", 0)],
+    indirect=["checkpoint"],
+)
+def test_drafts_change_no_bit_of_any_answer(speculating, clock, seed):
+    rng, clock.mask_s = random.Random(seed), 0.01
+    requests = [
+        replace(
+            random_request(rng),
+            sampling=replace(sampling, seed=seed),
+            max_tokens=rng.choice([2, 33, 50, 58]),
+            stop_token_ids=frozenset([0]),
+        )
+        for sampling in SPECULATED * 3
+    ]
+    expected, crowd = speculating(requests, rng, error_rate=0.15)
+    for request in requests:
+        crowd.add(request)
+        for _ in range(rng.randrange(10)):
+            crowd.step()
+    assert {sequence.request: found for sequence, found in crowd.finish().items()} == expected
+    counters = crowd.core.counters()
+    assert 50 < counters["accepted_draft_tokens"] < counters["draft_tokens"]
+    assert counters["kv_pages_used"] == 0
+
+
+def test_drafts_save_steps_and_count_as_work(speculating):
+    request = make_request(None, [1, 2], 40)
+    _, answers = speculating([request])
+    answers.add(request)
+    counters = answers.finish().core.counters()
+    assert (counters["steps"], counters["output_tokens"]) == (1 + 3, 40)
+    assert counters["draft_tokens"] == counters["accepted_draft_tokens"] == 36
+    assert counters["computed_tokens"] == 2 + 39
+
+
+@pytest.mark.parametrize("checkpoint", ["qwen3_5_moe"], indirect=True)
+def test_a_model_with_a_state_gets_no_drafts(speculating):
+    request = make_request(None, [1, 2], 10)
+    expected, answers = speculating([request])
+    sequence = answers.add(request)
+    assert answers.finish()[sequence] == expected[request]
+    assert answers.core.counters()["draft_tokens"] == 0
+
+
+@pytest.mark.parametrize("place", [2, 5])
+def test_a_draft_that_overflows_fails_no_answer(model, adapters, speculating, monkeypatch, place):
+    path = next(path for path, layer in model.layers.items() if layer.kind == "embedding")
+    row = np.full((1, model.layers[path].shape[1]), np.nan, np.float32)
+    update = ModuleUpdate(row_ids=np.array([0]), rows=row)
+    monkeypatch.setitem(adapters, "trap", model.pack([(path, update)]))
+    request = make_request("trap", [1, 2], 10)
+    expected, answers = speculating([request])
+    answers.core.scheduler.drafter[request][place] = 0
+    sequence = answers.add(request)
+    assert answers.finish()[sequence] == expected[request]
+    assert len(sequence.tokens) == 12
+
+
+def test_drafts_get_no_more_time_for_masks_than_a_step_has(speculating, clock):
+    request, clock.mask_s = make_request(None, [1, 2], 13, CONSTRAINED), 0.02
+    _, answers = speculating([request])
+    answers.add(request)
+    assert [len(answers.step()) for _ in range(4)] == [1, 4, 4, 4]
 
 
 def test_the_next_step_is_launched_before_the_last_is_read(model, adapters, clock, monkeypatch):

@@ -28,9 +28,9 @@ def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAI
     return Sequence(request, 1000, ADAPTERS[digest])
 
 
-def new_scheduler(num_blocks, step_tokens, page_size=PAGE_SIZE, **spec):
+def new_scheduler(num_blocks, step_tokens, page_size=PAGE_SIZE, drafter=None, **spec):
     return Scheduler(
-        KVCacheManager(num_blocks, CacheSpec(step_tokens, page_size=page_size, **spec))
+        KVCacheManager(num_blocks, CacheSpec(step_tokens, page_size=page_size, **spec)), drafter
     )
 
 

@@ -1,4 +1,4 @@
-"""The scheduler and its pages, under any order of arrivals, steps and aborts."""
+"""The scheduler and its pages, under any order of arrivals, steps, drafts and aborts."""
 
 from collections import Counter
 from itertools import chain
@@ -31,6 +31,20 @@ OWNERS = st.sampled_from(
     [("a", None), ("b", None), ("c", None), ("a", "plain"), ("a", "activated")]
 )
 WINDOWS = st.sampled_from([(None,), (None,), (None, 3), (2, 5), ()])
+DRAFTS = st.lists(st.sampled_from([1, 1, 1, ACTIVATION, NAN]), max_size=5)
+
+
+class GivenDrafts:
+    """Drafts the same tokens for every sequence, as far as they fit."""
+
+    tokens = ()
+
+    def draft(self, sequences, room):
+        count = room // len(sequences)
+        return {each: list(self.tokens[: min(count, each.max_drafts)]) for each in sequences}
+
+    def forget(self, sequence):
+        pass
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -39,12 +53,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.sequences, self.live = [], []  # oldest first
         self.cache = {}  # what the model has written, by page and offset
         self.num_computed = 0
+        self.drafter = GivenDrafts()
 
     @initialize(
         spare=st.integers(0, 6),
         step_tokens=st.integers(1, 16),
         windows=WINDOWS,
-        state=st.integers(0, 2),
+        state=st.sampled_from([0, 0, 1, 2]),
     )
     def start(self, spare, step_tokens, windows, state):
         spec = {
@@ -55,7 +70,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         # Enough for any one sequence.
         self.num_pages = CacheSpec(step_tokens, **spec).blocks_for(2 * LONGEST) + spare
         self.step_tokens, self.windows = step_tokens, windows
-        self.scheduler = new_scheduler(self.num_pages, step_tokens, **spec)
+        self.scheduler = new_scheduler(self.num_pages, step_tokens, drafter=self.drafter, **spec)
         self.pool = self.scheduler.kv_cache.pool
 
     @rule(
@@ -80,8 +95,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.remove(pick(self.sequences[::-1], which))
 
     @precondition(lambda self: self.live)
-    @rule(token=st.sampled_from([1, 1, ACTIVATION]))
-    def step(self, token):
+    @rule(token=st.sampled_from([1, 1, ACTIVATION]), drafts=DRAFTS)
+    def step(self, token, drafts):
+        self.drafter.tokens = drafts
         reached = {each: each.num_computed_tokens for each in self.live}
         decoding = self.scheduler.decoding()
         chunks = self.scheduler.schedule()
@@ -91,13 +107,28 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert all(each in computing for each in decoding if each in self.scheduler.decoding())
         if len({each.request.tenant for each in self.live}) == 1 and self.live[0] in decoding:
             assert (chunks[0].sequence, chunks[0].start) == (self.live[0], reached[self.live[0]])
-        num_tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        num_tokens = sum(chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks)
+        if any(chunk.drafts for chunk in chunks):
+            assert set(computing) <= set(decoding)
+            assert not self.scheduler.waiting
+            assert not any(chunk.states for chunk in chunks)
         self.num_computed += num_tokens
         assert num_tokens <= self.step_tokens
         assert self.scheduler.num_computed_tokens == self.num_computed
         for chunk in reversed(chunks):  # so that none can lean on an older one's work in this step
-            self.compute(chunk.sequence, chunk.start, chunk.end)
+            length = len(chunk.sequence.tokens)
+            chunk.sequence.tokens += chunk.drafts  # as the model sees it
+            self.compute(chunk.sequence, chunk.start, chunk.end + len(chunk.drafts))
+            del chunk.sequence.tokens[length:]
             self.compute_state(chunk)
+        for chunk in [chunk for chunk in chunks if NAN in chunk.drafts]:
+            self.scheduler.retry_without_drafts(chunk)
+            chunks.remove(chunk)
+        while chunks:
+            self.finish(chunks, token)
+            chunks = list(filter(None, map(self.scheduler.accept_draft, chunks)))
+
+    def finish(self, chunks, token):
         for chunk in chunks:
             self.scheduler.finish_chunk(chunk, NAN not in chunk.sequence.tokens[: chunk.end])
         for sequence in (chunk.sequence for chunk in chunks if chunk.is_last):
@@ -173,7 +204,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             for _ in range(4 * LONGEST * len(self.sequences) ** 2):
                 if not self.live:
                     break
-                self.step(1)
+                self.step(1, [1, 1, ACTIVATION])
                 self.each_page_counts_its_references()
                 self.only_what_is_computed_is_cached()
             assert (self.scheduler.has_work, self.pool.num_used) == (False, 0)

@@ -2,11 +2,13 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytest_asyncio
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_deployments.engines.builtin.step_costs import StepCosts
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.hardware import HARDWARE
 from tests.deployments.engines.harness import (
@@ -37,6 +39,7 @@ VLLM = {"threads": 1, "options": {"max_num_batched_tokens": 256}}
 # Each engine, and the settings that give it another way to make tokens.
 VARIANTS = {
     "builtin": ("builtin", {} if CRAMPED else {"kv_cache_bytes": 2**19}),  # small on a GPU too
+    "speculating-builtin": ("builtin", {"speculative_tokens": 5}),
     "vllm": ("vllm", VLLM),
     "speculating-vllm": ("vllm", VLLM | {"speculative_tokens": 3, "max_requests": 64}),
 }
@@ -57,10 +60,10 @@ assert VARIANTS_ON_TARGET, f"No engine runs on {TARGET}."
 
 
 def pytest_collection_modifyitems(config, items):
-    """A CPU speculates in Triton's interpreter, so all of the suite takes minutes there."""
+    """vLLM speculates on a CPU in Triton's interpreter, where all of the suite takes minutes."""
     if "CONFORMANCE_DEVICE" in os.environ:  # as `make conformance` sets it
         return
-    slow = [t for t in items if "[speculating-vllm" in t.name and t.path.name not in WITH_DRAFTS]
+    slow = [t for t in items if "[speculating-" in t.name and t.path.name not in WITH_DRAFTS]
     config.hook.pytest_deselected(items=slow)
     items[:] = [test for test in items if test not in slow]
 
@@ -95,7 +98,9 @@ async def shared(variant, base, folders):
     name, own = variant
     settings = engine_settings(base, **own, **CRAMPED, **TARGET)
     shared = SharedEngine(ENGINES[name].start, settings, folders)
-    with vllm_variables():
+    # The built-in engine would otherwise draft by the clock, and so differently in each run.
+    are_free = mock.patch.object(StepCosts, "slowdowns", lambda _, rows, most: [1] * (most + 1))
+    with vllm_variables(), are_free:
         yield shared
         await shared.close()
 
