@@ -1,0 +1,1 @@
+"""What speculation gains where answers copy from their prompts, and what it costs elsewhere."""
