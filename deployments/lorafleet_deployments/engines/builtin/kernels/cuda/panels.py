@@ -161,26 +161,12 @@ def widen(panel: tl.tensor, rows: tl.tensor, number: tl.tensor, layout: tl.const
     `rows` is a column. `panel` may be one too.
     """
     tile = panel + number * layout.tile_words
-    codes = _spread(_read_codes(tile, rows, layout, 0, 0), WORD_BITS, 8)
-    by_thread = tl.reshape(codes, (rows.shape[0], THREADS, TILE_DEPTH // 2 // THREADS, 2))
-    codes = tl.reshape(tl.permute(by_thread, (0, 2, 1, 3)), codes.shape)
-    if layout.format.levels is None:
-        # The code becomes the last digits of 2**23, which is quicker than a conversion.
-        levels = (codes & 255 | 0x4B000000).to(tl.float32, bitcast=True) - (
-            2.0**23 + layout.format.zero_point
-        )
-    else:
-        levels = _look_up_levels(codes, layout)
-
-    scales = _spread(_read(tile, rows, layout.scales), WORD_BITS, layout.scales.bits)
-    if layout.scale_dtype == "float16":
-        scales = scales.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    else:  # bfloat16 is the upper half of float32
-        scales = (scales << (WORD_BITS - layout.scales.bits)).to(tl.float32, bitcast=True)
-    scales, offsets = _for_each_input(scales, layout)
+    by_thread = _spread(_read_codes(tile, rows, layout, 0, 0), WORD_BITS, 8)
+    pairs = tl.reshape(by_thread, (rows.shape[0], THREADS, TILE_DEPTH // 2 // THREADS, 2))
+    levels = _levels_of(tl.reshape(tl.permute(pairs, (0, 2, 1, 3)), by_thread.shape), layout)
+    scales, offsets = _for_each_input(_read_scales(tile, rows, layout), layout)
     if layout.multipliers is not None:
-        multipliers = _spread(_read(tile, rows, layout.multipliers), WORD_BITS, 8)
-        of_scales, of_offsets = _for_each_input(multipliers.to(tl.int8).to(tl.float32), layout)
+        of_scales, of_offsets = _for_each_input(_read_multipliers(tile, rows, layout), layout)
         scales, offsets = scales * of_scales, offsets * of_offsets
     return levels * scales + offsets if layout.format.has_offsets else levels * scales
 
@@ -213,6 +199,23 @@ def _read_codes(
 
 
 @triton.jit
+def _read_scales(tile: tl.tensor, rows: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    field: tl.constexpr = layout.scales
+    bits = _spread(_read(tile, rows, field), WORD_BITS, field.bits)
+    if layout.scale_dtype == "float16":
+        scales = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:  # bfloat16 is the upper half of float32
+        scales = (bits << (WORD_BITS - field.bits)).to(tl.float32, bitcast=True)
+    return scales
+
+
+@triton.jit
+def _read_multipliers(tile: tl.tensor, rows: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    field: tl.constexpr = layout.multipliers
+    return _spread(_read(tile, rows, field), WORD_BITS, field.bits).to(tl.int8).to(tl.float32)
+
+
+@triton.jit
 def _for_each_input(values: tl.tensor, layout: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the scales' values and the offsets'. If there are no offsets, the two are the same."""
     if layout.format.has_offsets:
@@ -231,8 +234,13 @@ def _repeat(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _look_up_levels(codes: tl.tensor, layout: tl.constexpr) -> tl.tensor:
-    if IS_INTERPRETED:  # it runs no assembly
+def _levels_of(codes: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    """Return the level of each word's lowest byte."""
+    if layout.look_up is None:
+        # The code becomes the last digits of 2**23, which is quicker than a conversion.
+        raised = (codes & 255 | 0x4B000000).to(tl.float32, bitcast=True)
+        levels = raised - (2.0**23 + layout.format.zero_point)
+    elif IS_INTERPRETED:  # it runs no assembly
         levels = tl.zeros(codes.shape, tl.float32)
         for code in tl.static_range(2**layout.format.bits):
             levels = tl.where(codes & 31 == code, layout.format.levels[code], levels)
