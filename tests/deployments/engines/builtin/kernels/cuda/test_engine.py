@@ -1,5 +1,7 @@
 """PEFT's answers through the Triton kernels: interpreted, unless a GPU is asked for."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from transformers import AutoConfig
@@ -7,7 +9,7 @@ from transformers import AutoConfig
 from lorafleet.errors import ConfigurationError, UnavailableError
 from lorafleet_deployments.config import Pool
 from lorafleet_deployments.engines.builtin import model_runner, support
-from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.kernels.cuda import device, panels
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
@@ -22,6 +24,8 @@ from tests.deployments.engines.harness import (
     write_canonical,
 )
 from tests.models import load_peft, make_adapter, random_prompt
+from tests.quantized_bases import QLORA, make_bitsandbytes_base, make_mxfp4_base
+from tests.recent_families import all_linear
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +66,30 @@ async def test_gives_pefts_tokens_as_adapters_change_under_one_graph(start, tmp_
             assert_matches_peft(tokens, oracles[request.digest], request)
     assert {(8, True), (1, False)} < set(launched)
     assert sum(rows > 8 for rows, _ in launched) >= 5  # prompts too
+
+
+def make_nf4_base(folder):
+    plain = make_featured_base(folder / "plain", "llama", **ONE_LAYER)
+    return make_bitsandbytes_base(plain, folder, llm_int8_skip_modules=[], **QLORA)
+
+
+@pytest.mark.usefixtures("_in_float32")
+@pytest.mark.parametrize(("make_base", "num_quantized"), [(make_nf4_base, 8), (make_mxfp4_base, 6)])
+async def test_gives_pefts_tokens_on_a_quantized_checkpoint(
+    start, tmp_path, monkeypatch, make_base, num_quantized
+):
+    base = make_base(tmp_path)
+    monkeypatch.setattr(panels, "pack", pack := Mock(wraps=panels.pack))
+    engine = start(base.folder, device="cuda")
+    assert pack.call_count == num_quantized
+
+    targets = all_linear(base.dequantized)
+    adapter = tune(base.dequantized, use_dora=not targets["target_parameters"], **targets)
+    await adapter.load(engine, "a", tmp_path)
+    oracles = {"a": adapter.model, None: load_peft(base.dequantized)}
+    requests = [make_request(digest, random_prompt(n, 3), 2) for n, digest in enumerate(oracles)]
+    for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
+        assert_matches_peft(tokens, oracles[request.digest], request)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

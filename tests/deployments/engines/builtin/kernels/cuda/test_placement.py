@@ -4,6 +4,7 @@ That finds tensors on the wrong device, waits for the device, and kernels that c
 """
 
 import inspect
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.deployments.engines.builtin.kernels.quantized_cases import FORMATS, r
 from tests.deployments.engines.builtin.tuning import make_featured_base, tune
 from tests.deployments.engines.harness import engine_settings, make_request, teacher_forced
 from tests.models import FAMILY_TARGETS, PROJECTIONS, VOCAB_SIZE, random_prompt
+from tests.quantized_bases import quantize_tensors
 from tests.recent_families import all_linear, make_recent_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -125,11 +127,16 @@ def test_the_pretence_finds_a_tensor_that_was_left_behind():
                 mistake()
 
 
-@pytest.mark.parametrize("family", CHANGES)
-def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "is_quantized"),
+    [*((family, False) for family in CHANGES), ("gemma3_text", True), ("qwen3_moe", True)],
+)
+def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, family, is_quantized):
     one_layer = {"layer_types": ["sliding_attention"]} if "gemma" in family else {}
-    base = make_featured_base(tmp_path, family, num_hidden_layers=1, **one_layer)
-    tuned = tune(base, **FAMILY_TARGETS.get(family, {}) | CHANGES[family])
+    base = plain = make_featured_base(tmp_path / "base", family, num_hidden_layers=1, **one_layer)
+    if is_quantized:
+        base, plain = astuple(quantize_tensors(base, tmp_path, r"(proj|tokens|head)\.weight"))
+    tuned = tune(plain, **FAMILY_TARGETS.get(family, {}) | CHANGES[family])
     num_added = CHANGES[family].get("num_added", 0)
     prompt = [*random_prompt(0, 3), VOCAB_SIZE + num_added - 1]
     request = make_request("a", prompt, 3, SamplingParams(logprobs=0))
@@ -154,6 +161,7 @@ def test_a_step_stays_on_the_device_and_waits_for_nothing(variants, tmp_path, fa
         core.scheduler.add(Sequence(scored, adapter.vocab_size, adapter))
         [(_, scores)] = core.step() + core.step()
     assert model.replayer.graphs
+    assert ({"_quantized_product", "_look_up"} <= {name for name, *_ in variants}) == is_quantized
     assert {name for name, *_ in variants} & {"_rotate", "_gate"} == FUSED.get(family, {"_rotate"})
     tokens = [outcome.tokens[0] for each, outcome in results if each is sequence]
     expected = teacher_forced(tuned.model, tokens, request)[range(3), [t.id for t in tokens]]
