@@ -222,25 +222,13 @@ class ReferenceModel:
 
 def _load_dequantized(loader: Any, base: Path, dtype: torch.dtype) -> Any:
     """Load a base. A 4-bit one is widened, since its own kernels would round it to 16 bits."""
-    source: dict[str, Any] = {"pretrained_model_name_or_path": base}
-    if linked_files(
-        base
-    ):  # transformers' own reader drops settings, such as Llama 3's rope scaling
+    options = {"dtype": dtype, "attn_implementation": "eager"}  # the others drop soft caps
+    if linked_files(base):
+        # transformers' own reader of GGUF drops settings, such as Llama 3's rope scaling.
         read = read_model(base)
         weights = {name: widen(tensor) for name, tensor in read.state_dict().items()}
-        source = {
-            "pretrained_model_name_or_path": None,
-            "config": read.config,
-            "state_dict": weights,
-        }
-        loader = type(read)
-    load = partial(
-        loader.from_pretrained,
-        **source,
-        dtype=dtype,
-        attn_implementation="eager",  # the others drop soft caps
-        trust_remote_code=False,
-    )
+        return type(read).from_pretrained(None, config=read.config, state_dict=weights, **options)
+    load = partial(loader.from_pretrained, base, trust_remote_code=False, **options)
     stated = _stated_quantization(base)
     if stated.get("quant_method") == "mxfp4":
         model = load(quantization_config=Mxfp4Config(dequantize=True))
