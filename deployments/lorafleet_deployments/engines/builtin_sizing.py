@@ -10,7 +10,10 @@ from lorafleet_deployments.models import bitsandbytes, gguf, mxfp4
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.models.files import stored_bytes
 from lorafleet_deployments.models.shape import ModelShape
-from lorafleet_deployments.protocol import EngineSettings
+from lorafleet_deployments.protocol import EngineSettings, QuantizationName
+from lorafleet_store.records import VOCABULARY_KINDS
+
+BITS_AT_LOAD = {"int8": 8.3, "int4": 5.0}  # for each weight, with its share of the scales
 
 
 def estimate_memory(
@@ -22,6 +25,10 @@ def estimate_memory(
     checkpoint = _count_bytes(model, quantized, model.stored_itemsize)
     if model.quantization.get("quant_method") == gguf.METHOD:  # each tensor has a type of its own
         weights = checkpoint = stored_bytes(settings.model) or checkpoint
+    if settings.quantization:
+        weights = _count_bytes(
+            model, _bits_at_load(model, settings.quantization), itemsize(settings)
+        )
     try:
         context = plan_cache(read_config(settings.model), settings).context_bytes
     except ConfigurationError:  # the engine refuses the model, and `check_base` says why
@@ -56,6 +63,15 @@ def _checkpoint_bits(model: ModelShape) -> dict[str, float]:
     paths = scheme.modules if scheme else ()
     bits = {path: bitsandbytes.bits_in_memory(model.modules[path].shape[-1]) for path in paths}
     return {path: each for path, each in bits.items() if each}
+
+
+def _bits_at_load(model: ModelShape, name: QuantizationName) -> dict[str, float]:
+    """The same for a pool's `quantization`, in which the embedding and the head keep 8 bits."""
+    return {
+        path: BITS_AT_LOAD["int8" if module.kind in VOCABULARY_KINDS else name]
+        for path, module in model.modules.items()
+        if module.kind in ("linear", *VOCABULARY_KINDS) or module.is_stack
+    }
 
 
 def _count_bytes(model: ModelShape, bits: dict[str, float], plain_bytes: int) -> int:

@@ -97,6 +97,15 @@ def test_a_quantized_checkpoint_counts_at_its_size(cli, write, name, stated, in_
     )
 
 
+@pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.3), ("int4", 5)])
+def test_so_does_a_pool_that_quantizes_at_load(cli, write, quantization, bits):
+    file = write("llama-8b", {"name": "main", "quantization": quantization})
+    (pool,) = json.loads(cli("plan", "--config", file, "--json"))["pools"]
+    expected = (6.979e9 * bits + 1.051e9 * 8.3) / 8
+    assert pool["memory"]["weights"] == pytest.approx(expected, rel=1e-3)
+    assert pool["memory"]["checkpoint"] == pytest.approx(16.06e9, rel=1e-3)
+
+
 def test_the_values_that_it_prints_mend_a_pod_that_is_too_small(cli, write):
     pool = {"name": "main", "context_length": 2048}
     file = write("llama-8b", pool, modelCache={"size": ""})
