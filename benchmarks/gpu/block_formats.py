@@ -1,5 +1,6 @@
 """The block formats of real checkpoints, and random weights in any format."""
 
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -51,3 +52,9 @@ def random_quantized(form: BlockFormat, *shape: int) -> QuantizedWeight:
         return Blocks._make(None if part is None else part[first:end] for part in whole)
 
     return QuantizedWeight(form, shape, read)
+
+
+def unrotated(weight: QuantizedWeight) -> torch.Tensor:
+    """Return the values of a weight whose blocks of 64 were rotated, as at load."""
+    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6) / 8
+    return (torch.from_numpy(weight.dequantize()).unflatten(-1, (-1, 64)) @ hadamard).flatten(-2)

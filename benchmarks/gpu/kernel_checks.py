@@ -9,15 +9,18 @@ import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
+from torch import Tensor
 
 from benchmarks.gpu import computations
-from benchmarks.gpu.block_formats import REAL_FORMATS
-from benchmarks.gpu.computations import Computation, random_lora
+from benchmarks.gpu.block_formats import REAL_FORMATS, random_quantized, unrotated
+from benchmarks.gpu.computations import Computation, Given, random_lora
 from lorafleet_deployments.engines.builtin import cuda_sampler, sampler
 from lorafleet_deployments.engines.builtin.cuda_sampler import exponential_noise
-from lorafleet_deployments.engines.builtin.kernels.cuda import device
+from lorafleet_deployments.engines.builtin.kernels.cuda import device, panels
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+from lorafleet_deployments.engines.builtin.kernels.cuda.rotation import Rotated
 from lorafleet_deployments.engines.builtin.kernels.interface import (
+    AnyKernels,
     AttentionParams,
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
@@ -58,7 +61,7 @@ def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[
             (4, hidden // 4, hidden), 2, [owners[row % 4] for row in range(rows)]
         )
         yield f"Experts, {rows} rows", partial(agree, product)
-    yield from _quantized_checks(hidden, agree)
+    yield from _quantized_checks(hidden, dtype)
     sunk = computations.attention(
         (*heads, 2 * size), AttentionParams(size**-0.5), steps, has_sinks=True
     )
@@ -75,10 +78,8 @@ def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[
     yield "Sampling", partial(assert_samples_agree, SAMPLING, config.vocab_size, 2)
 
 
-def _quantized_checks(
-    hidden: int, agree: Callable[[Computation], None]
-) -> Iterator[tuple[str, Callable[[], None]]]:
-    depth, width = hidden + -hidden % 256, hidden // 4
+def _quantized_checks(hidden: int, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], None]]]:
+    depth, width, agree = hidden + -hidden % 256, hidden // 4, partial(assert_agrees, dtype)
     adapters = [[random_lora(17, width, depth)]]
     for name, form in REAL_FORMATS.items():
         product = computations.linear_group(depth, [width], adapters, [0, None], form)
@@ -86,9 +87,26 @@ def _quantized_checks(
     for rows in (1, 40, 200, 300):  # each route
         head = computations.tied_head(REAL_FORMATS["NF4"], width, depth, rows)
         yield f"A quantized embedding and head, {rows} rows", partial(agree, head)
+    yield "Inputs' rotation", partial(_assert_rotation_agrees, dtype, depth)
     for rows in (3, 40):
         product = computations.experts((4, width, depth), 2, [0] * rows, REAL_FORMATS["MXFP4"])
         yield f"MXFP4 experts, {rows} rows", partial(agree, product)
+
+
+def _assert_rotation_agrees(dtype: torch.dtype, depth: int) -> None:
+    """Check a weight as `quantization` leaves it. The quantizer itself would need Numba."""
+    weight = random_quantized(REAL_FORMATS["NF4"], 70, depth)
+    x, factors = torch.randn(40, depth), torch.rand(depth) + 0.5
+    plain = unrotated(weight) * factors
+
+    def compute(kernels: AnyKernels, given: Given) -> list[Tensor]:
+        packed: Any = plain
+        if isinstance(kernels, CudaKernels):
+            packed = kernels.to_device(Rotated(panels.pack(weight, 1), factors, weight.shape))
+        rows = kernels.embed(kernels.upload([69, 0]), packed)
+        return [rows * depth**0.5, kernels.linear(given(x), packed)]
+
+    assert_agrees(dtype, compute)
 
 
 def assert_agrees(dtype: torch.dtype, compute: Computation) -> None:

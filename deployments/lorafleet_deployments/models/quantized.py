@@ -4,8 +4,10 @@ Each checkpoint's reader unpacks its bits into this form, and each device's kern
 in the order that they read it. So a kernel needs no code for any one checkpoint's format.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Literal, NamedTuple
 
@@ -56,18 +58,31 @@ class QuantizedWeight:
     def num_rows(self) -> int:
         return prod(self.shape[:-1])
 
-    def chunks(self, rows: range | None = None, multiple: int = 1) -> Iterator[tuple[int, Blocks]]:
-        """Yield each chunk's first row and its blocks. All but the last have whole multiples."""
-        rows = range(self.num_rows) if rows is None else rows
-        size = max(1, CHUNK_VALUES // self.shape[-1] // multiple) * multiple
-        for first in rows[::size]:
-            yield first, self.read(first, min(first + size, rows.stop))
+    def read_panels(
+        self, height: int, threads: int, take: Callable[[int, int, Blocks], None]
+    ) -> None:
+        """Give `take` each chunk's expert, first panel and blocks, from that many threads.
+
+        A panel is `height` rows, except for each expert's last.
+        """
+        *experts, width, depth = self.shape
+        size = max(1, CHUNK_VALUES // (depth * height * threads)) * height
+
+        def read(place: tuple[int, int]) -> None:
+            expert, first = place
+            start, end = expert * width + first, expert * width + min(first + size, width)
+            take(expert, first // height, self.read(start, end))
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, product(range(prod(experts)), range(0, width, size))))
 
     def dequantize(self, rows: range | None = None) -> Floats:
         """Return the whole weight in its shape, or these rows of it as [rows, in]."""
         wanted = range(self.num_rows) if rows is None else rows
         values = np.empty((len(wanted), self.shape[-1]), np.float32)
-        for first, blocks in self.chunks(wanted):
+        size = max(1, CHUNK_VALUES // self.shape[-1])
+        for first in wanted[::size]:
+            blocks = self.read(first, min(first + size, wanted.stop))
             values[first - wanted.start :][: len(blocks.codes)] = _widen(self.format, blocks)
         return values.reshape(self.shape) if rows is None else values
 

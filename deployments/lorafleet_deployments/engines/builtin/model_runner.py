@@ -159,7 +159,7 @@ def start_kernels(settings: EngineSettings) -> AnyKernels:
     if settings.device == "cuda":
         from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 
-        return CudaKernels(getattr(torch, settings.dtype))
+        return CudaKernels(getattr(torch, settings.dtype), settings.threads)
     from lorafleet_deployments.engines.builtin.kernels.cpu.backend import CpuKernels
 
     return CpuKernels(settings.threads)

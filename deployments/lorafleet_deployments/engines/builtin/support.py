@@ -50,8 +50,6 @@ def check_settings(settings: EngineSettings) -> None:
         raise unsupported(what, f"Use {' or '.join(dtypes)}.")
     if settings.tensor_parallel > 1:
         raise unsupported("tensor parallelism", "Use the engine vllm.")
-    if settings.quantization and settings.device != "cpu":
-        raise unsupported(f"quantization on {settings.device}", "Serve a quantized checkpoint.")
     if settings.speculative_tokens and settings.device not in SPECULATIVE_TOKENS:
         raise unsupported(f"speculation on {settings.device}", "Remove speculative_tokens.")
     if settings.options:

@@ -17,6 +17,7 @@ from lorafleet_deployments.engines.builtin.kernels.cuda import (
     lora,
     panels,
     quantized,
+    rotation,
     rowwise,
     state,
 )
@@ -24,6 +25,7 @@ from lorafleet_deployments.engines.builtin.kernels.cuda.attention import Attenti
 from lorafleet_deployments.engines.builtin.kernels.cuda.fusion import find_fusions
 from lorafleet_deployments.engines.builtin.kernels.cuda.lora import PackedAdapter, Segments
 from lorafleet_deployments.engines.builtin.kernels.cuda.panels import Layout, Panels
+from lorafleet_deployments.engines.builtin.kernels.cuda.rotation import Rotated, match_inputs
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     STEP_TOKENS,
     AttentionOp,
@@ -43,7 +45,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import FUNCTIONS
 
-PackedWeight = Tensor | Panels
+PackedWeight = Tensor | Panels | Rotated
 
 
 class CudaProgram:
@@ -53,7 +55,7 @@ class CudaProgram:
         self._operations = operations
         self.fusions = find_fusions(operations)
         for op in operations:
-            if isinstance(op, ExpertLinearOp) and isinstance(op.weights, Panels):
+            if isinstance(op, ExpertLinearOp) and not isinstance(op.weights, Tensor):
                 experts.compile_replacements(op)
 
     def run(
@@ -90,7 +92,8 @@ def _run(op: Operation, rows: int, segments: Segments, metadata: AttentionMetada
 def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
     x = op.x[:rows]
     outputs = [
-        lora.Output(_multiply(x, each.weight, each.y[:rows]), each.module) for each in op.linears
+        lora.Output(_multiply(*match_inputs(x, each.weight), each.y[:rows]), each.module)
+        for each in op.linears
     ]
     lora.add_lora(x[:, None].expand(-1, len(outputs), -1), outputs, segments)
     for linear, output in zip(op.linears, outputs, strict=True):
@@ -98,7 +101,7 @@ def _run_linears(op: LinearGroup, rows: int, segments: Segments) -> None:
             output.y.add_(linear.bias)
 
 
-def _multiply(x: Tensor, weight: PackedWeight, y: Tensor) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor | Panels, y: Tensor) -> Tensor:
     """Return y, as x Wᵀ."""
     if isinstance(weight, Tensor):
         return torch.mm(x, weight.T, out=y)
@@ -113,13 +116,14 @@ class CudaKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetada
     graph_sizes = (1, 8, 16, 32, *range(64, 256, 64), *range(256, 768, 128), *range(768, 2049, 256))
     step_tokens = STEP_TOKENS["cuda"]
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int = 1) -> None:
+        """`threads` pack quantized weights on the host."""
         if device.IS_REAL and not torch.cuda.is_available():
             raise ConfigurationError(
                 "torch finds no CUDA device. Check the driver and that torch is built for CUDA, "
                 "or use `hardware: cpu`."
             )
-        self.device, self.dtype = device.DEVICE, dtype
+        self.device, self.dtype, self._threads = device.DEVICE, dtype, threads
         self._copy_stream = device.CopyStream()
         self._graph_pool = device.GraphPool()
         self._compiled: set[tuple[Layout, tuple[int, ...]]] = set()
@@ -127,10 +131,13 @@ class CudaKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetada
     def pack_weight(self, weight: Weight) -> PackedWeight:
         if isinstance(weight, Tensor):
             return weight.to(self.dtype).contiguous()
-        return panels.pack(weight)
+        return panels.pack(weight, self._threads)
 
     def pack_experts(self, weights: Weight) -> PackedWeight:
         return self.pack_weight(weights)
+
+    def quantize(self, weight: Weight, bits: int, input_scales: Tensor | None = None) -> Rotated:
+        return rotation.quantize(weight, bits, input_scales, self._threads)
 
     def pack_adapter(
         self, weights: Sequence[LoraWeights], has_expert_lora: bool = False
@@ -159,15 +166,17 @@ class CudaKernels(Kernels[PackedWeight, PackedAdapter, Segments, AttentionMetada
     def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
         if isinstance(weight, Tensor):
             return torch.nn.functional.embedding(ids, weight)
+        if isinstance(weight, Rotated):
+            return rotation.embed(ids, weight, self.dtype)
         return quantized.embed(ids, weight, self.dtype)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        width, depth = weight.shape
+        rows, weight = match_inputs(x.reshape(-1, depth).contiguous(), weight)
         # A head is in no graph, so its first call must compile it for any number of rows.
         if isinstance(weight, Panels) and (weight.layout, weight.shape) not in self._compiled:
             quantized.compile_products(weight, self.dtype)
             self._compiled.add((weight.layout, weight.shape))
-        (width, depth) = weight.shape
-        rows = x.reshape(-1, depth).contiguous()
         return _multiply(rows, weight, rows.new_empty(len(rows), width)).view(*x.shape[:-1], width)
 
     def lora_linear(

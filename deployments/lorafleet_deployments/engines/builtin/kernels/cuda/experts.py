@@ -3,8 +3,6 @@
 An assignment is one of a row's choices of expert, by its index among all rows' choices.
 """
 
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +18,7 @@ from lorafleet_deployments.engines.builtin.kernels.cuda.panels import (
     find_panel,
 )
 from lorafleet_deployments.engines.builtin.kernels.cuda.quantized import multiply_panel
+from lorafleet_deployments.engines.builtin.kernels.cuda.rotation import match_inputs
 from lorafleet_deployments.engines.builtin.kernels.interface import ExpertLinearOp
 
 # A program's assignments, outputs and inputs. Few assignments are bound by reading the weights.
@@ -38,7 +37,8 @@ def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> Non
 
     per_expert = triton.cdiv(rows * num_choices, num_experts)
     tile = SMALL_TILE if per_expert <= SMALL_TILE[0] else LARGE_TILE
-    _multiply(op, members, tile, min(triton.cdiv(per_expert, tile[0]), MAX_LANES))
+    x, weights = match_inputs(op.x[:rows], op.weights)
+    _multiply(x, weights, op.y, members, tile, min(triton.cdiv(per_expert, tile[0]), MAX_LANES))
     y = op.y[:rows]
     lora.add_lora(op.x, [lora.Output(each, op.module) for each in y.unbind(1)], segments, ids)
     if op.bias is not None:
@@ -47,19 +47,29 @@ def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> Non
 
 def compile_replacements(op: ExpertLinearOp) -> None:
     """Compile what an adapter's own 16-bit experts need in place of quantized ones."""
-    plain = replace(op, weights=op.x.new_empty(0, *op.weights.shape[1:]))
+    weights, members = (
+        op.x.new_empty(0, *op.weights.shape[1:]),
+        op.x.new_empty(0, 1, dtype=torch.int32),
+    )
     for tile in (SMALL_TILE, LARGE_TILE):
-        _multiply(plain, op.x.new_empty(0, 1, dtype=torch.int32), tile, num_lanes=0)
+        _multiply(op.x, weights, op.y, members, tile, num_lanes=0)
 
 
-def _multiply(op: ExpertLinearOp, members: Tensor, tile: tuple[int, ...], num_lanes: int) -> None:
-    (num_experts, width, depth), weights, layout, options = op.weights.shape, op.weights, None, {}
+def _multiply(
+    x: Tensor,
+    weights: Tensor | Panels,
+    y: Tensor,
+    members: Tensor,
+    tile: tuple[int, ...],
+    num_lanes: int,
+) -> None:
+    (num_experts, width, depth), layout, options = weights.shape, None, {}
     if isinstance(weights, Panels):
         weights, layout, _ = weights
         tile, options = (tile[0], PANEL.value, TILE_DEPTH.value), quantized.OPTIONS
     _grouped_product[num_lanes, triton.cdiv(width, tile[1]), num_experts](
-        *(op.x, *op.x.stride()[:2], op.y, *op.y.stride()[:2], weights, layout),
-        *(members, members.shape[1], op.x.shape[1], width, depth, *tile),
+        *(x, *x.stride()[:2], y, *y.stride()[:2], weights, layout),
+        *(members, members.shape[1], x.shape[1], width, depth, *tile),
         **options,
     )
 

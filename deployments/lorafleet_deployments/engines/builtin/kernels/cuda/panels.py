@@ -21,7 +21,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import IS_INTERPRETED
-from lorafleet_deployments.models.quantized import BlockFormat, Blocks, QuantizedWeight
+from lorafleet_deployments.models.quantized import (
+    BlockFormat,
+    Blocks,
+    QuantizedWeight,
+)
 
 PANEL, TILE_DEPTH = tl.constexpr(128), tl.constexpr(128)  # a tile's outputs, and its inputs
 # Tensor cores take a row from four threads, which have a pair of inputs each in turn. A tile's
@@ -60,16 +64,17 @@ class Panels(NamedTuple):
     shape: tuple[int, ...]
 
 
-def pack(weight: QuantizedWeight) -> Panels:
+def pack(weight: QuantizedWeight, threads: int) -> Panels:
     """Lay a weight out on the host, a chunk at a time."""
     (*experts, width, depth), layout = weight.shape, _lay_out(weight.format)
     num_panels, num_tiles = triton.cdiv(width, PANEL.value), triton.cdiv(depth, TILE_DEPTH.value)
     words = np.empty((prod(experts), num_panels, num_tiles, layout.tile_words), np.int32)
-    for expert, panels in enumerate(words):
-        rows = range(expert * width, (expert + 1) * width)
-        for first, blocks in weight.chunks(rows, multiple=PANEL.value):
-            for field, values in _field_values(layout, blocks):
-                _write(panels[(first - rows.start) // PANEL.value :], field, values)
+
+    def fill(expert: int, first: int, blocks: Blocks) -> None:
+        for field, values in _field_values(layout, blocks):
+            _write(words[expert, first:], field, values)
+
+    weight.read_panels(PANEL.value, threads, fill)
     return Panels(torch.from_numpy(words).flatten(0, 1), layout, weight.shape)
 
 

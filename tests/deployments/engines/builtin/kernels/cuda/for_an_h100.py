@@ -72,6 +72,9 @@ if __name__ == "__main__":
         launch(bf16, computations.linear_group(4096, [256], [], [None], form))
     for dtype, name in [(bf16, "NF4"), (f16, "Q8_0")]:  # with tiles of each height
         launch(dtype, computations.tied_head(REAL_FORMATS[name], 1024, 4096, rows=1))
+    kernels = CudaKernels(bf16)
+    table = kernels.quantize(torch.zeros(128, 4096), 4)
+    kernels.linear(kernels.embed(torch.arange(2), table), table)
     launch(bf16, computations.convolution(4, 6144, steps))  # Qwen3.5's, and its linear attention
     launch(bf16, computations.recurrence((32, 16, 128, 128), True, steps))
     cuda_sampler.CudaSampler(128_256).sample(torch.zeros(1, 128_256), [None])

@@ -12,7 +12,7 @@ from lorafleet_deployments.engines.builtin import model_runner, support
 from lorafleet_deployments.engines.builtin.kernels.cuda import device, panels
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.protocol import SamplingParams
-from tests.deployments.engines.builtin.tuning import WINDOW, make_featured_base, tune
+from tests.deployments.engines.builtin.tuning import WINDOW, largest_error, make_featured_base, tune
 from tests.deployments.engines.harness import (
     LARGEST_RATIO,
     answer_all,
@@ -23,7 +23,7 @@ from tests.deployments.engines.harness import (
     read_updates,
     write_canonical,
 )
-from tests.models import load_peft, make_adapter, random_prompt
+from tests.models import VOCAB_SIZE, load_peft, make_adapter, random_prompt
 from tests.quantized_bases import QLORA, make_bitsandbytes_base, make_mxfp4_base
 from tests.recent_families import all_linear
 
@@ -90,6 +90,19 @@ async def test_gives_pefts_tokens_on_a_quantized_checkpoint(
     requests = [make_request(digest, random_prompt(n, 3), 2) for n, digest in enumerate(oracles)]
     for request, tokens in zip(requests, await answer_all(engine, requests), strict=True):
         assert_matches_peft(tokens, oracles[request.digest], request)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+async def test_quantizing_at_load_costs_about_what_it_does_on_a_cpu(start, tmp_path, quantization):
+    base = make_featured_base(tmp_path / "base", "llama", **ONE_LAYER)
+    adapter, errors = tune(base), {}
+    request = make_request("a", random_prompt(0, 5), 1, SamplingParams(logprobs=VOCAB_SIZE))
+    for hardware, dtype in [("cpu", "float32"), ("cuda", "float16")]:
+        engine = start(base, device=hardware, dtype=dtype, quantization=quantization)
+        await adapter.load(engine, "a", tmp_path)
+        [tokens] = await answer_all(engine, [request])
+        errors[hardware] = largest_error(tokens, adapter.model, request)
+    assert 0.25 < errors["cuda"] / errors["cpu"] < 1.25
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

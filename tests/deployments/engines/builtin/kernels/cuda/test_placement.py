@@ -14,6 +14,7 @@ from benchmarks.gpu import computations
 from lorafleet_deployments.engines.builtin import cuda_sampler, tracing
 from lorafleet_deployments.engines.builtin.core import EngineCore
 from lorafleet_deployments.engines.builtin.kernels.cuda import backend, device, lora, quantized
+from lorafleet_deployments.engines.builtin.layers.base import Quantization
 from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
 from lorafleet_deployments.engines.builtin.sequence import Sequence
@@ -188,6 +189,28 @@ def test_recent_families_steps_do_likewise(variants, tmp_path, case):
         gpu.waits.clear()
         assert len([result for _ in range(3) for result in core.step()]) == 2
         assert (gpu.waits, variants - compiled) == ([], set())
+
+
+@pytest.mark.usefixtures("_without_running_kernels")
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_steps_with_weights_quantized_at_load_do_likewise(variants, tmp_path, family):
+    base = make_featured_base(tmp_path, family, hidden_size=72)  # so that rows are not aligned
+    updates = tune(base, **FAMILY_TARGETS.get(family, {}) | CHANGES[family]).updates()
+    with PretendedGpu() as gpu:
+        kernels, settings = (
+            backend.CudaKernels(torch.bfloat16),
+            engine_settings(base, device="cuda"),
+        )
+        model = ModelRunner(read_model(base), settings, kernels, Quantization(4))
+        model.warm_up()
+        core, compiled = EngineCore(model), set(variants)
+        adapter = model.pack(updates.items()).to_device(kernels)
+        core.scheduler.add(Sequence(make_request(None, [1, 2], 2), model.vocab_size))
+        core.scheduler.add(Sequence(make_request("a", [1, 2, 3], 2), adapter.vocab_size, adapter))
+        gpu.waits.clear()
+        assert len([result for _ in range(3) for result in core.step()]) == 4
+        assert (gpu.waits, variants - compiled) == ([], set())
+    assert "_rotate_groups" in {name for name, *_ in variants}
 
 
 def pretend(computation):

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from benchmarks.gpu import computations
+from benchmarks.gpu.block_formats import unrotated
 from benchmarks.gpu.kernel_checks import assert_agrees
 from lorafleet_deployments.engines.builtin.kernels.cuda import quantized
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
+from lorafleet_deployments.engines.builtin.kernels.interface import ExpertLinearOp
 from lorafleet_deployments.models import quantized as models
-from tests.deployments.engines.builtin.kernels.cases import random_lora
+from tests.deployments.engines.builtin.kernels.cases import random_lora, random_matrix
 from tests.deployments.engines.builtin.kernels.quantized_cases import FORMATS, random_weight
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -37,7 +39,7 @@ def odd_depth(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_rows_are_widened_to_float32s_precision(name, monkeypatch):
     monkeypatch.setattr(models, "CHUNK_VALUES", 1)  # a panel at a time
-    kernels, weight = CudaKernels(F32), random_weight(name, 261, odd_depth(name))
+    kernels, weight = CudaKernels(F32, threads=2), random_weight(name, 261, odd_depth(name))
     ids = [260, 0, 127, 128, 0, *range(3, 261, 9)]
     found = kernels.embed(kernels.upload(ids), kernels.to_device(kernels.pack_weight(weight)))
     expected = torch.from_numpy(weight.dequantize()[ids])
@@ -111,3 +113,25 @@ def test_packing_holds_a_few_chunks_beside_its_result(monkeypatch):
     finally:
         tracemalloc.stop()
     assert 0 < peak - packed.words.nbytes < 8 * chunk
+
+
+@pytest.mark.parametrize(("bits", "depth", "dtype"), [(8, 7, F16), (4, 64, BF16), (4, 200, F32)])
+def test_weights_that_are_quantized_at_load_are_the_quantizers(bits, depth, dtype):
+    from lorafleet_deployments.engines.builtin.kernels.cpu.quantizer import quantize
+
+    kernels, scales = CudaKernels(dtype), 2 * torch.rand(depth) + 0.5
+    weights, x = random_matrix(2, 75, depth), torch.randn(35, 2, depth).to(dtype).float()
+    rounded = unrotated(quantize(weights, bits, scales))[..., :depth] / scales
+    ids = torch.rand(35, 2).argsort()
+    expected = rounded[0, [74, 0]], x @ rounded[0].T, (rounded[ids] @ x[..., None])[..., 0]
+
+    table, experts = (
+        kernels.to_device(kernels.quantize(w, bits, scales)) for w in (weights[0], weights)
+    )
+    x, y = (each.to(kernels.device, dtype) for each in (x, torch.zeros(35, 2, 75)))
+    op = ExpertLinearOp(x, kernels.upload(ids), y, experts, 0)
+    kernels.compile([op]).run(range(1), 35, kernels.segment([None] * 35), None)
+    found = kernels.embed(kernels.upload([74, 0]), table), kernels.linear(x, table), y
+    tolerance = max(6 * torch.finfo(dtype).eps, 2e-5)
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.float().cpu(), theirs, atol=tolerance, rtol=0)

@@ -12,7 +12,14 @@ from tests.deployments.engines.harness import vllm_variables
 pytestmark = pytest.mark.slow
 
 H100_SHARED_BYTES = 227 * 1024
-PRODUCTS = {"_shrink", "_expand", "_attend", "_grouped_product", "_quantized_product"}
+PRODUCTS = {
+    "_shrink",
+    "_expand",
+    "_attend",
+    "_grouped_product",
+    "_quantized_product",
+    "_rotate_groups",
+}
 OTHERS = {
     "_store",
     "_merge",
