@@ -20,7 +20,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed import machine, others, ours, report
-from benchmarks.speed.assets import FULL, LIGHT, WORK, AdapterShape, Assets, writing_atomically
+from benchmarks.speed.assets import (
+    FULL,
+    FULL_BFLOAT16,
+    LIGHT,
+    WORK,
+    AdapterShape,
+    Assets,
+    writing_atomically,
+)
 from benchmarks.speed.roofline import work_per_token
 from benchmarks.speed.server import Server, ServerRequirements, num_cores
 from benchmarks.speed.shapes import SHAPES
@@ -35,20 +43,27 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("results", type=Path, help="the JSON file to write")
     add("--model", default=DEFAULT_MODEL, help=f"on the hub, a folder, or {', '.join(SHAPES)}")
-    add("--servers", nargs="+", choices=report.SERVERS, default=["lorafleet"])
+    servers_help = (
+        "lorafleet, llama.cpp or peft, each with any format of its weights, as in lorafleet:int8 "
+        "llama.cpp:Q8_0. A peer is compared with the last lorafleet before it"
+    )
+    add("--servers", nargs="+", default=["lorafleet"], help=servers_help)
     add("--workloads", nargs="+", default=["yardstick"], help="or punica, long, sweep, or one")
     add("--tokens", type=int, help="in every prompt and answer, for a shorter run")
+    add("--bfloat16-adapters", action="store_true", help="as if they were trained in 16 bits")
     add("--runs", type=int, default=3)
     add("--seed", type=int, default=0)
     add("--work", type=Path, default=WORK, help="where models and adapters are kept between runs")
     add("--pool", type=json.loads, default={}, help="settings of lorafleet's pool, as JSON")
     add("--llama-server", type=Path, help="the program, built for this CPU")
     add("--llama-source", type=Path, help="llama.cpp's source, for its converter")
-    add("--llama-dtype", choices=["f16", "bf16"], default="f16", help="of its weights")
     add("--llama-flags", type=shlex.split, default=[], help="more flags for llama-server")
     add("--trial", action="store_true", help="2 requests of 4 tokens, to check the set-up")
     arguments = parser.parse_args()
-    if "llama.cpp" in arguments.servers and not (arguments.llama_server and arguments.llama_source):
+    programs = {name.partition(":")[0] for name in arguments.servers}
+    if unknown := programs - report.SERVERS.keys():
+        parser.error(f"there is no server called {min(unknown)}")
+    if "llama.cpp" in programs and not (arguments.llama_server and arguments.llama_source):
         parser.error("llama.cpp needs --llama-server and --llama-source")
     for path in (arguments.llama_server, arguments.llama_source, arguments.results.parent):
         if path and not path.exists():
@@ -56,10 +71,6 @@ def parse() -> argparse.Namespace:
     if arguments.results.exists():
         parser.error(f"{arguments.results} exists. Delete it, or name another file")
     return arguments
-
-
-def kind_of(workload: BenchWorkload) -> AdapterShape:
-    return LIGHT if workload.group == "sweep" else FULL
 
 
 def with_length(workload: BenchWorkload, tokens: int) -> BenchWorkload:
@@ -75,14 +86,17 @@ def shrink(workload: BenchWorkload) -> BenchWorkload:
 def start(
     name: str, assets: Assets, needs: ServerRequirements, flags: argparse.Namespace
 ) -> Iterator[Server]:
+    program, _, weights = name.partition(":")
     with ExitStack() as stack:
-        if name == "lorafleet":
-            server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, flags.pool))
-        elif name == "llama.cpp":
-            llama = flags.llama_server, flags.llama_source, flags.llama_flags, flags.llama_dtype
+        if program == "lorafleet":
+            # Random prompts' answers repeat themselves, which speculation would profit from.
+            pool = {"quantization": weights or None, "speculative_tokens": 0} | flags.pool
+            server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, pool))
+        elif program == "llama.cpp":
+            llama = flags.llama_server, flags.llama_source, flags.llama_flags, weights or "f16"
             server = stack.enter_context(others.llama_cpp(assets, needs, *llama))
         else:
-            server = stack.enter_context(getattr(others, name)(assets, needs))
+            server = stack.enter_context(others.peft(assets, needs))
         stack.callback(server.thaw)  # or it could not be stopped
         yield server
 
@@ -104,7 +118,11 @@ def main() -> None:
     def say(text: str) -> None:
         print(f"{time.monotonic() - began:5.0f} s  {text}", file=sys.stderr)
 
+    def kind_of(workload: BenchWorkload) -> AdapterShape:
+        return LIGHT if workload.group == "sweep" else usual
+
     flags, began = parse(), time.monotonic()
+    usual = FULL_BFLOAT16 if flags.bfloat16_adapters else FULL
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that no server stays frozen
     workloads = [shrink(w) if flags.trial else w for w in select_workloads(flags.workloads)]
     if flags.tokens:
@@ -112,7 +130,7 @@ def main() -> None:
     assets = Assets(flags.model, flags.work)
     full, light = (
         assets.adapters(k, max((w.num_adapters for w in workloads if kind_of(w) == k), default=0))
-        for k in (FULL, LIGHT)
+        for k in (usual, LIGHT)
     )
     os.sync()  # or new files would be written out during a run
     needs = ServerRequirements(

@@ -29,9 +29,11 @@ class AdapterShape:
     name: str
     rank: int
     projections: tuple[str, ...] = ()  # none: all
+    item_bytes: int = 4  # 2: its values fit bfloat16
 
 
 FULL = AdapterShape("all-r16", 16)
+FULL_BFLOAT16 = AdapterShape("all-r16-bf16", 16, item_bytes=2)
 LIGHT = AdapterShape("qv-r8", 8, ("q_proj", "v_proj"))
 
 
@@ -77,7 +79,9 @@ class Assets:
 
         def update(rows: int, columns: int) -> ModuleUpdate:
             def evenly(shape: Sequence[int], bound: float) -> Floats:
-                return (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(2 * bound)
+                values = (rng.random(shape, np.float32) - np.float32(0.5)) * np.float32(2 * bound)
+                kept_bits = -1 << 8 * (4 - kind.item_bytes)
+                return (values.view(np.int32) & kept_bits).view(np.float32)
 
             a = evenly((kind.rank, columns), 1 / math.sqrt(columns))  # as PEFT starts it
             return ModuleUpdate(a, evenly((rows, kind.rank), STRENGTH))

@@ -5,21 +5,20 @@ from dataclasses import dataclass
 from html import escape
 from statistics import median
 
-COLUMNS, PANEL_WIDTH, MARGIN, TOP = 2, 400, 20, 70
-LABEL_WIDTH, BAR_WIDTH, ROW = 72, 262, 24
+COLUMNS, PANEL_WIDTH, MARGIN, TOP = 3, 290, 20, 70
+LABEL_WIDTH, BAR_WIDTH, ROW = 122, 125, 24
 STYLE = (
     "text{font:13px system-ui,sans-serif;fill:#1f2328}.title{font-weight:600}"
     ".note{fill:#59636e;font-size:12px}.ours{fill:#2563eb}.theirs{fill:#b6bfca}"
-    "line{stroke:#1f2328}.limit{stroke:#59636e;stroke-dasharray:3 3}"
+    "line{stroke:#1f2328}"
 )
-KEY = "Bars are medians, and lines ranges. Dashes mark what the machine allows in float32."
+KEY = "Bars are medians, and lines ranges."
 
 
 @dataclass(frozen=True)
 class Panel:
     title: str
     rates: dict[str, list[float]]  # by server
-    limit: float
 
 
 def draw(title: str, panels: Sequence[Panel]) -> str:
@@ -46,13 +45,10 @@ def _panel(panel: Panel) -> Iterator[str]:
     def x(rate: float) -> float:
         return round(LABEL_WIDTH + BAR_WIDTH * rate / most, 1)
 
-    most = max(panel.limit, *map(max, panel.rates.values()))
+    most = max(map(max, panel.rates.values()))
     yield _text(0, 12, panel.title, "title")
-    edge, bottom = x(panel.limit), 20 + ROW * len(panel.rates)
-    yield f'<line class="limit" x1="{edge}" x2="{edge}" y1="18" y2="{bottom}"/>'
-    yield _text(edge - 20, 12, f"limit {panel.limit:,.0f}", "note")
     for place, (server, rates) in enumerate(panel.rates.items()):
-        y, style = 22 + place * ROW, "ours" if server == "lorafleet" else "theirs"
+        y, style = 22 + place * ROW, "ours" if server.startswith("lorafleet") else "theirs"
         length = round(x(median(rates)) - LABEL_WIDTH, 1)
         yield _text(0, y + 13, server)
         yield f'<rect class="{style}" x="{LABEL_WIDTH}" y="{y}" width="{length}" height="18"/>'

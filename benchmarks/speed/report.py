@@ -15,7 +15,7 @@ from benchmarks.speed import chart
 from lorafleet_cluster.bench.metrics import HEADINGS, RunMetrics, format_spread, table_cells
 from lorafleet_cluster.bench.workloads import WORKLOADS
 
-SERVERS = {"lorafleet": "lorafleet", "llama.cpp": "llama.cpp", "vllm": "vLLM", "peft": "PEFT"}
+SERVERS = {"lorafleet": "lorafleet", "llama.cpp": "llama.cpp", "peft": "PEFT"}
 OURS, ORACLE = "lorafleet", "peft"
 
 Runs = list[dict[str, Any]]
@@ -26,24 +26,26 @@ def tables(results: dict[str, Any]) -> str:
     servers = list(dict.fromkeys(run["server"] for run in results["runs"]))
     rates, details = [], []
     for workload, by_server in runs.items():
-        title, ours = WORKLOADS[workload].title, _rates(by_server.get(OURS, []))
-        row = [title]
+        title = WORKLOADS[workload].title
+        row, ours = [title], list[float]()
         for server in servers:
             own = _rates(by_server.get(server, []))
-            is_peer = own and ours and server != OURS
+            ours = own if server.startswith(OURS) else ours
+            is_peer = own and ours and own is not ours
             lead = f"; {median(ours) / median(own):.2f}x" if is_peer else ""
             row.append(format_spread(own) + lead if own else "")
-        rates.append([*row, "{:,.0f} ({})".format(*_limit(machine, by_server))])
+        limit = _limit(machine, by_server)
+        rates.append([*row, "{:,.0f} ({})".format(*limit) if limit else ""])
         for server, each in by_server.items():
             figures = table_cells([RunMetrics(**run["figures"]) for run in each])[1:]
             memory = f"{max(run['memory_mib'] for run in each):,.0f}"
             equal = _equal(each, by_server.get(ORACLE, [])) if server != ORACLE else ""
-            details.append([title, SERVERS[server], *figures, memory, equal])
+            details.append([title, _label(server), *figures, memory, equal])
     parts = [
         f"{results['model']} on {machine['cores']} cores, which reach "
         f"{machine['flops'] / 1e9:.0f} GFLOP/s in float32 and read {machine['bytes'] / 1e9:.0f} "
         "GB/s. Output tokens a second: the median, the range, and ours over theirs.",
-        table(["Work", *(SERVERS[server] for server in servers), "Limit"], rates),
+        table(["Work", *map(_label, servers), "Limit"], rates),
         table(["Work", "Server", *HEADINGS[1:], "Memory, MiB", "Equal to PEFT's"], details),
     ]
     for workload, reference in [("distinct", "base"), ("sweep-2000", "sweep-5")]:
@@ -65,14 +67,18 @@ def draw(results: dict[str, Any], groups: Sequence[str]) -> str:
     panels = [
         chart.Panel(
             WORKLOADS[workload].title,
-            {SERVERS[server]: _rates(each) for server, each in by_server.items()},
-            _limit(results["machine"], by_server)[0],
+            {_label(server): _rates(each) for server, each in by_server.items()},
         )
         for workload, by_server in _grouped(results).items()
         if {workload, WORKLOADS[workload].group} & set(groups)
     ]
     model, cores = Path(results["model"]).name, results["machine"]["cores"]
     return chart.draw(f"Output tokens a second: {model} on {cores} CPU cores", panels)
+
+
+def _label(server: str) -> str:
+    program, _, weights = server.partition(":")
+    return f"{SERVERS[program]} {weights}".strip()
 
 
 def _grouped(results: dict[str, Any]) -> dict[str, dict[str, Runs]]:
@@ -86,9 +92,13 @@ def _rates(runs: Iterable[dict[str, Any]]) -> list[float]:
     return [run["figures"]["tokens_per_s"] for run in runs]
 
 
-def _limit(machine: dict[str, float], by_server: dict[str, Runs]) -> tuple[float, str]:
-    """Tokens a second if arithmetic and reading overlapped perfectly, and which one binds."""
-    runs = next(iter(by_server.values()))
+def _limit(machine: dict[str, float], by_server: dict[str, Runs]) -> tuple[float, str] | None:
+    """Tokens a second if arithmetic and reading overlapped perfectly, and which one binds.
+
+    It is known only for weights that are not quantized.
+    """
+    if not (runs := by_server.get(OURS)):
+        return None
     return min(
         (machine[resource] / median(run["demand"][resource] for run in runs), name)
         for resource, name in [("flops", "arithmetic"), ("bytes", "memory")]

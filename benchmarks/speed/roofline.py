@@ -39,6 +39,6 @@ def work_per_token(
         traffic += 2 * 4 * keys * sum(range(len(request.prompt), length + 1))
         if request.adapter is not None:
             by_adapter[request.adapter].append(request)
-    traffic += 4 * factors * sum(map(steps, by_adapter.values()))
+    traffic += kind.item_bytes * factors * sum(map(steps, by_adapter.values()))
     tokens = sum(request.new_tokens for request in requests)
     return {"flops": flops / tokens, "bytes": traffic / tokens}

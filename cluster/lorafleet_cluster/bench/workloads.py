@@ -77,6 +77,7 @@ WORKLOADS = {
         BenchWorkload(
             "long", "long", "8 long prompts, 8 adapters", 8, 8, prompt_tokens=(1024, 1024)
         ),
+        BenchWorkload("eight-identical", "eight-identical", "8 requests, 1 adapter", 1, 8),
         BenchWorkload("eight", "eight", "8 requests, 8 adapters", 8, 8),
         *map(_sweep, (5, 100, 1000, 2000)),
     ]
