@@ -60,6 +60,8 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
             with_pool("hardware: cuda, engine: builtin, speculative_tokens: 4"),
             "speculation on cuda",
         ),
+        (with_pool("quantization: fp8"), "'int8' or 'int4'"),
+        (with_pool("engine: vllm, quantization: int8"), "set `quantization` in engine_options"),
         (with_pool("engine: vllm, max_rank: 513"), "largest rank is 512"),
         (with_pool("adapters: [support]"), "NAME@VERSION"),
         (with_pool("adapters: [a@1, b@1], slots: 1"), "a slot for each"),

@@ -68,13 +68,16 @@ def find_input_scales(model: Any, context_length: int) -> dict[int, Tensor]:
     spec, span = layout.spec, layout.spec.first_tokens(length)
     num_blocks = len(spec.windows) * spec.pages_for(length) + spec.state_blocks
     replayer = Replayer(layout.allocate(max(num_blocks, 1), kernels), kernels)
-    # Tokenizers number their tokens from the commonest, so these are about as frequent as in text.
-    ids = (
-        config.vocab_size ** torch.rand(length, generator=torch.Generator().manual_seed(0))
-    ).long()
+    ids = random_tokens(config.vocab_size)[:length]
     with torch.inference_mode():
         replayer.run(ids, torch.arange(length), LoraBatch(kernels, [None] * length), [span])
     return {index: _scales(squares.sqrt()) for index, squares in kernels.squares.items()}
+
+
+def random_tokens(vocab_size: int) -> Tensor:
+    """Return tokens about as frequent as in text, since tokenizers number the commonest first."""
+    exponents = torch.rand(NUM_TOKENS, generator=torch.Generator().manual_seed(0))
+    return torch.pow(vocab_size, exponents).long()
 
 
 def _scales(sizes: Tensor) -> Tensor:

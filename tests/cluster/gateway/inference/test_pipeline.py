@@ -7,17 +7,18 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("checkpoint", "options", "named"),
+    ("checkpoint", "settings", "named"),
     [
         (None, {}, None),
         ("awq", {}, "awq"),
-        (None, {"quantization": "fp8"}, "fp8"),
-        ("awq", {"kv_cache_dtype": "fp8"}, "awq, fp8 KV cache"),
+        (None, {"engine_options": {"quantization": "fp8"}}, "fp8"),
+        ("awq", {"engine_options": {"kv_cache_dtype": "fp8"}}, "awq, fp8 KV cache"),
+        (None, {"hardware": "cpu", "quantization": "int8"}, "int8"),
+        ("gguf", {"hardware": "cpu", "quantization": "int4"}, "gguf, int4"),
     ],
 )
-async def test_a_quantized_pool_is_named_in_replies(store, tmp_path, checkpoint, options, named):
-    """No quantized kernel runs on a CPU, so a replica's reply is scripted here."""
-    pool = {"hardware": "cuda", "engine_options": options}
+async def test_a_quantized_pool_is_named_in_replies(store, tmp_path, checkpoint, settings, named):
+    pool = {"hardware": "cuda"} | settings
     async with (
         running_gateway(store, tmp_path, pool, quantization=checkpoint) as gateway,
         gateway.http() as http,

@@ -34,8 +34,14 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.simd import F32, FLOATS, 
 CACHE_LINE = 64
 PANEL = 2 * LANES  # columns
 TILE_ROWS = 8 if VECTOR_REGISTERS == 32 else 6  # two sums a row, and room for the operands
-LOOKAHEAD = 2048  # bytes: how far ahead to fetch in a stream that is read in order
+LOOKAHEAD = 8192  # bytes: how far ahead to fetch in a stream that is read in order
 NUM_OPERANDS = 13
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    read, keep, data = I32(0), I32(2), I32(1)  # in the second cache, as the first is too small
+    line = builder.inttoptr(address, I8.as_pointer())
+    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
 
 class Row(NamedTuple):
@@ -60,9 +66,7 @@ class Tile:
         if self._fetched_bytes <= 0:
             self._fetched_bytes += CACHE_LINE
             for ahead, _ in self._streams:
-                read, keep, data = I32(0), I32(2), I32(1)  # in the second cache: the first is small
-                line = builder.inttoptr(ahead, I8.as_pointer())
-                call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+                _prefetch(builder, ahead)
             self._streams = [(builder.add(ahead, by), by) for ahead, by in self._streams]
         self._fetched_bytes -= simd.size_of(kind)
         return simd.load(builder, address, offset, kind)
@@ -128,6 +132,9 @@ def _emit_tile(builder: Any, form: WeightFormat, num_rows: int, operands: Any) -
                 (advance(start, loop.index, step_bytes), for_each_line(step_bytes))
                 for start, step_bytes in (prefetch[:2], prefetch[2:])
             ]
+            if num_rows == 1:  # it only waits for memory, which the processor fetches best itself
+                _prefetch(builder, streams[0][0])
+                streams = []
             form.multiply_step(Tile(builder, rows, streams), w, w_stride, loop.index)
 
     outputs = [

@@ -1,0 +1,109 @@
+"""Pools that quantize their base as they load it, held near to PEFT on the unquantized one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lorafleet_deployments.engines.builtin import calibration
+from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
+from lorafleet_deployments.engines.builtin.layers.linear import Linear
+from lorafleet_deployments.engines.builtin.layers.swap import trace_model
+from lorafleet_deployments.engines.builtin.loader import read_model
+from lorafleet_deployments.protocol import SamplingParams
+from tests.deployments.engines.builtin.tuning import tune
+from tests.deployments.engines.harness import answer_all, make_request, teacher_forced
+from tests.models import VOCAB_SIZE, load_base, make_family_base, random_prompt
+from tests.recent_families import RECENT_FAMILIES, all_linear, make_recent_base
+
+pytestmark = pytest.mark.slow
+
+EVERY_TOKEN = SamplingParams(logprobs=2 * VOCAB_SIZE)
+
+
+def error(tokens, model, request):
+    """Return the median step's error as a share of its log-probabilities' spread.
+
+    Not the largest, since rounding can change a near tie between two experts.
+    """
+    expected = teacher_forced(model, tokens, request)
+    found = torch.tensor([[logprob for _, logprob in sorted(token.top)] for token in tokens])
+    return float(((found - expected).std(1) / expected.std(1)).median())
+
+
+@pytest.fixture(params=[*RECENT_FAMILIES, "gpt2"])
+def family_base(request, tmp_path):
+    make = make_recent_base if request.param in RECENT_FAMILIES else make_family_base
+    # With a choice among its experts, rounding changes most of this one's steps.
+    settings = {"num_experts": 2, "top_k_experts": 2} if request.param == "gemma4_moe" else {}
+    return make(tmp_path / "base", request.param, **settings)
+
+
+async def test_answers_stay_near_pefts_and_ignore_their_batch(start, tmp_path, family_base):
+    """These random models magnify any error, so the yardstick is what the adapter changes."""
+    adapter = tune(family_base, r=4, lora_alpha=8, **all_linear(family_base))
+    requests = [make_request(d, random_prompt(1, 40), 9, EVERY_TOKEN) for d in ("a", None)]
+    errors = {}
+    for quantization in ("int8", "int4"):
+        engine = start(family_base, quantization=quantization)
+        await adapter.load(engine, "a", tmp_path)
+        tokens, _ = await answer_all(engine, requests)
+        assert await answer_all(engine, [replace(requests[0], tenant="alone")]) == [tokens]
+        errors[quantization] = error(tokens, adapter.model, requests[0])
+    change = error(tokens, load_base(family_base), requests[0])
+    assert 0.001 < errors["int8"] < change / 3
+    assert errors["int8"] < errors["int4"] < change
+
+
+def test_each_layers_scales_follow_its_inputs_in_transformers(family_base):
+    model, sizes = load_base(family_base), {}
+    for path, module in model.named_modules():
+        module.register_forward_pre_hook(lambda _, inputs, p=path: sizes.update({p: inputs}))
+    with torch.no_grad():
+        model(
+            calibration.random_tokens(model.config.get_text_config().vocab_size)[None],
+            use_cache=False,
+        )
+    scales = calibration.find_input_scales(read_model(family_base), context_length=512)
+    layers = trace_model(read_model(family_base), ReferenceKernels()).layers
+    linears = {path: layer for path, layer in layers.items() if type(layer) is Linear}
+    assert linears
+    for path, layer in linears.items():
+        size = sizes[path][0].flatten(0, -2).norm(dim=0)
+        expected = (size / size.median()).clamp(min=calibration.FLOOR).sqrt()
+        torch.testing.assert_close(scales[layer._index], expected, atol=0, rtol=0.01)
+
+
+async def test_what_an_adapter_replaces_is_not_quantized(start, tmp_path, base):
+    """With every matrix replaced, nothing is left of the pool's rounding."""
+    model = load_base(base)
+    matrices = [
+        name for name, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2
+    ]
+    engine, adapter = start(base, quantization="int4"), tune(base, retrained=matrices)
+    await adapter.load(engine, "a", tmp_path)
+    request = make_request("a", random_prompt(0, 20), 3, EVERY_TOKEN)
+    (tokens,) = await answer_all(engine, [request])
+    assert error(tokens, adapter.model, request) < 1e-4
+
+
+async def test_int4_finds_the_inputs_that_are_far_larger_than_the_rest(
+    start, tmp_path, base, monkeypatch
+):
+    model = load_base(base)
+    for layer in model.model.layers:  # the same function, with outliers as real models have
+        layer.post_attention_layernorm.weight.data[::32] *= 100
+        for projection in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            projection.weight.data[:, ::32] /= 100
+    model.save_pretrained(tmp_path)
+    for file in base.glob("token*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+
+    async def measure():
+        request = make_request(None, random_prompt(0, 20), 9, EVERY_TOKEN)
+        (tokens,) = await answer_all(start(tmp_path, quantization="int4"), [request])
+        return error(tokens, model, request)
+
+    calibrated = await measure()
+    monkeypatch.setattr(calibration, "POWER", 0)
+    assert calibrated < await measure() / 2
