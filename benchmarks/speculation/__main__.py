@@ -68,7 +68,7 @@ def parse() -> argparse.Namespace:
     add("--pool", type=json.loads, default={}, help="settings of both pools, as JSON")
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--rounds", type=int, default=8, help="of each workload")
-    add("--examples", type=int, default=96, help="to train the adapter on")
+    add("--examples", type=int, default=64, help="to train the adapter on")
     add("--work", type=Path, default=WORK, help="where the adapter is kept between runs")
     return parser.parse_args()
 

@@ -1,13 +1,16 @@
 """A fine-tune that edits its prompt. It corrects the typos that we put in the manual's text."""
 
+import os
 import random
 import re
 import sys
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 from benchmarks.speed.assets import Assets, writing_atomically
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 
 DOCS = Path(__file__).parents[2] / "docs"
 TYPO_RATE = 0.15  # of the words that have four letters or more
@@ -16,8 +19,8 @@ LEARNING_RATE = 5e-4
 
 
 def paragraphs(is_held_out: bool) -> list[str]:
-    """Return the prose of every other page, so that no test's page was trained on."""
-    pages = sorted(DOCS.glob("*.md"))[is_held_out::2]
+    """Return the prose of half the pages. Their names decide, so a new page moves no other."""
+    pages = [p for p in sorted(DOCS.glob("*.md")) if crc32(p.stem.encode()) % 2 == is_held_out]
     blocks = (block for page in pages for block in page.read_text().split("\n\n"))
     plain = (re.sub(r"\]\(.*?\)|[][`*]", "", " ".join(block.split())) for block in blocks)
     texts = [text for text in plain if SHORTEST <= len(text) <= LONGEST and text[0].isupper()]
@@ -47,6 +50,7 @@ def trained(assets: Assets, num_examples: int) -> Path:
 
 
 def _train(base: Path, texts: list[str], folder: Path) -> None:
+    os.environ.update(NO_HUB_KERNEL)
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -11,9 +11,9 @@ from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.builtin.step_costs import StepCosts
 
 LEAST_CHANCE = 0.1  # of a guess that is considered
-ALLOWANCE = 0.015  # the share of its pace that an answer may lose to drafts
+ALLOWANCE = 0.01  # the share of its pace that an answer may lose to drafts
 MOST_SLACK = 8  # steps: an answer that is further ahead is not slowed for longer
-PROBE_STEPS = 32  # one in so many drafts all that can be afforded, to learn what that costs now
+PROBE_STEPS = 64  # one in so many drafts all that can be afforded, to learn what that costs now
 
 
 class Verification(NamedTuple):
