@@ -83,10 +83,13 @@ class EngineCore:
         if not self._model_runner.sampler.is_asynchronous:
             results += self._collect()
         if (drafter := self.scheduler.drafter) and self.scheduler.could_draft:
-            step = {chunk.sequence: Verification() for chunk in chunks}
+            step = dict.fromkeys((chunk.sequence for chunk in chunks), Verification())
             for chunk, rows in draft_logits.items():
-                share_s = budget_s / len(draft_logits)
-                step[chunk.sequence] = self._verify(chunk, rows, share_s, results)
+                began = time.thread_time()
+                further = self._verify(chunk, rows, began + budget_s / len(draft_logits))
+                seconds = time.thread_time() - began
+                step[chunk.sequence] = Verification(len(rows), len(further), seconds)
+                results += further
             drafter.settle(step, model_s)
         return results
 
@@ -181,23 +184,21 @@ class EngineCore:
             spent_s[tenant] += now - before
         return deferred, failures
 
-    def _verify(
-        self, chunk: ScheduledChunk, logits: Tensor, budget_s: float, results: list[StepResult]
-    ) -> Verification:
-        """Draw from the drafts' logits into `results`, while they are right and time lasts."""
-        sequence, num_accepted, start = chunk.sequence, 0, time.thread_time()
-        while time.thread_time() - start <= budget_s and (
-            accepted := self.scheduler.accept_draft(chunk)
-        ):
-            chunk, row, num_accepted = accepted, logits[num_accepted], num_accepted + 1
+    def _verify(self, chunk: ScheduledChunk, logits: Tensor, deadline: float) -> list[StepResult]:
+        """Draw from each draft's logits, while the drafts are right and the thread has time."""
+        sequence, results = chunk.sequence, list[StepResult]()
+        for row in logits[:, None]:
+            if time.thread_time() > deadline or not (
+                accepted := self.scheduler.accept_draft(chunk)
+            ):
+                break
             try:
-                samples = self._model_runner.sampler.sample(row[None], [sequence])
+                samples = self._model_runner.sampler.sample(row, [sequence])
             except LorafleetError as error:  # its schema's
-                results.append(self._fail(sequence, error))
-            else:
-                self._launched = _LaunchedStep([chunk], [sequence], samples)
-                results += self._collect()
-        return Verification(len(logits), num_accepted, time.thread_time() - start)
+                return [*results, self._fail(sequence, error)]
+            chunk, self._launched = accepted, _LaunchedStep([accepted], [sequence], samples)
+            results += self._collect()
+        return results
 
     def _collect(self) -> list[StepResult]:
         """Wait for the launched step, and give its sequences their tokens."""

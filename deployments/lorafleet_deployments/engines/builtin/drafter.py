@@ -11,7 +11,8 @@ from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.builtin.step_costs import StepCosts
 
 LEAST_CHANCE = 0.1  # of a guess that is considered
-ALLOWANCE = 0.01  # the share of its pace that an answer may lose to drafts
+CAUTION = 0.9  # a gain counts for this much, since errors would make a close call a loss
+ALLOWANCE = 0.015  # the share of its pace that an answer may lose to drafts
 MOST_SLACK = 8  # steps: an answer that is further ahead is not slowed for longer
 PROBE_STEPS = 64  # one in so many drafts all that can be afforded, to learn what that costs now
 
@@ -92,8 +93,8 @@ class Drafter:
         is_probe = self._num_choices % PROBE_STEPS == 0
         best, best_rate, num_tokens = 0, float(rows), float(rows)
         for count, (sequence, _, chance) in enumerate(guesses, 1):
-            num_tokens += chance
-            affordable[sequence] += chance
+            num_tokens += (gain := CAUTION * chance)
+            affordable[sequence] += gain
             rate = num_tokens / slowdowns[count]
             if (is_probe or rate > best_rate) and slowdowns[count] <= min(affordable.values()):
                 best, best_rate = count, rate
