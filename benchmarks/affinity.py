@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import lorafleet
-from benchmarks.fleet import LORAFLEET, Fleet, serving
+from benchmarks.fleet import LORAFLEET, NO_DRAFTS, Fleet, serving
 from benchmarks.speed.assets import FULL, Assets
 from lorafleet_cluster.config import DEFAULT_MODEL
 from lorafleet_cluster.simulator.fleet import PoolSpec
@@ -151,7 +151,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     seeds = range(1, parser.parse_args().runs + 1)
-    pool = {"replicas": REPLICAS, "slots": SLOTS, "host_cache": CACHE_BYTES}
+    pool = NO_DRAFTS | {"replicas": REPLICAS, "slots": SLOTS, "host_cache": CACHE_BYTES}
     config = {"bases": [{"model": DEFAULT_MODEL, "pools": [pool | {"disk_cache": CACHE_BYTES}]}]}
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,6 +13,7 @@ from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import median
 
+from benchmarks.fleet import NO_DRAFTS
 from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, WORK, Assets
 from benchmarks.speed.report import table
@@ -118,7 +119,7 @@ def main() -> None:
     assets = Assets(flags.model, flags.work)
     adapters = assets.adapters(FULL, NUM_COLD + flags.streams)
     size = (adapters[0] / WEIGHTS).stat().st_size
-    pool = {"host_cache": (flags.streams + 1) * size}
+    pool = NO_DRAFTS | {"host_cache": (flags.streams + 1) * size}
     with ours.lorafleet(assets, adapters, pool) as (server, data_dir):
         for length in flags.prompt_tokens:
             trials = measure(server.target, assets.token_ids, data_dir / "cache", length, flags)

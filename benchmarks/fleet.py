@@ -12,6 +12,8 @@ from pathlib import Path
 from lorafleet_store.tenants.api_keys import new_key
 
 LORAFLEET = (str(Path(sys.executable).with_name("lorafleet")),)
+# For a pool. Answers to random prompts tend to loop, so speculation would flatter its rates.
+NO_DRAFTS = {"speculative_tokens": 0}
 
 
 @dataclass(frozen=True)

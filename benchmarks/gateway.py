@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from benchmarks import tiny_model
+from benchmarks.fleet import NO_DRAFTS
 from benchmarks.speed import ours
 from benchmarks.speed.assets import FULL, WEIGHTS, Assets
 from benchmarks.speed.report import table
@@ -97,6 +98,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="for streaming")
     parser.add_argument("--pool", type=json.loads, default={}, help="the pool's settings, as JSON")
     flags = parser.parse_args()
+    flags.pool = NO_DRAFTS | flags.pool
     with tempfile.TemporaryDirectory() as scratch:
         assets = Assets(str(tiny_model.make_model(Path(scratch, "tiny"))), Path(scratch))
         adapters = assets.adapters(FULL, max(STREAMS))

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import lorafleet
-from benchmarks.fleet import Fleet, serving
+from benchmarks.fleet import NO_DRAFTS, Fleet, serving
 from lorafleet_cluster.config import DEFAULT_MODEL
 
 EXAMPLES = sorted(Path("examples/adapters").iterdir())
@@ -160,7 +160,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "fleet.yaml")
-        pool = {"max_requests": MAX_BATCH_SIZE, "cpus": arguments.cpus}
+        pool = NO_DRAFTS | {"max_requests": MAX_BATCH_SIZE, "cpus": arguments.cpus}
         base = {"model": DEFAULT_MODEL, "pools": [pool]}
         config.write_text(json.dumps({"bases": [base]}))
         with serving(Path(scratch, "data"), ["--config", str(config)]) as fleet:

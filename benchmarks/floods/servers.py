@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.fleet import NO_DRAFTS
 from benchmarks.floods.kinds import MAX_BATCH_SIZE, FloodScenario
 from benchmarks.floods.traffic import FloodRequest, Json, TenantClient
 from benchmarks.speed import others, ours
@@ -28,7 +29,7 @@ Tenants = tuple[TenantClient, TenantClient]
 @contextmanager
 def lorafleet(scenario: FloodScenario) -> Iterator[Tenants]:
     louds = [scenario.usual[0], scenario.large[0], *scenario.many]
-    with ours.fleet_of(scenario.assets, louds, {}) as (fleet, _):
+    with ours.fleet_of(scenario.assets, louds, NO_DRAFTS) as (fleet, _):
         with Client(fleet.address, api_key=fleet.key) as operator:
             operator.tenant("quiet").create()
             key = operator.tenant("quiet").create_key().secret

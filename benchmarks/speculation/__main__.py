@@ -18,14 +18,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.fleet import Fleet, serving
+from benchmarks.fleet import NO_DRAFTS, Fleet, serving
 from benchmarks.speculation import proofreader
 from benchmarks.speed.assets import WORK, Assets
 from benchmarks.speed.server import num_cores
 from lorafleet import AsyncClient
 from lorafleet_cluster.config import DEFAULT_MODEL
 
-SIDES = {"plain": {"speculative_tokens": 0}, "speculating": {}}  # a base each, by id
+SIDES = {"plain": NO_DRAFTS, "speculating": {}}  # a base each, by id
 SUBJECTS = ("a fox", "a sailor", "the moon", "a baker", "an old map", "a storm", "a violin")
 EDIT_TOKENS, PROSE_TOKENS = 256, 96  # the most in an answer
 REPORT_S = 1.5  # a replica's counters are up to a second old
