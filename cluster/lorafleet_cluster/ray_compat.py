@@ -5,17 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import json
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import ray
-from ray._private.node import Node
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
-from ray.job_config import JobConfig
 from ray.serve import Deployment
 from ray.serve._private.application_state import StatusOverview
 from ray.serve._private.config import DeploymentConfig
@@ -207,48 +203,3 @@ def save_accepted_settings(settings: dict[str, Any]) -> None:
 
 def load_accepted_settings() -> dict[str, Any] | None:
     return json.loads(text) if (text := _internal_kv_get(ACCEPTED_SETTINGS_KEY)) else None
-
-
-class IsolatedJobConfig(JobConfig):
-    """Keeps the driver's working directory and script folder off its workers' `sys.path`.
-
-    `ray.init` adds both, ahead of everything else, and has no option against it.
-    """
-
-    def _serialize(self) -> Any:
-        self._py_driver_sys_path.clear()
-        return super()._serialize()
-
-
-@contextmanager
-def lean_head_node(worker_launcher: Path) -> Iterator[None]:
-    """Make `ray.init` start only the processes that a one-node fleet needs.
-
-    Even with its dashboard off, Ray starts the dashboard's server, a full metrics agent and the
-    autoscaler's monitor, and waits for the first two. `ray.init` has no options for these.
-    """
-
-    class LeanNode(Node):
-        def start_monitor(self) -> None:
-            pass
-
-        def start_api_server(self, **_: Any) -> None:
-            self._webui_url = ""
-
-        def start_raylet(self, *args: Any, **kwargs: Any) -> None:
-            self._ray_params.setup_worker_path = str(worker_launcher)
-            # The raylet needs an agent. This gives it the idle one of a minimal install of Ray.
-            with patch("ray._private.utils.get_dashboard_dependency_error", ImportError):
-                super().start_raylet(*args, **kwargs)
-
-    with patch("ray._private.node.Node", LeanNode):
-        yield
-
-
-def kill_local_cluster() -> None:
-    """Disconnect, and kill the local cluster. `ray.shutdown` would give each process a second."""
-    worker = ray._private.worker
-    node, worker._global_node = worker._global_node, None
-    ray.shutdown()
-    if node:
-        node.kill_all_processes(check_alive=False, allow_graceful=False)

@@ -9,7 +9,7 @@ import os
 import sys
 from pathlib import Path
 
-from lorafleet_cluster.local.ray_cluster import WORKER_LAUNCHER, WORKER_SETUP, isolate_ray
+from lorafleet_cluster.local.ray_cluster import WORKER_SETUP, isolate_ray
 
 COMMON = {"node_ip_address": "127.0.0.1", "include_log_monitor": False}
 NODES = {
@@ -28,10 +28,10 @@ def start(scratch):
     os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = WORKER_SETUP
     from ray.cluster_utils import Cluster
 
-    from lorafleet_cluster.ray_compat import lean_head_node
+    from lorafleet_cluster.local.ray_node import lean_nodes
 
     cluster = Cluster()
-    with lean_head_node(WORKER_LAUNCHER):  # the chart's test has Ray's own launcher and dashboard
+    with lean_nodes():  # the chart's test has Ray's own launcher and dashboard
         for name, options in NODES.items():
             cluster.add_node(labels={"name": name}, **COMMON, **options)
     print(json.dumps({"address": cluster.address, "env": clients_env}), flush=True)

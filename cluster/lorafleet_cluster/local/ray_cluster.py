@@ -14,7 +14,6 @@ from lorafleet_cluster.environment import LOG_ROTATION, NO_TELEMETRY, SAFE_PATH
 from lorafleet_cluster.local.processes import ProcessTree, shielding_children
 
 WORKER_SETUP = "lorafleet_cluster.local.ray_cluster.bind_to_loopback"
-WORKER_LAUNCHER = Path(__file__).with_name("worker_launcher.py")
 LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by dialling 8.8.8.8
     "RAY_SERVE_DEFAULT_HTTP_HOST": "127.0.0.1",
@@ -23,7 +22,6 @@ LOCAL_ENVIRONMENT = {
     # At their defaults of 0.1 s, these two loops take cores from the engines.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # of the node's figures, for a dashboard that is off
     # Workers that start ahead of time lack our runtime environment, so none would ever be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -63,12 +61,12 @@ def running_ray(
     """Run a one-node cluster, and yield the resources that Ray found and its processes."""
     import ray
 
-    from lorafleet_cluster.ray_compat import IsolatedJobConfig, kill_local_cluster, lean_head_node
+    from lorafleet_cluster.local.ray_node import IsolatedJobConfig, kill_local_cluster, lean_nodes
 
     os.environ.update(SAFE_PATH)
     processes = ProcessTree()
     try:
-        with shielding_children(), lean_head_node(WORKER_LAUNCHER):
+        with shielding_children(), lean_nodes():
             ray.init(
                 address="local",
                 _node_ip_address="127.0.0.1",
