@@ -23,6 +23,7 @@ from lorafleet_deployments.replica.reporting import LeaseReporter, LoadTracker
 from lorafleet_deployments.replica.requests import ReplicaOutput, RequestRunner
 from lorafleet_deployments.replica.startup import ByteMeter, StartReporter, recent_stderr
 from lorafleet_deployments.runtime import identity, logs
+from lorafleet_deployments.runtime.library_pages import release_library_pages
 from lorafleet_deployments.runtime.streams import read_ahead
 from lorafleet_deployments.runtime.tracing import Tracing
 from lorafleet_store import database
@@ -87,6 +88,7 @@ class Replica:
         if compiled:
             begin("saving compile caches")
             await asyncio.to_thread(compiled.save)
+        await asyncio.to_thread(release_library_pages)
 
         begin("loading adapters")
         lease = PlacementLease(store, identity.cluster_id(), self._id)
