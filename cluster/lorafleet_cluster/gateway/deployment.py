@@ -9,11 +9,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from lorafleet_cluster.config import FleetConfig
-from lorafleet_cluster.gateway.api.grpc.server import serve_grpc
-from lorafleet_cluster.gateway.api.http import serve_http
-from lorafleet_cluster.gateway.api.metrics import serving_metrics
 from lorafleet_cluster.gateway.api.port_claims import PortOwner, claim_port
-from lorafleet_cluster.gateway.app import assemble
 from lorafleet_cluster.ray_compat import PoolHandle
 from lorafleet_deployments.config import BaseSource, Storage
 from lorafleet_deployments.runtime import identity, logs
@@ -57,6 +53,12 @@ class Gateway:
         pools: dict[str, DeploymentHandle[Any]],
         shares_ports: bool,
     ) -> None:
+        # Imported here, since whoever deploys the fleet imports this class and needs none of them.
+        from lorafleet_cluster.gateway.api.grpc.server import serve_grpc
+        from lorafleet_cluster.gateway.api.http import serve_http
+        from lorafleet_cluster.gateway.api.metrics import serving_metrics
+        from lorafleet_cluster.gateway.app import assemble
+
         if config.tls:
             config.tls.check()
         store = await database.connect(storage.redis_url)
