@@ -17,7 +17,8 @@ from lorafleet.errors import UnavailableError
 RAY_CORE = {"raylet", "gcs_server"}
 CRITICAL = {*RAY_CORE, "redis-server", "valkey-server"}  # nothing restarts these
 POLL_S = 0.2
-POLLS_PER_SCAN = 25  # a scan reads every process on the machine
+POLLS_PER_CHECK = 5
+CHECKS_PER_SCAN = 5  # a scan reads every process on the machine
 PR_SET_CHILD_SUBREAPER = 36
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -48,12 +49,13 @@ class ProcessTree:
 
     def watch(self) -> NoReturn:
         """Block until a critical process exits, then raise so that a supervisor restarts us."""
-        polls = itertools.count()
+        checks = itertools.count()
         while not (exited := self.exited()):
-            if next(polls) % POLLS_PER_SCAN == 0:
+            if next(checks) % CHECKS_PER_SCAN == 0:
                 self.scan()
             # signal.pause() would sleep through a signal that another thread took.
-            time.sleep(POLL_S)
+            for _ in range(POLLS_PER_CHECK):
+                time.sleep(POLL_S)
         raise UnavailableError(
             f"The fleet has stopped, because its {min(exited)} process ended. Check whether the "
             "machine ran out of memory or disk, and start it again."

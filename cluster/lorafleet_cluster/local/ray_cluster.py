@@ -22,6 +22,18 @@ LOCAL_ENVIRONMENT = {
     # At their defaults of 0.1 s, these two loops take cores from the engines.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    # Only a dashboard would read these records.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    # Timers for other nodes, Ray's autoscaler and the object store. Most tick ten times a second.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_object_manager_timer_freq_ms": "5000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
     # Workers that start ahead of time lack our runtime environment, so none would ever be used.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
