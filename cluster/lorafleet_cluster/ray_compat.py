@@ -1,4 +1,4 @@
-"""Every use of Ray's private and unstable APIs. Recheck this module with each new Ray."""
+"""The uses of Ray's private and unstable APIs. Recheck this and `local/` with each new Ray."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+from ray.job_config import JobConfig
 from ray.serve import Deployment
 from ray.serve._private.application_state import StatusOverview
 from ray.serve._private.config import DeploymentConfig
@@ -44,7 +45,8 @@ GATEWAY_ENVIRONMENT = REPLICA_ENVIRONMENT | {
 }
 
 # Or a replica that has hung keeps its devices, and a gateway its ports, for the whole of `drain_s`.
-CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
+CONTROLLER_ENVIRONMENT = {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}
+CONTROLLER_OPTIONS = {"runtime_env": {"env_vars": CONTROLLER_ENVIRONMENT}}
 HEALTH_CHECK_FAILURE_THRESHOLD = 3  # failed checks in a row, after which Serve replaces a replica
 
 
@@ -203,3 +205,14 @@ def save_accepted_settings(settings: dict[str, Any]) -> None:
 
 def load_accepted_settings() -> dict[str, Any] | None:
     return json.loads(text) if (text := _internal_kv_get(ACCEPTED_SETTINGS_KEY)) else None
+
+
+class IsolatedJobConfig(JobConfig):
+    """Keeps the driver's working directory and script folder off its workers' `sys.path`.
+
+    `ray.init` adds both, ahead of everything else, and has no option against it.
+    """
+
+    def _serialize(self) -> Any:
+        self._py_driver_sys_path.clear()
+        return super()._serialize()

@@ -1,5 +1,6 @@
 """`lorafleet serve`: starting, stopping, and what it does to the machine."""
 
+import os
 import re
 import signal
 import socket
@@ -51,6 +52,43 @@ def with_torch(fleet):
 
 def test_only_replicas_load_torch(fleet):
     assert len(with_torch(fleet)) == 2
+
+
+def test_ray_runs_no_python_but_the_fleets_workers(fleet):
+    (raylet,) = fleet.named("raylet")
+    python = Path(sys.executable).resolve()
+    beside = [raylet.parent(), *raylet.parent().children(), *raylet.children()]
+    serve, server = those(beside, lambda process: Path(process.exe()) == python)
+    assert serve.pid == fleet.process.pid
+    titles = sorted(process.cmdline()[0] for process in server.children())
+    kinds = [re.search("Controller|gateway|intake|pool", title)[0] for title in titles]
+    assert kinds == ["Controller", "gateway", "intake", "pool", "pool"]
+
+
+def test_a_forked_worker_is_as_the_raylet_would_have_started_it(fleet):
+    for replica in with_torch(fleet):
+        assert os.getpgid(replica.pid) == replica.pid
+        assert Path(f"/proc/{replica.pid}/oom_score_adj").read_text() == "1000\n"
+        assert Path(f"/proc/{replica.pid}/fd/0").samefile(os.devnull)
+
+
+def test_only_the_gateway_loads_its_libraries(fleet):
+    with_polars = those(fleet.processes(), lambda process: "polars" in str(process.memory_maps()))
+    assert with_polars == fleet.gateways()
+
+
+def test_what_a_worker_prints_is_shown(fleet):
+    (gateway,) = fleet.gateways()
+    Path(f"/proc/{gateway.pid}/fd/2").write_text("A library's warning\n")
+    wait_until(lambda: "A library's warning" in fleet.log.read_text())
+
+
+def test_the_runtime_environment_agent_needs_rays_token(fleet):
+    (raylet,) = fleet.named("raylet")
+    port = re.search(r"--runtime_env_agent_port=(\d+)", " ".join(raylet.cmdline()))[1]
+    url = f"http://127.0.0.1:{port}/get_or_create_runtime_env"
+    for headers in ({}, {"authorization": "Bearer wrong"}):
+        assert httpx.post(url, headers=headers, trust_env=False).status_code == 401
 
 
 def test_replicas_have_the_priority_of_the_command_that_started_them(fleet):

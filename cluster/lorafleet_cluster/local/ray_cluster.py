@@ -73,7 +73,8 @@ def running_ray(
     """Run a one-node cluster, and yield the resources that Ray found and its processes."""
     import ray
 
-    from lorafleet_cluster.local.ray_node import IsolatedJobConfig, kill_local_cluster, lean_nodes
+    from lorafleet_cluster.local.ray_node import kill_local_cluster, lean_nodes
+    from lorafleet_cluster.ray_compat import IsolatedJobConfig
 
     os.environ.update(SAFE_PATH)
     processes = ProcessTree()

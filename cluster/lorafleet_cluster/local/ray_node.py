@@ -1,11 +1,15 @@
 """A Ray node with only the processes that a one-machine fleet needs.
 
-Even with its dashboard off, Ray starts five Python processes beside its workers, of 45 to 75 MB
-each, and `ray.init` has no options against them. Three serve nothing here, and the other two fit
-in threads of ours. Like `ray_compat.py`, this uses Ray's private APIs. Recheck it with each Ray.
+Even with its dashboard off, Ray starts five Python processes beside its workers, and `ray.init`
+has no options against them. Three serve nothing here. The log monitor and the agent for runtime
+environments fit in threads of ours.
+
+Like `ray_compat.py`, this uses Ray's private APIs. Recheck it with each new Ray.
 """
 
 import json
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,26 +27,20 @@ from ray._private.log_monitor import LogMonitor
 from ray._private.node import Node
 from ray._private.runtime_env.context import RuntimeEnvContext
 from ray.core.generated import runtime_env_agent_pb2
-from ray.job_config import JobConfig
+
+from lorafleet_cluster.local.worker_launcher import FORK_SERVER_VARIABLE
+from lorafleet_cluster.ray_compat import CONTROLLER_ENVIRONMENT, GATEWAY_ENVIRONMENT
 
 WORKER_LAUNCHER = Path(__file__).with_name("worker_launcher.py")
+FORK_SERVER = Path(__file__).with_name("fork_server.py")
 LOG_PERIOD_S = 0.3
-# The raylet insists on starting both of its agents, and exits when either does. This one does
-# nothing until the raylet closes its input.
+# The raylet insists on starting two agents, and exits when either does. The fork server takes one
+# place. This takes the other, and does nothing until the raylet closes its input.
 IDLE_AGENT = "/bin/sh -c 'read _'"
 DASHBOARD_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
 NO_PORT = -1
-
-
-class IsolatedJobConfig(JobConfig):
-    """Keeps the driver's working directory and script folder off its workers' `sys.path`.
-
-    `ray.init` adds both, ahead of everything else, and has no option against it.
-    """
-
-    def _serialize(self) -> Any:
-        self._py_driver_sys_path.clear()
-        return super()._serialize()
+# Serve reads these as it is imported, which the fork server does once for all workers.
+SHARED_ENVIRONMENT = GATEWAY_ENVIRONMENT | CONTROLLER_ENVIRONMENT
 
 
 @contextmanager
@@ -82,22 +80,31 @@ class _LeanNode(Node):
         threading.Thread(target=agent.serve_forever, args=[None], daemon=True).start()
         self._ray_params.runtime_env_agent_port = agent.server_port
         self._ray_params.setup_worker_path = str(WORKER_LAUNCHER)
+        raylet: Any = ray._raylet  # whose types lack this function
         for name in DASHBOARD_AGENT_PORTS:  # the raylet waits for its agent to give these
-            ray._raylet.persist_port(self._session_dir, self._node_id, name, NO_PORT)
+            raylet.persist_port(self._session_dir, self._node_id, name, NO_PORT)
 
-        def start_without_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
-            idle = [f"--{each}_agent_command={IDLE_AGENT}" for each in ("dashboard", "runtime_env")]
-            return start_process([*command, *idle], *args, **kwargs)  # a flag's last value counts
+        forks = f"{self._raylet_socket_name}.forks"
+        fork_server = subprocess.list2cmdline([sys.executable, str(FORK_SERVER), forks])
+        variables = SHARED_ENVIRONMENT | {FORK_SERVER_VARIABLE: forks}
+        flags = [
+            # On macOS, system libraries do not survive a fork.
+            f"--dashboard_agent_command={fork_server if sys.platform == 'linux' else IDLE_AGENT}",
+            f"--runtime_env_agent_command={IDLE_AGENT}",
+        ]
+
+        def start_with_our_agents(command: list[str], *args: Any, **kwargs: Any) -> Any:
+            kwargs["env_updates"] = (kwargs["env_updates"] or {}) | variables
+            return start_process([*command, *flags], *args, **kwargs)  # a flag's last value counts
 
         start_process = services.start_ray_process
-        with patch.object(services, "start_ray_process", start_without_agents):
+        with patch.object(services, "start_ray_process", start_with_our_agents):
             super().start_raylet(*args, **kwargs)
 
     def _forward_logs(self) -> None:
         """Pass on what workers print, for Ray to show on our terminal."""
-        monitor = LogMonitor(
-            self.node_ip_address, self._logs_dir, self.get_gcs_client(), psutil.pid_exists
-        )
+        gcs = Node.get_gcs_client(self)
+        monitor = LogMonitor(self.node_ip_address, self._logs_dir, gcs, psutil.pid_exists)
         has_news = False
         while not self.is_stopping.wait(0 if has_news else LOG_PERIOD_S):
             monitor.update_log_filenames()
