@@ -1,43 +1,67 @@
-"""How long a fleet of two replicas takes to start, and how much memory it then holds.
+"""How long a fleet takes to start, and what each of its processes then takes of memory and CPU.
 
-Run it from the repository's root: .venv/bin/python -m benchmarks.footprint
+Run it from the repository's root: .venv/bin/python -m benchmarks.footprint [FLAGS OF `serve`]
 """
 
+import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 import lorafleet
 from benchmarks.fleet import Fleet, serving
+from benchmarks.resource_usage import MIB, kind_of
+from benchmarks.speed.report import table
 
-EXAMPLES = sorted(Path("examples/adapters").iterdir())
+IDLE_S, STREAMED_TOKENS = 20, 400
 
 
-def memory(fleet: Fleet) -> str:
+def by_kind(fleet: Fleet, measure: Callable[[psutil.Process], float]) -> dict[str, float]:
     root = psutil.Process(fleet.pid)
-    processes = [root, *root.children(recursive=True)]
-    total = sum(process.memory_full_info().pss for process in processes)
-    return f"{total / 2**30:.2f} GiB (PSS) in {len(processes)} processes"
+    totals: dict[str, float] = defaultdict(float)
+    for process in [root, *root.children(recursive=True)]:
+        totals[kind_of(process)] += measure(process)
+    return totals
 
 
-def work(fleet: Fleet) -> None:
-    with lorafleet.Client(fleet.address, fleet.key) as client, ThreadPoolExecutor(32) as pool:
-        names = [client.model(folder.name).push(folder).name for folder in EXAMPLES]
-        models = [client.model(names[index % len(names)]) for index in range(32)]
-        list(pool.map(lambda m: m.complete([100] * 64, max_tokens=64, ignore_eos=True), models))
+def cpu_percent(fleet: Fleet, work: Callable[[], object]) -> dict[str, float]:
+    """Return the percentage of one core that each kind of process takes during `work`."""
+
+    def cpu_s(process: psutil.Process) -> float:
+        return sum(process.cpu_times()[:2])
+
+    before, start = by_kind(fleet, cpu_s), time.perf_counter()
+    work()
+    after, elapsed = by_kind(fleet, cpu_s), time.perf_counter() - start
+    return {kind: 100 * (after[kind] - before[kind]) / elapsed for kind in after}
+
+
+def footprint(fleet: Fleet) -> str:
+    with lorafleet.Client(fleet.address, fleet.key) as client:
+        model = client.model(client.bases()[0].id)
+        model.complete([100], max_tokens=1)
+        parts = model.stream_complete([100], max_tokens=STREAMED_TOKENS, ignore_eos=True)
+        streaming = cpu_percent(fleet, lambda: list(parts))
+    idle = cpu_percent(fleet, lambda: time.sleep(IDLE_S))
+    memory = by_kind(fleet, lambda process: process.memory_full_info().pss / MIB)
+    for column in (memory, idle, streaming):
+        column["All"] = sum(column.values())
+    rows = [[k, f"{memory[k]:,.0f}", f"{idle[k]:.1f}", f"{streaming[k]:.1f}"] for k in memory]
+    return table(["Process", "PSS, MiB", "Idle, % of a core", "With one stream"], rows)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        for label in ("First start, which fills the caches", "Second start"):
+        for is_first in (True, False):  # the first start fills the caches
             start = time.perf_counter()
-            with serving(Path(scratch), ["--replicas", "2"]) as fleet:
-                print(f"{label}: ready in {time.perf_counter() - start:.0f} s; {memory(fleet)}")
-                work(fleet)
-                print(f"  after 32 requests at once: {memory(fleet)}")
+            with serving(Path(scratch), sys.argv[1:]) as fleet:
+                print(f"Ready in {time.perf_counter() - start:.1f} s")
+                if not is_first:
+                    print(footprint(fleet))
 
 
 if __name__ == "__main__":

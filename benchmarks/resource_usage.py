@@ -22,6 +22,11 @@ KINDS = {  # by a part of the command line
 Sample = dict[tuple[str, str], float]  # by unit, and what was measured
 
 
+def kind_of(process: psutil.Process) -> str:
+    command = " ".join(process.cmdline())
+    return next((KINDS[part] for part in KINDS if part in command), "the rest of Ray")
+
+
 class ResourceUsage:
     def __init__(self, pid: int, data_dir: Path) -> None:
         self._root = psutil.Process(pid)
@@ -38,8 +43,7 @@ class ResourceUsage:
         totals: Counter[tuple[str, str]] = Counter()
         for process in [self._root, *self._root.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
-                command = " ".join(process.cmdline())
-                kind = next((KINDS[part] for part in KINDS if part in command), "the rest of Ray")
+                kind = kind_of(process)
                 totals["MiB of memory", kind] += process.memory_info().rss
                 totals["open files", kind] += process.num_fds()
         for name, folder in self._folders.items():
