@@ -146,7 +146,8 @@ class _FlatWeight:
             scales = self._floats(".nested_quant_map")[codes] * outer + self._nested_offset
         else:
             scales = self._floats(".absmax", slice(first, last))
-        return scales.take(np.arange(start, stop, step) // self._block - first)
+        repeated: Floats = scales[np.arange(start, stop, step) // self._block - first]
+        return repeated
 
     def _floats(self, part: str, values: slice = slice(None)) -> Floats:
         return self._files[part].read_rows(self._name + part, values)
