@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorafleet_deployments.models.quantized import Blocks, QuantizedWeight
 from lorafleet_store.tensors.module_update import Floats
@@ -22,6 +23,8 @@ class PlainTensor:
     read: Callable[[slice], Floats]  # a part of the first dimension
     file: Path | None = None  # a safetensors file that has it as it is, under the same name
     is_out_by_in: bool = False  # as a quantized weight is, even if its module has it transposed
+    read_bytes: Callable[[], NDArray[np.uint8]] | None = None  # all of it, in its own dtype
+    stays_wide: bool = False  # a small float32 parameter, for which the others are not widened
 
 
 StoredTensor = PlainTensor | QuantizedWeight

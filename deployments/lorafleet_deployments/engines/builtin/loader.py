@@ -29,6 +29,8 @@ from lorafleet_deployments.models.stored import (
     read_floats,
 )
 
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
 
 def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
     """Load a base model with transformers, which may invent no weight, nor round past the pool.
@@ -65,6 +67,10 @@ def read_model(folder: Path, pool_dtype: str = "float32") -> Any:
         )
     if model.dtype != torch.float32:
         _recompute_buffers(model, config)
+    for name, tensor in stored.items():
+        if isinstance(tensor, PlainTensor) and tensor.stays_wide:
+            values = torch.from_numpy(read_floats(tensor))
+            model.get_parameter(name).data = values.to(getattr(torch, pool_dtype))
     return model.eval().requires_grad_(False)
 
 
@@ -81,6 +87,9 @@ def _state_dict(
             values: Tensor = QuantizedTensor(tensor, dtype)
         elif tensor.file:
             values = open_file(tensor.file).get_tensor(name)  # which maps it, and copies nothing
+        elif tensor.read_bytes:
+            data = torch.from_numpy(tensor.read_bytes())
+            values = data.view(DTYPES[tensor.dtype]).view(tensor.shape)
         else:
             values = torch.from_numpy(read_floats(tensor)).to(dtype)
         path = names.find(name.removesuffix(".weight"))
@@ -104,7 +113,8 @@ def _recompute_buffers(model: Any, config: Any) -> None:
 
 def _loading_dtype(tensors: Iterable[StoredTensor], pool_dtype: str) -> torch.dtype:
     """Return a dtype that holds every stored tensor. The configuration may name a narrower one."""
-    dtypes = {tensor.dtype for tensor in tensors if isinstance(tensor, PlainTensor)}
+    plain = (tensor for tensor in tensors if isinstance(tensor, PlainTensor))
+    dtypes = {tensor.dtype for tensor in plain if not tensor.stays_wide}
     if pool_dtype == "bfloat16" and "BF16" in dtypes:
         dtypes.discard("F32")  # or Qwen3.5's few such vectors would double the host's memory
     if dtypes == {"F16"}:

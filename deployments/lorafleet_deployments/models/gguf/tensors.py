@@ -6,6 +6,7 @@ Rows are moved as the bytes that they are stored in, so a quantized one stays as
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from types import SimpleNamespace
 
@@ -25,11 +26,13 @@ from lorafleet_deployments.models.gguf.model import GgufModel
 from lorafleet_deployments.models.gguf.names import module_names, split_experts
 from lorafleet_deployments.models.quantized import QuantizedWeight
 from lorafleet_deployments.models.rotary_layout import deinterleave, interleaved_heads
-from lorafleet_deployments.models.stored import ALL_ROWS, PlainTensor, StoredTensor, read_floats
+from lorafleet_deployments.models.stored import PlainTensor, StoredTensor, read_floats
 from lorafleet_store.names import quoted
 from lorafleet_store.tensors.module_update import Floats
 
 PLAIN_TYPES = (TensorType.F32, TensorType.F16, TensorType.BF16)
+# What the converter keeps in float32, whatever type it is asked for.
+WIDENED = re.compile(r"(bias|sinks|(norm|\.gate|\.router|\.conv\.conv)\.weight)$")
 PARAMETER = re.compile(r"(?P<path>.+?)([._](?P<kind>weight|bias))?")
 
 
@@ -64,8 +67,10 @@ def list_tensors(model: GgufModel, translation: Translation) -> dict[str, Stored
             tensor = _as_floats(tensor, rows.shape, less=architecture.norm_offset)
         elif path.endswith(".conv.conv"):
             tensor = _as_floats(tensor, (*rows.shape[:-1], 1, rows.shape[-1]))
+        if isinstance(tensor, PlainTensor) and tensor.dtype == "F32" and WIDENED.search(name):
+            tensor = replace(tensor, stays_wide=True)
         tensors[name] = tensor
-    return _narrowed(tensors)
+    return tensors
 
 
 def _split_name(parameter: str) -> tuple[str, str]:
@@ -159,28 +164,10 @@ def _as_stored(rows: _Rows) -> StoredTensor:
         values: Floats = gguf.dequantize(rows.read(first, last), kind)
         return values.reshape(-1, *shape[1:])
 
-    return PlainTensor(kind.name, shape, read, is_out_by_in=True)
+    read_bytes = partial(rows.read, 0, prod(shape[:-1]))
+    return PlainTensor(kind.name, shape, read, is_out_by_in=True, read_bytes=read_bytes)
 
 
 def _as_floats(tensor: StoredTensor, shape: tuple[int, ...], less: float = 0) -> PlainTensor:
     """Returns a small tensor in another shape, or with a constant taken off."""
     return PlainTensor("F32", shape, lambda part: read_floats(tensor).reshape(shape)[part] - less)
-
-
-def _narrowed(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Gives float32 tensors the 16-bit type of the others, where that holds them.
-
-    The converter widens every norm, and the whole model is loaded in its widest tensor's type.
-    """
-    plain = {name: each for name, each in tensors.items() if isinstance(each, PlainTensor)}
-    if len(narrow := {each.dtype for each in plain.values()} - {"F32"}) != 1:
-        return tensors
-    kind = TensorType[narrow.pop()]
-
-    def fits(tensor: PlainTensor) -> bool:
-        values = tensor.read(ALL_ROWS)
-        with np.errstate(over="ignore"):
-            return np.array_equal(gguf.dequantize(gguf.quantize(values, kind), kind), values)
-
-    wide = {name: each for name, each in plain.items() if each.dtype == "F32"}
-    return tensors | {n: replace(each, dtype=kind.name) for n, each in wide.items() if fits(each)}

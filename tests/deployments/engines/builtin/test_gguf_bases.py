@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.engines.builtin.loader import read_model
@@ -52,6 +53,20 @@ def test_no_weight_is_widened_as_it_loads(tmp_path):
     folder = locate(tmp_path, *make_llama(tmp_path / "twin", tie_word_embeddings=True))
     with mock.patch.object(QuantizedWeight, "dequantize", side_effect=AssertionError):
         assert isinstance(read_model(folder).lm_head.weight.weight, QuantizedWeight)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
+async def test_a_16_bit_file_is_not_widened_for_its_norms(start, tmp_path, kind, dtype):
+    twin = tmp_path / "twin"
+    settings, tensors = make_llama(twin, dict.fromkeys(("proj", "tokens", "head"), kind))
+    oracle = load_base(twin)
+    norm = oracle.model.norm.weight.data.mul_(1.003)  # which 16 bits do not hold
+    tensors["output_norm.weight"][0][:] = norm.view(torch.uint8).numpy()
+    model = read_model(folder := locate(tmp_path, settings, tensors))
+    assert model.lm_head.weight.dtype == dtype
+    assert torch.equal(model.model.norm.weight, norm)
+    request = make_request(None, random_prompt(0, 30), 3, EVERY_TOKEN)
+    assert_exact(*await answer_all(start(folder), [request]), oracle, request)
 
 
 def test_tensors_that_do_not_fit_the_settings_are_named(tmp_path):
