@@ -34,7 +34,7 @@ def random_quantized(form: BlockFormat, *shape: int) -> QuantizedWeight:
     def scales(multiplied: float) -> NDArray[np.float32]:
         size = depth**-0.5 / multiplied / (74 if form.group else 1)  # a multiplier's typical size
         values = size * torch.randn(num_rows, depth // form.block)
-        return values.to(getattr(torch, form.scale_dtype)).float().numpy()
+        return np.asarray(values.to(getattr(torch, form.scale_dtype)).float().numpy())
 
     def multipliers() -> NDArray[np.int8]:
         return torch.randint(-128, 128, (num_rows, depth // form.group), dtype=torch.int8).numpy()
@@ -57,4 +57,5 @@ def random_quantized(form: BlockFormat, *shape: int) -> QuantizedWeight:
 def unrotated(weight: QuantizedWeight) -> torch.Tensor:
     """Return the values of a weight whose blocks of 64 were rotated, as at load."""
     hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 6) / 8
-    return (torch.from_numpy(weight.dequantize()).unflatten(-1, (-1, 64)) @ hadamard).flatten(-2)
+    groups = torch.from_numpy(weight.dequantize()).reshape(-1, 64)
+    return torch.mm(groups, hadamard).view(weight.shape)

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.gpu.block_formats import REAL_FORMATS, random_quantized
 from benchmarks.gpu.computations import random_matrix
 from benchmarks.gpu.engine_loop import time_graph
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels, PackedWeight
-from lorafleet_deployments.engines.builtin.kernels.cuda.panels import Panels
 
 TIMED_FORMATS = "NF4", "Q8_0", "Q4_K", "Q6_K"
 # A model's weights come from memory, so a timed layer takes turns with copies that outgrow L2.
@@ -34,7 +33,7 @@ def time_quantized_kernels(
     )
     cublas_s: dict[int, float] = {}
     for name, weight in weights.items():
-        num_bytes = (weight.words if isinstance(weight, Panels) else weight).nbytes
+        num_bytes = sum(x.nbytes for x in tree_leaves(weight) if isinstance(x, torch.Tensor))
         loaded, count = kernels.to_device(weight), -(-ROTATED_BYTES // num_bytes)
         copies = [tree_map_only(torch.Tensor, torch.clone, loaded) for _ in range(count)]
         for rows in sorted({*counts, kernels.step_tokens}):

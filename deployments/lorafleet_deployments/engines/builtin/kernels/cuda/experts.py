@@ -47,10 +47,8 @@ def expert_linear(op: ExpertLinearOp, rows: int, segments: lora.Segments) -> Non
 
 def compile_replacements(op: ExpertLinearOp) -> None:
     """Compile what an adapter's own 16-bit experts need in place of quantized ones."""
-    weights, members = (
-        op.x.new_empty(0, *op.weights.shape[1:]),
-        op.x.new_empty(0, 1, dtype=torch.int32),
-    )
+    weights = op.x.new_empty(0, *op.weights.shape[1:])
+    members = op.x.new_empty(0, 1, dtype=torch.int32)
     for tile in (SMALL_TILE, LARGE_TILE):
         _multiply(op.x, weights, op.y, members, tile, num_lanes=0)
 

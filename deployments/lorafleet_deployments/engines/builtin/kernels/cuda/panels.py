@@ -3,9 +3,9 @@
 A matrix is cut into panels of rows, and a panel into tiles. A tile is one run of memory, in fields
 of [PANEL, words]: its codes in planes of 8, 4, 2 or 1 bits, its scales, and any multipliers.
 
-Triton computes a product's operand in the registers where tensor cores take it only if it comes
-from loads and constants, by elementwise operations and views. Anything else, even a range, sends it
-through shared memory. So the decoder uses nothing else.
+The decoder makes its values from loads and constants alone, by elementwise operations and views.
+Only then does Triton compute them in the registers that tensor cores read. Anything else, even a
+range of shifts or a table in memory, sends every weight through shared memory.
 """
 
 from collections.abc import Iterator
@@ -21,11 +21,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import IS_INTERPRETED
-from lorafleet_deployments.models.quantized import (
-    BlockFormat,
-    Blocks,
-    QuantizedWeight,
-)
+from lorafleet_deployments.models.quantized import BlockFormat, Blocks, QuantizedWeight
 
 PANEL, TILE_DEPTH = tl.constexpr(128), tl.constexpr(128)  # a tile's outputs, and its inputs
 # Tensor cores take a row from four threads, which have a pair of inputs each in turn. A tile's
@@ -122,7 +118,7 @@ def _field_values(layout: Layout, blocks: Blocks) -> Iterator[tuple[Field, NDArr
         while bits < 8:  # a plane's bytes are filled from the next words' bytes
             words, bits = words[:, ::2] | words[:, 1::2] << bits, 2 * bits
         yield plane, words.view(np.uint8)
-        codes = codes >> plane.bits
+        codes >>= plane.bits
 
     scales = _paired(blocks.scales, blocks.offsets).repeat(block // gcd(block, depth), 1)
     stored = torch.from_numpy(scales).flatten(1).to(getattr(torch, layout.scale_dtype))

@@ -54,7 +54,7 @@ def _multiply_fused(x: Tensor, weight: Panels, y: Tensor, height: int) -> None:
     (rows, width), (num_panels, num_tiles, _) = y.shape, weight.words.shape
     num_blocks = triton.cdiv(rows, height)
     wanted = min(triton.cdiv(MIN_PROGRAMS, max(num_blocks * num_panels, 1)), MAX_SPLITS.value)
-    share = triton.cdiv(num_tiles, wanted)
+    share = triton.cdiv(num_tiles, wanted)  # tiles in a split
     num_splits = triton.cdiv(num_tiles, share)
     shape = num_splits if num_splits > 1 else 0, rows, width
     sums = torch.empty(shape, dtype=torch.float32, device=device.DEVICE)
