@@ -154,7 +154,11 @@ def _starts(steps: Steps) -> list[tuple[int, ...]]:
 
 
 def attention(
-    heads: tuple[int, ...], params: AttentionParams, steps: Steps, has_sinks: bool = False
+    heads: tuple[int, ...],
+    params: AttentionParams,
+    steps: Steps,
+    has_sinks: bool = False,
+    cache_dtype: torch.dtype | None = None,
 ) -> Computation:
     """Run a layer, and another that shares its cache. `heads` is queries', keys', and their size.
 
@@ -171,7 +175,7 @@ def attention(
 
     def compute(kernels: AnyKernels, given: Given) -> list[Tensor]:
         page_size, outputs = PAGE_SIZE * num_kv_heads * (size + value_size), []
-        blocks = _dirty_blocks(kernels, kernels.dtype, sum(counts), page_size + 64)
+        blocks = _dirty_blocks(kernels, cache_dtype or kernels.dtype, sum(counts), page_size + 64)
         cache = PagedCache(blocks[:, 64:], table=1)
         own_sinks = sinks.to(kernels.device) if has_sinks else None
         for before, lengths, tensors in zip(starts, steps, inputs, strict=False):

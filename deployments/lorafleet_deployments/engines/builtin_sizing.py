@@ -13,7 +13,7 @@ from lorafleet_deployments.models.shape import ModelShape
 from lorafleet_deployments.protocol import EngineSettings, QuantizationName
 from lorafleet_store.records import VOCABULARY_KINDS
 
-BITS_AT_LOAD = {"int8": 8.3, "int4": 5.0}  # for each weight, with its share of the scales
+BITS_AT_LOAD = {"int8": 8.3, "int4": 4.3}  # for each weight, with its share of the scales
 
 
 def estimate_memory(

@@ -97,7 +97,7 @@ def test_a_quantized_checkpoint_counts_at_its_size(cli, write, name, stated, in_
     )
 
 
-@pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.3), ("int4", 5)])
+@pytest.mark.parametrize(("quantization", "bits"), [("int8", 8.3), ("int4", 4.3)])
 def test_so_does_a_pool_that_quantizes_at_load(cli, write, quantization, bits):
     file = write("llama-8b", {"name": "main", "quantization": quantization})
     (pool,) = json.loads(cli("plan", "--config", file, "--json"))["pools"]

@@ -23,6 +23,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
     TokenSpan,
 )
 from lorafleet_deployments.engines.builtin.tracing import Node, Trace
+from lorafleet_deployments.protocol import EngineSettings
 
 ALIGNMENT = 64  # bytes
 FLOAT = torch.float32.itemsize
@@ -63,8 +64,11 @@ class CacheSpec:
 class CacheLayout:
     """Places each of a trace's caches."""
 
-    def __init__(self, trace: Trace, context_length: int, step_tokens: int) -> None:
-        self._trace = trace
+    def __init__(
+        self, trace: Trace, context_length: int, step_tokens: int, dtype: torch.dtype | None = None
+    ) -> None:
+        """Keys and values are stored in `dtype`, or else as they are computed."""
+        self._trace, self._dtype = trace, dtype
         self._owners = _find_owners(trace.nodes)
         windows: defaultdict[int, int] = defaultdict(int)  # the widest that reads each cache
         page_bytes = {}
@@ -74,7 +78,7 @@ class CacheLayout:
             windows[owner] = min(
                 max(windows[owner], op.params.window or context_length), context_length
             )
-            page_bytes[owner] = PAGE_SIZE * (op.key.nbytes + op.value.nbytes)
+            page_bytes[owner] = self._page_bytes(op)
         by_window: defaultdict[int, list[int]] = defaultdict(list)
         for owner, window in windows.items():
             by_window[window].append(owner)
@@ -115,8 +119,8 @@ class CacheLayout:
     def _bind(self, index: int, op: Node, blocks: Tensor, kernels: AnyKernels) -> Node:
         if isinstance(op, AttentionOp):
             table, offset = self._pages[owner := self._owners[index]]
-            size = PAGE_SIZE * (op.key.nbytes + op.value.nbytes)
-            pages = blocks[:, offset : offset + size].view(op.key.dtype)
+            size = self._page_bytes(op)
+            pages = blocks[:, offset : offset + size].view(self._dtype or op.key.dtype)
             return replace(op, cache=PagedCache(pages, table), is_stored=owner != index)
         if isinstance(op, ConvolutionOp | RecurrenceOp):
             places = kernels.upload(
@@ -124,6 +128,10 @@ class CacheLayout:
             )
             return replace(op, cache=StateCache(blocks.view(torch.float32), places))
         return op
+
+    def _page_bytes(self, op: AttentionOp) -> int:
+        itemsize = (self._dtype or op.key.dtype).itemsize
+        return PAGE_SIZE * itemsize * (op.key.numel() + op.value.numel())
 
     def _pack(self, sizes: Iterable[int]) -> list[Place]:
         """Lay things end to end, and start a new block where the next would not fit."""
@@ -134,6 +142,11 @@ class CacheLayout:
             places.append((block, offset))
             offset += size
         return places
+
+
+def cache_dtype(settings: EngineSettings) -> torch.dtype | None:
+    """Return 16 bits for a CPU pool that quantizes at load, whose other errors are larger."""
+    return torch.bfloat16 if settings.quantization and settings.device == "cpu" else None
 
 
 def _find_owners(nodes: list[Node]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lorafleet.errors import AdapterRefusedError, ConfigurationError
 from lorafleet_deployments.engines.builtin import support
-from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout
+from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout, cache_dtype
 from lorafleet_deployments.engines.builtin.kernels.interface import (
     AnyKernels,
     LoraWeights,
@@ -51,7 +51,9 @@ class ModelRunner:
         self.layers, self.head = traced.layers, traced.head
         self._num_modules, self._takes_added_tokens = traced.num_modules, traced.takes_added_tokens
 
-        layout = CacheLayout(traced.trace, settings.context_length, kernels.step_tokens)
+        layout = CacheLayout(
+            traced.trace, settings.context_length, kernels.step_tokens, cache_dtype(settings)
+        )
         # The weights are on the device by now, and the cache's default size is what they leave.
         memory = support.divide_memory(settings, kernels.memory(), layout.context_bytes)
         self.adapter_bytes = memory.adapter_bytes

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout
+from lorafleet_deployments.engines.builtin.cache_layout import CacheLayout, cache_dtype
 from lorafleet_deployments.engines.builtin.kernels.interface import STEP_TOKENS, Weight
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
@@ -29,7 +29,9 @@ def plan_cache(config: Any, settings: EngineSettings) -> CacheLayout:
     model = build_without_weights(config, kernels.dtype)
     fill_weights(model, lambda like: torch.zeros((), dtype=like.dtype).expand(like.shape))
     trace = trace_model(model.eval(), kernels).trace
-    return CacheLayout(trace, settings.context_length, STEP_TOKENS[settings.device])
+    return CacheLayout(
+        trace, settings.context_length, STEP_TOKENS[settings.device], cache_dtype(settings)
+    )
 
 
 def build_without_weights(config: Any, dtype: torch.dtype = torch.float32) -> Any:

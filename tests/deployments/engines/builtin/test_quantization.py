@@ -33,7 +33,9 @@ def error(tokens, model, request):
 
 
 def make_any_base(folder, case):
-    return (make_recent_base if case in RECENT_FAMILIES else make_family_base)(folder / "base", case)
+    return (make_recent_base if case in RECENT_FAMILIES else make_family_base)(
+        folder / "base", case
+    )
 
 
 # Not gemma4_moe, where even transformers turns noise of 1% on the weights into an error of 25%.

@@ -154,8 +154,9 @@ def _attend(op: AttentionOp, span: TokenSpan, rows: slice) -> None:
     pages = torch.tensor(span.pages[op.cache.table])[positions // PAGE_SIZE]
     if not op.is_stored:
         new = pages[-span.length :], positions[-span.length :] % PAGE_SIZE
-        cache[new] = torch.cat([op.key[rows], op.value[rows]], -1)
-    stored = cache[pages, positions % PAGE_SIZE].repeat_interleave(op.y.shape[1] // num_heads, 1)
+        cache[new] = torch.cat([op.key[rows], op.value[rows]], -1).to(cache.dtype)
+    stored = cache[pages, positions % PAGE_SIZE].to(op.query.dtype)
+    stored = stored.repeat_interleave(op.y.shape[1] // num_heads, 1)
 
     scores = torch.einsum("qhd,khd->hqk", op.query[rows], stored[..., :size]) * scale
     if cap:

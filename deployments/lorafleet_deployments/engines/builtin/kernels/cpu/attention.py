@@ -8,8 +8,10 @@ import numpy as np
 
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
     FLOAT,
+    bits_of_float,
     float_from_bits,
     floats_at,
+    halves_at,
     integers_at,
     native,
     task,
@@ -43,7 +45,10 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 from lorafleet_deployments.engines.builtin.kernels.step_tables import page_tables, state_table
 
 BLOCK_TOKENS = TILE_ROWS  # whole tiles, however many query heads share a key-value head
-ONE = np.float32(1)
+ONE, BFLOAT16_NAN = np.float32(1), 0x7FC0
+
+Cache = tuple[int, int, int, int]  # a head's first page, pages' stride, their table, an item's size
+ITEM = 3
 
 
 class AttentionMetadata:
@@ -68,15 +73,16 @@ def instructions(op: AttentionOp) -> list[Instruction]:
     """Return the instructions that store keys and values, and then attend.
 
     In a page, each head has keys as [size, tokens] and then values as [tokens, size], so that
-    neither needs transposing.
+    neither needs transposing. They are float32 or bfloat16.
     """
     (_, num_heads, size), value_size = op.key.shape, op.value.shape[2]
-    cache = *layout(op.cache.pages), op.cache.table, num_heads, size, value_size
-    shared = *cache, *layout(op.key), *layout(op.value)
+    pages = op.cache.pages
+    cache = *layout(pages), op.cache.table, num_heads, size, value_size
+    shared = *cache, *layout(op.key), *layout(op.value), pages.itemsize
+    kernel = kernel_for(FloatRows("float32" if pages.itemsize == FLOAT else "bfloat16"))
     scale, cap, window = op.params
     own = *layout(op.query), *layout(op.y), op.query.shape[1] // num_heads, op.is_stored
     params = as_bits(scale), as_bits(cap or 0), window or sys.maxsize, address(op.sinks)
-    kernel = kernel_for(FloatRows("float32"))
     storing = Instruction(_store_block, shared, NUM_BLOCKS_TO_STORE, num_heads)
     attending = Instruction(_attend_block, (*shared, *own, *params, kernel), NUM_BLOCKS, num_heads)
     return [attending] if op.is_stored else [storing, attending]
@@ -90,16 +96,29 @@ def _copy(source: int, destination: int, count: int, step: int, factor: np.float
 
 
 @native
-def _keys_at(cache: tuple[int, int, int], position: int) -> int:
+def _write(source: int, destination: int, count: int, step: int, item: int) -> None:
+    """Write floats to a cache whose items have so many bytes."""
+    if item == FLOAT:
+        _copy(source, destination, count, step, ONE)
+        return
+    for i in range(count):
+        value = floats_at(source)[i]
+        bits = bits_of_float(value)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        halves_at(destination)[i * step] = nearest if value == value else BFLOAT16_NAN
+
+
+@native
+def _keys_at(cache: Cache, position: int) -> int:
     """Return the address of one head's keys in the page that holds a position."""
-    first_page, page_stride, pages = cache
+    first_page, page_stride, pages, _ = cache
     page: int = integers_at(pages)[position // PAGE_SIZE]
     return first_page + page * page_stride
 
 
 @native
-def _values_at(cache: tuple[int, int, int], position: int, size: int) -> int:
-    return _keys_at(cache, position) + FLOAT * size * PAGE_SIZE
+def _values_at(cache: Cache, position: int, size: int) -> int:
+    return _keys_at(cache, position) + cache[ITEM] * size * PAGE_SIZE
 
 
 @native
@@ -107,15 +126,15 @@ def _query_key_scores(
     kernel: int, queries: int, rows: int, size: int, cache: Any, seen: Any, scores: int, stride: int
 ) -> None:
     """Multiply queries by the keys of the positions in the range `seen`."""
-    begin, end = seen
+    (begin, end), row_bytes = seen, cache[ITEM] * PAGE_SIZE
     for position in range(begin, end, PANEL):
         keys, output = _keys_at(cache, position), scores + FLOAT * position
         # Pages are scattered, so prefetch the next. After the last keys come the first values.
         following = position + PAGE_SIZE
         ahead = _keys_at(cache, following) if following < end else _values_at(cache, begin, size)
-        offset = FLOAT * (position % PAGE_SIZE)
-        inputs = rows, queries, FLOAT * size, keys + offset, FLOAT * PAGE_SIZE, size
-        multiply(kernel, inputs, (output, stride, 0), (ahead + offset, FLOAT * PAGE_SIZE, keys, 0))
+        offset = cache[ITEM] * (position % PAGE_SIZE)
+        inputs = rows, queries, FLOAT * size, keys + offset, row_bytes, size
+        multiply(kernel, inputs, (output, stride, 0), (ahead + offset, row_bytes, keys, 0))
 
 
 @native
@@ -129,16 +148,17 @@ def _weighted_values(
         ahead = _values_at(cache, min(position + PAGE_SIZE, end - 1), key_size)
         # Past the end lie another sequence's old values, and zero times its NaN would be NaN.
         depth = min(PAGE_SIZE, end - position)
-        for offset in range(0, FLOAT * size, FLOAT * PANEL):
-            inputs = rows, first + FLOAT * position, stride, values + offset, FLOAT * size, depth
-            prefetch = ahead + offset, FLOAT * size, values, 0
-            multiply(kernel, inputs, (mixed + offset, width, position - begin), prefetch)
+        for column in range(0, size, PANEL):
+            offset, row_bytes = cache[ITEM] * column, cache[ITEM] * size
+            inputs = rows, first + FLOAT * position, stride, values + offset, row_bytes, depth
+            outputs = mixed + FLOAT * column, width, position - begin
+            multiply(kernel, inputs, outputs, (ahead + offset, row_bytes, values, 0))
 
 
 @native
 def _masked_softmax(arguments: Any, scores: int, position: int, seen: Any, head: int) -> np.float32:
     """Turn one query's scores into softmax's numerators, and return its denominator."""
-    scale_bits, cap_bits, window, sinks = unpack(arguments, 16, 4)
+    scale_bits, cap_bits, window, sinks = unpack(arguments, 17, 4)
     sink = floats_at(sinks)[head] if sinks else np.float32(-np.inf)
     scale, first = float_from_bits(scale_bits), max(0, position + 1 - window)
     for hidden in range(seen[0], first):
@@ -158,8 +178,15 @@ def _block(arguments: Any, step: Any, index: int) -> tuple[int, int, int, int, A
     storage, page_stride, table, num_heads, size, value_size = unpack(arguments, 0, 6)
     block, head = divmod(index, num_heads)
     first_row, count, start, pages, table_stride = unpack(integers_at(step[BLOCKS]), 5 * block, 5)
-    first_page = storage + head * FLOAT * (size + value_size) * PAGE_SIZE
-    return first_row, count, start, head, (first_page, page_stride, pages + table * table_stride)
+    item = arguments[10]
+    first_page = storage + head * item * (size + value_size) * PAGE_SIZE
+    return (
+        first_row,
+        count,
+        start,
+        head,
+        (first_page, page_stride, pages + table * table_stride, item),
+    )
 
 
 @native
@@ -170,10 +197,11 @@ def _store(arguments: Any, step: Any, index: int) -> None:
     key, value = key + FLOAT * size * head, value + FLOAT * value_size * head
     for token in range(count):
         row, position = first_row + token, start + token
-        keys = _keys_at(cache, position) + FLOAT * (position % PAGE_SIZE)
-        values = _values_at(cache, position, size) + FLOAT * value_size * (position % PAGE_SIZE)
-        _copy(key + row * key_stride, keys, size, PAGE_SIZE, ONE)
-        _copy(value + row * value_stride, values, value_size, 1, ONE)
+        offset = cache[ITEM] * (position % PAGE_SIZE)
+        keys = _keys_at(cache, position) + offset
+        values = _values_at(cache, position, size) + value_size * offset
+        _write(key + row * key_stride, keys, size, PAGE_SIZE, cache[ITEM])
+        _write(value + row * value_stride, values, value_size, 1, cache[ITEM])
 
 
 @task
@@ -183,11 +211,11 @@ def _store_block(arguments: Any, step: Any, index: int) -> None:
 
 @task
 def _attend_block(arguments: Any, step: Any, index: int) -> None:
-    query, query_stride, output, output_stride, group, is_stored = unpack(arguments, 10, 6)
+    query, query_stride, output, output_stride, group, is_stored = unpack(arguments, 11, 6)
     if not (is_stored or step[NUM_BLOCKS_TO_STORE]):
         _store(arguments, step, index)
     first_row, count, start, head, cache = _block(arguments, step, index)
-    size, value_size, window, kernel = arguments[4], arguments[5], arguments[18], arguments[20]
+    size, value_size, window, kernel = arguments[4], arguments[5], arguments[19], arguments[21]
     query += first_row * query_stride + FLOAT * size * group * head
     output += first_row * output_stride + FLOAT * value_size * group * head
 

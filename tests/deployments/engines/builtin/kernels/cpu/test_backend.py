@@ -127,6 +127,13 @@ def test_attention_with_sinks_and_values_of_another_size(kernels, shape, scoring
     assert_computes(kernels, computations.attention(shape, scoring, steps, has_sinks=True))
 
 
+@pytest.mark.parametrize("scoring", ATTENTION_PARAMS, ids=str)
+@pytest.mark.parametrize("shape", [(9, 3, 64), (4, 2, 10), (3, 1, 72, 50)], ids=str)
+def test_attention_with_a_cache_of_16_bits(kernels, shape, scoring):
+    steps = [(70, 3), (1, 40), (1, 1)]
+    assert_computes(kernels, computations.attention(shape, scoring, steps, True, torch.bfloat16))
+
+
 @pytest.mark.parametrize(
     ("shape", "num_choices", "owners"),
     [
