@@ -47,7 +47,8 @@ class ModelRunner:
         """Take over a transformers model, which is of no other use afterwards."""
         self.kernels = kernels
         self.vocab_size: int = model.config.get_text_config().vocab_size
-        traced = trace_model(model, kernels, quantization)
+        with kernels.loading_base():
+            traced = trace_model(model, kernels, quantization)
         self.layers, self.head = traced.layers, traced.head
         self._num_modules, self._takes_added_tokens = traced.num_modules, traced.takes_added_tokens
 

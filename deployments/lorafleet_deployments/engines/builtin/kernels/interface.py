@@ -10,7 +10,7 @@ sequence's state.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
@@ -221,6 +221,10 @@ class Kernels(Protocol[WeightT, AdapterT, SegmentsT, MetadataT]):
     dtype: torch.dtype
     step_tokens: int
     graph_sizes: tuple[int, ...]  # the ascending numbers of rows that steps are padded to, if any
+
+    def loading_base(self) -> AbstractContextManager[None]:
+        """Say that the weights which are packed meanwhile will all be kept equally long."""
+        return nullcontext()
 
     def pack_weight(self, weight: Weight) -> WeightT:
         """Lay out an [out, in] matrix, with all the precision of `dtype`, or still quantized."""

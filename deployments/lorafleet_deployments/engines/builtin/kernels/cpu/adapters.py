@@ -28,7 +28,7 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import (
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.formats import FloatRows
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import CACHE_LINE, PANEL, kernel_for
-from lorafleet_deployments.engines.builtin.kernels.cpu.packing import allocate
+from lorafleet_deployments.engines.builtin.kernels.cpu.memory import allocate
 from lorafleet_deployments.engines.builtin.kernels.cpu.simd import F32
 from lorafleet_deployments.engines.builtin.kernels.interface import LoraWeights
 
@@ -70,7 +70,7 @@ def pack_adapter(weights: Sequence[LoraWeights]) -> PackedAdapter:
     table = np.array([*copies, [0] * COPY_WORDS], np.int64)  # the last stands for an absent part
     _place_copies(table.ctypes.data, len(copies))
     # A's rows are only as wide as its rank, so reading the last one runs up to a panel past it.
-    storage = allocate(int(table[-1, OFFSET]) + FLOAT * PANEL, torch.uint8, huge_pages=True)
+    storage = allocate(int(table[-1, OFFSET]) + FLOAT * PANEL)
     _copy_to_panels(table.ctypes.data, len(copies), storage.data_ptr())
 
     parts = table[indices].reshape(len(weights), -1, COPY_WORDS)

@@ -22,6 +22,7 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import FLOAT
 from lorafleet_deployments.engines.builtin.kernels.cpu.formats import IntegerProducts, Quantized
 from lorafleet_deployments.engines.builtin.kernels.cpu.linear import Segments
 from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import PANEL
+from lorafleet_deployments.engines.builtin.kernels.cpu.memory import Arena, allocate
 from lorafleet_deployments.engines.builtin.kernels.cpu.packing import PackedWeight
 from lorafleet_deployments.engines.builtin.kernels.cpu.quantizer import quantize
 from lorafleet_deployments.engines.builtin.kernels.cpu.team import (
@@ -117,12 +118,21 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
 
     def __init__(self, threads: int) -> None:
         self._threads, self._team = threads, ThreadTeam(threads)
+        self._allocate: packing.Allocate = allocate
+
+    @contextmanager
+    def loading_base(self) -> Iterator[None]:
+        self._allocate = Arena().allocate
+        try:
+            yield
+        finally:
+            self._allocate = allocate
 
     def pack_weight(self, weight: Weight) -> PackedWeight:
         if isinstance(weight, Tensor):
-            return packing.pack_floats(weight)
+            return packing.pack_floats(weight, self._allocate)
         return packing.pack_blocks(
-            weight, Quantized(weight.format), weight.shape[-1], self._threads
+            weight, Quantized(weight.format), weight.shape[-1], self._allocate, self._threads
         )
 
     def pack_experts(self, weights: Weight) -> PackedWeight:
@@ -132,7 +142,9 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
         self, weight: Weight, bits: int, input_scales: Tensor | None = None
     ) -> PackedWeight:
         blocks, depth = quantize(weight, bits, input_scales), weight.shape[-1]
-        packed = packing.pack_blocks(blocks, IntegerProducts(blocks.format), depth, self._threads)
+        packed = packing.pack_blocks(
+            blocks, IntegerProducts(blocks.format), depth, self._allocate, self._threads
+        )
         factors = torch.ones(blocks.shape[-1])
         factors[:depth] /= 1 if input_scales is None else input_scales
         return replace(packed, input_factors=factors)
@@ -144,7 +156,7 @@ class CpuKernels(HostKernels[PackedWeight, PackedAdapter, Segments, AttentionMet
 
     def allocate(self, num_bytes: int) -> Tensor:
         # Reading a page's last value may run a panel past it.
-        return packing.allocate(num_bytes + FLOAT * PANEL, torch.uint8, huge_pages=True)[:num_bytes]
+        return allocate(num_bytes + FLOAT * PANEL)[:num_bytes]
 
     @contextmanager
     def step(self, spans: Sequence[TokenSpan]) -> Iterator[AttentionMetadata]:

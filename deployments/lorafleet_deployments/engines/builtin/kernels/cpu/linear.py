@@ -198,45 +198,58 @@ def has_adapter(step: Any, row: int) -> bool:
     return bool(step[NUM_SEGMENTS] and integers_at(step[ADAPTERS])[row])
 
 
+@native
+def _factors(arguments: Any, step: Any, segment: int) -> tuple[int, int]:
+    """Return the address and the size of a segment's A and B, which follows it."""
+    row, module, num_panels = integers_at(step[SEGMENTS])[2 * segment], arguments[3], arguments[7]
+    rank, a, b, _, _, _, b_loops = lora_of(step, row, module)
+    return a, b - a + integers_at(b_loops)[0] * rank * PANEL * num_panels
+
+
 @task
 def _multiply(arguments: Any, step: Any, index: int) -> None:
-    """Multiply a block of rows by one panel of the base, and compute some segments' LoRA."""
-    y, y_stride, _, module, _, _, _, num_panels, x, x_stride = unpack(arguments, 0, 10)
-    weight, panel_bytes, num_steps, w_stride, kernel, tile_rows = unpack(
-        arguments, 10, WEIGHT_WORDS
-    )
-    rows, num_blocks = step[ROWS], step[ROW_BLOCKS]
+    """Multiply a block of rows by one panel of the base, and compute some segments' LoRA.
+
+    The segments share all tasks' tiles equally. Each is fetched during the first of its own, and
+    is then computed. A thread takes tasks in order, so that one task may fetch for the next.
+    """
+    y, y_stride, _, _, _, _, _, num_panels, x, x_stride = unpack(arguments, 0, 10)
+    words = unpack(arguments, 10, WEIGHT_WORDS)
+    weight, panel_bytes, num_steps, w_stride, kernel, tile_rows = words
+    rows, num_blocks, num_segments = step[ROWS], step[ROW_BLOCKS], step[NUM_SEGMENTS]
     block, panel = divmod(index, num_panels)
-    all_tiles = -(-rows // tile_rows)
-    first_tile = all_tiles * block // num_blocks
-    num_tiles = all_tiles * (block + 1) // num_blocks - first_tile
-    w, num_tasks = weight + panel * panel_bytes, num_blocks * num_panels
-    segment = -(-step[NUM_SEGMENTS] * index // num_tasks)
-    last_segment = -(-step[NUM_SEGMENTS] * (index + 1) // num_tasks)
+    panel_tiles = -(-rows // tile_rows)
+    first_tile = panel_tiles * block // num_blocks
+    num_tiles = panel_tiles * (block + 1) // num_blocks - first_tile
+    w, all_tiles = weight + panel * panel_bytes, panel_tiles * num_panels
 
     w_step = -(-w_stride // num_tiles)  # the tiles share the fetching of the next panel
     ahead = w + (LOOKAHEAD if num_tiles == 1 else panel_bytes)
     longest_step = max(w_stride, CACHE_LINE)
-    lora_ahead, lora_step, tiles_left = w, 0, 0
-    for tile in range(first_tile, first_tile + num_tiles):
-        if not tiles_left and segment < last_segment:
-            lora = lora_of(step, integers_at(step[SEGMENTS])[2 * segment], module)
-            rank, a, b, _, _, _, b_loops = lora
-            size = b - a + integers_at(b_loops)[0] * rank * PANEL * num_panels  # B follows A
-            tiles_left = max(1, round(size / (longest_step * num_steps)))
-            lora_ahead = a if rank else w
-            lora_step = min(longest_step, -(-size // (tiles_left * num_steps)))
-        row = tile * tile_rows
+    before = first_tile * num_panels + panel * num_tiles  # the tiles of earlier tasks
+    segment = before * num_segments // all_tiles
+    for tile in range(before, before + num_tiles):
+        lora_ahead, lora_step, last = x, 0, -1
+        if num_segments:
+            first = -(-segment * all_tiles // num_segments)
+            share = -(-(segment + 1) * all_tiles // num_segments) - first
+            factors, size = _factors(arguments, step, segment)
+            count = min(share, 1 + 2 * size // (longest_step * num_steps))
+            last = first + count - 1
+            if size and tile <= last:
+                lora_step = min(longest_step, -(-size // (count * num_steps)))
+                lora_ahead = factors + (tile - first) * lora_step * num_steps
+        row = (first_tile + tile - before) * tile_rows
         inputs = min(tile_rows, rows - row), x + row * x_stride, x_stride, w, w_stride, num_steps
         outputs = y + row * y_stride + STRIDE * panel, y_stride, 0
         multiply(kernel, inputs, outputs, (ahead, w_step, lora_ahead, lora_step))
-        ahead, lora_ahead = ahead + w_step * num_steps, lora_ahead + lora_step * num_steps
-        if tiles_left == 1:
+        ahead += w_step * num_steps
+        if tile == last:
             _multiply_segment(arguments, step, segment)
-            segment, lora_ahead, lora_step = segment + 1, w, 0
-        tiles_left = max(0, tiles_left - 1)
-    for rest in range(segment, last_segment):
-        _multiply_segment(arguments, step, rest)
+        following = (tile + 1) * num_segments // all_tiles
+        for without_a_tile in range(segment + 1, following):
+            _multiply_segment(arguments, step, without_a_tile)
+        segment = following
 
 
 @task

@@ -1,8 +1,7 @@
 """A base's weights, laid out in the order that the inner loop reads them."""
 
-import mmap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
@@ -49,6 +48,8 @@ FLOAT_FORMATS: dict[torch.dtype, WeightFormat] = {
 KERNELS = [*map(kernel_for, FLOAT_FORMATS.values())]  # now, since any adapter may bring a weight
 WEIGHT_WORDS = 6
 
+Allocate = Callable[[int], Tensor]  # takes a number of bytes
+
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
@@ -73,16 +74,7 @@ class PackedWeight:
         return *place, *steps, kernel_for(form), form.tile_rows
 
 
-def allocate(count: int, dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
-    """Return zeros that take no memory until written, and go back to the system when freed."""
-    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # the system may be built without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype)
-
-
-def pack_floats(weight: Tensor) -> PackedWeight:
+def pack_floats(weight: Tensor, allocate: Allocate) -> PackedWeight:
     """Copy [..., out, in] into panels of columns, in the narrowest dtype that loses nothing."""
     *_, num_outputs, num_inputs = weight.shape
     source = _narrowest(weight)
@@ -91,7 +83,7 @@ def pack_floats(weight: Tensor) -> PackedWeight:
     source = source.unflatten(-2, (-1, PANEL)).mT
     if source.dtype == torch.bfloat16:
         source = source.unflatten(-1, (2, LANES)).mT
-    panels = allocate(source.numel(), source.dtype, huge_pages=True)
+    panels = allocate(source.nbytes).view(source.dtype)
     panels.view(source.shape).copy_(source)
     form = FLOAT_FORMATS[source.dtype]
     return PackedWeight(panels.view(-1, num_inputs, PANEL), form, num_inputs, num_outputs)
@@ -106,12 +98,12 @@ def _narrowest(weight: Tensor) -> Tensor:
 
 
 def pack_blocks(
-    weight: QuantizedWeight, form: Quantized, num_inputs: int, threads: int
+    weight: QuantizedWeight, form: Quantized, num_inputs: int, allocate: Allocate, threads: int
 ) -> PackedWeight:
     """Copy a quantized weight into panels of blocks. Its last inputs may be padding."""
     *experts, num_outputs, depth = weight.shape
     shape = prod(experts), -(-num_outputs // PANEL), depth // form.blocks.block
-    memory = allocate(prod(shape) * form.block_bytes, torch.uint8, huge_pages=True)
+    memory = allocate(prod(shape) * form.block_bytes)
     panels = memory.numpy().view(form.layout).reshape(shape)
     chunk = max(1, CHUNK_VALUES // (depth * PANEL * threads))  # panels
 
