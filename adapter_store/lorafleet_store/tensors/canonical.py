@@ -37,6 +37,7 @@ SUFFIXES = {
     "row_ids": ".row_ids",
     "rows": ".rows",
 }
+PARTS = {suffix: part for part, suffix in SUFFIXES.items()}
 FEATURE_OF_PART = {
     "gain": Feature.GAIN,
     "bias_delta": Feature.BIAS,
@@ -63,12 +64,12 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
     def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
         self.shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by module, and then by part
         try:
-            self._file = SafetensorsFile(path, is_mapped=is_mapped)
-            self.header = _parse_header(self._file.metadata["lorafleet"])
-            for name, shape in self._file.shapes.items():
-                part, suffix = next(item for item in SUFFIXES.items() if name.endswith(item[1]))
-                self.shapes.setdefault(name.removesuffix(suffix), {})[part] = shape
-        except (OSError, SafetensorError, ValueError, KeyError, StopIteration) as error:
+            self.file = SafetensorsFile(path, is_mapped=is_mapped)
+            self.header = _parse_header(self.file.metadata["lorafleet"])
+            for name, shape in self.file.shapes.items():
+                start = name.rindex(".", 0, len(name.removesuffix(".weight")))
+                self.shapes.setdefault(name[:start], {})[PARTS[name[start:]]] = shape
+        except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise CorruptDataError(f"{path.name} is not a canonical adapter: {error!r}") from error
 
     def __getitem__(self, module: str) -> ModuleUpdate:
@@ -85,7 +86,7 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
 
     def read(self, module: str, part: str) -> Any:
         """Reads one tensor. `part` is the name of a field of `ModuleUpdate`."""
-        return self._file.read(module + SUFFIXES[part])
+        return self.file.read(module + SUFFIXES[part])
 
     @property
     def rank(self) -> int:

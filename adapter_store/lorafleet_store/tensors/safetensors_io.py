@@ -9,7 +9,7 @@ import json
 import math
 import mmap
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -36,6 +36,21 @@ class SafetensorsFile:
             self._data_start = file.tell()
             self.shapes = {key: tuple(self._entries[key]["shape"]) for key in checked.keys()}  # noqa: SIM118
         self.path = path
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for files whose tensors have the same names, types, shapes and places."""
+        entries = self._entries
+        return tuple(
+            (key, entries[key]["dtype"], shape, entries[key]["data_offsets"][0])
+            for key, shape in self.shapes.items()
+        )
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """All of a mapped file's tensors, end to end."""
+        assert self._mapped
+        return np.frombuffer(self._mapped, np.uint8, offset=self._data_start)
 
     def dtype(self, key: str) -> str:
         """Returns a tensor's type as the file names it, such as BF16."""

@@ -11,6 +11,9 @@ A quantized weight travels from the loader to the layers as a `quantized_tensor`
 Each step is then a `replay` of that trace for a `lora_batch`. It ends in `kernels`, where
 `reference` is the one to read first.
 
+An adapter comes in through the `adapter_reader`. For a pool that quantizes its base as it loads it,
+`calibration` first runs the model once.
+
 A model is served if it passes the rules in `support`, and `model_check` finds that its `miniature`
 gives transformers' own logits. A `skeleton` shows what its caches take, without its weights.
 """

@@ -8,7 +8,6 @@ import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -16,24 +15,24 @@ from queue import SimpleQueue
 import torch
 
 from lorafleet.errors import (
-    AdapterRefusedError,
     ConfigurationError,
     LorafleetError,
     UnavailableError,
 )
 from lorafleet_deployments.engines.base import OutputQueue
 from lorafleet_deployments.engines.builtin import support
+from lorafleet_deployments.engines.builtin.adapter_reader import AdapterReader
 from lorafleet_deployments.engines.builtin.calibration import find_input_scales
 from lorafleet_deployments.engines.builtin.core import EngineCore, StepResult
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE, AnyKernels
-from lorafleet_deployments.engines.builtin.layers.base import AdaptableLayer, Quantization
+from lorafleet_deployments.engines.builtin.layers.base import Quantization
 from lorafleet_deployments.engines.builtin.loader import read_model
 from lorafleet_deployments.engines.builtin.lora_batch import PreparedAdapter
 from lorafleet_deployments.engines.builtin.model_check import check_model
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner, start_kernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.builtin.skeleton import plan_cache
-from lorafleet_deployments.engines.checks import check_request, checked_updates
+from lorafleet_deployments.engines.checks import check_request
 from lorafleet_deployments.engines.grammar import GrammarCompiler, GrammarMatcher, GrammarThreadPool
 from lorafleet_deployments.models.config import read_config
 from lorafleet_deployments.protocol import (
@@ -44,8 +43,6 @@ from lorafleet_deployments.protocol import (
     EngineSettings,
 )
 from lorafleet_store.fleet.load import ReplicaLimits
-from lorafleet_store.records import Module
-from lorafleet_store.tensors.canonical import CanonicalAdapter
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +63,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         except BaseException:
             self._kernels.close()
             raise
-        self._modules = {
-            path: Module(kind=layer.kind, shape=layer.shape)
-            for path, layer in self._model_runner.layers.items()
-        }
+        self._adapter_reader = AdapterReader(self._model_runner)
         self._grammar_compiler = GrammarCompiler(settings.model, self._model_runner.vocab_size)
         _release_freed_memory()
 
@@ -104,7 +98,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
     async def prepare(self, digest: str, file: Path) -> PreparedAdapter:
         await self.check_health()
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._prepare_threads, self._read_adapter, file)
+        return await loop.run_in_executor(self._prepare_threads, self._adapter_reader.read, file)
 
     async def load(self, digest: str, prepared: PreparedAdapter) -> None:
         await self.check_health()
@@ -146,14 +140,6 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         await asyncio.to_thread(self._prepare_threads.shutdown)
         await asyncio.to_thread(self._load_thread.shutdown)
         await asyncio.to_thread(self._grammar_threads.shutdown)
-
-    def _read_adapter(self, file: Path) -> PreparedAdapter:
-        """Check a canonical file against the base, and pack it for the layers. Blocks."""
-        stored = CanonicalAdapter(file, is_mapped=True)
-        if activation_tokens := stored.header.activation_tokens:
-            _check_switchable(stored, self._model_runner.layers)
-        adapter = self._model_runner.pack(checked_updates(stored, self._modules))
-        return replace(adapter, activation_tokens=activation_tokens)
 
     async def _new_sequence(self, request: EngineRequest) -> Sequence:
         """Validate a request, and compile its schema if it has one."""
@@ -255,10 +241,3 @@ def _release_freed_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def _check_switchable(adapter: CanonicalAdapter, layers: dict[str, AdaptableLayer]) -> None:
-    """Reject LoRA that activation tokens cannot turn on part of the way into a sequence."""
-    for path, layer in layers.items():
-        if not layer.is_switchable and adapter.shapes.get(path, {}).keys() & {"a", "gain"}:
-            raise AdapterRefusedError(f"Activation tokens cannot switch the LoRA on {path}.")

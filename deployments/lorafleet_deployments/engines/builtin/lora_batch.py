@@ -41,6 +41,7 @@ class PreparedAdapter:
 class AdapterBuilder:
     """Collects an adapter's updates from the layers, by layer index."""
 
+    vocab_size: int  # with its added tokens
     lora: dict[int, LoraWeights] = field(default_factory=dict)
     overrides: dict[int, Any] = field(default_factory=dict)
     has_expert_lora: bool = False

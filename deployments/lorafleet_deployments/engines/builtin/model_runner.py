@@ -64,18 +64,27 @@ class ModelRunner:
 
     def pack(self, updates: Iterable[tuple[str, ModuleUpdate]]) -> PreparedAdapter:
         """Copy updates that fit their layers into an adapter on the host, from any thread."""
-        builder, vocab_size = AdapterBuilder(), self.vocab_size
+        return self.finish(self.gather(updates))
+
+    def gather(self, updates: Iterable[tuple[str, ModuleUpdate]]) -> AdapterBuilder:
+        """Sort updates by layer: the first half of `pack`."""
+        builder = AdapterBuilder(self.vocab_size)
         for path, update in updates:
             self.layers[path].add_update(update, builder)
             if update.row_ids is not None:  # they ascend, and added tokens follow the base's
-                vocab_size = max(vocab_size, int(update.row_ids[-1]) + 1)
-        if vocab_size > self.vocab_size and not self._takes_added_tokens:
+                builder.vocab_size = max(builder.vocab_size, int(update.row_ids[-1]) + 1)
+        if builder.vocab_size > self.vocab_size and not self._takes_added_tokens:
             raise AdapterRefusedError(
                 "Added tokens have no rows in this model's per-layer embeddings."
             )
-        lora = [builder.lora.get(index, LoraWeights()) for index in range(self._num_modules)]
+        return builder
+
+    def finish(self, builder: AdapterBuilder) -> PreparedAdapter:
+        """Copy what was gathered: the second half of `pack`."""
+        nothing = LoraWeights()
+        lora = [builder.lora.get(index, nothing) for index in range(self._num_modules)]
         packed = self.kernels.pack_adapter(lora, builder.has_expert_lora)
-        return PreparedAdapter(packed, builder.overrides, vocab_size)
+        return PreparedAdapter(packed, builder.overrides, builder.vocab_size)
 
     def warm_up(self) -> None:
         """Run one token with an adapter of zeros, and capture graphs, so that no request must."""

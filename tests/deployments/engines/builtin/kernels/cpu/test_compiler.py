@@ -19,8 +19,24 @@ assert torch.equal(kernels.linear(torch.eye(3), kernels.pack_weight(weight)), we
 RUN_KERNEL_TESTS = """
 import sys, pytest
 from lorafleet_deployments.engines.builtin.kernels.cpu.compiler import LANES
-assert LANES == int(sys.argv[2])
-sys.exit(pytest.main(["-qs", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]]))
+assert LANES == int(sys.argv[1])
+sys.exit(pytest.main(["-qs", "--noconftest", "-p", "no:cacheprovider", *sys.argv[2:]]))
+"""
+ASSEMBLE = """
+import sys
+from llvmlite import binding, ir
+from lorafleet_deployments.engines.builtin.kernels.cpu import simd
+from lorafleet_deployments.engines.builtin.kernels.cpu.simd import BYTES, FLOATS, WORDS
+function = ir.Function(ir.Module(), ir.FunctionType(FLOATS, [WORDS, BYTES, BYTES]), "kernel")
+builder, (sums, codes, inputs) = ir.IRBuilder(function.append_basic_block()), function.args
+weights = simd.look_up_bytes(builder, range(1, 17), codes)
+for is_narrow in (False, True):
+    sums = simd.add_dots(builder, sums, weights, inputs, is_narrow)
+builder.ret(simd.look_up_floats(builder, [n / 3 for n in range(16)], sums))
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple(sys.argv[1]).create_target_machine(features=sys.argv[2])
+print(machine.emit_assembly(binding.parse_assembly(str(function.module))))
 """
 
 
@@ -33,8 +49,12 @@ def run_python(code, *arguments, **environment):
 
 
 def run_kernel_tests(lanes, **environment):
-    tests = Path(__file__).with_name("test_backend.py")
-    return run_python(RUN_KERNEL_TESTS, tests, lanes, **environment)
+    """Return the log of the tests for plain weights, whose kernels an import has compiled."""
+    plain, quantized = (Path(__file__).with_name(f"test_{n}.py") for n in ("backend", "quantized"))
+    log = run_python(RUN_KERNEL_TESTS, lanes, plain, **environment)
+    formats = "not checkpoints_format and not stay_small or NF4 or Q5_K"  # each takes a second
+    run_python(RUN_KERNEL_TESTS, lanes, quantized, "-k", formats, **environment)
+    return log
 
 
 def test_vectors_of_8_floats():
@@ -60,6 +80,20 @@ def test_vectors_of_4_floats_from_a_cache_that_two_processes_wrote_at_once(tmp_p
     log = run_kernel_tests(4, **environment)
     assert "data loaded" in log
     assert "data saved" not in log
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instructions"),
+    [
+        ("aarch64-linux-gnu", "+neon,+dotprod", {"sdot", "tbl"}),
+        ("x86_64-linux-gnu", "+avx,+avx2,+avxvnni", {"vpdpbusd", "vpshufb", "vpermps"}),
+        ("x86_64-linux-gnu", "+avx,+avx2,+avx512f,+avx512bw", {"vpmaddubsw", "vpshufb", "vpermps"}),
+    ],
+    ids=["NEON", "AVX-VNNI", "AVX-512 without VNNI"],
+)
+def test_other_processors_get_their_own_dot_products_and_lookups(triple, features, instructions):
+    code = run_python(ASSEMBLE, triple, features, NUMBA_CPU_FEATURES=features)
+    assert instructions <= set(code.split())
 
 
 def test_two_closures_may_not_share_a_name():
