@@ -86,8 +86,8 @@ def test_vectors_of_4_floats_from_a_cache_that_two_processes_wrote_at_once(tmp_p
     ("triple", "features", "instructions"),
     [
         ("aarch64-linux-gnu", "+neon,+dotprod", {"sdot", "tbl"}),
-        ("x86_64-linux-gnu", "+avx,+avx2,+avxvnni", {"vpdpbusd", "vpshufb", "vpermps"}),
-        ("x86_64-linux-gnu", "+avx,+avx2,+avx512f,+avx512bw", {"vpmaddubsw", "vpshufb", "vpermps"}),
+        ("x86_64-linux-gnu", "+avx,+avx2,+avxvnni", {"vpdpbusd", "vpshufb"}),
+        ("x86_64-linux-gnu", "+avx,+avx2,+avx512f,+avx512bw", {"vpmaddubsw", "vpshufb"}),
     ],
     ids=["NEON", "AVX-VNNI", "AVX-512 without VNNI"],
 )
