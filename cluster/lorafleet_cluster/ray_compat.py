@@ -56,7 +56,10 @@ class PoolHandle:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         # Over gRPC, at a third of the CPU a message.
         self._handle: Any = handle.options(_by_reference=False)
-        self._generate: Any = self._handle.options(method_name="generate", stream=True)
+        # Serve's own cloudpickle runs Python for each class in a reply, with the engine's GIL.
+        self._generate: Any = self._handle.options(
+            method_name="generate", stream=True, response_serialization="pickle"
+        )
         self._notifications: set[asyncio.Task[None]] = set()
 
     def replicas(self) -> list[str]:
