@@ -22,8 +22,9 @@ ROWS_AT_ONCE = 4096
 
 def adjust() -> None:
     base, gemma, qwen = (import_module(f"conversion.{name}") for name in ("base", "gemma", "qwen"))
-    # It refuses a tokenizer that it does not know. Prompts are token ids, so any splitting will do.
-    base.TextModel.get_vocab_base_pre = lambda *_: "default"
+    # It refuses a tokenizer that it does not know, as SmolLM2's is once transformers has rebuilt it.
+    # Other bases' prompts are token ids, so any splitting will do for them.
+    base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
     # llama-server cannot load an adapter for projections that the converter has merged.
     qwen.Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
     qwen.Qwen3_5TextModel.no_mtp = True  # a random base has no layer for drafts

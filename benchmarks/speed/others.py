@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks.speed.assets import BASE_ID, FULL, WEIGHTS, Assets, writing_atomically
 from benchmarks.speed.server import HOST, Server, ServerRequirements, free_port, running
 from lorafleet_cluster.bench.client import BenchClient
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 from lorafleet_deployments.engines.vllm.arguments import environment
 from lorafleet_deployments.intake.export import gguf as gguf_adapter
 from lorafleet_deployments.models.families import get_family
@@ -116,7 +117,7 @@ def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Se
 def peft(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.speed.peft_server", port, assets.model]
-    env = {"OMP_NUM_THREADS": str(needs.threads), "HF_HUB_OFFLINE": "1"}
+    env = {"OMP_NUM_THREADS": str(needs.threads), "HF_HUB_OFFLINE": "1"} | NO_HUB_KERNEL
     log = assets.folder / "peft.log"
     return running([*command, *needs.adapters], env, _target(port, needs), log)
 
