@@ -22,7 +22,7 @@ ROWS_AT_ONCE = 4096
 
 def adjust() -> None:
     base, gemma, qwen = (import_module(f"conversion.{name}") for name in ("base", "gemma", "qwen"))
-    # It refuses a tokenizer that it does not know, as SmolLM2's is once transformers has rebuilt it.
+    # It refuses a tokenizer that it does not know, such as SmolLM2's in transformers 5.
     # Other bases' prompts are token ids, so any splitting will do for them.
     base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
     # llama-server cannot load an adapter for projections that the converter has merged.

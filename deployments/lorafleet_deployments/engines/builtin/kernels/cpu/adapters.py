@@ -57,7 +57,7 @@ class PackedAdapter:
 
 def pack_adapter(weights: Sequence[LoraWeights]) -> PackedAdapter:
     """Copy an adapter's tensors into one buffer, with a table of their addresses."""
-    sources, copies, indices = [], [], []
+    sources, indices, copies = [], [], list[tuple[int, ...]]()
     placed: dict[int, int] = {}  # by identity, since the heads of latent attention share a factor
     for module in weights:
         for part in module:

@@ -123,9 +123,8 @@ class Quantized(WeightFormat):
 
     def multiply_step(self, tile: Tile, panel: Any, stride: Any, step: Any) -> None:
         builder, form, run_layout = tile.builder, self.blocks, self.layout["runs"].base
-        index, rest = (
-            divide(step, I64(self.block_steps)) for divide in (builder.udiv, builder.urem)
-        )
+        count = I64(self.block_steps)
+        index, rest = builder.udiv(step, count), builder.urem(step, count)
         block = builder.add(panel, builder.mul(index, I64(self.block_bytes)))
         run = builder.add(block, builder.mul(rest, I64(run_layout.itemsize)))
         run = builder.add(run, I64(_offset(self.layout, "runs")))
@@ -199,10 +198,8 @@ class IntegerProducts(Quantized):
         block, bias = builder.add(panel, builder.mul(step, stride)), simd.weight_bias(is_narrow)
         scales = self._read_scales(tile, block, "scales")
         # Each sum starts at minus what the weights' bias will add to it.
-        firsts = (
-            builder.mul(simd.load(builder, r.inputs, SUM_AT, I32), I32(-bias)) for r in tile.rows
-        )
-        dots = [[simd.broadcast(builder, first)] * 2 for first in firsts]
+        x_sums = (simd.load(builder, row.inputs, SUM_AT, I32) for row in tile.rows)
+        dots = [[simd.broadcast(builder, builder.mul(each, I32(-bias)))] * 2 for each in x_sums]
 
         for first in range(0, GROUP, 4):
             word, shift = divmod(bits * first, 32)
@@ -212,21 +209,15 @@ class IntegerProducts(Quantized):
             weights = [self._decode(builder, each, shift // 4, bias) for each in words]
             for row, sums in zip(tile.rows, dots, strict=True):
                 four = simd.broadcast(builder, simd.load(builder, row.inputs, first, I32))
-                inputs = builder.bitcast(four, BYTES)
+                x = builder.bitcast(four, BYTES)
                 for half in HALVES:
-                    sums[half] = simd.add_dots(
-                        builder, sums[half], weights[half], inputs, is_narrow
-                    )
+                    sums[half] = simd.add_dots(builder, sums[half], weights[half], x, is_narrow)
 
         for row, sums in zip(tile.rows, dots, strict=True):
             x_scale = simd.broadcast(builder, simd.load(builder, row.inputs, SCALE_AT, F32))
             for dot, scale, total in zip(sums, scales, row.sums, strict=True):
-                terms = (
-                    builder.sitofp(dot, FLOATS),
-                    builder.fmul(scale, x_scale),
-                    builder.load(total),
-                )
-                builder.store(simd.multiply_add(builder, *terms), total)
+                terms = builder.sitofp(dot, FLOATS), builder.fmul(scale, x_scale)
+                builder.store(simd.multiply_add(builder, *terms, builder.load(total)), total)
 
     def _decode(self, builder: Any, words: Any, shift: int, bias: int) -> Any:
         """Return four inputs' weights as bytes, with the bias added."""

@@ -1,10 +1,8 @@
 """A base's weights, laid out in the order that the inner loop reads them."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import product
 from math import prod
 from typing import Any
 
@@ -38,7 +36,7 @@ from lorafleet_deployments.engines.builtin.kernels.cpu.matmul import (
 )
 from lorafleet_deployments.engines.builtin.kernels.cpu.rounding import GROUP_BYTES, round_identity
 from lorafleet_deployments.engines.builtin.kernels.cpu.rowwise import copy
-from lorafleet_deployments.models.quantized import CHUNK_VALUES, RUN, Blocks, QuantizedWeight
+from lorafleet_deployments.models.quantized import RUN, Blocks, QuantizedWeight
 
 FLOAT_FORMATS: dict[torch.dtype, WeightFormat] = {
     torch.bfloat16: PairedBfloat16(),
@@ -105,17 +103,11 @@ def pack_blocks(
     shape = prod(experts), -(-num_outputs // PANEL), depth // form.blocks.block
     memory = allocate(prod(shape) * form.block_bytes)
     panels = memory.numpy().view(form.layout).reshape(shape)
-    chunk = max(1, CHUNK_VALUES // (depth * PANEL * threads))  # panels
 
-    def fill(place: tuple[int, int]) -> None:
-        expert, first = place
-        rows = range(expert * num_outputs, (expert + 1) * num_outputs)[PANEL * first :]
-        blocks = weight.read(rows.start, min(rows.start + PANEL * chunk, rows.stop))
-        _fill_panels(panels[expert, first : first + chunk], blocks, form)
+    def fill(expert: int, first: int, blocks: Blocks) -> None:
+        _fill_panels(panels[expert, first:][: -(-len(blocks.codes) // PANEL)], blocks, form)
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, product(range(shape[0]), range(0, shape[1], chunk))))
-    kernel_for(form)
+    weight.read_panels(PANEL, threads, fill)
     return PackedWeight(memory.view(shape[0] * shape[1], -1), form, num_inputs, num_outputs)
 
 
@@ -156,7 +148,7 @@ def _pack_runs(codes: int, num_runs: int, first_bits: int, bits: int, words: int
 
 
 def unpack_rows(weight: PackedWeight, ids: Tensor) -> Tensor:
-    """Return rows of a weight in float32.
+    """Return rows of a weight that has no input scales, in float32.
 
     It multiplies each of a row's blocks by an identity matrix, and so needs no second decoder.
     """

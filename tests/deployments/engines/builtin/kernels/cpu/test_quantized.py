@@ -72,9 +72,7 @@ def test_weights_stay_small(kernels, name, bits):
 
 
 def test_a_weight_is_packed_a_chunk_at_a_time(kernels, monkeypatch):
-    monkeypatch.setattr(
-        "lorafleet_deployments.engines.builtin.kernels.cpu.packing.CHUNK_VALUES", 2**12
-    )
+    monkeypatch.setattr("lorafleet_deployments.models.quantized.CHUNK_VALUES", 2**12)
     weight = random_weight("NF4", 301, 64)
     found = kernels.embed(torch.arange(301), kernels.pack_weight(weight))
     assert torch.equal(found, torch.from_numpy(weight.dequantize()))
