@@ -10,7 +10,7 @@ from lorafleet_deployments.engines.builtin.prompt_lookup import PromptLookup
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.builtin.step_costs import StepCosts
 
-LEAST_CHANCE = 0.1  # of a guess that is considered
+LEAST_CHANCE = 0.14  # of a guess. In free prose, a match of one token goes on less often
 CAUTION = 0.9  # a gain counts for this much, since errors would make a close call a loss
 ALLOWANCE = 0.015  # the share of its pace that an answer may lose to drafts
 MOST_SLACK = 8  # steps: an answer that is further ahead is not slowed for longer

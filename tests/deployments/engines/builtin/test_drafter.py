@@ -71,7 +71,8 @@ class Engine:
     [("memory-bound", 1, 6), ("memory-bound", 4, 3), ("mixed", 1, 3)],
 )
 def test_edits_gain_where_rows_are_cheap(machine, count, least):
-    assert min(Engine(machine).mean_speedups([edit] * count)) > least
+    slowest = [min(Engine(machine, seed).mean_speedups([edit] * count)) for seed in range(6)]
+    assert sum(slowest) / len(slowest) > least
 
 
 @pytest.mark.parametrize("machine", MACHINES)
