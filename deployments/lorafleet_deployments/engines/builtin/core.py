@@ -209,6 +209,7 @@ class EngineCore:
         for chunk, sequence, token in zip(chunks, drawn_for, samples.wait(), strict=True):
             if token is None and chunk.drafts:  # a draft's NaN can spread to the rows before it
                 self.scheduler.retry_without_drafts(chunk)
+                self._deferred.pop(chunk, None)
                 continue
             self.scheduler.finish_chunk(chunk, is_finite=token is not None)
             if sequence and not sequence.is_removed:

@@ -253,18 +253,37 @@ def test_a_model_with_a_state_gets_no_drafts(speculating):
     assert answers.core.counters()["draft_tokens"] == 0
 
 
-@pytest.mark.parametrize("place", [2, 5])
-def test_a_draft_that_overflows_fails_no_answer(model, adapters, speculating, monkeypatch, place):
+@pytest.fixture
+def trap(model, adapters, monkeypatch):
+    """Add an adapter whose token 0 overflows."""
     path = next(path for path, layer in model.layers.items() if layer.kind == "embedding")
     row = np.full((1, model.layers[path].shape[1]), np.nan, np.float32)
     update = ModuleUpdate(row_ids=np.array([0]), rows=row)
     monkeypatch.setitem(adapters, "trap", model.pack([(path, update)]))
+
+
+@pytest.mark.usefixtures("trap")
+@pytest.mark.parametrize("place", [2, 5])
+def test_a_draft_that_overflows_fails_no_answer(speculating, place):
     request = make_request("trap", [1, 2], 10)
     expected, answers = speculating([request])
     answers.core.scheduler.drafter[request][place] = 0
     sequence = answers.add(request)
     assert answers.finish()[sequence] == expected[request]
     assert len(sequence.tokens) == 12
+
+
+@pytest.mark.usefixtures("trap")
+def test_a_draft_that_overflows_while_a_mask_is_deferred_fails_no_answer(speculating):
+    requests = [
+        replace(make_request(digest, [1, 2], 10, CONSTRAINED), tenant=tenant)
+        for digest, tenant in [(None, "a"), ("trap", "a"), (None, "b")]
+    ]
+    expected, answers = speculating(requests)
+    answers.core.scheduler.drafter[requests[1]][5] = 0
+    for request in requests:
+        answers.add(request)
+    assert {sequence.request: found for sequence, found in answers.finish().items()} == expected
 
 
 def test_drafts_get_no_more_time_for_masks_than_a_step_has(speculating, clock):
