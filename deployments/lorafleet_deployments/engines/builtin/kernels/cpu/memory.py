@@ -14,6 +14,8 @@ SLAB_BYTES = 2**28
 
 def allocate(num_bytes: int) -> Tensor:
     """Return zeros that take no memory until written, and go back to the system when freed."""
+    if num_bytes < HUGE_PAGE:  # advice splits a mapping, and a process may have only so many
+        return torch.frombuffer(mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
     memory = mmap.mmap(-1, num_bytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     whole = torch.frombuffer(memory, dtype=torch.uint8)
     start = -whole.data_ptr() % HUGE_PAGE

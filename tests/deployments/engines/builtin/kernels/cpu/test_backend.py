@@ -1,5 +1,6 @@
 """The CPU's kernels against their plain torch versions."""
 
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -27,6 +28,8 @@ from tests.deployments.engines.builtin.kernels.cases import (
 )
 
 pytestmark = pytest.mark.slow
+
+MAPPINGS = Path("/proc/self/maps")
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids="{} threads".format)
@@ -89,6 +92,14 @@ def test_an_adapter_takes_the_memory_of_its_true_ranks(kernels):
     factors = [LoraWeights(random_matrix(r, 576), random_matrix(192, r)) for r in (1, 3, 64)]
     size = sum(pair.a.nbytes + pair.b.nbytes for pair in factors)
     assert kernels.pack_adapter(factors).storage.nbytes < 1.01 * size
+
+
+@pytest.mark.skipif(not MAPPINGS.exists(), reason="Only Linux lists a process's mappings.")
+def test_small_adapters_do_not_use_up_the_mappings_that_a_process_may_have(kernels):
+    factors = [LoraWeights(random_matrix(1, 64), random_matrix(64, 1))]
+    before = MAPPINGS.read_text().count("\n")
+    adapters = [kernels.pack_adapter(factors) for _ in range(2000)]
+    assert MAPPINGS.read_text().count("\n") - before < len(adapters) / 2
 
 
 @pytest.mark.parametrize("rank", RANKS)
