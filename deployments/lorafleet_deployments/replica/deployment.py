@@ -102,7 +102,9 @@ class Replica:
             disk_bytes=pool.disk_cache,
             on_change=self._reporter.changed.set,
         )
-        self._runner = RequestRunner(self._id, self._engine, self._cache, self._load, tracing)
+        self._runner = RequestRunner(
+            self._id, self._engine, self._cache, self._load, tracing, pool.quantization_for(base)
+        )
 
         self._prefetcher = Prefetcher(self._cache, WarmAdapters(store), pool)
         if (names := pool.capabilities.fixed_set) is not None:

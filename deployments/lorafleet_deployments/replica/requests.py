@@ -14,6 +14,7 @@ from contextlib import (
     nullcontext,
 )
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from cachetools import TTLCache
@@ -52,6 +53,7 @@ class ReplicaOutput:
     tier: Tier | None  # where the adapter was found
     output: EngineOutput
     seconds: dict[Stage, float]  # so far
+    quantization: str = ""  # the replica's own, which in a deploy may not be its pool's
 
 
 @dataclass
@@ -81,8 +83,9 @@ class RequestRunner:
         cache: AdapterCache,
         load: LoadTracker,
         tracing: Tracing,
+        quantization: str,
     ) -> None:
-        self._replica_id = replica_id
+        self._reply = partial(ReplicaOutput, replica_id, quantization=quantization)
         self._engine = engine
         self._cache = cache
         self._load = load
@@ -125,7 +128,7 @@ class RequestRunner:
                                 if due := coalescer.add(output, num_streams=len(self._tasks)):
                                     add_tokens(len(due.tokens))
                                     seconds = dict(state.timer.seconds)
-                                    yield ReplicaOutput(self._replica_id, state.tier, due, seconds)
+                                    yield self._reply(state.tier, due, seconds)
 
     def abort(self, request_id: str) -> None:
         """Cancel a request, even one that has not arrived: an abort may overtake its request."""

@@ -51,6 +51,7 @@ class Replicas:
         self.faults = []
         self.texts = []
         self.cached_tokens = 0
+        self.quantization = ""
         self.unwell = set()
         self.attempts = []  # (replica, request)
         self.num_running = 0
@@ -80,7 +81,8 @@ class Replicas:
                         return
                     raise RayActorError
                 output = _output(request, place, script, self.cached_tokens)
-                yield ReplicaOutput(target, None, output, {"queued": 1, "fetch": 4})
+                seconds = {"queued": 1, "fetch": 4}
+                yield ReplicaOutput(target, None, output, seconds, self.quantization)
                 if output.finish_reason == "stop":
                     return
                 await asyncio.sleep(0)
@@ -150,7 +152,8 @@ async def running_gateway(
     )
     shape = {"context_length": CONTEXT, "vocab_size": 256, "modules": {}, "text": text}
     names = {"id": "b", "commit": None, "fingerprint": "", "architecture": ""}
-    await Catalog(store).pin(Base(quantization=quantization, **names, **shape))
+    await Catalog(store).pin(base := Base(quantization=quantization, **names, **shape))
+    replicas.quantization = config.bases[0].pools[0].quantization_for(base)
     await ApiKeys(store).set_admin_key(hash_key(KEY))
     for name in replicas.names:
         await PlacementLease(store, "c", name).renew(

@@ -42,7 +42,7 @@ def engine():
 def runner(engine, tmp_path):
     blobs, sizes = BlobStore(str(tmp_path)), {"host_bytes": 1, "disk_bytes": 1}
     cache = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
-    return RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"))
+    return RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"), "int4")
 
 
 async def ask(runner, request_id):
@@ -70,6 +70,13 @@ async def test_closing_a_stream_takes_it_out_of_the_engine_and_frees_its_place(r
             assert engine.running == {name}
         assert engine.running == set()
     assert runner.counters()["pauses"] == 0
+
+
+async def test_replies_name_the_replica_and_its_quantization(runner):
+    request = EngineRequest("a", "tenant", digest=None, prompt=(5,), max_tokens=9)
+    async with aclosing(runner.generate(request, None, "gateway")) as outputs:
+        reply = await anext(outputs)
+    assert (reply.replica, reply.quantization) == ("r1", "int4")
 
 
 async def test_an_abort_may_overtake_its_request(runner, engine):
@@ -132,7 +139,7 @@ async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
     )
     sizes = {"host_bytes": host_bytes, "disk_bytes": disk_bytes}
     cache = AdapterCache(engine, blobs, tmp_path, **sizes, on_change=list)
-    runner = RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"))
+    runner = RequestRunner("r1", engine, cache, LoadTracker(list), Tracing("replica", "r1"), "int4")
 
     async def count(name, tenant, max_tokens):
         (file := tmp_path / "file").write_text(name[0])

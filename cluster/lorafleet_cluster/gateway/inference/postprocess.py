@@ -71,7 +71,7 @@ def _attributed(
         replica=routed.reply.replica,
         digest=model.content.digest if model.content else "",
         tier=routed.reply.tier,
-        quantization=routed.pool.quantization_for(model.base),
+        quantization=routed.reply.quantization,
     )
     if part.is_first or part.finished:
         served.other_base = model.other_base

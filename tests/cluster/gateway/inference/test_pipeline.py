@@ -28,6 +28,16 @@ async def test_a_quantized_pool_is_named_in_replies(store, tmp_path, checkpoint,
     assert served["quantization"] == named
 
 
+@pytest.mark.parametrize(("old", "new"), [("int4", None), (None, "int8")])
+async def test_a_replica_that_a_deploy_has_yet_to_replace_names_its_own(store, tmp_path, old, new):
+    pool = {"hardware": "cpu", "quantization": new}
+    async with running_gateway(store, tmp_path, pool) as gateway, gateway.http() as http:
+        gateway.replicas.quantization = old or ""
+        body = {"model": "b", "prompt": "Hi", "max_tokens": 1}
+        served = (await http.post("/v1/completions", json=body)).json()["served"]
+    assert served["quantization"] == old
+
+
 async def test_a_key_for_one_adapter_does_not_reach_a_base_of_that_name(store, tmp_path):
     async with running_gateway(store, tmp_path) as gateway, gateway.client() as operator:
         key = await operator.tenant("default").create_key(scopes=["infer"], adapter="b")
