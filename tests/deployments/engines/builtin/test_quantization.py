@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorafleet_deployments.engines.builtin import calibration
+from lorafleet_deployments.engines.builtin import calibration, model_runner
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.layers.linear import Linear
 from lorafleet_deployments.engines.builtin.layers.swap import trace_model
@@ -78,8 +78,9 @@ def test_each_layers_scales_follow_its_inputs_in_transformers(tmp_path, case):
         torch.testing.assert_close(scales[layer._index], expected, atol=0, rtol=0.01)
 
 
-async def test_what_an_adapter_replaces_is_not_quantized(start, tmp_path, base):
-    """With every matrix replaced, nothing is left of the pool's rounding."""
+async def test_what_an_adapter_replaces_is_not_quantized(start, tmp_path, base, monkeypatch):
+    """With every matrix replaced, nothing is left of the pool's rounding but the KV cache's."""
+    monkeypatch.setattr(model_runner, "cache_dtype", lambda settings: None)
     model = load_base(base)
     matrices = [
         name for name, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2
@@ -89,6 +90,11 @@ async def test_what_an_adapter_replaces_is_not_quantized(start, tmp_path, base):
     request = make_request("a", random_prompt(0, 20), 3, EVERY_TOKEN)
     (tokens,) = await answer_all(engine, [request])
     assert error(tokens, adapter.model, request) < 1e-4
+
+
+async def test_the_kv_cache_holds_twice_the_tokens(start, base):
+    plain, quantized = (start(base, quantization=q, kv_cache_bytes=2**22) for q in (None, "int8"))
+    assert quantized.counters()["kv_pages"] == 2 * plain.counters()["kv_pages"]
 
 
 async def test_int4_finds_the_inputs_that_are_far_larger_than_the_rest(
