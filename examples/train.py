@@ -6,6 +6,7 @@ Each data/NAME.jsonl becomes adapters/NAME/. A language model wrote the data.
 """
 
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parent
@@ -68,6 +71,7 @@ def show(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
 
 
 def main() -> None:
+    os.environ.update(NO_HUB_KERNEL)  # or bitsandbytes, if installed, may run code from the hub
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     for name in sys.argv[1:] or sorted(file.stem for file in EXAMPLES.glob("data/*.jsonl")):
         print(f"Training {name}", flush=True)

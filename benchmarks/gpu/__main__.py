@@ -6,6 +6,7 @@ Run it from the repository's root: python -m benchmarks.gpu | tee results.md
 import argparse
 import faulthandler
 import gc
+import os
 import sys
 import time
 import traceback
@@ -34,6 +35,7 @@ from benchmarks.gpu.models import (
 )
 from benchmarks.gpu.quantized_kernels import time_quantized_kernels
 from lorafleet.errors import LorafleetError
+from lorafleet_cluster.environment import NO_HUB_KERNEL
 from lorafleet_deployments.engines.builtin.kernels.cuda import device
 from lorafleet_deployments.engines.builtin.kernels.cuda.backend import CudaKernels
 from lorafleet_deployments.engines.builtin.kernels.interface import PAGE_SIZE
@@ -155,6 +157,7 @@ def main() -> None:
     flags, report = parse(), Report()
     faulthandler.dump_traceback_later(flags.seconds, exit=True)  # even inside a kernel that hangs
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.environ.update(NO_HUB_KERNEL)
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     try:
