@@ -221,6 +221,17 @@ class Pool(Scaled):
         return describe_quantization(self.quantization, self.engine_options, base.quantization)
 
 
+def resolve_model(model: str) -> tuple[str, str]:
+    """Return a base's `model` with a local path made absolute, and the base's default id."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
+    if model and path.is_dir():
+        return str(folder := path.resolve()), folder.name
+    if names_gguf(model) and (path.is_absolute() or path.is_file()):
+        # Not resolved whole: the hub's cache links a file's name to a blob's.
+        return str(path.parent.resolve() / path.name), stem(model)
+    return model, path.name if path.is_absolute() else model
+
+
 class BaseSource(Settings):
     """A base model, and the pools that run it."""
 
@@ -240,13 +251,7 @@ class BaseSource(Settings):
         """Resolve a local path, and derive the id and the pools' names from the model."""
         if not isinstance(fields, dict) or not isinstance(model := fields.get("model"), str):
             return fields
-        folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises for ~nobody)
-        if model and folder.is_dir():
-            model = str(folder := folder.resolve())
-        name = folder.name if folder.is_absolute() else model
-        if names_gguf(model) and (folder.is_absolute() or folder.is_file()):
-            # Not resolved whole: the hub's cache links a file's name to a blob's.
-            model, name = str(folder.parent.resolve() / folder.name), stem(model)
+        model, name = resolve_model(model)
         fields = {"id": name, "pools": [{}]} | fields
         if isinstance(pools := fields["pools"], list):
             first = "-".join(re.findall(r"[A-Za-z0-9.]+", str(fields["id"])))[-60:].lstrip("-.")

@@ -15,7 +15,7 @@ from lorafleet._files import local_files, remote_uri
 from lorafleet.adapter_files import ADAPTER_CONFIG, MODEL_CONFIG
 from lorafleet.errors import ConfigurationError, InvalidRequestError, NotFoundError
 from lorafleet.types import Acceptable
-from lorafleet_deployments.config import BaseSource
+from lorafleet_deployments.config import resolve_model
 from lorafleet_deployments.engines.registry import ENGINES
 from lorafleet_deployments.intake import jobs, sources
 from lorafleet_deployments.intake.jobs import ConvertJob, DownloadJob, JobResult
@@ -54,7 +54,7 @@ async def report(
             tokenizer=tokenizer,
             adapter=Path(scratch, "canonical"),
             base_config=folder / MODEL_CONFIG,
-            base_names=(BaseSource.model_validate({"model": model}).model,),
+            base_names=(resolve_model(model)[0],),
             options=PushOptions(accept=tuple(accept)),
         )
         result = await jobs.run_job(job, with_weights)

@@ -31,6 +31,12 @@ async def test_plain_lora_needs_none_of_the_bases_weights(base, tmp_path):
     }
 
 
+async def test_the_base_needs_no_name_that_a_pool_could_have(base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / "模型")
+    adapter = models.make_adapter(folder, tmp_path / "adapter", 1)
+    assert "Engine builtin can serve it" in await findings(adapter, folder)
+
+
 async def test_each_engine_says_why_not(tmp_path):
     base = models.make_family_base(tmp_path / "base", "biogpt")
     adapter = models.make_adapter(base, tmp_path / "adapter", 1, use_dora=True)
