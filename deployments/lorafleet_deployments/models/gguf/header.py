@@ -147,9 +147,7 @@ class _Parser:
             return self._text()
         if kind == GGUFValueType.ARRAY:
             return self._list(*self._unpack("IQ"))
-        (value,) = self._list(kind, 1)
-        # The shortest decimal that it stands for, which is what the model's author wrote.
-        return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
+        return self._list(kind, 1)[0]
 
     def _list(self, kind: int, count: int) -> list[Any]:
         if count > self._bytes_left:

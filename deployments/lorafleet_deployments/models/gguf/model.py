@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from lorafleet.errors import ConfigurationError
@@ -26,7 +27,7 @@ class GgufModel:
 
     def __init__(self, files: Sequence[Path]) -> None:
         headers = [read_header(file) for file in files]
-        self._settings = headers[0].settings
+        self._settings = {key: _as_written(value) for key, value in headers[0].settings.items()}
         self._unread = set(self._settings)
         self.tensors: dict[str, TensorEntry] = {
             name: entry for header in headers for name, entry in header.tensors.items()
@@ -76,6 +77,11 @@ class GgufModel:
         return UnsupportedFileError(
             f"it sets {quoted(key)} to {quoted(self._settings[key])}, which is not supported"
         )
+
+
+def _as_written(value: Any) -> Any:
+    """Returns a float32 as its shortest decimal, which is what the model's author wrote."""
+    return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a GGUF model's record says, and which models are refused."""
 
+import json
 from contextlib import suppress
 
 import numpy as np
@@ -40,6 +41,11 @@ def test_the_record_comes_from_the_file(locate, llama):
     assert base.text.chat_template == CHAT_TEMPLATE
     assert base.text.special_tokens == {"eos_token": "<|end|>"}
     assert not warnings
+
+
+def test_a_float32_setting_is_the_decimal_that_its_author_wrote(locate):
+    folder = locate({"llama.attention.layer_norm_rms_epsilon": 1e-5})
+    assert json.loads((folder / "config.json").read_text())["rms_norm_eps"] == 1e-5
 
 
 def test_any_rows_are_the_twin_s(tmp_path, gguf_folders):

@@ -20,7 +20,8 @@ def write(path, seed=0, **options):
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_custom_alignment(int(2 ** random.integers(3, 8)))
     for kind in set(Kind) - {Kind.ARRAY}:
-        value = {Kind.STRING: "naïve 你好", Kind.BOOL: True}.get(kind, int(random.integers(100)))
+        samples = {Kind.STRING: "naïve 你好", Kind.BOOL: True, Kind.FLOAT32: random.random()}
+        value = samples.get(kind, int(random.integers(100)))
         writer.add_key_value(kind.name, value, kind)
         writer.add_key_value(f"{kind.name}s", [value] * 3, Kind.ARRAY, kind)
     for name in "abc":
