@@ -1,5 +1,6 @@
 """QLoRA as people train it, served on the 4-bit checkpoint of its model."""
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
@@ -36,6 +37,9 @@ def test_it_answers_as_it_did_for_its_trainer(tmp_path):
         found = client.model("qlora").complete(
             PROMPT, max_tokens=12, temperature=0, logprobs=0, ignore_eos=True
         )
+        # Importing it can run code from the hub.
+        assert not [p for p in fleet.processes() if "libbitsandbytes" in str(p.memory_maps())]
+    assert "libbitsandbytes" in str(psutil.Process().memory_maps())
     assert found.token_ids == expected.token_ids
     assert found.token_ids[: len(ANSWER)] == ANSWER
     assert [each.logprob for each in found.logprobs] == pytest.approx(expected.logprobs, abs=1e-3)
