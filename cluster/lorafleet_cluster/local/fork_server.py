@@ -2,7 +2,8 @@
 
 Serve's controller, the gateway, intake and each replica import the same libraries. Imported once
 here, they share their memory, and a worker starts without waiting for them. The raylet runs this
-as one of its agents, so the two end together. It must start no thread, which a fork would lose.
+as one of its agents, so it ends when the raylet does. If it is killed, its forks go on, and later
+workers get new interpreters. It must start no thread, which a fork would lose.
 """
 
 import gc
