@@ -90,7 +90,8 @@ def start(
     with ExitStack() as stack:
         if program == "lorafleet":
             # Random prompts' answers repeat themselves, which speculation would profit from.
-            pool = {"quantization": weights or None, "speculative_tokens": 0} | flags.pool
+            pool = {"quantization": weights or None, "speculative_tokens": 0}
+            pool |= {"stall_s": 3600} | flags.pool  # or being frozen would count as hanging
             server, _ = stack.enter_context(ours.lorafleet(assets, needs.adapters, pool))
         elif program == "llama.cpp":
             llama = flags.llama_server, flags.llama_source, flags.llama_flags, weights or "f16"

@@ -88,9 +88,11 @@ def pack_floats(weight: Tensor, allocate: Allocate) -> PackedWeight:
 
 
 def _narrowest(weight: Tensor) -> Tensor:
-    for dtype in list(FLOAT_FORMATS)[:-1]:
+    if weight.dtype in (halves := list(FLOAT_FORMATS)[:-1]):
+        return weight
+    for dtype in halves:
         narrowed = weight.to(dtype)
-        if narrowed is weight or torch.equal(narrowed.float(), weight.float()):
+        if torch.equal(narrowed.float(), weight.float()):
             return narrowed
     return weight.float()
 
