@@ -120,7 +120,9 @@ def add_dots(builder: Any, sums: Any, weights: Any, inputs: Any, is_narrow: bool
         )
         name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[LANES]
         fours = call_external(builder, f"llvm.x86.{name}", WORDS, pairs, splat(SHORTS, 1))
-        return builder.add(sums, fours)
+        # LLVM would put off all the additions, and spill their terms. It cannot see through this.
+        unchanged = ir.FunctionType(WORDS, [WORDS])
+        return builder.asm(unchanged, "", "=v,0", [builder.add(sums, fours)], side_effect=True)
     if "dotprod" in FEATURES:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
         return call_external(builder, name, WORDS, sums, weights, inputs)

@@ -35,6 +35,7 @@ for is_narrow in (False, True):
 builder.ret(simd.look_up_floats(builder, [n / 3 for n in range(16)], sums))
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
+binding.initialize_native_asmparser()
 machine = binding.Target.from_triple(sys.argv[1]).create_target_machine(features=sys.argv[2])
 print(machine.emit_assembly(binding.parse_assembly(str(function.module))))
 """
