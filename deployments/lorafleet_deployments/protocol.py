@@ -142,6 +142,7 @@ class EngineRequest:
     weight: float = 1.0  # its tenant's
     cache_salt: str = ""  # it shares cached prefixes only with requests that have the same
     priority: int = 0  # among its tenant's in the gateway's queue, lowest first. Engines ignore it
+    is_background: bool = False  # it gets only what interactive requests leave
 
     @property
     def cache_scope(self) -> str:

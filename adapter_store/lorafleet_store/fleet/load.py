@@ -18,6 +18,7 @@ class RequestProgress:
     digest: str | None  # None: the base model
     prompt_tokens: int
     output_tokens: int = 0
+    is_background: bool = False
 
 
 @dataclass(frozen=True, slots=True)

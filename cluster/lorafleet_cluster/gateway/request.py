@@ -226,6 +226,7 @@ class InferenceRequest(GenerationOptions):
     forced_tool: str | None = None
     return_prompt_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    is_background: bool = False  # it runs only in idle capacity. No API lets a caller set it
 
     @property
     def num_answers(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from lorafleet_cluster.scheduling import routing
 from lorafleet_cluster.scheduling.fair_queue import OUTPUT_COST, FairQueue
 from lorafleet_cluster.scheduling.routing import PrefixIndex
-from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest
+from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest, max_waiting
 from lorafleet_store.fleet.load import ReplicaLoad
 from lorafleet_store.fleet.placement import ReplicaReport
 
@@ -39,6 +39,11 @@ class GatewayScheduler:
     def has_room(self, tenant: str, queue_size: int, num_requests: int = 1) -> bool:
         """Return whether the queue can take this many more of a tenant's requests."""
         return self._queue.has_room(tenant, queue_size, num_requests)
+
+    def background_window(self) -> int:
+        """Return how many background requests, sent or queued, keep the replicas full."""
+        limits = [replica.limits for pool in self.pools.values() for replica in pool.serving]
+        return max(sum(each.requests + max_waiting(each) for each in limits), 1)
 
     def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
         """Count a request's new output tokens."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -79,9 +79,11 @@ class InferencePipeline:
         tenant = await self.resolver.tenant(caller.grant.tenant)
         queue = self.dispatcher.queue_limits[model.base.id]
 
-        with queue.count_open(tenant.name, model):
+        # Background work is never refused as overload: it keeps to `background_window`.
+        with nullcontext() if request.is_background else queue.count_open(tenant.name, model):
             # Both are checked again below. Here, a refusal spares the work of tokenizing.
-            queue.check(tenant.name, model, 1)
+            if not request.is_background:
+                queue.check(tenant.name, model, 1)
             await self.admission.check(tenant)
 
             # Preprocess: from prompts and options to token ids and SamplingParams.

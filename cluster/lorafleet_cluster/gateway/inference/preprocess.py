@@ -343,6 +343,7 @@ class _RunBuilder:
                 weight=share.weight,
                 cache_salt=request.cache_salt,
                 priority=request.priority,
+                is_background=request.is_background,
             )
             answer = OutputProcessor(
                 index,

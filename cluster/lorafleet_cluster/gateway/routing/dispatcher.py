@@ -126,7 +126,7 @@ class Dispatcher:
         num_tokens, scheduler = request.num_input_tokens, self._schedulers[model.base.id]
         pools = tuple(pool for pool in model.pools if pool.context_for(model.base) > num_tokens)
         model = replace(model, pools=pools)
-        if options.queue_places:
+        if options.queue_places and not request.is_background:
             self.queue_limits[model.base.id].check(request.tenant, model, options.queue_places)
         job = _to_schedule(model, request)
         ticket = self._tickets[job] = _Ticket(scheduler, options)
@@ -160,6 +160,10 @@ class Dispatcher:
             view.can_grow = len(reports[name]) < self.pools[name].max_replicas
         for scheduler in self._schedulers.values():
             scheduler.observe(reports)
+
+    def background_window(self, base_id: str) -> int:
+        """Returns how many background answers to keep open, so that a base's replicas stay full."""
+        return self._schedulers[base_id].background_window()
 
     def is_ready(self) -> bool:
         """Whether a request would be served, if need be by waking a pool."""
@@ -245,6 +249,7 @@ def _to_schedule(model: ResolvedModel, request: EngineRequest) -> ScheduledReque
         weight=request.weight,
         prefixes=hash_prefixes(request.cache_scope, request.digest, request.prompt),
         priority=request.priority,
+        is_background=request.is_background,
     )
 
 
