@@ -432,3 +432,49 @@ class AuditEvent:
     action: str  # such as `version.push` or `key.revoke`
     target: str
     detail: str  # for people to read
+
+
+# Batch jobs.
+
+
+FilePurpose = Literal["batch", "batch_output"]
+BatchStatus = Literal[
+    "validating", "in_progress", "cancelling", "completed", "cancelled", "expired", "failed"
+]
+
+
+@dataclass(frozen=True)
+class File:
+    """A batch job's input, answers or errors, as JSON Lines."""
+
+    id: str
+    filename: str
+    purpose: FilePurpose
+    size_bytes: int
+    create_time: datetime
+    expire_time: datetime
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A job that answers a file of requests in the fleet's idle capacity."""
+
+    id: str
+    status: BatchStatus
+    endpoint: str  # the route that every row is for, such as `/v1/chat/completions`
+    completion_window: str  # such as `24h`
+    input_file_id: str
+    output_file_id: str  # empty until the job has ended, and if no row was answered
+    error_file_id: str  # likewise, for the rows that failed
+    total_rows: int
+    completed_rows: int
+    failed_rows: int
+    prompt_tokens: int  # billed so far
+    output_tokens: int
+    metadata: dict[str, str]
+    error: str  # why the job as a whole has failed
+    create_time: datetime
+    expire_time: datetime  # when its completion window closes
+    start_time: datetime | None
+    cancel_time: datetime | None
+    end_time: datetime | None
