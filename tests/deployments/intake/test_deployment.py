@@ -21,7 +21,7 @@ from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.access.cache import RedisMonitor
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
 from lorafleet_cluster.gateway.api.grpc.convert import request_fields
-from lorafleet_cluster.gateway.management import push as upload
+from lorafleet_cluster.gateway.management import upload
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.push import AdapterPusher, PushRequest
 from lorafleet_cluster.gateway.request import ScaledAdapter

@@ -8,7 +8,7 @@ import pytest
 
 from lorafleet.errors import CorruptDataError, InvalidRequestError
 from lorafleet_cluster.gateway.api.rest.routes import ENDPOINTS
-from lorafleet_cluster.gateway.management import adapters, fleet, push, tenants
+from lorafleet_cluster.gateway.management import adapters, fleet, tenants, upload
 from lorafleet_cluster.gateway.management.arguments import MAX_VALUES
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.verbs import Verb
@@ -76,7 +76,7 @@ async def test_an_upload_of_unknown_size_is_stopped_at_the_limit(gateway, monkey
 
 
 async def test_an_upload_of_unknown_size_is_stopped_at_the_quota(gateway, monkeypatch):
-    monkeypatch.setattr(push, "DECLARE_EVERY_BYTES", 1024)
+    monkeypatch.setattr(upload, "DECLARE_EVERY_BYTES", 1024)
     async with gateway.client() as client:
         await client.tenant("default").update(quotas={"stored_bytes": 2000})
     async with pushing(gateway, CHUNKED, 2 * CHUNK) as answer:
@@ -85,7 +85,7 @@ async def test_an_upload_of_unknown_size_is_stopped_at_the_quota(gateway, monkey
 
 @pytest.mark.parametrize("header", [CHUNKED, "content-length: 1000000"])
 async def test_an_upload_that_stalls_is_told_so(gateway, monkeypatch, header):
-    monkeypatch.setattr(push, "IDLE_S", 0.2)
+    monkeypatch.setattr(upload, "IDLE_S", 0.2)
     async with pushing(gateway, header, CHUNK) as answer:
         assert "upload stalled" in await answer()
 

@@ -7,7 +7,7 @@ import pytest
 
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
-from lorafleet_cluster.gateway.management import push
+from lorafleet_cluster.gateway.management import upload
 from tests.cluster.gateway.scripted import KEY, running_gateway
 
 HEADER = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 100}])
@@ -21,7 +21,7 @@ async def test_it_is_told_why_its_push_has_ended(store, tmp_path, monkeypatch, n
             yield message
         await asyncio.Future()
 
-    monkeypatch.setattr(push, "IDLE_S", 0.2)
+    monkeypatch.setattr(upload, "IDLE_S", 0.2)
     async with (
         running_gateway(store, tmp_path) as gateway,
         grpc.aio.insecure_channel(f"127.0.0.1:{gateway.grpc_port}") as channel,
