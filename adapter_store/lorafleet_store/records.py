@@ -1,15 +1,16 @@
 """The catalog's records. They are stored as JSON, so a new field needs a default."""
 
-from collections.abc import Collection, Mapping
-from datetime import UTC, datetime
+import re
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_serializer
 from pydantic_core import to_json
 
-from lorafleet.types import Acceptable
-from lorafleet_store.names import FullName
+from lorafleet.types import Acceptable, OriginKind
+from lorafleet_store.names import NAME, FullName, quoted
 from lorafleet_store.option_types import Probability, RepetitionPenalty, Temperature, TopK
 
 MAX_ROLLBACKS = 16  # the length of an alias's history
@@ -147,11 +148,68 @@ class Defaults(Record):
         )
 
 
+MAX_AGE = timedelta(days=36_500)  # well within what protobuf can return
+MAX_LABELS = 16
+MAX_LABEL_LENGTH = 256  # of a value
+
+
+def _check_labels(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > MAX_LABELS:
+        raise ValueError(f"Send at most {MAX_LABELS} labels")
+    for key, value in labels.items():
+        if not re.fullmatch(NAME, key):
+            raise ValueError(
+                f"{quoted(key)} cannot be a label's key. Use up to 64 letters, digits, dots, "
+                "hyphens and underscores, starting with a letter or a digit"
+            )
+        if len(value) > MAX_LABEL_LENGTH:
+            raise ValueError(f"The label {key} has over {MAX_LABEL_LENGTH} characters. Shorten it")
+    return dict(sorted(labels.items()))
+
+
+Labels = Annotated[dict[str, str], AfterValidator(_check_labels)]
+
+
+class Retention(Record):
+    """Which of an adapter's versions outlast a pruning. One stays if any field keeps it."""
+
+    keep_last: int | None = Field(None, ge=1, lt=2**31)
+    keep_every: int | None = Field(None, ge=1, lt=2**31)  # by their numbers
+    keep_for: timedelta | None = Field(None, ge=timedelta(), le=MAX_AGE)
+
+    @property
+    def keeps_all(self) -> bool:
+        return self == Retention()
+
+    def candidates(
+        self, numbers: Collection[int], aliases: Iterable["Alias"], pinned: Collection[int]
+    ) -> list[int]:
+        """Returns the versions that go once they are old enough, oldest first.
+
+        It spares the newest, the pinned ones, and any that an alias points at or would point at
+        after one rollback.
+        """
+        if self.keeps_all:
+            return []
+        spared = {*pinned, *sorted(numbers)[-(self.keep_last or 1) :]}
+        for alias in aliases:
+            spared.update(alias.weights, alias.history[-1:])
+        if self.keep_every:
+            spared.update(number for number in numbers if number % self.keep_every == 0)
+        return sorted(set(numbers) - spared)
+
+    def is_old_enough(self, version: "Version") -> bool:
+        return self.keep_for is None or datetime.now(UTC) - version.created >= self.keep_for
+
+
 class PushOptions(Record):
     """The options of a push."""
 
     accept: tuple[Acceptable, ...] = ()
     defaults: Defaults = Defaults()
+    labels: Labels = {}
+    retention: Retention | None = None  # None: the adapter's rule stays as it is
+    from_memory: bool = False  # its files are not kept
 
 
 class TextFormat(Record):
@@ -221,10 +279,18 @@ class Content(Record):
 class Origin(Record):
     """What a version was made from, kept so that it can be converted again after a bug fix."""
 
-    files: dict[str, str]  # path in the pushed folder -> blob digest
+    files: dict[str, str]  # pushed path -> blob digest. Empty for a merge, or a push from memory
     intake_version: int
     uri: str | None = None
     recipe: str | None = None  # of a merge, for people to read
+    from_memory: bool = False
+    actor: str = ""  # the key that made it. Empty if an earlier release stored it
+
+    @property
+    def kind(self) -> OriginKind:
+        if self.recipe:
+            return "merge"
+        return "uri" if self.uri else "memory" if self.from_memory else "upload"
 
 
 class Version(Record):
@@ -237,6 +303,7 @@ class Version(Record):
     blobs: dict[str, int]  # digest -> bytes, of all that it keeps in its tenant's area
     warnings: tuple[str, ...] = ()
     other_base: str = ""  # how its trainer's base differs from ours, if its push accepted that
+    labels: dict[str, str] = {}
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
 
     @property

@@ -20,6 +20,7 @@ from lorafleet.errors import (
     QuotaExceededError,
     TenantSuspendedError,
     UnavailableError,
+    VersionInUseError,
 )
 from lorafleet.types import (
     Acceptable,
@@ -41,6 +42,8 @@ from lorafleet.types import (
     NewKey,
     Offer,
     OnProgress,
+    Origin,
+    OriginKind,
     PoolLimits,
     PoolStatus,
     PullFormat,
@@ -50,6 +53,7 @@ from lorafleet.types import (
     Quota,
     ReplicaStart,
     ReplicaStatus,
+    Retention,
     Route,
     ScaledAdapter,
     Scope,
@@ -131,6 +135,8 @@ __all__ = [
     "NotFoundError",
     "Offer",
     "OnProgress",
+    "Origin",
+    "OriginKind",
     "OverloadedError",
     "PermissionDeniedError",
     "PoolLimits",
@@ -143,6 +149,7 @@ __all__ = [
     "QuotaExceededError",
     "ReplicaStart",
     "ReplicaStatus",
+    "Retention",
     "Route",
     "ScaledAdapter",
     "Scope",
@@ -164,4 +171,5 @@ __all__ = [
     "Usage",
     "UsageRow",
     "Version",
+    "VersionInUseError",
 ]

@@ -126,6 +126,12 @@ def _is_numbers_by_integer(value: object) -> bool:
     )
 
 
+def _is_labels(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(key, str) and isinstance(each, str | Real) for key, each in value.items()
+    )
+
+
 def _is_quotas(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         name in get_args(Quota) and (limit is None or is_integer(limit))
@@ -137,6 +143,11 @@ INTEGER = Rule(is_integer, "an integer")
 STRING = Rule(lambda value: isinstance(value, str), "a string")
 SECONDS = Rule(_is_seconds, "a number of seconds")
 WEIGHTS = Rule(_is_numbers_by_integer, "a dict of version numbers to weights")
+LABELS = Rule(
+    _is_labels,
+    "a dict of strings to strings or numbers",
+    lambda labels: {key: str(value) for key, value in labels.items()},
+)
 ADAPTERS = Rule(
     _is_scaled_adapters,
     'a list of {"name": string, "scale": number}',

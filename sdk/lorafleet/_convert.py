@@ -16,6 +16,7 @@ from lorafleet._checks import (
     DEFAULTS_RULES,
     GENERATION_RULES,
     INTEGER,
+    LABELS,
     STRING,
     TENANT_RULES,
     WEIGHTS,
@@ -27,12 +28,22 @@ from lorafleet._checks import (
     to_list,
 )
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import Acceptable, Alias, Defaults, GenerationOptions, Message, ToolCall
+from lorafleet.types import (
+    Acceptable,
+    Alias,
+    Defaults,
+    GenerationOptions,
+    Message,
+    Retention,
+    ToolCall,
+)
 from lorafleet.v1 import adapters_pb2, inference_pb2
 
 Text = str | Sequence[int]  # or its token ids
 Chat = str | Sequence[Message]  # a string is the user's only message
 Accept = Acceptable | Sequence[Acceptable] | None
+Labels = Mapping[str, str | float] | None  # a number is sent as its text
+Keep = Retention | int | None  # a number is `keep_last`
 Convert = Callable[[Any], Any]
 
 Item = TypeVar("Item")
@@ -187,7 +198,11 @@ def _is_message(message: object) -> bool:
 
 
 def push_options(
-    accept: Accept, defaults: Defaults | None, promote: bool
+    accept: Accept,
+    defaults: Defaults | None,
+    promote: bool,
+    labels: Labels = None,
+    keep: Keep = None,
 ) -> adapters_pb2.PushHeader:
     """Returns a push's header with only these options set."""
     with encoding("the push's options"):
@@ -195,7 +210,32 @@ def push_options(
         for word in words:
             enum_value("accept", word, get_args(Acceptable))
         sent = None if defaults is None else _defaults(defaults)
-        return adapters_pb2.PushHeader(accept=words, defaults=sent, no_promote=not promote)
+        return adapters_pb2.PushHeader(
+            accept=words,
+            defaults=sent,
+            no_promote=not promote,
+            labels=label_texts(labels),
+            retention=None if keep is None else retention_fields(keep),
+        )
+
+
+def label_texts(labels: Labels) -> dict[str, str] | None:
+    texts: dict[str, str] | None = encode_options({"labels": labels}, {"labels": LABELS}).get(
+        "labels"
+    )
+    return texts
+
+
+def retention_fields(keep: Retention | int) -> dict[str, Any]:
+    """Returns the fields of a `Retention` message."""
+    forms = "a number of versions or a lorafleet.Retention"
+    check(
+        "keep", keep, Rule(lambda value: is_integer(value) or isinstance(value, Retention), forms)
+    )
+    rule = keep if isinstance(keep, Retention) else Retention(keep_last=keep)
+    counts = {"keep_last": rule.keep_last, "keep_every": rule.keep_every}
+    fields = encode_options(counts, dict.fromkeys(counts, INTEGER))
+    return fields | {"keep_for": duration("keep_for", rule.keep_for)}
 
 
 def _defaults(defaults: Defaults) -> adapters_pb2.Defaults:
@@ -288,6 +328,8 @@ def _converter(hint: Any, field: Any) -> Convert:
         }.get
     if hint is datetime:
         return lambda timestamp: timestamp.ToDatetime(tzinfo=UTC)
+    if hint is timedelta:
+        return lambda span: span.ToTimedelta()
     if isinstance(hint, type) and is_dataclass(hint):
         return one(hint)
     return lambda value: value

@@ -82,6 +82,14 @@ class AliasMovedError(LorafleetError):
     http_status = 409
 
 
+class VersionInUseError(LorafleetError):
+    """An alias points at the version, so it was not deleted."""
+
+    reason = "VERSION_IN_USE"
+    grpc_code = "FAILED_PRECONDITION"
+    http_status = 409
+
+
 class NotFoundError(LorafleetError):
     """There is no such adapter, version, alias, key, tenant or base model for this caller."""
 

@@ -12,6 +12,8 @@ from lorafleet._checks import ADAPTERS, INTEGER, WEIGHTS, check
 from lorafleet._convert import (
     Accept,
     Chat,
+    Keep,
+    Labels,
     Text,
     build,
     chat_prompt,
@@ -20,17 +22,18 @@ from lorafleet._convert import (
     enum_value,
     expected_alias,
     generate_request,
+    label_texts,
     nothing,
     one,
     parse,
     prompt_list,
     push_options,
+    retention_fields,
     text_prompt,
 )
 from lorafleet._files import Upload, save_files
 from lorafleet._transport import AsyncTransport, Result, StreamCall, Transport, UnaryCall
 from lorafleet._verbs import Handle, Via, verb
-from lorafleet.errors import InvalidRequestError
 from lorafleet.types import (
     Adapter,
     Alias,
@@ -42,6 +45,7 @@ from lorafleet.types import (
     OnProgress,
     PullFormat,
     Push,
+    Retention,
     ScaledAdapter,
     Version,
 )
@@ -119,6 +123,7 @@ class _ModelVerbs(Handle[Via]):
         density: float | None = None,
         seed: int | None = None,
         promote: bool = True,
+        labels: Labels = None,
     ) -> UnaryCall[Merged]:
         """Adds a version that merges these adapters. Only the method `sum` is exact."""
         check("adapters", adapters, ADAPTERS)
@@ -131,6 +136,7 @@ class _ModelVerbs(Handle[Via]):
             density=density,
             seed=seed,
             no_promote=not promote,
+            labels=label_texts(labels),
         )
         return UnaryCall("MergeAdapters", request, one(Merged), may_retry=False)
 
@@ -178,6 +184,16 @@ class _ModelVerbs(Handle[Via]):
         return UnaryCall("PruneVersions", request, each(Version, "versions"), may_retry=dry_run)
 
     @verb
+    def retain(self, keep: Keep) -> UnaryCall[None]:
+        """Sets which versions outlast each later push: a number of the newest, or None for all.
+
+        A `Retention` can also keep some of the older ones.
+        """
+        fields = retention_fields(Retention() if keep is None else keep)
+        request = build(pb.SetRetentionRequest, name=self.name, **fields)
+        return UnaryCall("SetRetention", request, nothing, may_retry=True)
+
+    @verb
     def warm(self, copies: int = 1) -> UnaryCall[list[str]]:
         """Brings the adapter to up to this many replicas now, and returns their ids."""
         request = build(pb.WarmAdapterRequest, model=self.name, copies=copies)
@@ -185,13 +201,14 @@ class _ModelVerbs(Handle[Via]):
 
     @verb
     def delete(self) -> UnaryCall[None]:
-        """Deletes the adapter with all its versions, or on `support@canary` just that alias."""
+        """Deletes the adapter, or on `support@3` that version, or on `support@canary` that alias.
+
+        A version that an alias points at raises `VersionInUseError`.
+        """
         name, at, suffix = self.name.partition("@")
-        if suffix.isdecimal():
-            raise InvalidRequestError(
-                f"{self.name} is a version, and cannot be deleted by itself. Prune old versions, "
-                f"or delete all of {name}."
-            )
+        if suffix.isascii() and suffix.isdecimal():
+            version = build(pb.DeleteVersionRequest, name=name, number=int(suffix))
+            return UnaryCall("DeleteVersion", version, nothing, may_retry=False)
         if at:
             alias = pb.DeleteAliasRequest(alias=self.name)
             return UnaryCall("DeleteAlias", alias, nothing, may_retry=False)
@@ -231,6 +248,8 @@ class Model(_ModelVerbs[Transport]):
         promote: bool = True,
         accept: Accept = None,
         defaults: Defaults | None = None,
+        labels: Labels = None,
+        keep: Keep = None,
     ) -> Version:
         """Adds a version, and returns once it can be called.
 
@@ -240,8 +259,10 @@ class Model(_ModelVerbs[Transport]):
         Without `promote`, the name stays where it is, and the version answers to `name@number`.
         `accept="other-base"` serves an adapter that was trained on another base, and says so.
         `defaults` are for what its requests leave unset, and go over what its files say.
+        `labels` note such things as its run and step. Other labels make another version.
+        `keep` sets the adapter's rule as `retain` does, starting with this push.
         """
-        options = push_options(accept, defaults, promote)
+        options = push_options(accept, defaults, promote, labels, keep)
         upload = Upload(self.name, source, base, on_progress, hub_token, options)
         return self._transport.push(upload)
 
@@ -267,8 +288,10 @@ class AsyncModel(_ModelVerbs[AsyncTransport]):
         promote: bool = True,
         accept: Accept = None,
         defaults: Defaults | None = None,
+        labels: Labels = None,
+        keep: Keep = None,
     ) -> Version:
-        options = push_options(accept, defaults, promote)
+        options = push_options(accept, defaults, promote, labels, keep)
         upload = await asyncio.to_thread(
             Upload, self.name, source, base, on_progress, hub_token, options
         )

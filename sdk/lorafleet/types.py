@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, NotRequired, TypedDict
 
 from lorafleet.errors import LorafleetError
@@ -208,6 +208,7 @@ class Generation:
 
 Acceptable = Literal["other-base"]  # what a push may be told to serve, and not refuse
 MergeMethod = Literal["sum", "svd", "ties", "dare"]
+OriginKind = Literal["upload", "memory", "uri", "merge"]
 PullFormat = Literal["peft", "gguf", "litert", "original"]
 PushState = Literal["running", "succeeded", "failed"]
 
@@ -228,6 +229,25 @@ class Defaults:
     system_prompt: str | None = None  # for a chat that has none; in a push, "" drops its files' own
 
 
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """Which versions outlast a push. One stays if any field keeps it. With none set, all stay."""
+
+    keep_last: int | None = None  # this many of the newest
+    keep_every: int | None = None  # those whose number is a multiple of this
+    keep_for: timedelta | None = None  # those that are younger than this
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a version came from. A key that may not manage every adapter gets only `kind`."""
+
+    kind: OriginKind | None = None
+    uri: str = ""
+    recipe: str = ""  # of a merge, for people to read
+    actor: str = ""  # the key that made it, as the audit log names it
+
+
 @dataclass(frozen=True)
 class Version:
     """An immutable version of an adapter."""
@@ -242,6 +262,8 @@ class Version:
     create_time: datetime
     other_base: str = ""  # how its trainer's base differs from `base`, if its push accepted that
     defaults: Defaults = field(default_factory=Defaults)  # its own, which go over the base's
+    labels: dict[str, str] = field(default_factory=dict)
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)
@@ -257,6 +279,7 @@ class Adapter:
     current: Version | None  # gets most of the bare name's traffic; None until one is promoted
     versions: list[Version]  # oldest first; empty in a listing
     aliases: list[Alias]  # the bare name's comes first
+    retention: Retention | None = None  # None: every version is kept
 
 
 @dataclass(frozen=True)

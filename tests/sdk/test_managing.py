@@ -32,10 +32,9 @@ async def test_a_rollback_says_what_it_expects(scripted, ask):
         await ask(lambda c: c.model("a").rollback("3"))
 
 
-def test_a_version_cannot_be_deleted(scripted, client):
-    with pytest.raises(lorafleet.InvalidRequestError, match="Prune"):
-        client.model("a@3").delete()
-    assert not scripted.requests
+async def test_a_version_is_deleted_alone(scripted, ask):
+    await ask(lambda c: c.model("a@3").delete())
+    assert scripted.requests == [pb.DeleteVersionRequest(name="a", number=3)]
 
 
 async def test_a_version_may_be_left_unpromoted(scripted, ask):

@@ -57,7 +57,7 @@ from lorafleet_store.database import (
 from lorafleet_store.fleet.warm_adapters import WarmAdapters
 from lorafleet_store.inventory import all_versions
 from lorafleet_store.names import DEFAULT_TENANT, Reference
-from lorafleet_store.records import Alias
+from lorafleet_store.records import Alias, Retention
 from lorafleet_store.tenant_deletion import delete_tenant
 from lorafleet_store.tenants.api_keys import ADMIN_KEY_ID, ApiKeys
 from lorafleet_store.tenants.tenants import Tenant, Tenants, TenantState
@@ -357,6 +357,7 @@ class LaterChanges:
     last_numbers: dict[Subject, int] = field(default_factory=dict)
     deleted_versions: dict[Subject, set[int]] = field(default_factory=lambda: defaultdict(set))
     deleted_aliases: dict[Subject, set[str]] = field(default_factory=lambda: defaultdict(set))
+    retention_rules: dict[Subject, Retention] = field(default_factory=dict)
 
     def add_earlier(self, event: AuditEvent) -> None:
         """Adds an event. Events must come newest first."""
@@ -373,7 +374,7 @@ class LaterChanges:
                 self.revoked_keys.add(subject)
             case "version.push" | "version.merge":
                 self.last_numbers[subject] = max(self.last_numbers.get(subject, 0), int(selector))
-            case "version.prune":
+            case "version.prune" | "version.delete":
                 self.deleted_versions[subject].add(int(selector))
             case "adapter.delete":
                 self.deleted_adapters.add(subject)
@@ -381,6 +382,8 @@ class LaterChanges:
                 self.deleted_versions[subject].update(map(int, numbers))
             case "alias.delete":
                 self.deleted_aliases[subject].add(selector)
+            case "retention.set" if subject not in self.retention_rules:
+                self.retention_rules[subject] = Retention.model_validate_json(event.detail)
 
 
 async def _replay(
@@ -426,6 +429,9 @@ async def _replay_changes(database: Database, changes: LaterChanges) -> ReplayLo
         stranded = await _replay_deletions(database, *subject, versions, aliases)
         if subject not in changes.deleted_adapters:
             losses.aliases.extend(stranded)
+    # An older, stricter rule would have the next push prune versions that were meant to stay.
+    for subject, rule in sorted(changes.retention_rules.items()):
+        await Versions(database).set_retention(*subject, rule, CLI_ACTOR)
     return losses
 
 

@@ -4,11 +4,12 @@
 
 bases                    hash: id -> Base
 tenant:T:adapters        sorted set of names, for paging
-tenant:T:adapter:NAME    hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}
+tenant:T:adapter:NAME    hash: version:N -> Version, digest:D -> N, aliases -> {name: Alias}, and
+                         retention -> Retention, if it has a rule
 tenant:T:last_numbers    hash: name -> its highest version number. Outlives the adapter
 """
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,7 +28,7 @@ from lorafleet_store.database import (
     transaction,
 )
 from lorafleet_store.names import DEFAULT_ALIAS, FullName, Reference
-from lorafleet_store.records import Alias, Base, Version
+from lorafleet_store.records import Alias, Base, Retention, Version
 
 WHOLE_HASH = 1_000_000  # fields, so that one scan takes all of an adapter's
 ALIASES = TypeAdapter(dict[str, Alias])
@@ -42,6 +43,7 @@ class AdapterEntry:
     name: str
     aliases: dict[str, Alias]
     versions: dict[int, Version]  # oldest first. In a page, only those that an alias points at
+    retention: Retention = Retention()  # noqa: RUF009  # it is frozen
 
     @property
     def current(self) -> Version | None:
@@ -49,9 +51,10 @@ class AdapterEntry:
         alias = self.aliases.get(DEFAULT_ALIAS)
         return self.versions.get(alias.main) if alias else None
 
-    @property
-    def newest(self) -> Version:
-        return self.versions[max(self.versions)]
+    def prunable(self, rule: Retention, pinned: Collection[int] = ()) -> list[Version]:
+        """Returns the versions that a rule lets go."""
+        numbers = rule.candidates(self.versions, self.aliases.values(), pinned)
+        return [self.versions[n] for n in numbers if rule.is_old_enough(self.versions[n])]
 
 
 def adapter_key(tenant: str, name: str) -> str:
@@ -96,27 +99,43 @@ class Catalog:
             weights = alias.weights
         else:
             return []
-        stored = await self._database.hmget(
-            adapter_key(tenant, reference.name), _version_fields(weights)
-        )
-        return [(version, weights[number]) for number, version in _parse_versions(stored).items()]
+        versions = await self.versions(tenant, reference.name, weights)
+        return [(version, weights[number]) for number, version in versions.items()]
+
+    async def versions(self, tenant: str, name: str, numbers: Iterable[int]) -> dict[int, Version]:
+        """Returns those of these versions that exist, oldest first."""
+        stored = await self._database.hmget(adapter_key(tenant, name), _version_fields(numbers))
+        return _parse_versions(stored)
+
+    async def numbers(self, tenant: str, name: str) -> list[int]:
+        """Returns the numbers of an adapter's versions, without reading any version."""
+        fields = await self._database.hkeys(adapter_key(tenant, name))
+        return [int(each[len("version:") :]) for each in fields if each.startswith("version:")]
 
     async def find(self, name: FullName) -> Version | None:
         split = await self.resolve(name.tenant, Reference(name.name, name.number))
         return split[0][0] if split else None
 
+    async def current_or_newest(self, tenant: str, name: str) -> Version | None:
+        """Returns the main version of the default alias, or without one the newest version."""
+        alias = (await self.aliases(tenant, name)).get(DEFAULT_ALIAS)
+        number = alias.main if alias else max(await self.numbers(tenant, name), default=0)
+        return await self.find(FullName(tenant, name, number))
+
     async def aliases(self, tenant: str, name: str) -> dict[str, Alias]:
         return _parse_aliases(await self._database.hget(adapter_key(tenant, name), "aliases"))
+
+    async def retention(self, tenant: str, name: str) -> Retention:
+        return _parse_retention(await self._database.hget(adapter_key(tenant, name), "retention"))
 
     async def adapter(self, tenant: str, name: str) -> AdapterEntry | None:
         """Returns an adapter with all of its versions."""
         fields = await self._database.hgetall(adapter_key(tenant, name))
         stored = [value for field, value in fields.items() if field.startswith("version:")]
-        return (
-            AdapterEntry(name, _parse_aliases(fields.get("aliases")), _parse_versions(stored))
-            if stored
-            else None
-        )
+        if not stored:
+            return None
+        aliases, rule = _parse_aliases(fields.get("aliases")), fields.get("retention")
+        return AdapterEntry(name, aliases, _parse_versions(stored), _parse_retention(rule))
 
     async def page(self, tenant: str, page_request: PageRequest) -> Page[AdapterEntry]:
         names = await page_of_names(self._database, tenant_key(tenant, "adapters"), page_request)
@@ -126,15 +145,15 @@ class Catalog:
         """Returns those adapters that exist, with only the versions that an alias points at."""
         async with self._database.pipeline(transaction=False) as pipe:
             for name in names:
-                pipe.hget(adapter_key(tenant, name), "aliases")
-            found = zip(names, await pipe.execute(), strict=True)
-            aliases = {name: _parse_aliases(stored) for name, stored in found if stored}
+                pipe.hmget(adapter_key(tenant, name), "aliases", "retention")
+            found = dict(zip(names, await pipe.execute(), strict=True))
+            aliases = {name: _parse_aliases(each) for name, (each, _) in found.items() if each}
             for name, by_name in aliases.items():
                 numbers = {number for alias in by_name.values() for number in alias.weights}
-                # HMGET needs a field, and no version has the number 0.
-                pipe.hmget(adapter_key(tenant, name), _version_fields(numbers or [0]))
+                pipe.hmget(adapter_key(tenant, name), _version_fields(numbers))
             versions = map(_parse_versions, await pipe.execute())
-        return list(map(AdapterEntry, aliases, aliases.values(), versions))
+        rules = (_parse_retention(found[name][1]) for name in aliases)
+        return list(map(AdapterEntry, aliases, aliases.values(), versions, rules))
 
     def adapters(self, tenant: str) -> AsyncIterator[AdapterEntry]:
         """Yields the summary of each of a tenant's adapters."""
@@ -158,7 +177,12 @@ class Catalog:
 
 
 def _version_fields(numbers: Iterable[int]) -> list[str]:
-    return [f"version:{number}" for number in numbers]
+    # HMGET needs a field, and no version has the number 0.
+    return [f"version:{number}" for number in numbers] or ["version:0"]
+
+
+def _parse_retention(stored: str | None) -> Retention:
+    return Retention.model_validate_json(stored or "{}")
 
 
 def _parse_aliases(stored: str | None) -> dict[str, Alias]:

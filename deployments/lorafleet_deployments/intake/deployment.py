@@ -129,7 +129,8 @@ class Intake:
             blobs[digest] = terms[0].version.blobs[digest]
         description = f"{mix.mix_label(terms)}: {recipe}"
         origin = Origin(files={}, intake_version=INTAKE_VERSION, recipe=description)
-        return StagedVersion(content, origin, blobs, other_base=other_base), result.relative_error
+        staged = StagedVersion(content, origin, blobs, (), other_base, to.options.labels)
+        return staged, result.relative_error
 
     async def export(
         self,
@@ -170,13 +171,17 @@ class Intake:
         )
 
         content = _check_servable(to, result)
-        originals = {p: await asyncio.to_thread(digest_of, job.folder / p) for p in result.files}
+        from_memory, labels = to.options.from_memory, to.options.labels
+        kept = () if from_memory else result.files
+        originals = {p: await asyncio.to_thread(digest_of, job.folder / p) for p in kept}
         files = {content.digest: job.adapter}
         files |= dict.fromkeys(_own_tokenizer(content, to.base), job.tokenizer)
         files |= {digest: job.folder / path for path, digest in originals.items()}
-        origin = Origin(files=originals, intake_version=INTAKE_VERSION, uri=uri)
+        origin = Origin(
+            files=originals, intake_version=INTAKE_VERSION, uri=uri, from_memory=from_memory
+        )
         blobs = await self._store(to, content, result.other_base, files)
-        return StagedVersion(content, origin, blobs, result.warnings, result.other_base)
+        return StagedVersion(content, origin, blobs, result.warnings, result.other_base, labels)
 
     async def _store(
         self, to: PushDestination, content: Content, other_base: str, files: Mapping[str, Path]
@@ -188,7 +193,8 @@ class Intake:
         tenant, sizes = to.tenant, {digest: file.stat().st_size for digest, file in files.items()}
         if to.reservation:
             new = await unreferenced_blobs(self._redis, tenant, sizes)
-            if await Versions(self._redis).has_content(to.reservation.name, content, other_base):
+            name, labels = to.reservation.name, to.options.labels
+            if await Versions(self._redis).find_same(name, content, other_base, labels):
                 # The version exists, so this push only repairs the blobs that it already has.
                 files, new = {d: f for d, f in files.items() if d not in new}, []
             await self._storage_quota.settle(to.reservation, sum(sizes[digest] for digest in new))

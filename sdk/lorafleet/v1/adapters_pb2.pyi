@@ -50,6 +50,22 @@ global___PushAdapterRequest = PushAdapterRequest
 class PushHeader(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     BASE_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
@@ -58,6 +74,9 @@ class PushHeader(google.protobuf.message.Message):
     NO_PROMOTE_FIELD_NUMBER: builtins.int
     ACCEPT_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    RETENTION_FIELD_NUMBER: builtins.int
+    FROM_MEMORY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, dots, hyphens and underscores, starting with a letter or digit."""
     base: builtins.str
@@ -70,6 +89,8 @@ class PushHeader(google.protobuf.message.Message):
     """The caller's own token for a private `hf://` repository. It is used once, and not kept."""
     no_promote: builtins.bool
     """Leave the name where it is. The version answers to `name@number`."""
+    from_memory: builtins.bool
+    """The files were made in memory for this push, so the fleet keeps no originals of them."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UploadedFile]:
         """The files to be uploaded. Give these or `uri`."""
@@ -84,6 +105,14 @@ class PushHeader(google.protobuf.message.Message):
     def defaults(self) -> global___Defaults:
         """These go over what the adapter's files say."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """See `Version.labels`. The same weights with other labels make a new version."""
+
+    @property
+    def retention(self) -> global___Retention:
+        """If set, it becomes the adapter's rule, starting with this push."""
+
     def __init__(
         self,
         *,
@@ -95,11 +124,47 @@ class PushHeader(google.protobuf.message.Message):
         no_promote: builtins.bool = ...,
         accept: collections.abc.Iterable[builtins.str] | None = ...,
         defaults: global___Defaults | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        retention: global___Retention | None = ...,
+        from_memory: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["defaults", b"defaults"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept", b"accept", "base", b"base", "defaults", b"defaults", "files", b"files", "hub_token", b"hub_token", "name", b"name", "no_promote", b"no_promote", "uri", b"uri"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults", "retention", b"retention"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accept", b"accept", "base", b"base", "defaults", b"defaults", "files", b"files", "from_memory", b"from_memory", "hub_token", b"hub_token", "labels", b"labels", "name", b"name", "no_promote", b"no_promote", "retention", b"retention", "uri", b"uri"]) -> None: ...
 
 global___PushHeader = PushHeader
+
+@typing.final
+class Retention(google.protobuf.message.Message):
+    """Which versions a push leaves. One stays if any field keeps it. With no field set, all stay."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEEP_LAST_FIELD_NUMBER: builtins.int
+    KEEP_EVERY_FIELD_NUMBER: builtins.int
+    KEEP_FOR_FIELD_NUMBER: builtins.int
+    keep_last: builtins.int
+    """Keep this many of the newest. At least 1."""
+    keep_every: builtins.int
+    """Keep those whose number is a multiple of this."""
+    @property
+    def keep_for(self) -> google.protobuf.duration_pb2.Duration:
+        """Keep those that are younger than this."""
+
+    def __init__(
+        self,
+        *,
+        keep_last: builtins.int | None = ...,
+        keep_every: builtins.int | None = ...,
+        keep_for: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_every", b"_keep_every", "_keep_last", b"_keep_last", "keep_every", b"keep_every", "keep_for", b"keep_for", "keep_last", b"keep_last"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_every", b"_keep_every", "_keep_last", b"_keep_last", "keep_every", b"keep_every", "keep_for", b"keep_for", "keep_last", b"keep_last"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_every", b"_keep_every"]) -> typing.Literal["keep_every"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_last", b"_keep_last"]) -> typing.Literal["keep_last"] | None: ...
+
+global___Retention = Retention
 
 @typing.final
 class Defaults(google.protobuf.message.Message):
@@ -208,6 +273,22 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
     METHOD_DARE: MergeAdaptersRequest.Method.ValueType  # 4
     """Keeps entries at random, rescales and sums them, and cuts to `rank`."""
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
@@ -215,6 +296,7 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
     DENSITY_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     NO_PROMOTE_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The adapter that gets the new version."""
     method: global___MergeAdaptersRequest.Method.ValueType
@@ -230,6 +312,10 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[lorafleet.v1.inference_pb2.ScaledAdapter]:
         """The first one's chat template and stop tokens are kept."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """See `Version.labels`."""
+
     def __init__(
         self,
         *,
@@ -240,9 +326,10 @@ class MergeAdaptersRequest(google.protobuf.message.Message):
         density: builtins.float | None = ...,
         seed: builtins.int | None = ...,
         no_promote: builtins.bool = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "density", b"density", "rank", b"rank", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "adapters", b"adapters", "density", b"density", "method", b"method", "name", b"name", "no_promote", b"no_promote", "rank", b"rank", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_density", b"_density", "_rank", b"_rank", "_seed", b"_seed", "adapters", b"adapters", "density", b"density", "labels", b"labels", "method", b"method", "name", b"name", "no_promote", b"no_promote", "rank", b"rank", "seed", b"seed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_density", b"_density"]) -> typing.Literal["density"] | None: ...
     @typing.overload
@@ -578,6 +665,56 @@ class PruneVersionsResponse(google.protobuf.message.Message):
 global___PruneVersionsResponse = PruneVersionsResponse
 
 @typing.final
+class SetRetentionRequest(google.protobuf.message.Message):
+    """The fields are those of `Retention`. Give none of them to keep every version."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KEEP_LAST_FIELD_NUMBER: builtins.int
+    KEEP_EVERY_FIELD_NUMBER: builtins.int
+    KEEP_FOR_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    keep_last: builtins.int
+    keep_every: builtins.int
+    @property
+    def keep_for(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        keep_last: builtins.int | None = ...,
+        keep_every: builtins.int | None = ...,
+        keep_for: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_every", b"_keep_every", "_keep_last", b"_keep_last", "keep_every", b"keep_every", "keep_for", b"keep_for", "keep_last", b"keep_last"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_every", b"_keep_every", "_keep_last", b"_keep_last", "keep_every", b"keep_every", "keep_for", b"keep_for", "keep_last", b"keep_last", "name", b"name"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_every", b"_keep_every"]) -> typing.Literal["keep_every"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_last", b"_keep_last"]) -> typing.Literal["keep_last"] | None: ...
+
+global___SetRetentionRequest = SetRetentionRequest
+
+@typing.final
+class DeleteVersionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    number: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "number", b"number"]) -> None: ...
+
+global___DeleteVersionRequest = DeleteVersionRequest
+
+@typing.final
 class DeleteAdapterRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -640,6 +777,7 @@ class Adapter(google.protobuf.message.Message):
     CURRENT_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    RETENTION_FIELD_NUMBER: builtins.int
     name: builtins.str
     @property
     def current(self) -> global___Version:
@@ -653,6 +791,10 @@ class Adapter(google.protobuf.message.Message):
     def aliases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alias]:
         """The bare name's comes first."""
 
+    @property
+    def retention(self) -> global___Retention:
+        """Not set if every version is kept."""
+
     def __init__(
         self,
         *,
@@ -660,9 +802,10 @@ class Adapter(google.protobuf.message.Message):
         current: global___Version | None = ...,
         versions: collections.abc.Iterable[global___Version] | None = ...,
         aliases: collections.abc.Iterable[global___Alias] | None = ...,
+        retention: global___Retention | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["current", b"current"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "current", b"current", "name", b"name", "versions", b"versions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["current", b"current", "retention", b"retention"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "current", b"current", "name", b"name", "retention", b"retention", "versions", b"versions"]) -> None: ...
 
 global___Adapter = Adapter
 
@@ -714,6 +857,22 @@ class Version(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     BASE_FIELD_NUMBER: builtins.int
@@ -724,6 +883,8 @@ class Version(google.protobuf.message.Message):
     CREATE_TIME_FIELD_NUMBER: builtins.int
     OTHER_BASE_FIELD_NUMBER: builtins.int
     DEFAULTS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     name: builtins.str
     number: builtins.int
     """Never reused for a name, even after the adapter is deleted."""
@@ -744,6 +905,14 @@ class Version(google.protobuf.message.Message):
     def defaults(self) -> global___Defaults:
         """Its own, from its files and its push. Where a sampling field is not set, the base's holds."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Up to 16 notes from its push, such as a run, a step or a commit. A key is spelled like an
+        adapter's name, and a value is any text of up to 256 characters.
+        """
+
+    @property
+    def origin(self) -> global___Origin: ...
     def __init__(
         self,
         *,
@@ -757,8 +926,60 @@ class Version(google.protobuf.message.Message):
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         other_base: builtins.str = ...,
         defaults: global___Defaults | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        origin: global___Origin | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "defaults", b"defaults"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base", b"base", "create_time", b"create_time", "defaults", b"defaults", "digest", b"digest", "name", b"name", "number", b"number", "other_base", b"other_base", "rank", b"rank", "size_bytes", b"size_bytes", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "defaults", b"defaults", "origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["base", b"base", "create_time", b"create_time", "defaults", b"defaults", "digest", b"digest", "labels", b"labels", "name", b"name", "number", b"number", "origin", b"origin", "other_base", b"other_base", "rank", b"rank", "size_bytes", b"size_bytes", "warnings", b"warnings"]) -> None: ...
 
 global___Version = Version
+
+@typing.final
+class Origin(google.protobuf.message.Message):
+    """Where a version came from. Only a key that may manage all its tenant's adapters sees more than
+    `kind`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Origin._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Origin._Kind.ValueType  # 0
+        KIND_UPLOAD: Origin._Kind.ValueType  # 1
+        KIND_MEMORY: Origin._Kind.ValueType  # 2
+        KIND_URI: Origin._Kind.ValueType  # 3
+        KIND_MERGE: Origin._Kind.ValueType  # 4
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: Origin.Kind.ValueType  # 0
+    KIND_UPLOAD: Origin.Kind.ValueType  # 1
+    KIND_MEMORY: Origin.Kind.ValueType  # 2
+    KIND_URI: Origin.Kind.ValueType  # 3
+    KIND_MERGE: Origin.Kind.ValueType  # 4
+
+    KIND_FIELD_NUMBER: builtins.int
+    URI_FIELD_NUMBER: builtins.int
+    RECIPE_FIELD_NUMBER: builtins.int
+    ACTOR_FIELD_NUMBER: builtins.int
+    kind: global___Origin.Kind.ValueType
+    uri: builtins.str
+    """Where the fleet fetched it. An `hf://` address names the commit."""
+    recipe: builtins.str
+    """What was merged and how, for people to read."""
+    actor: builtins.str
+    """The key that made it, as the audit log names it. Empty if that was not recorded."""
+    def __init__(
+        self,
+        *,
+        kind: global___Origin.Kind.ValueType = ...,
+        uri: builtins.str = ...,
+        recipe: builtins.str = ...,
+        actor: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["actor", b"actor", "kind", b"kind", "recipe", b"recipe", "uri", b"uri"]) -> None: ...
+
+global___Origin = Origin

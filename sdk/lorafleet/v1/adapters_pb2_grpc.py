@@ -86,6 +86,16 @@ class AdapterServiceStub(object):
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.SerializeToString,
                 response_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.FromString,
                 _registered_method=True)
+        self.SetRetention = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/SetRetention',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.SetRetentionRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.DeleteVersion = channel.unary_unary(
+                '/lorafleet.v1.AdapterService/DeleteVersion',
+                request_serializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteVersionRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.DeleteAdapter = channel.unary_unary(
                 '/lorafleet.v1.AdapterService/DeleteAdapter',
                 request_serializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteAdapterRequest.SerializeToString,
@@ -174,6 +184,20 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetRetention(self, request, context):
+        """Sets the rule by which each later push or merge prunes the adapter, as PruneVersions does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteVersion(self, request, context):
+        """Deletes one version. If an alias points at it, the call fails with VERSION_IN_USE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteAdapter(self, request, context):
         """Deletes an adapter with all its versions. Their bytes go once running requests have ended.
         """
@@ -240,6 +264,16 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.PruneVersions,
                     request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.FromString,
                     response_serializer=lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.SerializeToString,
+            ),
+            'SetRetention': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRetention,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.SetRetentionRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'DeleteVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteVersion,
+                    request_deserializer=lorafleet_dot_v1_dot_adapters__pb2.DeleteVersionRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'DeleteAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteAdapter,
@@ -523,6 +557,60 @@ class AdapterService(object):
             '/lorafleet.v1.AdapterService/PruneVersions',
             lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsRequest.SerializeToString,
             lorafleet_dot_v1_dot_adapters__pb2.PruneVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRetention(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/SetRetention',
+            lorafleet_dot_v1_dot_adapters__pb2.SetRetentionRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorafleet.v1.AdapterService/DeleteVersion',
+            lorafleet_dot_v1_dot_adapters__pb2.DeleteVersionRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -87,6 +87,18 @@ class AdapterServiceStub:
     that is kept warm, that is in a pool's fixed set, or that is the newest.
     """
 
+    SetRetention: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.SetRetentionRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Sets the rule by which each later push or merge prunes the adapter, as PruneVersions does."""
+
+    DeleteVersion: grpc.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.DeleteVersionRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Deletes one version. If an alias points at it, the call fails with VERSION_IN_USE."""
+
     DeleteAdapter: grpc.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAdapterRequest,
         google.protobuf.empty_pb2.Empty,
@@ -166,6 +178,18 @@ class AdapterServiceAsyncStub:
     """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
     that is kept warm, that is in a pool's fixed set, or that is the newest.
     """
+
+    SetRetention: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.SetRetentionRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Sets the rule by which each later push or merge prunes the adapter, as PruneVersions does."""
+
+    DeleteVersion: grpc.aio.UnaryUnaryMultiCallable[
+        lorafleet.v1.adapters_pb2.DeleteVersionRequest,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Deletes one version. If an alias points at it, the call fails with VERSION_IN_USE."""
 
     DeleteAdapter: grpc.aio.UnaryUnaryMultiCallable[
         lorafleet.v1.adapters_pb2.DeleteAdapterRequest,
@@ -266,6 +290,22 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         """Deletes an adapter's old versions, but none that an alias points at or would roll back to,
         that is kept warm, that is in a pool's fixed set, or that is the newest.
         """
+
+    @abc.abstractmethod
+    def SetRetention(
+        self,
+        request: lorafleet.v1.adapters_pb2.SetRetentionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Sets the rule by which each later push or merge prunes the adapter, as PruneVersions does."""
+
+    @abc.abstractmethod
+    def DeleteVersion(
+        self,
+        request: lorafleet.v1.adapters_pb2.DeleteVersionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Deletes one version. If an alias points at it, the call fails with VERSION_IN_USE."""
 
     @abc.abstractmethod
     def DeleteAdapter(

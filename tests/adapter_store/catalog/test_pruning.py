@@ -4,8 +4,9 @@ import pytest
 
 from lorafleet_store.catalog.aliases import Aliases
 from lorafleet_store.catalog.reads import Catalog
-from lorafleet_store.catalog.versions import RetentionPolicy, Versions
+from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.names import Reference
+from lorafleet_store.records import Retention
 from tests.catalog import ACTOR, add_version, add_versions
 
 CANARY = Reference("a", "canary")
@@ -14,11 +15,11 @@ CANARY = Reference("a", "canary")
 @pytest.mark.parametrize(
     ("rule", "pruned"),
     [
-        (RetentionPolicy(keep_last=0), [1, 4, 7]),
-        (RetentionPolicy(keep_last=2), [1, 4]),
-        (RetentionPolicy(keep_last=99), []),
-        (RetentionPolicy(older_than=timedelta()), [1, 4, 7]),
-        (RetentionPolicy(keep_last=0, older_than=timedelta(days=1)), []),
+        (Retention(keep_last=1), [1, 4, 7]),
+        (Retention(keep_last=2), [1, 4]),
+        (Retention(keep_last=99), []),
+        (Retention(keep_for=timedelta()), [1, 4, 7]),
+        (Retention(keep_last=1, keep_for=timedelta(days=1)), []),
     ],
 )
 async def test_pruning_spares_what_is_in_use(store, rule, pruned):
@@ -27,7 +28,7 @@ async def test_pruning_spares_what_is_in_use(store, rule, pruned):
     for digest in "xy":
         await add_version(store, "a", digest, promote=False)
     await Aliases(store).set("t", CANARY, {3: 1}, ACTOR)
-    gone = await Versions(store).prune("t", "a", lambda adapter: rule.choose(adapter, {2}), ACTOR)
+    gone = await Versions(store).prune("t", "a", lambda adapter: adapter.prunable(rule, {2}), ACTOR)
     assert [version.number for version in gone] == pruned
 
     adapter = await Catalog(store).adapter("t", "a")

@@ -16,11 +16,20 @@ from lorafleet_cluster.gateway.request import Mix, ScaledAdapter
 from lorafleet_cluster.validation import validating_request
 from lorafleet_store.catalog.aliases import Aliases, ExpectedAlias
 from lorafleet_store.catalog.reads import AdapterEntry, Catalog
-from lorafleet_store.catalog.versions import RetentionPolicy, Versions
+from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import Page, PageRequest
 from lorafleet_store.fleet.warm_adapters import WarmAdapters
-from lorafleet_store.names import DEFAULT_ALIAS, Reference, check_name
-from lorafleet_store.records import Alias, TextFormat, Version
+from lorafleet_store.names import DEFAULT_ALIAS, FullName, Reference, check_name
+from lorafleet_store.records import (
+    MAX_AGE,
+    Alias,
+    Origin,
+    PushOptions,
+    Retention,
+    TextFormat,
+    Version,
+)
+from lorafleet_store.tenants.api_keys import Grant
 from lorafleet_store.tensors.merge import MergeRecipe
 
 MAX_SPLIT_VERSIONS = 16
@@ -42,7 +51,7 @@ async def push_adapter(
 ) -> types.Version:
     """Adds a version. `chunks` has the bytes of the request's files, one file after another."""
     caller.grant.check_use(request.name)
-    return _describe_version(await context.pusher.push(caller, request, chunks))
+    return _describe_version(await context.pusher.push(caller, request, chunks), caller.grant)
 
 
 @verb("manage")
@@ -56,6 +65,7 @@ async def merge_adapters(
     density: float | None = None,
     seed: Int64 | None = None,
     no_promote: bool = False,
+    labels: dict[str, str] | None = None,
 ) -> types.Merged:
     """Adds a version that merges these adapters. It counts as a push."""
     caller.grant.check_use(name, *(each.name for each in adapters))
@@ -63,8 +73,11 @@ async def merge_adapters(
     with validating_request():
         mix = Mix(adapters=list(adapters))
         recipe = MergeRecipe.model_validate({k: v for k, v in settings.items() if v is not None})
-    version, error = await context.pusher.merge(caller, name, mix.adapters, recipe, not no_promote)
-    return types.Merged(_describe_version(version), error)
+        options = PushOptions(labels=labels or {})
+    version, error = await context.pusher.merge(
+        caller, name, mix.adapters, recipe, not no_promote, options
+    )
+    return types.Merged(_describe_version(version, caller.grant), error)
 
 
 @verb("manage")
@@ -93,7 +106,7 @@ async def get_adapter(context: ManagementContext, caller: Caller, name: str) -> 
     adapter = await Catalog(context.database).adapter(caller.grant.tenant, check_name(name))
     if adapter is None:
         raise await context.resolver.not_found(caller.grant.tenant, name)
-    return _describe_adapter(adapter, list(adapter.versions.values()))
+    return _describe_adapter(adapter, list(adapter.versions.values()), caller.grant)
 
 
 @verb("infer", "manage")
@@ -102,7 +115,7 @@ async def list_adapters(
 ) -> Page[types.Adapter]:
     """Lists the adapters that the key may use, without their versions."""
     page = await context.resolver.adapters(caller.grant, PageRequest.checked(page_size, page_token))
-    return Page([_describe_adapter(each, versions=[]) for each in page.items], page.next_token)
+    return Page([_describe_adapter(each, [], caller.grant) for each in page.items], page.next_token)
 
 
 @verb("manage")
@@ -161,11 +174,15 @@ async def prune_versions(
     """Deletes the versions that the rules allow and nothing needs, and returns them."""
     grant = caller.grant
     grant.check_use(name)
-    policy = RetentionPolicy(keep_last, older_than)
-    pinned = await _pinned_versions(context, grant.tenant, check_name(name))
+    if keep_last is None and older_than is None:
+        raise InvalidRequestError("Say what to prune: give keep_last, older_than or both.")
+    if (keep_last or 0) < 0 or (older_than or timedelta()) < timedelta():
+        raise InvalidRequestError("Give a keep_last and an older_than of 0 or more.")
+    rule = Retention(keep_last=keep_last or 1, keep_for=older_than and min(older_than, MAX_AGE))
+    pinned = await context.warmer.pinned_versions(grant.tenant, check_name(name))
 
     def choose(adapter: AdapterEntry) -> list[Version]:
-        return policy.choose(adapter, pinned)
+        return adapter.prunable(rule, pinned)
 
     pruned: Sequence[Version] | None
     if dry_run:
@@ -176,7 +193,43 @@ async def prune_versions(
         await _publish(context)
     if pruned is None:
         raise await context.resolver.not_found(grant.tenant, name)
-    return list(map(_describe_version, pruned))
+    return [_describe_version(version, grant) for version in pruned]
+
+
+@verb("manage")
+async def set_retention(
+    context: ManagementContext,
+    caller: Caller,
+    name: str,
+    keep_last: Int32 | None = None,
+    keep_every: Int32 | None = None,
+    keep_for: timedelta | None = None,
+) -> None:
+    """Sets which versions outlast each later push or merge. With no rule given, all of them do."""
+    grant, versions = caller.grant, Versions(context.database)
+    grant.check_use(name)
+    with validating_request():
+        rule = Retention(keep_last=keep_last, keep_every=keep_every, keep_for=keep_for)
+    if not await versions.set_retention(grant.tenant, check_name(name), rule, grant.actor):
+        raise await context.resolver.not_found(grant.tenant, name)
+    await context.journal.sync()
+
+
+@verb("manage")
+async def delete_version(
+    context: ManagementContext, caller: Caller, name: str, number: Int32
+) -> None:
+    """Deletes one version that no alias points at, and stops keeping it warm."""
+    grant, label = caller.grant, f"{name}@{number}"
+    grant.check_use(name)
+    if number < 1:
+        raise InvalidRequestError("Give a version's number, which is 1 or more.", param="number")
+    version = FullName(grant.tenant, check_name(name), number)
+    if not await Versions(context.database).delete(version, grant.actor):
+        raise await context.resolver.not_found(grant.tenant, label)
+    await _publish(context)
+    has_others = await Catalog(context.database).summaries(grant.tenant, [name])
+    await WarmAdapters(context.database).forget(grant.tenant, label if has_others else name)
 
 
 @verb("manage")
@@ -219,29 +272,17 @@ def _normalize_weights(weights: Mapping[int, float]) -> dict[int, float]:
     return {number: weight / total for number, weight in weights.items() if weight}
 
 
-async def _pinned_versions(context: ManagementContext, tenant: str, name: str) -> set[int]:
-    """Returns the versions that the operator has named, in a fixed set or to be kept warm."""
-    pinned = {
-        version.number
-        for source in context.resolver.sources.values()
-        for pool in source.pools
-        for version in pool.capabilities.fixed_set or ()
-        if (version.tenant, version.name) == (tenant, name)
-    }
-    for rule in await WarmAdapters(context.database).kept():
-        kept = Reference.parse(rule.model)
-        if kept and (rule.tenant, kept.name) == (tenant, name) and isinstance(kept.selector, int):
-            pinned.add(kept.selector)
-    return pinned
-
-
-def _describe_adapter(adapter: AdapterEntry, versions: Sequence[Version]) -> types.Adapter:
+def _describe_adapter(
+    adapter: AdapterEntry, versions: Sequence[Version], grant: Grant
+) -> types.Adapter:
     names = sorted(adapter.aliases, key=lambda name: (name != DEFAULT_ALIAS, name))
+    rule = adapter.retention
     return types.Adapter(
         name=adapter.name,
-        current=_describe_version(adapter.current) if adapter.current else None,
-        versions=list(map(_describe_version, versions)),
+        current=_describe_version(adapter.current, grant) if adapter.current else None,
+        versions=[_describe_version(version, grant) for version in versions],
         aliases=[_describe_alias(Reference(adapter.name, n), adapter.aliases[n]) for n in names],
+        retention=None if rule.keeps_all else types.Retention(**dict(rule)),
     )
 
 
@@ -250,7 +291,7 @@ def _describe_alias(reference: Reference, alias: Alias) -> types.Alias:
     return types.Alias(str(reference), alias.weights, previous)
 
 
-def _describe_version(version: Version) -> types.Version:
+def _describe_version(version: Version, grant: Grant) -> types.Version:
     content = version.content
     return types.Version(
         name=version.name,
@@ -263,7 +304,16 @@ def _describe_version(version: Version) -> types.Version:
         create_time=version.created,
         other_base=version.other_base,
         defaults=_describe_defaults(content.text) if content.text else types.Defaults(),
+        labels=version.labels,
+        origin=_describe_origin(version.origin, grant),
     )
+
+
+def _describe_origin(origin: Origin, grant: Grant) -> types.Origin:
+    """The details name other adapters, buckets and keys, so a narrower key gets only the kind."""
+    if grant.adapter or not ("manage" in grant.scopes or grant.is_operator):
+        return types.Origin(origin.kind)
+    return types.Origin(origin.kind, origin.uri or "", origin.recipe or "", origin.actor)
 
 
 def _describe_defaults(text: TextFormat) -> types.Defaults:

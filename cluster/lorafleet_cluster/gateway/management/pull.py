@@ -69,10 +69,11 @@ class AdapterPuller:
         For any format but the original files, intake exports them to an area of their own.
         """
         if format == "original":
-            if not version.origin.files:
+            origin = version.origin
+            if not origin.files:
+                made = f"is a merge ({origin.recipe})" if origin.recipe else "came from memory"
                 raise InvalidRequestError(
-                    f"{version.label} is a merge ({version.origin.recipe}), so it has no original "
-                    "files. Choose another format."
+                    f"{version.label} {made}, so it has no original files. Choose another format."
                 )
             yield tenant_area(version.content.tenant), version.origin.files
             return

@@ -46,6 +46,7 @@ from lorafleet_store.records import (
     MAX_DEFAULT_BYTES,
     Defaults,
     PushOptions,
+    Retention,
     SamplingDefaults,
     TemplateVariables,
     Version,
@@ -68,6 +69,9 @@ class PushRequest(BaseModel):
     no_promote: bool = False
     accept: list[str] = []
     defaults: dict[str, Any] = {}  # `options` checks them, so that a refusal names the bare field
+    labels: dict[str, str] = {}
+    retention: dict[str, Any] | None = None
+    from_memory: bool = False
 
     def options(self) -> PushOptions:
         """Returns what the push asks for beside its files, or refuses a wrong value."""
@@ -79,7 +83,8 @@ class PushRequest(BaseModel):
                 template_variables=sent.chat_template_kwargs,
                 system_prompt=sent.system_prompt,
             )
-            return PushOptions.model_validate({"accept": set(self.accept), "defaults": defaults})
+            as_sent = self.model_dump(include={"labels", "retention", "from_memory"})
+            return PushOptions(accept=set(self.accept), defaults=defaults, **as_sent)
 
 
 def _check_length(text: str) -> str:
@@ -133,6 +138,8 @@ class AdapterPusher:
         """Receives an adapter, or has intake fetch it, and adds it as a version."""
         if bool(request.files) == bool(request.uri):
             raise InvalidRequestError("A push begins with a header that has either files or a uri.")
+        if request.uri and request.from_memory:
+            raise InvalidRequestError("A push from memory sends files. Leave the uri out.")
         name, options, area = request.name, request.options(), new_upload_area()
         check_files([(file.path, file.size_bytes or 0) for file in request.files])
         size = sum(file.size_bytes or 0 for file in request.files)
@@ -149,7 +156,8 @@ class AdapterPusher:
             async def convert_and_add() -> Version:
                 with caller.cancel_on_revoke():
                     staged = await await_or_cancel(self._intake.push.remote(destination, source))
-                return await self._add_version(caller, name, staged, not request.no_promote)
+                promote = not request.no_promote
+                return await self._add_version(caller, name, staged, promote, options.retention)
 
             tenant = caller.grant.tenant
             return await self._tracker.run(tenant, name, convert_and_add, resources.pop_all())
@@ -161,6 +169,7 @@ class AdapterPusher:
         adapters: Sequence[ScaledAdapter],
         recipe: MergeRecipe,
         promote: bool,
+        options: PushOptions,
     ) -> tuple[Version, float]:
         """Has intake merge adapters. Returns the new version, and its error against the sum."""
         tenant, relative_error = caller.grant.tenant, 0.0
@@ -169,7 +178,7 @@ class AdapterPusher:
         if mix.mix_content(terms) is None:
             raise InvalidRequestError("Name at least one adapter whose scale is not 0.")
         base = terms[0].version.content.base
-        destination = await self._destination(caller.share, name, base, PushOptions())
+        destination = await self._destination(caller.share, name, base, options)
         mix.check_mixable(terms, destination.base)
 
         async def merge_and_add() -> Version:
@@ -215,8 +224,7 @@ class AdapterPusher:
             if source := self._resolver.find_base(base):
                 return source
             raise NotFoundError(f"There is no base {quoted(base)}. {choices}")
-        if adapter := await self._catalog.adapter(tenant, name):
-            earlier = adapter.current or adapter.newest
+        if earlier := await self._catalog.current_or_newest(tenant, name):
             if source := sources.get(earlier.content.base):
                 return source
             raise InvalidRequestError(
@@ -266,7 +274,12 @@ class AdapterPusher:
         return UploadedSource(area, digests)
 
     async def _add_version(
-        self, caller: Caller, name: str, staged: StagedVersion, promote: bool
+        self,
+        caller: Caller,
+        name: str,
+        staged: StagedVersion,
+        promote: bool,
+        retention: Retention | None = None,
     ) -> Version:
         """Warms the version if it is to be promoted, and commits it.
 
@@ -279,7 +292,10 @@ class AdapterPusher:
                 with caller.cancel_on_revoke():
                     alias, contents = Reference(name), [staged.content]
                     await self._warmer.warm_before_alias_move(grant.tenant, alias, contents)
-            version = await self._versions.add(name, staged, grant.actor, promote, grant)
+            pinned = await self._warmer.pinned_versions(grant.tenant, name)
+            version = await self._versions.add(
+                name, staged, grant.actor, promote, grant, retention, pinned
+            )
         # Before it is acknowledged, it must hold on this gateway and after a restore.
         self._resolver.invalidate()
         await self._journal.sync()

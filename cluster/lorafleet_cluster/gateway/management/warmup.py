@@ -87,6 +87,22 @@ class AdapterWarmer:
             )
         return 0
 
+    async def pinned_versions(self, tenant: str, name: str) -> set[int]:
+        """Returns the versions that the operator has named, in a fixed set or to be kept warm."""
+        pinned = {
+            version.number
+            for source in self._resolver.sources.values()
+            for pool in source.pools
+            for version in pool.capabilities.fixed_set or ()
+            if (version.tenant, version.name) == (tenant, name)
+        }
+        for rule in await self._warm_adapters.kept():
+            kept = Reference.parse(rule.model)
+            is_ours = kept and (rule.tenant, kept.name) == (tenant, name)
+            if kept and is_ours and isinstance(kept.selector, int):
+                pinned.add(kept.selector)
+        return pinned
+
     async def reconcile_warm_adapters(self) -> None:
         """Tells replicas which adapters to keep warm, for ever. Hashing makes gateways agree."""
         while True:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,7 +78,9 @@ class Endpoint:
     async def respond(
         self, context: ManagementContext, caller: Caller, request: Request, send: Send
     ) -> None:
-        arguments = request.path_params | dict(self.parse_query(request))
+        with validating_request():
+            arguments = dict(self._path_model.model_validate(request.path_params))
+        arguments |= dict(self.parse_query(request))
         with caller.cancel_on_revoke():
             body = await read_body(request, MAX_JSON_BYTES)
         arguments |= dict(parse_json(self.body_model or Arguments, body))
@@ -110,14 +113,23 @@ class Endpoint:
                 result = {"items": result}
         return Response(to_json(result), headers=HEADERS, media_type=JSON)
 
+    @cached_property
+    def _path_model(self) -> type[BaseModel]:
+        return self._model_of(self.path_names, "Path")
+
     def _model_of_rest(self) -> type[BaseModel]:
         """Returns a model of the verb's arguments that are not in the path."""
+        return self._model_of(
+            self.verb.arguments_model.model_fields.keys() - self.path_names, "Request"
+        )
+
+    def _model_of(self, names: Collection[str], suffix: str) -> type[BaseModel]:
         fields: dict[str, Any] = {
             name: (field.annotation, field)
             for name, field in self.verb.arguments_model.model_fields.items()
-            if name not in self.path_names
+            if name in names
         }
-        return create_model(self._title("Request"), __base__=Arguments, **fields)
+        return create_model(self._title(suffix), __base__=Arguments, **fields)
 
     def _title(self, suffix: str) -> str:
         return self.verb.name.title().replace("_", "") + suffix

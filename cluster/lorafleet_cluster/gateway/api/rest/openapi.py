@@ -18,6 +18,7 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 REFERENCE = {"type": "string", "pattern": f"^{NAME}(@{NAME})?$"}
 PATH_PARAMETERS: dict[str, Json] = {
     "name": {"schema": {"type": "string", "pattern": f"^{NAME}$"}},
+    "number": {"schema": {"type": "integer", "minimum": 1}, "description": "A version's."},
     "model": {"schema": REFERENCE, "description": "`support`, `support@3` or `support@canary`."},
     "alias": {"schema": REFERENCE, "description": "`support` or `support@canary`."},
     "id": {"schema": {"type": "string"}, "description": "A key's id, which is not its secret."},

@@ -42,6 +42,8 @@ class PushSettings(Arguments):
 
 class PushQuery(PushSettings):
     defaults: Json[types.Defaults] | None = None
+    labels: Json[dict[str, str]] | None = None
+    retention: Json[types.Retention] | None = None
     filename: str = Field("adapter", description="What to call a body that is no archive.")
 
 
@@ -51,6 +53,8 @@ class PushSource(PushSettings):
     uri: str = Field(min_length=1, description="An `hf://`, `s3://` or `gs://` address.")
     hub_token: str = Field("", repr=False, description="Used once, and not kept.")
     defaults: types.Defaults | None = None
+    labels: dict[str, str] | None = None
+    retention: types.Retention | None = None
 
 
 class PushEndpoint(Endpoint):
@@ -82,6 +86,8 @@ class PushEndpoint(Endpoint):
         else:
             fields["files"] = [file]
         fields["defaults"] = _as_pushed(fields["defaults"] or types.Defaults())
+        fields["labels"] = fields["labels"] or {}
+        fields["retention"] = fields["retention"] and vars(fields["retention"])
         push = PushRequest(**request.path_params, **fields)
         version = await self.verb(context, caller, push, _chunks(request, body))
         await self.reply(version)(request.scope, request.receive, send)
