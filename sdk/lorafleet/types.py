@@ -445,6 +445,7 @@ class UsageRow:
     requests: int
     prompt_tokens: int
     output_tokens: int
+    is_batch: bool = False  # whether batch jobs used it; they have rows of their own
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from functools import partial
 from unittest.mock import AsyncMock, Mock
 
 import duckdb
+import polars as pl
 import pytest
 import redis
 
 from lorafleet.errors import CorruptDataError, InvalidRequestError
-from lorafleet_store.archive import archiver, audit, journal, usage
+from lorafleet_store.archive import archiver, audit, files, journal, usage
 from lorafleet_store.archive.archiver import Archiver
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.audit import STREAM, AuditEvent, AuditLog
@@ -21,12 +22,12 @@ from lorafleet_store.blobs import ownership
 from lorafleet_store.blobs.garbage_collection import GarbageCollector
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.database import PageRequest, iter_pages
-from lorafleet_store.tenants.usage import UsageKey, UsageLedger, hour_of
+from lorafleet_store.tenants.usage import UsageKey, UsageLedger, add_usage, hour_of
 
 DAY, HOUR = timedelta(days=1), timedelta(hours=1)
 FIRST = datetime(2026, 1, 1, tzinfo=UTC)
 TENANTS = ("t", "t.2", "007", "usage")
-ROWS = [("", 0), ("a", 2), ("a", 10), ("a@1*0.5+b@2*1", 0)]
+ROWS = [("", 0), ("a", 2), ("a", 2, True), ("a", 10), ("a@1*0.5+b@2*1", 0)]
 AWKWARD = 'org/"bäse"\t\\ \n=1+1 sha256:'
 
 
@@ -100,6 +101,34 @@ async def test_closed_days_leave_redis_and_read_the_same(records, store):
     assert not await store.keys("lorafleet:tenant:*")
     assert (await store.xlen(STREAM), await journal.segments(records.blobs)) == (0, {})
     await records.check(size=7)
+
+
+async def test_files_from_before_batch_jobs_read_as_interactive(records):
+    await records.use(FIRST, rows=[("a", 2)])
+    await records.archiver.archive(FIRST + 9 * DAY)
+    for path in records.root.glob("usage/*/*.parquet"):
+        path.write_bytes(files._encode(pl.read_parquet(path).drop("is_batch")))
+    await records.use(FIRST)  # late, and so in a part that has the column
+    await records.archiver.archive(FIRST + 9 * DAY)
+    await records.check(size=2)
+
+
+async def test_usage_in_a_transaction_is_billed_only_if_that_commits(records, store):
+    await records.fill(days=1)
+    await records.archiver.archive(FIRST + 9 * DAY)
+    rows = {UsageKey(hour_of(FIRST), "t", "b", "a", 2, is_batch=True): Counter(requests=3)}
+    async with store.pipeline() as pipe:
+        await pipe.watch("job")
+        await store.set("job", "taken over")
+        pipe.multi()
+        add_usage(pipe, rows)
+        with pytest.raises(redis.WatchError):
+            await pipe.execute()
+        await records.check()
+        add_usage(pipe, rows)
+        await pipe.execute()
+    records.usage |= rows
+    await records.check()
 
 
 async def test_a_time_range_crosses_the_boundary(records):

@@ -106,7 +106,7 @@ async def check_records(archiver, expected, num_new_events):
     for tenant in (None, "acme"):
         rows = (await archiver.usage.page(tenant, None, None, ALL)).items
         usage = [a._asdict() | counts | {"hour": str(start_of(a.hour))} for a, counts in rows]
-        assert usage == expected["usage"] != []
+        assert usage == [{"is_batch": False} | row for row in expected["usage"]] != []
 
     async def events(tenant):
         page = await archiver.audit.page(tenant, ALL)

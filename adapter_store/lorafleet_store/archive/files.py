@@ -77,9 +77,17 @@ def manifest_entry(part: DayPart, shards: Iterable[int]) -> tuple[str, str]:
 
 
 class ArchiveFiles:
-    """The files of one kind."""
+    """The files of one kind. `defaults` fill the schema's last columns in files that lack them."""
 
-    def __init__(self, kind: Kind, schema: pl.Schema, database: Database, store: BlobStore) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        schema: pl.Schema,
+        database: Database,
+        store: BlobStore,
+        defaults: Mapping[str, object] = {},
+    ) -> None:
+        self._defaults = defaults
         self._kind = kind
         self._schema = schema
         self._database = database
@@ -104,7 +112,11 @@ class ArchiveFiles:
 
         async def read(path: str) -> pl.DataFrame:
             content = await self._store.read(path)
-            return await asyncio.to_thread(_decode, path, content, tenant)
+            rows = await asyncio.to_thread(_decode, path, content, tenant)
+            absent = {
+                name: pl.lit(value) for name, value in self._defaults.items() if name not in rows
+            }
+            return rows.with_columns(**absent)
 
         paths = [
             path_of(self._kind, part, shard)

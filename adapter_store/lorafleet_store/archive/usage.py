@@ -48,7 +48,9 @@ SCHEMA = pl.Schema(
     {"hour": pl.Datetime("ms", "UTC"), "tenant": pl.String()}
     | NAMES
     | dict.fromkeys(COUNTERS, pl.Int64())
+    | {"is_batch": pl.Boolean()}
 )
+KEY_LENGTH = len(UsageKey._fields)
 CELLS = pl.Schema(
     {"hour": pl.String(), "tenant": pl.String(), "part": pl.Int64()}
     | {"field": pl.String(), "count": pl.Int64()}
@@ -99,7 +101,7 @@ COMMIT = f"{EVEN_IF_FULL} redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])"
 class UsageArchive:
     def __init__(self, database: Database, store: BlobStore) -> None:
         self._database = database
-        self._files = ArchiveFiles("usage", SCHEMA, database, store)
+        self._files = ArchiveFiles("usage", SCHEMA, database, store, {"is_batch": False})
         self._paginator = ScanPaginator(_encode_position)
 
     async def page(
@@ -115,7 +117,7 @@ class UsageArchive:
         scan = partial(self._scan, tenant, first, last)
         page = await self._paginator.page((tenant, first, last), page_request, scan)
         rows = [
-            (UsageKey(*row[:5]), +Counter(dict(zip(COUNTERS, row[5:], strict=True))))
+            (_key_of(row), +Counter(dict(zip(COUNTERS, row[KEY_LENGTH:], strict=True))))
             for row in page.items
         ]
         return Page(rows, page.next_token)
@@ -204,8 +206,8 @@ def _parse_cells(texts: list[str]) -> pl.DataFrame:
         return SCHEMA.to_frame().with_columns(part=pl.lit(0, pl.Int64))
     cells = pl.read_csv(text, has_header=False, separator="\t", quote_char=None, schema=CELLS)
     fields = pl.DataFrame(
-        [(field, *json.loads(field)) for field in cells["field"].unique()],
-        {"field": pl.String()} | NAMES | {"counter": pl.String()},
+        [(field, *_parse_field(*json.loads(field))) for field in cells["field"].unique()],
+        {"field": pl.String()} | NAMES | {"counter": pl.String(), "is_batch": pl.Boolean()},
         orient="row",
     )
     return (
@@ -216,9 +218,15 @@ def _parse_cells(texts: list[str]) -> pl.DataFrame:
     )
 
 
+def _parse_field(
+    base: str, adapter: str, version: int, counter: str, is_batch: bool = False
+) -> Row:
+    return base, adapter, version, counter, is_batch
+
+
 def _highest_counts(rows: pl.DataFrame) -> pl.DataFrame:
     """Merges copies of a row. They are its counts at different times, and counts only grow."""
-    return rows.group_by(UsageKey._fields).max().sort(UsageKey._fields)
+    return rows.group_by(UsageKey._fields).max().sort(UsageKey._fields).select(SCHEMA.names())
 
 
 def _rows_after(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> pl.DataFrame:
@@ -235,8 +243,12 @@ def _rows_after(rows: pl.DataFrame, after: UsageKey, first: str, last: str) -> p
     )
 
 
+def _key_of(row: Row) -> UsageKey:
+    return UsageKey(*row[:KEY_LENGTH])
+
+
 def _encode_position(row: Row) -> str:
-    return base64.urlsafe_b64encode(USAGE_KEY.dump_json(UsageKey(*row[:5]))).decode()
+    return base64.urlsafe_b64encode(USAGE_KEY.dump_json(_key_of(row))).decode()
 
 
 def _decode_position(position: str) -> UsageKey:

@@ -3,6 +3,7 @@
 The ledger holds only counts and names, and outlives tenants.
 
 tenant:T:usage:HOUR    hash: [base, adapter, version, counter] as JSON -> count
+                       (a batch job's fields end with a fifth item, `true`)
 tenant:T:usage         sorted set of `HOUR TENANT`, for paging
 usage                  the same, for all tenants
 usage:sealed           hash: day -> how many of its parts take no more counts
@@ -20,6 +21,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
+from redis.asyncio.client import Pipeline
 
 from lorafleet_store.blobs import ownership
 from lorafleet_store.blobs.store import BlobStore
@@ -39,10 +41,8 @@ local function locate(hour, tenant, part)
     return index, index .. ':' .. hour .. (part == '' and '' or ':' .. part)
 end
 """
-RECORD = f"""{LOCATE}
-local sender, number = KEYS[1], tonumber(ARGV[1])
-if number <= tonumber(redis.call('GET', sender) or 0) then return end
-for _, entry in ipairs(cjson.decode(ARGV[2])) do
+ADD = f"""{LOCATE}
+for _, entry in ipairs(cjson.decode(ARGV[1])) do
     local hour, tenant, amounts = unpack(entry)
     local part = redis.call('HGET', '{SEALED}', hour:sub(1, 10)) or ''
     local index, counts = locate(hour, tenant, part)
@@ -51,6 +51,11 @@ for _, entry in ipairs(cjson.decode(ARGV[2])) do
     redis.call('ZADD', index, 0, position)
     redis.call('ZADD', '{INDEX}', 0, position)
 end
+"""
+RECORD = f"""
+local sender, number = KEYS[1], tonumber(ARGV[2])
+if number <= tonumber(redis.call('GET', sender) or 0) then return end
+{ADD}
 redis.call('SET', sender, number, 'EX', {SENDER_KEPT_S})
 """
 
@@ -63,6 +68,7 @@ class UsageKey(NamedTuple):
     base: str
     adapter: str  # a name, a mix's label, or empty for the base alone
     version: int  # 0 for a mix or a base
+    is_batch: bool = False  # whether a batch job used it
 
 
 COUNTERS = ("requests", "prompt_tokens", "output_tokens")
@@ -81,6 +87,21 @@ def start_of(hour: str) -> datetime:
     return datetime.fromisoformat(hour).replace(tzinfo=UTC)
 
 
+def add_usage(pipe: Pipeline, rows: Mapping[UsageKey, UsageCounts]) -> None:
+    """Queues usage on a transaction, so that it is billed if and only if that commits."""
+    pipe.eval(ADD, 0, _encode_entries(rows))
+
+
+def _encode_entries(rows: Mapping[UsageKey, UsageCounts]) -> str:
+    """Returns the argument of ADD: each hour and tenant, with its fields and their amounts."""
+    amounts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for (hour, tenant, *names, is_batch), counts in rows.items():
+        prefix, suffix = json.dumps(names)[:-1], ", true]" if is_batch else "]"
+        for counter, amount in counts.items():
+            amounts[hour, tenant] += (f'{prefix}, "{counter}"{suffix}', str(amount))
+    return json.dumps([(*place, each) for place, each in amounts.items()])
+
+
 class UsageLedger:
     def __init__(self, database: Database) -> None:
         self._record = database.register_script(RECORD)
@@ -90,13 +111,7 @@ class UsageLedger:
 
         A sender numbers its batches from 1, and retries each one until it is acknowledged.
         """
-        amounts: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for (hour, tenant, *row), counts in batch.items():
-            prefix = json.dumps(row)[:-1]
-            for counter, amount in counts.items():
-                amounts[hour, tenant] += (f'{prefix}, "{counter}"]', str(amount))
-        entries = json.dumps([(*place, each) for place, each in amounts.items()])
-        await self._record([SENDERS + sender], [number, entries])
+        await self._record([SENDERS + sender], [_encode_entries(batch), number])
 
 
 class UsageSpool:

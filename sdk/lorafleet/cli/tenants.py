@@ -236,6 +236,7 @@ class UsageLine:
     requests: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    is_batch: bool = False
 
 
 def usage(
@@ -258,7 +259,7 @@ def usage(
     if as_csv:
         csv.writer(sys.stdout, lineterminator="\n").writerows([names, *map(_csv_row, lines)])
         return
-    headings = [name.replace("_", " ").upper() for name in names]
+    headings = [name.replace("_", " ").upper() for name in names[:-1]] + ["BATCH"]
     rows = (
         (
             line.period,
@@ -266,7 +267,10 @@ def usage(
             line.base,
             line.adapter or "-",
             line.version or "-",
-            *astuple(line)[-3:],
+            line.requests,
+            line.prompt_tokens,
+            line.output_tokens,
+            "yes" if line.is_batch else "-",
         )
         for line in lines
     )
@@ -290,7 +294,7 @@ COMMANDS = {"Tenants": [usage, audit]}
 
 
 def _sum_by_period(rows: Iterable[UsageRow], by: Period) -> list[UsageLine]:
-    lines: dict[tuple[str, str, str, str, int], UsageLine] = {}
+    lines: dict[tuple[str, str, str, str, int, bool], UsageLine] = {}
     for row in rows:
         key = (
             row.hour.strftime(_PERIOD_FORMATS[by]),
@@ -298,8 +302,9 @@ def _sum_by_period(rows: Iterable[UsageRow], by: Period) -> list[UsageLine]:
             row.base,
             row.adapter,
             row.version,
+            row.is_batch,
         )
-        line = lines.setdefault(key, UsageLine(*key))
+        line = lines.setdefault(key, UsageLine(*key[:-1], is_batch=row.is_batch))
         line.requests += row.requests
         line.prompt_tokens += row.prompt_tokens
         line.output_tokens += row.output_tokens

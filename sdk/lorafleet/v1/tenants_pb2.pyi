@@ -554,6 +554,7 @@ class UsageRow(google.protobuf.message.Message):
     REQUESTS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    IS_BATCH_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     base: builtins.str
     adapter: builtins.str
@@ -563,6 +564,8 @@ class UsageRow(google.protobuf.message.Message):
     requests: builtins.int
     prompt_tokens: builtins.int
     output_tokens: builtins.int
+    is_batch: builtins.bool
+    """Whether batch jobs used it. They have rows of their own."""
     @property
     def hour(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -576,9 +579,10 @@ class UsageRow(google.protobuf.message.Message):
         requests: builtins.int = ...,
         prompt_tokens: builtins.int = ...,
         output_tokens: builtins.int = ...,
+        is_batch: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hour", b"hour"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "base", b"base", "hour", b"hour", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "base", b"base", "hour", b"hour", "is_batch", b"is_batch", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "tenant", b"tenant", "version", b"version"]) -> None: ...
 
 global___UsageRow = UsageRow
 

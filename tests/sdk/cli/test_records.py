@@ -16,7 +16,15 @@ def test_usage_is_summed_by_period(scripted, run, by, tokens):
 @pytest.mark.parametrize("name", ["007", "1e5", "2026-01-02", "TRUE", "=1+1", "plain"])
 def test_names_in_csv_stay_text(scripted, run, name):
     scripted.replies["ListUsage"] = {"rows": [{"tenant": name, "base": name, "requests": 2}]}
-    assert run("usage", "--csv")[1].splitlines()[1] == f"total,'{name},'{name},,0,2,0,0"
+    assert run("usage", "--csv")[1].splitlines()[1] == f"total,'{name},'{name},,0,2,0,0,False"
+
+
+def test_what_batch_jobs_used_has_lines_of_its_own(scripted, run):
+    rows = [{"requests": 1, "is_batch": is_batch} for is_batch in (True, False, True)]
+    scripted.replies["ListUsage"] = {"rows": rows}
+    lines = json.loads(run("usage", "--json")[1])
+    assert [(line["is_batch"], line["requests"]) for line in lines] == [(False, 1), (True, 2)]
+    assert [line.split()[-1] for line in run("usage")[1].splitlines()] == ["BATCH", "-", "yes"]
 
 
 def test_audit_reads_no_further_than_its_limit(scripted, run):

@@ -274,4 +274,6 @@ def _describe_key(grant: Grant) -> types.Key:
 def _describe_usage(key: UsageKey, counts: UsageCounts) -> types.UsageRow:
     totals = {name: counts[name] for name in COUNTERS}
     hour = start_of(key.hour)
-    return types.UsageRow(hour, key.tenant, key.base, key.adapter, key.version, **totals)
+    return types.UsageRow(
+        hour, key.tenant, key.base, key.adapter, key.version, **totals, is_batch=key.is_batch
+    )

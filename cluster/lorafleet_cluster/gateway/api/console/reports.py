@@ -117,15 +117,15 @@ async def usage_report(read: ReadUsage, period: str) -> Json:
     start_time = datetime.fromtimestamp(start, UTC)
     end_time = start_time + timedelta(seconds=num_steps * step_s)
     steps: list[Counter[str]] = [Counter(dict.fromkeys(COUNTERS, 0)) for _ in range(num_steps)]
-    by_adapter: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    by_adapter: defaultdict[tuple[str, str, str, bool], Counter[str]] = defaultdict(Counter)
     async for usage in iter_pages(partial(read, start_time, end_time)):
         counts = {name: getattr(usage, name) for name in COUNTERS}
         steps[(int(usage.hour.timestamp()) - start) // step_s].update(counts)
-        by_adapter[usage.tenant, usage.base, usage.adapter].update(counts)
+        by_adapter[usage.tenant, usage.base, usage.adapter, usage.is_batch].update(counts)
 
     rows: list[Json] = [
-        {"tenant": owner, "base": base, "adapter": adapter, **used}
-        for (owner, base, adapter), used in by_adapter.items()
+        {"tenant": owner, "base": base, "adapter": adapter, "is_batch": is_batch, **used}
+        for (owner, base, adapter, is_batch), used in by_adapter.items()
     ]
     rows.sort(key=lambda row: -row["prompt_tokens"] - row["output_tokens"])
     points = [{"time": start + index * step_s, **used} for index, used in enumerate(steps)]

@@ -47,6 +47,7 @@ function rows({ rows, num_rows }, key) {
     key.is_operator && ["Tenant", (row) => row.tenant],
     ["Adapter", (row) => (row.adapter ? h("strong", {}, row.adapter) : h("span.muted", {}, "The base alone"))],
     ["Base", (row) => row.base, "minor"],
+    rows.some((row) => row.is_batch) && ["Kind", (row) => (row.is_batch ? "Batch" : "Interactive")],
     ...Object.entries(COUNTERS).map(([name, title]) => [title, (row) => whole(row[name]), "number"]),
   ];
   return [
