@@ -1,6 +1,7 @@
 """Each GPU kernel against its oracle. The tests run these too, on many more shapes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from lorafleet_deployments.engines.builtin.kernels.interface import (
 )
 from lorafleet_deployments.engines.builtin.kernels.reference import ReferenceKernels
 from lorafleet_deployments.engines.builtin.sequence import Sequence as EngineSequence
-from lorafleet_deployments.protocol import EngineRequest, SamplingParams
+from lorafleet_deployments.protocol import EngineRequest, SamplingParams, Token
 
 PENALTIES: dict[str, Any] = {"presence_penalty": 1, "frequency_penalty": 2, "repetition_penalty": 2}
 SAMPLING = [
@@ -37,6 +38,8 @@ SAMPLING = [
     SamplingParams(logit_bias=((3, 100), (4, 99)), **PENALTIES),
     SamplingParams(1.5, top_p=0.9, seed=4, json_schema="{}", **PENALTIES),
 ]
+SAMPLING[3] = replace(SAMPLING[3], logprobs=8)
+SAMPLING += [replace(each, logprobs=8, logprobs_mode="processed_logprobs") for each in SAMPLING[4:]]
 
 
 def all_checks(config: Any, dtype: torch.dtype) -> Iterator[tuple[str, Callable[[], None]]]:
@@ -143,12 +146,21 @@ def assert_samples_agree(options: Sequence[SamplingParams], vocab_size: int, ste
     for _ in range(steps):
         tokens = on_device.sample(logits.to(device.DEVICE), [*sequences]).wait()
         for row, sequence, token in zip(logits.numpy(), sequences, tokens, strict=True):
-            scores, sampling = sampler.process_logits(row, sequence), sequence.request.sampling
-            if sampling.temperature:
-                scores = sampler.kept_weights(scores, sampling) / _noise_for(sequence)
+            sampling = sequence.request.sampling
+            scores = sampler.truncate(sampler.process_logits(row, sequence), sampling)
+            odds = np.exp(scores) / _noise_for(sequence) if sampling.temperature else scores
             assert token
-            assert token.id == scores.argmax(), sampling
+            assert token.id == odds.argmax(), sampling
+            if sampling.logprobs is not None:
+                _assert_reports(token, scores if sampling.reports_processed else row)
             sequence.append_token(token.id)
+
+
+def _assert_reports(token: Token, logits: NDArray[np.float32]) -> None:
+    expected = torch.from_numpy(logits).log_softmax(0)
+    found = torch.tensor([token.logprob, *(logprob for _, logprob in token.top)])
+    best = expected.topk(len(token.top)).values
+    torch.testing.assert_close(found, torch.cat([expected[[token.id]], best]), atol=1e-4, rtol=1e-5)
 
 
 def _noise_for(sequence: EngineSequence) -> NDArray[np.float32]:

@@ -15,6 +15,7 @@ from lorafleet_store.fleet.load import ReplicaLimits
 from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty, Temperature
 
 FinishReason = Literal["stop", "length"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 LoraTarget = Literal["embedding", "head", "experts"]  # kinds of `Module`, besides linear layers
 Penalty = Annotated[float, Bounds(ge=-2, le=2)]
 QuantizationName = Literal["int8", "int4"]
@@ -116,6 +117,15 @@ class SamplingParams:
     min_p: Probability = 0.0
     min_tokens: Annotated[int, Bounds(ge=0)] = 0  # before a stop token, unless only those may come
     grammar: Grammar | None = None  # in place of a schema, and applied as one is
+    logprobs_mode: LogprobsMode = "raw_logprobs"  # of the answer's. A prompt's are always raw
+
+    @property
+    def reports_processed(self) -> bool:
+        """Whether it reports the distribution that is drawn from, in place of the model's own.
+
+        At temperature 0, as in vLLM, that is the one after the schema, biases and penalties.
+        """
+        return self.logprobs is not None and self.logprobs_mode == "processed_logprobs"
 
     @property
     def is_constrained(self) -> bool:
@@ -171,7 +181,7 @@ class EngineRequest:
 
 @dataclass(frozen=True)
 class Token:
-    """A token, with the model's own log-probabilities, before `SamplingParams` applies."""
+    """A token, with log-probabilities by `logprobs_mode`. One that was ruled out has -inf."""
 
     id: int
     logprob: float | None = None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, get_args
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import (
     GenerationOptions,
+    LogprobsMode,
     Quota,
     ScaledAdapter,
     StructuredOutputs,
@@ -172,6 +173,11 @@ _RULES_BY_TYPE: dict[object, Rule] = {
         lambda tools: [{"definition": to_json(tool)} for tool in tools],
     ),
     ToolChoice | None: Rule(_is_tool_choice, '"auto", "none", "required" or {"name": string}'),
+    LogprobsMode | None: Rule(
+        lambda value: value in get_args(LogprobsMode),
+        '"raw_logprobs" or "processed_logprobs"',
+        lambda mode: f"LOGPROBS_MODE_{mode.upper()}",
+    ),
     StructuredOutputs | None: Rule(
         _is_structured_outputs,
         '{"regex": string}, {"choice": list of strings} or {"grammar": string}',

@@ -11,6 +11,7 @@ from lorafleet.errors import LorafleetError
 
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]  # before or after sampling options
 Tier = Literal["slot", "host", "disk", "store"]  # nearest to the engine first
 
 
@@ -94,6 +95,7 @@ class GenerationOptions(TypedDict, total=False):
     return_prompt_token_ids: bool | None
     logprobs: int | None  # report log-probabilities, with this many alternatives for each token
     prompt_logprobs: int | None  # the same, for the prompt's tokens
+    logprobs_mode: LogprobsMode | None  # of the answer's tokens; default: "raw_logprobs"
     ignore_eos: bool | None
     explain: bool | None  # say in `served.route` why the request went where it did
     presence_penalty: float | None
@@ -114,7 +116,7 @@ class GenerationOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The model's own log-probability, before penalties, biases, temperature, top-k and top-p."""
+    """A token's log-probability: the model's own, unless `logprobs_mode` asks for another."""
 
     token_id: int
     text: str

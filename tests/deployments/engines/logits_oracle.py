@@ -1,10 +1,17 @@
-"""What biases, penalties and a schema must do to PEFT's logits. None of it uses llguidance."""
+"""What sampling options and a schema must do to PEFT's logits. None of it uses llguidance."""
 
 import json
 from collections import Counter
 
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from tests.deployments.engines.harness import IS_16_BIT, TOLERANCE, ids
 from tests.models import VOCAB_SIZE, make_tokenizer
@@ -46,8 +53,8 @@ def _allowed(texts, answer, stop_ids):
 
 
 @torch.inference_mode()
-def assert_processed(tokens, model, request, texts=None):
-    """Each token is the greedy choice. `texts` is all that the request's schema allows."""
+def _processed_rows(tokens, model, request, texts):
+    """Returns PEFT's logits for each token, after biases, penalties, the schema and min_tokens."""
     sampling, answer = request.sampling, ids(tokens)
     rows = model(torch.tensor([[*request.prompt, *answer[:-1]]])).logits[0, -len(answer) :]
     repetition = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
@@ -57,8 +64,34 @@ def assert_processed(tokens, model, request, texts=None):
         [logits] = repetition(torch.tensor([[*request.prompt, *answer[:n]]]), logits[None])
         for token_id, count in Counter(answer[:n]).items():
             logits[token_id] -= count * sampling.frequency_penalty + sampling.presence_penalty
-        allowed = (
-            _allowed(texts, answer[:n], request.stop_token_ids) if texts else range(VOCAB_SIZE)
-        )
-        assert answer[n] in allowed
-        assert logits[allowed].max() - logits[answer[n]] <= NEAR_TIE, f"Token {n} is not the best."
+        if texts:
+            allowed = _allowed(texts, answer[:n], request.stop_token_ids)
+            logits[sorted({*range(len(logits))} - {*allowed})] = -torch.inf
+        if n < sampling.min_tokens:
+            logits[sorted(request.stop_token_ids)] = -torch.inf
+        rows[n] = logits
+    return rows
+
+
+def assert_processed(tokens, model, request, texts=None):
+    """Each token is the greedy choice. `texts` is all that the request's schema allows."""
+    for n, logits in enumerate(_processed_rows(tokens, model, request, texts)):
+        assert logits.max() - logits[tokens[n].id] <= NEAR_TIE, f"Token {n} is not the best."
+
+
+def assert_processed_logprobs(tokens, model, request, texts=None):
+    """Each token has the log-probabilities that transformers' own processors give."""
+    sampling, rows = request.sampling, _processed_rows(tokens, model, request, texts)
+    if sampling.temperature:
+        warpers = [
+            TemperatureLogitsWarper(float(sampling.temperature)),
+            MinPLogitsWarper(sampling.min_p),
+            TopKLogitsWarper(sampling.top_k or VOCAB_SIZE),
+            TopPLogitsWarper(sampling.top_p),
+        ]
+        rows = LogitsProcessorList(warpers)(None, rows)
+    for token, expected in zip(tokens, rows.log_softmax(1), strict=True):
+        named, found = zip((token.id, token.logprob), *token.top, strict=True)
+        best = expected.topk(sampling.logprobs).values
+        torch.testing.assert_close(torch.tensor(found), expected[[*named]], atol=NEAR_TIE, rtol=0)
+        torch.testing.assert_close(torch.tensor(found[1:]), best, atol=NEAR_TIE, rtol=0)

@@ -1,5 +1,7 @@
 """vLLM's options through the SDK and in streams. `test_like_vllm.py` holds HTTP to vLLM itself."""
 
+import math
+
 import pytest
 
 import lorafleet
@@ -51,6 +53,22 @@ def test_each_answer_has_its_prompts_logprobs_and_no_echo(client):
     assert all(token.rank for token in echoed.prompt_logprobs[1:])
 
 
+def test_processed_logprobs_reach_the_sdk_and_http_alike(client, api):
+    model, mode = client.model("support"), {"logprobs_mode": "processed_logprobs"}
+    options = {"max_tokens": 1, "temperature": 0.5, "logprobs": 3, "seed": 1}
+    raw = model.complete([A, B], prompt_logprobs=1, top_k=2, **options)
+    processed = model.complete([A, B], prompt_logprobs=1, top_k=2, **options, **mode)
+    first, second, _ = (each.logprob / 0.5 for each in raw.logprobs[0].top)
+    total = math.log(math.exp(first) + math.exp(second))
+    expected = pytest.approx([first - total, second - total, -9999], abs=1e-4)
+    assert [each.logprob for each in processed.logprobs[0].top] == expected
+    assert processed.prompt_logprobs == raw.prompt_logprobs
+
+    extras = mode | {"top_k": 2, "return_tokens_as_token_ids": True}
+    reply = api.completions.create(model="support", prompt=[A, B], extra_body=extras, **options)
+    assert list(reply.choices[0].logprobs.top_logprobs[0].values()) == expected
+
+
 def test_a_repeated_prompt_is_reported_as_cached(client):
     ask = client.model("support").complete
     cached = [ask([B] * 200, max_tokens=1, cache_salt="s").usage.cached_tokens for _ in range(3)]
@@ -85,6 +103,7 @@ def test_an_adapters_own_template_and_tokenizer_take_them_too(new_tenant, base, 
         ({"structured_outputs": {"choice": "ab"}}, "list of strings"),
         ({"structured_outputs": {"choice": []}}, "exactly one"),
         ({"truncate_prompt_tokens": 0}, "must be from 1"),
+        ({"logprobs_mode": "raw_logits"}, "processed_logprobs"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(client, options, problem):

@@ -34,10 +34,10 @@ BLOCK = tl.constexpr(8192)  # tokens in a turn
 INFINITY, TINY = tl.constexpr(float("inf")), tl.constexpr(float(FLOAT32.tiny))
 
 # The words of a row's record. The first two change at each step. An address is 0 for none.
-POSITION, MASK, VOCAB_SIZE, TOP_K, SEED, BIASES, COUNTS = map(tl.constexpr, range(7))
-TEMPERATURE, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(7, 13))
-RECORD_WORDS = tl.constexpr(13)
-FIXED_WORDS = struct.Struct("5q6d")
+POSITION, MASK, VOCAB_SIZE, TOP_K, SEED, BIASES, COUNTS, IS_REPORTED = map(tl.constexpr, range(8))
+TEMPERATURE, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE = map(tl.constexpr, range(8, 14))
+RECORD_WORDS = tl.constexpr(14)
+FIXED_WORDS = struct.Struct("6q6d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +75,10 @@ class CudaSampler(Sampler):
         drawn = logits.new_empty(
             (len(sequences), 2), dtype=torch.int64
         )  # an id, and if it is valid
-        scores = torch.empty_like(logits)
-        _sample[len(sequences),](
-            logits, scores, logits.stride(0), device.upload(records), drawn, num_warps=16
-        )
+        scores, on_device = torch.empty_like(logits), device.upload(records)
+        if reports_scores := records[:, IS_REPORTED.value].any():
+            scores.fill_(-torch.inf)  # for the tokens that other rows' adapters have added
+        _sample[len(sequences),](logits, scores, logits.stride(0), on_device, drawn, num_warps=16)
 
         num_alternatives = {
             row: min(each.request.sampling.logprobs, each.vocab_size)
@@ -89,6 +89,8 @@ class CudaSampler(Sampler):
         if num_alternatives:
             wanted = device.upload(np.array(list(num_alternatives)))
             most = max(num_alternatives.values())
+            if reports_scores:
+                logits = torch.where(on_device[:, IS_REPORTED.value, None] != 0, scores, logits)
             results += compute_logprobs(logits[wanted], drawn[wanted, 0], most)
         return Samples(
             drawn[:, 0], partial(_read_tokens, device.download(results), num_alternatives)
@@ -113,6 +115,7 @@ def _new_state(
     words = FIXED_WORDS.pack(
         *(vocab_size, min(sampling.top_k or vocab_size, vocab_size), sampling.seed),
         *(0 if tensor is None else tensor.data_ptr() for tensor in (biases, counts)),
+        sampling.reports_processed,
         *(
             sampling.temperature and in_float32(sampling.temperature),
             sampling.top_p,
@@ -159,8 +162,14 @@ def _sample(
     token, top, bottom, is_finite = _process_logits(logits + row * stride, scores, record)
     tl.debug_barrier()  # other threads may read the scores, or write the counts
     # Penalties can overflow logits that were finite. The greedy choice then stands.
-    if is_finite & (_float_at(record + TEMPERATURE) > 0) & (tl.abs(top) < INFINITY):
-        token = _draw(scores, top, _top_k_top_p_cutoff(scores, top, bottom, record), record)
+    is_random = is_finite & (_float_at(record + TEMPERATURE) > 0) & (tl.abs(top) < INFINITY)
+    cutoff = bottom
+    if is_random:
+        cutoff = _top_k_top_p_cutoff(scores, top, bottom, record)
+        token = _draw(scores, top, cutoff, record)
+    if tl.load(record + IS_REPORTED) != 0:
+        tl.debug_barrier()
+        _truncate(scores, top, cutoff, is_random, record)
 
     tl.store(drawn + 2 * row, token)
     tl.store(drawn + 2 * row + 1, is_finite)
@@ -292,6 +301,23 @@ def _draw(scores: tl.tensor, top: tl.tensor, cutoff: tl.tensor, record: tl.tenso
         best, index = tl.max(weights / noise, 0, return_indices=True)
         token, winning = tl.where(best > winning, start + index, token), tl.maximum(winning, best)
     return token
+
+
+@triton.jit
+def _truncate(
+    scores: tl.tensor, top: tl.tensor, cutoff: tl.tensor, is_random: tl.tensor, record: tl.tensor
+) -> None:
+    """Turn a row's scores into the logits of the distribution that its token was drawn from."""
+    size = integer_at(record + VOCAB_SIZE)
+    for start in range(0, size, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        values = tl.load(scores + ids, ids < size, -INFINITY)
+        scaled = tl.where(values == top, 0.0, values - top)
+        if is_random:
+            scaled /= _float_at(record + TEMPERATURE)
+            is_kept = (values >= cutoff) & (tl.exp(scaled) >= _float_at(record + MIN_P))
+            scaled = tl.where(is_kept, scaled, -INFINITY)
+        tl.store(scores + ids, scaled, ids < size)
 
 
 @triton.jit

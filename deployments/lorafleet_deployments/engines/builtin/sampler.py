@@ -1,7 +1,7 @@
 """Sampling in the built-in engine, and its implementation on the host.
 
-`process_logits` applies the options that change logits: biases, penalties and masks. `draw`
-then applies temperature, min-p, top-k and top-p, and draws a token. A new sampling option is
+`process_logits` applies the options that change logits: biases, penalties and masks. `truncate`
+then applies temperature, min-p, top-k and top-p, and `draw` draws a token. A new sampling option is
 implemented here, and in `cuda_sampler`, which tests hold to this.
 """
 
@@ -58,10 +58,12 @@ class HostSampler(Sampler):
         if sequence is None:
             return UNDRAWN
         sampling = sequence.request.sampling
-        token_id = draw(process_logits(logits, sequence), sampling, len(sequence.tokens))
+        scores = truncate(process_logits(logits, sequence), sampling)
+        token_id = draw(scores, sampling, len(sequence.tokens))
         if sampling.logprobs is None:
             return Token(token_id)
-        row, chosen = torch.from_numpy(logits[None]), torch.tensor([token_id])
+        reported = scores if sampling.reports_processed else logits
+        row, chosen = torch.from_numpy(reported[None]), torch.tensor([token_id])
         return next(compute_logprobs(row, chosen, sampling.logprobs).tokens([sampling.logprobs]))
 
 
@@ -98,26 +100,31 @@ def process_logits(logits: Logits, sequence: Sequence) -> Logits:
     return logits
 
 
-def draw(logits: Logits, sampling: SamplingParams, position: int) -> int:
-    """Draw a token by the Gumbel-max trick, with noise from the seed and the position alone.
+def truncate(logits: Logits, sampling: SamplingParams) -> Logits:
+    """Apply temperature, min-p, top-k and top-p to a copy, whose largest logit is 0.
+
+    At temperature 0 none of them applies.
+    """
+    scores = _scaled(logits, sampling.temperature or 1)
+    if not sampling.temperature:
+        return scores
+    if sampling.min_p:
+        scores[_weights(scores) < sampling.min_p] = -np.inf
+    if sampling.top_k is not None or sampling.top_p < 1:
+        scores[logits < _top_k_top_p_cutoff(logits, sampling)] = -np.inf
+    return scores
+
+
+def draw(scores: Logits, sampling: SamplingParams, position: int) -> int:
+    """Draw from truncated logits by the Gumbel-max trick, with noise from the seed and position.
 
     Rounding changes the winner only in a near tie, so a recomputed request repeats itself.
     """
     if not sampling.temperature:
-        return int(logits.argmax())
+        return int(scores.argmax())
     noise = np.random.default_rng(position << 64 | sampling.seed % 2**64)
-    uniform = np.maximum(noise.random(len(logits), np.float32), FLOAT32.tiny)
-    return int((kept_weights(logits, sampling) / -np.log(uniform)).argmax())
-
-
-def kept_weights(logits: Logits, sampling: SamplingParams) -> Logits:
-    """Return each token's odds at a temperature above 0, after min-p, top-k and top-p."""
-    weights = _weights(logits, sampling.temperature)
-    if sampling.min_p:
-        weights *= weights >= sampling.min_p
-    if sampling.top_k is not None or sampling.top_p < 1:
-        weights *= logits >= _top_k_top_p_cutoff(logits, sampling)
-    return weights
+    uniform = np.maximum(noise.random(len(scores), np.float32), FLOAT32.tiny)
+    return int((_weights(scores) / -np.log(uniform)).argmax())
 
 
 def in_float32(temperature: float) -> float:
@@ -125,12 +132,19 @@ def in_float32(temperature: float) -> float:
     return min(max(temperature, float(FLOAT32.tiny)), float(FLOAT32.max))
 
 
-def _weights(logits: Logits, temperature: float) -> Logits:
-    """Return the probabilities at a temperature, scaled so that the largest is 1."""
-    divisor = np.float32(in_float32(temperature))
+def _scaled(logits: Logits, temperature: float) -> Logits:
+    """Return the logits at a temperature, less the largest, which penalties may have overflowed."""
+    top, divisor = logits.max(), np.float32(in_float32(temperature))
+    if np.isinf(top):
+        return np.where(logits == top, np.float32(0), np.float32(-np.inf))
     with np.errstate(over="ignore", under="ignore"):
-        weights: Logits = np.exp((logits - logits.max()) / divisor)
-    return weights
+        scores: Logits = (logits - top) / divisor
+    return scores
+
+
+def _weights(scores: Logits) -> Logits:
+    with np.errstate(under="ignore"):
+        return np.exp(scores)
 
 
 def _top_k_top_p_cutoff(logits: Logits, sampling: SamplingParams) -> float:
@@ -138,7 +152,7 @@ def _top_k_top_p_cutoff(logits: Logits, sampling: SamplingParams) -> float:
     ranked = np.sort(logits)[::-1]
     kept = ranked[ranked >= ranked[: sampling.top_k][-1]]
     if sampling.top_p < 1:
-        weights = _weights(kept, sampling.temperature)
+        weights = _weights(_scaled(kept, sampling.temperature))
         cumulative = weights[weights >= sampling.min_p].cumsum(dtype=np.float64)
         return float(kept[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
     return float(kept[-1])

@@ -15,6 +15,7 @@ In vLLM's processes, which import these modules by name:
 - The core runs `scheduler`, so that tenants share it by weight, and `structured_output`.
 - Each worker runs `worker` and `lora_manager`, with `gaudi` on a Gaudi and `models` elsewhere.
 - `cut_tokens` masks a shortened vocabulary there, and `speculation` checks drafts.
+- `logprobs` gives each request the log-probabilities that it asked for.
 
 Only the workers' modules import vLLM at the top, since its environment must be set first.
 """

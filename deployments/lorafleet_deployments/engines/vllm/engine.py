@@ -38,7 +38,13 @@ from lorafleet_deployments.engines.vllm.load_throttle import LoadThrottle
 from lorafleet_deployments.engines.vllm.nan_recovery import NanRecovery
 from lorafleet_deployments.engines.vllm.structured_output import wrap_grammar
 from lorafleet_deployments.hardware import HARDWARE
-from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, EngineSettings
+from lorafleet_deployments.protocol import (
+    Engine,
+    EngineOutput,
+    EngineRequest,
+    EngineSettings,
+    SamplingParams,
+)
 from lorafleet_deployments.runtime.logs import redacted_traceback
 from lorafleet_deployments.text.grammars import grammar_for
 from lorafleet_store.fleet.load import ReplicaLimits
@@ -187,7 +193,7 @@ class RequestTracker:
         self._running: set[TrackedRequest] = set()
         self._health_watcher: asyncio.Task[None] | None = None
         self._grammar_threads = GrammarThreadPool()
-        self._are_logprobs_raw = False
+        self._follows_logprobs_modes = False
         self._cache_epoch = 0
 
     def __len__(self) -> int:
@@ -240,6 +246,7 @@ class RequestTracker:
     ) -> None:
         prompt = translation.to_prompt(request, self._cache_epoch)
         structured_outputs = await self._structured_outputs(request)
+        await self._follow_logprobs_modes(request.sampling)
         params = translation.to_sampling_params(request, self._core.vocab_size, structured_outputs)
         results = self._core.llm.generate(prompt, params, vllm_id, lora_request=lora)
         is_first = True
@@ -253,15 +260,19 @@ class RequestTracker:
                 if len(output.tokens) < len(result.outputs[0].token_ids):
                     raise translation.NonFiniteError(translation.NOT_FINITE)
 
+    async def _follow_logprobs_modes(self, sampling: SamplingParams) -> None:
+        """Change the workers' samplers, at the first request that vLLM's own would get wrong."""
+        is_masked = sampling.is_constrained and sampling.logprobs is not None
+        if (is_masked or sampling.reports_processed) and not self._follows_logprobs_modes:
+            await self._core.collective_rpc("follow_logprobs_modes")
+            self._follows_logprobs_modes = True
+
     async def _structured_outputs(self, request: EngineRequest) -> Any:
         """Check a request's schema in a thread. Return vLLM's StructuredOutputsParams, or None."""
         if not request.sampling.is_constrained:
             return None
         convert = partial(grammar_for, request.sampling)
         grammar = await self._grammar_threads.run(request.share, convert)
-        if request.sampling.logprobs is not None and not self._are_logprobs_raw:
-            await self._core.collective_rpc("keep_logprobs_raw")
-            self._are_logprobs_raw = True
         from vllm.sampling_params import StructuredOutputsParams
 
         return StructuredOutputsParams(json=wrap_grammar(grammar, request))

@@ -1,4 +1,4 @@
-"""JSON schemas in vLLM's processes: our grammar backend, its threads, and raw log-probabilities.
+"""JSON schemas in vLLM's processes: our grammar backend, and its threads.
 
 The backend replaces vLLM's own for llguidance. That one ends a value with the tokenizer's end
 token, whatever the request's stop tokens are. It does the same when llguidance gives up, so that
@@ -133,31 +133,3 @@ class FairGrammarExecutor:
     def shutdown(self, wait: bool = True, cancel_futures: bool = False) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._threads.shutdown(wait, cancel_futures)
-
-
-def install_raw_logprobs(model_runner: Any) -> None:
-    """Keep a schema's mask out of the log-probabilities that a worker reports.
-
-    vLLM masks the logits in place, samples from them, and then reports them as the model's own. So
-    this restores them after the sampling. A step with no schema in it copies nothing.
-    """
-    masker, sampler = model_runner.structured_outputs_worker, model_runner.sampler
-    mask, sample = masker.apply_grammar_bitmask, sampler.sample
-    if sample.__module__ == __name__:  # already installed, as two requests asked at once
-        return
-    saved: list[Tensor] = []
-
-    def save_and_mask(logits: Tensor, *args: Any) -> None:
-        saved.append(logits.clone())
-        mask(logits, *args)
-
-    def sample_and_restore(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        sampled = sample(logits, *args, **kwargs)
-        if saved:
-            raw = saved.pop()
-            logits.copy_(raw[: len(logits)])
-            if len(raw) > len(logits):  # a large step with drafts is sampled in parts
-                saved.append(raw[len(logits) :])
-        return sampled
-
-    masker.apply_grammar_bitmask, sampler.sample = save_and_mask, sample_and_restore

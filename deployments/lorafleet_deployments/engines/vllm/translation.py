@@ -21,7 +21,8 @@ from lorafleet_deployments.protocol import (
 )
 
 MAX_TEMPERATURE = 2.0
-GREEDY_BELOW = 1e-5  # vLLM would raise such a temperature to 0.01
+LEAST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
+GREEDY_BELOW = 1e-5
 NOT_FINITE = (
     "The model's output is not finite: its weights overflow this pool's dtype on this prompt. "
     "Check the adapter's scale."
@@ -44,6 +45,11 @@ def why_not_sample(
     """Return why vLLM cannot honour these options, or None. Gateways then route elsewhere."""
     if sampling.temperature > MAX_TEMPERATURE:
         return f"temperature must be {MAX_TEMPERATURE:g} or less on this model."
+    if sampling.reports_processed and 0 < sampling.temperature < LEAST_TEMPERATURE:
+        return (
+            f"With processed_logprobs, temperature must be 0, or {LEAST_TEMPERATURE:g} or more, "
+            "on this model."
+        )
     if sampling.prompt_logprobs is not None and "head" in lora_on:
         # vLLM knows which adapter a row of logits is for only if a token is sampled from it.
         return (
@@ -79,6 +85,8 @@ def _unsupported_on_gaudi(sampling: SamplingParams) -> list[str]:
         "structured_outputs": sampling.grammar is not None,
         # A prompt that sits out a step loses those that it has, and gets stray values instead.
         "a prompt's log-probabilities": sampling.prompt_logprobs is not None,
+        # Its worker has another sampler than the one that `logprobs.py` wraps.
+        "processed_logprobs": sampling.reports_processed,
     }
     return [name for name in is_used if is_used[name]]
 
@@ -120,8 +128,13 @@ def to_sampling_params(request: EngineRequest, vocab_size: int, structured_outpu
         ignore_eos=True,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
-        # For our code in vLLM's core, which calls `read_share` and `pop_earlier_output`.
-        extra_args={"tenant": request.tenant, "weight": request.weight, "output": [*as_output]},
+        # For our code in vLLM's processes, which reads them with the functions below.
+        extra_args={
+            "tenant": request.tenant,
+            "weight": request.weight,
+            "output": [*as_output],
+            "reports_processed": sampling.reports_processed,
+        },
     )
 
 
@@ -139,6 +152,11 @@ def read_share(vllm_request: Any) -> Share:
     """Return the tenant and weight of a request in vLLM's core."""
     extra_args = vllm_request.sampling_params.extra_args
     return Share(extra_args["tenant"], extra_args["weight"])
+
+
+def reports_processed(vllm_params: Any) -> bool:
+    """Return whether a worker must report a request's log-probabilities after its options."""
+    return bool(vllm_params.extra_args["reports_processed"])
 
 
 def pop_earlier_output(vllm_request: Any) -> list[int]:

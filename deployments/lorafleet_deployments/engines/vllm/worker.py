@@ -13,9 +13,9 @@ from vllm.platforms import current_platform
 
 from lorafleet_deployments.engines.vllm.adapters import read_kept_tokens
 from lorafleet_deployments.engines.vllm.cut_tokens import CutTokenMask
+from lorafleet_deployments.engines.vllm.logprobs import LogprobsModes
 from lorafleet_deployments.engines.vllm.lora_manager import install_lora_manager
 from lorafleet_deployments.engines.vllm.speculation import install_verification
-from lorafleet_deployments.engines.vllm.structured_output import install_raw_logprobs
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,10 @@ class WorkerExtension:
     """vLLM mixes this into each worker's class. `collective_rpc` calls its methods by name."""
 
     _cut_token_mask: CutTokenMask | None = None  # most replicas never need it
+    _logprobs_modes: LogprobsModes | None = None  # likewise
 
-    def keep_logprobs_raw(self: Any) -> None:
-        install_raw_logprobs(self.model_runner)
+    def follow_logprobs_modes(self: Any) -> None:
+        self._logprobs_modes = self._logprobs_modes or LogprobsModes(self.model_runner)
 
     def load_checked(self: Any, name: str, lora_id: int, path: str) -> tuple[str | None, float]:
         """Load an adapter. Return what went wrong, if anything, and the seconds that it took.

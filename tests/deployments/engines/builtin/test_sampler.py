@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from lorafleet_deployments.engines.builtin.sampler import HostSampler, draw
+from lorafleet_deployments.engines.builtin.sampler import HostSampler, draw, truncate
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.protocol import SamplingParams
 from tests.deployments.engines.harness import make_request
@@ -43,8 +45,27 @@ DISTRIBUTIONS = [
 
 @pytest.mark.parametrize(("sampling", "weights"), DISTRIBUTIONS)
 def test_distribution_over_positions(sampling, weights):
-    token_ids = [draw(LOGITS, sampling, position) for position in range(NUM_DRAWS)]
+    scores = truncate(LOGITS, sampling)
+    token_ids = [draw(scores, sampling, position) for position in range(NUM_DRAWS)]
     assert_drawn_in_proportion(token_ids, weights)
+
+
+@pytest.mark.parametrize(("sampling", "weights"), DISTRIBUTIONS)
+def test_processed_log_probabilities_are_those_of_the_distribution(sampling, weights):
+    sampling = replace(sampling, logprobs=5, logprobs_mode="processed_logprobs")
+    sequence = Sequence(make_request(None, [0], 1, sampling), 5)
+    [token] = HostSampler(5).sample(torch.tensor(LOGITS[None]), [sequence]).wait()
+    expected = np.array(weights) / np.sum(weights) if sampling.temperature else PROBABILITIES
+    assert np.exp([logprob for _, logprob in sorted(token.top)]) == pytest.approx(expected, 1e-5)
+    assert token.logprob == dict(token.top)[token.id]
+
+
+def test_a_penalty_that_overflows_leaves_a_distribution():
+    sampling = SamplingParams(1.0, logprobs=2, logprobs_mode="processed_logprobs")
+    request = make_request(None, [0], 1, replace(sampling, repetition_penalty=0.01))
+    with np.errstate(over="ignore"):
+        [token] = HostSampler(2).sample(torch.tensor([[1e38, 2]]), [Sequence(request, 2)]).wait()
+    assert (token.id, token.top) == (0, ((0, 0), (1, -np.inf)))
 
 
 def test_distribution_over_seeds():

@@ -20,8 +20,9 @@ from tests.deployments.engines.harness import (
 )
 from tests.models import make_adapter, make_base
 
-# On Gaudi the engine refuses all that this file asks for.
-collect_ignore = ["test_logits_processors.py"] if TARGET["device"] == "hpu" else []
+# On Gaudi the engine refuses all that these files ask for.
+NOT_ON_GAUDI = ["test_logits_processors.py", "test_processed_logprobs.py"]
+collect_ignore = NOT_ON_GAUDI if TARGET["device"] == "hpu" else []
 
 ADAPTERS = {
     "rank-1": {"rank": 1},
@@ -43,7 +44,8 @@ VARIANTS = {
     "vllm": ("vllm", VLLM),
     "speculating-vllm": ("vllm", VLLM | {"speculative_tokens": 3, "max_requests": 64}),
 }
-WITH_DRAFTS = ("test_repetition.py", "test_resizing.py")  # the files that make sure of having some
+# The files that make sure of having drafts.
+WITH_DRAFTS = ("test_processed_logprobs.py", "test_repetition.py", "test_resizing.py")
 
 
 def runs_on_target(variant):

@@ -3,10 +3,7 @@
 import threading
 from types import SimpleNamespace
 
-import torch
-
 from lorafleet_deployments.engines.grammar import GrammarCompiler
-from lorafleet_deployments.engines.vllm import structured_output
 from lorafleet_deployments.engines.vllm.structured_output import (
     FairGrammarExecutor,
     GrammarBackend,
@@ -16,33 +13,6 @@ from lorafleet_deployments.text.json_schema import schema_to_grammar
 from tests.deployments.engines.harness import make_request
 from tests.deployments.engines.logits_oracle import END, TOKENIZER
 from tests.models import VOCAB_SIZE
-
-
-def test_a_token_is_drawn_under_the_mask_and_the_logits_are_then_put_back():
-    masker = SimpleNamespace(apply_grammar_bitmask=lambda logits: logits[1:].fill_(-torch.inf))
-    sampler = SimpleNamespace(sample=lambda logits: int(logits.argmax()))
-    runner = SimpleNamespace(structured_outputs_worker=masker, sampler=sampler)
-    structured_output.install_raw_logprobs(runner)
-    installed = sampler.sample
-    structured_output.install_raw_logprobs(runner)
-    assert sampler.sample is installed
-
-    logits = torch.tensor([1.0, 2.0])
-    masker.apply_grammar_bitmask(logits)
-    assert sampler.sample(logits) == 0
-    assert logits.tolist() == [1, 2]
-
-
-def test_logits_that_are_sampled_in_parts_are_put_back_too():
-    masker = SimpleNamespace(apply_grammar_bitmask=lambda logits: logits.fill_(-torch.inf))
-    sampler = SimpleNamespace(sample=lambda logits: None)
-    structured_output.install_raw_logprobs(
-        SimpleNamespace(structured_outputs_worker=masker, sampler=sampler)
-    )
-    masker.apply_grammar_bitmask(logits := torch.tensor([[1.0], [2.0], [3.0]]))
-    for part in logits.split(2):
-        sampler.sample(part)
-    assert logits.tolist() == [[1], [2], [3]]
 
 
 def test_looking_at_drafts_leaves_a_grammar_where_it_was(base):

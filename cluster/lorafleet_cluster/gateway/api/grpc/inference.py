@@ -45,6 +45,11 @@ TOOL_CHOICES = {
     pb.TOOL_CHOICE_NONE: "none",
     pb.TOOL_CHOICE_REQUIRED: "required",
 }
+LOGPROBS_MODES = {
+    pb.LOGPROBS_MODE_UNSPECIFIED: "raw_logprobs",
+    pb.LOGPROBS_MODE_RAW_LOGPROBS: "raw_logprobs",
+    pb.LOGPROBS_MODE_PROCESSED_LOGPROBS: "processed_logprobs",
+}
 TIERS = {tier: pb.Tier.Value(f"TIER_{tier.name}") for tier in Tier}
 FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
@@ -125,6 +130,7 @@ def _parse(kind: type[Request], body: bytes) -> InferenceRequest:
             "stop_token_ids": options.stop_token_ids[:MAX_MESSAGES],
             "logit_bias": dict(islice(options.logit_bias.items(), MAX_MESSAGES)),
             "tool_choice": TOOL_CHOICES.get(options.tool_choice),
+            "logprobs_mode": LOGPROBS_MODES.get(options.logprobs_mode, options.logprobs_mode),
         }
     )
     with validating_request():

@@ -1,6 +1,7 @@
 """The GPU's sampler against the host's: interpreted, unless a GPU is asked for."""
 
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from lorafleet_deployments.engines.builtin.cuda_sampler import BLOCK, CudaSample
 from lorafleet_deployments.engines.builtin.kernels.cuda.device import DEVICE
 from lorafleet_deployments.engines.builtin.sampler import HostSampler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
-from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_deployments.protocol import LogprobsMode, SamplingParams
 from tests.deployments.engines.builtin.test_sampler import (
     DISTRIBUTIONS,
     LOGITS,
@@ -37,7 +38,8 @@ def test_every_option_in_one_batch(vocab_size, steps):
 
 
 def test_options_at_their_extremes():
-    extremes = [sampling for sampling, _ in DISTRIBUTIONS]
+    processed = {"logprobs": 6, "logprobs_mode": "processed_logprobs"}
+    extremes = [replace(sampling, **processed) for sampling, _ in DISTRIBUTIONS]
     penalties = [SamplingParams(1.0, top_p=0.7, repetition_penalty=each) for each in (1e-6, 1e6)]
     assert_samples_agree([*extremes, *penalties, SamplingParams(1.0, top_p=0, min_p=1)], 6, 2)
 
@@ -62,16 +64,19 @@ def test_logits_that_are_not_finite_fail_their_own_row():
     assert [token is not None for token in sample(logits, [None] * 4)] == [False] * 3 + [True]
 
 
-def test_each_row_has_its_own_vocabulary_and_log_probabilities():
+@pytest.mark.parametrize("mode", get_args(LogprobsMode))
+def test_each_row_has_its_own_vocabulary_and_log_probabilities(mode):
     logits = torch.tensor([[1, 3, 3, 0, 2, -torch.inf]] * 3 + [[1, 3, 3, 0, 2, 4]])
-    sampling = SamplingParams(logit_bias=((0, 2.5),))
+    sampling = SamplingParams(logit_bias=((0, 2.5), (2, -0.5)), logprobs_mode=mode)
 
     def sequences():
         cases = [(None, 5), (2, 5), (20, 5), (20, 6)]
         return [new_sequence(replace(sampling, logprobs=count), size) for count, size in cases]
 
     expected = HostSampler(5).sample(logits, sequences()).wait()
-    assert [[i for i, _ in token.top] for token in expected[1:3]] == [[1, 2], [1, 2, 4, 0, 3]]
+    ranked = [1, 2, 4, 0, 3] if mode == "raw_logprobs" else [0, 1, 2, 4, 3]
+    assert [i for i, _ in expected[2].top] == ranked
+    assert expected[1].top == expected[2].top[:2]
     for found, token in zip(sample(logits, sequences()), expected, strict=True):
         assert (found.id, found.logprob) == pytest.approx((token.id, token.logprob))
         assert np.ravel(found.top) == pytest.approx(np.ravel(token.top))
