@@ -101,6 +101,9 @@ class Gateway(World):
     async def warm_before_alias_move(self, tenant, alias, new):
         self.warmed += new
 
+    async def pinned_versions(self, tenant, name):
+        return set()
+
     async def upload(self, name="a", source=None, **options):
         upload = Upload(name, source or self.adapter, None, None, options=PushHeader(**options))
         first, *rest = upload.messages()
