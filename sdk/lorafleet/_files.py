@@ -3,11 +3,13 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Protocol
 
 from lorafleet._convert import encoding
+from lorafleet._in_memory import memory_files
 from lorafleet.adapter_files import (
     ADAPTER_CONFIG,
     PISSA_UNCONVERTED,
@@ -21,7 +23,7 @@ from lorafleet.adapter_files import (
     with_companions,
 )
 from lorafleet.errors import InvalidRequestError, LorafleetError
-from lorafleet.types import OnProgress
+from lorafleet.types import AdapterConfig, AdapterSource, OnProgress
 from lorafleet.v1.adapters_pb2 import (
     PullAdapterResponse,
     PushAdapterRequest,
@@ -33,29 +35,62 @@ CHUNK_BYTES = 1 << 20
 SCHEMES = ("hf", "s3", "gs")
 
 
+class _File(Protocol):
+    size_bytes: int
+
+    def chunks(self, chunk_bytes: int) -> Iterator[bytes]: ...
+
+
+class _LocalFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.size_bytes = path.stat().st_size
+
+    def chunks(self, chunk_bytes: int) -> Iterator[bytes]:
+        with self._path.open("rb") as stream:
+            for offset in range(0, self.size_bytes, chunk_bytes):
+                chunk = stream.read(chunk_bytes)
+                # Checked before sending, so the fleet never gets all of a file that has changed.
+                if stream.tell() != min(offset + chunk_bytes, self.size_bytes) or (
+                    os.fstat(stream.fileno()).st_size != self.size_bytes
+                ):
+                    raise OSError(f"{self._path} changed while it was being uploaded.")
+                yield chunk
+
+
 class Upload:
     """A push's messages. It chooses the files at once, and reads them as they are sent."""
 
     def __init__(
         self,
         name: str,
-        source: str | os.PathLike[str],
+        source: AdapterSource,
         base: str | None,
         on_progress: OnProgress | None,
         hub_token: str | None = None,
         options: PushHeader | None = None,
+        config: AdapterConfig | None = None,
+        adapter_name: str | None = None,
     ) -> None:
-        uri = remote_uri(source)
-        self._files = {} if uri else local_files(source)
+        self._files: Mapping[str, _File]
+        if not isinstance(source, str | os.PathLike):
+            uri, self._files = "", memory_files(source, config, adapter_name)
+        elif config is None and adapter_name is None:
+            uri = remote_uri(source)
+            found = {} if uri else local_files(source)
+            self._files = {path: _LocalFile(file) for path, file in found.items()}
+        else:
+            raise InvalidRequestError("config and adapter_name are only for a push from memory.")
         self._on_progress = on_progress or (lambda sent, total: None)
         with encoding("the push"):
             listed = [
-                UploadedFile(path=path, size_bytes=file.stat().st_size)
+                UploadedFile(path=path, size_bytes=file.size_bytes)
                 for path, file in self._files.items()
             ]
             self._header = PushHeader(
                 name=name, base=base or "", files=listed, uri=uri, hub_token=hub_token or ""
             )
+        self._header.from_memory = not isinstance(source, str | os.PathLike)
         self._header.MergeFrom(options or PushHeader())
         # gRPC cancels a call whose messages raise, but hides the cause. It is kept here.
         self.failure: Exception | None = None
@@ -64,8 +99,8 @@ class Upload:
         yield PushAdapterRequest(header=self._header)
         sent, total = 0, sum(listed.size_bytes for listed in self._header.files)
         try:
-            for listed in self._header.files:
-                for chunk in _read_chunks(self._files[listed.path], listed.size_bytes):
+            for file in self._files.values():
+                for chunk in file.chunks(CHUNK_BYTES):
                     yield PushAdapterRequest(chunk=chunk)
                     sent += len(chunk)
                     self._on_progress(sent, total)
@@ -139,18 +174,6 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield entry
         elif not entry.is_symlink() and not is_hidden(entry.name):
             yield from _walk(entry)
-
-
-def _read_chunks(file: Path, size_bytes: int) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        for offset in range(0, size_bytes, CHUNK_BYTES):
-            chunk = stream.read(CHUNK_BYTES)
-            # Checked before sending, so that the fleet never gets all of a file that has changed.
-            if stream.tell() != min(offset + CHUNK_BYTES, size_bytes) or (
-                os.fstat(stream.fileno()).st_size != size_bytes
-            ):
-                raise OSError(f"{file} changed while it was being uploaded.")
-            yield chunk
 
 
 def save_files(

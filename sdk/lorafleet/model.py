@@ -36,6 +36,8 @@ from lorafleet._transport import AsyncTransport, Result, StreamCall, Transport, 
 from lorafleet._verbs import Handle, Via, verb
 from lorafleet.types import (
     Adapter,
+    AdapterConfig,
+    AdapterSource,
     Alias,
     Defaults,
     Generation,
@@ -240,7 +242,7 @@ class Model(_ModelVerbs[Transport]):
 
     def push(
         self,
-        source: str | os.PathLike[str],
+        source: AdapterSource,
         base: str | None = None,
         *,
         on_progress: OnProgress | None = None,
@@ -250,10 +252,14 @@ class Model(_ModelVerbs[Transport]):
         defaults: Defaults | None = None,
         labels: Labels = None,
         keep: Keep = None,
+        config: AdapterConfig | None = None,
+        adapter_name: str | None = None,
     ) -> Version:
         """Adds a version, and returns once it can be called.
 
         `source` is a folder, a file, an archive, or an `hf://`, `s3://` or `gs://` address.
+        It may also be in memory: a PEFT model, of which `adapter_name` or else the active adapter
+        is sent, or a state dict with its `config`. Leave its tensors alone until this returns.
         `hub_token` opens a private repository. The fleet uses it once and does not keep it.
         `on_progress(sent, total)` hears of uploaded bytes, on another thread.
         Without `promote`, the name stays where it is, and the version answers to `name@number`.
@@ -263,7 +269,9 @@ class Model(_ModelVerbs[Transport]):
         `keep` sets the adapter's rule as `retain` does, starting with this push.
         """
         options = push_options(accept, defaults, promote, labels, keep)
-        upload = Upload(self.name, source, base, on_progress, hub_token, options)
+        upload = Upload(
+            self.name, source, base, on_progress, hub_token, options, config, adapter_name
+        )
         return self._transport.push(upload)
 
     def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
@@ -280,7 +288,7 @@ class AsyncModel(_ModelVerbs[AsyncTransport]):
 
     async def push(
         self,
-        source: str | os.PathLike[str],
+        source: AdapterSource,
         base: str | None = None,
         *,
         on_progress: OnProgress | None = None,
@@ -290,10 +298,12 @@ class AsyncModel(_ModelVerbs[AsyncTransport]):
         defaults: Defaults | None = None,
         labels: Labels = None,
         keep: Keep = None,
+        config: AdapterConfig | None = None,
+        adapter_name: str | None = None,
     ) -> Version:
         options = push_options(accept, defaults, promote, labels, keep)
         upload = await asyncio.to_thread(
-            Upload, self.name, source, base, on_progress, hub_token, options
+            Upload, self.name, source, base, on_progress, hub_token, options, config, adapter_name
         )
         with closing(self._transport.blocking()) as transport:
             return await asyncio.to_thread(transport.push, upload)

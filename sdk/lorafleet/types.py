@@ -1,9 +1,10 @@
 """What the SDK takes and returns. Fields are named as in the wire contract."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
 from lorafleet.errors import LorafleetError
 
@@ -215,6 +216,20 @@ PullFormat = Literal["peft", "gguf", "litert", "original"]
 PushState = Literal["running", "succeeded", "failed"]
 
 OnProgress = Callable[[int, int], object]  # bytes sent so far, bytes in all
+
+
+class TorchModule(Protocol):
+    """A model with a PEFT adapter, which DDP or torch.compile may have wrapped."""
+
+    def named_parameters(self) -> Any: ...
+
+
+class PeftConfig(Protocol):
+    def to_dict(self) -> Any: ...
+
+
+AdapterSource = str | os.PathLike[str] | TorchModule | Mapping[str, Any]  # last, a state dict
+AdapterConfig = PeftConfig | Mapping[str, Any]  # a mapping is as in adapter_config.json
 
 
 @dataclass(frozen=True, kw_only=True)

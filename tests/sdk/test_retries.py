@@ -12,6 +12,7 @@ SAFE = {
     "update": lambda c: c.tenant("t").update(weight=2),
     "promote": lambda c: c.model("a").promote(1),
     "dry run": lambda c: c.model("a").prune(1, dry_run=True),
+    "retain": lambda c: c.model("a").retain(1),
     "chat": lambda c: c.model("a").chat("Hi"),
     "stream": lambda c: c.model("a").stream_chat("Hi"),
 }
@@ -19,6 +20,7 @@ UNSAFE = {
     "rollback": lambda c: c.model("a").rollback(),
     "delete": lambda c: c.model("a").delete(),
     "delete alias": lambda c: c.model("a@b").delete(),
+    "delete version": lambda c: c.model("a@1").delete(),
     "prune": lambda c: c.model("a").prune(1),
     "push": lambda c: c.model("a").push("hf://a/b"),
     "merge": lambda c: c.model("a").merge([{"name": "b", "scale": 1}]),

@@ -1,5 +1,6 @@
-"""Commands on adapters and their releases, from `lorafleet adapters` to `rollback`."""
+"""Commands on adapters and their releases, from `lorafleet adapters` to `retain`."""
 
+import shlex
 from contextlib import suppress
 from typing import Annotated
 
@@ -20,11 +21,21 @@ from lorafleet.cli.output import (
 )
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError, NotFoundError
-from lorafleet.types import Adapter, Alias, Version
+from lorafleet.types import Adapter, Alias, Origin, Retention, Version
 
 _VERSION_HEADINGS = ("RANK", "SIZE", "PUSHED", "BASE")
 
 AliasName = Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")]
+
+_RULE = "Which versions outlast each push"
+KeepLast = Annotated[
+    int | None, Option(min=1, help="This many of the newest.", rich_help_panel=_RULE)
+]
+KeepEvery = Annotated[
+    int | None,
+    Option(min=1, help="Those whose number is a multiple of this.", rich_help_panel=_RULE),
+]
+KeepFor = Annotated[str | None, Option(help="Those younger than, say, 12h.", rich_help_panel=_RULE)]
 
 
 def bases(as_json: AsJson = False) -> None:
@@ -59,31 +70,40 @@ def adapters(as_json: AsJson = False) -> None:
 def versions(
     name: Annotated[str, Argument(help="The adapter's name.")], as_json: AsJson = False
 ) -> None:
-    """List an adapter's versions, with the aliases that point at them."""
+    """List an adapter's versions, with their aliases, origins and labels."""
     with Client() as client:
         adapter = client.model(name).get()
     rows = (
-        (each.number, *_version_cells(each), _aliases(adapter, each.number))
+        (
+            each.number,
+            *_version_cells(each),
+            _aliases(adapter, each.number),
+            _origin(each.origin),
+            _labels(each),
+        )
         for each in adapter.versions
     )
     show_table(
         adapter,
         as_json,
-        ["VERSION", *_VERSION_HEADINGS, "ALIASES"],
+        ["VERSION", *_VERSION_HEADINGS, "ALIASES", "FROM", "LABELS"],
         rows,
         f"{name} has no versions.",
     )
+    if adapter.retention and not as_json:
+        echo(_describe_rule(name, adapter.retention))
 
 
 def delete(
-    name: Annotated[str, Argument(help="An adapter, or NAME@ALIAS.")],
+    name: Annotated[str, Argument(help="An adapter, NAME@VERSION or NAME@ALIAS.")],
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete an adapter with all its versions, or one of its aliases. On a terminal, ask first."""
+    """Delete an adapter with all its versions, one version, or an alias. A terminal asks first."""
     _, at, suffix = name.partition("@")
-    if not yes and on_a_terminal() and not suffix.isdecimal():  # a version is refused anyway
-        confirm_deletion(f"the alias {name}" if at else f"{name} with all its versions")
+    if not yes and on_a_terminal():
+        part = "version" if suffix.isdecimal() else "alias"
+        confirm_deletion(f"the {part} {name}" if at else f"{name} with all its versions")
     with Client() as client:
         client.model(name).delete()
     show({"deleted": name}, as_json, f"Deleted {name}.")
@@ -162,9 +182,29 @@ def prune(
     _show_pruned(gone, dry_run, as_json)
 
 
+def retain(
+    name: Annotated[str, Argument(help="The adapter's name.")],
+    keep_last: KeepLast = None,
+    keep_every: KeepEvery = None,
+    keep_for: KeepFor = None,
+    keep_all: Annotated[bool, Option("--keep-all", help="All.", rich_help_panel=_RULE)] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have each later push prune the adapter. A version stays if any option keeps it."""
+    rule = parsing.parse_retention(keep_last, keep_every, keep_for)
+    if keep_all == (rule is not None):
+        raise InvalidRequestError(
+            "Give --keep-last, --keep-every or --keep-for, or else --keep-all alone."
+        )
+    with Client() as client:
+        client.model(name).retain(rule)
+    said = _describe_rule(name, rule) if rule else f"{name} keeps every version."
+    show({"name": name, "retention": rule}, as_json, said)
+
+
 COMMANDS = {
     "Adapters": [adapters, bases, delete],
-    "Releases": [versions, promote, split, rollback, prune],
+    "Releases": [versions, promote, split, rollback, prune, retain],
 }
 
 
@@ -186,6 +226,24 @@ def _aliases(adapter: Adapter, number: int) -> str:
         alias.name + _share(alias, number) for alias in adapter.aliases if number in alias.weights
     )
     return ", ".join(names) or "-"
+
+
+def _origin(origin: Origin) -> str:
+    source = origin.uri or origin.recipe or origin.kind or "-"
+    return f"{source} by {origin.actor}" if origin.actor else source
+
+
+def _labels(version: Version) -> str:
+    return " ".join(f"{key}={shlex.quote(value)}" for key, value in version.labels.items()) or "-"
+
+
+def _describe_rule(name: str, rule: Retention) -> str:
+    kept = [f"the newest {rule.keep_last or 1}"]
+    if rule.keep_every:
+        kept.append(f"multiples of {rule.keep_every}")
+    if rule.keep_for:
+        kept.append(f"those younger than {rule.keep_for}")
+    return f"Each push to {name} deletes its versions but for {', '.join(kept)}, and any in use."
 
 
 def _show_pruned(gone: list[Version], dry_run: bool, as_json: bool) -> None:

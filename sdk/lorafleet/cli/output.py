@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, TextIO
 
 from rich.cells import cell_len
@@ -84,6 +84,8 @@ def _json_default(value: object) -> object:
         return {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, datetime):
         return value.isoformat()
+    if isinstance(value, timedelta):
+        return f"PT{value.total_seconds():f}".rstrip("0").rstrip(".") + "S"  # ISO 8601, as in REST
     if isinstance(value, LorafleetError):
         return {"reason": value.reason, "message": str(value)}
     raise TypeError(f"A {type(value).__name__} has no form in JSON.")

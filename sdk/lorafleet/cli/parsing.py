@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import ScaledAdapter
+from lorafleet.types import Retention, ScaledAdapter
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _BYTES = {"": 1, "b": 1} | {
@@ -46,6 +46,25 @@ def parse_weights(words: Iterable[str]) -> dict[int, float]:
 
 def parse_version_or_weights(words: Sequence[str]) -> int | dict[int, float]:
     return int(words[0]) if len(words) == 1 and words[0].isdecimal() else parse_weights(words)
+
+
+def parse_labels(words: Iterable[str] | None) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for word in words or ():
+        key, has_value, value = word.partition("=")
+        if not has_value:
+            raise unreadable(word, "KEY=VALUE, such as step=120")
+        if key in found:
+            raise InvalidRequestError(f"The label {key!r} is there twice. Give it one value.")
+        found[key] = value
+    return found
+
+
+def parse_retention(last: int | None, every: int | None, age: str | None) -> Retention | None:
+    """Returns None if no part of a rule is given."""
+    keep_for = None if age is None else parse_duration(age)
+    rule = Retention(keep_last=last, keep_every=every, keep_for=keep_for)
+    return None if rule == Retention() else rule
 
 
 def parse_count_limit(word: str) -> int | None:

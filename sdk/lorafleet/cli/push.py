@@ -12,8 +12,14 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from rich.spinner import Spinner
 from typer import Argument, Exit, Option
 
+from lorafleet.cli.adapters import KeepEvery, KeepFor, KeepLast
 from lorafleet.cli.output import AsJson, echo, echo_json, show
-from lorafleet.cli.parsing import parse_json_object, parse_scaled_adapters
+from lorafleet.cli.parsing import (
+    parse_json_object,
+    parse_labels,
+    parse_retention,
+    parse_scaled_adapters,
+)
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError
 from lorafleet.types import Acceptable, Defaults, MergeMethod, OnProgress, PullFormat, Version
@@ -26,6 +32,10 @@ def _default_flag(help: str, metavar: str | None = None) -> Any:
 BaseId = Annotated[str | None, Option(help="The base model's id, if the fleet has several.")]
 NoPromote = Annotated[bool, Option("--no-promote", help="Leave the name where it is.")]
 Accept = Annotated[Acceptable | None, Option(help="Take it though it was trained on another base.")]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="KEY=VALUE", help="A note such as step=120. Repeat it for more."),
+]
 
 
 # The flags by which a push sets its version's defaults.
@@ -58,6 +68,10 @@ def push(
     ] = None,
     no_promote: NoPromote = False,
     accept: Accept = None,
+    labels: Labels = None,
+    keep_last: KeepLast = None,
+    keep_every: KeepEvery = None,
+    keep_for: KeepFor = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -92,6 +106,8 @@ def push(
             promote=not no_promote,
             accept=accept,
             defaults=defaults,
+            labels=parse_labels(labels),
+            keep=parse_retention(keep_last, keep_every, keep_for),
         )
     for warning in version.warnings:
         echo(f"Warning: {warning}", file=sys.stderr)
@@ -156,6 +172,7 @@ def merge(
     ] = None,
     seed: Annotated[int | None, Option(help="For dare.", show_default="0")] = None,
     no_promote: NoPromote = False,
+    labels: Labels = None,
     as_json: AsJson = False,
 ) -> None:
     """Store a weighted merge of adapters as a new version."""
@@ -166,6 +183,7 @@ def merge(
             rank=rank,
             density=density,
             seed=seed,
+            labels=parse_labels(labels),
             promote=not no_promote,
         )
     error = f"Its weight updates differ from the exact sum's by {merged.relative_error:.2%}."

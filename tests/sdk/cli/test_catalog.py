@@ -20,7 +20,20 @@ def test_versions_show_their_aliases(scripted, run):
     assert scripted.requests == [adapters_pb2.SetAliasRequest(alias="a@canary", weights={3: 1})]
     aliases = [{"name": "a", "weights": {2: 0.9, 3: 0.1}}, {"name": "a@canary", "weights": {3: 1}}]
     scripted.replies["GetAdapter"]["aliases"] = aliases
-    assert run("versions", "a")[1].endswith("a (10%), a@canary\n")
+    assert run("versions", "a")[1].endswith("a (10%), a@canary  -     -\n")
+
+
+def test_versions_show_their_origins_and_labels_and_the_rule(scripted, run):
+    reply = scripted.replies["GetAdapter"]
+    reply["versions"][0] |= {
+        "labels": {"step": "7", "note": f"{HOSTILE}\nmore"},
+        "origin": {"kind": "KIND_MEMORY", "actor": "acme/k"},
+    }
+    reply["retention"] = {"keep_last": 5, "keep_for": {"seconds": 3600}}
+    _, row, rule = run("versions", "a")[1].splitlines()
+    assert row.endswith(f"memory by acme/k  note='{SHOWN} more' step=7")
+    assert "the newest 5, those younger than 1:00:00, and any in use" in rule
+    assert '"keep_for": "PT3600S"' in run("versions", "a", "--json")[1]
 
 
 def test_adapters_show_their_splits(scripted, run):
@@ -45,6 +58,7 @@ def keyboard(monkeypatch):
         (["a"], b"y\n", "Delete a with all its versions", 1),
         (["a"], b"\n", "Delete a with all its versions", 0),
         (["a@canary"], b"n\n", "Delete the alias a@canary", 0),
+        (["a@3"], b"n\n", "Delete the version a@3", 0),
         (["a", "--yes"], b"n\n", "", 1),
     ],
 )
