@@ -7,6 +7,7 @@ database.py           the Redis connection, keys, transactions and pagination
 audit.py              the audit log
 catalog/              bases, adapters, versions and aliases
 tenants/              tenants, API keys, rate limits and usage
+batches/              batch jobs and their files
 fleet/                what gateways and replicas tell each other: placement, load, warm adapters
 blobs/                the blob store and its garbage collection
 tensors/              the canonical adapter file, mixes and merges

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from lorafleet_store.archive.files import missing_files
+from lorafleet_store.batches.files import Files
+from lorafleet_store.batches.jobs import Batches
 from lorafleet_store.blobs.store import BASES, TENANTS, BlobStore
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.database import Database, iter_pages
@@ -22,7 +24,7 @@ class Inventory:
     num_versions: int
     broken: list[FullName]  # versions with a blob that is missing, or has the wrong size
     bases_without_tokenizer: list[str]
-    unreferenced: dict[str, int]  # blobs that no version refers to: TENANT/DIGEST -> bytes
+    unreferenced: dict[str, int]  # blobs that nothing refers to: TENANT/DIGEST -> bytes
     missing_from_archive: list[str]  # paths
 
 
@@ -32,6 +34,9 @@ async def take_inventory(database: Database, store: BlobStore) -> Inventory:
     versions = [version async for version in all_versions(database)]
     stored, tokenizers = await store.sizes(TENANTS), await store.sizes(BASES)
     referenced = {blob for version in versions for blob in _blob_sizes(version)}
+    async for tenant in iter_pages(Tenants(database).page):
+        for records in (Batches(database), Files(database)):
+            referenced |= {f"{tenant.name}/{digest}" for digest in await records.blobs(tenant.name)}
     return Inventory(
         num_versions=len(versions),
         broken=[

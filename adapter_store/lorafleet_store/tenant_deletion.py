@@ -1,5 +1,7 @@
 """Deletes a tenant and everything that it owns."""
 
+from lorafleet_store.batches.files import Files
+from lorafleet_store.batches.jobs import Batches
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import Database, redis_key, tenant_key
@@ -10,7 +12,7 @@ from lorafleet_store.tenants.tenants import Tenants
 
 
 async def delete_tenant(database: Database, name: str, actor: str) -> None:
-    """Deletes a tenant's keys, adapters and activity, and leaves its record as a tombstone.
+    """Deletes a tenant's keys, adapters, jobs, files and activity, and leaves a tombstone.
 
     Each step is idempotent, so deleting again finishes a deletion that was interrupted.
     """
@@ -21,6 +23,8 @@ async def delete_tenant(database: Database, name: str, actor: str) -> None:
             name, lambda tenant: tenant.model_copy(update={"state": "deleting"}), actor
         )
     await ApiKeys(database).revoke_all(name, actor)
+    await Batches(database).delete_all(name)  # before the files, which a job adds to as it ends
+    await Files(database).delete_all(name)
     await WarmAdapters(database).forget(name)
     async for adapter in Catalog(database).adapters(name):
         await Versions(database).delete_adapter(name, adapter.name, actor)

@@ -33,10 +33,12 @@ from lorafleet_store.database import (
 from lorafleet_store.records import Base, Record, Version
 from lorafleet_store.tenants.usage import SEALED, SENDERS
 
-# An old list of garbage is dangerous, and hints soon go stale.
-LEFT_OUT = re.compile(r"(fleet|garbage|collecting|collected)$|hot:|(tenant:[^:]+:)?activity:")
+# An old list of garbage is dangerous, hints soon go stale, and an old job would bill its rows again.
+LEFT_OUT = re.compile(
+    r"(fleet|garbage|collecting|collected)$|hot:|(tenant:[^:]+:)?(activity:|(batches|files)(:|$))"
+)
 # These change without an event, or are too large to read again. They follow from the other keys.
-DERIVED = re.compile(r"blobs|(tenant:[^:]+:)?usage")
+DERIVED = re.compile(r"blobs|(tenant:[^:]+:)?usage|tenant:[^:]+:stored_bytes")
 # Read last and together, so they list whatever was moved to the archive during the backup.
 ARCHIVE_KEYS = (SEALED, CURSORS, *map(manifest_key, KINDS))
 PAGE = 1000  # keys or events
@@ -75,9 +77,9 @@ for _, entry in ipairs(events) do
         read('{redis_key("tenants")}') read(tenant)
     elseif kind == 'key' then
         read('{redis_key("keys")}') read(tenant .. ':keys')
-    else
+    elseif kind ~= 'file' and kind ~= 'batch' then
         read(tenant .. ':adapter:' .. event.target:match('^[^@]*')) read(tenant .. ':adapters')
-        read(tenant .. ':last_numbers') read(tenant .. ':stored_bytes')
+        read(tenant .. ':last_numbers')
     end
 end
 return {{#events, #events > 0 and events[#events][1] or ARGV[1], cjson.encode(found)}}
@@ -352,7 +354,7 @@ async def _read_senders(database: Database) -> AsyncIterator[StringKey]:
 
 
 def _derive_entries(entries: Mapping[str, SnapshotEntry]) -> Iterable[SnapshotEntry]:
-    """Yields the keys that follow from the others: the usage indexes and the reference counts."""
+    """Yields the keys that follow from the others: usage indexes, reference counts and sizes."""
     indexes: defaultdict[str, list[str]] = defaultdict(list)
     for name in entries:
         match name.split(":"):
@@ -362,12 +364,19 @@ def _derive_entries(entries: Mapping[str, SnapshotEntry]) -> Iterable[SnapshotEn
     for index, positions in indexes.items():
         yield SortedSetKey(key=index, type="zset", value=dict.fromkeys(sorted(positions), 0))
 
-    versions = Snapshot.versions_in(entries.values())
+    versions = list(Snapshot.versions_in(entries.values()))
     counts = Counter(f"{v.content.tenant}/{digest}" for v in versions for digest in v.blobs)
     if counts:
         yield HashKey(
             key="blobs", type="hash", value={b: str(n) for b, n in sorted(counts.items())}
         )
+
+    stored: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for version in versions:
+        stored[version.content.tenant] |= version.blobs
+    for tenant, sizes in stored.items():
+        total = str(sum(sizes.values()))
+        yield StringKey(key=f"tenant:{tenant}:stored_bytes", type="string", value=total)
 
 
 def _unprefixed(name: str) -> str:

@@ -1,11 +1,11 @@
 """Garbage collection of blobs, by reference counts and leases.
 
-A blob is deleted only if it is listed in `garbage`, its deadline there has passed, and no version
-refers to it. A lease keeps moving that deadline on. A tenant's blob is known here as TENANT/DIGEST,
+A blob is deleted only if it is listed in `garbage`, its deadline there has passed, and no version,
+file or job refers to it. A lease keeps moving that deadline on. A tenant's blob is known here as TENANT/DIGEST,
 and an upload as /uploads/ID.
 
-blobs         hash: blob -> how many versions refer to it
-garbage       sorted set: blob -> when it may be deleted, if no version refers to it by then
+blobs         hash: blob -> how many versions, files and jobs refer to it
+garbage       sorted set: blob -> when it may be deleted, if nothing refers to it by then
 collecting    sorted set: blob -> when its deletion can no longer be under way
 collected     how many blobs have been deleted, which replicas watch
 renewing      since when leases have been renewed without a gap, expiring
@@ -250,15 +250,15 @@ class GarbageCollector:
 async def unreferenced_blobs(
     database: Database, tenant: str, digests: Collection[str]
 ) -> list[str]:
-    """Returns those digests that none of the tenant's versions refers to."""
+    """Returns those digests that nothing of the tenant's refers to."""
     counts = await database.hmget(REFERENCES, _blob_ids(tenant, digests)) if digests else []
     return [digest for digest, count in zip(digests, counts, strict=True) if count is None]
 
 
 async def lease_for_commit(database: Database, tenant: str, digests: Iterable[str]) -> None:
-    """Checks that a new version's blobs still exist, and keeps them until it is committed."""
+    """Checks that a new record's blobs still exist, and keeps them until it is committed."""
     if not await _run_script(database, LEASE_FOR_COMMIT, LEASE_S, *_blob_ids(tenant, digests)):
-        raise UnavailableError("The fleet stalled, and dropped this push's files. Push it again.")
+        raise UnavailableError("The fleet stalled, and dropped the files. Send them again.")
 
 
 def add_references(pipe: Database, tenant: str, sizes: Mapping[str, int], step: int) -> None:

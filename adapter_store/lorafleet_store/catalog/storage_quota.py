@@ -125,8 +125,8 @@ class StorageQuota:
 def storage_quota_exceeded(stored: int, more: int, quota: int) -> QuotaExceededError:
     return QuotaExceededError(
         f"This tenant stores {stored:,} bytes, and {more:,} more would pass its quota "
-        f"`stored_bytes` of {quota:,}. Try again after pruning versions, or ask the operator for "
-        "more.",
+        f"`stored_bytes` of {quota:,}. Try again after pruning versions or deleting files, or "
+        "ask the operator for more.",
         quota="stored_bytes",
     )
 

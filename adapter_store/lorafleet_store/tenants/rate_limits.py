@@ -3,10 +3,13 @@
 tenant:T:rate:QUOTA    hash: a leaky bucket's amount and time. It leaks QUOTA / 60 a second
 tenant:T:running       sorted set: request -> when its lease expires, unless it is renewed
 tenant:T:mixes         sorted set: digest -> when it stops counting as in use
+
+Batch jobs' rows are counted apart, under `tenant:T:background:`. They have the same limits, and
+can never use up what a tenant's interactive requests need.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from lorafleet.errors import QuotaExceededError
 from lorafleet_store.database import NOW, Database, tenant_key
@@ -86,7 +89,8 @@ def has_rate_limits(tenant: Tenant) -> bool:
 class RedisRateLimiter:
     """Enforces `RATE_QUOTAS` atomically, for all gateways together."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, is_background: bool = False) -> None:
+        self._key = _key_maker(is_background)
         self._admit = database.register_script(ADMIT)
         self._settle = database.register_script(SETTLE)
 
@@ -94,7 +98,7 @@ class RedisRateLimiter:
         """Counts a request and its prompt, or rejects it. An empty id only checks."""
         check_fits_quotas(tenant, prompt_tokens)
         arguments = [*_script_limits(tenant), prompt_tokens, request]
-        waits = await self._admit(_script_keys(tenant), arguments)
+        waits = await self._admit(self._script_keys(tenant), arguments)
         raise_if_rate_limited(tenant, [wait_ms / 1000 for wait_ms in waits])
 
     async def settle(
@@ -105,13 +109,18 @@ class RedisRateLimiter:
         Returns whether the tenant is in debt: past its token quota, which later requests wait out.
         """
         arguments = [*_script_limits(tenant), output_tokens, " ".join(running), ended]
-        return bool(await self._settle(_script_keys(tenant), arguments))
+        return bool(await self._settle(self._script_keys(tenant), arguments))
+
+    def _script_keys(self, tenant: Tenant) -> list[str]:
+        buckets = [self._key(tenant.name, "rate", name) for name in RATE_QUOTAS[:2]]
+        return [*buckets, self._key(tenant.name, "running")]
 
 
 class MixLimiter:
     """Limits the distinct mixes in use. Each costs replicas as much as a stored adapter does."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, is_background: bool = False) -> None:
+        self._key = _key_maker(is_background)
         self._admit = database.register_script(ADMIT_MIX)
 
     async def claim(self, tenant: str, digest: str, limit: int) -> None:
@@ -121,7 +130,7 @@ class MixLimiter:
             raise QuotaExceededError(
                 f"This tenant's max_mixes is 0. To use it, {remedy}.", quota="max_mixes"
             )
-        wait_s = await self._admit([tenant_key(tenant, "mixes")], [digest, limit, MIX_WINDOW_S])
+        wait_s = await self._admit([self._key(tenant, "mixes")], [digest, limit, MIX_WINDOW_S])
         if wait_s:
             raise QuotaExceededError(
                 f"This tenant has used {limit} different mixes in the last {MIX_WINDOW_S} s, "
@@ -157,9 +166,9 @@ def check_fits_quotas(tenant: Tenant, prompt_tokens: int) -> None:
             )
 
 
-def _script_keys(tenant: Tenant) -> list[str]:
-    buckets = [tenant_key(tenant.name, "rate", name) for name in RATE_QUOTAS[:2]]
-    return [*buckets, tenant_key(tenant.name, "running")]
+def _key_maker(is_background: bool) -> Callable[..., str]:
+    lane = ["background"] if is_background else []
+    return lambda tenant, *parts: tenant_key(tenant, *lane, *parts)
 
 
 def _script_limits(tenant: Tenant) -> list[int | str]:

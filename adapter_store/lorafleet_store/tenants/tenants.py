@@ -2,7 +2,7 @@
 
 tenants                  sorted set of names, for paging
 tenant:T                 Tenant. It stays after deletion, so that a bill never has two owners
-tenant:T:stored_bytes    the size of the blobs that its versions refer to
+tenant:T:stored_bytes    the size of the blobs that its versions, files and jobs refer to
 """
 
 from collections.abc import Callable, Sequence

@@ -24,17 +24,26 @@ class FairSemaphore:
     def __init__(
         self, total: int, per_tenant: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._num_free = total
+        self._total = self._num_free = total
         self._per_tenant = per_tenant
         self._clock = clock
         self._holders: Counter[str] = Counter()  # by tenant
-        self._waiting: dict[str, deque[tuple[Share, asyncio.Event]]] = {}  # longest wait first
+        self._waiting: dict[str, deque[tuple[Share, int, asyncio.Event]]] = {}  # oldest first
         self._service = ServiceCounter()
 
+    def resize(self, total: int) -> None:
+        """Change how many holders it lets in. Those that are in stay."""
+        self._num_free += total - self._total
+        self._total = total
+        self._wake_waiters()
+
     @asynccontextmanager
-    async def acquire(self, share: Share) -> AsyncIterator[None]:
-        """Hold the semaphore for the length of the block."""
-        release = await self._begin(share)
+    async def acquire(self, share: Share, amount: int = 1) -> AsyncIterator[None]:
+        """Hold the semaphore for the length of the block.
+
+        The caller counts as `amount` holders, and is let in once there is room for one.
+        """
+        release = await self._begin(share, amount)
         try:
             yield
         finally:
@@ -69,21 +78,21 @@ class FairSemaphore:
             else:
                 running.add_done_callback(lambda _: release())
 
-    async def _begin(self, share: Share) -> Callable[[], None]:
+    async def _begin(self, share: Share, amount: int = 1) -> Callable[[], None]:
         """Wait to be let in, and return the function that releases the semaphore."""
         tenant, granted, loop = share.tenant, asyncio.Event(), asyncio.get_running_loop()
 
         def release(held_s: float) -> None:
             self._service.charge(share, held_s)
-            self._num_free += 1
-            self._holders[tenant] -= 1
+            self._num_free += amount
+            self._holders[tenant] -= amount
             if not self._holders[tenant]:
                 del self._holders[tenant]
             # Deferred, so that a tenant that acquires in a loop is waiting again by then. Otherwise
             # it would lose every second round, whatever its weight.
             loop.call_soon(self._wake_waiters)
 
-        self._waiting.setdefault(tenant, deque()).append((share, granted))
+        self._waiting.setdefault(tenant, deque()).append((share, amount, granted))
         self._wake_waiters()
         try:
             await granted.wait()
@@ -91,7 +100,7 @@ class FairSemaphore:
             if granted.is_set():
                 release(0)
             else:
-                self._waiting[tenant].remove((share, granted))
+                self._waiting[tenant].remove((share, amount, granted))
                 if not self._waiting[tenant]:
                     del self._waiting[tenant]
             raise
@@ -100,20 +109,20 @@ class FairSemaphore:
 
     def _wake_waiters(self) -> None:
         self._service.set_active([*self._waiting, *self._holders])
-        while self._num_free and (
+        while self._num_free > 0 and (
             eligible := [each for each in self._waiting if self._holders[each] < self._per_tenant]
         ):
             tenant = min(eligible, key=self._rank)
             queue = self._waiting.pop(tenant)
-            _, granted = queue.popleft()
+            _, amount, granted = queue.popleft()
             granted.set()
             if queue:
                 self._waiting[tenant] = queue
-            self._num_free -= 1
-            self._holders[tenant] += 1
+            self._num_free -= amount
+            self._holders[tenant] += amount
 
     def _rank(self, tenant: str) -> tuple[float, float]:
-        share, _ = self._waiting[tenant][0]
+        share, *_ = self._waiting[tenant][0]
         return self._holders[tenant] / share.weight, self._service.level(tenant)
 
 
