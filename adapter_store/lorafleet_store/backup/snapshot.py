@@ -33,7 +33,7 @@ from lorafleet_store.database import (
 from lorafleet_store.records import Base, Record, Version
 from lorafleet_store.tenants.usage import SEALED, SENDERS
 
-# An old list of garbage is dangerous, hints soon go stale, and an old job would bill its rows again.
+# An old list of garbage is dangerous, hints soon go stale, and an old job would bill rows twice.
 LEFT_OUT = re.compile(
     r"(fleet|garbage|collecting|collected)$|hot:|(tenant:[^:]+:)?(activity:|(batches|files)(:|$))"
 )

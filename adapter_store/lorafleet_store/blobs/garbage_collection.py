@@ -1,8 +1,8 @@
 """Garbage collection of blobs, by reference counts and leases.
 
 A blob is deleted only if it is listed in `garbage`, its deadline there has passed, and no version,
-file or job refers to it. A lease keeps moving that deadline on. A tenant's blob is known here as TENANT/DIGEST,
-and an upload as /uploads/ID.
+file or job refers to it. A lease keeps moving that deadline on. A tenant's blob is known here as
+TENANT/DIGEST, and an upload as /uploads/ID.
 
 blobs         hash: blob -> how many versions, files and jobs refer to it
 garbage       sorted set: blob -> when it may be deleted, if nothing refers to it by then

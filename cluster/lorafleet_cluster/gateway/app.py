@@ -16,7 +16,7 @@ from lorafleet_cluster.gateway.access.cache import RedisMonitor
 from lorafleet_cluster.gateway.access.metering import UsageMeter
 from lorafleet_cluster.gateway.access.rate_limits import LocalQuotas, RateLimiter
 from lorafleet_cluster.gateway.access.resolver import MixResolver, ModelResolver
-from lorafleet_cluster.gateway.api.anthropic.routes import anthropic_routes
+from lorafleet_cluster.gateway.api.anthropic.routes import MESSAGES, anthropic_routes
 from lorafleet_cluster.gateway.api.console.activity import ActivityRecorder
 from lorafleet_cluster.gateway.api.console.reports import PlacementMap
 from lorafleet_cluster.gateway.api.console.routes import Console
@@ -25,14 +25,17 @@ from lorafleet_cluster.gateway.api.grpc.inference import InferenceService
 from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
 from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
-from lorafleet_cluster.gateway.api.openai.routes import openai_routes
-from lorafleet_cluster.gateway.api.responses.routes import responses_routes
+from lorafleet_cluster.gateway.api.openai.routes import DIALECTS, openai_routes
+from lorafleet_cluster.gateway.api.responses.routes import RESPONSES, responses_routes
 from lorafleet_cluster.gateway.api.rest.routes import rest_routes
 from lorafleet_cluster.gateway.api.tokenizing import tokenizing_routes
+from lorafleet_cluster.gateway.batches.answering import BackgroundLane
+from lorafleet_cluster.gateway.batches.runner import BatchRunner
 from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline
 from lorafleet_cluster.gateway.inference.preprocess import Preprocessor
 from lorafleet_cluster.gateway.inference.tokenizer import TokenizerCache
+from lorafleet_cluster.gateway.management.batch_files import FileTransfers
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.push import AdapterPusher
 from lorafleet_cluster.gateway.management.verbs import ManagementContext
@@ -99,9 +102,12 @@ def assemble(
     )
     mirror = PlacementMirror(handles, store, identity.cluster_id(), dispatcher.observe)
 
-    limiter = RateLimiter(
-        RedisRateLimiter(store), LocalQuotas(config.gateway.max_replicas), monitor, resolver.tenant
-    )
+    def new_limiter(is_background: bool) -> RateLimiter:
+        local_quotas = LocalQuotas(config.gateway.max_replicas)
+        shared = RedisRateLimiter(store, is_background)
+        return RateLimiter(shared, local_quotas, monitor, resolver.tenant)
+
+    limiter = new_limiter(is_background=False)
     meter, slicer = UsageMeter(UsageLedger(store), UsageSpool(store, blobs)), TimeSlicer()
     tokenizers = TokenizerCache(blobs, slicer)
 
@@ -124,6 +130,16 @@ def assemble(
         slicer,
     )
 
+    lane = BackgroundLane(
+        pipeline,
+        {each.path: each.batch_endpoint() for each in (*DIALECTS, RESPONSES, MESSAGES)},
+        new_limiter(is_background=True),
+        MixLimiter(store, is_background=True),
+        meter,
+        blob_leases,
+    )
+    runner = BatchRunner(store, blobs, lane)
+
     warmer = AdapterWarmer(store, resolver, mirror, dispatcher.views, handles, starts)
     management = ManagementContext(
         database=store,
@@ -131,6 +147,8 @@ def assemble(
         resolver=resolver,
         pusher=AdapterPusher(store, resolver, warmer, journal, blobs, blob_leases, intake),
         puller=AdapterPuller(resolver, blobs, blob_leases, intake),
+        file_transfers=FileTransfers(store, blobs, blob_leases, slicer),
+        batch_runner=runner,
         warmer=warmer,
         mirror=mirror,
         views=dispatcher.views,
@@ -150,6 +168,10 @@ def assemble(
         dispatcher.report_queues_forever,
         warmer.reconcile_warm_adapters,
         limiter.settle_forever,
+        lane.limiter.settle_forever,
+        runner.run_forever,
+        runner.renew_forever,
+        runner.expire_forever,
         meter.flush_forever,
         meter.deliver_forever,
         journal.write_forever,
@@ -171,7 +193,7 @@ def assemble(
         metrics=registry,
         loops=loops,
         meter=meter,
-        shutdown_steps=(meter.close, recorder.flush, tokenizers.close, tracing.close),
+        shutdown_steps=(runner.close, meter.close, recorder.flush, tokenizers.close, tracing.close),
         wait_for_pushes=management.pusher.drain,
         stop_throttling=limiter.stop_throttling,
         abort_requests=auth.revoker.revoke_all,

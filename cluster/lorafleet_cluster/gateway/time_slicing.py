@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, TypeVar
 
 from lorafleet_deployments.fairness.policy import Share
@@ -19,6 +20,12 @@ T = TypeVar("T")
 SLICE_S = 0.001
 THREADS, THREADS_PER_TENANT = 4, 2
 LONG_BODY = 16 << 10  # bytes
+STEPS_AT_ONCE = 10_000
+
+
+def background_share(tenant: str) -> Share:
+    """Returns the share of a tenant's batch jobs, whose work its requests never queue behind."""
+    return Share(f"{tenant}/background", weight=0.01)
 
 
 @dataclass
@@ -53,6 +60,12 @@ class TimeSlicer:
         queue.append((job, done := asyncio.Future[None]()))
         await done
         return job.results
+
+    async def exhaust(self, share: Share, steps: Iterable[None]) -> None:
+        """As `in_slices`, for steps that give nothing and may be too many to list."""
+        rest = iter(steps)
+        while await self.in_slices(share, islice(rest, STEPS_AT_ONCE)):
+            pass
 
     async def call(self, share: Share, step: Callable[[], T]) -> T:
         """Runs one short step, at once if the tenant has time left in its slice."""

@@ -9,6 +9,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Protocol
 
 import redis
 from cachetools import TTLCache
@@ -25,6 +26,12 @@ CLOSE_TIMEOUT_S = 10
 # Scales can make endless mixes, so each gateway gives only this many of a tenant's their own rows.
 MAX_MIXES_PER_HOUR = 100
 OTHER_MIXES = "(other mixes)"
+
+
+class Meter(Protocol):
+    """Takes the usage that requests are billed."""
+
+    def add(self, key: UsageKey, counts: Mapping[str, int]) -> None: ...
 
 
 class UsageMeter:
@@ -45,13 +52,17 @@ class UsageMeter:
 
     def add(self, key: UsageKey, counts: Mapping[str, int]) -> None:
         """Add usage to the next batch."""
+        self._unsent[self.capped(key)].update(counts)
+
+    def capped(self, key: UsageKey) -> UsageKey:
+        """Return the row that usage goes in: its own, unless it is of one mix too many."""
         if key.adapter and not key.version:  # a mix
             mixes = self._mixes.setdefault((key.hour, key.tenant), set())
             if len(mixes) < MAX_MIXES_PER_HOUR:
                 mixes.add(key)
             elif key not in mixes:
-                key = key._replace(adapter=OTHER_MIXES)
-        self._unsent[key].update(counts)
+                return key._replace(adapter=OTHER_MIXES)
+        return key
 
     async def flush(self) -> None:
         """Record all usage so far in the ledger, if Redis takes it."""

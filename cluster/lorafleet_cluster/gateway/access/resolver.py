@@ -3,9 +3,11 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Self
 
 from lorafleet.errors import (
     ConfigurationError,
@@ -111,6 +113,21 @@ class ModelResolver:
         content, pools = version.content, self.pools_for(version)
         base = await self.base(content.base)
         return ResolvedModel(version.label, base, content, pools, content.text, version)
+
+    def with_names(self, look_up: Callable[[str], TrafficSplit]) -> Self:
+        """Return a resolver that finds adapters with `look_up`, which raises for an unknown one."""
+
+        async def find(key: tuple[str, str]) -> TrafficSplit | BaseSource:
+            try:
+                return look_up(key[1])
+            except NotFoundError:
+                if source := self.find_base(key[1]):
+                    return source
+                raise
+
+        fixed = copy(self)
+        fixed._names = AsyncTTLCache(find, size=1000, ttl_s=math.inf)
+        return fixed
 
     async def split(self, tenant: str, name: str) -> TrafficSplit:
         """Return the versions that an adapter's name stands for, with their shares of traffic."""

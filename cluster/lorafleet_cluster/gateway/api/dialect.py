@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from lorafleet.errors import InvalidRequestError, LorafleetError
 from lorafleet_cluster.gateway.api.errors import render_error_response
 from lorafleet_cluster.gateway.api.json_stream import json_pieces
+from lorafleet_cluster.gateway.batches.answering import BatchEndpoint, RenderReply
 from lorafleet_cluster.gateway.errors import sanitize_errors
 from lorafleet_cluster.gateway.events import CompletionOutput, Served
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline, RequestContext
@@ -65,6 +66,15 @@ class Dialect:
 
     def route(self, pipeline: InferencePipeline) -> Route:
         return Route(self.path, _Endpoint(self, pipeline), methods=["POST"])
+
+    def batch_endpoint(self) -> BatchEndpoint:
+        """Returns what lets a batch job's rows be in this dialect."""
+
+        def parse(body: bytes, request_id: str) -> tuple[InferenceRequest, RenderReply]:
+            request, renderer = self.parse(body, request_id)
+            return request, lambda answers: json_pieces(renderer.whole(answers), ensure_ascii=True)
+
+        return BatchEndpoint(parse, self.render_error)
 
 
 @dataclass(frozen=True)

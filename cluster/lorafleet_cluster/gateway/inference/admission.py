@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
-from lorafleet_cluster.gateway.access.metering import UsageMeter
+from lorafleet_cluster.gateway.access.metering import Meter
 from lorafleet_cluster.gateway.access.rate_limits import QuotaClaim, RateLimiter
 from lorafleet_cluster.gateway.access.resolver import ResolvedModel
 from lorafleet_store.blobs.garbage_collection import BlobLeases
@@ -17,7 +17,7 @@ class RequestUsage:
     """Bills one request: a stream as it goes, and a whole reply at its end, unless it fails."""
 
     def __init__(
-        self, meter: UsageMeter, claim: QuotaClaim, model: ResolvedModel, is_streamed: bool
+        self, meter: Meter, claim: QuotaClaim, model: ResolvedModel, is_streamed: bool
     ) -> None:
         self.unbilled: UsageCounts = Counter()
         self.throttle = claim.throttle
@@ -49,7 +49,7 @@ class RequestUsage:
 
 
 class Admission:
-    def __init__(self, limiter: RateLimiter, meter: UsageMeter, blob_leases: BlobLeases) -> None:
+    def __init__(self, limiter: RateLimiter, meter: Meter, blob_leases: BlobLeases) -> None:
         self._limiter = limiter
         self._meter = meter
         self._blob_leases = blob_leases

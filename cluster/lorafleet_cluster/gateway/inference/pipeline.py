@@ -22,6 +22,7 @@ from lorafleet_cluster.gateway.routing.failover import dispatch_with_failover
 from lorafleet_cluster.gateway.telemetry.request_trace import RequestTrace, RequestTracer
 from lorafleet_cluster.gateway.time_slicing import TimeSlicer
 from lorafleet_deployments.runtime.streams import interleaved, read_ahead
+from lorafleet_store.tenants.api_keys import Grant
 
 T = TypeVar("T")
 
@@ -140,6 +141,15 @@ class InferencePipeline:
         async with self._without_an_engine(request, context) as model:
             return await self.preprocessor.detokenize(ids, model, context.caller.share)
 
+    async def resolve(self, request: InferenceRequest, grant: Grant) -> ResolvedModel:
+        """Finds the model that the request names, if its key may use it."""
+        adapters = request.adapters
+        grant.check_generation(request.model, [(each.name, each.scale) for each in adapters])
+        model = await self.mix_resolver.resolve(grant.tenant, request.model, adapters, request.user)
+        if not model.content:
+            grant.check_base_use()
+        return model
+
     @asynccontextmanager
     async def _without_an_engine(
         self, request: InferenceRequest, context: RequestContext
@@ -153,13 +163,8 @@ class InferencePipeline:
         context.trace.record_success()
 
     async def _resolve(self, request: InferenceRequest, context: RequestContext) -> ResolvedModel:
-        """Finds the model that the request names, if its key may use it."""
-        grant, adapters = context.caller.grant, request.adapters
-        grant.check_generation(request.model, [(each.name, each.scale) for each in adapters])
-        model = await self.mix_resolver.resolve(grant.tenant, request.model, adapters, request.user)
+        model = await self.resolve(request, context.caller.grant)
         context.trace.record_model(model)
-        if not model.content:
-            grant.check_base_use()
         return model
 
     def _route(

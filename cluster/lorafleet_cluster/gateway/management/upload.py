@@ -163,3 +163,10 @@ async def _next_within(messages: AsyncIterator[T], timeout_s: float) -> T | None
             f"The upload stalled: it fell {IDLE_S} s behind the least rate of "
             f"{MIN_BYTES_PER_S >> 10} KiB/s. Push it again, or from the hub or a bucket."
         ) from None
+
+
+async def at_min_rate(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Passes an upload's chunks on, and fails one that is too slow or too long."""
+    reader = _MinRateReader(chunks)
+    while (chunk := await reader.read()) is not None:
+        yield chunk

@@ -4,7 +4,7 @@ A verb is a function of the context, the caller and its own arguments. It return
 `lorafleet.types`, or a list or a `Page` of values. To add one:
 
 1. Add its RPC to the service in `proto/`, and run `make stubs`.
-2. Write the function in that service's module: `adapters.py`, `tenants.py` or `fleet.py`. Its name
+2. Write the function in that service's module, such as `adapters.py` or `tenants.py`. Its name
    is the RPC's in snake case, and its parameters are the request's fields. gRPC then mounts it
    by itself (`api/grpc/management.py`).
 3. Give it a method and a path in `api/rest/routes.py`.
@@ -21,6 +21,8 @@ from pydantic import BaseModel, create_model
 from lorafleet_cluster.gateway.access.auth import Authenticator, Caller, RequiredAccess, check_scope
 from lorafleet_cluster.gateway.access.metering import UsageMeter
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
+from lorafleet_cluster.gateway.batches.runner import BatchRunner
+from lorafleet_cluster.gateway.management.batch_files import FileTransfers
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.push import AdapterPusher
 from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
@@ -49,6 +51,8 @@ class ManagementContext:
     resolver: ModelResolver
     pusher: AdapterPusher
     puller: AdapterPuller
+    file_transfers: FileTransfers
+    batch_runner: BatchRunner
     warmer: AdapterWarmer
     mirror: PlacementMirror
     views: Mapping[str, PoolView]  # by pool

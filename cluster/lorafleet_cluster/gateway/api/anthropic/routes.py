@@ -11,13 +11,16 @@ from lorafleet_cluster.gateway.request import InferenceRequest, Json
 
 def anthropic_routes(pipeline: InferencePipeline) -> list[Route]:
     return [
-        Dialect("/v1/messages", _parse, error_reply).route(pipeline),
+        MESSAGES.route(pipeline),
         Query("/v1/messages/count_tokens", _parse_count, _count, error_reply).route(pipeline),
     ]
 
 
 def _parse(text: bytes, request_id: str) -> tuple[InferenceRequest, Renderer]:
     return MessagesBody.model_validate_json(text).to_request(), MessageRenderer(request_id)
+
+
+MESSAGES = Dialect("/v1/messages", _parse, error_reply)
 
 
 def _parse_count(text: bytes) -> InferenceRequest:

@@ -15,5 +15,8 @@ def _parse(text: bytes, request_id: str) -> tuple[InferenceRequest, Renderer]:
     return body.to_request(), ResponseRenderer(body, request_id)
 
 
+RESPONSES = Dialect("/v1/responses", _parse, error_reply)
+
+
 def responses_routes(pipeline: InferencePipeline) -> list[Route]:
-    return [Dialect("/v1/responses", _parse, error_reply).route(pipeline)]
+    return [RESPONSES.route(pipeline)]

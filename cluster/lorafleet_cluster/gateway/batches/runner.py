@@ -1,0 +1,179 @@
+"""Claims jobs' tasks for this gateway. Every gateway has a runner, and they share each job."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import redis
+
+from lorafleet.errors import LorafleetError, UnavailableError
+from lorafleet_cluster.gateway.batches.answering import BackgroundLane, RowAnswerer
+from lorafleet_cluster.gateway.batches.chunk_run import ChunkRun, cancel_all
+from lorafleet_cluster.gateway.batches.sorting import ChunkRows, RowSorter
+from lorafleet_cluster.gateway.errors import sanitize_errors
+from lorafleet_store.batches.files import Files
+from lorafleet_store.batches.jobs import SORTING, Batches, JobId
+from lorafleet_store.batches.records import Batch
+from lorafleet_store.batches.segments import Segments
+from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.database import Database
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 1
+CLOSE_TIMEOUT_S = 5
+# Of tasks that are waiting for room. Each holds a chunk's rows in memory.
+MAX_WAITING, MAX_WAITING_PER_TENANT = 64, 4
+MAX_SORTING = 2  # each takes a few times its file's size on disk
+
+
+@dataclass
+class _Claim:
+    """A task that this gateway is doing."""
+
+    job: JobId
+    task: int
+    leave: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    answerer: RowAnswerer | None = None  # once a chunk's rows have been started
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has work that has not begun, so that its job needs no other task here."""
+        return self.answerer is None or bool(self.answerer.waiting)
+
+    def give_up(self) -> None:
+        if not self.leave.done():
+            self.leave.set_result(None)
+
+
+class BatchRunner:
+    def __init__(self, database: Database, blobs: BlobStore, lane: BackgroundLane) -> None:
+        self._batches, self._files = Batches(database), Files(database)
+        self.endpoints = tuple(lane.endpoints)
+        self.segments = Segments(blobs, lane.blob_leases)
+        self._sorter = RowSorter(self._batches, blobs, self.segments, lane.pipeline.slicer)
+        self._lane = lane
+        self._claims: dict[asyncio.Task[None], _Claim] = {}
+        self._last_claimed: dict[JobId, float] = {}
+        self._wake = asyncio.Event()
+        self._is_closed = False
+
+    def wake(self) -> None:
+        """Looks for tasks now, rather than at the next poll."""
+        self._wake.set()
+
+    async def run_forever(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                with suppress(redis.RedisError):
+                    await self._claim_tasks()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), POLL_S)
+        finally:
+            await cancel_all(self._claims)
+
+    async def renew_forever(self) -> None:
+        """Keeps the leases on this gateway's tasks, and gives up those of suspended tenants."""
+        while True:
+            await asyncio.sleep(POLL_S)
+            self._lane.resize_windows()
+            with suppress(redis.RedisError):
+                for claim in list(self._claims.values()):
+                    if not claim.leave.done():
+                        await self._batches.renew(claim.job, claim.task)
+                    if claim.answerer and not await self._is_active(claim.job):
+                        claim.give_up()
+
+    async def expire_forever(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_S)
+            with suppress(redis.RedisError):
+                await self._batches.expire(datetime.now(UTC))
+                await self._files.expire(datetime.now(UTC))
+
+    async def close(self) -> None:
+        """Commits the results so far, and hands this gateway's tasks to the others."""
+        self._is_closed = True
+        for running, claim in self._claims.items():
+            claim.give_up()
+            if claim.task == SORTING:
+                running.cancel()
+        if self._claims:
+            await asyncio.wait(self._claims, timeout=CLOSE_TIMEOUT_S)
+        await cancel_all(self._claims)
+
+    async def _claim_tasks(self) -> None:
+        """Claims a task of each job that has none waiting here, as far as the limits allow."""
+        jobs = await self._batches.open_jobs()
+        self._last_claimed = {job: self._last_claimed.get(job, 0) for job in jobs}
+        for job in sorted(jobs, key=self._last_claimed.__getitem__):
+            is_stopped = jobs[job]  # its rows need no room, and its tenant may be suspended
+            if not self._has_room(job, is_stopped):
+                continue
+            if not (is_stopped or await self._is_active(job)):
+                continue
+            if (task := await self._batches.claim(job)) is None:
+                continue
+            sorting = sum(claim.task == SORTING for claim in self._claims.values())
+            if self._is_closed or (task == SORTING and not is_stopped and sorting >= MAX_SORTING):
+                await self._batches.release(job, task)
+            # A lease lapses here too while Redis is away.
+            elif all((each.job, each.task) != (job, task) for each in self._claims.values()):
+                self._last_claimed[job] = time.monotonic()
+                claim = _Claim(job, task)
+                self._claims[running := asyncio.create_task(self._do(claim))] = claim
+                running.add_done_callback(self._on_done)
+
+    def _has_room(self, job: JobId, is_stopped: bool) -> bool:
+        waiting = [claim.job for claim in self._claims.values() if claim.is_waiting]
+        if self._is_closed or job in waiting:
+            return False
+        of_tenant = Counter(each.tenant for each in waiting)[job.tenant]
+        spare = 2 if is_stopped else 1  # so that jobs which wait for a pool hold up no cancellation
+        return len(waiting) < spare * MAX_WAITING and of_tenant < spare * MAX_WAITING_PER_TENANT
+
+    async def _is_active(self, job: JobId) -> bool:
+        return (await self._lane.pipeline.resolver.tenant(job.tenant)).state == "active"
+
+    def _on_done(self, running: asyncio.Task[None]) -> None:
+        del self._claims[running]
+        self.wake()
+
+    async def _do(self, claim: _Claim) -> None:
+        """Does a task. After an outage its lease lapses, and any gateway tries it again."""
+        job = claim.job
+        try:
+            with sanitize_errors():
+                if not (batch := await self._batches.get(job)):
+                    return
+                if claim.task != SORTING:
+                    await self._run_chunk(claim, batch)
+                elif batch.stopped:
+                    await self._batches.abandon(job, error="")
+                else:
+                    await self._sorter.sort(batch)
+        except UnavailableError as error:
+            logger.warning("A task of %s will be tried again: %s", job.id, error)
+            await asyncio.sleep(POLL_S)  # or the job's other tasks would each fail in a rush
+        except LorafleetError as error:
+            logger.error("%s has failed: %s", job.id, error)
+            with suppress(redis.RedisError):
+                await self._batches.abandon(job, str(error))
+
+    async def _run_chunk(self, claim: _Claim, batch: Batch) -> None:
+        if not (chunk := await self._batches.chunk(claim.job, claim.task)):
+            return
+        stored = await self.segments.read_compressed(batch.tenant, chunk.digest)
+        content = ChunkRows.model_validate_json(stored)
+        weight = (await self._lane.pipeline.resolver.tenant(batch.tenant)).weight
+        answerer = RowAnswerer(self._lane, batch, weight, content.splits, self.wake)
+        if not batch.stopped:
+            claim.answerer = answerer
+        rows = {place: content.rows[place] for place in chunk.remaining}
+        run = ChunkRun(self._batches, self.segments, batch, claim.task, rows)
+        await run.run(answerer, claim.leave)

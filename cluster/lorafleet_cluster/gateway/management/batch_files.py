@@ -1,0 +1,100 @@
+"""Receives batch jobs' input files, and streams any file back."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from lorafleet.errors import InvalidRequestError, NotFoundError
+from lorafleet_cluster.gateway.access.auth import Caller
+from lorafleet_cluster.gateway.batches.rows import MAX_FILE_BYTES, FileCheck, read_rows
+from lorafleet_cluster.gateway.management.pull import CHUNK_BYTES
+from lorafleet_cluster.gateway.management.upload import (
+    DECLARE_EVERY_BYTES,
+    MAX_UPLOADS,
+    MAX_UPLOADS_PER_TENANT,
+    at_min_rate,
+)
+from lorafleet_cluster.gateway.time_slicing import TimeSlicer, background_share
+from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_store.batches.files import Files
+from lorafleet_store.batches.index import new_id
+from lorafleet_store.batches.records import File
+from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full, write_above_floor
+from lorafleet_store.blobs.garbage_collection import BlobLeases
+from lorafleet_store.blobs.store import BlobStore, digest_of, tenant_area
+from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
+from lorafleet_store.database import Database
+
+
+class FileTransfers:
+    def __init__(
+        self, database: Database, blobs: BlobStore, blob_leases: BlobLeases, slicer: TimeSlicer
+    ) -> None:
+        self._files = Files(database)
+        self._storage_quota = StorageQuota(database)
+        self._blobs = blobs
+        self._blob_leases = blob_leases
+        self._slicer = slicer
+        self._uploads = FairSemaphore(MAX_UPLOADS, MAX_UPLOADS_PER_TENANT)
+
+    async def upload(
+        self, caller: Caller, filename: str, chunks: AsyncIterator[bytes], lifetime: timedelta
+    ) -> File:
+        """Spools a file on this gateway's disk, checks it, and stores it within the quota."""
+        grant, tenant = caller.grant, caller.grant.tenant
+        await self._files.check_room(tenant)
+        async with (
+            self._uploads.acquire(caller.share),
+            self._storage_quota.reserve(tenant, name="") as reservation,
+        ):
+            with translate_disk_full("the upload"), scratch_folder() as scratch:
+                with caller.cancel_on_revoke():
+                    size = await self._spool(chunks, spool := scratch / "file", reservation)
+                    check = FileCheck()
+                    rows = map(check.add, read_rows(spool))
+                    await self._slicer.exhaust(background_share(tenant), rows)
+                summary, digest = check.summary(), await asyncio.to_thread(digest_of, spool)
+                with self._blob_leases.lease(tenant, [digest]):
+                    await self._blob_leases.reserve(tenant, [digest])
+                    await self._blobs.put(tenant_area(tenant), spool, digest)
+                    file = File(
+                        id=new_id("file-"),
+                        tenant=tenant,
+                        key_id=grant.id,
+                        created=(now := datetime.now(UTC)),
+                        expires=now + lifetime,
+                        filename=filename,
+                        purpose="batch",
+                        size_bytes=size,
+                    )
+                    await self._files.add(file, digest, summary, grant.actor)
+        return file
+
+    async def download(self, file: File) -> AsyncGenerator[bytes, None]:
+        """Yields a file's bytes. Its blobs stay meanwhile, even if it is deleted."""
+        if not (parts := await self._files.parts(file.tenant, file.id)):
+            raise NotFoundError(f"The file {file.id} has just been deleted.")
+        with self._blob_leases.lease(file.tenant, parts):
+            for digest in parts:
+                async for chunk in self._blobs.stream(tenant_area(file.tenant), digest):
+                    for start in range(0, len(chunk), CHUNK_BYTES):
+                        yield bytes(chunk[start : start + CHUNK_BYTES])
+
+    async def _spool(
+        self, chunks: AsyncIterator[bytes], file: Path, reservation: StorageReservation | None
+    ) -> int:
+        """Writes an upload to a file, and holds it to the limit and the quota as it grows."""
+        size = reserved = 0
+        with file.open("wb") as output:
+            async for chunk in at_min_rate(chunks):
+                if (size := size + len(chunk)) > MAX_FILE_BYTES:
+                    raise InvalidRequestError(
+                        f"The file is over {MAX_FILE_BYTES >> 20} MiB. Split it.", param="file"
+                    )
+                if reservation and size - reserved >= DECLARE_EVERY_BYTES:
+                    await self._storage_quota.settle(reservation, reserved := size)
+                await asyncio.to_thread(write_above_floor, output, chunk)
+        if reservation:
+            await self._storage_quota.settle(reservation, size)
+        return size
