@@ -128,6 +128,8 @@ async def test_no_key_is_left_out_unless_it_is_named_here(store, empty, tmp_path
         "collected",
         *hints,
         "blobs",
+        "tenant:x:stored_bytes",  # which follows from the versions, as `blobs` does
+        "batches:open",
     }
 
 
