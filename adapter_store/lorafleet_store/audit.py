@@ -44,6 +44,16 @@ class AuditEvent:
     target: str
     detail: str
 
+    @property
+    def deleted_versions(self) -> list[int]:
+        """The numbers of the target adapter's versions that went with this event."""
+        match self.action:
+            case "version.prune" | "version.delete":
+                return [int(self.target.partition("@")[2])]
+            case "adapter.delete":
+                return list(map(int, self.detail.removeprefix("versions ").split(",")))
+        return []
+
 
 def append_event(
     pipe: Database, tenant: str, actor: str, action: str, target: str, detail: str = ""

@@ -284,6 +284,7 @@ class Origin(Record):
     uri: str | None = None
     recipe: str | None = None  # of a merge, for people to read
     from_memory: bool = False
+    discarded_bytes: int = 0  # of the files of a push from memory
     actor: str = ""  # the key that made it. Empty if an earlier release stored it
 
     @property
@@ -309,6 +310,11 @@ class Version(Record):
     @property
     def label(self) -> str:
         return f"{self.name}@{self.number}"
+
+    @property
+    def pushed_bytes(self) -> int:
+        """The most that a push which only repeats this version may need to upload."""
+        return sum(self.blobs.values()) + self.origin.discarded_bytes
 
     @property
     def full_name(self) -> FullName:

@@ -375,11 +375,10 @@ class LaterChanges:
             case "version.push" | "version.merge":
                 self.last_numbers[subject] = max(self.last_numbers.get(subject, 0), int(selector))
             case "version.prune" | "version.delete":
-                self.deleted_versions[subject].add(int(selector))
+                self.deleted_versions[subject].update(event.deleted_versions)
             case "adapter.delete":
                 self.deleted_adapters.add(subject)
-                numbers = event.detail.removeprefix("versions ").split(",")
-                self.deleted_versions[subject].update(map(int, numbers))
+                self.deleted_versions[subject].update(event.deleted_versions)
             case "alias.delete":
                 self.deleted_aliases[subject].add(selector)
             case "retention.set" if subject not in self.retention_rules:

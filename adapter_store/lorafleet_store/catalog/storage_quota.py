@@ -82,9 +82,13 @@ class StorageQuota:
         They may repeat an existing version, which costs nothing. So one push at a time may exceed
         the quota here, if it is no larger than such a version.
         """
-        adapter = await Catalog(self._database).adapter(reservation.tenant, reservation.name)
-        versions = adapter.versions.values() if adapter else ()
-        may_repeat = any(size <= sum(version.blobs.values()) for version in versions)
+        tenant, may_repeat = reservation.tenant, False
+        quota = (await Tenants(self._database).require(tenant)).quotas.stored_bytes
+        stored = int(await self._database.get(tenant_key(tenant, "stored_bytes")) or 0)
+        if quota is not None and stored + size > quota:  # only then are all the versions read
+            adapter = await Catalog(self._database).adapter(tenant, reservation.name)
+            versions = adapter.versions.values() if adapter else ()
+            may_repeat = any(size <= version.pushed_bytes for version in versions)
         await self._reserve(reservation, size, may_repeat)
 
     async def settle(self, reservation: StorageReservation, size: int) -> None:

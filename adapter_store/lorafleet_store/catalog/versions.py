@@ -203,7 +203,7 @@ class Versions:
             if adapter:
                 _remove_versions(pipe, adapter.versions.values(), adapter.aliases)
                 _remove_adapter(pipe, tenant, name)
-                versions = ", ".join(map(str, adapter.versions))  # which a restore reads back
+                versions = ", ".join(map(str, adapter.versions))  # for `deleted_versions`
                 audit.append_event(
                     pipe, tenant, actor, "adapter.delete", name, f"versions {versions}"
                 )

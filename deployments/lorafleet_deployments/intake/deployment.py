@@ -177,8 +177,13 @@ class Intake:
         files = {content.digest: job.adapter}
         files |= dict.fromkeys(_own_tokenizer(content, to.base), job.tokenizer)
         files |= {digest: job.folder / path for path, digest in originals.items()}
+        discarded = sum((job.folder / p).stat().st_size for p in result.files if from_memory)
         origin = Origin(
-            files=originals, intake_version=INTAKE_VERSION, uri=uri, from_memory=from_memory
+            files=originals,
+            intake_version=INTAKE_VERSION,
+            uri=uri,
+            from_memory=from_memory,
+            discarded_bytes=discarded,
         )
         blobs = await self._store(to, content, result.other_base, files)
         return StagedVersion(content, origin, blobs, result.warnings, result.other_base, labels)

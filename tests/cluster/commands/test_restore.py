@@ -5,6 +5,7 @@ import re
 import shutil
 from collections import Counter
 from contextlib import chdir
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 
@@ -22,7 +23,8 @@ from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import iter_pages, open_unchecked
 from lorafleet_store.inventory import all_versions
-from lorafleet_store.names import Reference
+from lorafleet_store.names import FullName, Reference
+from lorafleet_store.records import Retention
 from lorafleet_store.tenant_deletion import delete_tenant
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant, hash_key
 from lorafleet_store.tenants.tenants import Tenant, Tenants
@@ -179,6 +181,30 @@ async def test_a_restore_revives_nothing(old, new, backups, way, is_archived):
     assert (await new.events())[: len(history)] == history
     numbers = [(await new.push(name, "fresh")).number for name in ("a", "gone", "later")]
     assert numbers == [5, 3, 2]
+
+
+async def test_labels_and_the_latest_rule_stay_and_what_was_deleted_stays_so(old, new, backups):
+    versions = Versions(old.store)
+
+    async def step(name, number, **options):
+        staged = replace(await old.stage(f"{name}{number}"), labels={"step": str(number)})
+        await versions.add(name, staged, ACTOR, **options)
+
+    for number in range(1, 6):
+        await step("run", number, retention=Retention(keep_last=5))
+    await step("freed", 1, retention=Retention(keep_last=1))
+    await old.run("backup", backups)
+    await versions.delete(FullName("t", "run", 3), ACTOR)
+    await step("run", 6, retention=(rule := Retention(keep_last=4, keep_for=timedelta())))
+    await versions.set_retention("t", "freed", Retention(keep_last=2), ACTOR)
+    await versions.set_retention("t", "freed", Retention(), ACTOR)
+    await old.acknowledge()
+
+    await new.run("restore", backups)
+    run, freed = [await Catalog(new.store).adapter("t", name) for name in ("run", "freed")]
+    assert {n: v.labels["step"] for n, v in run.versions.items()} == {2: "2", 4: "4", 5: "5"}
+    assert (run.retention, freed.retention) == (rule, Retention())
+    assert (await new.push("run", "fresh")).number == 7
 
 
 async def test_a_second_restore_knows_what_the_first_restored_fleet_did(old, new, backups):

@@ -37,7 +37,7 @@ async def test_a_change_is_in_the_journal_when_it_is_acknowledged(
 
     monkeypatch.setattr(AuditJournal, "write_forever", lambda _: asyncio.Event().wait())
     async with running_gateway(store, tmp_path) as gateway, gateway.client() as client:
-        for digest in "123":
+        for digest in "01234":
             await add_version(store, "a", digest, tenant="default")
         await client.model("a@canary").promote(3)
         await (acme := client.tenant("acme")).create()
@@ -47,6 +47,8 @@ async def test_a_change_is_in_the_journal_when_it_is_acknowledged(
             (acme.suspend, "tenant.suspend"),
             (acme.delete, "tenant.delete"),
             (client.model("a@canary").delete, "alias.delete"),
+            (lambda: client.model("a").retain(5), "retention.set"),
+            (client.model("a@1").delete, "version.delete"),
             (lambda: client.model("a").prune(keep_last=1), "version.prune"),
             (client.model("a").delete, "adapter.delete"),
         ]:

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 from playwright.sync_api import Error, expect
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
+from lorafleet import Retention
 from lorafleet_store import database
 from tests import models
 from tests.catalog import add_version
@@ -47,7 +49,9 @@ def prankster(new_tenant, adapter, tmp_path_factory):
     config = folder / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {MARKUP: 1}))
     prankster = new_tenant("prankster", label=MARKUP)
-    prankster.client.model("trap").push(folder)
+    prankster.client.model("trap").push(
+        folder, labels={"note": MARKUP}, keep=Retention(keep_last=3, keep_for=timedelta(hours=36))
+    )
     return prankster
 
 
@@ -168,6 +172,9 @@ def test_rollback_asks_first_and_then_moves_the_traffic(tab, bakery):
     page.get_by_role("link", name="recipes").click()
     digests = [version.digest[:12] for version in bakery.client.model("recipes").get().versions]
     assert [row[1] for row in cells(tab, "Versions")] == digests[::-1]
+    merged, pushed = (row[2] for row in cells(tab, "Versions"))
+    assert merged.startswith("recipes@1*-1")
+    assert re.fullmatch(r"An uploadby bakery/\w+", pushed)
 
     tab.button("Roll back recipes@live").click()
     expect(page.get_by_role("dialog")).to_contain_text("will go to version 1")
@@ -260,6 +267,8 @@ def test_markup_stays_text_wherever_it_comes_from(tab, fleet, prankster):
     expect_as_text(page.get_by_role("banner"))  # the key's label
     page.goto(f"{fleet.url}/console#adapters/trap")
     expect_as_text(page.get_by_role("table", name="Versions"))  # a warning
+    expect_as_text(page.locator(".labels"))
+    expect(tab.main).to_contain_text("the newest 3, those younger than 1 day 12 hours, and")
 
     tab.open("Playground")
     tab.ask("trap", MARKUP, prompt=MARKUP)

@@ -34,6 +34,7 @@ COMMANDS = [
     "split a 1=9 2=1",
     "rollback a",
     "prune --all --keep-last 1",
+    "retain a --keep-last 1",
     "usage",
     "audit",
     "status",

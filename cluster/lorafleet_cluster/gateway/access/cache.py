@@ -15,12 +15,13 @@ import redis
 from cachetools import LRUCache, TTLCache
 
 from lorafleet.errors import LorafleetError
-from lorafleet_store.audit import AuditLog
+from lorafleet_store.audit import AuditEvent, AuditLog
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# What an audit event changed: a tenant, and its own name, a key's id or an adapter's name.
+# What an audit event changed: a tenant, and its own name, a key's id, an adapter's name or
+# one of its versions, as NAME@NUMBER.
 Subject = tuple[str, str]
 
 POLL_S = 0.5
@@ -120,7 +121,7 @@ class RedisMonitor:
         await self.begin()
         events, position = await self._log.follow(self._position, POLL_S)
         self._mark_up(position)
-        changed = {(event.tenant, event.target.partition("@")[0]) for event in events}
+        changed = {subject for event in events for subject in _subjects_of(event)}
         await asyncio.gather(*(listener(changed) for listener in self.listeners))
 
     def _mark_up(self, position: str) -> None:
@@ -131,6 +132,12 @@ class RedisMonitor:
     def _mark_down(self) -> None:
         if not self.is_down:
             self._down.set_result(None)
+
+
+def _subjects_of(event: AuditEvent) -> set[Subject]:
+    name = event.target.partition("@")[0]
+    deleted = (f"{name}@{number}" for number in event.deleted_versions)
+    return {(event.tenant, each) for each in (name, event.target, *deleted)}
 
 
 class FallbackCache(Generic[K, V]):

@@ -309,4 +309,8 @@ def choose_version(split: TrafficSplit, user: str) -> Version:
 
 
 def _subject_of_name(tenant: str, name: str) -> Subject:
+    """A version is its own subject, or each push would look up all the earlier ones again."""
+    reference = Reference.parse(name)
+    if reference and isinstance(reference.selector, int):
+        return tenant, str(reference)
     return tenant, name.partition("@")[0]

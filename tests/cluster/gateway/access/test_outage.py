@@ -8,7 +8,9 @@ import pytest
 from lorafleet.errors import QuotaExceededError, UnavailableError
 from lorafleet_cluster.gateway.access import cache
 from lorafleet_store import database
+from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import Versions
+from lorafleet_store.names import FullName
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant
 from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.scripted import running_gateway, until
@@ -130,6 +132,33 @@ async def test_an_outage_undoes_no_change_made_through_another_gateway(gateway, 
             with pytest.raises(UnavailableError):
                 await call
     assert (await answer(gateway.tenant)).model == "a@2"
+
+
+async def test_a_version_is_looked_up_again_only_if_it_has_gone(gateway, store, monkeypatch):
+    for digest in ("second", "third"):
+        await add_version(store, "a", digest)
+    await caught_up(gateway)
+    for name in ("a@1", "a@02", "unused@1"):
+        await answer(gateway.tenant, name)
+    resolve, looked_up = Catalog.resolve, set()
+
+    def noted(catalog, tenant, reference):
+        looked_up.add(str(reference))
+        return resolve(catalog, tenant, reference)
+
+    await Versions(store).delete(FullName("t", "a", 2), ACTOR)
+    await Versions(store).delete_adapter("t", "unused", ACTOR)
+    await caught_up(gateway)
+    monkeypatch.setattr(Catalog, "resolve", noted)
+    await add_version(store, "a", "fourth")
+    await caught_up(gateway)
+    assert looked_up == {"a"}
+
+    cut_off(gateway, "down", 10)
+    assert (await answer(gateway.tenant, "a@1")).model == "a@1"
+    for name in ("a@02", "unused@1"):
+        with pytest.raises(UnavailableError):
+            await answer(gateway.tenant, name)
 
 
 async def test_a_gateway_grants_its_share_of_concurrent_requests(gateway):

@@ -2,7 +2,9 @@
 
 import { follow, get, send } from "./api.js";
 import { empty, fill, h, heading, problem, table } from "./dom.js";
-import { bytes, date, short } from "./format.js";
+import { bytes, date, short, span } from "./format.js";
+
+const ORIGINS = { upload: "An upload", memory: "Memory", uri: "An address", merge: "A merge" };
 
 export function shares({ weights }) {
   const pairs = Object.entries(weights);
@@ -35,7 +37,7 @@ export function adapter({ key, name, signal }) {
     return h("button", { ...about, onclick: () => rollBack(alias) }, `Roll back to version ${alias.previous}`);
   }
 
-  function draw({ aliases, versions }) {
+  function draw({ aliases, versions, retention }) {
     const pointing = ({ number }) =>
       aliases.map((alias) => number in alias.weights && h("span.tag.good", {}, alias.name));
     fill(body,
@@ -47,10 +49,11 @@ export function adapter({ key, name, signal }) {
           ["Rollback", rollback, "number"],
         ], aliases)
         : empty("No version has been promoted", "Until one is, call a version by its number."),
-      heading("h2", "Versions"),
+      heading("h2", "Versions", retention && rule(retention)),
       table("Versions", [
-        ["Version", (version) => [h("strong", {}, version.number), " ", pointing(version), warnings(version)]],
+        ["Version", (version) => [h("strong", {}, version.number), " ", pointing(version), labels(version), warnings(version)]],
         ["Digest", ({ digest }) => h("code", { title: digest }, digest.slice(0, 12))],
+        ["From", origin, "minor"],
         ["Base", (version) => version.base, "minor"],
         ["Rank", (version) => version.rank, "number minor"],
         ["Size", (version) => bytes(version.size_bytes), "number minor"],
@@ -61,6 +64,24 @@ export function adapter({ key, name, signal }) {
   const refresh = follow({ read, draw, signal, once: true, fail: (e) => fill(body, problem(e)) });
   const play = key.scopes.includes("infer") && h("a.button", { href: `#playground/${name}` }, "Try it");
   return [heading("h1", name, h("a", { href: "#adapters" }, "← All adapters"), play), outcome, body];
+}
+
+function rule({ keep_last, keep_every, keep_for }) {
+  const kept = [
+    `the newest ${keep_last ?? 1}`,
+    keep_every && `multiples of ${keep_every}`,
+    keep_for && `those younger than ${span(keep_for)}`,
+  ];
+  return `Each push deletes all but ${kept.filter(Boolean).join(", ")}, and any in use.`;
+}
+
+function labels({ labels }) {
+  const tags = Object.entries(labels).map(([key, value]) => h("span.tag", {}, `${key}=${value}`));
+  return tags.length > 0 && h("div.labels", {}, tags);
+}
+
+function origin({ origin: { kind, uri, recipe, actor } }) {
+  return h("div.origin", {}, uri || recipe || ORIGINS[kind], actor && h("p.muted", {}, `by ${actor}`));
 }
 
 function warnings({ warnings, other_base }) {

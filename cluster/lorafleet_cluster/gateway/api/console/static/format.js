@@ -12,6 +12,13 @@ export function duration(seconds) {
   return seconds < 0.9995 ? `${Math.round(seconds * 1000)} ms` : `${short(seconds)} s`;
 }
 
+/** Spells out a duration in ISO 8601, such as P1DT12H. Ours have no months. */
+export function span(text) {
+  const units = { Y: "year", D: "day", H: "hour", M: "minute", S: "second" };
+  const parts = [...text.matchAll(/([\d.]+)([YDHMS])/g)];
+  return parts.map(([, number, unit]) => count(Number(number), units[unit])).join(" ");
+}
+
 export function bytes(size) {
   const power = Math.min(3, Math.floor(Math.log10(Math.max(size, 1)) / 3));
   return `${short(size / 1000 ** power)} ${["B", "kB", "MB", "GB"][power]}`;
