@@ -153,6 +153,7 @@ class EngineRequest:
     cache_salt: str = ""  # it shares cached prefixes only with requests that have the same
     priority: int = 0  # among its tenant's in the gateway's queue, lowest first. Engines ignore it
     is_background: bool = False  # it gets only what interactive requests leave
+    has_stop_strings: bool = False  # the gateway looks for them, and then aborts it
 
     @property
     def cache_scope(self) -> str:
@@ -163,7 +164,12 @@ class EngineRequest:
 
     @property
     def share(self) -> Share:
-        return Share(self.tenant, self.weight)
+        return Share(self.tenant, self.weight, self.is_background)
+
+    @property
+    def is_unhurried(self) -> bool:
+        """Whether nobody needs its tokens before its end, so that they can be passed on in bulk."""
+        return self.is_background and not self.has_stop_strings
 
     @property
     def num_input_tokens(self) -> int:
@@ -227,6 +233,7 @@ class Engine(Protocol[Prepared]):
         A schema without a stop token is an InvalidRequestError, as is one that proves too costly.
         An answer goes on from `generated` with the state of its schema and penalties.
         Tenants share the KV cache and each step by weight, as `fairness/batch.py` decides.
+        Background requests get what the others leave.
         A slow reader gets fewer, longer outputs, and holds up nobody else.
         """
 

@@ -37,6 +37,7 @@ class ReplicaStats:
     latency: Annotated[dict[str, float], Field(alias="pace")] = field(default_factory=dict)
     is_cordoned: bool = False
     counters: dict[str, int] = field(default_factory=dict)
+    background: dict[str, ReplicaLoad] = field(default_factory=dict)  # which `work` leaves out
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
-from lorafleet_deployments.fairness.policy import Share
+from lorafleet_deployments.fairness.policy import Account, Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 
 T = TypeVar("T")
@@ -41,8 +41,8 @@ class TimeSlicer:
         self._bodies = FairSemaphore(1, 1, clock)
         self._thread_semaphore = FairSemaphore(THREADS, THREADS_PER_TENANT, clock)
         self._threads = ThreadPoolExecutor(THREADS, "tokenizing")
-        self._spent_s: dict[str, float] = {}  # by tenant, in this round of the loop
-        self._queues: dict[str, deque[tuple[_SlicedWork, asyncio.Future[None]]]] = {}
+        self._spent_s: dict[Account, float] = {}  # in this round of the loop
+        self._queues: dict[Account, deque[tuple[_SlicedWork, asyncio.Future[None]]]] = {}
         self._working: set[asyncio.Task[None]] = set()
 
     async def in_slices(self, share: Share, steps: Iterable[T]) -> list[T]:
@@ -50,11 +50,11 @@ class TimeSlicer:
 
         A tenant with nothing queued has a slice of each round at once. More waits its turn.
         """
-        job, queue = _SlicedWork(iter(steps)), self._queues.get(share.tenant)
+        job, queue = _SlicedWork(iter(steps)), self._queues.get(share.account)
         if queue is None:
-            if self._advance(job, share.tenant):
+            if self._advance(job, share.account):
                 return job.results
-            queue = self._queues[share.tenant] = deque()
+            queue = self._queues[share.account] = deque()
             self._working.add(task := asyncio.create_task(self._drain_queue(share)))
             task.add_done_callback(self._working.discard)
         queue.append((job, done := asyncio.Future[None]()))
@@ -69,13 +69,13 @@ class TimeSlicer:
 
     async def call(self, share: Share, step: Callable[[], T]) -> T:
         """Runs one short step, at once if the tenant has time left in its slice."""
-        if share.tenant in self._queues or not self._has_time(share.tenant):
+        if share.account in self._queues or not self._has_time(share.account):
             return (await self.in_slices(share, (step() for _ in range(1))))[0]
         began = self._clock()
         try:
             return step()
         finally:
-            self._spend(share.tenant, began)
+            self._spend(share.account, began)
 
     async def parse(self, share: Share, size: int, parse: Callable[[], T]) -> T:
         """Parses a body in one go. After a long one, the loop is left to others for as long."""
@@ -94,47 +94,47 @@ class TimeSlicer:
 
     async def _drain_queue(self, share: Share) -> None:
         """Runs a tenant's queued work in one task, as a turn for each would cost more than most."""
-        queue = self._queues[share.tenant]
+        queue = self._queues[share.account]
         try:
             while queue:
                 async with self._slices.acquire(share):
                     await asyncio.sleep(0)  # everything else goes first
-                    self._spent_s.pop(share.tenant, None)
-                    while queue and self._has_time(share.tenant):
-                        self._advance_first(queue, share.tenant)
+                    self._spent_s.pop(share.account, None)
+                    while queue and self._has_time(share.account):
+                        self._advance_first(queue, share.account)
         finally:
-            del self._queues[share.tenant]
+            del self._queues[share.account]
 
     def _advance_first(
-        self, queue: deque[tuple[_SlicedWork, asyncio.Future[None]]], tenant: str
+        self, queue: deque[tuple[_SlicedWork, asyncio.Future[None]]], account: Account
     ) -> None:
         job, done = queue.popleft()
         if done.cancelled():
             return
         try:
-            if self._advance(job, tenant):
+            if self._advance(job, account):
                 done.set_result(None)
             else:
                 queue.append((job, done))
         except Exception as error:
             done.set_exception(error)
 
-    def _advance(self, job: _SlicedWork, tenant: str) -> bool:
+    def _advance(self, job: _SlicedWork, account: Account) -> bool:
         """Runs a job for the rest of the tenant's slice, and returns whether it has ended."""
-        while self._has_time(tenant):
+        while self._has_time(account):
             began = self._clock()
             try:
                 job.results.append(next(job.steps))
             except StopIteration:
                 return True
             finally:
-                self._spend(tenant, began)
+                self._spend(account, began)
         return False
 
-    def _has_time(self, tenant: str) -> bool:
-        return self._spent_s.get(tenant, 0) < SLICE_S
+    def _has_time(self, account: Account) -> bool:
+        return self._spent_s.get(account, 0) < SLICE_S
 
-    def _spend(self, tenant: str, began: float) -> None:
+    def _spend(self, account: Account, began: float) -> None:
         if not self._spent_s:
             asyncio.get_running_loop().call_soon(self._spent_s.clear)
-        self._spent_s[tenant] = self._spent_s.get(tenant, 0) + self._clock() - began
+        self._spent_s[account] = self._spent_s.get(account, 0) + self._clock() - began

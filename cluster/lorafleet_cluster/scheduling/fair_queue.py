@@ -42,8 +42,10 @@ class FairQueue:
     A tenant has a counter only under contention, so capacity that nobody else wanted is free.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, adapters_take_turns: bool = True) -> None:
+        """Without `adapters_take_turns`, each of a tenant's adapters is served to its end."""
         self.max_lead = math.inf  # tokens
+        self._adapters_take_turns = adapters_take_turns
         self._counters: dict[str, _TenantCounter] = {}
         self._waiting: dict[str, _TenantCounter] = {}
         self._last_served = 0.0
@@ -79,6 +81,11 @@ class FairQueue:
 
     def has_queued(self, tenant: str) -> bool:
         return tenant in self._waiting
+
+    def pools(self) -> set[str]:
+        """Return the pools that could serve some queued request."""
+        lanes = (lane for counter in self._waiting.values() for lane in counter.lanes)
+        return {pool for _, _, pools in lanes for pool in pools}
 
     def first(self, fits: Callable[[ScheduledRequest, bool], bool]) -> ScheduledRequest | None:
         """Return the next request that `fits`, skipping those that do not so that nothing idles.
@@ -123,12 +130,14 @@ class FairQueue:
         lane = _lane_of(request)
         if request not in counter.lanes.get(lane, ()):
             return False
-        requests = counter.lanes.pop(lane)
+        requests = counter.lanes[lane]
         del requests[request]
         counter.num_queued -= 1
         self._num_queued -= 1
-        if requests:
-            counter.lanes[lane] = requests  # the lane goes to the back
-        elif not counter.lanes:
+        if not requests:
+            del counter.lanes[lane]
+        elif self._adapters_take_turns:
+            counter.lanes[lane] = counter.lanes.pop(lane)
+        if not counter.lanes:
             del self._waiting[request.tenant]
         return True

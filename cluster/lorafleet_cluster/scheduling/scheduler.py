@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lorafleet_cluster.scheduling import routing
+from lorafleet_cluster.scheduling.background import BackgroundScheduler
 from lorafleet_cluster.scheduling.fair_queue import OUTPUT_COST, FairQueue
 from lorafleet_cluster.scheduling.routing import PrefixIndex
-from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest, max_waiting
+from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest
 from lorafleet_store.fleet.load import ReplicaLoad
 from lorafleet_store.fleet.placement import ReplicaReport
 
@@ -14,7 +15,7 @@ class GatewayScheduler:
     """Call `submit` for each request, `advance` as its tokens come, and `finish` at its end.
 
     After every call, no queued request fits any replica. So a new request that does fit can go at
-    once without being unfair to those in the queue.
+    once without being unfair to those in the queue. Background requests have a queue of their own.
     """
 
     def __init__(
@@ -25,6 +26,7 @@ class GatewayScheduler:
     ) -> None:
         """`send` is called with each request and its replica, just before the replica counts it."""
         self.pools = {pool.name: pool for pool in pools}
+        self.background = BackgroundScheduler(self.pools, send)
         self._gateway = gateway
         self._send = send
         self._queue = FairQueue()
@@ -33,20 +35,21 @@ class GatewayScheduler:
 
     def submit(self, request: ScheduledRequest) -> None:
         """Send the request to the cheapest replica, or queue it if all are full."""
-        if not self._dispatch(request, may_overtake=not self._queue.has_queued(request.tenant)):
+        if request.is_background:
+            self.background.queue.push(request)
+            self._dispatch_background()
+        elif not self._dispatch(request, may_overtake=not self._queue.has_queued(request.tenant)):
             self._queue.push(request)
 
     def has_room(self, tenant: str, queue_size: int, num_requests: int = 1) -> bool:
         """Return whether the queue can take this many more of a tenant's requests."""
         return self._queue.has_room(tenant, queue_size, num_requests)
 
-    def background_window(self) -> int:
-        """Return how many background requests, sent or queued, keep the replicas full."""
-        limits = [replica.limits for pool in self.pools.values() for replica in pool.serving]
-        return max(sum(each.requests + max_waiting(each) for each in limits), 1)
-
     def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
         """Count a request's new output tokens."""
+        if request.is_background:
+            self.background.advance(request, num_tokens)
+            return
         replica, is_first = self._sent[request], not request.output_tokens
         replica.advance(request, num_tokens)
         self._queue.advance(request, num_tokens)
@@ -55,10 +58,10 @@ class GatewayScheduler:
 
     def finish(self, request: ScheduledRequest) -> None:
         """Release a request that has ended in any way, whether or not it was sent."""
-        self._queue.remove(request)
+        (self.background.finish if request.is_background else self._queue.remove)(request)
         if replica := self._sent.pop(request, None):
             replica.remove(request)
-            self._dispatch_queued([replica])
+        self._dispatch_queued([replica] if replica else [])
 
     def observe(self, reports: Mapping[str, Mapping[str, ReplicaReport]]) -> None:
         """Take in the replicas' latest reports, by pool and then by replica."""
@@ -66,7 +69,7 @@ class GatewayScheduler:
             pool.observe(self._gateway, reports.get(name, {}))
         replicas = [replica for pool in self.pools.values() for replica in pool.serving]
         kv_tokens = sum(replica.limits.kv_tokens for replica in replicas)
-        self._queue.max_lead = float(OUTPUT_COST * kv_tokens)
+        self._queue.max_lead = self.background.queue.max_lead = float(OUTPUT_COST * kv_tokens)
         self._dispatch_queued(replicas)
 
     def set_suspect(self, replica: ReplicaView, is_suspect: bool) -> None:
@@ -81,13 +84,13 @@ class GatewayScheduler:
         cached = self._prefixes.cached_tokens(request.prefixes)
         return routing.replica_costs(request, self._pools_of(request), cached)
 
-    def queued(self) -> dict[str, ReplicaLoad]:
+    def queued(self, is_background: bool = False) -> dict[str, ReplicaLoad]:
         """Return the queued load, by the pool that should scale up to take it.
 
         That is the smallest rank class that fits a request and can still grow.
         """
         loads: dict[str, ReplicaLoad] = {}
-        for request in self._queue:
+        for request in self.background.queue if is_background else self._queue:
             pool = min(
                 self._pools_of(request), key=lambda pool: (not pool.can_grow, pool.rank_class)
             )
@@ -109,7 +112,12 @@ class GatewayScheduler:
         """Send queued requests into whatever capacity these replicas have gained."""
         while self._queue and (request := self._next_request(replicas)):
             if not self._dispatch(request, may_overtake=True):
-                return
+                break
+        self._dispatch_background()
+
+    def _dispatch_background(self) -> None:
+        if self.background.queue:
+            self.background.dispatch(awaited_pools=self._queue.pools())
 
     def _next_request(self, replicas: Sequence[ReplicaView]) -> ScheduledRequest | None:
         """Return the next queued request that one of these replicas would accept."""

@@ -21,8 +21,38 @@ class ScheduledRequest(RequestProgress):
     priority: int = 0  # among its tenant's in the queue, lowest first
 
 
+class BackgroundView:
+    """One replica's background requests, running or waiting."""
+
+    def __init__(self) -> None:
+        self.own = ReplicaLoad()
+        self._others = ReplicaLoad()
+        self._num_gateways = 1
+
+    @property
+    def requests(self) -> int:
+        return self.own.requests + self._others.requests
+
+    def observe(self, gateway: str, by_gateway: Mapping[str, ReplicaLoad]) -> None:
+        others = [load for each, load in by_gateway.items() if each != gateway]
+        self._others, self._num_gateways = ReplicaLoad.total(others), 1 + len(others)
+
+    def runs(self, digest: str | None) -> bool:
+        return digest in self.own.adapters or digest in self._others.adapters
+
+    def has_room(self, places: int) -> bool:
+        """Return whether one of `places` is free, or this gateway has less than its share of them.
+
+        Otherwise the first gateway would keep them all, since it alone sees one come free.
+        """
+        return min(self.requests, self.own.requests * self._num_gateways) < places
+
+
 class ReplicaView:
-    """One replica's load: this gateway's own requests exactly, and others' as last reported."""
+    """One replica's load: this gateway's own requests exactly, and others' as last reported.
+
+    Background requests give way on the replica, so they count in `background` and nowhere else.
+    """
 
     def __init__(self, replica: str, pool: str, gateway: str, report: ReplicaReport) -> None:
         self.id = replica
@@ -36,6 +66,7 @@ class ReplicaView:
         self._num_sent: Counter[str] = Counter()  # by tenant
         self._num_waiting: Counter[str] = Counter()
         self._num_with_adapters: Counter[str] = Counter()
+        self.background = BackgroundView()
         self.report = report
         self.tiers = report.tiers.copy()
         self.observe(report)
@@ -48,7 +79,13 @@ class ReplicaView:
         self._max_waiting = max_waiting(self.limits)
         work = report.status.work
         self._others = ReplicaLoad.total([work[each] for each in work if each != self._gateway])
+        self.background.observe(self._gateway, report.status.background)
         self._update_totals()
+
+    @property
+    def accepts_background(self) -> bool:
+        """Whether this gateway may send one more background request."""
+        return self.background.has_room(background_depth(self.limits) - self.requests)
 
     def has_room_for(self, digest: str | None) -> bool:
         """Return whether a request would start without waiting for another to end."""
@@ -173,6 +210,11 @@ def max_waiting(limits: ReplicaLimits) -> int:
     capacity frees up. With fewer, a brief burst sends adapters to replicas that do not hold them.
     """
     return max(3, min(limits.slots, limits.requests) // 2)
+
+
+def background_depth(limits: ReplicaLimits) -> int:
+    """Return how many requests of both classes a replica may have, for more of the background."""
+    return limits.requests + max_waiting(limits)
 
 
 def stable_hash(text: str) -> int:

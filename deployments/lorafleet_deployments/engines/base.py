@@ -17,6 +17,8 @@ from lorafleet_deployments.protocol import (
     Token,
 )
 
+BULK_TOKENS = 16  # for which an unhurried reader is woken. It loses fewer if it is paused
+
 
 class OutputQueue:
     """Buffers one request's tokens until its reader takes them. Use it from the event loop only.
@@ -24,7 +26,8 @@ class OutputQueue:
     Each iteration gives all the tokens that have arrived, so a slow reader gets fewer outputs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_unhurried: bool = False) -> None:
+        self._wakes_at = BULK_TOKENS if is_unhurried else 1
         self._tokens: list[Token] = []
         self._prompt: tuple[Token, ...] = ()
         self._cached_tokens = 0
@@ -43,7 +46,8 @@ class OutputQueue:
             self._finish_reason = outcome.finish_reason
         else:
             self._error = outcome
-        self._ready.set()
+        if len(self._tokens) >= self._wakes_at or self._finish_reason or self._error:
+            self._ready.set()
 
     def __aiter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ supplies the KV cache, and the decisions are made here.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ from lorafleet_deployments.fairness.policy import (
     Allocation,
     ServiceCounter,
     Share,
+    background_victims,
     fair_order,
     most_over_share,
     preemption_victims,
@@ -28,6 +29,13 @@ S = TypeVar("S", bound=Hashable)
 BACKFILL_FRACTION = 0.25
 # What one step of prefill counts as, towards a sequence's minimum run.
 PREFILL_STEP_TOKENS = MIN_RUN_TOKENS // 4
+# A step of background work alone has at most this many tokens, since an arrival may wait for it.
+# That is about the fewest with which a GPU's arithmetic is busy.
+BACKGROUND_STEP_TOKENS = 512
+# Beside interactive answers, it may fill this part of a step, which mostly waits for memory anyway.
+LIGHT_STEP_FRACTION = 1 / 32
+# Or it may add this part of their rows, so that it still ends on a replica that is never idle.
+BACKGROUND_ROW_FRACTION = 1 / 8
 
 
 @dataclass
@@ -45,6 +53,9 @@ class FairBatch(ABC, Generic[S]):
 
     The cache must be able to hold any one sequence. Sizes are in any one unit, such as tokens or
     blocks.
+
+    An engine plans a step's interactive work with `admit`, `decoding` and `schedule_prefill`. If
+    that has no prompts, `schedule_background` adds to it.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -52,11 +63,12 @@ class FairBatch(ABC, Generic[S]):
         self.running: dict[S, int] = {}
         # In order, each with the time at which it was first blocked at the head, or None.
         self.waiting: dict[S, int | None] = {}
+        self.background: dict[S, None] = {}  # running or waiting
         self.num_preemptions = 0
         self._capacity = capacity
         self._time = 0  # counts admissions
         self._prefilling: dict[S, None] = {}  # running sequences with tokens left to prefill
-        self._service = ServiceCounter()
+        self._services = ServiceCounter(), ServiceCounter()  # by `is_background`
         # The fewest tokens that each has ever had left. Recomputing is no progress.
         self._fewest_to_prefill: dict[S, int] = {}
         self._prefill_steps: Counter[S] = Counter()  # that made progress, since its admission
@@ -97,23 +109,29 @@ class FairBatch(ABC, Generic[S]):
 
     def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
+        if self.share(sequence).is_background:
+            self.background[sequence] = None
 
     def remove(self, sequence: S) -> None:
         self._stop(sequence)
-        for sequences in (self.waiting, self._fewest_to_prefill):
+        for sequences in (self.waiting, self.background, self._fewest_to_prefill):
             sequences.pop(sequence, None)
+
+    @property
+    def has_interactive(self) -> bool:
+        return len(self.running) + len(self.waiting) > len(self.background)
 
     def preempt_most_over_share(self) -> None:
         """Preempt one sequence. Call it when the running ones have outgrown the cache."""
         self._preempt(most_over_share(self.allocations()))
 
-    def admit(self, budget: int) -> None:
+    def admit(self, budget: int, is_background: bool = False) -> None:
         """Start waiters in fair order, until each tenant has `budget` tokens to prefill."""
         to_prefill: Counter[str] = Counter()
-        for sequence in self._prefilling:
+        for sequence in self._of_class(self._prefilling, is_background):
             to_prefill[self.share(sequence).tenant] += self.num_to_prefill(sequence)
         round_ = _AdmissionRound[S]()
-        for sequence in self._waiters_in_order():
+        for sequence in self._waiters_in_order(is_background):
             tenant = self.share(sequence).tenant
             if tenant in round_.blocked or to_prefill[tenant] >= budget:
                 continue
@@ -126,20 +144,21 @@ class FairBatch(ABC, Generic[S]):
             else:
                 round_.blocked.add(tenant)
 
-    def schedule_prefill(self, budget: int) -> list[tuple[S, int]]:
+    def schedule_prefill(self, budget: int, is_background: bool = False) -> list[tuple[S, int]]:
         """Divide a step's token budget between prompts, and return each one's chunk size.
 
         Next is the prompt that would leave its tenant least served. So a short prompt goes before
         other tenants' long ones, and long ones alternate.
         """
         queues: dict[str, deque[S]] = {}
-        for sequence in self._prefilling:
+        service = self._services[is_background]
+        for sequence in self._of_class(self._prefilling, is_background):
             queues.setdefault(self.share(sequence).tenant, deque()).append(sequence)
 
         def level_after(tenant: str, step: int = budget) -> float:
             first = queues[tenant][0]
             cost = min(self.num_to_prefill(first), step) / self.share(first).weight
-            return self._service.level(tenant) + cost
+            return service.level(tenant) + cost
 
         chunks = []
         while budget > 0 and queues:
@@ -152,21 +171,50 @@ class FairBatch(ABC, Generic[S]):
             if num_left - count < self._fewest_to_prefill.get(sequence, math.inf):
                 self._fewest_to_prefill[sequence] = num_left - count
                 self._prefill_steps[sequence] += 1
-            self._service.charge(self.share(sequence), count)
+            service.charge(self.share(sequence), count)
             budget -= count
             chunks.append((sequence, count))
         # Not those that were served in full, or a trickle of prompts would hold the floor down.
-        self._service.set_active({self.share(sequence).tenant for sequence in self._prefilling})
+        unserved = self._of_class(self._prefilling, is_background)
+        service.set_active({self.share(sequence).tenant for sequence in unserved})
         return chunks
 
-    def decoding(self) -> list[S]:
+    def decoding(self, is_background: bool = False) -> list[S]:
         """Return the running sequences that have finished prefill."""
-        return [sequence for sequence in self.running if sequence not in self._prefilling]
+        running = self._of_class(self.running, is_background)
+        return [sequence for sequence in running if sequence not in self._prefilling]
 
-    def _waiters_in_order(self) -> list[S]:
-        if len({self.share(sequence).tenant for sequence in self.waiting}) < 2:
-            return list(self.waiting)
-        return fair_order(map(self.allocation, self.waiting), map(self.allocation, self.running))
+    def schedule_background(self, step_tokens: int) -> tuple[list[S], list[tuple[S, int]]]:
+        """Return the background sequences that decode in a step, and the chunks of prompts.
+
+        Call it only for a step with no interactive prompt, whose first token it would delay.
+        """
+        if not self.background or self._of_class(self.waiting, is_background=False):
+            return [], []
+        budget = min(step_tokens, BACKGROUND_STEP_TOKENS)
+        if rows := len(self.decoding()):
+            beside = max(LIGHT_STEP_FRACTION * step_tokens - rows, BACKGROUND_ROW_FRACTION * rows)
+            budget = max(min(int(beside), budget - rows), 0)
+        decoding = self.decoding(is_background=True)[:budget]
+        self.admit(budget - len(decoding), is_background=True)
+        return decoding, self.schedule_prefill(budget - len(decoding), is_background=True)
+
+    def resume_prefill(self, sequence: S) -> None:
+        """Take note that a running sequence has more to prefill after all."""
+        if sequence not in self._prefilling:  # put it back, in order of admission
+            self._prefilling = {
+                each: None for each in self.running if each is sequence or each in self._prefilling
+            }
+
+    def _of_class(self, sequences: Iterable[S], is_background: bool) -> list[S]:
+        return [each for each in sequences if (each in self.background) == is_background]
+
+    def _waiters_in_order(self, is_background: bool) -> list[S]:
+        waiting = self._of_class(self.waiting, is_background)
+        if len({self.share(sequence).tenant for sequence in waiting}) < 2:
+            return waiting
+        running = self._of_class(self.running, is_background)
+        return fair_order(map(self.allocation, waiting), map(self.allocation, running))
 
     def _may_overtake(self, sequence: S, round_: _AdmissionRound[S]) -> bool:
         """Whether it may backfill past the blocked head of the queue.
@@ -198,7 +246,8 @@ class FairBatch(ABC, Generic[S]):
         ):
             for each in victims:
                 self._preempt(each)
-                round_.blocked.add(self.share(each).tenant)
+                if each not in self.background:
+                    round_.blocked.add(self.share(each).tenant)
         if lacking and round_.head is None:
             round_.head = sequence
             if self.waiting[sequence] is None:
@@ -206,6 +255,10 @@ class FairBatch(ABC, Generic[S]):
         return lacking == 0
 
     def _victims_for(self, sequence: S, lacking: int, round_: _AdmissionRound[S]) -> list[S]:
+        if sequence in self.background:
+            return []
+        if self.background and (victims := background_victims(self.allocations(), lacking)):
+            return victims
         _, share, size, _ = self.allocation(sequence)
         if size >= round_.refused.get(share.weight, math.inf) or all(
             self.share(each).tenant == share.tenant for each in self.running

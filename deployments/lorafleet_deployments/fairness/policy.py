@@ -5,13 +5,17 @@ and the tenant that holds most is preempted: see `fair_order` and `preemption_vi
 
 Work, such as prefill, is spent. It goes to the tenant that has had least for its weight: see
 `ServiceCounter`.
+
+Background work is a class below all of that. Tenants share it by the same rules, but it gets only
+what interactive work leaves, and gives that back on demand: see `background_victims`.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
+Account: TypeAlias = tuple[str, bool]  # a tenant, and whether its work is background
 
 # A tenant's only allocation is protected from preemption until it has generated this many tokens.
 MIN_RUN_TOKENS = 16
@@ -24,6 +28,12 @@ class Share(NamedTuple):
 
     tenant: str
     weight: float = 1.0
+    is_background: bool = False
+
+    @property
+    def account(self) -> Account:
+        """What the work is counted against. A tenant's background work is counted apart."""
+        return self.tenant, self.is_background
 
 
 class Allocation(NamedTuple, Generic[T]):
@@ -44,7 +54,7 @@ def fair_order(waiting: Iterable[Allocation[T]], held: Iterable[Allocation[T]]) 
     for allocation in held:
         sizes[allocation.share.tenant] += allocation.size
     ranked, weights = [], dict[str, float]()
-    for order, (item, (tenant, weight), size, _) in enumerate(waiting):
+    for order, (item, (tenant, weight, _), size, _) in enumerate(waiting):
         # One weight for each tenant, so that changing it cannot reorder the tenant's own waiters.
         ranked.append((sizes[tenant] / weights.setdefault(tenant, weight), order, item))
         sizes[tenant] += size
@@ -83,8 +93,24 @@ def preemption_victims(
     return victims
 
 
+def background_victims(held: Iterable[Allocation[T]], lacking: int) -> list[T]:
+    """Return background work to preempt for interactive work: enough, or else all there is.
+
+    The tenant with the most for its weight gives up its youngest. `held` is oldest first.
+    """
+    tenants = _by_tenant(each for each in held if each.share.is_background).values()
+    victims = []
+    while lacking > 0 and (candidates := [each for each in tenants if each.allocations]):
+        youngest = max(candidates, key=lambda each: each.weighted_size).pop()
+        victims.append(youngest.item)
+        lacking -= youngest.size
+    return victims
+
+
 def most_over_share(held: Sequence[Allocation[T]]) -> T:
     """Return what to preempt when allocations outgrow their space. `held` is oldest first."""
+    if background := background_victims(held, 1):
+        return background[0]
     candidates = [
         tenant
         for tenant in _by_tenant(held).values()

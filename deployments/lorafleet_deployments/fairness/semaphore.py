@@ -13,12 +13,41 @@ from lorafleet_deployments.fairness.policy import ServiceCounter, Share
 T = TypeVar("T")
 
 
+class _Lane:
+    """The holders and waiters of one class of work, by tenant."""
+
+    def __init__(self) -> None:
+        self.holders: Counter[str] = Counter()
+        self.waiting: dict[str, deque[tuple[Share, int, asyncio.Event]]] = {}  # oldest first
+        self.service = ServiceCounter()
+
+    def let_one_in(self, most: int, per_tenant: int) -> int:
+        """Wake the next waiter, and return how many holders it counts as. 0: none may go."""
+        eligible = [each for each in self.waiting if self.holders[each] < per_tenant]
+        if not eligible or self.holders.total() >= most:
+            return 0
+        tenant = min(eligible, key=self._rank)
+        queue = self.waiting.pop(tenant)
+        _, amount, granted = queue.popleft()
+        granted.set()
+        if queue:
+            self.waiting[tenant] = queue
+        self.holders[tenant] += amount
+        return amount
+
+    def _rank(self, tenant: str) -> tuple[float, float]:
+        share, *_ = self.waiting[tenant][0]
+        return self.holders[tenant] / share.weight, self.service.level(tenant)
+
+
 class FairSemaphore:
     """Lets in `total` holders at once, and at most `per_tenant` of any one tenant.
 
     Next is the tenant with the fewest holders for its weight, and among equals the one that has
     held it for the least time. Holders are never preempted, so keep `per_tenant` below `total` to
     leave room for other tenants.
+
+    Background work goes after all other waiters, and has at most half of the places, or one.
     """
 
     def __init__(
@@ -27,9 +56,7 @@ class FairSemaphore:
         self._total = self._num_free = total
         self._per_tenant = per_tenant
         self._clock = clock
-        self._holders: Counter[str] = Counter()  # by tenant
-        self._waiting: dict[str, deque[tuple[Share, int, asyncio.Event]]] = {}  # oldest first
-        self._service = ServiceCounter()
+        self._interactive, self._background = _Lane(), _Lane()
 
     def resize(self, total: int) -> None:
         """Change how many holders it lets in. Those that are in stay."""
@@ -81,18 +108,19 @@ class FairSemaphore:
     async def _begin(self, share: Share, amount: int = 1) -> Callable[[], None]:
         """Wait to be let in, and return the function that releases the semaphore."""
         tenant, granted, loop = share.tenant, asyncio.Event(), asyncio.get_running_loop()
+        lane = self._background if share.is_background else self._interactive
 
         def release(held_s: float) -> None:
-            self._service.charge(share, held_s)
+            lane.service.charge(share, held_s)
             self._num_free += amount
-            self._holders[tenant] -= amount
-            if not self._holders[tenant]:
-                del self._holders[tenant]
+            lane.holders[tenant] -= amount
+            if not lane.holders[tenant]:
+                del lane.holders[tenant]
             # Deferred, so that a tenant that acquires in a loop is waiting again by then. Otherwise
             # it would lose every second round, whatever its weight.
             loop.call_soon(self._wake_waiters)
 
-        self._waiting.setdefault(tenant, deque()).append((share, amount, granted))
+        lane.waiting.setdefault(tenant, deque()).append((share, amount, granted))
         self._wake_waiters()
         try:
             await granted.wait()
@@ -100,30 +128,19 @@ class FairSemaphore:
             if granted.is_set():
                 release(0)
             else:
-                self._waiting[tenant].remove((share, amount, granted))
-                if not self._waiting[tenant]:
-                    del self._waiting[tenant]
+                lane.waiting[tenant].remove((share, amount, granted))
+                if not lane.waiting[tenant]:
+                    del lane.waiting[tenant]
             raise
         began = self._clock()
         return lambda: release(self._clock() - began)
 
     def _wake_waiters(self) -> None:
-        self._service.set_active([*self._waiting, *self._holders])
-        while self._num_free > 0 and (
-            eligible := [each for each in self._waiting if self._holders[each] < self._per_tenant]
-        ):
-            tenant = min(eligible, key=self._rank)
-            queue = self._waiting.pop(tenant)
-            _, amount, granted = queue.popleft()
-            granted.set()
-            if queue:
-                self._waiting[tenant] = queue
-            self._num_free -= amount
-            self._holders[tenant] += amount
-
-    def _rank(self, tenant: str) -> tuple[float, float]:
-        share, *_ = self._waiting[tenant][0]
-        return self._holders[tenant] / share.weight, self._service.level(tenant)
+        half = max(self._total // 2, 1)
+        for lane, most in (self._interactive, self._total), (self._background, half):
+            lane.service.set_active([*lane.waiting, *lane.holders])
+            while self._num_free > 0 and (amount := lane.let_one_in(most, self._per_tenant)):
+                self._num_free -= amount
 
 
 def _retrieve_exception(task: asyncio.Task[Any]) -> None:

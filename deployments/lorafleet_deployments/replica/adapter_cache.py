@@ -22,6 +22,7 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
 )
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -74,6 +75,7 @@ class CacheTier(Generic[T]):
         self._evict = evict
         self._on_change = on_change
         self._loading: dict[str, asyncio.Task[None]] = {}
+        self._loading_for: dict[str, Share] = {}
         self._moving = moving
         self._evicting: set[asyncio.Task[None]] = set()
 
@@ -90,10 +92,13 @@ class CacheTier(Generic[T]):
         """Wait for room, load the adapter once however many ask, and keep it while in use."""
         async with self._room.hold(digest, size, requester):
             timer.end("slot_wait")
-            if digest not in self.loaded:
+            if not requester.share.is_background and self._awaits_background_turn(digest):
+                self._forget_load(digest).cancel()  # it starts again, in this request's turn
+            while digest not in self.loaded:
                 if digest not in self._loading:
                     loading = self._load(digest, requester.share, semaphore, load)
                     self._loading[digest] = asyncio.create_task(loading)
+                    self._loading_for[digest] = requester.share
                 await self._wait_for_load(digest)
             yield self.loaded[digest]
 
@@ -134,9 +139,18 @@ class CacheTier(Generic[T]):
                 self.loaded[digest] = await load()
             finally:
                 self._moving.remove(digest)
-        del self._loading[digest]
+        self._forget_load(digest)
         self.num_loads += 1
         self._on_change()
+
+    def _awaits_background_turn(self, digest: str) -> bool:
+        if digest not in self._loading or digest in self._moving:
+            return False
+        return self._loading_for[digest].is_background and not self._loading[digest].done()
+
+    def _forget_load(self, digest: str) -> asyncio.Task[None]:
+        del self._loading_for[digest]
+        return self._loading.pop(digest)
 
     async def _wait_for_load(self, digest: str) -> None:
         """Wait for a load, and raise its error.
@@ -152,7 +166,7 @@ class CacheTier(Generic[T]):
                 if digest not in self._moving and not loading.done():
                     raise
                 cancelled = error
-        failure = loading.exception()
+        failure = None if loading.cancelled() else loading.exception()
         if failure := cancelled or failure:
             raise failure
 
@@ -160,8 +174,8 @@ class CacheTier(Generic[T]):
         """Free the room of an unused adapter whose load failed or has not begun."""
         if digest not in self.loaded:
             self.allocator.remove(digest)
-            if loading := self._loading.pop(digest, None):
-                loading.cancel()
+            if digest in self._loading:
+                self._forget_load(digest).cancel()
 
     def _evict_idle(self, digests: Iterable[str]) -> None:
         for digest in digests:
@@ -221,9 +235,10 @@ class AdapterCache:
         self._loads = FairSemaphore(total=1, per_tenant=1)
 
         moving: set[str] = set()
-        slots = Allocator(engine.limits.slots, self.scores.score, moving=moving)
-        host = Allocator(host_bytes or disk_bytes, self.scores.score_or_kept, moving=moving)
-        disk = Allocator(disk_bytes, self.scores.score_or_kept, moving=moving)
+        allocator = partial(Allocator, moving=moving, is_hot=self.scores.is_hot)
+        slots = allocator(engine.limits.slots, self.scores.score)
+        host = allocator(host_bytes or disk_bytes, self.scores.score_or_kept)
+        disk = allocator(disk_bytes, self.scores.score_or_kept)
         self._slots = CacheTier[None](slots, engine.unload, on_change, moving)
         self._host = CacheTier[Any](host, self._slots.drop, on_change, moving)
         self._disk = CacheTier[Path](disk, self._delete_from_disk, on_change, moving)
@@ -334,9 +349,9 @@ class AdapterCache:
         return count
 
     def _share(self, content: Content) -> Share:
-        """Return a share for background work, which has no request to give it a weight."""
+        """Return a share for warming, which has no request to give it a weight."""
         entry = self._disk.allocator.held.get(content.digest)
-        return entry.share if entry else Share(content.tenant)
+        return Share(content.tenant, entry.share.weight if entry else 1.0)
 
     @asynccontextmanager
     async def _on_disk(
@@ -346,7 +361,8 @@ class AdapterCache:
         digest, size = content.digest, content.size_bytes
         if self.is_fixed and digest not in self._slots.loaded:
             raise UnavailableError("This replica's fixed set does not have the adapter. Try again.")
-        self.scores.touch(digest, size)
+        if not requester.share.is_background:  # so an adapter that only it used is evicted first
+            self.scores.touch(digest, size)
         fetch = self._timed("fetch", content, lambda: self._fetch(content, spared))
         semaphore = self._mixes if content.mix else self._fetches
         async with self._disk.hold(digest, size, requester, timer, semaphore, fetch) as file:

@@ -14,10 +14,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from cachetools import TTLCache
+
 from lorafleet_deployments.fairness.policy import (
     MIN_RUN_TOKENS,
     Allocation,
     Share,
+    background_victims,
     fair_order,
     preemption_victims,
 )
@@ -34,6 +37,9 @@ MIN_BACKOFF_S, MAX_BACKOFF_S = 0.25, 60
 # An adapter that others were preempted for keeps its room for this long after each request.
 # Otherwise a caller that pauses between requests would swap two adapters every time.
 GRACE_S = 1
+# Once background work holds this much of a tier, it evicts no hot adapter.
+BACKGROUND_FRACTION = 0.25
+HOT_S = 60  # after an interactive request. Not for ever, or a job could never fill an idle replica
 DEFAULT_SHARE = Share("")
 
 
@@ -46,15 +52,20 @@ class EvictionScores:
     def __init__(self) -> None:
         self.kept: frozenset[str] = frozenset()  # an operator wants these warm
         self._scores: dict[str, float] = {}
+        self._hot: TTLCache[str, bool] = TTLCache(math.inf, ttl=HOT_S)
         self._num_uses = 0
 
     def touch(self, digest: str, size_bytes: int) -> None:
         """Count one use of an adapter."""
         self._scores[digest] = self._scores.get(digest, 0) + effective_bytes(size_bytes)
+        self._hot[digest] = True
         self._num_uses += 1
         if self._num_uses % HALF_LIFE == 0:
             cutoff = effective_bytes(0) / 32
             self._scores = {d: score / 2 for d, score in self._scores.items() if score > cutoff}
+
+    def is_hot(self, digest: str) -> bool:
+        return digest in self._hot or digest in self.kept
 
     def score(self, digest: str) -> float:
         """Return the score for slots, on which a kept adapter has no special claim."""
@@ -108,10 +119,15 @@ class _Entry:
     size: int
     share: Share
     ref_count: int = 0
+    num_background: int = 0  # of those references
     waiting_since: int = 0  # how many requests had been admitted when it began to wait
     is_protected: bool = True  # its requests have not had their minimum run
     may_preempt: bool = False  # at most once for each request
     has_preempted: bool = False  # the room that this frees is owed to it
+
+    @property
+    def is_background(self) -> bool:
+        return self.num_background == self.ref_count
 
 
 class Allocator:
@@ -123,6 +139,9 @@ class Allocator:
     Failing those, it ages as requests for other adapters overtake it. The least busy adapters are
     then drained: they take no new requests until it is in. So it waits only for requests that were
     already running, and other traffic flows on.
+
+    A key that only background requests want comes after all that. It is admitted only while no
+    other waits, preempts nobody, and is preempted for any other, whoever's it is.
     """
 
     def __init__(
@@ -132,18 +151,22 @@ class Allocator:
         patience: float = PATIENCE,
         moving: Container[str] = (),  # being copied between two tiers, which cannot be interrupted
         has_grace_periods: bool = True,
+        is_hot: Callable[[str], bool] = lambda key: False,  # so background work spares it
     ) -> None:
         self.capacity = capacity
         self.used = 0
         self.held: dict[str, _Entry] = {}  # busy or idle
         self.waiting: dict[str, _Entry] = {}  # oldest first
         self._score = score
+        self._is_hot = is_hot
         self._moving = moving
         self._patience = patience
         self._has_grace_periods = has_grace_periods
         self._num_admitted = 0
         self._used_by: Counter[str] = Counter()  # by tenant, busy or idle
-        self._busy: dict[str, _Entry] = {}  # longest in use first
+        self._busy: dict[str, _Entry] = {}  # with interactive requests, longest in use first
+        self._in_background: dict[str, _Entry] = {}  # with background requests alone
+        self._yielding: set[str] = set()  # those of them that are preempted, and not yet released
         self._idle: dict[str, _Entry] = {}  # least recently used first, which settles ties
         self._draining: set[str] = set()
         self._preempting: dict[str, str] = {}  # keys that are not yet released, with their tenants
@@ -164,19 +187,24 @@ class Allocator:
         """Queue a request for a key."""
         if size > self.capacity:
             raise ValueError(f"{size} can never fit in {self.capacity}")
-        entry = self.waiting.setdefault(key, _Entry(size, share, waiting_since=self._num_admitted))
+        entry = self.waiting.setdefault(key, _Entry(size, share))
+        if entry.is_background and not share.is_background:  # its first interactive request
+            entry.share, entry.waiting_since = share, self._num_admitted
+            self.waiting[key] = self.waiting.pop(key)
         entry.ref_count += 1
-        entry.may_preempt |= not backoff.delay_s
-        if backoff.is_resumed:
+        entry.num_background += share.is_background
+        entry.may_preempt |= not (backoff.delay_s or share.is_background)
+        if backoff.is_resumed and share.is_background == entry.is_background:
             self.waiting = {key: entry} | self.waiting
 
     def end_delay(self, key: str) -> None:
         """Let a waiter preempt others, now that its backoff has passed."""
         self.waiting[key].may_preempt = True
 
-    def withdraw(self, key: str) -> None:
+    def withdraw(self, key: str, is_background: bool = False) -> None:
         """Take back a request that has not been admitted."""
         self.waiting[key].ref_count -= 1
+        self.waiting[key].num_background -= is_background
         if not self.waiting[key].ref_count:
             del self.waiting[key]
 
@@ -184,16 +212,26 @@ class Allocator:
         """Record that a request for this key has generated MIN_RUN_TOKENS."""
         self.held[key].is_protected = False
 
-    def release(self, key: str) -> bool:
+    def release(self, key: str, is_background: bool = False) -> bool:
         """End an admitted request. If this returns True, call `end_grace` after GRACE_S."""
         entry = self.held[key]
         entry.ref_count -= 1
-        if entry.ref_count:
+        entry.num_background -= is_background
+        if not entry.is_background:
             return False
         entry.is_protected = True
-        self._idle[key] = self._busy.pop(key)
+        self._busy.pop(key, None)
         was_preempted = self._preempting.pop(key, None) is not None
-        if has_grace := self._has_grace_periods and entry.has_preempted and not was_preempted:
+        if entry.ref_count:
+            self._in_background[key] = entry
+            if was_preempted:
+                self._yielding.add(key)
+        else:
+            self._in_background.pop(key, None)
+            self._yielding.discard(key)
+            self._idle[key] = entry
+        is_owed = entry.has_preempted and not (was_preempted or is_background)
+        if has_grace := self._has_grace_periods and is_owed:
             self._grace_periods[key] += 1
         return has_grace
 
@@ -213,7 +251,8 @@ class Allocator:
     def admit(self) -> list[Admit | Preempt]:
         """Admit every waiter that fits, and preempt for others. Call it after any other change."""
         decisions: list[Admit | Preempt] = []
-        draining = set(self._preempting)
+        draining = {*self._preempting, *self._yielding}
+        coming = sum(self.held[key].size for key in self._yielding)  # and not yet claimed
         reserved = 0  # free room that is kept for an earlier waiter
         # Sizes and weights that have had their chance to preempt. Later waiters' tenants hold more.
         tried: set[tuple[int, float]] = set()
@@ -232,9 +271,17 @@ class Allocator:
                 decisions.append(self._admit_key(key, victims))
                 continue
 
-            # Preempt a tenant that is over its share.
-            entry.has_preempted &= bool(self._preempting)
-            if entry.may_preempt and not self._preempting and kind not in tried:
+            # Preempt background work.
+            for victim in self._background_victims(lacking - coming):
+                decisions.append(Preempt(victim))
+                self._yielding.add(victim)
+                draining.add(victim)
+                coming += self.held[victim].size
+            is_covered, coming = coming > 0, max(coming - lacking, 0)
+
+            # Once that has gone, preempt a tenant that is over its share.
+            entry.has_preempted &= bool(self._preempting or self._yielding)
+            if entry.may_preempt and not (is_covered or self._preempting or kind in tried):
                 decisions += self._preempt_for(entry, lacking)
                 draining.update(self._preempting)
                 tried.add(kind)
@@ -250,11 +297,13 @@ class Allocator:
                     draining.update(self._pick(drainable, lacking, draining, self._drain_cost)[0])
             blocked.add(tenant)
         self._draining = draining
+        if self.waiting and not self._has_interactive_waiters():
+            decisions += self._admit_background()
         return decisions
 
     def victims_to_fit(self, key: str, size: int, spared: Container[str]) -> list[str] | None:
         """Return the idle keys to evict for this one to fit at once, or None if it cannot."""
-        if self.waiting:
+        if self._has_interactive_waiters():
             return None
         needed = 0 if key in self.held else size - (self.capacity - self.used)
         victims, lacking = self._pick_evictions(needed, spared)
@@ -265,16 +314,56 @@ class Allocator:
         victims, lacking = self._pick_evictions(size, spared)
         return victims if partly or lacking <= 0 else []
 
-    def _waiters_in_order(self) -> list[str]:
-        """Return the waiting keys in fair order, with those that have preempted first."""
-        keys = list(self.waiting)
-        if len({entry.share.tenant for entry in self.waiting.values()}) > 1:
+    def _has_interactive_waiters(self) -> bool:
+        return not all(entry.is_background for entry in self.waiting.values())
+
+    def _waiters_in_order(self, is_background: bool = False) -> list[str]:
+        """Return one class's waiting keys in fair order, with those that have preempted first."""
+        waiting = {key: e for key, e in self.waiting.items() if e.is_background == is_background}
+        keys, busy = list(waiting), self._in_background if is_background else self._busy
+        if len({entry.share.tenant for entry in waiting.values()}) > 1:
             waiters = (
-                Allocation(key, entry.share, 0 if key in self._busy else entry.size)
-                for key, entry in self.waiting.items()
+                Allocation(key, entry.share, 0 if key in busy else entry.size)
+                for key, entry in waiting.items()
             )
-            keys = fair_order(waiters, _allocations(self._busy.items()))
-        return sorted(keys, key=lambda key: not self.waiting[key].has_preempted)
+            keys = fair_order(waiters, _allocations(busy.items()))
+        return sorted(keys, key=lambda key: not waiting[key].has_preempted)
+
+    def _admit_background(self) -> list[Admit]:
+        """Admit background waiters up to the first that does not fit, so that none is overtaken."""
+        decisions = []
+        for key in self._waiters_in_order(is_background=True):
+            if key in self._yielding or key in self._preempting:
+                continue
+            size = self.waiting[key].size
+            needed = 0 if key in self.held else size - (self.capacity - self.used)
+            spared = self._spared_from_background(size) if needed > 0 else ()
+            victims, lacking = self._pick_evictions(needed, spared)
+            if lacking > 0:
+                break
+            decisions.append(self._admit_key(key, victims))
+        return decisions
+
+    def _spared_from_background(self, size: int) -> set[str]:
+        """Return the idle keys that a background waiter of this size may not evict."""
+        taken = sum(entry.size for entry in self._in_background.values())
+        if not taken or taken + size <= BACKGROUND_FRACTION * self.capacity:
+            return set()
+        return set(filter(self._is_hot, self._idle))
+
+    def _background_victims(self, lacking: int) -> list[str]:
+        """Choose background keys to preempt: the least busy of those that are not moving."""
+        held = (
+            Allocation(key, entry.share._replace(is_background=True), entry.size)
+            for key, entry in self._hardest_to_preempt_first(self._in_background)
+            if key not in self._yielding
+        )
+        return background_victims(held, lacking)
+
+    def _hardest_to_preempt_first(self, entries: dict[str, _Entry]) -> list[tuple[str, _Entry]]:
+        return sorted(
+            entries.items(), key=lambda item: (item[0] not in self._moving, -item[1].ref_count)
+        )
 
     def _admit_key(self, key: str, victims: list[str]) -> Admit:
         entry = self.waiting.pop(key)
@@ -284,20 +373,23 @@ class Allocator:
             self.held[key] = _Entry(entry.size, entry.share, has_preempted=entry.has_preempted)
             self.used += entry.size
             self._used_by[entry.share.tenant] += entry.size
-        held = self._busy[key] = self.held[key]
+        held = self.held[key]
         held.share = entry.share
         held.ref_count += entry.ref_count
+        held.num_background += entry.num_background
         self._idle.pop(key, None)
-        self._num_admitted += entry.ref_count
+        if held.is_background:
+            self._in_background[key] = held
+        else:
+            self._in_background.pop(key, None)
+            self._busy[key] = held
+        self._num_admitted += entry.ref_count - entry.num_background
         return Admit(key, tuple(victims))
 
     def _preempt_for(self, entry: _Entry, lacking: int) -> list[Preempt]:
         """Choose what to preempt. A tenant loses its least busy adapter that is not moving."""
         if self._used_by.keys() - {entry.share.tenant}:
-            busy = sorted(
-                self._busy.items(),
-                key=lambda item: (item[0] not in self._moving, -item[1].ref_count),
-            )
+            busy = self._hardest_to_preempt_first(self._busy)
             keys = preemption_victims(_allocations(busy), entry.share, entry.size, lacking)
             self._preempting = {key: self.held[key].share.tenant for key in keys}
         if self._preempting:
@@ -330,12 +422,15 @@ class Allocator:
         """
         if needed <= 0 or not self._idle:
             return [], needed
-        active = dict(entry.share for entry in chain(self._busy.values(), self.waiting.values()))
+        entries = chain(self._busy.values(), self.waiting.values())
+        active = {
+            each.share.tenant: each.share.weight for each in entries if not each.is_background
+        }
         # All the tenants that are idle count as one more, or a lone one would have no limit.
         total_weight = sum(active.values()) * (1 + 1 / len(active)) if active else 1.0
 
         def cost(key: str) -> tuple[bool, bool, float]:
-            (tenant, weight), score = self.held[key].share, self._score_per_size(key)
+            (tenant, weight, _), score = self.held[key].share, self._score_per_size(key)
             is_within_share = self._used_by[tenant] <= self.capacity * weight / total_weight
             is_recent, is_kept = score > 0, score == math.inf
             return is_recent, is_kept or (is_recent and is_within_share), score
@@ -445,12 +540,12 @@ class AsyncAllocator:
         if not self._requesters[key]:
             del self._requesters[key]
         if admitted.is_set():
-            if self._allocator.release(key):
+            if self._allocator.release(key, requester.share.is_background):
                 asyncio.get_running_loop().call_later(GRACE_S, self._end_grace, key)
             if not self._allocator.held[key].ref_count:
                 self._on_idle(key)
         else:
-            self._allocator.withdraw(key)
+            self._allocator.withdraw(key, requester.share.is_background)
             if key not in self._allocator.waiting:
                 del self._next_admission[key]
         self.admit()

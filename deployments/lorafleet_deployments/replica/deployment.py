@@ -129,7 +129,7 @@ class Replica:
 
         None is a heartbeat: the request is waiting, and the engine is making progress.
         """
-        if content:
+        if content and not request.is_background:
             self._prefetcher.uses[content] += 1
         outputs = read_ahead(self._runner.generate(request, content, gateway), self._heartbeat_s)
         async with aclosing(outputs):
@@ -198,6 +198,7 @@ class Replica:
         status = ReplicaStats(
             limits=self._engine.limits,
             work=self._load.by_gateway,
+            background=self._load.background,
             latency=self._cache.latency_tracker.measured(),
             is_cordoned=self._is_cordoned,
             counters=self._engine.counters() | self._cache.counters() | self._runner.counters(),

@@ -23,6 +23,8 @@ QUEUE_REPORT_TTL_S = 2.5 * QUEUE_REPORT_PERIOD_S
 # A replica counts as in use for this long after a request. That is longer than the gap between the
 # autoscaler's samples, which a short request could fall into.
 IN_USE_S = 3.0
+# Any amount of background work is this much of a replica: it keeps one, and never adds another.
+BACKGROUND_DEMAND = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +59,9 @@ class LoadTracker:
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.by_gateway: dict[str, ReplicaLoad] = {}
+        self.background: dict[str, ReplicaLoad] = {}  # by gateway too, and not in `by_gateway`
         self._queued: TTLCache[str, ReplicaLoad] = TTLCache(math.inf, ttl=QUEUE_REPORT_TTL_S)
-        self._last_use = -math.inf
+        self._last_use = {False: -math.inf, True: -math.inf}  # by `is_background`
         self._on_change = on_change
 
     @contextmanager
@@ -70,7 +73,8 @@ class LoadTracker:
                 self._on_change()
             load.advance(progress, num_tokens)
 
-        load = self.by_gateway.setdefault(gateway, ReplicaLoad())
+        loads = self.background if progress.is_background else self.by_gateway
+        load = loads.setdefault(gateway, ReplicaLoad())
         load.add(progress)
         self._on_change()
         try:
@@ -78,8 +82,8 @@ class LoadTracker:
         finally:
             load.remove(progress)
             if not load.requests:
-                del self.by_gateway[gateway]
-            self._last_use = time.monotonic()
+                del loads[gateway]
+            self._last_use[progress.is_background] = time.monotonic()
             self._on_change()
 
     def report_queue(self, gateway: str, load: ReplicaLoad) -> None:
@@ -88,9 +92,14 @@ class LoadTracker:
 
     def demand(self, limits: ReplicaLimits, latency: LatencyEstimates) -> Demand:
         load = ReplicaLoad.total([*self.by_gateway.values(), *self._queued.values()])
-        if time.monotonic() - self._last_use < IN_USE_S:
+        if self._was_just_used(is_background=False):
             load.requests = max(load.requests, 1)
+        if not load.requests and (self.background or self._was_just_used(is_background=True)):
+            return Demand(BACKGROUND_DEMAND)
         return estimate_demand(load, limits, latency)
+
+    def _was_just_used(self, is_background: bool) -> bool:
+        return time.monotonic() - self._last_use[is_background] < IN_USE_S
 
 
 class LeaseReporter:

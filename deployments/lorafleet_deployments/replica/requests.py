@@ -13,7 +13,7 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from cachetools import TTLCache
 
 from lorafleet.errors import LorafleetError
 from lorafleet_deployments.fairness.policy import MIN_RUN_TOKENS
-from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest, Token
+from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest
 from lorafleet_deployments.replica.adapter_cache import AdapterCache
 from lorafleet_deployments.replica.allocator import (
     NO_BACKOFF,
@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 # The time between a stream's messages grows with the number of streams, within these bounds.
 GAP_PER_STREAM_S = 0.005
 MIN_GAP_S, MAX_GAP_S = 0.04, 0.15  # 256 streams then fit in what one gateway can relay
+UNHURRIED_GAP_S = 5.0  # which bounds only what is lost with a replica, and how late quotas hear
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ class RequestRunner:
         self._places = AsyncAllocator(places, on_idle=places.remove)
         self._batch_stats = BatchStats()
         self._num_preemptions = 0
+        self._num_interactive = 0
         self._tasks: dict[str, asyncio.Task[Any] | None] = {}  # by request id
         self._aborted: TTLCache[str, bool] = TTLCache(maxsize=10_000, ttl=60)
 
@@ -108,7 +110,10 @@ class RequestRunner:
         An abort or a preemption cancels the task that reads this stream, so that task must await
         nothing else. `read_ahead` provides such a task.
         """
-        state, coalescer = _RequestState(request, content), Coalescer()
+        state, coalescer = (
+            _RequestState(request, content),
+            Coalescer(is_unhurried=request.is_unhurried),
+        )
         with (
             self._traced(state),
             self._abortable(request.id),
@@ -125,7 +130,7 @@ class RequestRunner:
                         ):
                             async for output in outputs:
                                 self._record(state, output)
-                                if due := coalescer.add(output, num_streams=len(self._tasks)):
+                                if due := coalescer.add(output, self._num_streams(request)):
                                     add_tokens(len(due.tokens))
                                     seconds = dict(state.timer.seconds)
                                     yield self._reply(state.tier, due, seconds)
@@ -140,6 +145,10 @@ class RequestRunner:
     def counters(self) -> dict[str, int]:
         # The metric calls these pauses, to tell them from the engine's preemptions of KV pages.
         return self._batch_stats.counters() | {"pauses": self._num_preemptions}
+
+    def _num_streams(self, request: EngineRequest) -> int:
+        """Return how many streams count towards the gap between this one's messages."""
+        return len(self._tasks) if request.is_background else self._num_interactive
 
     @contextmanager
     def _traced(self, state: _RequestState) -> Iterator[None]:
@@ -173,12 +182,15 @@ class RequestRunner:
     @contextmanager
     def _counted(self, state: _RequestState, gateway: str) -> Iterator[Callable[[int], None]]:
         """Count the request in the replica's load and latency. Yield what adds its new tokens."""
-        progress = RequestProgress(state.request.digest, state.request.num_input_tokens)
+        request, is_background = state.request, state.request.is_background
+        progress = RequestProgress(request.digest, request.num_input_tokens, 0, is_background)
         with self._load.track(gateway, progress) as add_tokens:
+            self._num_interactive += not is_background
             try:
                 yield add_tokens
             finally:
-                if state.generated:
+                self._num_interactive -= not is_background
+                if state.generated and not is_background:
                     engine_s = state.timer.seconds["prefill"] + state.timer.seconds["decode"]
                     self._cache.latency_tracker.record("hold", engine_s)
 
@@ -188,7 +200,9 @@ class RequestRunner:
         num_before = len(state.generated)
         async with preemptible(state.request.share, state.backoff) as requester:
             yield requester
-        if not state.is_done:
+        if not state.is_done and state.request.is_background:
+            state.backoff = Backoff(is_resumed=True)
+        elif not state.is_done:
             state.backoff = state.backoff.after_preemption(len(state.generated) - num_before)
             self._num_preemptions += 1
 
@@ -217,12 +231,11 @@ class RequestRunner:
         """Time an output and keep its tokens. A minimum run ends the adapter's protection."""
         request = state.request
         state.end_engine_stage()
-        if not state.generated:
+        if not state.generated and not request.is_background:
             prefill_s = state.timer.seconds["prefill"]
             self._cache.latency_tracker.record("prefill", prefill_s, request.num_input_tokens)
-        if request.digest and 0 < state.protected_until - len(state.generated) <= len(
-            output.tokens
-        ):
+        has_had_its_run = 0 < state.protected_until - len(state.generated) <= len(output.tokens)
+        if request.digest and has_had_its_run and not request.is_background:
             self._cache.end_protection(request.digest)
         state.generated += (token.id for token in output.tokens)
         state.is_done = output.finish_reason is not None
@@ -231,22 +244,28 @@ class RequestRunner:
 class Coalescer:
     """Joins one stream's outputs that come fast, since a message costs far more than a token."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, is_unhurried: bool = False
+    ) -> None:
         self._clock = clock
-        self._tokens: tuple[Token, ...] = ()
-        self._due_at = -math.inf
+        self._is_unhurried = is_unhurried
+        self._held: EngineOutput | None = None
+        self._due_at = clock() + UNHURRIED_GAP_S if is_unhurried else -math.inf
 
     def add(self, output: EngineOutput, num_streams: int) -> EngineOutput | None:
         """Buffer an output, and return all that is buffered if a message is due.
 
-        The first and last outputs never wait, so the prompt's log-probabilities are never dropped.
+        The last output never waits, nor does the first unless the stream is unhurried.
         """
-        self._tokens += output.tokens
+        if held := self._held:
+            tokens = held.tokens + output.tokens
+            output = replace(held, tokens=tokens, finish_reason=output.finish_reason)
         if (now := self._clock()) < self._due_at and not output.finish_reason:
+            self._held = output
             return None
-        self._due_at = now + min(max(GAP_PER_STREAM_S * num_streams, MIN_GAP_S), MAX_GAP_S)
-        tokens, self._tokens = self._tokens, ()
-        return EngineOutput(tokens, output.finish_reason, output.prompt, output.cached_tokens)
+        gap_s = min(max(GAP_PER_STREAM_S * num_streams, MIN_GAP_S), MAX_GAP_S)
+        self._held, self._due_at = None, now + (UNHURRIED_GAP_S if self._is_unhurried else gap_s)
+        return output
 
 
 class BatchStats:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lorafleet_cluster.scheduling.scheduler import GatewayScheduler
-from lorafleet_cluster.scheduling.view import PoolView, max_waiting
+from lorafleet_cluster.scheduling.view import PoolView, background_depth, max_waiting
 from lorafleet_store.fleet.load import ReplicaLimits, ReplicaLoad, RequestProgress
 from tests.cluster.scheduling.gateway import job, report
 from tests.stepping import PICKS, pick, repeatable
@@ -28,11 +28,16 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.reports = {"small": {"small-1": report(limits=LIMITS)}, "large": {}}
         self.queued, self.sent, self.without_room = [], {}, set()
         self.suspects = set()
+        self.rows = {}  # background jobs, each with its replica or None
         self.scheduler.observe(self.reports)
 
     def note(self, job, replica):
         assert replica.pool in job.pools
         assert replica in self.usable()
+        if job.is_background:
+            assert self.takes_a_row(replica)
+            self.rows[job] = replica
+            return
         if not self.fits(job, replica):
             assert self.is_owed(job, replica)
             assert not any(self.fits(job, each) for each in self.usable() if each.pool in job.pools)
@@ -61,6 +66,23 @@ class SchedulerMachine(RuleBasedStateMachine):
                 if not own and (tenant, digest, pools) in map(lane, self.queued):
                     new = self.queued[-1]
                     assert not any(self.is_owed(new, r) for r in self.usable() if r.pool in pools)
+
+    @rule(
+        tenant=st.sampled_from("xy"),
+        digests=st.lists(DIGESTS, min_size=1, max_size=8),
+        pools=st.sampled_from([("small",), ("small", "large")]),
+    )
+    def submit_rows(self, tenant, digests, pools):
+        for digest in digests:
+            self.rows[row := job(digest, 30, tenant, pools, is_background=True)] = None
+            self.scheduler.submit(row)
+
+    @precondition(lambda self: self.rows)
+    @rule(which=PICKS)
+    def finish_a_row(self, which):
+        if self.rows.pop(row := pick(self.rows, which)):
+            self.scheduler.advance(row, 20)
+        self.scheduler.finish(row)
 
     @precondition(lambda self: self.sent)
     @rule(which=PICKS, tokens=st.sampled_from([0, 1, 20]))
@@ -118,6 +140,11 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert not any(self.fits(j, replica) for j in self.queued if replica.pool in j.pools)
 
     @invariant()
+    def no_queued_row_fits_what_is_left(self):
+        pools = {pool for row, replica in self.rows.items() if not replica for pool in row.pools}
+        assert not any(self.takes_a_row(each) for each in self.usable() if each.pool in pools)
+
+    @invariant()
     def views_and_queue_count_each_job_once(self):
         for replica in self.replicas():
             work = self.work_on(replica)
@@ -133,6 +160,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         while self.sent:
             self.finish(0)
         assert self.queued == []
+        while self.rows:
+            assert any(self.rows.values())
+            self.finish_a_row([*map(bool, self.rows.values())].index(True))
+        assert self.scheduler.background.queue._counters == {}
         self.views_and_queue_count_each_job_once()
         assert self.scheduler._queue._counters == self.scheduler._sent == {}
 
@@ -158,6 +189,11 @@ class SchedulerMachine(RuleBasedStateMachine):
     def fits(self, job, replica):
         waiting = sum(self.sent[each] is replica for each in self.without_room)
         return self.has_room(job, replica) or waiting < max_waiting(LIMITS)
+
+    def takes_a_row(self, replica):
+        num_requests = self.work_on(replica).requests + [*self.rows.values()].count(replica)
+        is_awaited = any(replica.pool in each.pools for each in self.queued)
+        return num_requests < background_depth(LIMITS) and not is_awaited
 
     def is_owed(self, job, replica):
         here = [each for each in self.sent if self.sent[each] is replica]

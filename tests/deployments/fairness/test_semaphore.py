@@ -153,3 +153,14 @@ async def test_limits_hold_no_turn_is_withheld_and_each_tenant_keeps_its_order(s
     for _, _, until, _ in calls:
         until.set()
     await asyncio.gather(*(task for task, *_ in calls))
+
+
+async def test_background_work_goes_last_and_leaves_room_even_for_its_own_tenant():
+    semaphore, started, done = FairSemaphore(total=2, per_tenant=1), [], asyncio.Event()
+    jobs = [Share(tenant, is_background=True) for tenant in "ax"]
+    everyone = asyncio.gather(*(hold(semaphore, each, done, started) for each in [*jobs, A, B]))
+    await settled()
+    assert started == ["a", "a"]
+    done.set()
+    await everyone
+    assert started[2:] == ["b", "x"]

@@ -89,15 +89,21 @@ class AdapterCacheMachine(RuleBasedStateMachine):
         self.tasks.append(self.loop.create_task(unless_it_fails()))
         self.loop.turn(turns)
 
-    @rule(content=CONTENTS, turns=TURNS, is_quick=st.booleans(), ends_protection=st.booleans())
-    def request(self, content, turns, is_quick, ends_protection):
-        ending = asyncio.Event()
+    @rule(
+        content=CONTENTS,
+        turns=TURNS,
+        is_quick=st.booleans(),
+        ends_protection=st.booleans(),
+        is_background=st.booleans(),
+    )
+    def request(self, content, turns, is_quick, ends_protection, is_background):
+        ending, share = asyncio.Event(), Share(content.tenant, is_background=is_background)
 
         async def generate():
             backoff = NO_BACKOFF
             while not ending.is_set():
                 async with (
-                    preemptible(Share(content.tenant), backoff) as requester,
+                    preemptible(share, backoff) as requester,
                     self.cache.hold(content, requester=requester),
                 ):
                     self.endings.append(ending)
@@ -163,6 +169,13 @@ class AdapterCacheMachine(RuleBasedStateMachine):
     def nobody_waits_for_nothing(self):
         if self.loop.is_still and not self.loop.gates and not self.endings:
             assert all(task.done() for task in self.tasks)
+
+    @invariant()
+    def background_work_holds_no_room_that_another_waits_for(self):
+        if self.loop.is_still and not self.loop.gates:
+            for allocator in (tier.allocator for tier in self.cache.tiers.values()):
+                if not all(each.is_background for each in allocator.waiting.values()):
+                    assert not any(e.ref_count and e.is_background for e in allocator.held.values())
 
     def teardown(self):
         if hasattr(self, "loop"):

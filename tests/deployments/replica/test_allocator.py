@@ -307,3 +307,49 @@ async def test_a_grace_ends_by_itself(monkeypatch):
             await preempted.wait()
         assert await quiet == ["old", "quiet"]
         assert await use("young", flood) == ["old", "young"]
+
+
+JOB = Share("flood", is_background=True)
+
+
+def test_a_job_gives_way_to_each_of_its_own_tenants_requests_at_once():
+    allocator = Allocator(3, indifferent)
+    for digest in "aabc":
+        arrive(allocator, digest, share=JOB)
+    assert arrive(allocator, "x") == [Preempt("c")]
+    allocator.request("y", 1, FLOOD, Backoff(is_resumed=True, delay_s=60))
+    assert allocator.admit() == [Preempt("b")]
+    for paused, taker in ["cy", "bx"]:
+        allocator.release(paused, is_background=True)
+        assert arrive(allocator, paused, share=JOB) == [Admit(taker, (paused,))]
+    assert finish(allocator, "x") == [Admit("c", ("x",))]
+
+
+def test_a_job_preempts_nobody_and_drains_nothing_however_long_it_waits():
+    allocator = Allocator(2, indifferent)
+    for digest in "ab":
+        arrive(allocator, digest, share=QUIET)
+    assert arrive(allocator, "job", share=JOB) == []
+    for _ in range(2 * WIDEN_EVERY):
+        assert arrive(allocator, "a", share=QUIET) == [Admit("a")]
+
+
+def test_an_adapter_that_a_job_shares_is_preempted_once_only_the_job_uses_it():
+    allocator = Allocator(1, indifferent)
+    arrive(allocator, "shared", share=JOB)
+    assert arrive(allocator, "shared") == [Admit("shared")]
+    assert arrive(allocator, "other") == []
+    assert finish(allocator, "shared") == [Preempt("shared")]
+
+
+def test_a_job_that_scans_cold_adapters_as_fast_as_it_may_leaves_the_hot_ones():
+    scores, hot = EvictionScores(), [f"hot{n}" for n in range(6)]
+    allocator, running = Allocator(8, scores.score, is_hot=scores.is_hot), []
+    use(allocator, scores, ["rare", "rarer", *hot, *hot])
+    for number in range(500):
+        running += arrive(allocator, f"cold{number}", share=JOB)
+    for admitted in running:  # which grows
+        allocator.release(admitted.key, is_background=True)
+        running += allocator.admit()
+    assert [each.key for each in running] == [f"cold{number}" for number in range(500)]
+    assert set(hot) < set(allocator.held)

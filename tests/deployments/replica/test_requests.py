@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -129,10 +130,12 @@ class CountingEngine:
     [(9, 2, 9, 9), (2, 9, 9, 9), (9, 9, 2, 9), (9, 9, 9, 2)],
     ids=["places", "slots", "host", "disk"],
 )
+@pytest.mark.parametrize("is_a_job", [False, True])
 async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
-    tmp_path, slots, places, host_bytes, disk_bytes, monkeypatch
+    tmp_path, slots, places, host_bytes, disk_bytes, is_a_job, monkeypatch
 ):
     monkeypatch.setattr("lorafleet_deployments.replica.allocator.GRACE_S", 0.01)
+    monkeypatch.setattr("lorafleet_deployments.replica.allocator.HOT_S", 0)
     engine, blobs = (
         CountingEngine(ReplicaLimits(slots, places, 99)),
         BlobStore(str(tmp_path / "blobs")),
@@ -148,6 +151,7 @@ async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
         request = EngineRequest(
             name, tenant, digest, (5,), max_tokens, SamplingParams(prompt_logprobs=0)
         )
+        request = replace(request, is_background=is_a_job and name != "quiet")
         outputs = [each async for each in runner.generate(request, content, "gateway")]
         return [token.id for each in outputs for token in each.output.tokens]
 
@@ -157,7 +161,7 @@ async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
         young = tasks.create_task(count("young", "flood", 9))
         await engine.until_running("old", "young")
         await engine.step()
-        quiet = tasks.create_task(count("quiet", "quiet", 1))
+        quiet = tasks.create_task(count("quiet", "flood" if is_a_job else "quiet", 1))
         await engine.until_running("old", "quiet")
         await engine.step()
         await engine.until_running("old", "young")
@@ -166,7 +170,8 @@ async def test_the_youngest_request_is_preempted_and_resumes_where_it_was(
     assert (old.result(), young.result(), quiet.result()) == ([*range(9)], [*range(9)], [0])
     resumed = engine.requests[-1]
     assert (resumed.generated, resumed.sampling.prompt_logprobs) == ((0,), None)
-    assert runner.counters()["pauses"] == 1
+    assert runner.counters()["pauses"] == (0 if is_a_job else 1)
+    assert is_a_job is (cache.scores.score(resumed.digest) == 0)
 
 
 PROMPT = (Token(8), Token(9, -1.0))
@@ -188,6 +193,13 @@ def test_a_busy_replica_sends_fewer_and_longer_messages(num_streams, sizes):
     assert [token.id for output in outputs for token in output.tokens] == list(range(8))
     assert [output.prompt for output in outputs] == [PROMPT] + [()] * (len(sizes) - 1)
     assert [output.finish_reason for output in outputs] == [None] * (len(sizes) - 1) + ["length"]
+
+
+def test_an_unhurried_answer_is_one_message_with_all_that_its_first_output_had():
+    coalescer = Coalescer(clock=lambda: 0, is_unhurried=True)
+    assert coalescer.add(EngineOutput((Token(0),), None, PROMPT, cached_tokens=16), 1) is None
+    whole = coalescer.add(EngineOutput((Token(1),), "stop"), 1)
+    assert whole == EngineOutput((Token(0), Token(1)), "stop", PROMPT, cached_tokens=16)
 
 
 def test_answers_and_distinct_adapters_are_summed_over_the_time_that_they_run():

@@ -74,6 +74,9 @@ class InferencePipeline:
     ) -> AsyncGenerator[CompletionOutput, None]:
         """Yields the parts of all the request's answers as they come. Closing this aborts it."""
         caller, trace = context.caller, context.trace
+        if request.is_background:
+            caller.share = caller.share._replace(is_background=True)
+            trace.record_background()
 
         # Resolve: from a name to a base and an adapter's version.
         model = await self._resolve(request, context)

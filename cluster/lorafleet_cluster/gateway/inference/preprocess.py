@@ -344,6 +344,7 @@ class _RunBuilder:
                 cache_salt=request.cache_salt,
                 priority=request.priority,
                 is_background=request.is_background,
+                has_stop_strings=bool(request.stop),
             )
             answer = OutputProcessor(
                 index,

@@ -163,7 +163,7 @@ class Dispatcher:
 
     def background_window(self, base_id: str) -> int:
         """Returns how many background answers to keep open, so that a base's replicas stay full."""
-        return self._schedulers[base_id].background_window()
+        return self._schedulers[base_id].background.window()
 
     def is_ready(self) -> bool:
         """Whether a request would be served, if need be by waking a pool."""
@@ -171,19 +171,22 @@ class Dispatcher:
             self.views[name].serving or not pool.min_replicas for name, pool in self.pools.items()
         )
 
-    def queued(self) -> dict[str, ReplicaLoad]:
+    def queued(self, is_background: bool = False) -> dict[str, ReplicaLoad]:
         """Returns the load in the queues, by the pool that should grow to take it."""
-        return {p: work for each in self._schedulers.values() for p, work in each.queued().items()}
+        queues = (each.queued(is_background) for each in self._schedulers.values())
+        return {pool: work for queue in queues for pool, work in queue.items()}
 
     async def report_queues_forever(self) -> None:
         """Tells each pool of its queue, which autoscaling counts. That also wakes an empty pool."""
         while await self._needs_report.wait():
+            background = self.queued(is_background=True)  # which wakes a pool, but is no load
+            self._to_wake.update(pool for pool in background if not self.views[pool].replicas)
             queues = {pool: ReplicaLoad() for pool in self._to_wake} | self.queued()
             self._to_wake.clear()
             for pool, work in queues.items():
                 listener = min(self.views[pool].replicas, default="")
                 self._handles[pool].notify("report_queue", listener, self._gateway, work)
-            if not queues:
+            if not (queues or background):
                 self._needs_report.clear()
             await asyncio.sleep(QUEUE_REPORT_PERIOD_S)
 

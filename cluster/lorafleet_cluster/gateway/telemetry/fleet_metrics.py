@@ -33,6 +33,7 @@ GAUGES = {
     "min_replicas": "The fewest replicas that a pool should have",
     "max_replicas": "The most replicas that a pool may have",
     "replica_requests": "Answers on a replica, running or waiting",
+    "replica_background_requests": "Background answers on a replica, running or waiting",
     "replica_slots": "The most adapters in a replica's batch",
     "replica_kv_usage": "The tokens of a replica's answers, as a share of its KV cache",
     "replica_adapters": "Adapters on a replica, each in its nearest tier",
@@ -149,6 +150,7 @@ def _replica_state(replica: ReplicaView) -> str:
 def _replica_samples(replica: ReplicaView) -> Iterator[_Sample]:
     labels, counters = {"pool": replica.pool, "replica": replica.id}, replica.report.status.counters
     yield "replica_requests", labels, replica.requests
+    yield "replica_background_requests", labels, replica.background.requests
     yield "replica_slots", labels, replica.limits.slots
     yield "replica_kv_usage", labels, replica.kv_tokens / replica.limits.kv_tokens
     for name in ("busy", "request", "adapter"):

@@ -43,6 +43,7 @@ class RequestSummary:
     model: str = ""  # only once it has been found, since a wrong one could be any text
     base: str = ""
     outcome: str = CANCELLED  # or OK, or an error's reason in lower case
+    is_background: bool = False  # so it is left out of all figures of latency
     prompt_tokens: int = 0
     output_tokens: int = 0
     resumes: int = 0
@@ -85,6 +86,12 @@ class RequestMetrics:
         self._requests = counter(
             "requests", "Requests that have ended", base=["", *bases], outcome=OUTCOMES
         )
+        self._background_requests = counter(
+            "background_requests",
+            "Rows of batch jobs that have ended",
+            base=bases,
+            outcome=OUTCOMES,
+        )
         self._refusals = counter(
             "refusals",
             "Requests refused for a quota or a full queue",
@@ -112,6 +119,9 @@ class RequestMetrics:
         )
 
     def count_request(self, summary: RequestSummary) -> None:
+        if summary.is_background:
+            self._background_requests.labels(summary.base, summary.outcome).inc()
+            return
         self._requests.labels(summary.base, summary.outcome).inc()
         if summary.outcome == OK:
             self._total.labels(summary.base).observe(summary.total_s)

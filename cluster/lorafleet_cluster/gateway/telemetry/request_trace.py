@@ -53,6 +53,9 @@ class RequestTrace:
     def record_tenant(self, tenant: str) -> None:
         self._summary = replace(self._summary, tenant=tenant)
 
+    def record_background(self) -> None:
+        self._summary = replace(self._summary, is_background=True)
+
     def record_model(self, model: ResolvedModel) -> None:
         self._summary = replace(self._summary, model=model.label, base=model.base.id)
 
@@ -64,7 +67,8 @@ class RequestTrace:
 
     def record_failure(self, error: LorafleetError) -> None:
         self._summary = replace(self._summary, outcome=error.reason.lower())
-        self._metrics.count_refusal(self._summary.base, error)
+        if not self._summary.is_background:
+            self._metrics.count_refusal(self._summary.base, error)
         if error.http_status >= 500 and not isinstance(error, OverloadedError):
             # Only these kinds are all our own words. An engine's may quote the request.
             is_ours = isinstance(error, CorruptDataError | UnavailableError)
@@ -84,10 +88,10 @@ class RequestTrace:
             async with aclosing(outputs):
                 async for routed in outputs:
                     now, num_new = time.monotonic(), len(routed.reply.output.tokens)
-                    if last:
-                        self._metrics.time_tokens(routed, now - last_time)
-                    else:
+                    if not last:
                         self._record_first(routed, now - self._start)
+                    elif not self._summary.is_background:
+                        self._metrics.time_tokens(routed, now - last_time)
                     self._record_tokens("output", num_new)
                     num_tokens += num_new
                     last, last_time = routed, now
@@ -101,13 +105,15 @@ class RequestTrace:
         self._listener.note_tokens(self._summary.tenant, kind, num_tokens)
 
     def _record_first(self, routed: RoutedOutput, after_s: float) -> None:
-        self._metrics.time_first_token(routed, after_s)
+        if not self._summary.is_background:
+            self._metrics.time_first_token(routed, after_s)
         if self._summary.first_token_s is None:
             self._summary = replace(self._summary, first_token_s=after_s)
             self._record_tokens("prompt", self._summary.prompt_tokens)
 
     def _record_last(self, routed: RoutedOutput, num_tokens: int) -> None:
-        self._metrics.count_answer(routed)
+        if not self._summary.is_background:
+            self._metrics.count_answer(routed)
         self._summary = replace(
             self._summary,
             output_tokens=self._summary.output_tokens + num_tokens,
@@ -172,5 +178,5 @@ def _fields(summary: RequestSummary) -> dict[str, Any]:
     return {
         name: round(value, 6) if isinstance(value, float) else value
         for name, value in fields.items()
-        if value not in (None, "")
+        if value not in (None, "") and value is not False
     }

@@ -17,6 +17,8 @@ class BlockPool:
         self.cached: dict[Hashable, int] = {}  # by key
         self._keys: dict[int, Hashable] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Those of them that background work used last. They go first, lest a job flush the rest.
+        self._expendable: OrderedDict[int, None] = OrderedDict()
         # A stack, so that freed blocks are reused before untouched memory is.
         self._free = list(reversed(range(num_blocks)))
 
@@ -35,21 +37,24 @@ class BlockPool:
     def take(self) -> int:
         """Return a block to write: a free one, or else the least recently used idle one."""
         if not self._free:
-            self.forget(self._keys[next(iter(self._idle))])
+            self.forget(self._keys[next(iter(self._expendable or self._idle))])
         return self.acquire(self._free.pop())
 
     def acquire(self, block: int) -> int:
         self._idle.pop(block, None)
+        self._expendable.pop(block, None)
         self.ref_counts[block] += 1
         return block
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, is_expendable: bool = False) -> None:
         self.ref_counts[block] -= 1
         if self.ref_counts[block]:
             return
         del self.ref_counts[block]
         if block in self._keys:
             self._idle[block] = None
+            if is_expendable:
+                self._expendable[block] = None
         else:
             self._free.append(block)
 
@@ -68,4 +73,5 @@ class BlockPool:
         """Free the block with that key, if there is one and it is idle."""
         if (block := self.cached.get(key)) is not None and block in self._idle:
             del self.cached[key], self._keys[block], self._idle[block]
+            self._expendable.pop(block, None)
             self._free.append(block)

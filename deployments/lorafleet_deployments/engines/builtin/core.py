@@ -5,11 +5,15 @@ which that step reads on the device. So a sequence that stops has one more token
 
 On a CPU a step may also compute drafts. Tokens are still drawn one at a time, and a draft that is
 the drawn token only has the next logits ready. So speculation changes no token.
+
+On a CPU a full step takes many times as long as a short prompt. So one of background work alone is
+suspended when an interactive request arrives, and goes on when there is none left.
 """
 
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import isnan
 from typing import NamedTuple
 
@@ -21,13 +25,17 @@ from lorafleet.errors import LorafleetError
 from lorafleet_deployments.engines.builtin.drafter import Drafter, Verification
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.model_runner import ModelRunner
+from lorafleet_deployments.engines.builtin.replay import StepSuspendedError, Suspendable
 from lorafleet_deployments.engines.builtin.sampler import Samples
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk, Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.builtin.step_costs import StepCosts
+from lorafleet_deployments.fairness.policy import Account
 from lorafleet_deployments.protocol import EngineOutput, Token
 
 MIN_MASK_BUDGET_S = 0.05  # a step may compute schemas' masks for this long, or as its model ran
+# After this many other steps a suspended one is abandoned, so that its sequences can join theirs.
+MAX_SUSPENDED_STEPS = 64
 
 
 class StepResult(NamedTuple):
@@ -45,6 +53,19 @@ class _LaunchedStep(NamedTuple):
     samples: Samples
 
 
+@dataclass
+class _SuspendedStep:
+    chunks: list[ScheduledChunk]
+    progress: Suspendable
+    since: int  # the count of steps
+
+    def without_stale_chunks(self) -> tuple[list[ScheduledChunk], Suspendable]:
+        """Drop the rows of sequences that have since gone, whose pages may be another's now."""
+        rows = [chunk for chunk in self.chunks for _ in range(chunk.num_rows)]
+        self.progress.keep_rows([row for row, chunk in enumerate(rows) if not chunk.is_stale])
+        return [chunk for chunk in self.chunks if not chunk.is_stale], self.progress
+
+
 class EngineCore:
     """Runs the scheduler, the model and the sampler, from one thread and without asyncio."""
 
@@ -55,6 +76,7 @@ class EngineCore:
         self.scheduler = Scheduler(kv_cache, drafter if speculative_tokens else None)
         self._model_runner = model_runner
         self._launched: _LaunchedStep | None = None
+        self._suspended: _SuspendedStep | None = None
         self._deferred: dict[ScheduledChunk, Tensor] = {}  # logits awaiting a mask, oldest first
         self._num_steps = 0
         self._num_output_tokens = 0
@@ -62,27 +84,37 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.has_work or self._launched or self._deferred)
+        return bool(self.scheduler.has_work or self._launched or self._suspended or self._deferred)
 
     @torch.inference_mode()
-    def step(self, has_commands: Callable[[], bool] = lambda: False) -> list[StepResult]:
+    def step(
+        self,
+        has_commands: Callable[[], bool] = lambda: False,
+        has_arrival: Callable[[], bool] = lambda: False,
+    ) -> list[StepResult]:
         """Launch a step, and return its results or, on a GPU, those of the one before.
 
-        `has_commands` says whether an arrival or an abort waits for it to end.
+        `has_commands` says whether an arrival or an abort waits for it to end, and `has_arrival`
+        whether an interactive request does.
         """
         start = time.monotonic()
-        # Rows that share an adapter go side by side, so that its weights are read once.
-        chunks = sorted(self.scheduler.schedule(), key=lambda c: c.sequence.request.digest or "")
+        chunks, progress = self._next_step(has_arrival)
+        is_resumed = bool(progress and progress.num_done)
         launch = time.perf_counter()
-        logits, draft_logits = self._forward(chunks) if chunks else (None, {})
+        try:
+            logits, draft_logits = self._forward(chunks, progress) if chunks else (None, {})
+        except StepSuspendedError:
+            assert progress
+            self._suspended = _SuspendedStep(chunks, progress, self._num_steps)
+            return []
         model_s = time.perf_counter() - launch
         self._num_steps += 1
         results = self._collect()
         budget_s = max(time.monotonic() - start, MIN_MASK_BUDGET_S)
-        results += self._sample(chunks, logits, budget_s, has_commands)
+        results += self._sample(chunks, logits, budget_s, has_commands, has_arrival)
         if not self._model_runner.sampler.is_asynchronous:
             results += self._collect()
-        if (drafter := self.scheduler.drafter) and self.scheduler.could_draft:
+        if (drafter := self.scheduler.drafter) and self.scheduler.could_draft and not is_resumed:
             step = dict.fromkeys((chunk.sequence for chunk in chunks), Verification())
             for chunk, rows in draft_logits.items():
                 began = time.thread_time()
@@ -110,12 +142,34 @@ class EngineCore:
             "kv_pages": self._model_runner.num_blocks,
         }
 
-    def _forward(self, chunks: list[ScheduledChunk]) -> tuple[Tensor, dict[ScheduledChunk, Tensor]]:
+    def _next_step(
+        self, has_arrival: Callable[[], bool]
+    ) -> tuple[list[ScheduledChunk], Suspendable | None]:
+        """Return a step's chunks, and its progress if it may be suspended."""
+        scheduler = self.scheduler
+        if suspended := self._suspended:
+            if not scheduler.has_interactive:
+                self._suspended, suspended.progress.should_suspend = None, has_arrival
+                return suspended.without_stale_chunks()
+            if self._num_steps - suspended.since >= MAX_SUSPENDED_STEPS:
+                self._suspended = None
+                for chunk in suspended.chunks:
+                    scheduler.abandon(chunk)
+        chunks = scheduler.schedule(with_background=not self._suspended)
+        # Rows that share an adapter go side by side, so that its weights are read once.
+        chunks.sort(key=lambda chunk: chunk.sequence.request.digest or "")
+        if scheduler.has_interactive or self._model_runner.sampler.is_asynchronous:
+            return chunks, None
+        return chunks, Suspendable(has_arrival)
+
+    def _forward(
+        self, chunks: list[ScheduledChunk], progress: Suspendable | None
+    ) -> tuple[Tensor, dict[ScheduledChunk, Tensor]]:
         """Return a row of logits for each chunk, and the further rows of those with drafts."""
         digests = {chunk.sequence.request.digest for chunk in chunks} - {None}
         self._max_adapters_in_batch = max(self._max_adapters_in_batch, len(digests))
         drawn_ids = self._launched.samples.ids if self._launched else None
-        logits = self._model_runner.forward(chunks, drawn_ids)
+        logits = self._model_runner.forward(chunks, drawn_ids, progress)
         if len(logits) == len(chunks):
             return logits, {}
         parts = logits.split_with_sizes([1 + len(chunk.drafts) for chunk in chunks])
@@ -128,11 +182,18 @@ class EngineCore:
         logits: Tensor | None,
         budget_s: float,
         has_commands: Callable[[], bool],
+        has_arrival: Callable[[], bool],
     ) -> list[StepResult]:
         """Start to draw a token for each sequence that is due one. Return schemas' failures."""
         earlier = {chunk: row for chunk, row in self._deferred.items() if not chunk.is_stale}
         constrained = [c for c in chunks if c.sequence.matcher and c.is_last and not c.is_stale]
-        deferred, failures = self._compute_masks([*earlier, *constrained], budget_s, has_commands)
+        has_background = not chunks or any(c.sequence.share.is_background for c in chunks)
+        deferred, failures = self._compute_masks(
+            [*earlier, *constrained],
+            budget_s,
+            has_commands,
+            defers_background=has_arrival if has_background else lambda: True,
+        )
         self._deferred = {chunk: earlier.pop(chunk) for chunk in deferred if chunk in earlier}
         rows: Tensor | list[Tensor] = [] if logits is None else logits
         if deferred:  # copies, since a view would keep the whole step's logits in memory
@@ -155,7 +216,11 @@ class EngineCore:
         return failures
 
     def _compute_masks(
-        self, chunks: list[ScheduledChunk], budget_s: float, has_commands: Callable[[], bool]
+        self,
+        chunks: list[ScheduledChunk],
+        budget_s: float,
+        has_commands: Callable[[], bool],
+        defers_background: Callable[[], bool],
     ) -> tuple[dict[ScheduledChunk, None], list[StepResult]]:
         """Have schemas' matchers cache their masks. Return those that must wait, and failures.
 
@@ -164,14 +229,14 @@ class EngineCore:
         """
         deferred: dict[ScheduledChunk, None] = {}
         failures: list[StepResult] = []
-        weights = dict(sequence.share for sequence in self.scheduler.running) if chunks else {}
-        spent_s: defaultdict[str, float] = defaultdict(float)
+        weights = {s.share.account: s.share.weight for s in self.scheduler.running if chunks}
+        spent_s: defaultdict[Account, float] = defaultdict(float)
         start = now = time.thread_time()
         for chunk in chunks:
-            sequence, (tenant, weight) = chunk.sequence, chunk.sequence.share
-            if (
+            sequence, share = chunk.sequence, chunk.sequence.share
+            if (share.is_background and defers_background()) or (
                 now - start > budget_s
-                and spent_s[tenant] > budget_s * weight / sum(weights.values())
+                and spent_s[share.account] > budget_s * share.weight / sum(weights.values())
                 and (len(weights) > 1 or has_commands())
             ):
                 deferred[chunk] = None
@@ -181,7 +246,7 @@ class EngineCore:
             except LorafleetError as error:
                 failures.append(self._fail(sequence, error))
             before, now = now, time.thread_time()
-            spent_s[tenant] += now - before
+            spent_s[share.account] += now - before
         return deferred, failures
 
     def _verify(self, chunk: ScheduledChunk, logits: Tensor, deadline: float) -> list[StepResult]:

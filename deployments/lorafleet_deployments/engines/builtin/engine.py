@@ -92,6 +92,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         # Only the engine's thread changes the core. Others queue commands for it; None stops it.
         self._core = EngineCore(self._model_runner, settings.speculative_tokens)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._arrival = threading.Event()  # an interactive request is among the commands
         self._thread = threading.Thread(target=self._run, name="lorafleet-engine", daemon=True)
         self._thread.start()
 
@@ -116,8 +117,10 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         self._event_loop = asyncio.get_running_loop()
         await self.check_health()
         sequence = await self._new_sequence(request)
-        outputs = self._outputs[sequence] = OutputQueue()
+        outputs = self._outputs[sequence] = OutputQueue(request.is_unhurried)
         self._commands.put(partial(self._core.scheduler.add, sequence))
+        if not request.is_background:
+            self._arrival.set()
         try:
             async for output in outputs:
                 yield output
@@ -169,7 +172,9 @@ class BuiltinEngine(Engine[PreparedAdapter]):
         """Run steps on the engine's thread until the engine is closed or crashes."""
         try:
             while self._run_commands():
-                if results := self._core.step(has_commands=lambda: not self._commands.empty()):
+                if results := self._core.step(
+                    lambda: not self._commands.empty(), self._arrival.is_set
+                ):
                     self._call_on_event_loop(partial(self._deliver, results))
                 del results  # an idle engine must not keep its last adapters in memory
         except BaseException as error:
@@ -181,6 +186,7 @@ class BuiltinEngine(Engine[PreparedAdapter]):
 
     def _run_commands(self) -> bool:
         """Run the queued commands, and wait until there is work. Return False to stop."""
+        self._arrival.clear()
         while not self._commands.empty() or not self._core.has_work:
             if (command := self._commands.get()) is None:
                 return False

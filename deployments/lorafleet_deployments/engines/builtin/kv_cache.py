@@ -126,7 +126,7 @@ class KVCacheManager:
         for table in self._windows:
             pages, index = cache.pages[table], self._first_page(table, end) - 1
             while index >= 0 and pages[index] != NO_BLOCK:
-                self.pool.release(pages[index])
+                self.pool.release(pages[index], sequence.share.is_background)
                 pages[index], index = NO_BLOCK, index - 1
 
     def free(self, sequence: Sequence) -> None:
@@ -136,7 +136,7 @@ class KVCacheManager:
         by_page = reversed(list(zip_longest(*cache.pages, fillvalue=NO_BLOCK)))
         for block in chain(*by_page, cache.state, *cache.snapshots.values()):
             if block != NO_BLOCK:
-                self.pool.release(block)
+                self.pool.release(block, sequence.share.is_background)
 
     def _release_snapshot(self, sequence: Sequence, position: int, is_finite: bool) -> None:
         cache, page_hash = (
@@ -146,7 +146,8 @@ class KVCacheManager:
         keys = self._state_keys(page_hash)
         is_new = is_finite and not any(key in self.pool.cached for key in keys)
         for block, key in zip(cache.snapshots.pop(position), keys, strict=True):
-            self.pool.release(self.pool.cache(block, key) if is_finite else block)
+            kept = self.pool.cache(block, key) if is_finite else block
+            self.pool.release(kept, sequence.share.is_background)
         if is_new and position not in cache.kept_positions:
             # Or an answer's snapshots would soon push all else out of the cache.
             for key in self._state_keys(cache.rolling_hash) if cache.rolling_hash else ():

@@ -24,7 +24,7 @@ from lorafleet_deployments.engines.builtin.lora_batch import (
     LoraBatch,
     PreparedAdapter,
 )
-from lorafleet_deployments.engines.builtin.replay import Replayer
+from lorafleet_deployments.engines.builtin.replay import Replayer, Suspendable
 from lorafleet_deployments.engines.builtin.sampler import HostSampler, Sampler
 from lorafleet_deployments.engines.builtin.scheduler import ScheduledChunk
 from lorafleet_deployments.engines.builtin.sequence import Sequence
@@ -106,11 +106,17 @@ class ModelRunner:
             )
 
     @torch.inference_mode()
-    def forward(self, chunks: list[ScheduledChunk], drawn_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        chunks: list[ScheduledChunk],
+        drawn_ids: Tensor | None = None,
+        progress: Suspendable | None = None,
+    ) -> Tensor:
         """Launch one step, and return the logits of each chunk's last token and of its drafts.
 
         A step with prompts has no drafts. Placeholders stand for rows of `drawn_ids`. Sequences
         that want their prompt's log-probabilities are given them, which waits for the device.
+        With a `progress`, it may raise StepSuspendedError.
         """
         token_ids: list[int] = []
         positions: list[int] = []
@@ -134,7 +140,7 @@ class ModelRunner:
         is_scored = has_prompts and any(chunk.sequence.prompt_logprobs for chunk in chunks)
         if has_prompts and not (is_scored or self.replayer.graphs):
             with self.kernels.step(spans) as metadata:
-                self.replayer.fill_caches(ids, position_ids, batch, metadata)
+                self.replayer.fill_caches(ids, position_ids, batch, metadata, progress)
             batch = batch.select(last_rows)
             ends = [TokenSpan(span.start + span.length - 1, 1, span.pages) for span in spans]
             with self.kernels.step(ends) as metadata:
@@ -142,7 +148,7 @@ class ModelRunner:
                 return self.head.logits(hidden, batch)
 
         with self.kernels.step(spans) as metadata:
-            hidden = self.replayer.run(ids, position_ids, batch, metadata)
+            hidden = self.replayer.run(ids, position_ids, batch, metadata, progress)
             for chunk, last_row in zip(chunks, last_rows, strict=True):
                 if chunk.sequence.prompt_logprobs:
                     self._compute_prompt_logprobs(chunk, last_row, hidden, batch)

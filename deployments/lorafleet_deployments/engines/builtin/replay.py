@@ -2,12 +2,14 @@
 
 The model's Python would take longer than a small step's arithmetic. A replay is a few native calls
 on a CPU. On a GPU, all of it after the embeddings is a graph, for each of a few numbers of rows.
+
+On a CPU a step can be suspended after any layer, and resumed once other steps have run.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from typing import Any
@@ -38,6 +40,22 @@ ROW_ALIGNMENT = 16  # values
 Break = tuple[int, Call]  # a return to Python, after so many operations
 
 
+@dataclass
+class Suspendable:
+    """How far a step has come, and what tells it to stop there for now."""
+
+    should_suspend: Callable[[], bool]
+    num_done: int = 0  # operations
+    activations: list[Tensor] = field(default_factory=list)  # that the rest of them need
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.activations = [each[rows] for each in self.activations]
+
+
+class StepSuspendedError(Exception):
+    """A step has stopped. Running it again with the same `Suspendable` goes on from there."""
+
+
 class Replayer:
     def __init__(self, trace: Trace, kernels: AnyKernels) -> None:
         self._kernels = kernels
@@ -54,6 +72,7 @@ class Replayer:
         self._breaks: list[Break] = []
         # The operations up to the last that writes a cache, and the buffers that are needed after.
         self._num_caching, self._carried = 0, buffers.in_use()
+        self._checkpoints: dict[int, list[Tensor]] = {}  # the same, for each that writes one
         for index, traced in enumerate(_with_lifetimes(trace)):
             node = map_row_tensors(traced, buffers.expand)
             if isinstance(node, Call):
@@ -63,6 +82,7 @@ class Replayer:
             buffers.free([storage for storage in uses[index] if last_use.get(storage) == index])
             if hasattr(node, "cache") and not getattr(node, "is_stored", False):
                 self._num_caching, self._carried = len(operations), buffers.in_use()
+                self._checkpoints[self._num_caching] = self._carried
         self._hidden = buffers.expand(trace.hidden)
         self._program, self._num_operations = kernels.compile(operations), len(operations)
         self._overridable = {call.layer for _, call in self._breaks}
@@ -86,20 +106,34 @@ class Replayer:
                     graph = kernels.capture(launch, batch.segments, metadata)
                 self.graphs[rows, batch.has_lora] = graph
 
-    def run(self, ids: Tensor, positions: Tensor, batch: LoraBatch, metadata: Any) -> Tensor:
+    def run(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        batch: LoraBatch,
+        metadata: Any,
+        progress: Suspendable | None = None,
+    ) -> Tensor:
         """Return the hidden states, which the next run overwrites."""
         rows = len(ids)
         self._ids[:rows], self._positions[:rows] = ids, positions
         breaks = self._breaks_for(batch)
         if breaks is not self.calls or not self.graphs:
-            self._run_range(range(self._num_operations), breaks, rows, batch, metadata)
+            self._run_until(self._num_operations, breaks, rows, batch, metadata, progress)
         else:
             sizes, calls = self._kernels.graph_sizes, self.calls[: self._num_calls_before_graph]
             self._run_range(range(self._graph_start), calls, rows, batch, metadata)
             self.graphs[sizes[bisect_left(sizes, rows)], batch.has_lora](batch.segments, metadata)
         return self._hidden[:rows]
 
-    def fill_caches(self, ids: Tensor, positions: Tensor, batch: LoraBatch, metadata: Any) -> None:
+    def fill_caches(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        batch: LoraBatch,
+        metadata: Any,
+        progress: Suspendable | None = None,
+    ) -> None:
         """Run the first part of `run`: as far as later tokens need.
 
         The rest is for `finish_rows`. It is most of a model whose last layers share earlier keys.
@@ -107,7 +141,7 @@ class Replayer:
         rows, end = len(ids), self._num_caching
         self._ids[:rows], self._positions[:rows] = ids, positions
         breaks = [each for each in self._breaks_for(batch) if each[0] < end]
-        self._run_range(range(end), breaks, rows, batch, metadata)
+        self._run_until(end, breaks, rows, batch, metadata, progress)
 
     def finish_rows(self, rows: Tensor, batch: LoraBatch, metadata: Any) -> Tensor:
         """Return the hidden states of these rows, which the batch and the metadata describe."""
@@ -124,6 +158,32 @@ class Replayer:
             return self.calls
         overridden.add(None)
         return [(at, call) for at, call in self._breaks if call.layer in overridden]
+
+    def _run_until(
+        self,
+        end: int,
+        breaks: list[Break],
+        rows: int,
+        batch: LoraBatch,
+        metadata: Any,
+        progress: Suspendable | None,
+    ) -> None:
+        """Run the operations before `end`: at once, or with a `progress` a layer at a time."""
+        done = 0
+        if progress:
+            done, saved = progress.num_done, progress.activations
+            for buffer, values in zip(self._checkpoints.get(done, ()), saved, strict=True):
+                buffer[:rows] = values
+            for stop in [each for each in self._checkpoints if each > done]:
+                within = [each for each in breaks if done <= each[0] < stop]
+                self._run_range(range(done, stop), within, rows, batch, metadata)
+                done = stop
+                if progress.should_suspend():
+                    progress.num_done = done
+                    progress.activations = [each[:rows].clone() for each in self._checkpoints[done]]
+                    raise StepSuspendedError
+            breaks = [each for each in breaks if each[0] >= done]
+        self._run_range(range(done, end), breaks, rows, batch, metadata)
 
     def _run_range(
         self, operations: range, breaks: Iterable[Break], rows: int, batch: LoraBatch, metadata: Any

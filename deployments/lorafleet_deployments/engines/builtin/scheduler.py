@@ -33,6 +33,10 @@ class ScheduledChunk:
         self._num_evictions = sequence.num_evictions
 
     @property
+    def num_rows(self) -> int:
+        return self.end - self.start + len(self.drafts)
+
+    @property
     def is_stale(self) -> bool:
         """Whether its sequence has since lost the pages that it was computed into."""
         return self._num_evictions != self.sequence.num_evictions
@@ -66,7 +70,7 @@ class Scheduler(FairBatch[Sequence]):
         if self.drafter:
             self.drafter.forget(sequence)
 
-    def schedule(self) -> list[ScheduledChunk]:
+    def schedule(self, with_background: bool = True) -> list[ScheduledChunk]:
         """Choose a step's chunks, give them pages, and count their tokens as computed."""
         for sequence in [each for each in self.running if len(each.tokens) > each.cache.num_tokens]:
             while sequence in self.running and not self.kv_cache.extend(sequence):
@@ -74,14 +78,22 @@ class Scheduler(FairBatch[Sequence]):
         if self.waiting:
             self.admit(self._step_tokens - len(self.decoding()))
         decoding = self.decoding()
-        counts = [(sequence, 1) for sequence in decoding if sequence.num_uncomputed_tokens]
         prompts = self.schedule_prefill(self._step_tokens - len(decoding))
-        # Drafts get only the time and the pages that nobody is waiting for.
-        self.could_draft = bool(counts) and not (prompts or self.waiting)
-        drafts = self._draft([sequence for sequence, _ in counts]) if self.could_draft else {}
+        is_idle = not self.has_interactive
+        if with_background and is_idle:
+            decoding, prompts = self.schedule_background(self._step_tokens)
+        decoding = [sequence for sequence in decoding if sequence.num_uncomputed_tokens]
+        # Drafts get only the time and the pages that nobody of their class is waiting for.
+        is_awaited = prompts or self._of_class(self.waiting, is_background=is_idle)
+        self.could_draft = bool(decoding) and not is_awaited
+        drafts = self._draft(decoding) if self.could_draft else {}
+        if with_background and not (is_idle or prompts or drafts):
+            beside, prompts = self.schedule_background(self._step_tokens)
+            decoding += (sequence for sequence in beside if sequence.num_uncomputed_tokens)
+            self.could_draft &= not prompts
 
         chunks = []
-        for sequence, count in counts + prompts:
+        for sequence, count in [(sequence, 1) for sequence in decoding] + prompts:
             start, own = sequence.num_computed_tokens, drafts.get(sequence, ())
             states = self.kv_cache.plan_states(sequence, count) if sequence.cache.state else ()
             chunks.append(ScheduledChunk(sequence, start, start + count, states, own))
@@ -94,6 +106,17 @@ class Scheduler(FairBatch[Sequence]):
         """Take note that a chunk has been computed, and whether it gave finite logits."""
         if not chunk.is_stale:
             self.kv_cache.commit(chunk.sequence, chunk.end, is_finite)
+
+    def abandon(self, chunk: ScheduledChunk) -> None:
+        """Have a chunk computed again, after a step that was left half done."""
+        if chunk.is_stale:
+            return
+        if chunk.states:  # some layers have moved their state on
+            self._preempt(chunk.sequence)
+            return
+        chunk.sequence.num_computed_tokens = chunk.start
+        if chunk.sequence.num_uncomputed_tokens > 1:
+            self.resume_prefill(chunk.sequence)
 
     def accept_draft(self, chunk: ScheduledChunk) -> ScheduledChunk | None:
         """If a chunk's first draft is the token drawn after it, return that token's chunk."""
@@ -134,7 +157,7 @@ class Scheduler(FairBatch[Sequence]):
         hashes = sequence.page_hashes(size)[: sequence.max_cache_hit_length // size]
         hit = self.kv_cache.find_prefix(hashes)
         # Wait for a page that another is computing, so that those that arrive together share too.
-        if hit.num_known < len(hashes) and self._is_being_computed(hashes[hit.num_known]):
+        if hit.num_known < len(hashes) and self._is_being_computed(hashes[hit.num_known], sequence):
             return None
         if shortfall := self.kv_cache.admit(sequence, hit):
             return shortfall * size
@@ -169,9 +192,10 @@ class Scheduler(FairBatch[Sequence]):
         is_protected = self.is_protected(sequence, num_generated)
         return Allocation(sequence, sequence.share, size, is_protected)
 
-    def _is_being_computed(self, page_hash: bytes) -> bool:
+    def _is_being_computed(self, page_hash: bytes, waiter: Sequence) -> bool:
         size = self.kv_cache.page_size
         return any(
             page_hash in each.page_hashes(size)[each.cache.num_cached_pages :]
             for each in self.running
+            if waiter in self.background or each not in self.background
         )

@@ -203,7 +203,7 @@ class RequestTracker:
         """Start a request with a LoRARequest, or None. The caller must abort it when it is done."""
         if not self._health_watcher:
             self._health_watcher = asyncio.create_task(self._abort_all_when_down())
-        outputs = OutputQueue()
+        outputs = OutputQueue(request.is_unhurried)
         task = asyncio.create_task(self._run(request, lora, outputs))
         tracked = TrackedRequest(request.digest, outputs, task)
         self._running.add(tracked)

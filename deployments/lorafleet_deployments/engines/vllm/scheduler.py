@@ -121,6 +121,8 @@ class FairSchedulerMixin(VllmScheduler):  # type: ignore[misc]
 
     def _mamba_block_aligned_split(self, request: Any, count: int, *args: Any) -> int:
         """Limit a request's tokens in this step to what the batch gave it."""
+        if request in self._batch.left_out:
+            return 0
         # vLLM turns chunking off for a few models, and then starts only prompts that fit whole.
         if self.scheduler_config.enable_chunked_prefill:
             otherwise = 0 if request.is_prefill_chunk else _num_to_decode(request)
@@ -222,6 +224,7 @@ class VllmFairBatch(FairBatch[Any]):
         self._scheduler = scheduler
         self._kv_cache = KVCacheView(scheduler.kv_cache_manager)
         super().__init__(self._kv_cache.capacity)
+        self.left_out: set[Any] = set()  # background requests that have no part in this step
         self._shares: dict[Any, Share] = {}
         self._awaiting_grammar: dict[Any, None] = {}  # they join the queue once it has compiled
         self._num_output_at_admission: dict[Any, int] = {}
@@ -260,13 +263,15 @@ class VllmFairBatch(FairBatch[Any]):
         self._update_demands(self.running)
         while self._num_spare_blocks() < 0 and len(self.running) > 1:
             self.preempt_most_over_share()
-        if not self._prefilling and (self._can_skip_admission or not self.waiting):
-            return {}
-        self._can_skip_admission = not self._prefilling
-        self.admit(self._prefill_budget())
+        decoding, prompts = list[Any](), self._schedule_interactive_prompts()
+        if not prompts:
+            decoding, prompts = self.schedule_background(self._scheduler.max_num_scheduled_tokens)
         self._rejected_sizes.clear()
-        chunks = dict(self.schedule_prefill(budget := self._prefill_budget()))
-        if chunks and self._kv_cache.num_free_blocks() < self._kv_cache.blocks_for_length(budget):
+        chunks, kv_cache = dict(prompts), self._kv_cache
+        self.left_out = self.background.keys() - decoding - chunks.keys()
+        if chunks and kv_cache.num_free_blocks() < kv_cache.blocks_for_length(
+            self._prefill_budget()
+        ):
             self._put_most_over_share_last()
         return chunks
 
@@ -274,12 +279,7 @@ class VllmFairBatch(FairBatch[Any]):
         """Catch up with what vLLM did. A sliding window or a Mamba layer can make it do less."""
         for request in scheduled:
             if request.is_prefill_chunk or not _has_started(request):
-                if request not in self._prefilling:  # put it back, in order of admission
-                    self._prefilling = {
-                        each: None
-                        for each in self.running
-                        if each is request or each in self._prefilling
-                    }
+                self.resume_prefill(request)
             else:
                 self._prefilling.pop(request, None)
         for request in preempted:
@@ -330,6 +330,13 @@ class VllmFairBatch(FairBatch[Any]):
         self._update_demands(each for each in self.running if each is not sequence)
         self._invalidate()
 
+    def _schedule_interactive_prompts(self) -> list[tuple[Any, int]]:
+        if not self._prefilling and (self._can_skip_admission or not self.waiting):
+            return []
+        self._can_skip_admission = not self._prefilling
+        self.admit(self._prefill_budget())
+        return self.schedule_prefill(self._prefill_budget())
+
     def _enqueue(self, request: Any) -> None:
         super().add(request)
         self._can_skip_admission = False
@@ -360,7 +367,7 @@ class VllmFairBatch(FairBatch[Any]):
         return self._kv_cache.num_free_blocks() - promised
 
     def _prefill_budget(self) -> int:
-        """Return the step's tokens that are left once every decoding request has its own."""
+        """Return the step's tokens that are left once every interactive answer has its own."""
         num_decoding = sum(
             _num_to_decode(each)
             for each in self.decoding()

@@ -132,6 +132,7 @@ def to_sampling_params(request: EngineRequest, vocab_size: int, structured_outpu
         extra_args={
             "tenant": request.tenant,
             "weight": request.weight,
+            "is_background": request.is_background,
             "output": [*as_output],
             "reports_processed": sampling.reports_processed,
         },
@@ -149,9 +150,9 @@ def _split_generated(request: EngineRequest) -> tuple[tuple[int, ...], tuple[int
 
 
 def read_share(vllm_request: Any) -> Share:
-    """Return the tenant and weight of a request in vLLM's core."""
+    """Return the share of a request in vLLM's core."""
     extra_args = vllm_request.sampling_params.extra_args
-    return Share(extra_args["tenant"], extra_args["weight"])
+    return Share(*(extra_args[name] for name in Share._fields))
 
 
 def reports_processed(vllm_params: Any) -> bool:

@@ -97,8 +97,8 @@ class Answers(dict):
         self[sequence] = []
         return sequence
 
-    def step(self):
-        results = self.core.step()
+    def step(self, has_arrival=lambda: False):
+        results = self.core.step(has_arrival=has_arrival)
         for sequence, outcome in results:
             if isinstance(outcome, LorafleetError):
                 self[sequence].append(str(outcome))
@@ -196,6 +196,48 @@ def test_a_crowd_gets_the_answers_that_each_would_alone(
         alone.add(sequence.request)
         [expected] = alone.finish().values()
         assert found == (expected[: len(found)] if sequence in aborted else expected)
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "seed"),
+    [*((None, seed) for seed in range(3)), ("qwen3_5_moe", 0), ("nemotron_h", 1), ("gpt_oss", 2)],
+    indirect=["checkpoint"],
+)
+@pytest.mark.parametrize("patience", [1, 64], ids=["abandoned", "resumed"])
+def test_suspending_background_steps_changes_no_answer(
+    model, adapters, clock, monkeypatch, patience, seed
+):
+    monkeypatch.setattr(core, "MAX_SUSPENDED_STEPS", patience)
+    rng, crowd, aborted = random.Random(seed), Answers(model, adapters, clock), set()
+    scheduler = crowd.core.scheduler
+    for _ in range(16):
+        crowd.add(replace(random_request(rng), is_background=True))
+    while crowd.core.has_work:
+        num_steps = crowd.core.counters()["steps"]
+        crowd.step(has_arrival=lambda: rng.random() < 0.3)
+        if crowd.core.counters()["steps"] == num_steps and len(crowd) < 30:  # it was suspended
+            crowd.add(replace(random_request(rng), max_tokens=3))
+            if scheduler.running and rng.random() < 0.3:
+                aborted.add(victim := rng.choice(list(scheduler.running)))
+                scheduler.remove(victim)
+    assert len(crowd) > 20
+    assert crowd.core.counters()["kv_pages_used"] == 0
+    for sequence, found in crowd.items():
+        alone = Answers(model, adapters, clock)
+        alone.add(replace(sequence.request, is_background=False))
+        [expected] = alone.finish().values()
+        assert found == (expected[: len(found)] if sequence in aborted else expected)
+
+
+def test_an_arrival_gets_the_next_step_and_the_suspended_one_is_not_computed_twice(
+    model, adapters, clock
+):
+    answers = Answers(model, adapters, clock)
+    row = answers.add(make_request(None, random_prompt(0, 60), 1, is_background=True))
+    assert answers.step(has_arrival=lambda: True) == []
+    chat = answers.add(make_request("grown", random_prompt(1, 10), 2))
+    assert [answers.step()[0].sequence for _ in range(3)] == [chat, chat, row]
+    assert answers.core.counters()["computed_tokens"] == 60 + 11
 
 
 SPECULATED = [

@@ -8,6 +8,7 @@ from lorafleet_deployments.engines.builtin.cache_layout import CacheSpec
 from lorafleet_deployments.engines.builtin.kv_cache import KVCacheManager
 from lorafleet_deployments.engines.builtin.scheduler import Scheduler
 from lorafleet_deployments.engines.builtin.sequence import Sequence
+from lorafleet_deployments.fairness.batch import BACKGROUND_STEP_TOKENS
 from lorafleet_deployments.fairness.policy import MIN_RUN_TOKENS
 from lorafleet_deployments.protocol import EngineRequest, SamplingParams
 
@@ -21,10 +22,8 @@ PLAIN = SamplingParams()
 _unused_tokens = itertools.count(100)
 
 
-def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAIN, weight=1):
-    request = EngineRequest(
-        "id", tenant, digest, tuple(prompt), max_tokens, sampling, weight=weight
-    )
+def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAIN, **fields):
+    request = EngineRequest("id", tenant, digest, tuple(prompt), max_tokens, sampling, **fields)
     return Sequence(request, 1000, ADAPTERS[digest])
 
 
@@ -309,3 +308,67 @@ def test_a_state_is_found_near_a_prompts_end_and_at_an_answers(windows):
 def test_a_state_is_kept_where_prompts_part():
     scheduler, system = new_scheduler(100, step_tokens=50, state_blocks=2), new_text(13)
     assert [num_cache_hits(scheduler, system + new_text(20)) for _ in range(3)] == [0, 0, 12]
+
+
+def start_a_job(scheduler, num_rows, prompt_tokens=4, **fields):
+    job = [
+        add(scheduler, new_text(prompt_tokens), is_background=True, **fields)
+        for _ in range(num_rows)
+    ]
+    step(scheduler)
+    return job
+
+
+def test_background_work_fills_idle_steps_and_stays_out_of_a_prompts():
+    scheduler = new_scheduler(2000, step_tokens=288)
+    job = start_a_job(scheduler, 60, prompt_tokens=8)
+    assert scheduler.num_computed_tokens == 288
+    chat = add(scheduler, new_text(20), max_tokens=2)
+    assert step(scheduler) == [(chat, 0, 20)]
+    assert [each for each, _, _ in step(scheduler)] == [chat, *job[:8]]
+    assert [each for each, _, _ in step(scheduler)] == job
+
+
+def test_a_large_step_of_background_work_alone_is_kept_short():
+    scheduler = new_scheduler(2000, step_tokens=2048)
+    start_a_job(scheduler, 4, prompt_tokens=1000)
+    assert scheduler.num_computed_tokens == BACKGROUND_STEP_TOKENS
+
+
+@pytest.mark.parametrize("num_chats", [1, 8, 9, 40])
+def test_background_work_adds_little_to_answers_that_never_end_and_still_ends(num_chats):
+    scheduler = new_scheduler(9000, step_tokens=288)
+    for _ in range(num_chats):
+        add(scheduler, new_text(2), max_tokens=1000)
+    job = start_a_job(scheduler, 6, max_tokens=3)
+    for _ in range(40):
+        num_rows = sum(end - start for _, start, end in step(scheduler))
+        assert num_chats <= num_rows <= max(9, num_chats * 9 / 8)
+    assert all(each.is_removed for each in job)
+
+
+def test_a_tenants_own_background_work_gives_up_pages_and_takes_none_back():
+    scheduler = new_scheduler(20, step_tokens=288)
+    job = start_a_job(scheduler, 5, prompt_tokens=14, max_tokens=20)
+    chat = add(scheduler, new_text(30), max_tokens=48)
+    for _ in range(48):
+        assert step(scheduler)[0][0] is chat
+    while scheduler.has_work:
+        step(scheduler)
+    assert [len(each.tokens) for each in [chat, *job]] == [78] + [34] * 5
+
+
+def test_a_request_does_not_wait_for_a_prefix_that_background_work_is_computing():
+    scheduler, prompt = new_scheduler(100, step_tokens=8), new_text(40)
+    add(scheduler, prompt, is_background=True)
+    step(scheduler)
+    chat = add(scheduler, prompt)
+    assert step(scheduler) == [(chat, 8, 16)]
+
+
+def test_a_job_does_not_flush_chats_from_the_prefix_cache():
+    scheduler, chat, shared = new_scheduler(20, step_tokens=20), new_text(17), new_text(8)
+    num_cache_hits(scheduler, chat)
+    hits = [num_cache_hits(scheduler, shared + new_text(9), is_background=True) for _ in range(30)]
+    assert hits[1:] == [8] * 29
+    assert num_cache_hits(scheduler, chat) == 16

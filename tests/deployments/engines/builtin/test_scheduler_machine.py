@@ -78,11 +78,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         prompts=st.lists(st.tuples(TEXTS, st.integers(1, LONGEST)), min_size=1, max_size=3),
         answer=st.integers(1, LONGEST),
         logprobs=st.sampled_from([None, None, 0]),
+        is_background=st.sampled_from([False, False, True]),
     )
-    def admit(self, owner, prompts, answer, logprobs):
+    def admit(self, owner, prompts, answer, logprobs, is_background):
         for text, length in prompts:
+            sampling = SamplingParams(prompt_logprobs=logprobs)
             sequence = new_sequence(
-                text[:length], answer, *owner, SamplingParams(prompt_logprobs=logprobs)
+                text[:length], answer, *owner, sampling, is_background=is_background
             )
             self.scheduler.add(sequence)
             self.sequences.append(sequence)
@@ -100,17 +102,22 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.drafter.tokens = drafts
         reached = {each: each.num_computed_tokens for each in self.live}
         decoding = self.scheduler.decoding()
+        interactive = [each for each in self.live if not each.share.is_background]
+        in_background = self.scheduler.decoding(is_background=True)
         chunks = self.scheduler.schedule()
         assert chunks
         computing = [chunk.sequence for chunk in chunks]
         # One that is preempted may be admitted again at once, and then waits its turn to prefill.
         assert all(each in computing for each in decoding if each in self.scheduler.decoding())
-        if len({each.request.tenant for each in self.live}) == 1 and self.live[0] in decoding:
-            assert (chunks[0].sequence, chunks[0].start) == (self.live[0], reached[self.live[0]])
+        if len({each.request.tenant for each in interactive}) == 1 and interactive[0] in decoding:
+            oldest = interactive[0]
+            assert (chunks[0].sequence, chunks[0].start) == (oldest, reached[oldest])
+        if interactive and any(each.share.is_background for each in computing):
+            assert set(interactive) == set(decoding) <= set(computing)
         num_tokens = sum(chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks)
         if any(chunk.drafts for chunk in chunks):
-            assert set(computing) <= set(decoding)
-            assert not self.scheduler.waiting
+            assert set(computing) <= set(decoding if interactive else in_background)
+            assert not self.scheduler.waiting.keys() & (interactive or self.live)
             assert not any(chunk.states for chunk in chunks)
         self.num_computed += num_tokens
         assert num_tokens <= self.step_tokens
@@ -196,7 +203,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def within_a_tenant_first_come_is_first_served(self):
         everyone = [*self.scheduler.running, *self.scheduler.waiting]
-        by_tenant = attrgetter("request.tenant")
+        by_tenant = attrgetter("share.account")
         assert sorted(everyone, key=by_tenant) == sorted(self.live, key=by_tenant)
 
     def teardown(self):

@@ -65,3 +65,17 @@ async def test_the_tenant_that_fills_the_kv_cache_gives_way_and_loses_nothing(en
     for each, reader in zip(flood, readers, strict=True):
         assert len(reader.result()) == each.max_tokens
         oracles["rank-1"].assert_logprobs(reader.result(), each)
+
+
+async def test_background_work_gives_way_to_its_own_tenant_and_loses_nothing(engine, oracles):
+    prompts = [random_prompt(200 + n, CONTEXT_LENGTH // 2) for n in range(12)]
+    job = [make_request("rank-1", each, 40, is_background=True) for each in prompts]
+    request = replace(make_request("rank-8", PROMPT, 8), tenant="flood")
+    async with flooded(engine, job) as readers:
+        before = engine.counters()["steps"]
+        tokens = await collect(engine.generate(request))
+        assert engine.counters()["steps"] - before - len(tokens) <= FEW_STEPS
+    oracles["rank-8"].assert_greedy(tokens, request)
+    for each, reader in zip(job, readers, strict=True):
+        assert len(reader.result()) == each.max_tokens
+        oracles["rank-1"].assert_logprobs(reader.result(), each)

@@ -76,13 +76,15 @@ class Stepper:
         self.steps = []  # the tokens that each gave to each request
         self.made_in = defaultdict(list)  # by request, the step of each token
 
-    def add(self, tenant, prompt, max_tokens, weight=1, grammar=None, **sampling):
+    def add(
+        self, tenant, prompt, max_tokens, weight=1, grammar=None, is_background=False, **sampling
+    ):
         """`prompt` is its ids or its length, and `grammar` a future."""
         from vllm.sampling_params import StructuredOutputsParams
         from vllm.v1.request import Request
 
         prompt = new_prompt(prompt) if isinstance(prompt, int) else prompt
-        ours = make_request(None, prompt, max_tokens, weight=weight)
+        ours = make_request(None, prompt, max_tokens, weight=weight, is_background=is_background)
         ours = replace(ours, tenant=tenant, sampling=replace(ours.sampling, **sampling))
         schema = grammar and StructuredOutputsParams(json="{}")
         params = translation.to_sampling_params(ours, VOCAB_SIZE, schema)

@@ -125,15 +125,33 @@ def test_a_grammar_holds_up_only_its_own_request(start):
     assert failure.get_finished_reason().name == "ERROR"
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_arrivals_and_aborts_leave_nothing_behind(start, seed):
+@pytest.mark.parametrize("tokens", [ROOMY, 2048])
+def test_background_work_is_left_out_of_a_prompts_step_and_adds_little_to_others(start, tokens):
+    engine = start(tokens)
+    job = [engine.add("acme", 100, 60, is_background=True) for _ in range(40)]
+    engine.step(12)
+    chat, first = engine.add("acme", 300, 30), len(engine.steps)
+    assert engine.missed(chat) == 0
+    assert engine.steps[first] == {chat: 300}
+    beside = [sum(step.values()) - 1 for step in engine.steps[first + 1 : first + 30]]
+    assert 0 < max(beside) < BUDGET // 32
+    engine.finish(*job)
+    assert [request.num_output_tokens for request in job] == [60] * 40
+    assert chat.num_preemptions == 0
+
+
+@pytest.mark.parametrize(("seed", "background_rate"), [(0, 0), (1, 0), (2, 0.6)])
+def test_arrivals_and_aborts_leave_nothing_behind(start, seed, background_rate):
     engine, dice, requests = start(4096), random.Random(seed), []
     prefix = new_prompt(200)
     for _ in range(300):
         if dice.random() < 0.4:
             prompt = dice.choice([[], prefix]) + new_prompt(dice.choice([2, 30, 200, 1200]))
             tenant = dice.randrange(5)
-            requests.append(engine.add(str(tenant), prompt, dice.randint(1, 80), 1 + tenant))
+            length, is_background = dice.randint(1, 80), dice.random() < background_rate
+            requests.append(
+                engine.add(str(tenant), prompt, length, 1 + tenant, is_background=is_background)
+            )
         if requests and dice.random() < 0.2:
             engine.abort(dice.choice(requests[-20:]))
         engine.step()

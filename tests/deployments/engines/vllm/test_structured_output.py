@@ -28,7 +28,7 @@ def test_looking_at_drafts_leaves_a_grammar_where_it_was(base):
 
 
 def request_of(tenant, is_aborted=False):
-    params = SimpleNamespace(extra_args={"tenant": tenant, "weight": 1})
+    params = SimpleNamespace(extra_args={"tenant": tenant, "weight": 1, "is_background": False})
     return SimpleNamespace(sampling_params=params, is_finished=lambda: is_aborted)
 
 

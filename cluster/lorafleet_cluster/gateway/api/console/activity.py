@@ -34,6 +34,8 @@ class ActivityRecorder:
         """Counts a request that has ended, and lists it among the recent ones."""
         if not summary.tenant:  # or anybody with no key could crowd the operator's list
             return
+        if summary.is_background:  # as would a batch job, whose waits are nobody's latency
+            return
         batch, ended = self._unsent[summary.tenant], summary.started + summary.total_s
         batch.requests.append(vars(summary) | {"ended": ended})
         counts = batch.counts
