@@ -28,7 +28,11 @@ from lorafleet.types import (
     Alias,
     AuditEvent,
     Base,
+    Batch,
+    BatchStatus,
     Defaults,
+    File,
+    FilePurpose,
     FinishReason,
     FleetStatus,
     Generation,
@@ -78,11 +82,16 @@ from lorafleet.types import (
 # These are imported on first use, since they load gRPC and protobuf. The server's short-lived
 # workers import this package only for its errors and types.
 if TYPE_CHECKING:
+    from lorafleet.batch import AsyncBatchJob, AsyncFileHandle, BatchJob, FileHandle
     from lorafleet.client import AsyncClient, Client
     from lorafleet.model import AsyncModel, Model
     from lorafleet.tenant import AsyncTenantHandle, TenantHandle
 else:
     _MODULES = {
+        "AsyncBatchJob": "batch",
+        "AsyncFileHandle": "batch",
+        "BatchJob": "batch",
+        "FileHandle": "batch",
         "AsyncClient": "client",
         "Client": "client",
         "AsyncModel": "model",
@@ -107,18 +116,26 @@ __all__ = [
     "Alias",
     "AliasMovedError",
     "AlreadyExistsError",
+    "AsyncBatchJob",
     "AsyncClient",
+    "AsyncFileHandle",
     "AsyncModel",
     "AsyncTenantHandle",
     "AuditEvent",
     "AuthenticationError",
     "Base",
+    "Batch",
+    "BatchJob",
+    "BatchStatus",
     "Client",
     "ConfigurationError",
     "ContextLengthError",
     "CorruptDataError",
     "DeadlineExceededError",
     "Defaults",
+    "File",
+    "FileHandle",
+    "FilePurpose",
     "FinishReason",
     "FleetStatus",
     "Generation",

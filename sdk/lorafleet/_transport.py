@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
@@ -21,6 +21,7 @@ from lorafleet.errors import (
 )
 from lorafleet.types import Version
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet.v1.batches_pb2_grpc import BatchServiceStub
 from lorafleet.v1.fleet_pb2_grpc import FleetServiceStub
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
@@ -31,7 +32,13 @@ FIRST_BACKOFF = 0.5  # seconds; it doubles with each retry
 MAX_RETRY_WAIT = 10.0  # beyond this, the caller should decide whether to wait
 MAX_TIMEOUT = 1e9  # gRPC's clock overflows not far beyond, and the call would fail at once
 
-_STUBS = (AdapterServiceStub, FleetServiceStub, InferenceServiceStub, TenantServiceStub)
+_STUBS = (
+    AdapterServiceStub,
+    BatchServiceStub,
+    FleetServiceStub,
+    InferenceServiceStub,
+    TenantServiceStub,
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,14 @@ class StreamCall(Generic[Result]):
     def finished_by(self, reply: Any) -> set[int]:
         """Returns the index of the answer that this reply finishes, if it finishes one."""
         return {reply.index} if self.answers and reply.finish_reason else set()
+
+
+class Uploadable(Protocol):
+    """Many requests, which get one reply."""
+
+    failure: Exception | None  # what `messages` raised, which gRPC hides
+
+    def messages(self) -> Iterator[Any]: ...
 
 
 class Attempts:
@@ -146,8 +161,8 @@ class _Channel:
         rpc = self.rpcs()[call.rpc]
         return rpc(call.request, timeout=attempts.seconds_left(), metadata=self._metadata)
 
-    def upload(self, upload: Upload, attempts: Attempts) -> Any:
-        rpc = self.rpcs()["PushAdapter"].future
+    def upload(self, name: str, upload: Uploadable, attempts: Attempts) -> Any:
+        rpc = self.rpcs()[name].future
         return rpc(upload.messages(), timeout=attempts.seconds_left(), metadata=self._metadata)
 
     def close(self) -> Any:
@@ -209,11 +224,14 @@ class Transport:
                     replies.cancel()
 
     def push(self, upload: Upload) -> Version:
-        """Uploads an adapter. It is never retried, as the fleet may have gone on with it."""
+        return self.upload("PushAdapter", upload, Version)
+
+    def upload(self, rpc: str, upload: Uploadable, reply: type[Result]) -> Result:
+        """Sends an upload. It is never retried, as the fleet may have gone on with it."""
         with translate_rpc_errors(self.settings.endpoint):
-            call = self._channel.upload(upload, Attempts(self.settings.timeout, retries=0))
+            call = self._channel.upload(rpc, upload, Attempts(self.settings.timeout, retries=0))
             try:
-                return _convert.parse(Version, call.result())
+                return _convert.parse(reply, call.result())
             except grpc.RpcError as failure:
                 raise upload.failure or failure from None
             finally:

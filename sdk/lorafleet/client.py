@@ -4,19 +4,20 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from datetime import datetime
+from contextlib import closing, contextmanager
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import EllipsisType
-from typing import Self
+from typing import Self, get_args
 
 from lorafleet._checks import INTEGER, SECONDS, check
 from lorafleet._convert import (
     Accept,
     build,
     each,
+    enum_value,
     nothing,
     one,
     push_options,
@@ -25,9 +26,18 @@ from lorafleet._convert import (
 )
 from lorafleet._endpoint import Tls, find_endpoint
 from lorafleet._files import Upload
+from lorafleet._rows import Rows, upload_rows
 from lorafleet._transport import AsyncTransport, PagedCall, Transport, TransportSettings, UnaryCall
 from lorafleet._verbs import HasTransport, Via, verb
 from lorafleet.adapter_files import ADAPTER_CONFIG, is_hidden
+from lorafleet.batch import (
+    AsyncBatchJob,
+    AsyncFileHandle,
+    BatchJob,
+    FileHandle,
+    job_settings,
+    start_job,
+)
 from lorafleet.errors import InvalidRequestError, LorafleetError, QuotaExceededError
 from lorafleet.model import AsyncModel, Model
 from lorafleet.tenant import AsyncTenantHandle, TenantHandle
@@ -35,13 +45,16 @@ from lorafleet.types import (
     Adapter,
     AuditEvent,
     Base,
+    Batch,
     Defaults,
+    File,
+    FilePurpose,
     FleetStatus,
     PushResult,
     Tenant,
     UsageRow,
 )
-from lorafleet.v1 import adapters_pb2, fleet_pb2, tenants_pb2
+from lorafleet.v1 import adapters_pb2, batches_pb2, fleet_pb2, tenants_pb2
 
 DEFAULT_TIMEOUT = 600.0
 
@@ -88,6 +101,18 @@ class _ClientVerbs(HasTransport[Via]):
         return UnaryCall(
             "ListBases", fleet_pb2.ListBasesRequest(), each(Base, "bases"), may_retry=True
         )
+
+    @verb
+    def batches(self) -> PagedCall[Batch]:
+        """Lists batch jobs, newest first."""
+        return PagedCall("ListBatches", batches_pb2.ListBatchesRequest(), each(Batch, "batches"))
+
+    @verb
+    def files(self, purpose: FilePurpose | None = None) -> PagedCall[File]:
+        """Lists batch jobs' files, newest first."""
+        wanted = None if purpose is None else enum_value("purpose", purpose, get_args(FilePurpose))
+        request = build(batches_pb2.ListFilesRequest, purpose=wanted)
+        return PagedCall("ListFiles", request, each(File, "files"))
 
     @verb
     def tenants(self) -> PagedCall[Tenant]:
@@ -178,6 +203,39 @@ class Client(_ClientVerbs[Transport]):
             for push in pushes:
                 yield push.result()
 
+    def batch(
+        self,
+        rows: Rows | File,
+        *,
+        endpoint: str | None = None,
+        completion_window: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        output_expires_after: timedelta | None = None,
+    ) -> BatchJob:
+        """Starts a job that answers the rows in the fleet's idle capacity, and returns at once.
+
+        `rows` is a file of JSON Lines, any iterable of dicts, or a `File` that has been uploaded.
+        Each is `{"custom_id": ..., "method": "POST", "url": ..., "body": ...}`, as for OpenAI.
+        `endpoint` is by default the first row's `url`, and `completion_window` is `24h`.
+        `output_expires_after` shortens the 30 days for which the answers are kept.
+        """
+        settings = job_settings(endpoint, completion_window, metadata, output_expires_after)
+        return self.batch_job(start_job(self._transport, rows, settings))
+
+    def batch_job(self, id: str) -> BatchJob:
+        """Returns a handle on a job that has been started. Makes no call."""
+        return BatchJob(self._transport, id)
+
+    def upload_file(
+        self, rows: Rows, *, filename: str | None = None, expires_after: timedelta | None = None
+    ) -> File:
+        """Stores rows for any number of jobs to use, by default for 30 days."""
+        return upload_rows(self._transport, rows, filename, expires_after)
+
+    def file(self, id: str) -> FileHandle:
+        """Returns a handle on a batch job's file. Makes no call."""
+        return FileHandle(self._transport, id)
+
     def close(self) -> None:
         self._transport.close()
 
@@ -220,6 +278,31 @@ class AsyncClient(_ClientVerbs[AsyncTransport]):
         with _push_entries(self._transport.blocking(), entries, base, options) as pushes:
             for push in pushes:
                 yield await asyncio.wrap_future(push)
+
+    async def batch(
+        self,
+        rows: Rows | File,
+        *,
+        endpoint: str | None = None,
+        completion_window: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        output_expires_after: timedelta | None = None,
+    ) -> AsyncBatchJob:
+        settings = job_settings(endpoint, completion_window, metadata, output_expires_after)
+        with closing(self._transport.blocking()) as transport:
+            return self.batch_job(await asyncio.to_thread(start_job, transport, rows, settings))
+
+    def batch_job(self, id: str) -> AsyncBatchJob:
+        return AsyncBatchJob(self._transport, id)
+
+    async def upload_file(
+        self, rows: Rows, *, filename: str | None = None, expires_after: timedelta | None = None
+    ) -> File:
+        with closing(self._transport.blocking()) as transport:
+            return await asyncio.to_thread(upload_rows, transport, rows, filename, expires_after)
+
+    def file(self, id: str) -> AsyncFileHandle:
+        return AsyncFileHandle(self._transport, id)
 
     async def close(self) -> None:
         await self._transport.close()

@@ -12,11 +12,11 @@ from google.protobuf import empty_pb2, message_factory
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
+from lorafleet.v1 import adapters_pb2, batches_pb2, fleet_pb2, inference_pb2, tenants_pb2
 
 METHODS = {
     f"/{service.full_name}/{method.name}": method
-    for module in (adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2)
+    for module in (adapters_pb2, batches_pb2, fleet_pb2, inference_pb2, tenants_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
@@ -109,6 +109,11 @@ class ScriptedFleet(grpc.GenericRpcHandler):
             self.chunks.append(message.chunk)
         self._hang_if_told(context)
         return adapters_pb2.Version(name=header.name, number=1, warnings=self.warnings)
+
+    def UploadFile(self, messages, context):
+        self._begin(next(messages).header, context)
+        self.chunks += [message.chunk for message in messages]
+        return batches_pb2.File(id="file-1")
 
     def GetPush(self, request, context):
         self._begin(request, context)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import adapters, chat, fleet, push, tenants
+from lorafleet.cli import adapters, batches, chat, fleet, push, tenants
 from lorafleet.cli.output import echo
 from lorafleet.errors import LorafleetError
 
@@ -17,7 +17,12 @@ VERBS = {
     for panel, verbs in module.COMMANDS.items()
     for verb in verbs
 }
-GROUPS = {"tenants": tenants.tenant_commands, "keys": tenants.key_commands}
+GROUPS = {
+    "batch": (batches.batch_commands, "Batch jobs"),
+    "files": (batches.file_commands, "Batch jobs"),
+    "tenants": (tenants.tenant_commands, "Tenants"),
+    "keys": (tenants.key_commands, "Tenants"),
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -30,8 +35,8 @@ def main(arguments: list[str] | None = None) -> None:
             app.command(entry.name, rich_help_panel="Server and tools")(entry.load())
     for name, (verb, panel) in VERBS.items():
         app.command(name, rich_help_panel=panel)(verb)
-    for name, group in GROUPS.items():
-        app.add_typer(group, name=name, rich_help_panel="Tenants")
+    for name, (group, panel) in GROUPS.items():
+        app.add_typer(group, name=name, rich_help_panel=panel)
     try:
         app(arguments, prog_name="lorafleet")
     except (LorafleetError, OSError) as error:
