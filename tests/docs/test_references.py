@@ -9,7 +9,7 @@ from subprocess import check_output
 import pytest
 import yaml
 
-from lorafleet.cli import main
+from lorafleet.cli import GROUPS, main
 from lorafleet_cluster import config
 from lorafleet_cluster.simulator.hardware import HardwareModel
 from tests.docs.pages import PAGES, ROOT
@@ -64,7 +64,7 @@ def test_the_command_line_has_its_verbs_and_flags(page, capsys, monkeypatch):
     ):
         words = call[1].split()
         with pytest.raises(SystemExit) as ending:
-            main([*words[: 2 if words[0] in ("tenants", "keys") else 1], "--help"])
+            main([*words[: 2 if words[0] in GROUPS else 1], "--help"])
         assert ending.value.code == 0, call[0]
         assert set(FLAG.findall(call[1])) <= set(FLAG.findall(capsys.readouterr().out)), call[0]
 

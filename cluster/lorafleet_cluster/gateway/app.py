@@ -25,9 +25,10 @@ from lorafleet_cluster.gateway.api.grpc.inference import InferenceService
 from lorafleet_cluster.gateway.api.grpc.server import GrpcServices
 from lorafleet_cluster.gateway.api.http import create_app
 from lorafleet_cluster.gateway.api.metrics import metrics_route, new_registry
+from lorafleet_cluster.gateway.api.openai.batches import BATCH_ENDPOINTS
 from lorafleet_cluster.gateway.api.openai.routes import DIALECTS, openai_routes
 from lorafleet_cluster.gateway.api.responses.routes import RESPONSES, responses_routes
-from lorafleet_cluster.gateway.api.rest.routes import rest_routes
+from lorafleet_cluster.gateway.api.rest.routes import mount, rest_routes
 from lorafleet_cluster.gateway.api.tokenizing import tokenizing_routes
 from lorafleet_cluster.gateway.batches.answering import BackgroundLane
 from lorafleet_cluster.gateway.batches.runner import BatchRunner
@@ -185,7 +186,7 @@ def assemble(
     routes += responses_routes(pipeline) + anthropic_routes(pipeline) + tokenizing_routes(pipeline)
     placement = PlacementMap(resolver.sources.values(), dispatcher.views, catalog, Tenants(store))
     routes += Console(management, placement, Activity(store)).routes()
-    routes += rest_routes(management)
+    routes += rest_routes(management) + mount(management, BATCH_ENDPOINTS)
     readiness = Readiness(partial(_why_not_serving, monitor, dispatcher))
     return GatewayParts(
         services=GrpcServices(InferenceService(pipeline), management, readiness),

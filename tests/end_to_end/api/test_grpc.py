@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import lorafleet
-from lorafleet.v1 import adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2
+from lorafleet.v1 import adapters_pb2, batches_pb2, fleet_pb2, inference_pb2, tenants_pb2
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from tests import models
 from tests.templates import WEATHER
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 METHODS = [
     f"/{service.full_name}/{method.name}"
-    for file in (adapters_pb2, fleet_pb2, inference_pb2, tenants_pb2)
+    for file in (adapters_pb2, batches_pb2, fleet_pb2, inference_pb2, tenants_pb2)
     for service in file.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 ]

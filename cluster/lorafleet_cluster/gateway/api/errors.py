@@ -14,7 +14,8 @@ from lorafleet_store.names import quoted
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 PARAMS = {"json_schema": "response_format"}  # where OpenAI's API has another name
 ROUTES = (
-    "POST /v1/completions, /v1/chat/completions, /v1/responses, /v1/messages and GET /v1/models"
+    "POST /v1/completions, /v1/chat/completions, /v1/responses, /v1/messages and GET /v1/models, "
+    "and for batch jobs /v1/files and /v1/batches"
 )
 
 

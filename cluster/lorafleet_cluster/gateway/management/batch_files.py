@@ -1,7 +1,7 @@
 """Receives batch jobs' input files, and streams any file back."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -39,7 +39,11 @@ class FileTransfers:
         self._uploads = FairSemaphore(MAX_UPLOADS, MAX_UPLOADS_PER_TENANT)
 
     async def upload(
-        self, caller: Caller, filename: str, chunks: AsyncIterator[bytes], lifetime: timedelta
+        self,
+        caller: Caller,
+        filename: str,
+        chunks: AsyncIterator[bytes],
+        lifetime: Callable[[], timedelta],
     ) -> File:
         """Spools a file on this gateway's disk, checks it, and stores it within the quota."""
         grant, tenant = caller.grant, caller.grant.tenant
@@ -51,7 +55,7 @@ class FileTransfers:
             with translate_disk_full("the upload"), scratch_folder() as scratch:
                 with caller.cancel_on_revoke():
                     size = await self._spool(chunks, spool := scratch / "file", reservation)
-                    check = FileCheck()
+                    kept_for, check = lifetime(), FileCheck()
                     rows = map(check.add, read_rows(spool))
                     await self._slicer.exhaust(background_share(tenant), rows)
                 summary, digest = check.summary(), await asyncio.to_thread(digest_of, spool)
@@ -63,7 +67,7 @@ class FileTransfers:
                         tenant=tenant,
                         key_id=grant.id,
                         created=(now := datetime.now(UTC)),
-                        expires=now + lifetime,
+                        expires=now + kept_for,
                         filename=filename,
                         purpose="batch",
                         size_bytes=size,

@@ -4,7 +4,7 @@ They hold prompts and answers. So a key sees only those that it made, unless it 
 """
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -37,12 +37,21 @@ async def upload_file(
     caller: Caller,
     filename: str,
     chunks: AsyncIterator[bytes],
-    expires_after: timedelta | None = None,
+    expires_after: timedelta | Callable[[], timedelta | None] | None = None,
 ) -> types.File:
-    """Stores a file of requests, for a batch job."""
+    """Stores a file of requests, for a batch job.
+
+    A form may say when its file expires only after the file. `expires_after` is then a function,
+    which is asked before the first chunk and again after the last.
+    """
     if len(filename) > MAX_FILENAME_LENGTH:
         raise InvalidRequestError(f"Give a file name of at most {MAX_FILENAME_LENGTH} characters.")
-    lifetime = _lifetime(expires_after, "expires_after")
+
+    def lifetime() -> timedelta:
+        asked = expires_after() if callable(expires_after) else expires_after
+        return _lifetime(asked, "expires_after")
+
+    lifetime()
     return _describe_file(await context.file_transfers.upload(caller, filename, chunks, lifetime))
 
 

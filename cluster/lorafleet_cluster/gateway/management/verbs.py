@@ -7,7 +7,7 @@ A verb is a function of the context, the caller and its own arguments. It return
 2. Write the function in that service's module, such as `adapters.py` or `tenants.py`. Its name
    is the RPC's in snake case, and its parameters are the request's fields. gRPC then mounts it
    by itself (`api/grpc/management.py`).
-3. Give it a method and a path in `api/rest/routes.py`.
+3. Give it a method and a path in `api/rest/routes.py`, or in `api/openai/batches.py`.
 """
 
 import inspect

@@ -7,8 +7,9 @@ import httpx
 import pytest
 
 from lorafleet.errors import CorruptDataError, InvalidRequestError
+from lorafleet_cluster.gateway.api.openai.batches import BATCH_ENDPOINTS
 from lorafleet_cluster.gateway.api.rest.routes import ENDPOINTS
-from lorafleet_cluster.gateway.management import adapters, fleet, tenants, upload
+from lorafleet_cluster.gateway.management import adapters, batches, fleet, tenants, upload
 from lorafleet_cluster.gateway.management.arguments import MAX_VALUES
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
 from lorafleet_cluster.gateway.management.verbs import Verb
@@ -43,9 +44,9 @@ async def pushing(gateway, header, start=b""):
 
 
 def test_every_verb_has_one_endpoint():
-    modules = (adapters, fleet, tenants)
+    modules = (adapters, batches, fleet, tenants)
     verbs = [v.name for module in modules for v in vars(module).values() if isinstance(v, Verb)]
-    assert sorted(verbs) == sorted(endpoint.verb.name for endpoint in ENDPOINTS)
+    assert sorted(verbs) == sorted(endpoint.verb.name for endpoint in ENDPOINTS + BATCH_ENDPOINTS)
 
 
 async def test_too_many_values_are_refused_before_each_is_checked(gateway):

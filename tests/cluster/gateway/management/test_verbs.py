@@ -2,13 +2,14 @@
 
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
+from inspect import signature
 from unittest.mock import Mock
 
 import grpc
 import pytest
 
 from lorafleet.errors import PermissionDeniedError
-from lorafleet.v1 import adapters_pb2, tenants_pb2
+from lorafleet.v1 import adapters_pb2, batches_pb2, tenants_pb2
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
 from lorafleet.v1.tenants_pb2_grpc import TenantServiceStub
 from lorafleet_cluster.gateway.access.auth import Caller
@@ -41,10 +42,13 @@ def test_every_verb_has_an_rpc():
 def test_a_verbs_parameters_are_its_requests_fields(name):
     rpc, verb = RPCS[name]
     if name == "PushAdapter":
-        message, model = adapters_pb2.PushHeader.DESCRIPTOR, PushRequest
+        message, parameters = adapters_pb2.PushHeader.DESCRIPTOR, PushRequest.model_fields
+    elif name == "UploadFile":
+        message = batches_pb2.FileHeader.DESCRIPTOR
+        parameters = signature(verb._function).parameters.keys() - {"context", "caller", "chunks"}
     else:
-        message, model = rpc.input_type, verb.arguments_model
-    assert set(model.model_fields) == set(message.fields_by_name)
+        message, parameters = rpc.input_type, verb.arguments_model.model_fields
+    assert set(parameters) == set(message.fields_by_name)
 
 
 @pytest.mark.parametrize("name", RPCS)

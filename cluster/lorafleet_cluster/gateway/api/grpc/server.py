@@ -30,7 +30,9 @@ from lorafleet_cluster.gateway.api.grpc.management import add_management_service
 from lorafleet_cluster.gateway.management.verbs import ManagementContext
 from lorafleet_cluster.gateway.request import MAX_BODY_BYTES
 
-SERVICES = [f"lorafleet.v1.{name}Service" for name in ("Inference", "Adapter", "Fleet", "Tenant")]
+SERVICES = [
+    f"lorafleet.v1.{name}Service" for name in ("Inference", "Adapter", "Batch", "Fleet", "Tenant")
+]
 # Calls not yet read. gRPC cancels the rest with no reason, by default past 1,000.
 MAX_PENDING_CALLS = 20_000
 HEALTH_POLL_S = 0.2

@@ -1,6 +1,7 @@
 """Gives each management verb a method and a path."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -54,15 +55,16 @@ ENDPOINTS = (
 
 def rest_routes(context: ManagementContext) -> list[Route]:
     """Returns a route for each path, and one for their description, which needs no key."""
+    return [*mount(context, ENDPOINTS), Route("/openapi.json", _send_document)]
+
+
+def mount(context: ManagementContext, endpoints: Iterable[Endpoint]) -> list[Route]:
+    """Returns a route for each of the endpoints' paths."""
     paths: dict[str, dict[str, Endpoint]] = {}
-    for endpoint in ENDPOINTS:
+    for endpoint in endpoints:
         paths.setdefault(endpoint.path, {})[endpoint.method] = endpoint
     return [
-        *(
-            Route(path, _Resource(context, each), methods=list(each))
-            for path, each in paths.items()
-        ),
-        Route("/openapi.json", _send_document),
+        Route(path, _Resource(context, each), methods=list(each)) for path, each in paths.items()
     ]
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, aclosing
 from typing import Any
 
 from pydantic import Field, Json
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
@@ -17,6 +18,7 @@ from lorafleet.errors import InvalidRequestError
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.api.dialect import read_body
 from lorafleet_cluster.gateway.api.rest.endpoint import (
+    HEADERS,
     JSON,
     MAX_JSON_BYTES,
     Arguments,
@@ -31,7 +33,6 @@ from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S
 
 MAX_UNLABELLED_BYTES = 64 << 10  # of JSON whose content type does not say so
 ZIP = "application/zip"
-ZIP_HEADERS = [(b"content-type", ZIP.encode()), (b"cache-control", b"no-store")]
 
 
 class PushSettings(Arguments):
@@ -89,7 +90,7 @@ class PushEndpoint(Endpoint):
         fields["labels"] = fields["labels"] or {}
         fields["retention"] = fields["retention"] and vars(fields["retention"])
         push = PushRequest(**request.path_params, **fields)
-        version = await self.verb(context, caller, push, _chunks(request, body))
+        version = await self.verb(context, caller, push, body_chunks(request, body))
         await self.reply(version)(request.scope, request.receive, send)
 
 
@@ -117,7 +118,7 @@ def _content_length(request: Request) -> int | None:
     return int(request.headers.get("content-length", 0))
 
 
-async def _chunks(request: Request, body: bytes | None) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request, body: bytes | None = None) -> AsyncIterator[bytes]:
     """Yields the body as it arrives, or at once if it has been read."""
     if body is not None:
         yield body
@@ -145,14 +146,23 @@ class PullEndpoint(Endpoint):
         files = self.verb(context, caller, **request.path_params, **dict(self.parse_query(request)))
         async with aclosing(files), aclosing(_zipped(files)) as blocks:
             with caller.cancel_on_revoke():
-                first = await anext(blocks)  # until it comes, a failure can still set the status
-                await send({"type": "http.response.start", "status": 200, "headers": ZIP_HEADERS})
-                await _send_block(send, first)
-                async for block in blocks:
-                    if await request.is_disconnected():
-                        return
-                    await _send_block(send, block)
-                await _send_block(send, b"", is_last=True)
+                await send_download(request, send, {"content-type": ZIP}, blocks)
+
+
+async def send_download(
+    request: Request, send: Send, headers: dict[str, str], blocks: AsyncIterator[bytes]
+) -> None:
+    """Sends a reply as it is read, for as long as its client stays."""
+    first = await anext(blocks, b"")  # until it comes, a failure can still set the status
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": Headers(headers | HEADERS).raw}
+    )
+    await _send_block(send, first)
+    async for block in blocks:
+        if await request.is_disconnected():
+            return
+        await _send_block(send, block)
+    await _send_block(send, b"", is_last=True)
 
 
 async def _send_block(send: Send, block: bytes, is_last: bool = False) -> None:
