@@ -16,11 +16,18 @@ import os
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +43,8 @@ from lorafleet_store.blobs.disk import (
     translate_disk_full,
     write_above_floor,
 )
+from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.spooling import write_and_hash
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +80,6 @@ def new_upload_area() -> str:
     return f"{UPLOADS}/{uuid.uuid4().hex}"
 
 
-def digest_of(file: Path) -> str:
-    """Returns a file's SHA-256, in hex."""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
 class BlobStore:
     """Reads and writes blobs. A store that is down, full or stalled raises UnavailableError."""
 
@@ -97,6 +100,22 @@ class BlobStore:
         digest = digest or await asyncio.to_thread(digest_of, file)
         await self.write(f"{area}/{digest}", file)
         return digest
+
+    async def adopt(self, area: str, file: Path, digest: str) -> None:
+        """Like `put`, for a file that will never change. A folder on its disk takes no copy."""
+        with _translate_store_errors("store a file"):
+            if self._folder and await self._folder.link(f"{area}/{digest}", file):
+                return
+        await self.put(area, file, digest)
+
+    async def copy(self, source: str, area: str, digest: str, size: int) -> None:
+        """Copies a blob from the area `source`, without its bytes leaving the store."""
+        if self._folder:
+            await self.adopt(area, self._folder.root / source / digest, digest)
+            return
+        with _translate_store_errors("store a file"):
+            async with asyncio.timeout(STALL_TIMEOUT_S + size // JOINED_BYTES_PER_S):
+                await obstore.copy_async(self._store, f"{source}/{digest}", f"{area}/{digest}")
 
     async def write(self, path: str, source: Path | bytes) -> None:
         """Stores a file or bytes at a path.
@@ -124,14 +143,21 @@ class BlobStore:
 
     async def fetch(self, area: str, digest: str, file: Path) -> None:
         """Downloads a blob to a file, and verifies its digest."""
-        with translate_disk_full("a file from the blob store"), file.open("wb") as output:
-            write = partial(write_above_floor, output) if _keeps_floor(area) else output.write
-            async for chunk in self.stream(area, digest):
-                await asyncio.to_thread(write, chunk)
+        with translate_disk_full("a file from the blob store"):
+            async with aclosing(self._download(area, digest)) as chunks:
+                found = await write_and_hash(chunks, file, keeps_floor=_keeps_floor(area))
+        _check_digest(found, digest)
 
     async def stream(self, area: str, digest: str) -> AsyncIterator[memoryview]:
         """Yields a blob's bytes. They are verified only once the stream has ended."""
         found = hashlib.sha256()
+        async with aclosing(self._download(area, digest)) as chunks:
+            async for chunk in chunks:
+                await asyncio.to_thread(found.update, chunk)
+                yield chunk
+        _check_digest(found.hexdigest(), digest)
+
+    async def _download(self, area: str, digest: str) -> AsyncGenerator[memoryview, None]:
         with _translate_store_errors("fetch a file"):
             try:
                 response = await with_stall_timeout(
@@ -142,12 +168,7 @@ class BlobStore:
                     raise
                 raise CorruptDataError(f"Blob {digest[:12]} is missing from the store.") from None
             async for chunk in iter_chunks(response):
-                await asyncio.to_thread(found.update, chunk)
                 yield chunk
-        if found.hexdigest() != digest:
-            raise CorruptDataError(
-                f"Blob {digest[:12]} is truncated or damaged: it does not match its digest."
-            )
 
     async def sizes(self, area: str) -> dict[str, int]:
         """Returns the size of each file below an area, by its path from there."""
@@ -181,6 +202,13 @@ class BlobStore:
                 await self._folder.clear_partial()
 
 
+def _check_digest(found: str, digest: str) -> None:
+    if found != digest:
+        raise CorruptDataError(
+            f"Blob {digest[:12]} is truncated or damaged: it does not match its digest."
+        )
+
+
 def _keeps_floor(path: str) -> bool:
     """Whether a write respects the floor of free space.
 
@@ -208,27 +236,42 @@ class _FolderWriter:
     def __init__(self, store: LocalStore) -> None:
         assert store.prefix
         self._store = store
-        self._root = store.prefix
+        self.root = store.prefix
         self._threads = ThreadPoolExecutor()  # its own, since a hung mount never frees them
 
     async def write(self, path: str, source: Path | bytes, keeps_floor: bool) -> None:
         """Writes, flushes and then renames a file, so that a power cut spoils no good copy."""
         temporary = f"{PARTIAL}/{uuid.uuid4().hex}"
         if keeps_floor and isinstance(source, Path):
-            await self._copy(source, self._root / temporary)
+            await self._copy(source, self.root / temporary)
         else:
             await upload_object(self._store, temporary, source)
-        await self._in_thread(fsync, self._root / temporary)
-        await with_stall_timeout(obstore.rename_async(self._store, temporary, path))
-        for folder in Path(path).parents:
-            await self._in_thread(fsync, self._root / folder)
+        await self._publish(temporary, path)
+
+    async def link(self, path: str, source: Path) -> bool:
+        """Like `write`, by a hard link. Returns False if the file systems allow none."""
+        temporary = f"{PARTIAL}/{uuid.uuid4().hex}"
+        try:
+            await with_stall_timeout(self._in_thread(_link, source, self.root / temporary))
+        except TimeoutError:
+            raise
+        except OSError:
+            return False
+        await self._publish(temporary, path)
+        return True
 
     async def check_free_space(self, size: int) -> None:
-        await with_stall_timeout(self._in_thread(check_free_space, self._root, size))
+        await with_stall_timeout(self._in_thread(check_free_space, self.root, size))
 
     async def clear_partial(self) -> None:
         """Deletes partial files by age, since nodes that share a folder may not share locks."""
-        await self._in_thread(_clear_abandoned, self._root / PARTIAL)
+        await self._in_thread(_clear_abandoned, self.root / PARTIAL)
+
+    async def _publish(self, temporary: str, path: str) -> None:
+        await self._in_thread(fsync, self.root / temporary)
+        await with_stall_timeout(obstore.rename_async(self._store, temporary, path))
+        for folder in Path(path).parents:
+            await self._in_thread(fsync, self.root / folder)
 
     async def _copy(self, source: Path, copy: Path) -> None:
         """Copies in chunks. obstore would queue parts where no free-space check sees them."""
@@ -250,6 +293,12 @@ def _create(file: Path, size: int) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     check_free_space(file.parent, size)
     file.touch()
+
+
+def _link(source: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    os.utime(source)  # or one that has waited for long would be taken for abandoned
+    link.hardlink_to(source)
 
 
 def _copy_chunk(source: Path, copy: Path, start: int) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 from safetensors import SafetensorError
 
@@ -23,7 +24,12 @@ from lorafleet_store.records import (
     TextFormat,
 )
 from lorafleet_store.tensors.module_update import ModuleUpdate, num_kept_tokens
-from lorafleet_store.tensors.safetensors_io import SafetensorsFile, write_safetensors
+from lorafleet_store.tensors.safetensors_io import (
+    SafetensorsFile,
+    TensorSpec,
+    stream_safetensors,
+    write_safetensors,
+)
 
 FORMAT_VERSION = 1
 
@@ -45,6 +51,8 @@ FEATURE_OF_PART = {
     "rows": Feature.ROWS,
 }
 
+ModuleShapes = dict[str, dict[str, tuple[int, ...]]]  # by module, and then by part
+
 
 class CanonicalHeader(Record):
     """The metadata of a canonical file."""
@@ -62,7 +70,7 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
     """A canonical file's updates, by the base's module path. Each is read when asked for."""
 
     def __init__(self, path: Path, *, is_mapped: bool = False) -> None:
-        self.shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by module, and then by part
+        self.shapes: ModuleShapes = {}
         try:
             self.file = SafetensorsFile(path, is_mapped=is_mapped)
             self.header = _parse_header(self.file.metadata["lorafleet"])
@@ -127,17 +135,37 @@ class CanonicalAdapter(Mapping[str, ModuleUpdate]):
         return max([base.vocab_size, *(int(self.read(m, "row_ids").max()) + 1 for m in with_rows)])
 
 
+def file_order(modules: Iterable[str]) -> list[str]:
+    """Sorts modules that have only factors as a canonical file does."""
+    return sorted(modules, key=lambda module: module + SUFFIXES["a"])
+
+
 def write_canonical(
-    header: CanonicalHeader, updates: Iterable[tuple[str, ModuleUpdate]], path: Path
-) -> None:
-    """Writes a canonical file, with one update in memory at a time. Equal input, equal bytes."""
+    header: CanonicalHeader,
+    updates: Iterable[tuple[str, ModuleUpdate]],
+    path: Path,
+    shapes: ModuleShapes | None = None,
+) -> str:
+    """Writes a canonical file, with one update in memory at a time, and returns its digest.
+
+    Equal input gives equal bytes. It takes one pass instead of two if the updates have only
+    factors, come in `file_order`, and their `shapes` are given.
+    """
     tensors = (
         (module + suffix, tensor)
         for module, update in updates
         for part, suffix in SUFFIXES.items()
         if (tensor := getattr(update, part)) is not None
     )
-    write_safetensors(tensors, {"lorafleet": header.model_dump_json()}, path)
+    metadata = {"lorafleet": header.model_dump_json()}
+    if not shapes:
+        return write_safetensors(tensors, metadata, path)
+    layout = [
+        TensorSpec(module + SUFFIXES[part], np.dtype(np.float32), shape)
+        for module, parts in shapes.items()
+        for part, shape in parts.items()
+    ]
+    return stream_safetensors(layout, tensors, metadata, path)
 
 
 def _parse_header(stored: str) -> CanonicalHeader:

@@ -9,13 +9,16 @@ import json
 import math
 import mmap
 import tempfile
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
+
+from lorafleet_store.blobs.hashing import BackgroundHasher
 
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -96,30 +99,88 @@ def _map(file: BinaryIO) -> mmap.mmap:
     return mapped
 
 
-def write_safetensors(
-    tensors: Iterable[tuple[str, NDArray[Any]]], metadata: Mapping[str, str], path: Path
-) -> None:
-    """Writes tensors one at a time. The bytes do not depend on the order that they come in.
+class TensorSpec(NamedTuple):
+    """What a file's header says of a tensor."""
 
-    Adapters' digests are taken of these bytes, so they must never change.
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+NamedTensors = Iterable[tuple[str, NDArray[Any]]]
+
+
+def write_safetensors(tensors: NamedTensors, metadata: Mapping[str, str], path: Path) -> str:
+    """Writes tensors one at a time, and returns the file's SHA-256.
+
+    The bytes do not depend on the order that the tensors come in. Adapters' digests are taken of
+    these bytes, so they must never change.
     """
-    with tempfile.TemporaryFile(dir=path.parent) as spool:
-        spooled = []
-        for name, tensor in tensors:
-            entry = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape}
-            spooled.append((-tensor.itemsize, name, entry, spool.tell(), tensor.nbytes))
-            spool.write(np.ascontiguousarray(tensor).reshape(-1).data)
-        spooled.sort(key=lambda each: each[:2])  # the widest first, so that all are aligned
 
-        entries: dict[str, Any] = {"__metadata__": dict(metadata)}
-        end = 0
-        for _, name, entry, _, size in spooled:
-            entries[name] = entry | {"data_offsets": (end, end := end + size)}
-        header = json.dumps(entries, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        with path.open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            for *_, start, size in spooled:
-                spool.seek(start)
-                for done in range(0, size, COPY_BYTES):
-                    file.write(spool.read(min(COPY_BYTES, size - done)))
+    def chunks() -> Iterator[bytes]:
+        for spec in layout:
+            spool.seek(starts[spec])
+            for done in range(0, spec.num_bytes, COPY_BYTES):
+                yield spool.read(min(COPY_BYTES, spec.num_bytes - done))
+
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        starts = {}
+        for name, tensor in tensors:
+            starts[TensorSpec(name, tensor.dtype, tensor.shape)] = spool.tell()
+            spool.write(_bytes_of(tensor))
+        layout = _in_file_order(starts)
+        return _write(layout, chunks(), metadata, path)
+
+
+def stream_safetensors(
+    specs: Iterable[TensorSpec], tensors: NamedTensors, metadata: Mapping[str, str], path: Path
+) -> str:
+    """Like `write_safetensors` without its spool, for tensors that come in the file's order."""
+
+    def chunks() -> Iterator[memoryview]:
+        for spec, (name, tensor) in zip(layout, tensors, strict=True):
+            if spec != (name, tensor.dtype, tensor.shape):
+                raise ValueError(f"The header has {spec} in the place of {name}.")
+            yield _bytes_of(tensor)
+
+    layout = _in_file_order(specs)
+    try:
+        return _write(layout, chunks(), metadata, path)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _in_file_order(specs: Iterable[TensorSpec]) -> list[TensorSpec]:
+    """Puts the widest types first, so that all tensors are aligned."""
+    return sorted(specs, key=lambda spec: (-spec.dtype.itemsize, spec.name))
+
+
+def _bytes_of(tensor: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+
+
+def _write(
+    layout: Iterable[TensorSpec],
+    chunks: Iterable[bytes | memoryview],
+    metadata: Mapping[str, str],
+    path: Path,
+) -> str:
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for spec in layout:
+        offsets = (end, end := end + spec.num_bytes)
+        entry = {"dtype": TYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": offsets}
+        entries[spec.name] = entry
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    hasher = BackgroundHasher()
+    with path.open("wb") as file:
+        for chunk in chain([len(header).to_bytes(8, "little") + header], chunks):
+            hasher.update(chunk)
+            file.write(chunk)
+    return hasher.hexdigest()

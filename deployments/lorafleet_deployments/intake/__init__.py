@@ -3,8 +3,10 @@
 In the order of a push:
 
 deployment.py   the Serve deployment, which fetches the files, runs a job and stores the result
+handover.py     says where the files wait; `base_files.py` keeps what jobs need of the bases
 sources.py      selects and checks the files, and downloads from buckets; `hub.py` from the hub
 jobs.py         describes each job, and runs it in `worker.py`, a process with limits
+                that is forked from `forked_worker.py`
 archives.py     unpacks a zip or a tar, if that is what was pushed
 convert.py      leads the rest of the conversion:
 upload.py         finds the weights among the files

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from lorafleet.errors import AdapterRefusedError
-from lorafleet_deployments.intake.fold.adapter import fold_adapter
+from lorafleet_deployments.intake.fold.adapter import fold_adapter, plain_shapes
 from lorafleet_deployments.intake.fold.added_tokens import AddedTokens, classify_added_tokens
 from lorafleet_deployments.intake.fold.checks import check_adapter
 from lorafleet_deployments.intake.fold.unused import (
@@ -52,6 +52,7 @@ class ConversionResult:
     """The canonical adapter, and what the push reports about it."""
 
     adapter: CanonicalAdapter
+    digest: str
     format: str
     tokenizer: bytes | None  # its own tokenizer.json, which `adapter.header.text` has the digest of
     warnings: tuple[str, ...]
@@ -85,7 +86,7 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         has_unused_tokens=added is AddedTokens.UNUSED,
     )
     updates = fold_adapter(targeted, added, base, target.weights, upload.warnings)
-    write_canonical(header, updates, output)
+    digest = write_canonical(header, updates, output, plain_shapes(targeted))
     adapter = CanonicalAdapter(output)
     require_effect(adapter, parsed)
     text.check_vocabulary(adapter.vocab_size(base))
@@ -94,7 +95,7 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         raise base_check.other_base_error(other_base, base)
     files = tuple(sorted(map(str, upload.used)))
     return ConversionResult(
-        adapter, parsed.format, text.tokenizer, tuple(upload.warnings), files, other_base
+        adapter, digest, parsed.format, text.tokenizer, tuple(upload.warnings), files, other_base
     )
 
 

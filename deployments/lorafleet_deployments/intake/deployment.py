@@ -2,20 +2,28 @@
 
 import asyncio
 import logging
+import sys
 import textwrap
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from lorafleet.adapter_files import MODEL_CONFIG
 from lorafleet.errors import AdapterRefusedError, LorafleetError
 from lorafleet_deployments.config import BaseSource, Storage
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.intake.base_files import BaseFileCache
+from lorafleet_deployments.intake.handover import (
+    KnownDigests,
+    PushSource,
+    RemoteSource,
+    SpooledSource,
+    UploadedSource,
+    is_own_scratch,
+)
 from lorafleet_deployments.intake.jobs import (
     INTAKE_VERSION,
     ConvertJob,
@@ -24,15 +32,14 @@ from lorafleet_deployments.intake.jobs import (
     JobResult,
     MergeJob,
     run_job,
+    start_fork_server,
 )
 from lorafleet_deployments.intake.sources import BUCKET_SCHEMES, BucketReader
-from lorafleet_deployments.models.files import locate_model
-from lorafleet_deployments.pinning import open_base
 from lorafleet_deployments.runtime import identity, logs
 from lorafleet_store import database
 from lorafleet_store.blobs.disk import remove_abandoned_scratch, scratch_folder, translate_disk_full
 from lorafleet_store.blobs.garbage_collection import BlobLeases, unreferenced_blobs
-from lorafleet_store.blobs.store import BASES, BlobStore, digest_of, tenant_area
+from lorafleet_store.blobs.store import BASES, tenant_area
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.catalog.versions import StagedVersion, Versions
@@ -64,23 +71,6 @@ class PushDestination:
         return self.share.tenant
 
 
-@dataclass(frozen=True)
-class UploadedSource:
-    """Files that wait in the blob store, under the gateway's lease. Intake deletes them."""
-
-    area: str
-    files: dict[str, str]  # checked path -> digest
-
-
-@dataclass(frozen=True)
-class RemoteSource:
-    """Files that intake downloads from the hub or from a bucket."""
-
-    uri: str
-    allowed: tuple[str, ...]  # the tenant's prefixes in buckets
-    hub_token: str | None = field(repr=False)
-
-
 class Intake:
     """Converts, merges and exports adapters. Tenants share its few job slots by weight."""
 
@@ -97,12 +87,21 @@ class Intake:
         self._buckets = BucketReader(storage.blob_store, storage.blob_options)
         self._bases = BaseFileCache(sources, Catalog(redis), self._blobs, storage.hashes_dir)
         self._job_slots = FairSemaphore(MAX_CONCURRENT_JOBS, MAX_JOBS_PER_TENANT)
+        # Elsewhere, system libraries may not survive a fork.
+        self._fork_server = start_fork_server() if sys.platform == "linux" else None
         remove_abandoned_scratch()
         logging.getLogger("ray.serve").addFilter(_should_log)
 
-    async def push(
-        self, to: PushDestination, source: UploadedSource | RemoteSource
-    ) -> StagedVersion:
+    async def check_health(self) -> None:
+        """Serve calls this every few seconds."""
+        if self._fork_server:
+            self._fork_server.replace_if_dead()
+
+    async def can_take(self, spool: Path) -> bool:
+        """Whether a push may come as a `SpooledSource` in this folder of a gateway's."""
+        return is_own_scratch(spool)
+
+    async def push(self, to: PushDestination, source: PushSource) -> StagedVersion:
         """Converts an adapter and stores its blobs. Returns a version for the gateway to commit."""
         try:
             async with self._job_folder(to.share) as scratch:
@@ -120,7 +119,7 @@ class Intake:
             for file, _ in parts:
                 await self._blobs.fetch(tenant_area(to.tenant), file.name, file)
             job = MergeJob(**self._job_fields(to.base, scratch), parts=parts, recipe=dict(recipe))
-            result = await run_job(job)
+            result = await self._run(job)
 
             content, other_base = _check_servable(to, result), _inherited_other_base(terms)
             blobs = await self._store(to, content, other_base, {content.digest: job.adapter})
@@ -150,11 +149,11 @@ class Intake:
             tokenizer = (content.text or base.text).tokenizer
             owner = BASES if tokenizer == base.text.tokenizer else tenant_area(content.tenant)
             await self._blobs.fetch(owner, tokenizer, job.tokenizer)
-            result = await run_job(job, partial(self._bases.folder, base.id))
+            result = await self._run(job)
             return {path: await self._blobs.put(area, job.folder / path) for path in result.files}
 
     async def _convert(
-        self, to: PushDestination, source: UploadedSource | RemoteSource, scratch: Path
+        self, to: PushDestination, source: PushSource, scratch: Path
     ) -> StagedVersion:
         job = ConvertJob(
             **self._job_fields(to.base, scratch),
@@ -165,15 +164,15 @@ class Intake:
             options=to.options,
         )
         uri = await self._fetch_files(to, source, job.folder)
-        await self._blobs.fetch(BASES, to.base.text.tokenizer, job.tokenizer)
-        result = await run_job(
-            job, partial(self._bases.folder, to.base.id), partial(self._bases.config, to.base)
-        )
+        received = {} if isinstance(source, RemoteSource) else source.files
+        digests = KnownDigests(job.folder, received)
+        await self._bases.write_tokenizer(to.base, job.tokenizer)
+        result = await self._run(job)
 
         content = _check_servable(to, result)
         from_memory, labels = to.options.from_memory, to.options.labels
         kept = () if from_memory else result.files
-        originals = {p: await asyncio.to_thread(digest_of, job.folder / p) for p in kept}
+        originals = {path: await digests.of(path) for path in kept}
         files = {content.digest: job.adapter}
         files |= dict.fromkeys(_own_tokenizer(content, to.base), job.tokenizer)
         files |= {digest: job.folder / path for path, digest in originals.items()}
@@ -185,16 +184,28 @@ class Intake:
             from_memory=from_memory,
             discarded_bytes=discarded,
         )
-        blobs = await self._store(to, content, result.other_base, files)
+        blobs = await self._store(to, content, result.other_base, files, source)
         return StagedVersion(content, origin, blobs, result.warnings, result.other_base, labels)
 
     async def _store(
-        self, to: PushDestination, content: Content, other_base: str, files: Mapping[str, Path]
+        self,
+        to: PushDestination,
+        content: Content,
+        other_base: str,
+        files: Mapping[str, Path],
+        source: PushSource | None = None,
     ) -> dict[str, int]:
         """Stores files under their digests, within the tenant's quota. Returns each one's size.
 
         The blobs are garbage collected unless the gateway takes over their lease.
         """
+
+        async def store(digest: str, file: Path) -> None:
+            if isinstance(source, UploadedSource) and digest in source.files.values():
+                await self._blobs.copy(source.area, tenant_area(tenant), digest, sizes[digest])
+            else:
+                await self._blobs.adopt(tenant_area(tenant), file, digest)
+
         tenant, sizes = to.tenant, {digest: file.stat().st_size for digest, file in files.items()}
         if to.reservation:
             new = await unreferenced_blobs(self._redis, tenant, sizes)
@@ -206,13 +217,16 @@ class Intake:
         with self._blob_leases.lease(tenant, files):
             await self._blob_leases.reserve(tenant, files)
             for digest, file in files.items():
-                await self._blobs.put(tenant_area(tenant), file, digest)
+                await store(digest, file)
         return sizes
 
     async def _fetch_files(
-        self, to: PushDestination, source: UploadedSource | RemoteSource, folder: Path
+        self, to: PushDestination, source: PushSource, folder: Path
     ) -> str | None:
         """Fills the folder with the source's files. Returns their URI, if they have one."""
+        if isinstance(source, SpooledSource):
+            source.move_to(folder)
+            return None
         if isinstance(source, UploadedSource):
             for path, digest in source.files.items():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -227,6 +241,10 @@ class Intake:
             await declare(measured.size_bytes)
             job = job.model_copy(update={"uri": measured.uri})
         return (await run_job(job)).uri
+
+    async def _run(self, job: ConvertJob | MergeJob | ExportJob) -> JobResult:
+        weights = partial(self._bases.folder, job.base.id)
+        return await run_job(job, weights, partial(self._bases.config, job.base), self._fork_server)
 
     def _job_fields(self, base: Base, scratch: Path) -> dict[str, Any]:
         """Returns the fields of an `AdapterJob`."""
@@ -244,68 +262,6 @@ class Intake:
             with translate_disk_full("intake's work"), scratch_folder() as scratch:
                 (scratch / "files").mkdir()
                 yield scratch
-
-
-class BaseFileCache:
-    """The bases' files on intake's own node, fetched when an adapter first needs them."""
-
-    def __init__(
-        self,
-        sources: Sequence[tuple[BaseSource, str | None]],
-        catalog: Catalog,
-        blobs: BlobStore,
-        hashes: Path,
-    ) -> None:
-        """Each source comes with the operator's token for it."""
-        self._sources = {source.id: (source, token) for source, token in sources}
-        self._catalog = catalog
-        self._blobs = blobs
-        self._hashes = hashes
-        self._folders: dict[str, Path] = {}
-        self._configs: dict[str, Path] = {}
-        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    def cached_folder(self, base_id: str) -> Path | None:
-        return self._folders.get(base_id)
-
-    async def folder(self, base_id: str) -> Path:
-        """Returns the folder with the base's weights, downloaded and checked against its pin."""
-        async with self._locks[base_id]:
-            if base_id not in self._folders:
-                self._folders[base_id] = await self._open(base_id)
-            return self._folders[base_id]
-
-    def cached_config(self, base_id: str) -> Path | None:
-        return self._configs.get(base_id)
-
-    async def config(self, base: Base) -> Path:
-        """Returns the base's config.json at the pinned commit, without downloading weights."""
-        source, token = self._sources[base.id]
-        with _redact_errors(base.id, MODEL_CONFIG):
-            folder, _ = await asyncio.to_thread(
-                locate_model, source.model, base.commit, token, with_weights=False
-            )
-        return self._configs.setdefault(base.id, folder / MODEL_CONFIG)
-
-    async def _open(self, base_id: str) -> Path:
-        with _redact_errors(base_id, "weights"):
-            _, folder = await open_base(
-                *self._sources[base_id], self._catalog, self._blobs, self._hashes
-            )
-        return folder
-
-
-@contextmanager
-def _redact_errors(base_id: str, wanted: str) -> Iterator[None]:
-    """Logs a failure to fetch a base, and gives the tenant a message without its cause."""
-    try:
-        yield
-    except LorafleetError as error:
-        logger.error("Intake could not open %s: %s", base_id, error)  # it names our paths
-        raise type(error)(
-            f"This adapter has to be set against the {wanted} of {base_id}, which intake could "
-            "not get. The fleet's log tells its operator why."
-        ) from None
 
 
 def _should_log(record: logging.LogRecord) -> bool:

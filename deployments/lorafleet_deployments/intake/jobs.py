@@ -16,6 +16,7 @@ from typing import IO, Any, Literal, NoReturn
 from pydantic import Field
 
 from lorafleet.errors import BY_REASON, AdapterRefusedError, LorafleetError, UnavailableError
+from lorafleet_deployments.runtime.fork_server import ForkServer
 from lorafleet_deployments.runtime.subprocess import WorkerExitedError, WorkerProcess
 from lorafleet_store.blobs.disk import FreeSpaceError, translate_disk_full
 from lorafleet_store.records import Base, Content, PushOptions, Record
@@ -118,21 +119,30 @@ class JobReply(Record):
 FetchPath = Callable[[], Awaitable[Path]]
 
 
+def start_fork_server() -> ForkServer:
+    """Starts a server from which `run_job` can have its workers without waiting for Python."""
+    module = "lorafleet_deployments.intake.forked_worker"
+    return ForkServer(module, MEMORY_LIMIT_BYTES, os.environ | WORKER_ENVIRONMENT)
+
+
 async def run_job(
-    job: IntakeJob, base_folder: FetchPath | None = None, base_config: FetchPath | None = None
+    job: IntakeJob,
+    base_folder: FetchPath | None = None,
+    base_config: FetchPath | None = None,
+    fork_server: ForkServer | None = None,
 ) -> JobResult:
     """Runs a job in a worker process, and returns its result or raises its error.
 
     Few jobs need the base's weights or its config.json. So each is fetched only when a worker
     asks for it, and the job then starts again.
     """
-    reply = await _run_worker(job)
+    reply = await _run_worker(job, fork_server)
     if reply.needs_config and base_config:
         job = job.model_copy(update={"base_config": await base_config()})
-        reply = await _run_worker(job)
+        reply = await _run_worker(job, fork_server)
     if reply.needs_weights and base_folder:
         job = job.model_copy(update={"base_folder": await base_folder()})
-        reply = await _run_worker(job)
+        reply = await _run_worker(job, fork_server)
     if reply.is_out_of_memory:
         raise AdapterRefusedError(
             f"The {job.kind} step takes over {MEMORY_LIMIT_BYTES // 2**20} MiB of memory, "
@@ -143,7 +153,7 @@ async def run_job(
     return reply.result
 
 
-async def _run_worker(job: IntakeJob) -> JobReply:
+async def _run_worker(job: IntakeJob, fork_server: ForkServer | None) -> JobReply:
     """Returns a new worker's reply. The worker is gone when this ends, even by cancellation."""
     import asyncio  # which the workers need not import
 
@@ -154,7 +164,10 @@ async def _run_worker(job: IntakeJob) -> JobReply:
     module, environment = "lorafleet_deployments.intake.worker", os.environ | WORKER_ENVIRONMENT
     # A job may take an hour, so it holds none of the event loop's few threads.
     with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1, "intake-job") as thread:
-        worker = WorkerProcess(module, MEMORY_LIMIT_BYTES, environment, log)
+        if fork_server:
+            worker = fork_server.fork(log)
+        else:
+            worker = WorkerProcess(module, MEMORY_LIMIT_BYTES, environment, log)
         call = asyncio.wrap_future(thread.submit(call_once))
         try:
             return JobReply.model_validate_json(await asyncio.shield(call))

@@ -1,9 +1,8 @@
 """The process behind `run_job`: all of intake's work that touches a tenant's bytes.
 
-Each job starts a new one, so each imports only what its kind of job needs.
+Each job has a new one, which imports only what its kind of job needs, unless it is a fork.
 """
 
-import hashlib
 import os
 import resource
 import signal
@@ -32,6 +31,7 @@ from lorafleet_deployments.intake.jobs import (
 from lorafleet_deployments.models.files import ConfigNeededError, WeightsNeededError
 from lorafleet_deployments.runtime.subprocess import serve
 from lorafleet_store.blobs.disk import spare_bytes, translate_disk_full
+from lorafleet_store.blobs.hashing import digest_of
 from lorafleet_store.records import Content
 
 if TYPE_CHECKING:
@@ -41,10 +41,12 @@ if TYPE_CHECKING:
 DISK_CHECK_INTERVAL_S = 0.002
 DISK_MARGIN_BYTES = 16 << 20  # what may be written between them
 
+JOB = TypeAdapter[IntakeJob](IntakeJob)
+
 
 def handle(request: bytes) -> bytes:
     """Runs a job, and returns its `JobReply` as JSON."""
-    job = TypeAdapter[IntakeJob](IntakeJob).validate_json(request)
+    job = JOB.validate_json(request)
     if isinstance(job, AdapterJob):  # intake clears that folder, even if this process is killed
         tempfile.tempdir = str(job.adapter.parent)
     output = job.adapter if isinstance(job, AdapterJob) else job.folder
@@ -108,7 +110,7 @@ def _convert(job: ConvertJob) -> JobResult:
         job.tokenizer.write_bytes(converted.tokenizer)
     shapes = converted.adapter.shapes
     return JobResult(
-        content=_describe(job, converted.adapter),
+        content=_describe(job, converted.adapter, converted.digest),
         format=converted.format,
         modules={module: parts.get("a", (0, 0))[-2] for module, parts in shapes.items()},
         warnings=converted.warnings,
@@ -125,7 +127,8 @@ def _merge(job: MergeJob) -> JobResult:
     nonzero = [(adapter, scale) for adapter, scale in parts if scale]
     recipe = MergeRecipe.model_validate(job.recipe)
     error = write_merge(nonzero, recipe, parts[0][0].header, job.adapter)
-    return JobResult(content=_describe(job, CanonicalAdapter(job.adapter)), relative_error=error)
+    content = _describe(job, CanonicalAdapter(job.adapter), digest_of(job.adapter))
+    return JobResult(content=content, relative_error=error)
 
 
 def _export(job: ExportJob) -> JobResult:
@@ -138,10 +141,8 @@ def _export(job: ExportJob) -> JobResult:
     return JobResult(files=tuple(sorted(file.name for file in job.folder.iterdir())))
 
 
-def _describe(job: AdapterJob, adapter: "CanonicalAdapter") -> Content:
+def _describe(job: AdapterJob, adapter: "CanonicalAdapter", digest: str) -> Content:
     """Returns the catalog's record of the canonical file that the job wrote."""
-    with job.adapter.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
     vocab_size = adapter.vocab_size(job.base)
     return Content(
         tenant=adapter.header.tenant,

@@ -15,9 +15,9 @@ import socket
 import struct
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import IO, NoReturn
+from typing import IO, NoReturn, Protocol
 
 MAX_REPLY_BYTES = 32 * 2**20
 INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "TZ")
@@ -43,41 +43,25 @@ class WorkerExitedError(Exception):
         self.is_out_of_memory = status in (-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS)
 
 
-class WorkerProcess:
-    """A child process that runs `module`. Calls block, and must not overlap.
+class ChildProcess(Protocol):
+    """As much of `subprocess.Popen` as a `Worker` needs."""
 
-    What the child prints goes to `log`. Without one, only a failure to start reaches our own
-    standard error, since a later panic could put tenants' text there.
-    """
+    def kill(self) -> None: ...
 
-    def __init__(
-        self,
-        module: str,
-        memory_bytes: int,
-        environment: Mapping[str, str],
-        log: IO[bytes] | None = None,
-    ) -> None:
+    def wait(self) -> int: ...
+
+
+class Worker:
+    """A child process that answers requests. Calls block, and must not overlap."""
+
+    def __init__(self, start: Callable[[socket.socket], ChildProcess]) -> None:
+        """`start` is given the child's end of the socket."""
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)  # whatever default timeout a library has set
         with theirs:
             theirs.setblocking(True)
-            self._process = subprocess.Popen(
-                # -P keeps the working directory, which may hold anything, off the import path.
-                [sys.executable, "-P", "-m", module, str(memory_bytes)],
-                stdin=theirs.fileno(),
-                stdout=log or subprocess.DEVNULL,
-                stderr=log,
-                env=environment,
-            )
+            self._process = start(theirs)
         self._replies = self._socket.makefile("rb")
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
 
     def call(self, request: bytes, *, cpu_s: float = 0, wall_s: float = 0) -> bytes:
         """Returns the child's reply, or closes the child and raises WorkerExitedError.
@@ -92,7 +76,7 @@ class WorkerProcess:
         except (_ClosedError, OSError):
             pass
         self.close()
-        raise WorkerExitedError(self._process.returncode)
+        raise WorkerExitedError(self._process.wait())
 
     def kill(self) -> None:
         """Fails the call under way. Unlike the other methods, it is safe from any thread."""
@@ -104,6 +88,46 @@ class WorkerProcess:
         self._process.wait()
         self._replies.close()
         self._socket.close()
+
+
+class WorkerProcess(Worker):
+    """A worker in a new interpreter, which runs `module`.
+
+    What the child prints goes to `log`. Without one, only a failure to start reaches our own
+    standard error, since a later panic could put tenants' text there.
+    """
+
+    _process: "subprocess.Popen[bytes]"
+
+    def __init__(
+        self,
+        module: str,
+        memory_bytes: int,
+        environment: Mapping[str, str],
+        log: IO[bytes] | None = None,
+    ) -> None:
+        super().__init__(
+            lambda theirs: subprocess.Popen(
+                # -P keeps the working directory, which may hold anything, off the import path.
+                [sys.executable, "-P", "-m", module, str(memory_bytes)],
+                stdin=theirs.fileno(),
+                stdout=log or subprocess.DEVNULL,
+                stderr=log,
+                env=environment,
+            )
+        )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send_files(self, descriptors: Sequence[int]) -> None:
+        """Passes open files to a child that expects them, in place of requests."""
+        socket.send_fds(self._socket, [b"\0"], descriptors)
 
 
 def serve(handle: Callable[[bytes], bytes]) -> NoReturn:

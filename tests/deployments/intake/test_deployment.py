@@ -23,12 +23,14 @@ from lorafleet_cluster.gateway.access.resolver import ModelResolver
 from lorafleet_cluster.gateway.api.grpc.convert import request_fields
 from lorafleet_cluster.gateway.management import upload
 from lorafleet_cluster.gateway.management.pull import AdapterPuller
-from lorafleet_cluster.gateway.management.push import AdapterPusher, PushRequest
+from lorafleet_cluster.gateway.management.push import AdapterPusher
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource, Storage
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.intake import jobs
-from lorafleet_deployments.intake.deployment import BaseFileCache, Intake
+from lorafleet_deployments.intake.base_files import BaseFileCache
+from lorafleet_deployments.intake.deployment import Intake
 from lorafleet_deployments.intake.jobs import run_job
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.audit import AuditLog
@@ -81,7 +83,7 @@ class Gateway(World):
         self.real_intake = object.__new__(Intake)
         with patch("lorafleet_deployments.runtime.identity.replica_id", str):
             await self.real_intake.__init__(storage, [])
-        methods = ("push", "merge", "export")
+        methods = ("can_take", "push", "merge", "export")
         self.intake = SimpleNamespace(**{m: Method(getattr(self.real_intake, m)) for m in methods})
         sources, monitor = (
             [BaseSource(model=base.id)],
@@ -109,6 +111,9 @@ class Gateway(World):
         first, *rest = upload.messages()
         request, chunks = PushRequest(**request_fields(first.header)), [each.chunk for each in rest]
         return await self.pushes.push(self.caller(), request, stream(chunks))
+
+    def move_to_another_node(self):
+        self.intake.can_take.work = AsyncMock(return_value=False)
 
     def while_in_intake(self, event):
         """In place of its work, which these tests have no need of."""
@@ -145,6 +150,7 @@ async def gateway(store, redis_url, job, save_adapter, tmp_path, monkeypatch):
     await gateway.start(job.base, storage, save_adapter(tmp_path / "adapter"))
     yield gateway
     gateway.real_intake._renewing.cancel()
+    gateway.real_intake._fork_server.close()
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
@@ -155,6 +161,7 @@ async def test_a_push_is_kept_for_intake_and_collected_if_intake_dies(gateway, c
         raise errors.UnavailableError("Intake died.")
 
     has_begun, may_die = asyncio.Event(), asyncio.Event()
+    gateway.move_to_another_node()
     gateway.while_in_intake(die)
     caller = asyncio.create_task(gateway.upload())
     await has_begun.wait()
@@ -433,6 +440,7 @@ async def test_many_uploads_at_once_leave_the_disk_its_floor(gateway, tmp_path):
         for _ in range(2):
             yield bytes(ROOM_BYTES)
 
+    gateway.move_to_another_node()
     gateway.while_in_intake((may_end := asyncio.Event()).wait)
     with (disk := SmallDisk(tmp_path, 15 * ROOM_BYTES)).mounted():
         calls = [gateway.pushes.push(gateway.caller(), ONE_FILE, chunks()) for _ in range(20)]

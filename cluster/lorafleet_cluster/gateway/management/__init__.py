@@ -8,7 +8,7 @@ fleet.py       verbs on bases and replicas: status, keep warm, cordon
 batches.py     verbs on batch jobs and their files
 batch_files.py receives and streams those files
 push.py        runs pushes and merges; `push_tracker.py` sees each to its end
-upload.py      receives the files of a push
+upload.py      receives the files of a push; `push_request.py` checks what it says before them
 pull.py        streams a version as files
 warmup.py      brings adapters to replicas ahead of their requests
 """

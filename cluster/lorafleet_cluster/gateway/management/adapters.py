@@ -10,7 +10,7 @@ from lorafleet import types
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.management.arguments import Int32, Int64
-from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, verb
 from lorafleet_cluster.gateway.request import Mix, ScaledAdapter
 from lorafleet_cluster.validation import validating_request

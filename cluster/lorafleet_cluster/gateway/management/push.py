@@ -1,18 +1,17 @@
 """Runs pushes and merges.
 
-`AdapterPusher` checks the request and reserves its bytes. `UploadReceiver` leaves the files in the
-blob store. From then on the caller may leave: `PushTracker` runs the rest, in which intake converts
-the adapter and the version is added.
+`AdapterPusher` checks the request and reserves its bytes. `UploadReceiver` leaves the files where
+intake can read them. From then on the caller may leave: `PushTracker` runs the rest, in which
+intake converts the adapter and the version is added.
 """
 
-import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json
 from ray.serve.handle import DeploymentHandle
 
 from lorafleet.errors import (
@@ -24,31 +23,28 @@ from lorafleet.errors import (
 from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.access.rate_limits import InFlightCounter
 from lorafleet_cluster.gateway.access.resolver import ModelResolver
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.management.push_tracker import PushTracker
-from lorafleet_cluster.gateway.management.upload import IDLE_S, FileHeader, UploadReceiver
+from lorafleet_cluster.gateway.management.upload import IDLE_S, UploadReceiver
 from lorafleet_cluster.gateway.management.warmup import AdapterWarmer
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_cluster.ray_compat import await_or_cancel
-from lorafleet_cluster.validation import validating_request
 from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.fairness.policy import Share
-from lorafleet_deployments.intake.deployment import PushDestination, RemoteSource, UploadedSource
+from lorafleet_deployments.intake.deployment import PushDestination
+from lorafleet_deployments.intake.handover import PushSource, RemoteSource
 from lorafleet_deployments.intake.sources import check_files
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.blobs.garbage_collection import BlobLeases
-from lorafleet_store.blobs.store import BlobStore, new_upload_area
+from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.database import Database
 from lorafleet_store.names import Reference, check_name, quoted
 from lorafleet_store.records import (
-    MAX_DEFAULT_BYTES,
-    Defaults,
     PushOptions,
     Retention,
-    SamplingDefaults,
-    TemplateVariables,
     Version,
 )
 from lorafleet_store.tenants.api_keys import Grant
@@ -56,55 +52,6 @@ from lorafleet_store.tensors import mix
 from lorafleet_store.tensors.merge import MergeRecipe
 
 MAX_OPEN = 64  # pushes and merges of one tenant. Each holds a transport's buffers, or blobs
-
-
-class PushRequest(BaseModel):
-    """What a push says before its files' bytes. Its fields are those of gRPC's `PushHeader`."""
-
-    name: str = ""
-    base: str = ""
-    files: list[FileHeader] = []
-    uri: str = ""
-    hub_token: str = Field("", repr=False)
-    no_promote: bool = False
-    accept: list[str] = []
-    defaults: dict[str, Any] = {}  # `options` checks them, so that a refusal names the bare field
-    labels: dict[str, str] = {}
-    retention: dict[str, Any] | None = None
-    from_memory: bool = False
-
-    def options(self) -> PushOptions:
-        """Returns what the push asks for beside its files, or refuses a wrong value."""
-        with validating_request():
-            sent = _RequestedDefaults.model_validate(self.defaults)
-            sampling = sent.model_dump(include=set(SamplingDefaults.model_fields))
-            defaults = Defaults(
-                sampling=SamplingDefaults(**sampling),
-                template_variables=sent.chat_template_kwargs,
-                system_prompt=sent.system_prompt,
-            )
-            as_sent = self.model_dump(include={"labels", "retention", "from_memory"})
-            return PushOptions(accept=set(self.accept), defaults=defaults, **as_sent)
-
-
-def _check_length(text: str) -> str:
-    if len(text.encode()) > MAX_DEFAULT_BYTES:
-        raise ValueError(f"Send at most {MAX_DEFAULT_BYTES:,} bytes")
-    return text
-
-
-def _check_storable(variables: dict[str, Any]) -> dict[str, Any]:
-    json.dumps(variables, allow_nan=False)  # a record would hold null in the place of NaN
-    return variables
-
-
-class _RequestedDefaults(SamplingDefaults):
-    """A version's defaults under the names that callers use, so that a refusal uses them too."""
-
-    chat_template_kwargs: Annotated[
-        Json[TemplateVariables], BeforeValidator(_check_length), AfterValidator(_check_storable)
-    ] = Field({})
-    system_prompt: Annotated[str | None, BeforeValidator(_check_length)] = None
 
 
 class AdapterPusher:
@@ -128,7 +75,7 @@ class AdapterPusher:
         self._journal = journal
         self._blob_leases = blob_leases
         self._intake: Any = intake
-        self._receiver = UploadReceiver(blobs)
+        self._receiver = UploadReceiver(blobs, blob_leases, self._intake_can_take)
         self._tracker = PushTracker(self._catalog)
         self._open = InFlightCounter()
 
@@ -140,7 +87,7 @@ class AdapterPusher:
             raise InvalidRequestError("A push begins with a header that has either files or a uri.")
         if request.uri and request.from_memory:
             raise InvalidRequestError("A push from memory sends files. Leave the uri out.")
-        name, options, area = request.name, request.options(), new_upload_area()
+        name, options = request.name, request.options()
         check_files([(file.path, file.size_bytes or 0) for file in request.files])
         size = sum(file.size_bytes or 0 for file in request.files)
         async with AsyncExitStack() as resources:
@@ -150,8 +97,9 @@ class AdapterPusher:
                 destination = await resources.enter_async_context(
                     self._admit(destination, name, size)
                 )
-                resources.enter_context(self._blob_leases.lease_upload(area))
-                source = await self._receive(destination, request, chunks, area)
+                source = await resources.enter_async_context(
+                    self._receive(destination, request, chunks)
+                )
 
             async def convert_and_add() -> Version:
                 with caller.cancel_on_revoke():
@@ -262,16 +210,21 @@ class AdapterPusher:
             await self._tracker.record_failure(reservation.tenant, reservation.name, refusal)
             raise
 
+    @asynccontextmanager
     async def _receive(
-        self, to: PushDestination, request: PushRequest, chunks: AsyncIterator[bytes], area: str
-    ) -> RemoteSource | UploadedSource:
-        """Receives the files, if there are any, and returns where intake finds the adapter."""
+        self, to: PushDestination, request: PushRequest, chunks: AsyncIterator[bytes]
+    ) -> AsyncIterator[PushSource]:
+        """Receives the files, if there are any, and yields where intake finds the adapter."""
         if request.uri:
             allowed = (await self._resolver.tenant(to.tenant)).sources
-            return RemoteSource(request.uri, allowed, request.hub_token or None)
+            yield RemoteSource(request.uri, allowed, request.hub_token or None)
+            return
         declare = partial(self._declare, to.reservation)
-        digests = await self._receiver.receive(to.share, request.files, chunks, area, declare)
-        return UploadedSource(area, digests)
+        async with self._receiver.receive(to.share, request.files, chunks, declare) as source:
+            yield source
+
+    async def _intake_can_take(self, spool: Path) -> bool:
+        return bool(await await_or_cancel(self._intake.can_take.remote(spool)))
 
     async def _add_version(
         self,

@@ -1,11 +1,13 @@
 """Receives the files of a push, and leaves them where intake can read them."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -16,24 +18,30 @@ from lorafleet.errors import (
 )
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
+from lorafleet_deployments.intake.handover import SpooledSource, UploadedSource
 from lorafleet_deployments.intake.sources import DeclareSize, check_files
 from lorafleet_store.blobs.disk import (
     check_free_space,
     remove_abandoned_scratch,
     scratch_folder,
     translate_disk_full,
-    write_above_floor,
 )
-from lorafleet_store.blobs.store import BlobStore, digest_of
+from lorafleet_store.blobs.garbage_collection import BlobLeases
+from lorafleet_store.blobs.spooling import write_and_hash
+from lorafleet_store.blobs.store import BlobStore, new_upload_area
 from lorafleet_store.names import quoted
+
+logger = logging.getLogger(__name__)
 
 MAX_UPLOADS, MAX_UPLOADS_PER_TENANT = 32, 4  # at once. Each is spooled on this gateway's disk
 UPLOAD_TIMEOUT_S = 3600
 IDLE_S = 30  # how far an upload may fall behind MIN_BYTES_PER_S
 MIN_BYTES_PER_S = 64 << 10
 DECLARE_EVERY_BYTES = 8 << 20  # of a file whose size was not announced
+ANSWER_WAIT_S = 1  # after an upload, for intake to say whether it can take the files from the disk
 
 T = TypeVar("T")
+IntakeCanTake = Callable[[Path], Awaitable[bool]]
 
 
 class FileHeader(BaseModel):
@@ -44,86 +52,119 @@ class FileHeader(BaseModel):
 
 
 class UploadReceiver:
-    """Spools uploads on this gateway's disk, and then leaves them in the blob store for intake."""
+    """Spools uploads on this gateway's disk, and hands them to intake.
 
-    def __init__(self, blobs: BlobStore) -> None:
+    An intake that shares the disk takes them from there. Any other gets them by the blob store.
+    """
+
+    def __init__(
+        self, blobs: BlobStore, blob_leases: BlobLeases, intake_can_take: IntakeCanTake
+    ) -> None:
         self._blobs = blobs
+        self._blob_leases = blob_leases
+        self._intake_can_take = intake_can_take
         self._semaphore = FairSemaphore(MAX_UPLOADS, MAX_UPLOADS_PER_TENANT)
         self._threads = ThreadPoolExecutor(MAX_UPLOADS, "upload")
         remove_abandoned_scratch()
 
+    @asynccontextmanager
     async def receive(
         self,
         share: Share,
         files: Sequence[FileHeader],
         chunks: AsyncIterator[bytes],
-        area: str,
+        declare_size: DeclareSize,
+    ) -> AsyncIterator[SpooledSource | UploadedSource]:
+        """Yields where the files are during the block. None is stored until all have arrived."""
+        area = new_upload_area()
+        async with AsyncExitStack() as on_disk:
+            await on_disk.enter_async_context(self._semaphore.acquire(share))
+            with translate_disk_full("the upload"):
+                spool = on_disk.enter_context(scratch_folder()) / area  # a path on no other node
+                spool.mkdir(parents=True)
+                asking = asyncio.create_task(self._ask_intake(spool))
+                on_disk.callback(asking.cancel)
+                digests = await self._spool_all(files, chunks, spool, declare_size)
+            await asyncio.wait([asking], timeout=ANSWER_WAIT_S)
+            if asking.done() and asking.result():
+                yield SpooledSource(spool, digests)  # within its turn, since it is still on disk
+                return
+            with self._blob_leases.lease_upload(area):
+                await self._store(spool, digests, area)
+                await on_disk.aclose()
+                yield UploadedSource(area, digests)
+
+    async def _ask_intake(self, spool: Path) -> bool:
+        try:
+            return await self._intake_can_take(spool)
+        except Exception as error:  # it may be back by the time that the upload is stored
+            logger.debug("Intake did not say whether it shares this disk: %r", error)
+            return False
+
+    async def _spool_all(
+        self,
+        files: Sequence[FileHeader],
+        chunks: AsyncIterator[bytes],
+        spool: Path,
         declare_size: DeclareSize,
     ) -> dict[str, str]:
-        """Returns each path's digest. Nothing is stored until the whole upload has arrived."""
+        """Writes each file to its path in the spool, and returns its digest."""
         size = sum(file.size_bytes or 0 for file in files)
-        async with self._semaphore.acquire(share):
-            with translate_disk_full("the upload"), scratch_folder() as spool:
-                check_free_space(spool, size)
-                await self._blobs.check_free_space(size)
-                reader = _MinRateReader(chunks)
-                copies = {file.path: spool / str(index) for index, file in enumerate(files)}
-                for file in files:
-                    with copies[file.path].open("wb") as output:
-                        if file.size_bytes is None:
-                            await self._spool_to_end(file.path, reader, output, declare_size)
-                        else:
-                            await self._spool(file.path, file.size_bytes, reader, output)
-                while (chunk := await reader.read()) is not None:
-                    if chunk:
-                        raise InvalidRequestError("The upload has more bytes than it listed.")
-                return await self._store(copies, area)
+        check_free_space(spool, size)
+        await self._blobs.check_free_space(size)
+        reader, digests = _MinRateReader(chunks), {}
+        for file in files:
+            if file.size_bytes is None:
+                content = self._read_to_end(file.path, reader, declare_size)
+            else:
+                content = _read_listed(file.path, file.size_bytes, reader)
+            if (copy := spool / file.path).exists():  # on a disk that ignores case
+                raise InvalidRequestError(f"The push has {quoted(file.path)} twice. List it once.")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            digests[file.path] = await write_and_hash(content, copy, self._threads)
+        while (chunk := await reader.read()) is not None:
+            if chunk:
+                raise InvalidRequestError("The upload has more bytes than it listed.")
+        return digests
 
-    async def _spool(
-        self, path: str, size: int, reader: "_MinRateReader", output: BinaryIO
-    ) -> None:
-        while output.tell() < size:
-            chunk = await reader.read()
-            if chunk is None:
-                raise AdapterRefusedError(
-                    f"The upload is truncated: it ended after {output.tell():,} of the "
-                    f"{size:,} bytes of {quoted(path)}. Push it again."
-                )
-            if output.tell() + len(chunk) > size:
-                raise InvalidRequestError(
-                    f"The upload has more bytes of {quoted(path)} than its header lists."
-                )
-            await self._write(output, chunk)
-
-    async def _spool_to_end(
-        self, path: str, reader: "_MinRateReader", output: BinaryIO, declare_size: DeclareSize
-    ) -> None:
-        """Spools a file of unknown size, and holds it to the limits and the quota as it grows."""
+    async def _read_to_end(
+        self, path: str, reader: "_MinRateReader", declare_size: DeclareSize
+    ) -> AsyncIterator[bytes]:
+        """Yields a file of unknown size, and holds it to the limits and the quota as it grows."""
         size = declared = 0
         while (chunk := await reader.read()) is not None:
             size += len(chunk)
             check_files([(path, size)])
             if size - declared >= DECLARE_EVERY_BYTES:
                 await declare_size(declared := size)
-            await self._write(output, chunk)
+            yield chunk
         await declare_size(size)
         await self._blobs.check_free_space(size)
 
-    async def _write(self, output: BinaryIO, chunk: bytes) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._threads, write_above_floor, output, chunk)
-
-    async def _store(self, copies: Mapping[str, Path], area: str) -> dict[str, str]:
-        digests: dict[str, str] = {}
-        loop = asyncio.get_running_loop()
+    async def _store(self, spool: Path, digests: Mapping[str, str], area: str) -> None:
         try:
-            for path, copy in copies.items():
-                digest = await loop.run_in_executor(self._threads, digest_of, copy)
-                digests[path] = await self._blobs.put(area, copy, digest)
+            for path, digest in digests.items():
+                await self._blobs.adopt(area, spool / path, digest)
         except BaseException:
             await self._blobs.discard(area, digests.values())  # while they are still reserved
             raise
-        return digests
+
+
+async def _read_listed(path: str, size: int, reader: "_MinRateReader") -> AsyncIterator[bytes]:
+    """Yields a file whose size was announced."""
+    received = 0
+    while received < size:
+        chunk = await reader.read()
+        if chunk is None:
+            raise AdapterRefusedError(
+                f"The upload is truncated: it ended after {received:,} of the "
+                f"{size:,} bytes of {quoted(path)}. Push it again."
+            )
+        if (received := received + len(chunk)) > size:
+            raise InvalidRequestError(
+                f"The upload has more bytes of {quoted(path)} than its header lists."
+            )
+        yield chunk
 
 
 class _MinRateReader:

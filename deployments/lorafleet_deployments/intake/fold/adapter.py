@@ -1,6 +1,6 @@
 """Folds a whole adapter, one module at a time, into updates of the base's modules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from lorafleet_deployments.intake.fold.module_map import TargetModule
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT
 from lorafleet_deployments.models.weights import BaseWeights
 from lorafleet_store.records import VOCABULARY_KINDS, Base, Module
+from lorafleet_store.tensors.canonical import ModuleShapes, file_order
 from lorafleet_store.tensors.module_update import Floats, ModuleUpdate
 
 MAX_FOLDED_BYTES = 16 * 2**30  # padding the experts to one rank can make much out of little
@@ -24,9 +25,14 @@ def fold_adapter(
     weights: BaseWeights,
     warnings: list[str],
 ) -> Iterator[tuple[str, ModuleUpdate]]:
-    """Yields the updates by the base's module path, without those that change nothing."""
-    size, changed, untrained = 0, 0, []
-    for group in _group_by_base_module(targeted, base):
+    """Yields the updates by the base's module path, without those that change nothing.
+
+    Those that have `plain_shapes` come in the canonical file's order. Others come in the base's,
+    which keeps the embedding and the head from being in memory together.
+    """
+    size, changed, untrained = 0, 0, set()
+    order = file_order(shapes) if (shapes := plain_shapes(targeted)) else base.modules
+    for group in _group_by_base_module(targeted, order):
         parts = [(target, fold_module(parsed, target, base, weights)) for target, parsed in group]
         for path, update in _regroup(parts, base, weights):
             kind = base.modules[path].kind
@@ -36,25 +42,38 @@ def fold_adapter(
                 size, changed = size + nbytes, changed + 1
                 _require_within_limit(size)
                 if update.b is not None and not update.b.any():
-                    untrained.append(path)
+                    untrained.add(path)
                 yield path, update
     if not changed:
         raise AdapterRefusedError(
             f"The adapter holds no LoRA tensors, and changes nothing in {base.id}. {SAVE_WITH_PEFT}"
         )
     if untrained:
+        first = next(path for path in base.modules if path in untrained)
         warnings.append(
             f"lora_B is all zeros in {len(untrained)} of {changed} modules, such as "
-            f"{untrained[0]}, so LoRA adds nothing there. Was it saved before training?"
+            f"{first}, so LoRA adds nothing there. Was it saved before training?"
         )
 
 
-def _group_by_base_module(targeted: TargetedModules, base: Base) -> list[TargetedModules]:
-    """Groups the trainer's modules by the base's, in the base's order.
+def plain_shapes(targeted: TargetedModules) -> ModuleShapes | None:
+    """Returns the shapes that folding will give, if the adapter is plain LoRA on whole modules.
 
-    That order keeps the embedding and the head from being in memory together.
+    Any other adapter's shapes may depend on its values.
     """
-    groups: dict[str, TargetedModules] = {path: [] for path in base.modules}
+    shapes: ModuleShapes = {}
+    for target, parsed in targeted:
+        is_whole = len(target.paths) == 1 and not target.outputs
+        is_plain = parsed.tensors.keys() == {"a", "b"} and not parsed.residual_init
+        if not (is_whole and is_plain) or target.module.kind in VOCABULARY_KINDS:
+            return None
+        shapes[target.paths[0]] = {part: tensor.shape for part, tensor in parsed.tensors.items()}
+    return shapes
+
+
+def _group_by_base_module(targeted: TargetedModules, order: Iterable[str]) -> list[TargetedModules]:
+    """Groups the trainer's modules by the base's, in that order of their paths."""
+    groups: dict[str, TargetedModules] = {path: [] for path in order}
     for target, parsed in sorted(targeted, key=lambda each: (each[0].outputs or slice(0, 0)).start):
         groups[target.paths[0]].append((target, parsed))
     return [group for group in groups.values() if group]

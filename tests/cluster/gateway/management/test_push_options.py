@@ -3,7 +3,7 @@ import pytest
 from lorafleet.errors import InvalidRequestError
 from lorafleet.v1.adapters_pb2 import PushHeader
 from lorafleet_cluster.gateway.api.grpc.convert import request_fields
-from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_store.records import Defaults
 
 

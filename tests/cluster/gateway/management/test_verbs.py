@@ -16,7 +16,7 @@ from lorafleet_cluster.gateway.access.auth import Caller
 from lorafleet_cluster.gateway.api.grpc.convert import request_fields, snake_case
 from lorafleet_cluster.gateway.api.grpc.management import SERVICE_MODULES
 from lorafleet_cluster.gateway.management import adapters, tenants
-from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.management.verbs import Verb
 from lorafleet_store.tenants.api_keys import SCOPES, Grant
 from tests.catalog import add_version

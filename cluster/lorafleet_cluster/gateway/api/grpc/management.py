@@ -19,7 +19,7 @@ from lorafleet.v1 import adapters_pb2, batches_pb2, fleet_pb2, tenants_pb2
 from lorafleet_cluster.gateway.api.grpc.calls import Context, errors_as_status, header, write_all
 from lorafleet_cluster.gateway.api.grpc.convert import reply_fields, request_fields, snake_case
 from lorafleet_cluster.gateway.management import adapters, batches, fleet, tenants
-from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.management.upload import receive_header
 from lorafleet_cluster.gateway.management.verbs import ManagementContext, Verb
 

@@ -26,7 +26,7 @@ from lorafleet_cluster.gateway.api.rest.endpoint import (
     json_text,
     parse_json,
 )
-from lorafleet_cluster.gateway.management.push import PushRequest
+from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.management.upload import FileHeader
 from lorafleet_cluster.gateway.management.verbs import ManagementContext
 from lorafleet_cluster.gateway.request import CLIENT_TIMEOUT_S
