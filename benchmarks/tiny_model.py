@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from lorafleet_deployments.intake.jobs import INTAKE_VERSION
 from lorafleet_store.blobs.garbage_collection import BlobLeases
-from lorafleet_store.blobs.store import BlobStore, digest_of, tenant_area
+from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.store import BlobStore, tenant_area
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.database import Database
 from lorafleet_store.records import Base, Content, Origin

@@ -96,7 +96,12 @@ def _convert(assets: Assets, script: Path, runs: Mapping[Path, Sequence[object]]
         run_tool(assets, *command)
 
 
-def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:
+def vllm(
+    assets: Assets,
+    needs: ServerRequirements,
+    flags: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
+) -> AbstractContextManager[Server]:
     """Run vLLM's own server in float32, on the plugin in tests/vllm_cpu."""
     port, count = free_port(), len(needs.adapters)
     command: list[object] = [Path(sys.executable).with_name("vllm"), "serve", assets.model]
@@ -104,14 +109,16 @@ def vllm(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Se
     command += ["--dtype", "float32", "--generation-config", "vllm", "--disable-log-stats"]
     command += ["--max-num-seqs", needs.concurrency, "--max-model-len", needs.context_length]
     command += ["--kv-cache-memory-bytes", VLLM_KV_CACHE_BYTES, "--disable-uvicorn-access-log"]
-    command += ["--distributed-executor-backend", "uni"]
+    command += ["--distributed-executor-backend", "uni", *flags]
     if count:
         command += ["--enable-lora", "--max-lora-rank", FULL.rank, "--max-cpu-loras", count]
         command += ["--max-loras", min(count, needs.concurrency), "--lora-modules"]
         command += [f"{folder.name}={folder}" for folder in needs.adapters]
     settings = EngineSettings(assets.model, "cpu", "float32", None, FULL.rank, 1, needs.threads)
     env = environment(settings) | {"LORAFLEET_VLLM_CPU": "1", "HF_HUB_OFFLINE": "1"}
-    return running(command, env, _target(port, needs), assets.folder / "vllm.log")
+    return running(
+        command, {**env, **(variables or {})}, _target(port, needs), assets.folder / "vllm.log"
+    )
 
 
 def peft(assets: Assets, needs: ServerRequirements) -> AbstractContextManager[Server]:

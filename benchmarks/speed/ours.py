@@ -16,7 +16,8 @@ from lorafleet_cluster.bench.client import BenchClient
 from lorafleet_deployments.intake.jobs import INTAKE_VERSION
 from lorafleet_store import database
 from lorafleet_store.blobs.garbage_collection import BlobLeases
-from lorafleet_store.blobs.store import digest_of, tenant_area
+from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.store import tenant_area
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.names import DEFAULT_TENANT
 from lorafleet_store.records import Content, Origin
