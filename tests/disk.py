@@ -18,11 +18,13 @@ class SmallDisk:
         self.folder, self.size, self.least_free = folder, size, size
 
     def free(self):
-        used = 0
+        sizes = {}  # by inode, since a hard link takes no room
         for top, _, names in os.walk(self.folder):
             for name in names:
                 with suppress(FileNotFoundError):
-                    used += Path(top, name).stat().st_size
+                    status = Path(top, name).stat()
+                    sizes[status.st_ino] = status.st_size
+        used = sum(sizes.values())
         self.least_free = min(self.least_free, self.size - used)
         return self.size - used
 

@@ -1,6 +1,9 @@
+import errno
 import hashlib
 import os
 import random
+from pathlib import Path
+from unittest.mock import Mock
 
 import obstore
 import pytest
@@ -43,6 +46,31 @@ async def test_a_blobs_life(stores, file):
     await blobs.delete("area", [digest, digest])
     with pytest.raises(CorruptDataError, match="missing"):
         await blobs.fetch("area", digest, copy)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+async def test_an_adopted_blob_and_its_copy_outlive_their_sources(
+    stores, file, monkeypatch, has_links
+):
+    (blobs, _), digest = stores, hashlib.sha256(DATA).hexdigest()
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=OSError(errno.EXDEV, "")))
+    await blobs.adopt("first", file, digest)
+    file.unlink()
+    await blobs.copy("first", "second", digest, len(DATA))
+    await blobs.delete("first", [digest])
+    await blobs.fetch("second", digest, file)
+    assert file.read_bytes() == DATA
+    with pytest.raises(UnavailableError):
+        await blobs.copy("first", "second", digest, len(DATA))
+
+
+async def test_a_folder_flushes_an_adopted_file_and_takes_no_copy(tmp_path, file, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    await BlobStore(str(root := tmp_path / "root")).adopt("area", file, "digest")
+    assert (root / "area/digest").samefile(file)
+    assert flushed == [each.stat().st_ino for each in (file, root / "area", root)]
 
 
 @pytest.mark.slow

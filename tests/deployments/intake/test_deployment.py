@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import shutil
 import tempfile
 from contextlib import nullcontext
 from datetime import UTC, datetime
@@ -35,9 +36,11 @@ from lorafleet_deployments.intake.jobs import run_job
 from lorafleet_store.archive.journal import AuditJournal
 from lorafleet_store.audit import AuditLog
 from lorafleet_store.blobs.garbage_collection import GRACE_S
+from lorafleet_store.blobs.hashing import digest_of
 from lorafleet_store.blobs.store import BASES
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.storage_quota import StorageQuota
+from lorafleet_store.records import PushOptions
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant
 from lorafleet_store.tenants.tenants import Quotas, Tenants
 from lorafleet_store.tensors.merge import MergeRecipe
@@ -112,6 +115,11 @@ class Gateway(World):
         request, chunks = PushRequest(**request_fields(first.header)), [each.chunk for each in rest]
         return await self.pushes.push(self.caller(), request, stream(chunks))
 
+    async def merge(self, name, parts):
+        return await self.pushes.merge(
+            self.caller(), name, parts, MergeRecipe(), True, PushOptions()
+        )
+
     def move_to_another_node(self):
         self.intake.can_take.work = AsyncMock(return_value=False)
 
@@ -176,6 +184,54 @@ async def test_a_push_is_kept_for_intake_and_collected_if_intake_dies(gateway, c
     del caller
     gc.collect()
     assert "never retrieved" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        AsyncMock(return_value=False),
+        AsyncMock(side_effect=OSError),
+        lambda _: asyncio.Event().wait(),
+    ],
+    ids=["is on another node", "is down", "is silent"],
+)
+async def test_the_files_go_by_the_store_only_if_intake(gateway, monkeypatch, answer):
+    def stored():
+        return {file.name: digest_of(file) for file in gateway.root.glob("tenants/t/*")}
+
+    monkeypatch.setattr(upload, "ANSWER_WAIT_S", 60)
+    monkeypatch.setattr(gateway.blobs, "adopt", puts := AsyncMock(wraps=gateway.blobs.adopt))
+    version = await gateway.upload()
+    whole = {digest: digest for digest in version.blobs}
+    assert (puts.call_count, stored()) == (0, whole)
+
+    shutil.rmtree(gateway.root / "tenants")
+    monkeypatch.setattr(upload, "ANSWER_WAIT_S", 0.01)
+    gateway.intake.can_take.work = answer
+    assert await gateway.upload() == version
+    assert (puts.call_count, stored()) == (2, whole)
+    assert list(gateway.root.glob("uploads/*/*")) == []
+
+
+async def test_an_intake_that_has_moved_since_it_answered(gateway, tmp_path):
+    async def push_elsewhere(to, source):
+        source.folder.rename(tmp_path / "out of sight")
+        assert not await gateway.real_intake.can_take(source.folder)
+        await gateway.real_intake.push(to, source)
+
+    gateway.intake.push.work = push_elsewhere
+    with pytest.raises(errors.UnavailableError, match="Push it again"):
+        await gateway.upload()
+
+
+async def test_a_member_that_is_named_as_its_archive_has_its_own_digest(gateway, tmp_path):
+    archive = shutil.make_archive(tmp_path / "archive", "tar", gateway.adapter)
+    (tmp_path / "packed").mkdir()
+    source = shutil.move(archive, tmp_path / "packed" / "adapter_model.safetensors")
+    version = await gateway.upload(source=source)
+    assert version.origin.files == {
+        file.name: digest_of(file) for file in gateway.adapter.iterdir()
+    }
 
 
 async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
@@ -331,7 +387,7 @@ async def test_another_base_needs_accepting_and_stays_on_record(gateway, save_ad
 
     for scale, inherited in ((1, marked.other_base), (0, "")):
         parts = [ScaledAdapter(name="a@1"), ScaledAdapter(name="a@2", scale=scale)]
-        merged, _ = await gateway.pushes.merge(gateway.caller(), "m", parts, MergeRecipe(), True)
+        merged, _ = await gateway.merge("m", parts)
         assert merged.other_base == inherited
 
 
@@ -406,7 +462,7 @@ async def test_nothing_is_stored_of_what_has_grown_past_the_quota(gateway):
     await gateway.change_tenant(quotas=Quotas(stored_bytes=stored + 10))
     twice = [ScaledAdapter(name="a", scale=2)]
     with pytest.raises(errors.QuotaExceededError):
-        await gateway.pushes.merge(gateway.caller(), "b", twice, MergeRecipe(), promote=True)
+        await gateway.merge("b", twice)
     assert gateway.left() == left
 
 

@@ -3,6 +3,7 @@ import hashlib
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -17,6 +18,17 @@ pytestmark = pytest.mark.slow
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
 RUNAWAY = {"(.*)*(.*)*!": 2}
+
+
+@pytest.fixture(params=["new", "forked"])
+def run_either(request):
+    """`run_job` with each kind of worker. A server starts late, so it has a test's limits."""
+
+    async def run_forked(job):
+        with closing(jobs.start_fork_server()) as server:
+            return await run_job(job, fork_server=server)
+
+    return run_job if request.param == "new" else run_forked
 
 
 async def test_an_upload_becomes_a_canonical_file(job, save_adapter):
@@ -65,12 +77,12 @@ async def test_the_time_limit(job, save_adapter, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
-async def test_the_memory_limit(job, save_adapter, monkeypatch):
+async def test_the_memory_limit(job, save_adapter, monkeypatch, run_either):
     monkeypatch.setattr(jobs, "MEMORY_LIMIT_BYTES", 128 * 2**20)
-    await run_job(job.model_copy(update={"folder": save_adapter(job.folder / "small")}))
+    await run_either(job.model_copy(update={"folder": save_adapter(job.folder / "small")}))
     save_adapter(job.folder, lora_dropout=[[]] * 4_000_000)
     with pytest.raises(AdapterRefusedError, match="over 128 MiB of memory"):
-        await run_job(job)
+        await run_either(job)
 
 
 async def test_cancelling_kills_the_worker(job, save_adapter):
@@ -85,6 +97,14 @@ async def test_cancelling_kills_the_worker(job, save_adapter):
         await conversion
     assert not worker.is_running()
     assert time.monotonic() - cancelled_at < 2  # it did not just run to its own end
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+async def test_the_fork_server_has_no_thread_for_a_fork_to_lose(job, save_adapter):
+    save_adapter(job.folder)
+    with closing(jobs.start_fork_server()) as server:
+        await run_job(job, fork_server=server)
+        assert psutil.Process(server.pid).num_threads() == 1
 
 
 async def test_the_servers_own_fault_is_logged_and_not_shown(job, save_adapter, caplog, tmp_path):

@@ -1,13 +1,22 @@
 """A worker process that echoes a request, or does what its first word says."""
 
+import os
 import sys
 import time
 
+from lorafleet_deployments.runtime.fork_server import fork_workers
 from lorafleet_deployments.runtime.subprocess import serve
+
+SEEN = []
 
 
 def handle(request):
     command, _, argument = request.partition(b" ")
+    SEEN.append(request)
+    if command == b"recall":
+        return b",".join(SEEN)
+    if command == b"pid":
+        return b"%d" % os.getpid()
     while command == b"spin":
         pass
     if command == b"sleep":
@@ -25,4 +34,6 @@ def handle(request):
 
 
 if __name__ == "__main__":
+    if "FORKS" in os.environ:
+        fork_workers()
     serve(handle)

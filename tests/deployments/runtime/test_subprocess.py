@@ -20,11 +20,15 @@ pytestmark = pytest.mark.slow
 MEMORY_BYTES = 2**28
 
 
-def start(log=None):
+def echo_environment():
     environment = environment_without_credentials()
     paths = [str(Path(__file__).parent), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = ":".join(filter(None, paths))
-    return closing(WorkerProcess("echo_worker", MEMORY_BYTES, environment, log))
+    return environment
+
+
+def start(log=None):
+    return closing(WorkerProcess("echo_worker", MEMORY_BYTES, echo_environment(), log))
 
 
 def exit_of(worker, request, **limits):

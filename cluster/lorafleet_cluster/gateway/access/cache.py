@@ -50,6 +50,10 @@ class AsyncTTLCache(Generic[K, V]):
     def clear(self) -> None:
         self._tasks.clear()
 
+    def forget(self, is_outdated: Callable[[K], bool]) -> None:
+        for key in list(filter(is_outdated, self._tasks)):
+            self._tasks.pop(key, None)
+
 
 class RedisMonitor:
     """Tracks whether Redis is up, and tells listeners what has changed in it.

@@ -102,6 +102,7 @@ class ModelResolver:
         self._names = AsyncTTLCache(names.get, size=100_000, ttl_s=1)
         settings = FallbackCache(monitor, tenants.get, lambda name, _: (name, name))
         self._tenants = AsyncTTLCache(settings.get, size=100_000, ttl_s=1)
+        monitor.listeners.append(self._forget_names)
 
     async def resolve(self, tenant: str, name: str, user: str = "") -> ResolvedModel:
         """Resolve a name to a base or a version. `user` chooses among a split alias's versions."""
@@ -175,6 +176,11 @@ class ModelResolver:
         """Clear the caches after a write through this gateway. Others catch up within a second."""
         self._names.clear()
         self._tenants.clear()
+
+    async def _forget_names(self, changed: set[Subject]) -> None:
+        """Follow another gateway's push as soon as Redis tells of it, well within that second."""
+        if changed:
+            self._names.forget(lambda key: _subject_of_name(*key) in changed)
 
     async def not_found(self, tenant: str, name: str) -> NotFoundError:
         """Return the error that says why a name does not resolve."""

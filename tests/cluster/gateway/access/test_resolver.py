@@ -2,8 +2,10 @@ from collections import Counter
 
 import pytest
 import redis
+from cachetools import LRUCache
 
 from lorafleet.errors import ConfigurationError
+from lorafleet_cluster.gateway.access import cache
 from lorafleet_cluster.gateway.access.resolver import ModelResolver, choose_version
 from lorafleet_deployments.config import BaseSource
 from lorafleet_store.catalog.reads import Catalog
@@ -70,6 +72,17 @@ async def test_a_base_from_an_earlier_release_is_seen_once_completed(
     assert (await a_second_later()).text == text
     monkeypatch.setattr(Catalog, "base", None)  # it never asks again
     assert (await a_second_later()).text == text
+
+
+async def test_another_gateways_push_is_followed_before_the_cache_expires(
+    directory_of, store, monitor, monkeypatch
+):
+    monkeypatch.setattr(cache, "TTLCache", lambda size, _: LRUCache(size))
+    resolver = await directory_of({"model": "old"})
+    assert (await resolver.resolve("t", "twin")).label == "twin@1"
+    await add_version(store, "twin", "e", base="old", rank=16)
+    await monitor._poll()
+    assert (await resolver.resolve("t", "twin")).label == "twin@2"
 
 
 def sides(*shares):
