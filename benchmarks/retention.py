@@ -22,7 +22,8 @@ from lorafleet_store.blobs.garbage_collection import (
     BlobLeases,
     GarbageCollector,
 )
-from lorafleet_store.blobs.store import BlobStore, digest_of, tenant_area
+from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.store import BlobStore, tenant_area
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.versions import StagedVersion, Versions
 from lorafleet_store.records import Content, Origin, Retention

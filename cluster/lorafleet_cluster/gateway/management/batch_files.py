@@ -22,7 +22,8 @@ from lorafleet_store.batches.index import new_id
 from lorafleet_store.batches.records import File
 from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full, write_above_floor
 from lorafleet_store.blobs.garbage_collection import BlobLeases
-from lorafleet_store.blobs.store import BlobStore, digest_of, tenant_area
+from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.store import BlobStore, tenant_area
 from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.database import Database
 
