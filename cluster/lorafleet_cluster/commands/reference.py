@@ -76,7 +76,7 @@ class PulledVersion:
         self._model = model
         self._scratch = scratch
         root, files = scratch / "original", []
-        with suppress(InvalidRequestError):  # a merge has no original
+        with suppress(InvalidRequestError):  # a merge or a push from memory has none
             files = [PurePosixPath(file.relative_to(root)) for file in model.pull(root, "original")]
         weights = find_weights(files)
         # The weights' own folder, and then those where a trainer leaves the rest.

@@ -91,6 +91,13 @@ def test_it_names_the_base_the_precision_and_another_base(client, base, adapter,
     assert f"trained on another base ({version.other_base})" in str(verdict)
 
 
+def test_a_push_from_memory_is_checked_by_its_export(client, base, tmp_path):
+    client.model("remembered").push(train(base, tmp_path))
+    verdict = verify.verify(client, "remembered", str(base), PROMPTS)
+    assert verdict.is_exact, verdict
+    assert "intake itself is not checked" in str(verdict)
+
+
 def test_it_does_not_trust_peft_with_tensors_that_it_ignores(client, base, tmp_path):
     download()(base, tmp_path / "adapter")
     client.model("tinkered").push(tmp_path / "adapter")
