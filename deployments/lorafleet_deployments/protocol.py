@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from lorafleet.errors import ConfigurationError
 from lorafleet_deployments.fairness.policy import Share
-from lorafleet_store.fleet.load import ReplicaLimits
+from lorafleet_store.fleet.load import Group, ReplicaLimits
 from lorafleet_store.option_types import Bounds, Probability, RepetitionPenalty, Temperature
 
 FinishReason = Literal["stop", "length"]
@@ -154,6 +154,7 @@ class EngineRequest:
     priority: int = 0  # among its tenant's in the gateway's queue, lowest first. Engines ignore it
     is_background: bool = False  # it gets only what interactive requests leave
     has_stop_strings: bool = False  # the gateway looks for them, and then aborts it
+    group: Group | None = None  # a hint that others with this prompt come at the same time
 
     @property
     def cache_scope(self) -> str:

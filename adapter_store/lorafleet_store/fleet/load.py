@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # Names in a replica's report. `hold` is the time for which a request holds its slot.
 LatencyKind = Literal["hold", "prefill", "fetch", "prepare", "load"]
 
 WINDOW_SAMPLES = 200  # about this many of the latest samples count
 OVERHEAD_BYTES = 32 << 20  # moving even a tiny adapter takes about as long as this many bytes
+
+
+class Group(NamedTuple):
+    """A request's answers to one prompt, if it has several. A replica holds the prompt once."""
+
+    id: str
+    size: int
+    prompt_tokens: int
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +27,12 @@ class RequestProgress:
     prompt_tokens: int
     output_tokens: int = 0
     is_background: bool = False
+    group: Group | None = None
+
+    @property
+    def unshared_tokens(self) -> int:
+        """Those of `prompt_tokens` that are not its group's."""
+        return self.prompt_tokens - (self.group.prompt_tokens if self.group else 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +57,8 @@ class ReplicaLoad:
     kv_tokens: int = 0
     prefill_tokens: int = 0  # the prompts of those that have no token yet
     adapters: dict[str, int] = field(default_factory=dict)  # requests, by digest
+    groups: dict[str, int] = field(default_factory=dict)  # requests, by id. `total` has none
+    prefilling_groups: set[str] = field(default_factory=set)  # of which no request has a token
 
     @classmethod
     def total(cls, parts: Iterable["ReplicaLoad"]) -> "ReplicaLoad":
@@ -65,20 +81,41 @@ class ReplicaLoad:
     def advance(self, request: RequestProgress, num_tokens: int) -> None:
         """Counts new output tokens, both here and in the request."""
         if num_tokens and not request.output_tokens:
-            self.prefill_tokens -= request.prompt_tokens
+            self.prefill_tokens -= request.unshared_tokens
+            if request.group:
+                self._end_prefill(request.group)
         request.output_tokens += num_tokens
         self.kv_tokens += num_tokens
 
     def _apply(self, request: RequestProgress, sign: int) -> None:
         self.requests += sign
-        self.kv_tokens += sign * (request.prompt_tokens + request.output_tokens)
+        self.kv_tokens += sign * (request.unshared_tokens + request.output_tokens)
         if not request.output_tokens:
-            self.prefill_tokens += sign * request.prompt_tokens
+            self.prefill_tokens += sign * request.unshared_tokens
+        if request.group:
+            self._apply_to_group(request.group, sign)
         if request.digest is not None:
             if count := self.adapters.get(request.digest, 0) + sign:
                 self.adapters[request.digest] = count
             else:
                 del self.adapters[request.digest]
+
+    def _apply_to_group(self, group: Group, sign: int) -> None:
+        """Counts a group's prompt from its first request's coming until its last has gone."""
+        if group.id not in self.groups:
+            self.kv_tokens += group.prompt_tokens
+            self.prefill_tokens += group.prompt_tokens
+            self.prefilling_groups.add(group.id)
+        self.groups[group.id] = self.groups.get(group.id, 0) + sign
+        if not self.groups[group.id]:
+            del self.groups[group.id]
+            self.kv_tokens -= group.prompt_tokens
+            self._end_prefill(group)
+
+    def _end_prefill(self, group: Group) -> None:
+        if group.id in self.prefilling_groups:
+            self.prefilling_groups.remove(group.id)
+            self.prefill_tokens -= group.prompt_tokens
 
 
 def effective_bytes(size_bytes: int) -> int:

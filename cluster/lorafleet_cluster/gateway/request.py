@@ -25,7 +25,7 @@ from lorafleet_deployments.protocol import Grammar, SamplingParams
 from lorafleet_store.records import TemplateVariables
 
 MAX_BODY_BYTES = 4 << 20
-MAX_ANSWERS = 128
+MAX_ANSWERS = 1024
 MAX_MESSAGES = 8192
 MAX_FIELDS = 100  # of one object, since each unknown one would be an error of its own
 MAX_BIASES = 1024

@@ -75,9 +75,13 @@ class FairQueue:
         """Return whether a queue of `size` can take more of this tenant's requests.
 
         A tenant may hold only as much as is still free, so a flood always leaves room for others.
+        One with nothing queued may bring more at once, but that takes no more room from them.
         """
+        free = size
+        for count in sorted((each.num_queued for each in self._waiting.values()), reverse=True):
+            free -= min(count, math.ceil(free / 2))
         counter = self._waiting.get(tenant)
-        return (counter.num_queued + num_requests if counter else 1) <= size - self._num_queued
+        return (counter.num_queued + num_requests if counter else 1) <= free
 
     def has_queued(self, tenant: str) -> bool:
         return tenant in self._waiting
@@ -111,7 +115,8 @@ class FairQueue:
                 self._last_served = counter.service
             if was_queued or counter.lanes:
                 counter.running.add(request)
-                counter.service += request.prompt_tokens / counter.weight
+                shared = request.group.prompt_tokens / request.group.size if request.group else 0
+                counter.service += (request.unshared_tokens + shared) / counter.weight
 
     def advance(self, request: ScheduledRequest, num_tokens: int) -> None:
         """Charge for new output tokens."""

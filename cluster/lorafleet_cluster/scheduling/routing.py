@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import TypeAlias
 
@@ -25,6 +26,7 @@ COST_TERMS = ("prefill", "pressure", "slot_wait", "slot_price", "load", "not_hom
 # The total cost, the replica, and the cost by COST_TERMS.
 ReplicaCost: TypeAlias = tuple[float, ReplicaView, tuple[float, ...]]
 
+GROUP_RUN = 32  # of a group's answers, which stay together and so share the cost of their prompt
 BLOCK_TOKENS = 16
 MAX_PREFIXES = 200_000  # hashes in a PrefixIndex
 
@@ -39,6 +41,8 @@ def choose_replica(
 
     With `may_overtake`, a full one will do if it could preempt another tenant for this one.
     """
+    if request.group and (replica := _with_its_run(request, pools)):
+        return replica
     costs = list(replica_costs(request, pools, cached))
     candidates = [cost for cost in costs if cost[1].accepts(request.digest)]
     if may_overtake and not candidates:
@@ -53,7 +57,7 @@ def replica_costs(
 
     `cached` is, by replica, how many of the prompt's tokens its prefix cache probably holds.
     """
-    digest = request.digest
+    digest, num_sharing = request.digest, _num_sharing(request, pools)
     for pool in pools:
         latency = pool.latency
         load_costs = _load_costs(latency, request.size_bytes)
@@ -61,7 +65,10 @@ def replica_costs(
         rank_class = _rank_class_cost(request, pool, pools)
         for replica in pool.serving:
             uncached = request.prompt_tokens - cached.get(replica.id, 0)
-            tokens = PREFILL * uncached + QUEUED_PREFILL * replica.prefill_tokens
+            ahead = replica.prefill_tokens
+            if request.group and replica.num_of_group(request):
+                uncached, ahead = request.unshared_tokens, replica.prefill_before(request)
+            tokens = PREFILL * uncached / num_sharing + QUEUED_PREFILL * ahead
             prefill = latency.prefill_s * tokens
             pressure = PRESSURE * latency.request_s * replica.utilization**2
             slot_wait = slot_price = load = not_home = 0.0
@@ -74,6 +81,23 @@ def replica_costs(
                     not_home = latency.fetch_s * effective_bytes(request.size_bytes)
             terms = (prefill, pressure, slot_wait, slot_price, load, not_home, rank_class)
             yield sum(terms), replica, terms
+
+
+def _with_its_run(request: ScheduledRequest, pools: Sequence[PoolView]) -> ReplicaView | None:
+    """Return a replica with room that has part of a run of the request's group."""
+    for pool in pools:
+        for replica in pool.serving:
+            if replica.num_of_group(request) % GROUP_RUN and replica.has_room_for(request.digest):
+                return replica
+    return None
+
+
+def _num_sharing(request: ScheduledRequest, pools: Sequence[PoolView]) -> int:
+    """Return how many of its group would follow the request to a new replica, with itself."""
+    if not request.group:
+        return 1
+    num_sent = sum(replica.num_of_group(request) for pool in pools for replica in pool.serving)
+    return min(max(request.group.size - num_sent, 1), GROUP_RUN)
 
 
 def rendezvous_order(digest: str, replicas: Sequence[ReplicaView]) -> list[ReplicaView]:
@@ -121,6 +145,7 @@ def _rank_class_cost(request: ScheduledRequest, pool: PoolView, pools: Sequence[
     return saving + RANK_CLASS * sum(other.latency.request_s for other in smaller)
 
 
+@lru_cache(maxsize=1)  # a group's answers come one after another
 def hash_prefixes(scope: str, digest: str | None, prompt: tuple[int, ...]) -> list[int]:
     """Return a hash for each whole block of the prompt, covering all that comes before it."""
     hashes = [hash((scope, digest))]

@@ -97,6 +97,16 @@ class ReplicaView:
         """Return whether a request may be sent: it would start, or few enough are waiting here."""
         return self.accepts_any or self.has_room_for(digest)
 
+    def num_of_group(self, request: ScheduledRequest) -> int:
+        """Return how many of a request's group are here."""
+        return self._own.groups.get(request.group.id, 0) if request.group else 0
+
+    def prefill_before(self, request: ScheduledRequest) -> int:
+        """Return the tokens of prompts that are still to be read here, less its own group's."""
+        group = request.group
+        is_its_own = group and group.id in self._own.prefilling_groups
+        return self.prefill_tokens - (group.prompt_tokens if group and is_its_own else 0)
+
     def has_preemptible(self, needs_slot: bool) -> bool:
         """Return whether some tenant could give up a place in the batch, and a slot if needed.
 

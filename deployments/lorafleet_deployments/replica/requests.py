@@ -183,7 +183,9 @@ class RequestRunner:
     def _counted(self, state: _RequestState, gateway: str) -> Iterator[Callable[[int], None]]:
         """Count the request in the replica's load and latency. Yield what adds its new tokens."""
         request, is_background = state.request, state.request.is_background
-        progress = RequestProgress(request.digest, request.num_input_tokens, 0, is_background)
+        progress = RequestProgress(
+            request.digest, request.num_input_tokens, 0, is_background, request.group
+        )
         with self._load.track(gateway, progress) as add_tokens:
             self._num_interactive += not is_background
             try:

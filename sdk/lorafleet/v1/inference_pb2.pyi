@@ -502,7 +502,7 @@ class GenerationOptions(google.protobuf.message.Message):
     explain: builtins.bool
     """Say in `served.route` why the request went where it did."""
     n: builtins.int
-    """How many answers each prompt gets. Default: 1. A request may ask for 128 in all."""
+    """How many answers each prompt gets. Default: 1. A request may ask for 1,024 in all."""
     presence_penalty: builtins.float
     """Taken from the logit of each token that the answer has had. From -2 to 2."""
     frequency_penalty: builtins.float

@@ -19,6 +19,7 @@ from lorafleet.v1 import inference_pb2 as pb
 from lorafleet.v1.inference_pb2_grpc import InferenceServiceStub
 from lorafleet_cluster.gateway.inference.preprocess import MAX_ANSWER_LOGPROBS
 from lorafleet_cluster.gateway.inference.tokenizer import ModelTokenizer
+from lorafleet_cluster.gateway.request import MAX_ANSWERS
 from tests.cluster.gateway.scripted import CONTEXT, KEY, running_gateway, until
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,32 @@ async def test_many_answers_leave_room_for_others_too(store, tmp_path):
     assert (
         sum(isinstance(task.exception(), OverloadedError) for task in tasks) == 2
     )  # of 512 places
+
+
+async def test_the_largest_request_takes_only_its_tenants_half_of_the_queue(gateway):
+    gateway.replicas.go.clear()
+    async with gateway.client() as client:
+        await client.tenant("other").create()
+        call = client.model("b").complete_many(["Hi", "Ho"], max_tokens=1, n=MAX_ANSWERS // 2)
+        trainer, queued = (
+            asyncio.ensure_future(call),
+            gateway.parts.services.inference._pipeline.dispatcher.queued,
+        )
+
+        def num_queued():
+            return sum(load.requests for load in queued().values())
+
+        await until(lambda: num_queued() == MAX_ANSWERS - RUNNING)
+        with pytest.raises(OverloadedError):
+            await client.model("b").complete("Hi", max_tokens=1)
+        async with gateway.client((await client.tenant("other").create_key()).secret) as other:
+            visitor = asyncio.ensure_future(other.model("b").complete("Hi", max_tokens=1))
+            await until(lambda: visitor.done() or num_queued() > MAX_ANSWERS - RUNNING)
+            gateway.replicas.go.set()
+            await visitor
+        assert [each.index for each in await trainer] == list(range(MAX_ANSWERS))
+    tenants = [request.tenant for _, request in gateway.replicas.attempts]
+    assert tenants.index("other") < 2 * RUNNING
 
 
 async def test_long_prompts_are_bounded_and_leave_threads_for_others(gateway):

@@ -108,7 +108,7 @@ def test_answer_past_the_context(refused):
         ("max_tokens", {"max_tokens": 0}),
         ("logprobs", {"logprobs": 21}),
         ("stop", {"stop": [""]}),
-        ("n: ", {"n": 129}),
+        ("n: ", {"n": 1025}),
         ("presence_penalty", {"presence_penalty": 3}),
         ("logit_bias has a token id outside", {"logit_bias": {models.VOCAB_SIZE: 1}}),
     ],

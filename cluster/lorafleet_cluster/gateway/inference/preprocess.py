@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,12 +25,15 @@ from lorafleet_cluster.gateway.request import MAX_ANSWERS, Chat, InferenceReques
 from lorafleet_deployments.config import BaseSource
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.protocol import EngineRequest, ReasoningTags, SamplingParams
+from lorafleet_store.fleet.load import Group
 from lorafleet_store.records import NEUTRAL_SAMPLING, SamplingDefaults, TextFormat
 
 NO_DEFAULTS = SamplingDefaults()
 AMPLE_TOKENS = 2048  # without max_tokens, a pool with this much room for the answer will do
 MAX_PROMPT_LOGPROBS = 500_000  # in one reply, alternatives included
 MAX_ANSWER_LOGPROBS = 1_000_000  # the same. In a stream too, where they wait for a slow reader
+MAX_BARE_LOGPROBS = 1 << 22  # in place of that, if they have no alternatives
+MAX_REPLY_TOKENS = 1 << 24  # of its answers, and again of the prompts that they repeat
 MAX_TOKEN_LENGTH = 32  # characters, on average over a whole context
 LONG_PROMPT = 2000  # characters; a shorter one takes under a millisecond to tokenize
 SHORT_VARIABLE = 32  # characters; a base's template renders such a variable outside the sandbox
@@ -87,20 +91,23 @@ class Preprocessor:
 
         prepared, echoed = PreparedRequest([], []), list[int]()
         builder = _RunBuilder(request_id, request, model, tokenizer, output_format)
-        for number, prompt in enumerate(request.prompts):
+        firsts = _first_positions(request.prompts)
+        num_alike = Counter(firsts)
+        for number, (prompt, first) in enumerate(zip(request.prompts, firsts, strict=True)):
             tokenized = await _tokenize(output_format.shown_in(prompt), request, model, tokenizer)
             own_params = params
             if params.is_constrained and tokenized.reasoning:
                 tags = await reasoning.with_tag_tokens(tokenizer, tokenized.reasoning)
                 own_params = replace(params, reasoning=tags)
-            runs = builder.runs(number, tokenized, own_params)
+            group = Group(f"{request_id}-{first}", num_alike[first] * request.n, len(tokenized.ids))
+            runs = builder.runs(number, tokenized, own_params, group if group.size > 1 else None)
             prepared.runs.extend(await tokenizer.slicer.in_slices(share, runs))
             prepared.prompt_lengths.append(len(tokenized.ids))
             if request.echo and not isinstance(prompt, str):  # text has had to fit a body already
                 echoed += tokenized.ids
         if echoed:
             await tokenizer.check_spelling_fits(echoed, "echo")
-        _check_prompt_logprobs(sum(prepared.prompt_lengths) * request.n, params)
+        _check_repeated_prompts(sum(prepared.prompt_lengths) * request.n, request, params)
         return prepared
 
     async def tokenize(
@@ -293,6 +300,19 @@ async def _encode(
 # The engine's requests
 
 
+def _first_positions(prompts: Sequence[Prompt]) -> list[int]:
+    """Returns where each text or list of ids first comes. Some trainers repeat them for `n`."""
+    seen: dict[object, int] = {}
+    return [
+        number if isinstance(prompt, Chat) else seen.setdefault(_hashable(prompt), number)
+        for number, prompt in enumerate(prompts)
+    ]
+
+
+def _hashable(prompt: str | list[int]) -> object:
+    return prompt if isinstance(prompt, str) else tuple(prompt)
+
+
 @dataclass(frozen=True)
 class _RunBuilder:
     request_id: str
@@ -302,14 +322,14 @@ class _RunBuilder:
     output_format: OutputFormat
 
     def runs(
-        self, number: int, tokenized: _TokenizedPrompt, params: SamplingParams
+        self, number: int, tokenized: _TokenizedPrompt, params: SamplingParams, group: Group | None
     ) -> Iterator[EngineRun]:
         """Yields a run for each of the `n` answers to the prompt at position `number`."""
         request, share = self.request, self.tokenizer.share
         prompt, ids, tags = tokenized
         model = _with_pools_for_tokens(self.model, "prompt", ids)
         max_tokens = _max_tokens(ids, model, request)
-        max_tokens = min(max_tokens, _max_tokens_with_logprobs(request, params) or max_tokens)
+        max_tokens = min(max_tokens, _share_of_the_reply(request, params)[0])
         if params.min_tokens > max_tokens:
             raise InvalidRequestError(
                 f"The answer may have only {max_tokens} tokens. Lower min_tokens, or raise "
@@ -343,6 +363,7 @@ class _RunBuilder:
                 weight=share.weight,
                 cache_salt=request.cache_salt,
                 priority=request.priority,
+                group=group,
                 is_background=request.is_background,
                 has_stop_strings=bool(request.stop),
             )
@@ -390,12 +411,12 @@ def _check(request: InferenceRequest, params: SamplingParams, model: ResolvedMod
         raise InvalidRequestError("echo is not for a chat. Send text or token ids.", param="echo")
     if request.max_tokens == 0 and not request.echo:
         raise InvalidRequestError("max_tokens may be 0 only with echo.", param="max_tokens")
-    most = _max_tokens_with_logprobs(request, params)
-    if most and request.max_tokens and request.max_tokens > most:
+    most, limit = _share_of_the_reply(request, params)
+    if request.max_tokens and most < request.max_tokens <= model.largest_context:
+        fewer = "alternatives or answers" if params.logprobs else "answers"
         raise InvalidRequestError(
-            f"The reply could hold over {MAX_ANSWER_LOGPROBS:,} log-probabilities of answers, "
-            f"which is the limit. Set max_tokens to {most} or less, or ask for fewer alternatives "
-            "or answers.",
+            f"The reply could hold over {limit} of answers, which is the limit. Set max_tokens to "
+            f"{most} or less, or ask for fewer {fewer}.",
             param="max_tokens",
         )
 
@@ -424,7 +445,18 @@ def _with_pools_for_tokens(model: ResolvedModel, param: str, ids: Collection[int
     return replace(model, pools=pools)
 
 
-def _check_prompt_logprobs(num_tokens: int, params: SamplingParams) -> None:
+def _check_repeated_prompts(
+    num_tokens: int, request: InferenceRequest, params: SamplingParams
+) -> None:
+    """Refuses a reply that would hold too much of its prompts, which have `num_tokens` in all."""
+    is_chat = isinstance(request.prompts[0], Chat)  # whose reply has its prompt only once
+    is_repeated = request.echo or (request.return_prompt_token_ids and not is_chat)
+    if is_repeated and num_tokens > MAX_REPLY_TOKENS:
+        raise InvalidRequestError(
+            f"The answers would repeat {num_tokens:,} tokens of prompts, and the limit is "
+            f"{MAX_REPLY_TOKENS:,}. Lower n, or leave out echo and return_token_ids.",
+            param="n",
+        )
     top = params.prompt_logprobs
     if top is not None and (count := num_tokens * (1 + top)) > MAX_PROMPT_LOGPROBS:
         raise InvalidRequestError(
@@ -434,11 +466,12 @@ def _check_prompt_logprobs(num_tokens: int, params: SamplingParams) -> None:
         )
 
 
-def _max_tokens_with_logprobs(request: InferenceRequest, params: SamplingParams) -> int | None:
-    """Returns how long each answer may be, or None if they have no log-probabilities."""
+def _share_of_the_reply(request: InferenceRequest, params: SamplingParams) -> tuple[int, str]:
+    """Returns how long each answer may be, and in words the limit that they share."""
     if params.logprobs is None:
-        return None
-    return MAX_ANSWER_LOGPROBS // (request.num_answers * (1 + params.logprobs))
+        return MAX_REPLY_TOKENS // request.num_answers, f"{MAX_REPLY_TOKENS:,} tokens"
+    limit = MAX_ANSWER_LOGPROBS if params.logprobs else MAX_BARE_LOGPROBS
+    return limit // (request.num_answers * (1 + params.logprobs)), f"{limit:,} log-probabilities"
 
 
 def _max_tokens(prompt: tuple[int, ...], model: ResolvedModel, request: InferenceRequest) -> int:

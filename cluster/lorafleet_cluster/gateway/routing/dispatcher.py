@@ -252,6 +252,7 @@ def _to_schedule(model: ResolvedModel, request: EngineRequest) -> ScheduledReque
         weight=request.weight,
         prefixes=hash_prefixes(request.cache_scope, request.digest, request.prompt),
         priority=request.priority,
+        group=request.group,
         is_background=request.is_background,
     )
 

@@ -108,9 +108,12 @@ class CacheLayout:
         self.spec = CacheSpec(step_tokens, tuple(tables), places[-1][0] + 1 if places else 0)
         self.context_bytes = self.block_bytes * max(self.spec.blocks_for(context_length), 1)
 
-    def allocate(self, num_blocks: int, kernels: AnyKernels) -> Trace:
-        """Allocate the pool, and return the trace with each operation's cache in it."""
-        blocks = kernels.allocate(num_blocks * self.block_bytes).view(num_blocks, -1)
+    def allocate(self, num_blocks: int, kernels: AnyKernels) -> Tensor:
+        """Return the pool's memory, as a row of bytes for each block."""
+        return kernels.allocate(num_blocks * self.block_bytes).view(num_blocks, -1)
+
+    def bind(self, blocks: Tensor, kernels: AnyKernels) -> Trace:
+        """Return the trace with each operation's cache in these blocks."""
         nodes = [
             self._bind(index, node, blocks, kernels) for index, node in enumerate(self._trace.nodes)
         ]

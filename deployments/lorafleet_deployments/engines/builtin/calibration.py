@@ -67,7 +67,8 @@ def find_input_scales(model: Any, context_length: int) -> dict[int, Tensor]:
     layout = CacheLayout(trace, length, length)
     spec, span = layout.spec, layout.spec.first_tokens(length)
     num_blocks = len(spec.windows) * spec.pages_for(length) + spec.state_blocks
-    replayer = Replayer(layout.allocate(max(num_blocks, 1), kernels), kernels)
+    blocks = layout.allocate(max(num_blocks, 1), kernels)
+    replayer = Replayer(layout.bind(blocks, kernels), kernels)
     ids = random_tokens(config.vocab_size)[:length]
     with torch.inference_mode():
         replayer.run(ids, torch.arange(length), LoraBatch(kernels, [None] * length), [span])

@@ -72,7 +72,7 @@ class EngineCore:
     def __init__(self, model_runner: ModelRunner, speculative_tokens: int = 0) -> None:
         spec = model_runner.cache_spec
         drafter = Drafter(speculative_tokens, StepCosts(spec.step_tokens))
-        kv_cache = KVCacheManager(model_runner.num_blocks, spec)
+        kv_cache = KVCacheManager(model_runner.num_blocks, spec, model_runner.copy_block)
         self.scheduler = Scheduler(kv_cache, drafter if speculative_tokens else None)
         self._model_runner = model_runner
         self._launched: _LaunchedStep | None = None

@@ -3,9 +3,13 @@
 A page of a sliding window is released once no token can see it. A state cannot be cut back to an
 earlier token, so a prefix can be reused only where a snapshot of it was kept. That is at the page
 boundary near a prompt's end, where a prompt parted from an earlier one, and at the latest boundary.
+
+A prompt's tail is what follows its last whole page, up to the last token, which is always computed.
+The first of a group leaves a copy of that page in the cache, and each of the others copies that.
 """
 
 from array import array
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -31,7 +35,10 @@ class PrefixHit(NamedTuple):
 class KVCacheManager:
     """In the prefix cache, a block's key is its page's hash, with its table or part of a state."""
 
-    def __init__(self, num_blocks: int, spec: CacheSpec) -> None:
+    def __init__(
+        self, num_blocks: int, spec: CacheSpec, copy_block: Callable[[int, int], None]
+    ) -> None:
+        self._copy_block = copy_block
         self.pool = BlockPool(num_blocks)
         self.spec = spec
         self.page_size = spec.page_size
@@ -49,6 +56,11 @@ class KVCacheManager:
             )
         usable = next((n for n in range(known, 0, -1) if self._can_resume(hashes, n)), 0)
         return PrefixHit(usable, known if full_tables else usable)
+
+    def missing_tail(self, sequence: Sequence) -> bytes | None:
+        """Return the hash of a sequence's tail, if it could be shared but is not in the cache."""
+        tail = self._tail_hash(sequence)
+        return tail if tail and not self._has_tail(tail) else None
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> int:
         """Give a sequence its prefix and room for its prompt, or return the blocks lacking.
@@ -75,6 +87,8 @@ class KVCacheManager:
         cache.state = [pool.take() for _ in range(self.spec.state_blocks)]
         near_end = len(sequence.request.prompt) - 1 - TEMPLATE_TOKENS
         cache.kept_positions = hit.num_known * size, near_end // size * size
+        if tail := self._tail_hash(sequence):
+            self._find_tail(sequence, tail)
         return 0
 
     def extend(self, sequence: Sequence, num_drafts: int = 0) -> bool:
@@ -119,6 +133,10 @@ class KVCacheManager:
                     if pages[index] != NO_BLOCK:
                         pages[index] = self.pool.cache(pages[index], (hashes[index], table))
             cache.num_cached_pages = end // size
+        if (tail := cache.awaited_tail) and end >= len(sequence.request.prompt) - 1:
+            cache.awaited_tail = None
+            if is_finite:
+                self._save_tail(sequence, tail)
         for position in (
             [each for each in cache.snapshots if each <= end] if cache.snapshots else ()
         ):
@@ -137,6 +155,33 @@ class KVCacheManager:
         for block in chain(*by_page, cache.state, *cache.snapshots.values()):
             if block != NO_BLOCK:
                 self.pool.release(block, sequence.share.is_background)
+
+    def _tail_hash(self, sequence: Sequence) -> bytes | None:
+        return None if self.spec.state_blocks else sequence.tail_hash(self.page_size)
+
+    def _has_tail(self, tail: bytes) -> bool:
+        return all((tail, table) in self.pool.cached for table in range(len(self.spec.windows)))
+
+    def _find_tail(self, sequence: Sequence, tail: bytes) -> None:
+        """Copy a tail from the cache, or else note that the sequence is computing it."""
+        end, pool = len(sequence.tokens) - 1, self.pool
+        index = end // self.page_size
+        if not self._has_tail(tail):
+            sequence.cache.awaited_tail = tail
+        elif sequence.num_computed_tokens == index * self.page_size < sequence.max_cache_hit_length:
+            for table, pages in enumerate(sequence.cache.pages):
+                self._copy_block(block := pool.acquire(pool.cached[tail, table]), pages[index])
+                pool.release(block, sequence.request.is_background)  # as the most recently used
+            sequence.num_computed_tokens = end
+
+    def _save_tail(self, sequence: Sequence, tail: bytes) -> None:
+        """Cache a copy of a tail's page, since the sequence goes on writing to its own."""
+        index, pool = (len(sequence.request.prompt) - 1) // self.page_size, self.pool
+        if pool.num_available >= len(sequence.cache.pages):
+            blocks = [pool.take() for _ in sequence.cache.pages]
+            for table, (pages, block) in enumerate(zip(sequence.cache.pages, blocks, strict=True)):
+                self._copy_block(pages[index], block)
+                pool.release(pool.cache(block, (tail, table)), sequence.request.is_background)
 
     def _release_snapshot(self, sequence: Sequence, position: int, is_finite: bool) -> None:
         cache, page_hash = (

@@ -59,7 +59,8 @@ class ModelRunner:
         memory = support.divide_memory(settings, kernels.memory(), layout.context_bytes)
         self.adapter_bytes = memory.adapter_bytes
         self.cache_spec, self.num_blocks = layout.spec, memory.kv_cache_bytes // layout.block_bytes
-        self.replayer = Replayer(layout.allocate(self.num_blocks, kernels), kernels)
+        self._blocks = layout.allocate(self.num_blocks, kernels)
+        self.replayer = Replayer(layout.bind(self._blocks, kernels), kernels)
         self.sampler = _start_sampler(settings, self.vocab_size)
 
     def pack(self, updates: Iterable[tuple[str, ModuleUpdate]]) -> PreparedAdapter:
@@ -85,6 +86,10 @@ class ModelRunner:
         lora = [builder.lora.get(index, nothing) for index in range(self._num_modules)]
         packed = self.kernels.pack_adapter(lora, builder.has_expert_lora)
         return PreparedAdapter(packed, builder.overrides, builder.vocab_size)
+
+    def copy_block(self, source: int, target: int) -> None:
+        """Copy a block of the cache, after every step that has been launched."""
+        self._blocks[target].copy_(self._blocks[source])
 
     def warm_up(self) -> None:
         """Run one token with an adapter of zeros, and capture graphs, so that no request must."""

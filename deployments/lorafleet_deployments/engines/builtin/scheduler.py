@@ -159,6 +159,9 @@ class Scheduler(FairBatch[Sequence]):
         # Wait for a page that another is computing, so that those that arrive together share too.
         if hit.num_known < len(hashes) and self._is_being_computed(hashes[hit.num_known], sequence):
             return None
+        tail = None if sequence.prompt_logprobs else self.kv_cache.missing_tail(sequence)
+        if tail and any(each.cache.awaited_tail == tail for each in self._worth_awaiting(sequence)):
+            return None
         if shortfall := self.kv_cache.admit(sequence, hit):
             return shortfall * size
         sequence.num_tokens_at_admission = len(sequence.tokens)
@@ -196,6 +199,11 @@ class Scheduler(FairBatch[Sequence]):
         size = self.kv_cache.page_size
         return any(
             page_hash in each.page_hashes(size)[each.cache.num_cached_pages :]
-            for each in self.running
-            if waiter in self.background or each not in self.background
+            for each in self._worth_awaiting(waiter)
         )
+
+    def _worth_awaiting(self, waiter: Sequence) -> list[Sequence]:
+        """Return the running sequences, less any that give way to the waiter."""
+        if waiter in self.background:
+            return list(self.running)
+        return self._of_class(self.running, is_background=False)

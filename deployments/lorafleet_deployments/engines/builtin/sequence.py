@@ -27,6 +27,7 @@ class SequenceCache:
     snapshots: dict[int, list[int]] = field(default_factory=dict)  # of its state, by position
     kept_positions: tuple[int, ...] = ()  # whose snapshots other requests are likely to want
     rolling_hash: bytes | None = None  # of its latest other snapshot, which the next replaces
+    awaited_tail: bytes | None = None  # the hash of a tail that it is computing for its group
 
 
 class Sequence:
@@ -89,10 +90,23 @@ class Sequence:
         for start in range(len(hashes) * page_size, len(self.tokens), page_size):
             if len(tokens := self.tokens[start : start + page_size]) < page_size or tokens[-1] < 0:
                 break
-            parent = hashes[-1] if hashes else (self.request.cache_scope, self.request.digest)
-            num_inactive = min(max(self._active_from - start, 0), page_size)
-            hashes.append(sha256(repr((parent, num_inactive, tokens)).encode()).digest())
+            hashes.append(self._hash_page(len(hashes), start, tokens))
         return hashes
+
+    def tail_hash(self, page_size: int) -> bytes | None:
+        """Return the key of its prompt's tail, if it has one and is to share it with its group."""
+        prompt = self.request.prompt
+        index, length = divmod(len(prompt) - 1, page_size)
+        if not (self.request.group and length) or len(self.tokens) > len(prompt):
+            return None
+        self.page_hashes(page_size)
+        return self._hash_page(index, index * page_size, self.tokens[-1 - length : -1])
+
+    def _hash_page(self, index: int, start: int, tokens: list[int]) -> bytes:
+        request = self.request
+        parent = self._page_hashes[index - 1] if index else (request.cache_scope, request.digest)
+        num_inactive = min(max(self._active_from - start, 0), len(tokens))
+        return sha256(repr((parent, num_inactive, tokens)).encode()).digest()
 
     def adapter_at(self, position: int) -> PreparedAdapter | None:
         """Return the adapter that applies to a position, which activation tokens can change."""

@@ -35,7 +35,7 @@ class SchedulerStats:
     vLLM's own statistics cost time at every step, and come only with a step that has output.
     """
 
-    NAMES = ("steps", "preemptions", "draft_tokens", "accepted_draft_tokens")
+    NAMES = ("steps", "computed_tokens", "preemptions", "draft_tokens", "accepted_draft_tokens")
 
     def __init__(self, file: Path) -> None:
         """Map the file, which may be removed once both processes have done so."""
@@ -112,6 +112,7 @@ class FairSchedulerMixin(VllmScheduler):  # type: ignore[misc]
 
     def update_from_output(self, step: Any, *args: Any) -> Any:
         self._shared_stats.add("steps", step.total_num_scheduled_tokens > 0)
+        self._shared_stats.add("computed_tokens", step.total_num_scheduled_tokens)
         return super().update_from_output(step, *args)
 
     def make_spec_decoding_stats(self, *args: Any, **counts: int) -> Any:

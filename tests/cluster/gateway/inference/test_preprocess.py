@@ -26,9 +26,9 @@ async def prepare(request, model, tokenizer=CODEC, defaults=NO_DEFAULTS):
     return await preprocessor.prepare(request, model, tokenizer.share, "r")
 
 
-async def prepared_for(hardware=("cpu",), defaults=NO_DEFAULTS, **options):
+async def prepared_for(hardware=("cpu",), defaults=NO_DEFAULTS, prompts=([1, 2],), **options):
     pools = tuple(Pool(name=each, hardware=each) for each in hardware)
-    request = InferenceRequest(model="b", prompts=[[1, 2]], **options)
+    request = InferenceRequest(model="b", prompts=prompts, **options)
     return await prepare(request, ResolvedModel("b", BASE, None, pools), defaults=defaults)
 
 
@@ -87,6 +87,33 @@ async def test_answers_end_at_the_limit_on_their_logprobs(monkeypatch, options, 
         assert {run.request.max_tokens for run in prepared.runs} == {most}
     with pytest.raises(InvalidRequestError, match=f"max_tokens to {most} or less"):
         await prepared_for(max_tokens=most + 1, **options)
+
+
+@pytest.mark.parametrize(
+    ("limit", "options"), [("MAX_REPLY_TOKENS", {}), ("MAX_BARE_LOGPROBS", {"logprobs": 0})]
+)
+async def test_many_answers_share_a_limit_on_their_tokens(monkeypatch, limit, options):
+    monkeypatch.setattr(f"lorafleet_cluster.gateway.inference.preprocess.{limit}", 200)
+    prepared = await prepared_for(n=10, **options)
+    assert {run.request.max_tokens for run in prepared.runs} == {20}
+    with pytest.raises(InvalidRequestError, match=r"over 200 .* max_tokens to 20 or less"):
+        await prepared_for(n=10, max_tokens=21, **options)
+
+
+@pytest.mark.parametrize("option", ["echo", "return_prompt_token_ids"])
+async def test_answers_repeat_only_so_much_of_their_prompt(monkeypatch, option):
+    monkeypatch.setattr("lorafleet_cluster.gateway.inference.preprocess.MAX_REPLY_TOKENS", 200)
+    await prepared_for(n=100, **{option: True})
+    with pytest.raises(InvalidRequestError, match="would repeat 202 tokens"):
+        await prepared_for(n=101, **{option: True})
+
+
+@pytest.mark.parametrize(("n", "sizes"), [(1, [2, None, 2]), (2, [4, 4, 2, 2, 4, 4])])
+async def test_answers_to_the_same_prompt_are_a_group(n, sizes):
+    prepared = await prepared_for(prompts=[[1, 2], [1, 3], [1, 2]], n=n)
+    groups = [run.request.group for run in prepared.runs]
+    assert [group and group.size for group in groups] == sizes
+    assert groups[0] == groups[-1] != groups[n]
 
 
 @pytest.mark.parametrize(

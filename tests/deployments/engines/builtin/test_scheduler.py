@@ -27,10 +27,9 @@ def new_sequence(prompt, max_tokens, tenant="tenant", digest=None, sampling=PLAI
     return Sequence(request, 1000, ADAPTERS[digest])
 
 
-def new_scheduler(num_blocks, step_tokens, page_size=PAGE_SIZE, drafter=None, **spec):
-    return Scheduler(
-        KVCacheManager(num_blocks, CacheSpec(step_tokens, page_size=page_size, **spec)), drafter
-    )
+def new_scheduler(num_blocks, step_tokens, page_size=PAGE_SIZE, drafter=None, copy=None, **spec):
+    spec = CacheSpec(step_tokens, page_size=page_size, **spec)
+    return Scheduler(KVCacheManager(num_blocks, spec, copy), drafter)
 
 
 def new_text(length):

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from lorafleet_deployments.engines.builtin.cache_layout import CacheSpec
 from lorafleet_deployments.engines.builtin.kv_cache import NO_BLOCK
 from lorafleet_deployments.protocol import SamplingParams
+from lorafleet_store.fleet.load import Group
 from tests.deployments.engines.builtin.test_scheduler import ACTIVATION, new_scheduler, new_sequence
 from tests.stepping import PICKS, pick, repeatable
 
@@ -70,8 +71,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         # Enough for any one sequence.
         self.num_pages = CacheSpec(step_tokens, **spec).blocks_for(2 * LONGEST) + spare
         self.step_tokens, self.windows = step_tokens, windows
-        self.scheduler = new_scheduler(self.num_pages, step_tokens, drafter=self.drafter, **spec)
+        self.scheduler = new_scheduler(
+            self.num_pages, step_tokens, drafter=self.drafter, copy=self.copy_block, **spec
+        )
         self.pool = self.scheduler.kv_cache.pool
+
+    def copy_block(self, source, target):
+        assert self.pool.ref_counts[target] == 1
+        self.cache |= {(target, at): self.cache.get((source, at)) for at in range(PAGE_SIZE)}
 
     @rule(
         owner=OWNERS,
@@ -79,12 +86,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         answer=st.integers(1, LONGEST),
         logprobs=st.sampled_from([None, None, 0]),
         is_background=st.sampled_from([False, False, True]),
+        n=st.sampled_from([1, 1, 2]),
     )
-    def admit(self, owner, prompts, answer, logprobs, is_background):
-        for text, length in prompts:
+    def admit(self, owner, prompts, answer, logprobs, is_background, n):
+        for text, length in prompts * n:
             sampling = SamplingParams(prompt_logprobs=logprobs)
+            group = Group("g", n, length) if n > 1 else None
             sequence = new_sequence(
-                text[:length], answer, *owner, sampling, is_background=is_background
+                text[:length], answer, *owner, sampling, is_background=is_background, group=group
             )
             self.scheduler.add(sequence)
             self.sequences.append(sequence)

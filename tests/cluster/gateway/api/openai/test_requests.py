@@ -72,7 +72,7 @@ def test_null_means_unset_at_every_depth():
         ("modalities", {"modalities": ["text", "audio"]}),
         ("json_schema", {"json_schema": {}}),
         ("top_logprobs", {"top_logprobs": 2}),
-        ("n", {"n": 129}),
+        ("n", {"n": 1025}),
         ("user", {"user": "u" * 257}),
         ("logit_bias.1", {"logit_bias": {"1": 101}}),
         ("tools[0].function", {"tools": [{}]}),
