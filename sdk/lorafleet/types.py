@@ -109,6 +109,7 @@ class GenerationOptions(TypedDict, total=False):
     tools: Sequence[Tool] | None
     tool_choice: ToolChoice | None  # default: "auto"
     parallel_tool_calls: bool | None  # default: True
+    exclude_tools_when_tool_choice_none: bool | None  # from the prompt; default: True
     user: str | None  # your own name for your user, who stays on one side of a split alias
     cache_salt: str | None  # only requests with the same salt share cached prefixes
     priority: int | None  # of your tenant's queued requests, those with the lowest go first

@@ -189,6 +189,7 @@ class GenerationOptions(SamplingOptions):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     echo: bool = False
     parallel_tool_calls: bool = True
+    exclude_tools_when_tool_choice_none: bool = True  # from the prompt
     user: str = Field("", max_length=256)
     include_stop_str_in_output: bool = False
     add_generation_prompt: bool | None = None  # None: unless the final message is continued

@@ -62,9 +62,11 @@ async def choose_output_format(
     has_calls = any(map(_has_calls, request.prompts))
     tools = _callable_tools(request)
     variables = next((each.variables for each in request.prompts if isinstance(each, Chat)), {})
+    is_shown = bool(tools) or not request.exclude_tools_when_tool_choice_none
+    shown = [tool.as_sent for tool in request.tools] if is_shown else []
     support = (
-        await probe_tool_support(tokenizer, variables, bool(tools))
-        if tools or has_calls
+        await probe_tool_support(tokenizer, variables, bool(shown))
+        if shown or has_calls
         else NO_SUPPORT
     )
     if has_calls and not support.shows_calls:
@@ -83,7 +85,7 @@ async def choose_output_format(
     if not tools:
         text = await _schema_text(request.json_schema, "json_schema", request, tokenizer)
         parser = ToolParser if text else _text_parser(request, tokenizer)
-        return OutputFormat(schema=text, new_parser=parser, support=support)
+        return OutputFormat(shown or None, text, parser, support=support)
     schema, parser = _schema_and_parser(tools, request, support)
     calls = None
     if schema and support.form and not _must_call(request) and request.json_schema is None:
@@ -91,7 +93,7 @@ async def choose_output_format(
         calls = replace(support.form.syntax([tool.name for tool in tools]), tokens=tokens)
         request = request.model_copy(update={"ignore_eos": False})  # free text can always go on
     return OutputFormat(
-        [tool.as_sent for tool in request.tools] if support.shows_tools else None,
+        shown if support.shows_tools else None,
         await _schema_text(schema, "tools", request, tokenizer),
         parser,
         has_calls=True,

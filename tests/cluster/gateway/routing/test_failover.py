@@ -90,7 +90,7 @@ async def test_a_failure_of_storage_is_not_the_replicas(gateway):
     gateway.replicas.unwell = set(gateway.replicas.names)  # so a suspicion would last
     with pytest.raises(UnavailableError, match="blob store"):
         await streamed(gateway, [])
-    answers = await gateway.model.complete_many(["Hi"], max_tokens=9, n=20)
+    answers = await gateway.model.complete_many(list("abcdefghij"), max_tokens=9)
     assert len({answer.served.replica for answer in answers}) == 2
 
 
@@ -99,7 +99,7 @@ async def test_a_replica_that_has_failed_gets_nothing_until_it_answers(gateway):
     replicas.faults = ["dies"]
 
     async def used():
-        answers = await gateway.model.complete_many(["Hi"], max_tokens=9, n=20)
+        answers = await gateway.model.complete_many(list("abcdefghij"), max_tokens=9)
         return {answer.served.replica for answer in answers}
 
     await streamed(gateway, [])
@@ -128,3 +128,13 @@ async def test_a_whole_answer_with_a_penalty_is_resumed_on_vllm_too(gateway):
     assert [(a.text, len(a.token_ids)) for a in answers] == [(ascii_lowercase[:10], 10)] * 2
     assert [len(request.generated) for _, request in gateway.replicas.attempts] == [0, 0, 3]
     assert await gateway.bill() == {"requests": 1, "prompt_tokens": 2, "output_tokens": 20}
+
+
+async def test_a_second_attempt_keeps_its_group_and_its_kind_of_logprobs(gateway):
+    gateway.replicas.faults = ["dies"]
+    options = {"max_tokens": 9, "logprobs": 0, "logprobs_mode": "processed_logprobs"}
+    answers = await gateway.model.complete_many(["Hi"], n=2, **options)
+    assert [len(answer.logprobs) for answer in answers] == [9, 9]
+    first, _, resumed = (request for _, request in gateway.replicas.attempts)
+    assert resumed.generated
+    assert (resumed.group, resumed.sampling.reports_processed) == (first.group, True)
