@@ -9,17 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from google.protobuf.empty_pb2 import Empty
+
 from lorafleet._checks import Rule, check, to_json
 from lorafleet._convert import build, duration, encoding
 from lorafleet._files import CHUNK_BYTES
 from lorafleet._transport import Transport
 from lorafleet.errors import InvalidRequestError
-from lorafleet.types import File
+from lorafleet.types import MAX_FILE_BYTES, File
 from lorafleet.v1.batches_pb2 import FileHeader, UploadFileRequest
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]  # a file of JSON Lines, or its rows
-
-MAX_FILE_BYTES = 512 << 20  # the fleet's limit, which keeps an endless source from filling a disk
 
 _ROWS = Rule(
     lambda value: isinstance(value, Iterable) and not isinstance(value, Mapping | bytes),
@@ -57,7 +57,7 @@ class _RowsUpload:
         except Exception as error:
             self.failure = error
             raise
-        yield UploadFileRequest(end={})
+        yield UploadFileRequest(end=Empty())
 
 
 @contextmanager
@@ -90,6 +90,7 @@ def _spooled(chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
 
 
 def _check_size(size: int) -> None:
+    """Applies the fleet's limit early, which also keeps an endless source from filling a disk."""
     if size > MAX_FILE_BYTES:
         raise InvalidRequestError(
             f"The rows take over {MAX_FILE_BYTES >> 20} MiB. Split them into several jobs."

@@ -479,6 +479,8 @@ class AuditEvent:
 # Batch jobs.
 
 
+MAX_FILE_BYTES = 512 << 20  # of a file of requests
+
 FilePurpose = Literal["batch", "batch_output"]
 BatchStatus = Literal[
     "validating", "in_progress", "cancelling", "completed", "cancelled", "expired", "failed"

@@ -29,9 +29,9 @@ if _version_not_supported:
 class BatchServiceStub(object):
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     def __init__(self, channel):
@@ -90,9 +90,9 @@ class BatchServiceStub(object):
 class BatchServiceServicer(object):
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     def UploadFile(self, request_iterator, context):
@@ -213,9 +213,9 @@ def add_BatchServiceServicer_to_server(servicer, server):
 class BatchService(object):
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     @staticmethod

@@ -21,9 +21,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class BatchServiceStub:
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -80,9 +80,9 @@ class BatchServiceStub:
 class BatchServiceAsyncStub:
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     UploadFile: grpc.aio.StreamUnaryMultiCallable[
@@ -138,9 +138,9 @@ class BatchServiceAsyncStub:
 class BatchServiceServicer(metaclass=abc.ABCMeta):
     """Answers files of requests in the fleet's idle capacity.
 
-    Files are JSON Lines in the form of OpenAI's Batch API. Every call needs the scope `infer`. A key
-    sees the files and jobs that it made. One that also has `manage` or `admin`, and is not confined
-    to an adapter, sees all of its tenant's.
+    Files are JSON Lines in the form of OpenAI's Batch API. CreateBatch needs the scope `infer`, and
+    the other calls need `infer` or `manage`. A key sees the files and jobs that it made. One that has
+    `manage`, and is not confined to an adapter, sees all of its tenant's.
     """
 
     @abc.abstractmethod

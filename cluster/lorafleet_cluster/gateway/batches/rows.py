@@ -13,7 +13,6 @@ from lorafleet_cluster.gateway.request import MAX_BODY_BYTES, Json
 from lorafleet_store.batches.records import InputSummary
 from lorafleet_store.names import quoted
 
-MAX_FILE_BYTES = 512 << 20
 MAX_ROWS = 500_000
 MAX_MODELS = 10_000  # different names in one file
 MAX_NAME_LENGTH = 512  # of a row's custom_id, its url and its models

@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from lorafleet.errors import InvalidRequestError, NotFoundError
+from lorafleet.types import MAX_FILE_BYTES
 from lorafleet_cluster.gateway.access.auth import Caller
-from lorafleet_cluster.gateway.batches.rows import MAX_FILE_BYTES, FileCheck, read_rows
+from lorafleet_cluster.gateway.batches.rows import FileCheck, read_rows
 from lorafleet_cluster.gateway.management.pull import CHUNK_BYTES
 from lorafleet_cluster.gateway.management.upload import (
     DECLARE_EVERY_BYTES,

@@ -144,6 +144,14 @@ async def test_usage_adds_up_every_page(period):
     assert (first, set(between), last) == (6, {0}, 6)
 
 
+async def test_usage_lists_what_batch_jobs_used_apart():
+    async def read(start, end, wanted):
+        return Page([UsageRow(start, "", "", "a", 1, 0, 0, n, n > 1) for n in (1, 2, 3)], "")
+
+    rows = (await reports.usage_report(read, "day"))["rows"]
+    assert [(row["is_batch"], row["output_tokens"]) for row in rows] == [(True, 5), (False, 1)]
+
+
 async def test_usage_takes_any_number_of_pages():
     added = await reports.usage_report(ledger(500), "month")
     assert (added["num_rows"], len(added["rows"])) == (501, reports.ROWS_SHOWN)
