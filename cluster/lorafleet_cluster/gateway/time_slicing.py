@@ -25,7 +25,7 @@ STEPS_AT_ONCE = 10_000
 
 def background_share(tenant: str) -> Share:
     """Returns the share of a tenant's batch jobs, whose work its requests never queue behind."""
-    return Share(f"{tenant}/background", weight=0.01)
+    return Share(tenant, is_background=True)
 
 
 @dataclass

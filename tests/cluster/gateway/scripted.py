@@ -128,7 +128,8 @@ class Gateway:
         async with self.http() as http, asyncio.timeout(60):
             while True:
                 scrape = Scrape((await http.get("/metrics")).text)
-                if scrape.total("requests_total") >= num_requests:
+                ended = scrape.total("requests_total") + scrape.total("background_requests_total")
+                if ended >= num_requests:
                     return scrape
 
     async def bill(self):

@@ -28,7 +28,7 @@ from lorafleet_store.tenant_deletion import delete_tenant
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant
 from lorafleet_store.tenants.tenants import Quotas, Tenants
 from tests.catalog import ACTOR, add_tenant, add_version
-from tests.cluster.gateway.scripted import running_gateway, until
+from tests.cluster.gateway.scripted import KEY, running_gateway, until
 
 pytestmark = pytest.mark.slow
 
@@ -382,3 +382,42 @@ async def test_a_job_whose_file_is_lost_fails_with_the_cause(user, tmp_path):
     assert "missing from the store" in job.error
     with pytest.raises(InvalidRequestError, match="completion_window"):
         await user.call(verbs.create_batch, file.id, completion_window="8d")
+
+
+def dispatcher_of(gateway):
+    return gateway.parts.services.inference._pipeline.dispatcher
+
+
+async def test_a_job_fills_no_queue_and_is_in_no_figure_of_latency(store, tmp_path):
+    async with running_gateway(store, tmp_path, gateway={"max_queued": 1}, places=1) as gateway:
+        user, dispatcher = User(gateway, KEY), dispatcher_of(gateway)
+        gateway.replicas.go.clear()
+        job = await user.submit([row(number) for number in range(30)])
+        await until(lambda: dispatcher.queued(is_background=True))
+        async with gateway.client() as client:
+            chat = asyncio.create_task(client.model("b").complete("Hi", max_tokens=2))
+            await until(lambda: not all(r.is_background for _, r in gateway.replicas.attempts))
+            gateway.replicas.go.set()
+            await chat
+        await user.wait(job)
+        scrape = await gateway.scrape_after(31)
+    assert scrape.total("background_requests_total", outcome="ok") == 30
+    for name in ("requests_total", "request_seconds_count", "first_token_seconds_count"):
+        assert scrape.total(name) == 1
+
+
+async def test_a_job_wakes_a_pool_at_zero_and_reports_no_load(store, tmp_path):
+    async with running_gateway(store, tmp_path, {"min_replicas": 0, "max_replicas": 2}) as gateway:
+        user, replicas, calls = User(gateway, KEY), gateway.replicas, []
+        names, replicas.names, replicas.notify = (
+            replicas.names,
+            [],
+            lambda *call: calls.append(call),
+        )
+        await until(lambda: not dispatcher_of(gateway).views["p"].replicas)
+        job = await user.submit([row(number) for number in range(5)])
+        await until(lambda: calls)
+        replicas.names = names
+        await user.wait(job)
+    assert {(method, load.requests) for method, _, _, load in calls} == {("report_queue", 0)}
+    assert len(replicas.attempts) == 5
