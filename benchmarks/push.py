@@ -38,7 +38,7 @@ LARGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL_RANK, LARGE_RANK, VLLM_LARGE_RANK = 8, 461, 512
 SMALL_ROUNDS, LARGE_ROUNDS = 15, 3
 PROMPT, ANSWER_TOKENS = list(range(100, 116)), 32
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES, TOUCHED_BYTES = 1 << 20, 3 << 30
 NAME = "policy"
 
 
@@ -90,6 +90,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def seconds_to_write(work: Callable[[], object]) -> float:
+    """Times work that fills the page cache, after using and freeing as much memory.
+
+    A virtual machine hands idle memory back to its host, and takes seconds to get a gigabyte again.
+    """
+    np.ones(TOUCHED_BYTES, np.uint8)
+    return seconds(work)
+
+
 def post(url: str, body: bytes | BinaryIO, headers: dict[str, str]) -> None:
     parts = urlsplit(url)
     with closing(HTTPConnection(parts.netloc, blocksize=BLOCK_BYTES)) as connection:
@@ -125,10 +134,10 @@ def answer(target: BenchClient, num_tokens: int) -> None:
     asyncio.run(target.run([BenchRequest(0, PROMPT, num_tokens)], 1))
 
 
-def hash_and_write(file: Path, folder: Path) -> None:
+def hash_and_write(file: Path, to: Path) -> None:
     """Does the least that a push must: takes the file's SHA-256, and copies it durably."""
     digest = hashlib.sha256()
-    with file.open("rb") as source, (folder / "copy").open("wb") as copy:
+    with file.open("rb") as source, to.open("wb") as copy:
         while block := source.read(BLOCK_BYTES):
             digest.update(block)
             copy.write(block)
@@ -188,16 +197,15 @@ def large(scratch: Path, with_vllm: bool) -> None:
     checkpoint = Checkpoint(assets, LARGE_RANK, scratch / "large")
     print(f"\n{checkpoint.weights.stat().st_size / 1e9:.2f} GB, medians of {LARGE_ROUNDS}\n")
     print("| How | Push | Hashing and writing it | Ratio | The first token after that |")
+    hash_it = partial(hash_and_write, checkpoint.weights, scratch / "copy")
     with our_fleet(assets, LARGE_RANK) as (fleet, model, target):
         for label, push in ways_to_push(fleet, model).items():
             floors, pushed = [], []
             for number in range(1, LARGE_ROUNDS + 1):
                 checkpoint.change()
-                with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    floors.append(
-                        seconds(partial(hash_and_write, checkpoint.weights, Path(folder)))
-                    )
-                pushed.append(seconds(partial(push, checkpoint)))
+                floors.append(seconds_to_write(hash_it))
+                (scratch / "copy").unlink()
+                pushed.append(seconds_to_write(partial(push, checkpoint)))
                 if number == LARGE_ROUNDS:
                     token_s = seconds(partial(answer, target, 1))
                 model.delete()

@@ -1,6 +1,7 @@
 """Takes digests: of a file, or of its bytes as they pass by, so that it need not be read again."""
 
 import hashlib
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,16 @@ def digest_of(file: Path) -> str:
     """Returns a file's SHA-256, in hex."""
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def write_hashed(chunks: Iterable[bytes | memoryview], file: Path) -> str:
+    """Writes a file, and returns its SHA-256. `spooling.py` does so without blocking."""
+    hasher = BackgroundHasher()
+    with file.open("wb") as output:
+        for chunk in chunks:
+            hasher.update(chunk)
+            output.write(chunk)
+    return hasher.hexdigest()
 
 
 class BackgroundHasher:

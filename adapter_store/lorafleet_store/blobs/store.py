@@ -93,7 +93,7 @@ class BlobStore:
                 f"Cannot open the blob store {location}. Check `blob_store` and `blob_options`: "
                 f"{cause}"
             ) from None
-        self._folder = _FolderWriter(self._store) if isinstance(self._store, LocalStore) else None
+        self._folder = _Folder(self._store) if isinstance(self._store, LocalStore) else None
 
     async def put(self, area: str, file: Path, digest: str | None = None) -> str:
         """Stores a file durably, and returns its digest. Storing it again repairs a bad copy."""
@@ -158,17 +158,21 @@ class BlobStore:
         _check_digest(found.hexdigest(), digest)
 
     async def _download(self, area: str, digest: str) -> AsyncGenerator[memoryview, None]:
+        path = f"{area}/{digest}"
         with _translate_store_errors("fetch a file"):
             try:
-                response = await with_stall_timeout(
-                    obstore.get_async(self._store, f"{area}/{digest}")
-                )
+                if self._folder:
+                    chunks = await self._folder.open(path)
+                else:
+                    response = await with_stall_timeout(obstore.get_async(self._store, path))
+                    chunks = iter_chunks(response)
             except FileNotFoundError as error:
                 if NO_BUCKET in str(error):
                     raise
                 raise CorruptDataError(f"Blob {digest[:12]} is missing from the store.") from None
-            async for chunk in iter_chunks(response):
-                yield chunk
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    yield chunk
 
     async def sizes(self, area: str) -> dict[str, int]:
         """Returns the size of each file below an area, by its path from there."""
@@ -230,14 +234,27 @@ def _translate_store_errors(action: str) -> Iterator[None]:
         ) from error
 
 
-class _FolderWriter:
-    """Writes durably to a blob store that is a folder, since obstore never calls fsync."""
+class _Folder:
+    """A blob store that is a folder. obstore never calls fsync there, and reads 8 KiB at a time."""
 
     def __init__(self, store: LocalStore) -> None:
         assert store.prefix
         self._store = store
         self.root = store.prefix
         self._threads = ThreadPoolExecutor()  # its own, since a hung mount never frees them
+
+    async def open(self, path: str) -> AsyncGenerator[memoryview, None]:
+        """Opens a file, and returns its chunks. Either raises TimeoutError if it stalls."""
+
+        async def chunks() -> AsyncGenerator[memoryview, None]:
+            try:
+                while chunk := await with_stall_timeout(self._in_thread(file.read, CHUNK_BYTES)):
+                    yield memoryview(chunk)
+            finally:
+                self._threads.submit(file.close)  # not awaited: it may hang too
+
+        file = await with_stall_timeout(self._in_thread(lambda: (self.root / path).open("rb")))
+        return chunks()
 
     async def write(self, path: str, source: Path | bytes, keeps_floor: bool) -> None:
         """Writes, flushes and then renames a file, so that a power cut spoils no good copy."""
@@ -284,9 +301,9 @@ class _FolderWriter:
             self._threads.submit(copy.unlink, missing_ok=True)  # not awaited: it may hang too
             raise
 
-    async def _in_thread(self, work: Callable[..., None], *arguments: object) -> None:
+    async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         async with asyncio.timeout(FSYNC_TIMEOUT_S):
-            await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
 
 def _create(file: Path, size: int) -> None:
@@ -378,7 +395,7 @@ async def upload_object(store: ObjectStore, path: str, source: Path | bytes) -> 
             )
 
 
-async def iter_chunks(response: "obstore.GetResult") -> AsyncIterator[memoryview]:
+async def iter_chunks(response: "obstore.GetResult") -> AsyncGenerator[memoryview, None]:
     """Yields a download's bytes in chunks. Raises TimeoutError if it stalls."""
     stream = response.stream(CHUNK_BYTES)
     while (chunk := await with_stall_timeout(anext(stream, None))) is not None:

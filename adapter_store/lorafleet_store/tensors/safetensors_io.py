@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from lorafleet_store.blobs.hashing import BackgroundHasher
+from lorafleet_store.blobs.hashing import write_hashed
 
 NUMPY_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -178,9 +178,4 @@ def _write(
         entries[spec.name] = entry
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    hasher = BackgroundHasher()
-    with path.open("wb") as file:
-        for chunk in chain([len(header).to_bytes(8, "little") + header], chunks):
-            hasher.update(chunk)
-            file.write(chunk)
-    return hasher.hexdigest()
+    return write_hashed(chain([len(header).to_bytes(8, "little") + header], chunks), path)

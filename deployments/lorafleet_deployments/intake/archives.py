@@ -26,12 +26,14 @@ from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.readers.tensor_files import FileType, detect_file_type
 from lorafleet_deployments.intake.refusals import SAVE_WITH_PEFT
 from lorafleet_deployments.intake.upload import UploadedFiles
+from lorafleet_store.blobs.hashing import write_hashed
 from lorafleet_store.names import quoted
 
 MAX_MEMBERS = 10_000  # wanted or not
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 768
 MAX_DEPTH = 32
+COPY_BYTES = 2**20
 MAX_HEADER_BYTES = 16 * 2**20
 PUSH_THE_FOLDER = "Unpack it yourself, and push the adapter's folder."
 
@@ -52,25 +54,26 @@ DAMAGE_ERRORS = (
 )
 
 
-def unpack(folder: Path, max_bytes: int, max_files: int) -> None:
+def unpack(folder: Path, max_bytes: int, max_files: int) -> dict[str, str]:
     """Replaces a zip or a tar with the adapter's files in it, if it is all that `folder` holds.
 
-    A refusal leaves the folder as it was.
+    Returns each new file's digest by its path. A refusal leaves the folder as it was.
     """
     files = UploadedFiles(folder).files
     if len(files) != 1 or not _is_archive(archive := folder / files[0]):
-        return
+        return {}
     with TemporaryDirectory(dir=folder, prefix=".") as scratch:
         unpacked = Path(scratch, "members")
         with _damage_as_refusal():
-            names = _extract(archive, unpacked, max_bytes, max_files)
-        for name in names:
+            digests = _extract(archive, unpacked, max_bytes, max_files)
+        for name in digests:
             if _is_archive(unpacked / name):
                 raise AdapterRefusedError(
                     f"The archive holds another, {quoted(str(name))}. {PUSH_THE_FOLDER}"
                 )
         archive.unlink()
         shutil.copytree(unpacked, folder, copy_function=shutil.move, dirs_exist_ok=True)
+    return {str(name): digest for name, digest in digests.items()}
 
 
 def _is_archive(path: Path) -> bool:
@@ -94,8 +97,10 @@ def _is_tar(start: bytes) -> bool:
     return start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start[148:156]
 
 
-def _extract(archive: Path, target: Path, max_bytes: int, max_files: int) -> list[PurePosixPath]:
-    """Copies the adapter's files from an archive to `target`, and returns their names."""
+def _extract(
+    archive: Path, target: Path, max_bytes: int, max_files: int
+) -> dict[PurePosixPath, str]:
+    """Copies the adapter's files from an archive to `target`, and returns their digests."""
     start, packed_bytes = _first_block(archive), archive.stat().st_size
     is_zip = start.startswith(b"PK") and not _is_tar(start)
     if not (is_zip or _is_tar(start)):
@@ -110,11 +115,14 @@ def _extract(archive: Path, target: Path, max_bytes: int, max_files: int) -> lis
                 f"limits are {max_files} files and {max_bytes:,} bytes. Push a smaller adapter."
             )
         _check_ratio(size, packed_bytes)
+        digests = {}
         for name, member in members.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            with member.open() as source, (target / name).open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-    return list(members)
+            with member.open() as source:
+                digests[name] = write_hashed(
+                    iter(partial(source.read, COPY_BYTES), b""), target / name
+                )
+    return digests
 
 
 @contextmanager

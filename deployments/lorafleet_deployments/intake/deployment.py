@@ -17,6 +17,7 @@ from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.intake.base_files import BaseFileCache
 from lorafleet_deployments.intake.handover import (
+    FILES_AT_ONCE,
     KnownDigests,
     PushSource,
     RemoteSource,
@@ -36,6 +37,7 @@ from lorafleet_deployments.intake.jobs import (
 )
 from lorafleet_deployments.intake.sources import BUCKET_SCHEMES, BucketReader
 from lorafleet_deployments.runtime import identity, logs
+from lorafleet_deployments.runtime.streams import run_together
 from lorafleet_store import database
 from lorafleet_store.blobs.disk import remove_abandoned_scratch, scratch_folder, translate_disk_full
 from lorafleet_store.blobs.garbage_collection import BlobLeases, unreferenced_blobs
@@ -172,7 +174,7 @@ class Intake:
         content = _check_servable(to, result)
         from_memory, labels = to.options.from_memory, to.options.labels
         kept = () if from_memory else result.files
-        originals = {path: await digests.of(path) for path in kept}
+        originals = {path: result.unpacked.get(path) or await digests.of(path) for path in kept}
         files = {content.digest: job.adapter}
         files |= dict.fromkeys(_own_tokenizer(content, to.base), job.tokenizer)
         files |= {digest: job.folder / path for path, digest in originals.items()}
@@ -216,8 +218,7 @@ class Intake:
             await self._storage_quota.settle(to.reservation, sum(sizes[digest] for digest in new))
         with self._blob_leases.lease(tenant, files):
             await self._blob_leases.reserve(tenant, files)
-            for digest, file in files.items():
-                await store(digest, file)
+            await run_together(FILES_AT_ONCE, (partial(store, *each) for each in files.items()))
         return sizes
 
     async def _fetch_files(
@@ -228,9 +229,7 @@ class Intake:
             source.move_to(folder)
             return None
         if isinstance(source, UploadedSource):
-            for path, digest in source.files.items():
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                await self._blobs.fetch(source.area, digest, folder / path)
+            await source.fetch_to(folder, self._blobs)
             return None
         declare = partial(self._storage_quota.declare, to.reservation) if to.reservation else None
         if source.uri.startswith(BUCKET_SCHEMES):

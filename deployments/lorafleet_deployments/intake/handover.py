@@ -5,10 +5,15 @@ import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from lorafleet.errors import UnavailableError
+from lorafleet_deployments.runtime.streams import run_together
 from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.store import BlobStore
+
+FILES_AT_ONCE = 4  # of one push, to or from the blob store, where each takes a round trip
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ class UploadedSource:
 
     area: str
     files: dict[str, str]  # checked path -> digest
+
+    async def fetch_to(self, folder: Path, blobs: BlobStore) -> None:
+        async def fetch(path: str, digest: str) -> None:
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            await blobs.fetch(self.area, digest, folder / path)
+
+        await run_together(FILES_AT_ONCE, (partial(fetch, *each) for each in self.files.items()))
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,7 @@ class JobResult(Record):
     modules: dict[str, int] = Field({})  # the rank of each that it changes; 0 if it has no factors
     warnings: tuple[str, ...] = ()
     files: tuple[str, ...] = ()  # the paths under the job's folder that were read or exported
+    unpacked: dict[str, str] = Field({})  # the digest of each file that it took out of an archive
     other_base: str = ""  # how the base that it was trained on differs
     uri: str | None = None  # of a download, with its revision resolved to a commit
     size_bytes: int = 0  # of a download that was only measured

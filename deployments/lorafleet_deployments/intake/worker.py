@@ -95,7 +95,7 @@ def _convert(job: ConvertJob) -> JobResult:
     from lorafleet_deployments.intake.convert import ConversionTarget, convert_adapter
     from lorafleet_deployments.models.weights import BaseWeights
 
-    unpack(job.folder, MAX_BYTES, MAX_FILES)
+    unpacked = unpack(job.folder, MAX_BYTES, MAX_FILES)
     target = ConversionTarget(
         tenant=job.tenant,
         base=job.base,
@@ -115,6 +115,7 @@ def _convert(job: ConvertJob) -> JobResult:
         modules={module: parts.get("a", (0, 0))[-2] for module, parts in shapes.items()},
         warnings=converted.warnings,
         files=converted.files,
+        unpacked=unpacked,
         other_base=converted.other_base,
     )
 

@@ -1,7 +1,7 @@
 """Asyncio tools for streams: reading ahead, interleaving, and cancelling one block of a task."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
 from types import TracebackType
 from typing import Self, TypeVar, overload
@@ -123,3 +123,19 @@ class CancelScope:
         except TimeoutError:
             return True
         return isinstance(error, TimeoutError) and self._timeout.expired()
+
+
+async def run_together(limit: int, steps: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    """Run steps, `limit` at a time. The first failure cancels the others, and is raised."""
+    waiting = iter(steps)
+
+    async def run_in_turn() -> None:
+        for step in waiting:
+            await step()
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(limit):
+                group.create_task(run_in_turn())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__

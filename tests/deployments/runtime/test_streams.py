@@ -1,9 +1,10 @@
 import asyncio
 from contextlib import aclosing
+from functools import partial
 
 import pytest
 
-from lorafleet_deployments.runtime.streams import CancelScope, interleaved, read_ahead
+from lorafleet_deployments.runtime.streams import CancelScope, interleaved, read_ahead, run_together
 
 
 async def test_the_stream_ends_before_its_reader_and_its_error_comes_last():
@@ -115,3 +116,18 @@ async def test_a_scope_lets_out_a_cancellation_of_its_whole_task():
 
     with pytest.raises(asyncio.CancelledError):
         await asyncio.create_task(cancelled_both_ways())
+
+
+async def test_steps_run_a_few_at_a_time_until_one_fails():
+    async def step(number):
+        begun.append(number)
+        await asyncio.sleep(0)
+        if number == 3:
+            raise KeyError(number)
+        if number != 1:
+            await asyncio.Future()
+
+    begun = []
+    with pytest.raises(KeyError):
+        await run_together(3, (partial(step, number) for number in range(9)))
+    assert begun == [0, 1, 2, 3]

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,8 +19,9 @@ from lorafleet.errors import (
 )
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
-from lorafleet_deployments.intake.handover import SpooledSource, UploadedSource
+from lorafleet_deployments.intake.handover import FILES_AT_ONCE, SpooledSource, UploadedSource
 from lorafleet_deployments.intake.sources import DeclareSize, check_files
+from lorafleet_deployments.runtime.streams import run_together
 from lorafleet_store.blobs.disk import (
     check_free_space,
     remove_abandoned_scratch,
@@ -142,9 +144,12 @@ class UploadReceiver:
         await self._blobs.check_free_space(size)
 
     async def _store(self, spool: Path, digests: Mapping[str, str], area: str) -> None:
+        paths = {digest: path for path, digest in digests.items()}
+        steps = (
+            partial(self._blobs.adopt, area, spool / path, digest) for digest, path in paths.items()
+        )
         try:
-            for path, digest in digests.items():
-                await self._blobs.adopt(area, spool / path, digest)
+            await run_together(FILES_AT_ONCE, steps)
         except BaseException:
             await self._blobs.discard(area, digests.values())  # while they are still reserved
             raise
