@@ -60,7 +60,7 @@ def find_endpoint(address: str | None, api_key: str | None, tls: Tls | None = No
             f"The fleet's address must be the host:port of its gRPC service, such as "
             f"{DEFAULT_ADDRESS}, not {address!r}."
         )
-    is_loopback = _is_loopback(parts[1])
+    is_loopback = is_loopback_host(parts[1])
     if api_key is None:  # an empty one is a script's mistake, and must not become the operator's
         api_key = os.environ.get("LORAFLEET_API_KEY")
     if api_key is None and is_loopback:  # a local fleet's key must never leave this machine
@@ -73,7 +73,7 @@ def find_endpoint(address: str | None, api_key: str | None, tls: Tls | None = No
     return Endpoint(address, is_loopback, key, _tls_credentials(tls))
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback_host(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -16,9 +16,9 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+from lorafleet._http_endpoint import host_of
 from lorafleet.errors import (
     DeadlineExceededError,
-    InvalidRequestError,
     LorafleetError,
     UnavailableError,
 )
@@ -68,17 +68,10 @@ class BenchClient:
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
         """`url` ends in /v1 or has no path. By default, https trusts the system's roots."""
-        try:
-            parts = urlsplit(url)
-            self._port = parts.port or (443 if parts.scheme == "https" else 80)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError
-        except ValueError:
-            raise InvalidRequestError(
-                f"The URL must be like http://127.0.0.1:8080/v1, not {url!r}."
-            ) from None
+        host, parts = host_of(url), urlsplit(url)
+        self._port = parts.port or (443 if parts.scheme == "https" else 80)
         path = parts.path.rstrip("/") or "/v1"
-        self.url, self.host, self.base, self.adapters = url, parts.hostname, base, adapters
+        self.url, self.host, self.base, self.adapters = url, host, base, adapters
         self._tls = (
             (ssl_context or ssl.create_default_context()) if parts.scheme == "https" else None
         )

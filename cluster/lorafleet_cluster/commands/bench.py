@@ -1,14 +1,11 @@
 """`lorafleet bench`: measures a user's own fleet with the adapters it has. It changes nothing."""
 
 import asyncio
-import os
 import secrets
-import ssl
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from lorafleet._endpoint import DEFAULT_ADDRESS, Endpoint, find_endpoint
+from lorafleet._http_endpoint import find_http_endpoint
 from lorafleet.cli.output import echo, show_table
 from lorafleet.client import Client
 from lorafleet.errors import InvalidRequestError
@@ -57,19 +54,9 @@ def find_target(url: str | None, base: str | None, names: Sequence[str]) -> Benc
     if of_other_bases := [name for name in names if base_of[name] != base]:
         raise InvalidRequestError(f"{of_other_bases[0]} is not an adapter of {base}. Leave it out.")
 
-    endpoint = find_endpoint(None, None)
-    host = endpoint.address.rpartition(":")[0]
-    url = url or default_url(endpoint)
-    if endpoint.credentials and not url.startswith("https:"):
-        raise InvalidRequestError("LORAFLEET_TLS is set, so --url must start with https.")
+    endpoint = find_http_endpoint(url)
     own = [name for name in base_of if base_of[name] == base]
-    target = BenchClient(url, base, own, endpoint.key, _ssl_context())
-    if target.host != host.strip("[]").lower() and "LORAFLEET_API_KEY" not in os.environ:
-        raise InvalidRequestError(
-            f"The local fleet's key goes only to {host}. Use that in --url, or set "
-            "LORAFLEET_API_KEY."
-        )
-    return target
+    return BenchClient(endpoint.url, base, own, endpoint.key, endpoint.ssl_context)
 
 
 def choose_workloads(names: Sequence[str], target: BenchClient) -> list[BenchWorkload]:
@@ -105,24 +92,3 @@ async def warm_up(target: BenchClient, workloads: Sequence[BenchWorkload]) -> No
     count = max((w.num_adapters for w in workloads if w.group != "sweep"), default=0)
     requests = [BenchRequest(adapter, list(TOKEN_IDS[:4]), 2) for adapter in [None, *range(count)]]
     await target.run(requests, min(w.concurrency for w in workloads))
-
-
-def default_url(endpoint: Endpoint) -> str:
-    """Return the HTTP URL of a fleet on the default ports.
-
-    For any other fleet it raises, since the key would go to whatever listens on that port.
-    """
-    host, _, port = endpoint.address.rpartition(":")
-    scheme = "https" if endpoint.credentials else "http"
-    if not DEFAULT_ADDRESS.endswith(f":{port}"):
-        raise InvalidRequestError(
-            f"This fleet is not on the usual ports. Give --url, as in {scheme}://{host}:PORT/v1."
-        )
-    return f"{scheme}://{host}:8080/v1"
-
-
-def _ssl_context() -> ssl.SSLContext | None:
-    setting = os.environ.get("LORAFLEET_TLS", "")
-    if setting.lower() in ("", "true", "false"):
-        return None
-    return ssl.create_default_context(cafile=Path(setting).expanduser())

@@ -1,8 +1,8 @@
 import pytest
 
 from lorafleet._endpoint import find_endpoint
+from lorafleet._http_endpoint import default_url
 from lorafleet.errors import InvalidRequestError
-from lorafleet_cluster.commands.bench import default_url
 
 
 def test_the_http_port_is_assumed_only_beside_the_usual_grpc_port():
