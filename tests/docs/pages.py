@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 # A test runs every other command.
 NOT_RUN = {
     "starts a fleet, which `make run` has done": r"make run|.*lorafleet serve",
+    "trains, as the proxy's tests do in small": r".*(lorafleet proxy|examples/reinforce)",
     "is these tests": r"make (test|quick|conformance)",
     "measures, for minutes": r"\S*python -m ",
     "needs a program that the tests do not install": r"docker|guidellm",

@@ -72,7 +72,7 @@ def push_and_chat(fleet, adapter):
 
 def test_the_sdk_alone(fleet, tmp_path):
     code = (
-        "import importlib.util as modules, lorafleet\n"
+        "import importlib.util as modules, lorafleet.proxy.server\n"
         "assert not modules.find_spec('ray') and not modules.find_spec('torch')\n"
         "print(lorafleet.Client().model('support').complete('Hi', max_tokens=1).model)"
     )

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from lorafleet.cli import adapters, batches, chat, fleet, push, tenants
+from lorafleet.cli import adapters, batches, chat, fleet, proxy, push, tenants
 from lorafleet.cli.output import echo
 from lorafleet.errors import LorafleetError
 
 # Each module lists its commands in `COMMANDS`, by the panel of `--help` that shows them.
 VERBS = {
     verb.__name__.replace("_", "-"): (verb, panel)
-    for module in (push, chat, adapters, tenants, fleet)
+    for module in (push, chat, adapters, proxy, tenants, fleet)
     for panel, verbs in module.COMMANDS.items()
     for verb in verbs
 }

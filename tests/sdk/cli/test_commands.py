@@ -63,7 +63,7 @@ COMMANDS = [
 
 
 def test_every_command_is_listed_here():
-    assert {command.split()[0] for command in COMMANDS} == {*VERBS, *GROUPS}
+    assert {command.split()[0] for command in COMMANDS} == {*VERBS, *GROUPS} - {"proxy"}  # a server
 
 
 @pytest.mark.parametrize("command", COMMANDS)
