@@ -210,12 +210,13 @@ def push_options(
         for word in words:
             enum_value("accept", word, get_args(Acceptable))
         sent = None if defaults is None else _defaults(defaults)
+        rule = None if keep is None else adapters_pb2.Retention(**retention_fields(keep))
         return adapters_pb2.PushHeader(
             accept=words,
             defaults=sent,
             no_promote=not promote,
             labels=label_texts(labels),
-            retention=None if keep is None else retention_fields(keep),
+            retention=rule,
         )
 
 

@@ -376,7 +376,7 @@ class PullAdapterRequest(google.protobuf.message.Message):
         FORMAT_GGUF: PullAdapterRequest._Format.ValueType  # 2
         FORMAT_LITERT: PullAdapterRequest._Format.ValueType  # 3
         FORMAT_ORIGINAL: PullAdapterRequest._Format.ValueType  # 4
-        """The pushed files that the version was made from."""
+        """The pushed files that the version was made from. A merge or a push from memory has none."""
 
     class Format(_Format, metaclass=_FormatEnumTypeWrapper): ...
     FORMAT_UNSPECIFIED: PullAdapterRequest.Format.ValueType  # 0
@@ -385,7 +385,7 @@ class PullAdapterRequest(google.protobuf.message.Message):
     FORMAT_GGUF: PullAdapterRequest.Format.ValueType  # 2
     FORMAT_LITERT: PullAdapterRequest.Format.ValueType  # 3
     FORMAT_ORIGINAL: PullAdapterRequest.Format.ValueType  # 4
-    """The pushed files that the version was made from."""
+    """The pushed files that the version was made from. A merge or a push from memory has none."""
 
     MODEL_FIELD_NUMBER: builtins.int
     FORMAT_FIELD_NUMBER: builtins.int
