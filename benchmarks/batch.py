@@ -147,7 +147,8 @@ def measure(fleet: Fleet, workload: Workload, arguments: argparse.Namespace) -> 
         job = client.batch(as_row(*each) for each in enumerate(rows))
         busy = probe(client, workload, goes_on)
         state, exact = job.get(), is_exact(client, job, rows)
-    assert state.end_time and not kills
+    if kills or not state.end_time:
+        sys.exit("The job ended before the kills. Give it more rows.")
     seconds = (state.end_time - state.create_time).total_seconds()
     rate, medians = len(rows) / seconds, [statistics.median(each) for each in (idle, busy)]
     print(f"The job: {len(rows):,} rows in {seconds:.1f} s, {rate:.1f} rows/s")

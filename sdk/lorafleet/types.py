@@ -515,6 +515,8 @@ class Batch:
     failed_rows: int
     prompt_tokens: int  # billed so far
     output_tokens: int
+    cached_tokens: int  # of the prompt tokens
+    reasoning_tokens: int  # of the output tokens
     metadata: dict[str, str]
     error: str  # why the job as a whole has failed
     create_time: datetime

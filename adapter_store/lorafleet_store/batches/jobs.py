@@ -11,7 +11,6 @@ tenant:T:batches:ID:chunks    hash: task -> Chunk
 tenant:T:batches:ID:ROLE      hash: digest -> bytes, of the blobs that it refers to. See `ROLES`
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -67,7 +66,7 @@ class Results:
     """The results of some of a chunk's rows, whose blobs are stored."""
 
     rows: Sequence[int]  # their places in the chunk
-    num_failed: int
+    counts: Mapping[str, int]  # what they add to the job's own, by the names of its fields
     blobs: Mapping[Role, Mapping[str, int]]
     usage: Mapping[UsageKey, UsageCounts]
 
@@ -194,7 +193,6 @@ class Batches:
         A job that has taken its tenant past `stored_bytes` keeps these results, and stops.
         """
         rows = sum(1 << row for row in results.rows)
-        tokens = sum(results.usage.values(), Counter[str]())
         sizes = {d: size for each in results.blobs.values() for d, size in each.items()}
 
         async def commit(pipe: Database) -> bool:
@@ -203,13 +201,8 @@ class Batches:
                 pipe.multi()
                 return False
             chunk = chunk.model_copy(update={"done": chunk.done | rows})
-            counts = {
-                "completed_rows": len(results.rows) - results.num_failed,
-                "failed_rows": results.num_failed,
-                "prompt_tokens": tokens["prompt_tokens"],
-                "output_tokens": tokens["output_tokens"],
-            }
-            batch = batch.model_copy(update={k: getattr(batch, k) + n for k, n in counts.items()})
+            counts = {name: getattr(batch, name) + more for name, more in results.counts.items()}
+            batch = batch.model_copy(update=counts)
             is_last = batch.completed_rows + batch.failed_rows == batch.total_rows
             if not is_last and (error := await _why_over_quota(pipe, job, sum(sizes.values()))):
                 batch = batch.stop("failed", error)

@@ -54,6 +54,8 @@ class Batch(Owned):
     failed_rows: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
     output_file_id: str = ""
     error_file_id: str = ""
     started: datetime | None = None  # once its rows are sorted into chunks

@@ -299,6 +299,8 @@ class Batch(google.protobuf.message.Message):
     START_TIME_FIELD_NUMBER: builtins.int
     CANCEL_TIME_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     id: builtins.str
     status: global___Batch.Status.ValueType
     endpoint: builtins.str
@@ -317,6 +319,11 @@ class Batch(google.protobuf.message.Message):
     output_tokens: builtins.int
     error: builtins.str
     """Why the job as a whole has failed."""
+    cached_tokens: builtins.int
+    """The parts of `prompt_tokens` that came from the prefix cache, and of `output_tokens` that were
+    reasoning.
+    """
+    reasoning_tokens: builtins.int
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -355,9 +362,11 @@ class Batch(google.protobuf.message.Message):
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         cancel_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        cached_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cancel_time", b"cancel_time", "create_time", b"create_time", "end_time", b"end_time", "expire_time", b"expire_time", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel_time", b"cancel_time", "completed_rows", b"completed_rows", "completion_window", b"completion_window", "create_time", b"create_time", "end_time", b"end_time", "endpoint", b"endpoint", "error", b"error", "error_file_id", b"error_file_id", "expire_time", b"expire_time", "failed_rows", b"failed_rows", "id", b"id", "input_file_id", b"input_file_id", "metadata", b"metadata", "output_file_id", b"output_file_id", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "start_time", b"start_time", "status", b"status", "total_rows", b"total_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "cancel_time", b"cancel_time", "completed_rows", b"completed_rows", "completion_window", b"completion_window", "create_time", b"create_time", "end_time", b"end_time", "endpoint", b"endpoint", "error", b"error", "error_file_id", b"error_file_id", "expire_time", b"expire_time", "failed_rows", b"failed_rows", "id", b"id", "input_file_id", b"input_file_id", "metadata", b"metadata", "output_file_id", b"output_file_id", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "start_time", b"start_time", "status", b"status", "total_rows", b"total_rows"]) -> None: ...
 
 global___Batch = Batch
 

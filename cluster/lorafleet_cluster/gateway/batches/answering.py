@@ -45,6 +45,8 @@ MAX_FAULTS = 3  # of one row, which may be what kills its replicas
 RETRY_S = 2
 PLACE_POLL_S = 0.02  # for a tenant at its `concurrent_requests`
 
+TOKEN_COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
+
 RenderReply = Callable[[Sequence[CompletionOutput]], Iterable[str]]  # pieces of JSON, in ASCII
 Usage = dict[UsageKey, UsageCounts]
 
@@ -59,13 +61,17 @@ class BatchEndpoint:
 
 class RowResult(NamedTuple):
     line: str
-    is_failed: bool
+    counts: Counter[str]  # as in `Results`
     usage: Usage
+
+    @property
+    def is_failed(self) -> bool:
+        return "failed_rows" in self.counts
 
 
 def unsent_row(row: Row, code: str, message: str) -> RowResult:
     """Returns the result of a row that fails without being sent."""
-    return RowResult(error_line(row, new_request_id(), code, message), True, {})
+    return RowResult(error_line(row, new_request_id(), code, message), Counter(failed_rows=1), {})
 
 
 class RowMeter:
@@ -199,7 +205,7 @@ class RowAnswerer:
                 pipeline = replace(self._pipeline, admission=admission)
                 answers = await pipeline.generate(request, RequestContext(caller, trace, slicer))
         pieces = await slicer.in_slices(share, answer_line(row, request_id, render(answers)))
-        return RowResult("".join(pieces), False, meter.usage)
+        return RowResult("".join(pieces), _count(answers), meter.usage)
 
     async def _pass_gate(self) -> None:
         """Waits for room in the tenant's rate limits, so that few rows are sent to be refused."""
@@ -219,4 +225,12 @@ class RowAnswerer:
     def _failure(self, row: Row, request_id: str, error: LorafleetError) -> RowResult:
         reply = (error.http_status, self._endpoint.render_error(error))
         line = error_line(row, request_id, error.reason.lower(), str(error), reply)
-        return RowResult(line, True, {})
+        return RowResult(line, Counter(failed_rows=1), {})
+
+
+def _count(answers: Sequence[CompletionOutput]) -> Counter[str]:
+    """Returns what an answered row adds to its job's counts."""
+    counts = Counter(completed_rows=1)
+    for ending in filter(None, (answer.finished for answer in answers)):
+        counts.update({name: getattr(ending, name) for name in TOKEN_COUNTS})
+    return counts

@@ -104,8 +104,10 @@ class ChunkRun:
     async def _commit(self) -> bool:
         lines: dict[Role, list[str]] = {"output": [], "error": []}
         usage: Usage = defaultdict(Counter)
+        totals = Counter[str]()
         for _, result in sorted(self._results.items()):
             lines["error" if result.is_failed else "output"].append(result.line)
+            totals.update(result.counts)
             for key, counts in result.usage.items():
                 usage[key].update(counts)
         async with self._segments.writing(self._job.tenant) as writer:
@@ -113,7 +115,7 @@ class ChunkRun:
             for role in filter(lines.get, lines):
                 digest = await writer.put("".join(lines[role]).encode())
                 blobs[role] = {digest: writer.sizes[digest]}
-            results = Results(list(self._results), len(lines["error"]), blobs, usage)
+            results = Results(list(self._results), totals, blobs, usage)
             is_accepted = await self._batches.commit(self._job, self._task, results)
         for place in self._results:
             del self._rows[place]

@@ -27,6 +27,16 @@ from lorafleet_store.tenants.api_keys import Grant
 
 MIN_LIFETIME = timedelta(hours=1)
 DEFAULT_WINDOW, MAX_WINDOW = "24h", timedelta(days=7)
+RETRY_PERIOD = timedelta(minutes=30)  # OpenAI's clients wait 10 minutes for each attempt
+JOB_SETTINGS = {
+    "key_id",
+    "input_file_id",
+    "models_digest",
+    "endpoint",
+    "completion_window",
+    "metadata",
+    "output_lifetime",
+}
 MAX_FILENAME_LENGTH = 255
 MAX_METADATA, MAX_METADATA_KEY_LENGTH, MAX_METADATA_VALUE_LENGTH = 16, 64, 512
 
@@ -107,8 +117,12 @@ async def create_batch(
     completion_window: str = "",
     metadata: Mapping[str, str] = {},
     output_expires_after: timedelta | None = None,
+    is_retry: bool = False,
 ) -> types.Batch:
-    """Starts a job. Its rows run on the versions that their names stand for now."""
+    """Starts a job. Its rows run on the versions that their names stand for now.
+
+    A retry gets the job that its first attempt started, if it did.
+    """
     grant, files = caller.grant, Files(context.database)
     window = _window(completion_window := completion_window or DEFAULT_WINDOW)
     output_lifetime = _lifetime(output_expires_after, "output_expires_after")
@@ -143,6 +157,8 @@ async def create_batch(
             models_digest=await writer.put_compressed(to_json(fixed.splits)),
             total_rows=summary.num_rows,
         )
+        if is_retry and (started := await _find_twin(Batches(context.database), batch)):
+            return _describe_batch(started)
         inputs = parts | fixed.blobs | writer.sizes
         await Batches(context.database).create(batch, inputs, grant.actor)
     context.batch_runner.wake()
@@ -173,6 +189,15 @@ async def cancel_batch(context: ManagementContext, caller: Caller, id: str) -> t
     stopped = await Batches(context.database).stop(job, "cancelled", actor=actor)
     context.batch_runner.wake()
     return _describe_batch(stopped or batch)
+
+
+async def _find_twin(batches: Batches, batch: Batch) -> Batch | None:
+    """Returns a job that the same key has just created, of the same rows, versions and settings."""
+    settings = batch.model_dump(include=JOB_SETTINGS)
+    newest = await batches.page(batch.tenant, PageRequest(), lambda _: True)
+    recent = (each for each in newest.items if batch.created - each.created < RETRY_PERIOD)
+    same = (each for each in recent if each.model_dump(include=JOB_SETTINGS) == settings)
+    return next((each for each in same if not each.stopped), None)
 
 
 def _may_see(grant: Grant, owned: Owned) -> bool:
@@ -247,6 +272,8 @@ def _describe_batch(batch: Batch) -> types.Batch:
         failed_rows=batch.failed_rows,
         prompt_tokens=batch.prompt_tokens,
         output_tokens=batch.output_tokens,
+        cached_tokens=batch.cached_tokens,
+        reasoning_tokens=batch.reasoning_tokens,
         metadata=batch.metadata,
         error=batch.error,
         create_time=batch.created,

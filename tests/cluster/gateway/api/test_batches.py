@@ -87,6 +87,24 @@ async def test_openais_client_runs_a_job(api):
             await call(file.id)
 
 
+async def test_a_create_that_openais_client_retries_starts_one_job(gateway, api):
+    async def lose_the_first(response):
+        if not lost:
+            lost.append(response)
+            response.status_code = 502  # as from a load balancer
+
+    lost, gateway.replicas.cached_tokens = [], 1
+    file = await api.files.create(file=("r.jsonl", CONTENT), purpose="batch")
+    hooks = {"response": [lose_the_first]}
+    async with openai.DefaultAsyncHttpxClient(trust_env=False, event_hooks=hooks) as http:
+        unlucky = api.with_options(http_client=http, max_retries=1)
+        job = await unlucky.batches.create(input_file_id=file.id, **JOB)
+    assert [each.id async for each in api.batches.list()] == [job.id]
+    assert lost
+    assert (await ended(api, job)).usage.input_tokens_details.cached_tokens == 2
+    assert (await api.batches.create(input_file_id=file.id, **JOB)).id != job.id
+
+
 async def test_openais_client_cancels_and_pages(gateway, api):
     gateway.replicas.go.clear()
     files = [(await api.files.create(file=CONTENT, purpose="batch")).id for _ in range(3)]

@@ -113,9 +113,8 @@ def render_batch(batch: Batch) -> Json:
             "input_tokens": batch.prompt_tokens,
             "output_tokens": batch.output_tokens,
             "total_tokens": batch.prompt_tokens + batch.output_tokens,
-            # The ledger bills these like any other token, and does not count them apart.
-            "input_tokens_details": {"cached_tokens": 0},
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "input_tokens_details": {"cached_tokens": batch.cached_tokens},
+            "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
         },
         "metadata": batch.metadata or None,
     }
@@ -221,6 +220,8 @@ class _CreateBatch(_JsonEndpoint):
         arguments = dict(body) | {
             "metadata": body.metadata or {},
             "output_expires_after": expiry and timedelta(seconds=expiry.seconds),
+            # OpenAI's clients repeat a call whose reply is lost, and say so only here.
+            "is_retry": request.headers.get("x-stainless-retry-count", "0") != "0",
         }
         return render_batch(
             await self.verb(context, caller, **self.verb.parse_arguments(arguments))
