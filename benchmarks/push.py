@@ -12,6 +12,7 @@ import os
 import tarfile
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -38,7 +39,7 @@ LARGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL_RANK, LARGE_RANK, VLLM_LARGE_RANK = 8, 461, 512
 SMALL_ROUNDS, LARGE_ROUNDS = 15, 3
 PROMPT, ANSWER_TOKENS = list(range(100, 116)), 32
-BLOCK_BYTES, TOUCHED_BYTES = 1 << 20, 3 << 30
+BLOCK_BYTES = 1 << 20
 NAME = "policy"
 
 
@@ -88,15 +89,6 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
-
-
-def seconds_to_write(work: Callable[[], object]) -> float:
-    """Times work that fills the page cache, after using and freeing as much memory.
-
-    A virtual machine hands idle memory back to its host, and takes seconds to get a gigabyte again.
-    """
-    np.ones(TOUCHED_BYTES, np.uint8)
-    return seconds(work)
 
 
 def post(url: str, body: bytes | BinaryIO, headers: dict[str, str]) -> None:
@@ -171,7 +163,7 @@ def time_steps(label: str, push: Push, target: BenchClient, steps: list[Checkpoi
     for checkpoint in steps:
         pushed.append(seconds(partial(push, checkpoint)))
         to_token.append(pushed[-1] + seconds(partial(answer, target, 1)))
-    answer_s = median(seconds(partial(answer, target, ANSWER_TOKENS)) for _ in range(3))
+    answer_s = median(seconds(partial(answer, target, ANSWER_TOKENS)) for _ in range(5))
     print(
         f"| {label} | {median(pushed):.3f} s | {median(to_token):.3f} s | {max(to_token):.3f} s | "
         f"{answer_s:.3f} s | {median(to_token) / answer_s:.2f} |",
@@ -195,28 +187,33 @@ def small(scratch: Path, with_vllm: bool) -> None:
 def large(scratch: Path, with_vllm: bool) -> None:
     assets = Assets(LARGE_MODEL, WORK)
     checkpoint = Checkpoint(assets, LARGE_RANK, scratch / "large")
-    print(f"\n{checkpoint.weights.stat().st_size / 1e9:.2f} GB, medians of {LARGE_ROUNDS}\n")
-    print("| How | Push | Hashing and writing it | Ratio | The first token after that |")
-    hash_it = partial(hash_and_write, checkpoint.weights, scratch / "copy")
+    floors, pushed, token_s = [], defaultdict(list), {}
     with our_fleet(assets, LARGE_RANK) as (fleet, model, target):
-        for label, push in ways_to_push(fleet, model).items():
-            floors, pushed = [], []
-            for number in range(1, LARGE_ROUNDS + 1):
+        for number in range(1, LARGE_ROUNDS + 1):
+            floors.append(seconds(partial(hash_and_write, checkpoint.weights, scratch / "copy")))
+            (scratch / "copy").unlink()
+            for label, push in ways_to_push(fleet, model).items():
                 checkpoint.change()
-                floors.append(seconds_to_write(hash_it))
-                (scratch / "copy").unlink()
-                pushed.append(seconds_to_write(partial(push, checkpoint)))
+                pushed[label].append(seconds(partial(push, checkpoint)))
                 if number == LARGE_ROUNDS:
-                    token_s = seconds(partial(answer, target, 1))
+                    token_s[label] = seconds(partial(answer, target, 1))
                 model.delete()
-            push_s, floor_s = median(pushed), median(floors)
-            row = f"{push_s:.1f} s | {floor_s:.1f} s | {push_s / floor_s:.1f} | {token_s:.1f} s"
-            print(f"| {label} | {row} |", flush=True)
+
+    # A virtual machine may take seconds to get idle memory back from its host, so times vary.
+    print(f"\n{checkpoint.weights.stat().st_size / 1e9:.2f} GB, {LARGE_ROUNDS} times each\n")
+    print("| How | Median | Fastest | Ratio of medians | Of the fastest | Then a first token |")
+    print(
+        f"| Hashing it and writing it durably | {median(floors):.1f} s | {min(floors):.1f} s | | | |"
+    )
+    for label, times in pushed.items():
+        ratios = f"{median(times) / median(floors):.1f} | {min(times) / min(floors):.1f}"
+        row = f"{median(times):.1f} s | {min(times):.1f} s | {ratios} | {token_s[label]:.1f} s"
+        print(f"| {label} | {row} |", flush=True)
     if with_vllm:
         with vllm(assets, VLLM_LARGE_RANK) as target:
             load_s = seconds(partial(load_into_vllm, target, checkpoint))
-            token_s = seconds(partial(answer, target, 1))
-        print(f"| vLLM's own load, once | {load_s:.1f} s | | | {token_s:.1f} s |")
+            first_s = seconds(partial(answer, target, 1))
+        print(f"| vLLM's own load, once | {load_s:.1f} s | | | | {first_s:.1f} s |")
 
 
 def main() -> None:

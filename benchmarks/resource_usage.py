@@ -14,6 +14,7 @@ KINDS = {  # by a part of the command line
     "ServeReplica:lorafleet:gateway": "gateway",
     "ServeReplica:lorafleet:pool": "replica",
     "ServeReplica:lorafleet:intake": "intake",
+    "intake.forked_worker": "intake",
     "ServeController": "Serve's controller",
     "redis-server": "Redis",
     "lorafleet serve": "lorafleet serve",

@@ -88,9 +88,12 @@ class SafetensorsFile:
     def _load(self, key: str, storage: np.dtype[Any], count: int, skipped: int) -> NDArray[Any]:
         start = self._data_start + self._entries[key]["data_offsets"][0]
         offset = start + skipped * storage.itemsize
-        if self._mapped is None:
-            return np.fromfile(self.path, storage, count, offset=offset)
-        return np.frombuffer(self._mapped, storage, count, offset)
+        if self._mapped is not None:
+            return np.frombuffer(self._mapped, storage, count, offset)
+        values = np.empty(count, storage)
+        with self.path.open("rb") as file:  # `np.fromfile` takes twice as long on a small tensor
+            file.seek(offset)
+            return values[: file.readinto(values.data) // storage.itemsize]
 
 
 def _map(file: BinaryIO) -> mmap.mmap:

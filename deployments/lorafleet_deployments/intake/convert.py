@@ -85,8 +85,9 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         activation_tokens=parsed.activation_tokens,
         has_unused_tokens=added is AddedTokens.UNUSED,
     )
-    updates = fold_adapter(targeted, added, base, target.weights, upload.warnings)
-    digest = write_canonical(header, updates, output, plain_shapes(targeted))
+    shapes = plain_shapes(targeted)
+    updates = fold_adapter(targeted, added, base, target.weights, upload.warnings, shapes)
+    digest = write_canonical(header, updates, output, shapes)
     adapter = CanonicalAdapter(output)
     require_effect(adapter, parsed)
     text.check_vocabulary(adapter.vocab_size(base))

@@ -1,7 +1,8 @@
 """Matches the names that trainers and checkpoints give a base's modules to its own."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
 from typing import Protocol
 
 from lorafleet_deployments.models.families import get_family
@@ -21,6 +22,7 @@ PARTS_OF_FUSED = {
 # Tinker adapts the first rows of a Mamba layer's in_proj as these, and leaves the rest alone.
 MAMBA_PARTS = ("gate_proj", "x_proj")
 EXPERT_ALIASES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}  # Mixtral's and Tinker's
+MAX_REMEMBERED_PATHS = 4096
 
 
 class HasModules(Protocol):
@@ -38,8 +40,7 @@ class ModuleNames:
 
     def __init__(self, base: HasModules) -> None:
         backbones = {path.partition(".")[0] for path in base.modules if "." in path}
-        self._prefixes = PREFIXES | backbones
-        self._aliases = ALIASES | get_family(base.model_type).module_aliases
+        self._normalize = _normalizer(frozenset(PREFIXES | backbones), base.model_type)
         self._paths = {self.normalize(path): path for path in base.modules}
 
     def normalize(self, path: str) -> str:
@@ -47,14 +48,26 @@ class ModuleNames:
 
         Only known prefixes come off, since a vision tower has a layers.0.self_attn.q_proj too.
         """
-        names = TORCH_WRAPPERS.sub("", path).split(".")
-        first = next((n for n, name in enumerate(names) if name not in self._prefixes), 0)
-        aliases = EXPERT_ALIASES | self._aliases if "experts" in names else self._aliases
-        return ".".join(aliases.get(name, name) for name in names[first:])
+        return self._normalize(path)
 
     def find(self, path: str) -> str | None:
         """Returns the base's own path of a module, or None if it has no such module."""
         return self._paths.get(self.normalize(path))
+
+
+@cache
+def _normalizer(prefixes: frozenset[str], model_type: str) -> Callable[[str], str]:
+    """Returns a function that remembers its results, since a push looks each path up many times."""
+    usual = ALIASES | get_family(model_type).module_aliases
+
+    @lru_cache(MAX_REMEMBERED_PATHS)
+    def normalize(path: str) -> str:
+        names = TORCH_WRAPPERS.sub("", path).split(".")
+        first = next((n for n, name in enumerate(names) if name not in prefixes), 0)
+        aliases = EXPERT_ALIASES | usual if "experts" in names else usual
+        return ".".join(aliases.get(name, name) for name in names[first:])
+
+    return normalize
 
 
 def embedding_and_head(base: Base) -> tuple[str, str]:

@@ -24,14 +24,15 @@ def fold_adapter(
     base: Base,
     weights: BaseWeights,
     warnings: list[str],
+    shapes: ModuleShapes | None,
 ) -> Iterator[tuple[str, ModuleUpdate]]:
     """Yields the updates by the base's module path, without those that change nothing.
 
-    Those that have `plain_shapes` come in the canonical file's order. Others come in the base's,
-    which keeps the embedding and the head from being in memory together.
+    With `shapes`, from `plain_shapes`, they come in the canonical file's order. Otherwise it is the
+    base's, which keeps the embedding and the head from being in memory together.
     """
     size, changed, untrained = 0, 0, set()
-    order = file_order(shapes) if (shapes := plain_shapes(targeted)) else base.modules
+    order = file_order(shapes) if shapes else base.modules
     for group in _group_by_base_module(targeted, order):
         parts = [(target, fold_module(parsed, target, base, weights)) for target, parsed in group]
         for path, update in _regroup(parts, base, weights):
