@@ -202,9 +202,7 @@ def large(scratch: Path, with_vllm: bool) -> None:
     # A virtual machine may take seconds to get idle memory back from its host, so times vary.
     print(f"\n{checkpoint.weights.stat().st_size / 1e9:.2f} GB, {LARGE_ROUNDS} times each\n")
     print("| How | Median | Fastest | Ratio of medians | Of the fastest | Then a first token |")
-    print(
-        f"| Hashing it and writing it durably | {median(floors):.1f} s | {min(floors):.1f} s | | | |"
-    )
+    print(f"| Hashing and writing it | {median(floors):.1f} s | {min(floors):.1f} s | | | |")
     for label, times in pushed.items():
         ratios = f"{median(times) / median(floors):.1f} | {min(times) / min(floors):.1f}"
         row = f"{median(times):.1f} s | {min(times):.1f} s | {ratios} | {token_s[label]:.1f} s"
