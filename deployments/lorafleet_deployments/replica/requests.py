@@ -20,6 +20,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from lorafleet.errors import LorafleetError
+from lorafleet_deployments.fairness.idle_turns import IdleTurns
 from lorafleet_deployments.fairness.policy import MIN_RUN_TOKENS
 from lorafleet_deployments.protocol import Engine, EngineOutput, EngineRequest
 from lorafleet_deployments.replica.adapter_cache import AdapterCache
@@ -93,6 +94,7 @@ class RequestRunner:
         self._tracing = tracing
         places = Allocator.for_batch(engine.limits.requests)
         self._places = AsyncAllocator(places, on_idle=places.remove)
+        self._idle_turns = IdleTurns()
         self._batch_stats = BatchStats()
         self._num_preemptions = 0
         self._num_interactive = 0
@@ -114,6 +116,8 @@ class RequestRunner:
             _RequestState(request, content),
             Coalescer(is_unhurried=request.is_unhurried),
         )
+        if not request.is_background:
+            self._idle_turns.hold()
         with (
             self._traced(state),
             self._abortable(request.id),
@@ -133,7 +137,12 @@ class RequestRunner:
                                 if due := coalescer.add(output, self._num_streams(request)):
                                     add_tokens(len(due.tokens))
                                     seconds = dict(state.timer.seconds)
-                                    yield self._reply(state.tier, due, seconds)
+                                    reply = self._reply(state.tier, due, seconds)
+                                    if not (state.is_done and request.is_background):
+                                        yield reply
+            if request.is_background:  # its end brings the gateway's next, so this paces them all
+                await self._idle_turns.wait()
+                yield reply
 
     def abort(self, request_id: str) -> None:
         """Cancel a request, even one that has not arrived: an abort may overtake its request."""

@@ -77,6 +77,9 @@ class InferencePipeline:
         if request.is_background:
             caller.share = caller.share._replace(is_background=True)
             trace.record_background()
+            await self.dispatcher.idle_turns.wait()
+        else:
+            self.dispatcher.idle_turns.hold()
 
         # Resolve: from a name to a base and an adapter's version.
         model = await self._resolve(request, context)

@@ -19,6 +19,7 @@ from lorafleet_cluster.scheduling.routing import COST_TERMS, hash_prefixes
 from lorafleet_cluster.scheduling.scheduler import GatewayScheduler
 from lorafleet_cluster.scheduling.view import PoolView, ReplicaView, ScheduledRequest
 from lorafleet_deployments.config import BaseSource, Pool
+from lorafleet_deployments.fairness.idle_turns import IdleTurns
 from lorafleet_deployments.protocol import EngineRequest
 from lorafleet_deployments.replica.reporting import QUEUE_REPORT_PERIOD_S
 from lorafleet_deployments.replica.requests import ReplicaOutput
@@ -89,6 +90,7 @@ class Dispatcher:
         self.pools: dict[str, Pool] = {}
         self.views: dict[str, PoolView] = {}
         self.queue_limits: dict[str, QueueLimit] = {}  # by base
+        self.idle_turns = IdleTurns()
         self._handles = handles
         self._starts = starts
         self._gateway = gateway
@@ -135,6 +137,8 @@ class Dispatcher:
             self._wake_the_best_pool(model)
             if not ticket.replica.done():
                 await self._wait_in_the_queue(job, ticket, model.label)
+            if request.is_background:
+                await self.idle_turns.wait()
             options.caller.raise_if_revoked()  # its turn may come from others revoked with it
             replica = ticket.replica.result()
             pool = self.pools[replica.pool]
