@@ -66,7 +66,7 @@ async def measure(fleet: Fleet, assets: Assets, name: str, flags: argparse.Names
         ) as http,
     ):
         model = client.model(name)
-        await model.complete_many(["Hello"], n=32, **options | {"max_tokens": 2})
+        await model.complete_many(["Hello"], n=32, max_tokens=2, **OPTIONS)
         total = await computed_tokens()
         for length in flags.prompt_tokens:
             for way, sample in ways.items():

@@ -179,7 +179,7 @@ def test_errors_arrive_as_openais_own(api):
     unenforced = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"not": {}}}}
     for param, fields in [
         ("response_format", {"response_format": unenforced}),
-        ("prompt", {"prompt": ["a"] * 129}),
+        ("prompt", {"prompt": ["a"] * 1025}),
         ("logprobs", {"prompt": [5] * 30_000, "echo": True, "logprobs": 20}),
     ]:
         with pytest.raises(openai.BadRequestError) as error:

@@ -167,7 +167,7 @@ class Scheduler(FairBatch[Sequence]):
         sequence.num_tokens_at_admission = len(sequence.tokens)
         self.num_cached_tokens += sequence.num_computed_tokens
         if not sequence.num_evictions:  # or it has found its own pages
-            sequence.num_cached_tokens = sequence.num_computed_tokens
+            sequence.num_cached_tokens = hit.num_usable * size  # a tail is its group's own work
         return 0
 
     def evict(self, sequence: Sequence) -> None:
