@@ -58,7 +58,7 @@ async def test_bytes_that_are_pushed_again_after_a_deletion_stay(world):
 async def test_a_push_that_lost_its_blobs_is_not_acknowledged(world):
     stalled = await world.stage("aaa")
     assert await world.left_after(GRACE_S) == set()
-    with pytest.raises(UnavailableError, match="Push it again"):
+    with pytest.raises(UnavailableError, match="Send them again"):
         await Versions(world.store).add("a", stalled, ACTOR)
 
 

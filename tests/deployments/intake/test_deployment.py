@@ -28,6 +28,7 @@ from lorafleet_cluster.gateway.management.push import AdapterPusher
 from lorafleet_cluster.gateway.management.push_request import PushRequest
 from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource, Storage
+from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_deployments.intake import jobs
 from lorafleet_deployments.intake.base_files import BaseFileCache
@@ -519,4 +520,5 @@ async def test_pushes_and_pulls_take_each_turn_with_their_tenants_weight(gateway
     monkeypatch.setattr(FairSemaphore, "acquire", noting)
     await gateway.upload()
     assert [each async for each in gateway.pulls.pull(gateway.caller().share, "a", "original")]
-    assert [share for _, share in taken] == [("t", WEIGHT)] * 3  # the upload, intake and the pull
+    shares = [share for _, share in taken]
+    assert shares == [Share("t", WEIGHT)] * 3  # the upload, intake and the pull
