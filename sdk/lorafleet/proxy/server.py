@@ -98,6 +98,7 @@ def _application(policies: Policies, gateway: Gateway, settings: ProxySettings) 
     defaults = {
         "logprobs_mode": settings.logprobs_mode,
         "return_tokens_as_token_ids": settings.spell_token_ids,
+        "exclude_tools_when_tool_choice_none": False,  # TRL reads the calls itself
     }
     app = web.Application(
         middlewares=[render_errors, refuse_web_pages], client_max_size=MAX_BODY_BYTES

@@ -121,6 +121,17 @@ def test_only_the_request_shapes_the_distribution(proxy, base, adapter, tmp_path
         assert logprob_error(models.load_peft(base, adapter), *sample) < 1e-3
 
 
+def test_a_chat_shows_its_tools_though_the_trainer_reads_the_calls(proxy, adapter, tmp_path):
+    folder = shutil.copytree(adapter, tmp_path / "step_42")
+    (folder / "chat_template.jinja").write_text("{{ tools[0].function.name if tools }}.")
+    proxy.load("caller", folder).raise_for_status()
+    body = {"model": "caller", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    tools = {"tools": [{"type": "function", "function": {"name": "add"}}], "tool_choice": "none"}
+    reply = proxy.post("/v1/chat/completions", json=body | tools | {"return_token_ids": True})
+    prompt = reply.raise_for_status().json()["prompt_token_ids"]
+    assert models.make_tokenizer().decode(prompt) == "add."
+
+
 def test_a_request_is_pinned_wherever_the_adapters_name_moves(proxy, owner, other):
     before = proxy.digest_of("policy")
     assert owner.client.model("run").push(other).digest != before
