@@ -1,9 +1,7 @@
 """Receives batch jobs' input files, and streams any file back."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 from lorafleet.errors import InvalidRequestError, NotFoundError
 from lorafleet.types import MAX_FILE_BYTES
@@ -21,12 +19,14 @@ from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.batches.files import Files
 from lorafleet_store.batches.index import new_id
 from lorafleet_store.batches.records import File
-from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full, write_above_floor
+from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full
 from lorafleet_store.blobs.garbage_collection import BlobLeases
-from lorafleet_store.blobs.hashing import digest_of
+from lorafleet_store.blobs.spooling import write_and_hash
 from lorafleet_store.blobs.store import BlobStore, tenant_area
 from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.database import Database
+
+REMEDY = "Send it over a faster link, or split it into smaller files."
 
 
 class FileTransfers:
@@ -56,14 +56,15 @@ class FileTransfers:
         ):
             with translate_disk_full("the upload"), scratch_folder() as scratch:
                 with caller.cancel_on_revoke():
-                    size = await self._spool(chunks, spool := scratch / "file", reservation)
+                    content = self._within_limits(chunks, reservation)
+                    digest = await write_and_hash(content, spool := scratch / "file")
                     kept_for, check = lifetime(), FileCheck()
                     rows = map(check.add, read_rows(spool))
                     await self._slicer.exhaust(background_share(tenant), rows)
-                summary, digest = check.summary(), await asyncio.to_thread(digest_of, spool)
+                summary = check.summary()
                 with self._blob_leases.lease(tenant, [digest]):
                     await self._blob_leases.reserve(tenant, [digest])
-                    await self._blobs.put(tenant_area(tenant), spool, digest)
+                    await self._blobs.adopt(tenant_area(tenant), spool, digest)
                     file = File(
                         id=new_id("file-"),
                         tenant=tenant,
@@ -72,7 +73,7 @@ class FileTransfers:
                         expires=now + kept_for,
                         filename=filename,
                         purpose="batch",
-                        size_bytes=size,
+                        size_bytes=spool.stat().st_size,
                     )
                     await self._files.add(file, digest, summary, grant.actor)
         return file
@@ -87,20 +88,18 @@ class FileTransfers:
                     for start in range(0, len(chunk), CHUNK_BYTES):
                         yield bytes(chunk[start : start + CHUNK_BYTES])
 
-    async def _spool(
-        self, chunks: AsyncIterator[bytes], file: Path, reservation: StorageReservation | None
-    ) -> int:
-        """Writes an upload to a file, and holds it to the limit and the quota as it grows."""
+    async def _within_limits(
+        self, chunks: AsyncIterator[bytes], reservation: StorageReservation | None
+    ) -> AsyncIterator[bytes]:
+        """Passes an upload on, and holds it to the limits and the quota as it grows."""
         size = reserved = 0
-        with file.open("wb") as output:
-            async for chunk in at_min_rate(chunks):
-                if (size := size + len(chunk)) > MAX_FILE_BYTES:
-                    raise InvalidRequestError(
-                        f"The file is over {MAX_FILE_BYTES >> 20} MiB. Split it.", param="file"
-                    )
-                if reservation and size - reserved >= DECLARE_EVERY_BYTES:
-                    await self._storage_quota.settle(reservation, reserved := size)
-                await asyncio.to_thread(write_above_floor, output, chunk)
+        async for chunk in at_min_rate(chunks, REMEDY):
+            if (size := size + len(chunk)) > MAX_FILE_BYTES:
+                raise InvalidRequestError(
+                    f"The file is over {MAX_FILE_BYTES >> 20} MiB. Split it.", param="file"
+                )
+            if reservation and size - reserved >= DECLARE_EVERY_BYTES:
+                await self._storage_quota.settle(reservation, reserved := size)
+            yield chunk
         if reservation:
             await self._storage_quota.settle(reservation, size)
-        return size

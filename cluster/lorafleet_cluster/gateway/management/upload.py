@@ -41,6 +41,7 @@ IDLE_S = 30  # how far an upload may fall behind MIN_BYTES_PER_S
 MIN_BYTES_PER_S = 64 << 10
 DECLARE_EVERY_BYTES = 8 << 20  # of a file whose size was not announced
 ANSWER_WAIT_S = 1  # after an upload, for intake to say whether it can take the files from the disk
+PUSH_REMEDY = "Push it over a faster link, or from the hub or a bucket."
 
 T = TypeVar("T")
 IntakeCanTake = Callable[[Path], Awaitable[bool]]
@@ -114,27 +115,27 @@ class UploadReceiver:
         size = sum(file.size_bytes or 0 for file in files)
         check_free_space(spool, size)
         await self._blobs.check_free_space(size)
-        reader, digests = _MinRateReader(chunks), {}
+        chunks, digests = at_min_rate(chunks, PUSH_REMEDY), {}
         for file in files:
             if file.size_bytes is None:
-                content = self._read_to_end(file.path, reader, declare_size)
+                content = self._read_to_end(file.path, chunks, declare_size)
             else:
-                content = _read_listed(file.path, file.size_bytes, reader)
+                content = _read_listed(file.path, file.size_bytes, chunks)
             if (copy := spool / file.path).exists():  # on a disk that ignores case
                 raise InvalidRequestError(f"The push has {quoted(file.path)} twice. List it once.")
             copy.parent.mkdir(parents=True, exist_ok=True)
             digests[file.path] = await write_and_hash(content, copy, self._threads)
-        while (chunk := await reader.read()) is not None:
+        async for chunk in chunks:
             if chunk:
                 raise InvalidRequestError("The upload has more bytes than it listed.")
         return digests
 
     async def _read_to_end(
-        self, path: str, reader: "_MinRateReader", declare_size: DeclareSize
+        self, path: str, chunks: AsyncIterator[bytes], declare_size: DeclareSize
     ) -> AsyncIterator[bytes]:
         """Yields a file of unknown size, and holds it to the limits and the quota as it grows."""
         size = declared = 0
-        while (chunk := await reader.read()) is not None:
+        async for chunk in chunks:
             size += len(chunk)
             check_files([(path, size)])
             if size - declared >= DECLARE_EVERY_BYTES:
@@ -155,11 +156,11 @@ class UploadReceiver:
             raise
 
 
-async def _read_listed(path: str, size: int, reader: "_MinRateReader") -> AsyncIterator[bytes]:
+async def _read_listed(path: str, size: int, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """Yields a file whose size was announced."""
     received = 0
     while received < size:
-        chunk = await reader.read()
+        chunk = await anext(chunks, None)
         if chunk is None:
             raise AdapterRefusedError(
                 f"The upload is truncated: it ended after {received:,} of the "
@@ -172,47 +173,33 @@ async def _read_listed(path: str, size: int, reader: "_MinRateReader") -> AsyncI
         yield chunk
 
 
-class _MinRateReader:
-    """Reads an upload's chunks, and fails an upload that is too slow or too long.
+async def at_min_rate(chunks: AsyncIterator[bytes], remedy: str) -> AsyncIterator[bytes]:
+    """Passes an upload's chunks on. One that is too slow or too long fails, with this remedy.
 
     Waiting spends an allowance of time, and bytes earn it back. Our own delays cost nothing.
     """
-
-    def __init__(self, chunks: AsyncIterator[bytes]) -> None:
-        self._chunks = chunks
-        self._allowance_s: float = IDLE_S
-        self._deadline = time.monotonic() + UPLOAD_TIMEOUT_S
-
-    async def read(self) -> bytes | None:
-        """Returns the next chunk, or None after the last."""
-        if (start := time.monotonic()) > self._deadline:
-            raise DeadlineExceededError(
-                f"The upload took over {UPLOAD_TIMEOUT_S} s. Push it from the hub or from a bucket."
-            )
-        chunk = await _next_within(self._chunks, self._allowance_s)
-        earned_s = len(chunk or b"") / MIN_BYTES_PER_S
-        self._allowance_s = min(self._allowance_s + earned_s - (time.monotonic() - start), IDLE_S)
-        return chunk
+    allowance_s: float = IDLE_S
+    deadline = time.monotonic() + UPLOAD_TIMEOUT_S
+    while (start := time.monotonic()) <= deadline:
+        if (chunk := await _next_within(chunks, allowance_s, remedy)) is None:
+            return
+        earned_s = len(chunk) / MIN_BYTES_PER_S
+        allowance_s = min(allowance_s + earned_s - (time.monotonic() - start), IDLE_S)
+        yield chunk
+    raise DeadlineExceededError(f"The upload took over {UPLOAD_TIMEOUT_S} s. {remedy}")
 
 
 async def receive_header(messages: AsyncIterator[T]) -> T | None:
-    """Returns the first message of a push's stream, or fails as a stalled upload does."""
-    return await _next_within(messages, IDLE_S)
+    """Returns the first message of an upload's stream, or fails as a stalled upload does."""
+    return await _next_within(messages, IDLE_S, "Send its header at once.")
 
 
-async def _next_within(messages: AsyncIterator[T], timeout_s: float) -> T | None:
+async def _next_within(messages: AsyncIterator[T], timeout_s: float, remedy: str) -> T | None:
     try:
         async with asyncio.timeout(timeout_s):
             return await anext(messages, None)
     except TimeoutError:
         raise DeadlineExceededError(
             f"The upload stalled: it fell {IDLE_S} s behind the least rate of "
-            f"{MIN_BYTES_PER_S >> 10} KiB/s. Push it again, or from the hub or a bucket."
+            f"{MIN_BYTES_PER_S >> 10} KiB/s. {remedy}"
         ) from None
-
-
-async def at_min_rate(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Passes an upload's chunks on, and fails one that is too slow or too long."""
-    reader = _MinRateReader(chunks)
-    while (chunk := await reader.read()) is not None:
-        yield chunk

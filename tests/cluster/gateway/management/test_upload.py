@@ -7,17 +7,29 @@ import pytest
 
 from lorafleet.v1.adapters_pb2 import PushAdapterRequest, PushHeader
 from lorafleet.v1.adapters_pb2_grpc import AdapterServiceStub
+from lorafleet.v1.batches_pb2 import FileHeader, UploadFileRequest
+from lorafleet.v1.batches_pb2_grpc import BatchServiceStub
 from lorafleet_cluster.gateway.management import upload
 from tests.cluster.gateway.scripted import KEY, running_gateway
 
 HEADER = PushHeader(name="a", files=[{"path": "adapter.gguf", "size_bytes": 100}])
-MESSAGES = [PushAdapterRequest(header=HEADER), PushAdapterRequest(chunk=b"a part")]
+PUSH = [PushAdapterRequest(header=HEADER), PushAdapterRequest(chunk=b"a part")]
+FILE = [UploadFileRequest(header=FileHeader(filename="rows")), UploadFileRequest(chunk=b"a part")]
 
 
-@pytest.mark.parametrize("num_sent", [0, 2])
-async def test_it_is_told_why_its_push_has_ended(store, tmp_path, monkeypatch, num_sent):
+@pytest.mark.parametrize(
+    ("service", "method", "sent", "remedy"),
+    [
+        (AdapterServiceStub, "PushAdapter", [], "its header"),
+        (AdapterServiceStub, "PushAdapter", PUSH, "from the hub"),
+        (BatchServiceStub, "UploadFile", FILE, "smaller files"),
+    ],
+)
+async def test_it_is_told_why_its_upload_has_ended(
+    store, tmp_path, monkeypatch, service, method, sent, remedy
+):
     async def stalling():
-        for message in MESSAGES[:num_sent]:
+        for message in sent:
             yield message
         await asyncio.Future()
 
@@ -27,6 +39,6 @@ async def test_it_is_told_why_its_push_has_ended(store, tmp_path, monkeypatch, n
         grpc.aio.insecure_channel(f"127.0.0.1:{gateway.grpc_port}") as channel,
     ):
         metadata = [("authorization", f"Bearer {KEY}")]
-        with pytest.raises(grpc.aio.AioRpcError, match="upload stalled") as ending:
-            await AdapterServiceStub(channel).PushAdapter(stalling(), metadata=metadata)
+        with pytest.raises(grpc.aio.AioRpcError, match=f"upload stalled.*{remedy}") as ending:
+            await getattr(service(channel), method)(stalling(), metadata=metadata)
     assert ending.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
