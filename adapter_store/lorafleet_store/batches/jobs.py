@@ -111,6 +111,12 @@ class Batches:
                     f"This tenant has {MAX_OPEN_BATCHES} batch jobs under way, which is the "
                     "limit. Try again when some have ended."
                 )
+            if quota := await _passed_quota(pipe, job.tenant, more=0):
+                raise QuotaExceededError(
+                    f"This tenant is past its {quota}, so a job's answers would have no room. "
+                    "Delete files or versions first.",
+                    quota="stored_bytes",
+                )
             await lease_for_commit(pipe, job.tenant, inputs)
             pipe.multi()
             _write(pipe, batch)
@@ -204,8 +210,14 @@ class Batches:
             counts = {name: getattr(batch, name) + more for name, more in results.counts.items()}
             batch = batch.model_copy(update=counts)
             is_last = batch.completed_rows + batch.failed_rows == batch.total_rows
-            if not is_last and (error := await _why_over_quota(pipe, job, sum(sizes.values()))):
-                batch = batch.stop("failed", error)
+            if not is_last and (
+                quota := await _passed_quota(pipe, job.tenant, sum(sizes.values()))
+            ):
+                batch = batch.stop(
+                    "failed",
+                    f"Its answers took this tenant past its {quota}. Delete files or versions, "
+                    "and then send the remaining rows again.",
+                )
             held = {role: await Batches(pipe)._held(job, role) for role in ROLES if is_last}
             await lease_for_commit(pipe, job.tenant, sizes)
             pipe.multi()
@@ -224,14 +236,18 @@ class Batches:
         return await transaction(self._database, commit, job.key())
 
     async def abandon(self, job: JobId, error: str) -> None:
-        """Ends a job whose remaining rows cannot be read. The results so far become its files."""
+        """Ends a job whose remaining rows cannot be read. The results so far become its files.
+
+        It has failed even if it was stopped before, since those rows are in neither file.
+        """
 
         async def abandon(pipe: Database) -> None:
             batch = await Batches(pipe).get(job)
             held = {role: await Batches(pipe)._held(job, role) for role in ROLES}
             pipe.multi()
             if batch and not batch.ended:
-                _end(pipe, batch.stop("failed", error), held)
+                failure = {"stop_reason": "failed", "error": error}
+                _end(pipe, batch.stop("failed").model_copy(update=failure), held)
 
         await transaction(self._database, abandon, job.key())
 
@@ -298,13 +314,10 @@ def _close(pipe: Database, job: JobId, held: Mapping[Role, Mapping[str, int]]) -
     pipe.zrem(_open_key(job.tenant), job.id)
 
 
-async def _why_over_quota(database: Database, job: JobId, more: int) -> str | None:
-    tenant = await Tenants(database).get(job.tenant)
+async def _passed_quota(database: Database, name: str, more: int) -> str | None:
+    """Describes a tenant's storage quota, if `more` bytes would leave the tenant past it."""
+    tenant = await Tenants(database).get(name)
     if not tenant or (quota := tenant.quotas.stored_bytes) is None:
         return None
-    if int(await database.get(tenant_key(job.tenant, "stored_bytes")) or 0) + more <= quota:
-        return None
-    return (
-        f"Its answers took this tenant past its quota `stored_bytes` of {quota:,}. Delete files or "
-        "versions, and then send the remaining rows again."
-    )
+    stored = int(await database.get(tenant_key(name, "stored_bytes")) or 0)
+    return f"quota `stored_bytes` of {quota:,}" if stored + more > quota else None

@@ -58,10 +58,10 @@ class FairSemaphore:
         self._clock = clock
         self._interactive, self._background = _Lane(), _Lane()
 
-    def resize(self, total: int) -> None:
+    def resize(self, total: int, per_tenant: int) -> None:
         """Change how many holders it lets in. Those that are in stay."""
         self._num_free += total - self._total
-        self._total = total
+        self._total, self._per_tenant = total, per_tenant
         self._wake_waiters()
 
     @asynccontextmanager

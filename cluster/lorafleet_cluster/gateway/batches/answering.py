@@ -43,6 +43,7 @@ from lorafleet_store.tenants.usage import UsageCounts, UsageKey
 
 MAX_FAULTS = 3  # of one row, which may be what kills its replicas
 RETRY_S = 2
+WINDOWS = 8  # of a base, one to a tenant, since rows that are paused for their quota keep theirs
 PLACE_POLL_S = 0.02  # for a tenant at its `concurrent_requests`
 
 TOKEN_COUNTS = ("prompt_tokens", "output_tokens", "cached_tokens", "reasoning_tokens")
@@ -111,17 +112,18 @@ class BackgroundLane:
     windows: dict[str, FairSemaphore] = field(default_factory=dict)  # by base
 
     def window(self, base_id: str) -> FairSemaphore:
-        """Returns the semaphore that keeps just enough answers open to fill a base's replicas."""
+        """Returns the semaphore that lets a tenant open just enough answers to fill a base."""
         if base_id not in self.windows:
-            self.windows[base_id] = FairSemaphore(self._window_size(base_id), per_tenant=2**31)
+            self.windows[base_id] = FairSemaphore(*self._window_sizes(base_id))
         return self.windows[base_id]
 
     def resize_windows(self) -> None:
         for base_id, window in self.windows.items():
-            window.resize(self._window_size(base_id))
+            window.resize(*self._window_sizes(base_id))
 
-    def _window_size(self, base_id: str) -> int:
-        return self.pipeline.dispatcher.background_window(base_id)
+    def _window_sizes(self, base_id: str) -> tuple[int, int]:
+        per_tenant = self.pipeline.dispatcher.background_window(base_id)
+        return WINDOWS * per_tenant, per_tenant
 
 
 class RowAnswerer:

@@ -47,6 +47,11 @@ class ChunkRun:
         self._results: dict[int, RowResult] = {}
         self._last_commit = time.monotonic()
 
+    @property
+    def is_answering(self) -> bool:
+        """Whether any of its rows has yet to end. If none has, it only has results to commit."""
+        return not all(task.done() for task in self._running.values())
+
     async def run(self, answerer: RowAnswerer, leave: asyncio.Future[None]) -> None:
         """Runs the rows until all are committed, or `leave` is done.
 
@@ -56,7 +61,7 @@ class ChunkRun:
             if not self._batch.stopped:
                 self._running = {place: answerer.start(row) for place, row in self._rows.items()}
             answered = asyncio.gather(*self._running.values(), return_exceptions=True)
-            while self._rows:
+            while True:
                 ends: list[asyncio.Future[Any]] = [answered, leave]
                 await asyncio.wait(ends, timeout=TICK_S, return_when=asyncio.FIRST_COMPLETED)
                 try:
@@ -90,7 +95,8 @@ class ChunkRun:
             return False
         if is_leaving:
             await self._batches.release(self._job, self._task)
-        return not is_leaving
+        # A row that was cancelled from below has no result, and runs again once the lease lapses.
+        return bool(self._running)
 
     def _is_commit_due(self) -> bool:
         age_s = (datetime.now(UTC) - self._batch.created).total_seconds()

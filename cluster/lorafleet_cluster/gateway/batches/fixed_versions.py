@@ -47,10 +47,15 @@ async def fix_versions(catalog: Catalog, grant: Grant, names: Sequence[str]) -> 
 
 
 def look_up(splits: Mapping[str, str], name: str) -> TrafficSplit:
-    """Returns the versions that a name stood for."""
-    if name not in splits:
-        raise NotFoundError(
-            f"There was no model {quoted(name)} when the job was created. Check the name, or push "
-            "it and send this row again."
-        )
-    return SPLIT.validate_json(splits[name])
+    """Returns the versions that a name stood for. A mix also asks for those by their labels."""
+    if name in splits:
+        return SPLIT.validate_json(splits[name])
+    adapter = name.partition("@")[0]
+    for other in (each for each in splits if each.partition("@")[0] == adapter):
+        for version, _ in SPLIT.validate_json(splits[other]):
+            if version.label == name:
+                return [(version, 1)]
+    raise NotFoundError(
+        f"There was no model {quoted(name)} when the job was created. Check the name, or push it "
+        "and send this row again."
+    )

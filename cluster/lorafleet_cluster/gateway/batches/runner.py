@@ -19,6 +19,7 @@ from lorafleet_store.batches.files import Files
 from lorafleet_store.batches.jobs import SORTING, Batches, JobId
 from lorafleet_store.batches.records import Batch
 from lorafleet_store.batches.segments import Segments
+from lorafleet_store.blobs.disk import StorageError
 from lorafleet_store.blobs.store import BlobStore
 from lorafleet_store.database import Database
 
@@ -28,6 +29,7 @@ POLL_S = 1
 CLOSE_TIMEOUT_S = 5
 # Of tasks that are waiting for room. Each holds a chunk's rows in memory.
 MAX_WAITING, MAX_WAITING_PER_TENANT = 64, 4
+FIRST_TASK_ROOM = 4  # times as many, for a tenant with none. Others' may wait for hours
 MAX_SORTING = 2  # each takes a few times its file's size on disk
 
 
@@ -39,11 +41,14 @@ class _Claim:
     task: int
     leave: asyncio.Future[None] = field(default_factory=asyncio.Future)
     answerer: RowAnswerer | None = None  # once a chunk's rows have been started
+    run: ChunkRun | None = None
 
     @property
     def is_waiting(self) -> bool:
-        """Whether it has work that has not begun, so that its job needs no other task here."""
-        return self.answerer is None or bool(self.answerer.waiting)
+        """Whether it waits for room or for the store, so that its job needs no other task here."""
+        if self.answerer is None or self.run is None:
+            return True
+        return bool(self.answerer.waiting) or not self.run.is_answering
 
     def give_up(self) -> None:
         if not self.leave.done():
@@ -56,6 +61,7 @@ class BatchRunner:
         self.endpoints = tuple(lane.endpoints)
         self.segments = Segments(blobs, lane.blob_leases)
         self._sorter = RowSorter(self._batches, blobs, self.segments, lane.pipeline.slicer)
+        self._sorting = asyncio.Semaphore(MAX_SORTING)
         self._lane = lane
         self._claims: dict[asyncio.Task[None], _Claim] = {}
         self._last_claimed: dict[JobId, float] = {}
@@ -119,8 +125,9 @@ class BatchRunner:
                 continue
             if (task := await self._batches.claim(job)) is None:
                 continue
-            sorting = sum(claim.task == SORTING for claim in self._claims.values())
-            if self._is_closed or (task == SORTING and not is_stopped and sorting >= MAX_SORTING):
+            # A tenant sorts one job at a time here, so that tenants take turns.
+            sorting = {claim.job.tenant for claim in self._claims.values() if claim.task == SORTING}
+            if self._is_closed or (task == SORTING and job.tenant in sorting):
                 await self._batches.release(job, task)
             # A lease lapses here too while Redis is away.
             elif all((each.job, each.task) != (job, task) for each in self._claims.values()):
@@ -135,7 +142,8 @@ class BatchRunner:
             return False
         of_tenant = Counter(each.tenant for each in waiting)[job.tenant]
         spare = 2 if is_stopped else 1  # so that jobs which wait for a pool hold up no cancellation
-        return len(waiting) < spare * MAX_WAITING and of_tenant < spare * MAX_WAITING_PER_TENANT
+        most = spare * MAX_WAITING * (1 if of_tenant else FIRST_TASK_ROOM)
+        return len(waiting) < most and of_tenant < spare * MAX_WAITING_PER_TENANT
 
     async def _is_active(self, job: JobId) -> bool:
         return (await self._lane.pipeline.resolver.tenant(job.tenant)).state == "active"
@@ -151,12 +159,10 @@ class BatchRunner:
             with sanitize_errors():
                 if not (batch := await self._batches.get(job)):
                     return
-                if claim.task != SORTING:
-                    await self._run_chunk(claim, batch)
-                elif batch.stopped:
-                    await self._batches.abandon(job, error="")
+                if claim.task == SORTING:
+                    await self._sort(job, batch)
                 else:
-                    await self._sorter.sort(batch)
+                    await self._run_chunk(claim, batch)
         except UnavailableError as error:
             logger.warning("A task of %s will be tried again: %s", job.id, error)
             await asyncio.sleep(POLL_S)  # or the job's other tasks would each fail in a rush
@@ -164,6 +170,16 @@ class BatchRunner:
             logger.error("%s has failed: %s", job.id, error)
             with suppress(redis.RedisError):
                 await self._batches.abandon(job, str(error))
+
+    async def _sort(self, job: JobId, batch: Batch) -> None:
+        """Sorts even a job that is stopped, so that its errors can list its rows."""
+        try:
+            async with self._sorting:
+                await self._sorter.sort(batch)
+        except StorageError as error:
+            if not batch.stopped:
+                raise
+            await self._batches.abandon(job, str(error))  # or it might never end
 
     async def _run_chunk(self, claim: _Claim, batch: Batch) -> None:
         if not (chunk := await self._batches.chunk(claim.job, claim.task)):
@@ -175,5 +191,5 @@ class BatchRunner:
         if not batch.stopped:
             claim.answerer = answerer
         rows = {place: content.rows[place] for place in chunk.remaining}
-        run = ChunkRun(self._batches, self.segments, batch, claim.task, rows)
-        await run.run(answerer, claim.leave)
+        claim.run = ChunkRun(self._batches, self.segments, batch, claim.task, rows)
+        await claim.run.run(answerer, claim.leave)

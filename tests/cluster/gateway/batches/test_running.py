@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import groupby
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 import redis
@@ -19,11 +20,14 @@ from lorafleet_store.archive.usage import UsageArchive
 from lorafleet_store.backup.snapshot import take_snapshot
 from lorafleet_store.batches import jobs
 from lorafleet_store.batches.files import Files
+from lorafleet_store.blobs.disk import FreeSpaceError
 from lorafleet_store.blobs.garbage_collection import REFERENCES, BlobLeases
 from lorafleet_store.blobs.store import BlobStore
+from lorafleet_store.catalog.aliases import Aliases
 from lorafleet_store.catalog.versions import Versions
 from lorafleet_store.database import iter_pages
 from lorafleet_store.inventory import take_inventory
+from lorafleet_store.names import Reference
 from lorafleet_store.tenant_deletion import delete_tenant
 from lorafleet_store.tenants.api_keys import ApiKeys, Grant
 from lorafleet_store.tenants.tenants import Quotas, Tenants
@@ -421,3 +425,116 @@ async def test_a_job_wakes_a_pool_at_zero_and_reports_no_load(store, tmp_path):
         await user.wait(job)
     assert {(method, load.requests) for method, _, _, load in calls} == {("report_queue", 0)}
     assert len(replicas.attempts) == 5
+
+
+async def test_mixes_and_split_aliases_keep_the_versions_that_they_had(store, user):
+    for name in "xxy":
+        await push(store, name)
+    await Aliases(store).set("t", Reference("x", "canary"), {1: 0.5, 2: 0.5}, ACTOR)
+    x, y = {"name": "x@2"}, {"name": "y", "scale": 0.5}
+    mixes = [("b", [{"name": "y"}]), ("", [y, x]), ("y", [x]), ("", [{"name": "x@canary"}])]
+    rows = [row(n, model, adapters=adapters) for n, (model, adapters) in enumerate(mixes)]
+    user.gateway.replicas.go.clear()
+    job = await user.submit(rows + [row(n, "x@canary") for n in range(4, 64)])
+    for name in "xy":
+        await Versions(store).delete_adapter("t", name, ACTOR)
+    user.gateway.replicas.go.set()
+
+    _, answers, errors = await user.results(job)
+    assert errors == []
+    models = {int(each["custom_id"]): each["response"]["body"]["model"] for each in answers}
+    assert models[0] == "y@1"
+    assert all("x@2" in models[n] and "y@1" in models[n] for n in (1, 2))
+    assert {models[n] for n in range(3, 64)} == {"x@1", "x@2"}
+
+
+async def test_a_job_that_is_cancelled_before_it_is_sorted_lists_its_rows(store, user, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jobs.Batches, "claim", AsyncMock(return_value=None))
+        job = await user.submit([row(n) for n in range(40)])
+        await user.call(verbs.cancel_batch, job.id)
+    job, answers, errors = await user.results(job)
+    assert (job.status, user.gateway.replicas.attempts) == ("cancelled", [])
+    await assert_exact(store, job, answers, errors, 40)
+
+
+async def test_a_job_that_finds_no_room_to_be_sorted_says_so_once_it_stops(user, monkeypatch):
+    monkeypatch.setattr(sorting, "check_free_space", refusing := Mock(side_effect=FreeSpaceError))
+    job = await user.submit([row(0)])
+    await until(lambda: refusing.called)
+    await user.call(verbs.cancel_batch, job.id)
+    job = await user.wait(job)
+    assert job.status == "failed"
+    assert "no room on disk" in job.error
+
+
+async def test_a_job_waits_while_its_answers_cannot_be_stored(store, user, monkeypatch):
+    with monkeypatch.context() as patch:
+        refusing = AsyncMock(side_effect=redis.OutOfMemoryError)
+        patch.setattr(jobs.Batches, "commit", refusing)
+        job = await user.submit([row(n) for n in range(320)])
+        await until(lambda: refusing.call_count > 60)
+        assert len(user.gateway.replicas.attempts) <= 160  # whose answers are all in memory
+    await assert_exact(store, *await user.results(job), 320)
+
+
+async def test_a_tenant_past_its_storage_quota_starts_no_job(store, user):
+    await set_tenant(store, user, quotas=Quotas(stored_bytes=3000))
+    file = await user.upload([row(n) for n in range(16)])
+    job = await user.wait(await user.call(verbs.create_batch, file.id))
+    with pytest.raises(QuotaExceededError, match="stored_bytes"):
+        await user.call(verbs.create_batch, file.id)
+    await user.call(verbs.delete_file, job.output_file_id)
+    await user.call(verbs.create_batch, file.id)
+
+
+async def test_jobs_that_wait_for_their_rate_limits_hold_up_no_other_tenant(
+    store, user, monkeypatch
+):
+    monkeypatch.setattr(runner, "MAX_WAITING", 2)
+    await set_tenant(store, user, quotas=Quotas(requests_per_minute=1))
+    for _ in range(2):
+        await user.wait(await user.submit([row(n) for n in range(16)]), lambda job: job.start_time)
+    other = User(user.gateway, await new_key(store, "u"))
+    assert (await other.wait(await other.submit([row(0)]))).completed_rows == 1
+
+
+async def test_tenants_take_turns_to_sort(store, user, monkeypatch):
+    sort, go, order = sorting.RowSorter.sort, asyncio.Event(), []
+
+    async def slow(sorter, batch):
+        order.append(batch.tenant)
+        await go.wait()
+        await sort(sorter, batch)
+
+    monkeypatch.setattr(sorting.RowSorter, "sort", slow)
+    for _ in range(3):
+        await user.submit([row(0)])
+    other = User(user.gateway, await new_key(store, "u"))
+    job = await other.submit([row(0)])
+    await until(lambda: len(order) == 2)
+    go.set()
+    await other.wait(job)
+    assert order[:2] == ["t", "u"]
+
+
+async def test_a_row_whose_call_is_cancelled_from_below_is_run_again(store, user, monkeypatch):
+    attempt, faults = answering.RowAnswerer._attempt, [asyncio.CancelledError]
+
+    async def unreliable(*arguments):
+        if faults:
+            raise faults.pop()
+        return await attempt(*arguments)
+
+    monkeypatch.setattr(answering.RowAnswerer, "_attempt", unreliable)
+    await assert_exact(store, *await user.results(await user.submit([row(0), row(1)])), 2)
+
+
+async def test_rows_that_are_paused_for_their_tenants_debt_hold_up_no_other_tenant(store, user):
+    await set_tenant(store, user, quotas=Quotas(tokens_per_minute=200))
+    replicas = user.gateway.replicas
+    replicas.faults = ["hangs"]  # the oldest answer, which alone may run
+    await user.submit([row(n, max_tokens=90_000) for n in range(64)])
+    await until(lambda: len(replicas.attempts) > 1 and replicas.num_running == 1)
+    other = User(user.gateway, await new_key(store, "u"))
+    assert (await other.wait(await other.submit([row(0)]))).completed_rows == 1
