@@ -14,7 +14,7 @@ from lorafleet_store.archive.usage import UsageArchive
 from lorafleet_store.batches.files import Files
 from lorafleet_store.batches.index import new_id
 from lorafleet_store.batches.jobs import SORTING, Batches, JobId, Results
-from lorafleet_store.batches.records import Batch, Chunk, File, InputSummary
+from lorafleet_store.batches.records import Batch, Chunk, File
 from lorafleet_store.blobs.garbage_collection import REFERENCES, BlobLeases
 from lorafleet_store.database import PageRequest, iter_pages
 from lorafleet_store.tenants.tenants import Tenants
@@ -71,7 +71,7 @@ class Model:
         ((digest, size),) = (await self.new_blob(self.random.choice("xy"))).items()
         owned = {"tenant": "t", "key_id": "k", "expires": now + timedelta(hours=1)}
         file = File(id=new_id("file-"), filename="", purpose="batch", size_bytes=size, **owned)
-        await self.files.add(file, digest, InputSummary(num_rows=1, endpoint="", models=()), ACTOR)
+        await self.files.add(file, digest, await self.new_blob(f"summary-{digest}"), ACTOR)
         self.parts_of_files[file.id] = {digest}
         batch = Batch(
             id=new_id("batch_"),
@@ -193,6 +193,10 @@ class Model:
         }
         held = [each for job in open_jobs for each in (job.inputs, *job.parts.values())]
         references = Counter(d for each in (*held, *self.parts_of_files.values()) for d in each)
+        for file in files:
+            if file.purpose == "batch":
+                references.update(f"summary-{digest}" for digest in self.parts_of_files[file.id])
+        assert await self.files.blobs("t") | await self.batches.blobs("t") == references.keys()
         expected = {f"t/{digest}": str(number) for digest, number in references.items()}
         assert await self.store.hgetall(REFERENCES) == expected
         (usage,) = await Tenants(self.store).storage_usage(["t"])

@@ -1,6 +1,8 @@
 """Batch jobs' files. A file's content is its parts, which are counted blobs of its tenant.
 
-tenant:T:files:ID    hash: beside its record, `parts` (digest -> bytes) and an input's `summary`
+tenant:T:files:ID    hash: beside its record, `parts` and an input's `summary`
+
+Both map digests to bytes. A summary is a blob too, since it may hold megabytes of names.
 """
 
 import json
@@ -10,7 +12,7 @@ from datetime import datetime
 from lorafleet.errors import QuotaExceededError
 from lorafleet_store import audit
 from lorafleet_store.batches.index import Index
-from lorafleet_store.batches.records import File, InputSummary
+from lorafleet_store.batches.records import File
 from lorafleet_store.blobs.garbage_collection import add_references, lease_for_commit
 from lorafleet_store.database import Database, Page, PageRequest, tenant_key, transaction
 from lorafleet_store.tenants.tenants import Tenants
@@ -34,12 +36,11 @@ class Files:
 
     async def parts(self, tenant: str, file_id: str) -> dict[str, int]:
         """Returns the digests and sizes of a file's blobs. A file that is gone has none."""
-        stored = await self._database.hget(FILES.key(tenant, file_id), "parts")
-        return dict(json.loads(stored or "{}"))
+        return await self._sizes(tenant, file_id, "parts")
 
-    async def summary(self, file: File) -> InputSummary | None:
-        stored = await self._database.hget(FILES.key(file.tenant, file.id), "summary")
-        return InputSummary.model_validate_json(stored) if stored else None
+    async def summary_digest(self, file: File) -> str | None:
+        """Returns the digest of an input file's `InputSummary`."""
+        return next(iter(await self._sizes(file.tenant, file.id, "summary")), None)
 
     async def check_room(self, tenant: str) -> None:
         """Refuses a tenant that may have no more files."""
@@ -48,16 +49,17 @@ class Files:
                 f"This tenant has {MAX_FILES:,} files, which is the limit. Delete some."
             )
 
-    async def add(self, file: File, digest: str, summary: InputSummary, actor: str) -> None:
-        """Commits an input file, whose one blob is stored."""
+    async def add(self, file: File, digest: str, summary: Mapping[str, int], actor: str) -> None:
+        """Commits an input file, whose one part and whose summary are stored."""
 
         async def add(pipe: Database) -> None:
             await Tenants(pipe).require(file.tenant)
-            await lease_for_commit(pipe, file.tenant, [digest])
+            await lease_for_commit(pipe, file.tenant, [digest, *summary])
             pipe.multi()
             write_file(pipe, file, {digest: file.size_bytes})
-            pipe.hset(FILES.key(file.tenant, file.id), "summary", summary.model_dump_json())
-            detail = f"{summary.num_rows:,} rows"
+            pipe.hset(FILES.key(file.tenant, file.id), "summary", json.dumps(summary))
+            add_references(pipe, file.tenant, summary, +1)
+            detail = f"{file.size_bytes:,} bytes"
             audit.append_event(pipe, file.tenant, actor, "file.upload", file.id, detail)
 
         await transaction(self._database, add, tenant_key(file.tenant))
@@ -66,11 +68,11 @@ class Files:
         """Deletes a file, if it is there. With no actor it has expired, which is not audited."""
 
         async def delete(pipe: Database) -> None:
-            parts = await Files(pipe).parts(tenant, file_id)
+            held = await Files(pipe)._sizes(tenant, file_id, "parts", "summary")
             pipe.multi()
             FILES.remove(pipe, tenant, file_id)
-            add_references(pipe, tenant, parts, -1)
-            if parts and actor:
+            add_references(pipe, tenant, held, -1)
+            if held and actor:
                 audit.append_event(pipe, tenant, actor, "file.delete", file_id)
 
         await transaction(self._database, delete, FILES.key(tenant, file_id))
@@ -86,9 +88,13 @@ class Files:
                 await self.delete(tenant, file_id, None)
 
     async def blobs(self, tenant: str) -> set[str]:
-        """Returns the digests of all the tenant's files' parts."""
+        """Returns the digests of all that the tenant's files refer to."""
         ids = await FILES.ids(self._database, tenant)
-        return {digest for each in ids for digest in await self.parts(tenant, each)}
+        return {d for each in ids for d in await self._sizes(tenant, each, "parts", "summary")}
+
+    async def _sizes(self, tenant: str, file_id: str, *fields: str) -> dict[str, int]:
+        stored = filter(None, await self._database.hmget(FILES.key(tenant, file_id), fields))
+        return {digest: size for each in stored for digest, size in json.loads(each).items()}
 
 
 def write_file(pipe: Database, file: File, parts: Mapping[str, int]) -> None:

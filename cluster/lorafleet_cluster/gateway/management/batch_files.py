@@ -18,7 +18,8 @@ from lorafleet_cluster.gateway.time_slicing import TimeSlicer, background_share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.batches.files import Files
 from lorafleet_store.batches.index import new_id
-from lorafleet_store.batches.records import File
+from lorafleet_store.batches.records import File, InputSummary
+from lorafleet_store.batches.segments import Segments
 from lorafleet_store.blobs.disk import scratch_folder, translate_disk_full
 from lorafleet_store.blobs.garbage_collection import BlobLeases
 from lorafleet_store.blobs.spooling import write_and_hash
@@ -37,6 +38,7 @@ class FileTransfers:
         self._storage_quota = StorageQuota(database)
         self._blobs = blobs
         self._blob_leases = blob_leases
+        self._segments = Segments(blobs, blob_leases)
         self._slicer = slicer
         self._uploads = FairSemaphore(MAX_UPLOADS, MAX_UPLOADS_PER_TENANT)
 
@@ -61,7 +63,7 @@ class FileTransfers:
                     kept_for, check = lifetime(), FileCheck()
                     rows = map(check.add, read_rows(spool))
                     await self._slicer.exhaust(background_share(tenant), rows)
-                summary = check.summary()
+                summary = check.summary().model_dump_json().encode()
                 with self._blob_leases.lease(tenant, [digest]):
                     await self._blob_leases.reserve(tenant, [digest])
                     await self._blobs.adopt(tenant_area(tenant), spool, digest)
@@ -75,8 +77,17 @@ class FileTransfers:
                         purpose="batch",
                         size_bytes=spool.stat().st_size,
                     )
-                    await self._files.add(file, digest, summary, grant.actor)
+                    async with self._segments.writing(tenant) as writer:
+                        await writer.put_compressed(summary)
+                        await self._files.add(file, digest, writer.sizes, grant.actor)
         return file
+
+    async def summary(self, file: File) -> InputSummary | None:
+        """Returns what an upload found in a file. A file of results has no summary."""
+        if not (digest := await self._files.summary_digest(file)):
+            return None
+        stored = await self._segments.read_compressed(file.tenant, digest)
+        return InputSummary.model_validate_json(stored)
 
     async def download(self, file: File) -> AsyncGenerator[bytes, None]:
         """Yields a file's bytes. Its blobs stay meanwhile, even if it is deleted."""

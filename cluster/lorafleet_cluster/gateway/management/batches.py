@@ -128,7 +128,8 @@ async def create_batch(
     output_lifetime = _lifetime(output_expires_after, "output_expires_after")
     _check_metadata(metadata)
     file = await _find_file(context, grant, input_file_id)
-    parts, summary = await files.parts(file.tenant, file.id), await files.summary(file)
+    parts = await files.parts(file.tenant, file.id)
+    summary = await context.file_transfers.summary(file)
     if not (parts and summary):
         raise InvalidRequestError(
             f"{file.id} is not a file of requests. Upload one.", param="input_file_id"

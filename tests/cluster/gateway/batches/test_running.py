@@ -6,8 +6,9 @@ import secrets
 from collections import Counter
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import partial, reduce
 from itertools import groupby
+from operator import getitem
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -19,7 +20,7 @@ from lorafleet_cluster.gateway.management import batches as verbs
 from lorafleet_store.archive.usage import UsageArchive
 from lorafleet_store.backup.snapshot import take_snapshot
 from lorafleet_store.batches import jobs
-from lorafleet_store.batches.files import Files
+from lorafleet_store.batches.files import FILES, Files
 from lorafleet_store.blobs.disk import FreeSpaceError
 from lorafleet_store.blobs.garbage_collection import REFERENCES, BlobLeases
 from lorafleet_store.blobs.store import BlobStore
@@ -35,6 +36,8 @@ from tests.catalog import ACTOR, add_tenant, add_version
 from tests.cluster.gateway.scripted import KEY, running_gateway, until
 
 pytestmark = pytest.mark.slow
+
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -327,6 +330,7 @@ async def test_files_and_answers_count_against_the_storage_quota(store, user):
     assert (job.status, bool(answers), bool(errors)) == ("failed", True, True)
     assert "stored_bytes" in job.error
     await assert_exact(store, job, answers, errors, 300)
+    await user.call(verbs.delete_file, job.input_file_id)  # whose summary counts too
     files = (await user.call(verbs.list_files)).items
     (usage,) = await Tenants(store).storage_usage(["t"])
     assert usage.stored_bytes == sum(file.size_bytes for file in files)
@@ -377,10 +381,10 @@ async def test_nothing_of_files_and_jobs_is_left_after(store, user, ending, tmp_
     assert (await Tenants(store).storage_usage(["t"]))[0].stored_bytes == 0
 
 
-async def test_a_job_whose_file_is_lost_fails_with_the_cause(user, tmp_path):
+async def test_a_job_whose_file_is_lost_fails_with_the_cause(store, user, tmp_path):
     file = await user.upload([row(0)])
-    (blob,) = (tmp_path / "blobs/tenants/t").iterdir()
-    blob.unlink()
+    (digest,) = await Files(store).parts("t", file.id)
+    (tmp_path / "blobs/tenants/t" / digest).unlink()
     job = await user.wait(await user.call(verbs.create_batch, file.id))
     assert job.status == "failed"
     assert "missing from the store" in job.error
@@ -538,3 +542,34 @@ async def test_rows_that_are_paused_for_their_tenants_debt_hold_up_no_other_tena
     await until(lambda: len(replicas.attempts) > 1 and replicas.num_running == 1)
     other = User(user.gateway, await new_key(store, "u"))
     assert (await other.wait(await other.submit([row(0)]))).completed_rows == 1
+
+
+async def test_what_redis_holds_of_a_file_does_not_grow_with_it(store, user):
+    file = await user.upload([row(n, model=f"{n:0500}") for n in range(1000)])
+    assert await store.memory_usage(FILES.key("t", file.id), samples=0) < 5000
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "text_at"),
+    [
+        ("/v1/chat/completions", CHAT, ["choices", 0, "message", "content"]),
+        ("/v1/messages", CHAT, ["content", 0, "text"]),
+        (
+            "/v1/responses",
+            {"input": "hi", "max_output_tokens": 16},
+            ["output", 0, "content", 0, "text"],
+        ),
+    ],
+)
+async def test_each_route_answers_and_refuses_in_its_own_form(store, tmp_path, url, body, text_at):
+    bodies = [body | {"model": model} for model in ("b", "nobody")]
+    rows = [{"custom_id": each["model"], "url": url, "body": each} for each in bodies]
+    async with running_gateway(store, tmp_path, template="{{ messages[0].content }}") as gateway:
+        user = User(gateway, KEY)
+        job, (answer,), (error,) = await user.results(await user.submit(rows))
+        async with gateway.http() as http:
+            reply, refusal = [(await http.post(url, json=each)).json() for each in bodies]
+    assert reduce(getitem, text_at, answer["response"]["body"]) == "abcdefghijklmnop"
+    assert answer["response"]["body"]["usage"] == reply["usage"]
+    assert error["response"]["body"]["error"]["type"] == refusal["error"]["type"]
+    assert job.output_tokens == 16
