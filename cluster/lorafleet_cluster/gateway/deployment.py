@@ -1,6 +1,7 @@
 """The gateway as a Serve deployment: runs its parts, and opens its sockets."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -70,6 +71,8 @@ class Gateway:
         await ApiKeys(store).set_admin_key(admin_key_hash)
         handles = {name: PoolHandle(handle) for name, handle in pools.items()}
         parts = assemble(config, store, storage.open_blobs(), intake, handles)
+
+        gc.freeze()  # or each full collection walks all that has been imported, for 0.1 s
 
         self._parts, self._stop_throttling = parts, parts.stop_throttling
         self._loops = [asyncio.create_task(loop()) for loop in parts.loops]

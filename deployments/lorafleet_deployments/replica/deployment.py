@@ -1,6 +1,7 @@
 """The Ray Serve deployment of a model replica: its start-up, and the calls that it answers."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -89,6 +90,7 @@ class Replica:
             begin("saving compile caches")
             await asyncio.to_thread(compiled.save)
         await asyncio.to_thread(release_library_pages)
+        gc.freeze()  # or each full collection walks all that has been loaded, for 0.3 s
 
         begin("loading adapters")
         lease = PlacementLease(store, identity.cluster_id(), self._id)

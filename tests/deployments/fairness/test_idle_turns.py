@@ -3,14 +3,21 @@ from types import SimpleNamespace
 
 import pytest
 
+from lorafleet_deployments.fairness import idle_turns
 from lorafleet_deployments.fairness.idle_turns import HOLD_S, MAX_WAIT_S, IdleTurns
-
-ROUND_S = 0.001
 
 
 @pytest.fixture
-def time():
-    return SimpleNamespace(now=0.0, cpu=0.0)
+def time(monkeypatch):
+    """Clocks that move only by sleep and by work. `busy` is the share of a sleep that others use."""
+    time = SimpleNamespace(now=0.0, cpu=0.0, busy=0)
+
+    async def sleep(seconds):
+        await asyncio.sleep(0)
+        time.now, time.cpu = time.now + seconds, time.cpu + time.busy * seconds
+
+    monkeypatch.setattr(idle_turns, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
+    return time
 
 
 @pytest.fixture
@@ -18,33 +25,25 @@ def turns(time):
     return IdleTurns(lambda: time.now, lambda: time.cpu)
 
 
-async def work(time, num_rounds):
-    for _ in range(num_rounds):
-        time.now, time.cpu = time.now + ROUND_S, time.cpu + ROUND_S
-        await asyncio.sleep(0)
-
-
-async def test_each_turn_waits_for_the_work_before_it_to_end(time, turns):
-    async def row():
+async def test_the_loop_rests_after_each_turn_for_as_long_as_it_worked(time, turns):
+    async def row(work_s):
         await turns.wait()
         began = time.now
-        await work(time, 5)
-        return round(began / ROUND_S)
+        time.now, time.cpu = time.now + work_s, time.cpu + work_s
+        return began
 
-    assert await asyncio.gather(work(time, 8), row(), row(), row()) == [None, 8, 13, 18]
+    starts = await asyncio.gather(row(0.005), row(0.002), row(0.003))
+    assert starts == pytest.approx([0, 0.010, 0.014], abs=0.0011)
 
 
 async def test_a_loop_that_is_never_idle_still_gives_turns(time, turns):
-    working = asyncio.create_task(work(time, 100))
     await turns.wait()
-    assert time.now == pytest.approx(MAX_WAIT_S, abs=2 * ROUND_S)
-    await working
+    time.now, time.cpu, time.busy = 0.001, 0.001, 1
+    await turns.wait()
+    assert time.now == pytest.approx(0.001 + MAX_WAIT_S, abs=0.0011)
 
 
 async def test_an_arrival_holds_turns_back_for_a_moment(time, turns):
     turns.hold()
-    waiting = asyncio.create_task(turns.wait())
-    await asyncio.wait([waiting], timeout=3 * HOLD_S)
-    assert not waiting.done()
-    time.now += HOLD_S
-    await waiting
+    await turns.wait()
+    assert time.now == pytest.approx(HOLD_S)
