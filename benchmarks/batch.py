@@ -28,8 +28,7 @@ from benchmarks.fleet import NO_DRAFTS, Fleet, serving
 from benchmarks.resource_usage import kind_of
 from benchmarks.speed.assets import LIGHT, Assets
 
-PROMPT_TOKENS, NEW_TOKENS = range(16, 49), range(8, 25)
-CLIENTS = (64, 128, 256)
+CLIENTS = (128, 256)
 CONNECTIONS = 8  # so that both gateways get some
 PROBE_GAP_S = 0.5  # on average, between one probe's end and the next
 NUM_IDLE_PROBES = 30
@@ -43,12 +42,15 @@ class Request(NamedTuple):
 
 
 class Workload:
-    def __init__(self, names: Sequence[str], token_ids: range) -> None:
-        self.names, self._token_ids, self._rng = names, token_ids, random.Random(0)
+    """Random requests, whose prompts and answers have half to 1.5 times these many tokens."""
+
+    def __init__(self, names: Sequence[str], token_ids: range, lengths: Sequence[int]) -> None:
+        self.names, self._token_ids, self._lengths = names, token_ids, lengths
+        self._rng = random.Random(0)
 
     def request(self, name: str) -> Request:
-        prompt = self._rng.choices(self._token_ids, k=self._rng.choice(PROMPT_TOKENS))
-        return Request(name, prompt, self._rng.choice(NEW_TOKENS))
+        prompt, answer = (self._rng.randint(n - n // 2, n + n // 2) for n in self._lengths)
+        return Request(name, self._rng.choices(self._token_ids, k=prompt), answer)
 
     def shuffled(self, count: int) -> Iterator[Request]:
         return (self.request(self._rng.choice(self.names)) for _ in range(count))
@@ -166,6 +168,7 @@ def main() -> None:
     parser.add_argument("--model", help="a hub id or a folder; by default a tiny random model")
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--adapters", type=int, default=500)
+    parser.add_argument("--tokens", type=int, nargs=2, default=(32, 16), metavar=("IN", "OUT"))
     parser.add_argument("--step-s", type=float, default=8, help="of each interactive load")
     parser.add_argument("--no-kills", action="store_true")
     arguments = parser.parse_args()
@@ -179,7 +182,7 @@ def main() -> None:
         with serving(scratch / "data", ["--config", str(file)]) as fleet:
             with lorafleet.Client(fleet.address, fleet.key) as client:
                 names = [client.model(each.name).push(each).name for each in adapters]
-            exact = measure(fleet, Workload(names, assets.token_ids), arguments)
+            exact = measure(fleet, Workload(names, assets.token_ids, arguments.tokens), arguments)
     sys.exit(not exact)
 
 

@@ -36,8 +36,8 @@ class IdleTurns:
         async with self._next:
             deadline = self._clock() + MAX_WAIT_S
             await asyncio.sleep(0)  # the last turn's work comes first, and is counted
-            while (wait_s := min(self._next_turn(), deadline) - self._clock()) > 0:
-                await asyncio.sleep(max(wait_s, MIN_SLEEP_S))
+            while (left := min(self._next_turn(), deadline) - self._clock()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(max(left, MIN_SLEEP_S))
             self._last_turn, self._cpu_at_last_turn = self._clock(), self._cpu_clock()
 
     def _next_turn(self) -> float:

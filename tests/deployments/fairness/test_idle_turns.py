@@ -9,7 +9,7 @@ from lorafleet_deployments.fairness.idle_turns import HOLD_S, MAX_WAIT_S, IdleTu
 
 @pytest.fixture
 def time(monkeypatch):
-    """Clocks that move only by sleep and by work. `busy` is the share of a sleep that others use."""
+    """Clocks that move only by sleep and by work. Others use the share `busy` of a sleep."""
     time = SimpleNamespace(now=0.0, cpu=0.0, busy=0)
 
     async def sleep(seconds):
