@@ -12,6 +12,7 @@ from lorafleet_store.database import Database, redis_key
 
 STREAM, CURSORS = redis_key("audit"), redis_key("audit", "cursors")
 START = "0-0"  # before any event
+BY_RULE = "by the retention rule"  # the detail of a `version.prune` that came with a push
 
 StreamEntry = tuple[str, dict[str, str]]  # a position and an event's fields, as the stream has them
 

@@ -374,6 +374,10 @@ class LaterChanges:
                 self.revoked_keys.add(subject)
             case "version.push" | "version.merge":
                 self.last_numbers[subject] = max(self.last_numbers.get(subject, 0), int(selector))
+            case "version.prune" if event.detail == audit.BY_RULE:
+                # It made room for a version that is lost now, so it is undone with that push.
+                if subject in self.deleted_adapters:
+                    self.deleted_versions[subject].update(event.deleted_versions)
             case "version.prune" | "version.delete":
                 self.deleted_versions[subject].update(event.deleted_versions)
             case "adapter.delete":

@@ -89,7 +89,7 @@ class Versions:
             if rule != old_rule:
                 _write_retention(pipe, tenant, name, rule, actor)
             _remove_versions(pipe, pruned, aliases)
-            _log_removals(pipe, pruned, actor, "version.prune")
+            _log_removals(pipe, pruned, actor, "version.prune", audit.BY_RULE)
             return version
 
         counts = (tenant_key(tenant, "adapters"), tenant_key(tenant, "stored_bytes"))
@@ -186,9 +186,10 @@ class Versions:
             is_only_one = len(await catalog.numbers(name.tenant, name.name)) == 1
             pipe.multi()
             _remove_versions(pipe, [version], aliases)
+            _log_removals(pipe, [version], actor, "version.delete")
             if is_only_one:
                 _remove_adapter(pipe, name.tenant, name.name)
-            _log_removals(pipe, [version], actor, "version.delete")
+                _log_adapter_removal(pipe, name.tenant, name.name, [name.number], actor)
             return True
 
         return await transaction(self._database, delete, adapter_key(name.tenant, name.name))
@@ -203,10 +204,7 @@ class Versions:
             if adapter:
                 _remove_versions(pipe, adapter.versions.values(), adapter.aliases)
                 _remove_adapter(pipe, tenant, name)
-                versions = ", ".join(map(str, adapter.versions))  # for `deleted_versions`
-                audit.append_event(
-                    pipe, tenant, actor, "adapter.delete", name, f"versions {versions}"
-                )
+                _log_adapter_removal(pipe, tenant, name, adapter.versions, actor)
             return adapter is not None
 
         return await transaction(self._database, delete, adapter_key(tenant, name))
@@ -317,6 +315,15 @@ def _remove_adapter(pipe: Database, tenant: str, name: str) -> None:
     pipe.zrem(tenant_key(tenant, "adapters"), name)
 
 
-def _log_removals(pipe: Database, versions: Sequence[Version], actor: str, action: str) -> None:
+def _log_removals(
+    pipe: Database, versions: Sequence[Version], actor: str, action: str, detail: str = ""
+) -> None:
     for version in versions:
-        audit.append_event(pipe, version.content.tenant, actor, action, version.label)
+        audit.append_event(pipe, version.content.tenant, actor, action, version.label, detail)
+
+
+def _log_adapter_removal(
+    pipe: Database, tenant: str, name: str, numbers: Collection[int], actor: str
+) -> None:
+    detail = f"versions {', '.join(map(str, numbers))}"  # for `deleted_versions`
+    audit.append_event(pipe, tenant, actor, "adapter.delete", name, detail)

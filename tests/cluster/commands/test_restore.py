@@ -202,9 +202,37 @@ async def test_labels_and_the_latest_rule_stay_and_what_was_deleted_stays_so(old
 
     await new.run("restore", backups)
     run, freed = [await Catalog(new.store).adapter("t", name) for name in ("run", "freed")]
-    assert {n: v.labels["step"] for n, v in run.versions.items()} == {2: "2", 4: "4", 5: "5"}
+    assert {n: v.labels["step"] for n, v in run.versions.items()} == {
+        n: str(n) for n in (1, 2, 4, 5)
+    }
     assert (run.retention, freed.retention) == (rule, Retention())
     assert (await new.push("run", "fresh")).number == 7
+
+
+async def test_what_a_rule_pruned_comes_back_unless_its_adapter_was_deleted(old, new, backups):
+    versions, rule = Versions(old.store), Retention(keep_last=2)
+
+    async def train(*steps):
+        for step in steps:
+            for name in ("run", "deleted", "emptied"):
+                staged = await old.stage(f"{name}{step}")
+                await versions.add(name, staged, ACTOR, promote=name != "emptied", retention=rule)
+
+    await train(1, 2, 3)
+    await old.run("backup", backups)
+    await train(4, 5, 6)
+    await old.delete("deleted")
+    for number in (5, 6):
+        await versions.delete(FullName("t", "emptied", number), ACTOR)
+    await old.acknowledge()
+    assert "run3" not in await old.left_after(60)
+
+    assert "These names are gone" not in await new.run("restore", backups)
+    assert await new.labels() == {"a@1", "run@2", "run@3"}
+    assert new.left() == {"a1", "shared", "run2", "run3"}
+    assert (await Catalog(new.store).adapter("t", "run")).current.number == 3
+    await new.push("run", "next")
+    assert await new.labels() == {"a@1", "run@3", "run@7"}
 
 
 async def test_a_second_restore_knows_what_the_first_restored_fleet_did(old, new, backups):
