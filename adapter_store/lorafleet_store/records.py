@@ -210,6 +210,7 @@ class PushOptions(Record):
     labels: Labels = {}
     retention: Retention | None = None  # None: the adapter's rule stays as it is
     from_memory: bool = False  # its files are not kept
+    vocab_size: int = 0  # of the trainer's model, if the push states it
 
 
 class TextFormat(Record):

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Protocol
 
 from lorafleet._convert import encoding
-from lorafleet._in_memory import memory_files
+from lorafleet._in_memory import MemoryOptions, read_adapter
 from lorafleet.adapter_files import (
     ADAPTER_CONFIG,
     PISSA_UNCONVERTED,
@@ -23,7 +23,7 @@ from lorafleet.adapter_files import (
     with_companions,
 )
 from lorafleet.errors import InvalidRequestError, LorafleetError
-from lorafleet.types import AdapterConfig, AdapterSource, OnProgress
+from lorafleet.types import AdapterSource, OnProgress
 from lorafleet.v1.adapters_pb2 import (
     PullAdapterResponse,
     PushAdapterRequest,
@@ -69,18 +69,20 @@ class Upload:
         on_progress: OnProgress | None,
         hub_token: str | None = None,
         options: PushHeader | None = None,
-        config: AdapterConfig | None = None,
-        adapter_name: str | None = None,
+        memory: MemoryOptions = MemoryOptions(),  # noqa: B008  # it is frozen
     ) -> None:
         self._files: Mapping[str, _File]
         if not isinstance(source, str | os.PathLike):
-            uri, self._files = "", memory_files(source, config, adapter_name)
-        elif config is None and adapter_name is None:
-            uri = remote_uri(source)
+            adapter = read_adapter(source, memory)
+            uri, self._files, vocab_size = "", adapter.files, adapter.unchecked_vocab_size
+        elif memory == MemoryOptions():
+            uri, vocab_size = remote_uri(source), 0
             found = {} if uri else local_files(source)
             self._files = {path: _LocalFile(file) for path, file in found.items()}
         else:
-            raise InvalidRequestError("config and adapter_name are only for a push from memory.")
+            raise InvalidRequestError(
+                "config, adapter_name and tokenizer are only for a push from memory."
+            )
         self._on_progress = on_progress or (lambda sent, total: None)
         with encoding("the push"):
             listed = [
@@ -91,6 +93,7 @@ class Upload:
                 name=name, base=base or "", files=listed, uri=uri, hub_token=hub_token or ""
             )
         self._header.from_memory = not isinstance(source, str | os.PathLike)
+        self._header.vocab_size = vocab_size
         self._header.MergeFrom(options or PushHeader())
         # gRPC cancels a call whose messages raise, but hides the cause. It is kept here.
         self.failure: Exception | None = None

@@ -2,46 +2,85 @@
 
 import json
 import sys
+import tempfile
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from lorafleet._convert import encoding
 from lorafleet._safetensors import SafetensorsStream, check_not_sharded
-from lorafleet.adapter_files import ADAPTER_CONFIG
+from lorafleet.adapter_files import ADAPTER_CONFIG, MODEL_CONFIG, with_companions
 from lorafleet.errors import InvalidRequestError
+from lorafleet.types import AdapterConfig, Tokenizer
 
+WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = ("module", "_orig_mod")  # the only child of DDP's wrapper, and of torch.compile's
+_READING = threading.Lock()  # a model, whose config is changed meanwhile
 
 
-class JsonStream:
-    """The size and the bytes of a JSON file."""
+@dataclass(frozen=True)
+class MemoryOptions:
+    """The arguments that only a push from memory takes."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        with encoding("the config"):
-            self._text = json.dumps(dict(settings), default=_set_to_list).encode()
-        self.size_bytes = len(self._text)
+    config: AdapterConfig | None = None
+    adapter_name: str | None = None
+    tokenizer: Tokenizer | None = None
+
+
+class BytesStream:
+    """The size and the bytes of a small file."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size_bytes = len(data)
 
     def chunks(self, chunk_bytes: int) -> Iterator[bytes]:
-        return (self._text[at : at + chunk_bytes] for at in range(0, self.size_bytes, chunk_bytes))
+        return (self._data[at : at + chunk_bytes] for at in range(0, self.size_bytes, chunk_bytes))
 
 
-def memory_files(
-    source: object, config: object, adapter_name: str | None
-) -> dict[str, JsonStream | SafetensorsStream]:
-    """Returns an adapter's files by name. A state dict needs `config`, and a model has its own."""
+@dataclass(frozen=True)
+class MemoryAdapter:
+    files: dict[str, BytesStream | SafetensorsStream]  # by name
+    unchecked_vocab_size: int = 0  # the model's, if only the fleet can tell whether it is resized
+
+
+def read_adapter(source: object, options: MemoryOptions) -> MemoryAdapter:
+    """Returns what to send. A state dict needs a config, and a model has its own."""
     if isinstance(source, Mapping):
-        if adapter_name is not None:
+        if options.adapter_name is not None:
             raise InvalidRequestError("A state dict is one adapter's. Leave adapter_name out.")
-        tensors, settings = source, _settings(config)
+        tensors, settings, unchecked = source, _settings(options.config), 0
     else:
         model = _unwrap(source)
-        if config is not None:
+        if options.config is not None:
             raise InvalidRequestError("A PEFT model has its own config. Leave config out.")
-        tensors, settings = _read_model(model, _choose_adapter(model, adapter_name))
-    return {
-        ADAPTER_CONFIG: JsonStream(settings),
-        "adapter_model.safetensors": SafetensorsStream(tensors),
-    }
+        with _READING:
+            name = _choose_adapter(model, options.adapter_name)
+            tensors, settings, unchecked = _read_model(model, name)
+    with encoding("the config"):
+        config = json.dumps(dict(settings), default=_set_to_list).encode()
+    texts = {ADAPTER_CONFIG: config} | _tokenizer_files(options.tokenizer)
+    streams = {name: BytesStream(data) for name, data in texts.items()}
+    return MemoryAdapter({**streams, WEIGHTS: SafetensorsStream(tensors)}, unchecked)
+
+
+def _tokenizer_files(tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """Returns those of its saved files that the fleet reads. They hold its chat templates too."""
+    if tokenizer is None:
+        return {}
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise InvalidRequestError(
+            f"tokenizer must be one of transformers', not a {type(tokenizer).__name__}.",
+            param="tokenizer",
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = {PurePosixPath(f.relative_to(folder).as_posix()) for f in Path(folder).rglob("*")}
+        wanted = sorted(saved & with_companions(PurePosixPath(WEIGHTS), saved))
+        return {str(file): Path(folder, file).read_bytes() for file in wanted}
 
 
 def _settings(config: Any) -> Mapping[str, Any]:
@@ -86,14 +125,49 @@ def _choose_adapter(model: Any, name: str | None) -> str:
     )
 
 
-def _read_model(model: Any, name: str) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """Returns an adapter's tensors and settings. The model's own PEFT knows which those are."""
-    tensors = sys.modules["peft"].get_peft_model_state_dict(model, adapter_name=name)
+def _read_model(model: Any, name: str) -> tuple[Mapping[str, Any], Mapping[str, Any], int]:
+    """Returns an adapter's tensors, its settings, and the vocabulary's size if that is unchecked.
+
+    The model's own PEFT knows which tensors are the adapter's.
+    """
     settings = dict(_settings(model.peft_config[name]))
     # The fleet checks the base by this. `add_adapter` leaves it for `save_pretrained` to fill in.
-    if settings.get("base_model_name_or_path") is None:
-        settings["base_model_name_or_path"] = getattr(model, "name_or_path", None) or None
-    return tensors, settings
+    base = settings.get("base_model_name_or_path") or getattr(model, "name_or_path", None) or None
+    size = _vocab_size(getattr(model, "config", None))
+    base_size = _saved_vocab_size(model.config, base) if size and base else 0
+    with _base_unnamed(model.peft_config[name]):
+        tensors = sys.modules["peft"].get_peft_model_state_dict(
+            model,
+            adapter_name=name,
+            save_embedding_layers=True if base_size not in (0, size) else "auto",
+        )
+    return tensors, settings | {"base_model_name_or_path": base}, 0 if base_size else size
+
+
+def _vocab_size(config: Any) -> int:
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return getattr(text, "vocab_size", None) or 0
+
+
+def _saved_vocab_size(config: Any, base: str) -> int:
+    """Returns the base's by its folder or the hub's cache, or 0 if neither has its config."""
+    with suppress(OSError, ValueError, AttributeError):
+        file = Path(base, MODEL_CONFIG)
+        if not file.is_file():  # from_pretrained may use the network even with local_files_only
+            file = sys.modules["huggingface_hub"].try_to_load_from_cache(base, MODEL_CONFIG)
+        if isinstance(file, str | Path):
+            return _vocab_size(type(config).from_json_file(file))
+    return 0
+
+
+@contextmanager
+def _base_unnamed(peft_config: Any) -> Iterator[None]:
+    """Keeps PEFT from asking the hub for the base's config, which no argument of its own does."""
+    base, peft_config.base_model_name_or_path = peft_config.base_model_name_or_path, None
+    try:
+        yield
+    finally:
+        peft_config.base_model_name_or_path = base
 
 
 def _set_to_list(value: object) -> list[Any]:

@@ -32,6 +32,7 @@ from lorafleet._convert import (
     text_prompt,
 )
 from lorafleet._files import Upload, save_files
+from lorafleet._in_memory import MemoryOptions
 from lorafleet._transport import AsyncTransport, Result, StreamCall, Transport, UnaryCall
 from lorafleet._verbs import Handle, Via, verb
 from lorafleet.types import (
@@ -49,6 +50,7 @@ from lorafleet.types import (
     Push,
     Retention,
     ScaledAdapter,
+    Tokenizer,
     Version,
 )
 from lorafleet.v1 import adapters_pb2 as pb
@@ -254,12 +256,14 @@ class Model(_ModelVerbs[Transport]):
         keep: Keep = None,
         config: AdapterConfig | None = None,
         adapter_name: str | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> Version:
         """Adds a version, and returns once it can be called.
 
         `source` is a folder, a file, an archive, or an `hf://`, `s3://` or `gs://` address.
         It may also be in memory: a PEFT model, of which `adapter_name` or else the active adapter
         is sent, or a state dict with its `config`. Leave its tensors alone until this returns.
+        Give its `tokenizer` too, if that or its chat template differs from the base's.
         `hub_token` opens a private repository. The fleet uses it once and does not keep it.
         `on_progress(sent, total)` hears of uploaded bytes, on another thread.
         Without `promote`, the name stays where it is, and the version answers to `name@number`.
@@ -269,9 +273,8 @@ class Model(_ModelVerbs[Transport]):
         `keep` sets the adapter's rule as `retain` does, starting with this push.
         """
         options = push_options(accept, defaults, promote, labels, keep)
-        upload = Upload(
-            self.name, source, base, on_progress, hub_token, options, config, adapter_name
-        )
+        memory = MemoryOptions(config, adapter_name, tokenizer)
+        upload = Upload(self.name, source, base, on_progress, hub_token, options, memory)
         return self._transport.push(upload)
 
     def pull(self, folder: str | os.PathLike[str], format: PullFormat = "peft") -> list[Path]:
@@ -300,10 +303,12 @@ class AsyncModel(_ModelVerbs[AsyncTransport]):
         keep: Keep = None,
         config: AdapterConfig | None = None,
         adapter_name: str | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> Version:
         options = push_options(accept, defaults, promote, labels, keep)
+        memory = MemoryOptions(config, adapter_name, tokenizer)
         upload = await asyncio.to_thread(
-            Upload, self.name, source, base, on_progress, hub_token, options, config, adapter_name
+            Upload, self.name, source, base, on_progress, hub_token, options, memory
         )
         with closing(self._transport.blocking()) as transport:
             return await asyncio.to_thread(transport.push, upload)

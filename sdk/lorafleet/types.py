@@ -229,6 +229,12 @@ class PeftConfig(Protocol):
     def to_dict(self) -> Any: ...
 
 
+class Tokenizer(Protocol):
+    """A tokenizer or a processor of transformers'."""
+
+    def save_pretrained(self, save_directory: str, /) -> Any: ...
+
+
 AdapterSource = str | os.PathLike[str] | TorchModule | Mapping[str, Any]  # last, a state dict
 AdapterConfig = PeftConfig | Mapping[str, Any]  # a mapping is as in adapter_config.json
 

@@ -105,6 +105,8 @@ def test_a_step_of_the_optimizer_during_the_upload_fails_it(scripted, client):
         (torch.nn.Linear(2, 2), {}, "Cannot push this Linear"),
         (None, {}, "Cannot push this NoneType"),
         ("hf://a/b", {"config": {}}, "only for a push from memory"),
+        ("hf://a/b", {"tokenizer": object()}, "only for a push from memory"),
+        ({"a": torch.ones(2)}, {"config": {}, "tokenizer": "a/b"}, "tokenizer must be one of"),
         ("hf://a/b", {"labels": {"a": None}}, "labels must be a dict of strings"),
         ("hf://a/b", {"keep": True}, "keep must be a number of versions"),
         ("hf://a/b", {"keep": lorafleet.Retention(keep_for=60)}, "keep_for must be a timedelta"),

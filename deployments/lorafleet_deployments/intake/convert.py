@@ -6,7 +6,12 @@ from pathlib import Path, PurePosixPath
 
 from lorafleet.errors import AdapterRefusedError
 from lorafleet_deployments.intake.fold.adapter import fold_adapter, plain_shapes
-from lorafleet_deployments.intake.fold.added_tokens import AddedTokens, classify_added_tokens
+from lorafleet_deployments.intake.fold.added_tokens import (
+    AddedTokens,
+    classify_added_tokens,
+    require_only_base_tokens,
+    require_rows_if_resized,
+)
 from lorafleet_deployments.intake.fold.checks import check_adapter
 from lorafleet_deployments.intake.fold.unused import (
     drop_unused_modules,
@@ -14,6 +19,7 @@ from lorafleet_deployments.intake.fold.unused import (
     require_unchanged_parameters,
 )
 from lorafleet_deployments.intake.metadata import base_check
+from lorafleet_deployments.intake.metadata.files import VOCABULARIES
 from lorafleet_deployments.intake.metadata.text_format import read_text_format
 from lorafleet_deployments.intake.metadata.trainer_args import read_trainer_args
 from lorafleet_deployments.intake.parsed_adapter import LazyTensor, ParsedAdapter
@@ -76,6 +82,10 @@ def convert_adapter(folder: Path, target: ConversionTarget, output: Path) -> Con
         upload, weights.parent, base, target.tokenizer, trainer_args, target.options.defaults
     )
     targeted = check_adapter(parsed, base)  # before any tensor is read, or the base's are asked for
+    if target.options.vocab_size:
+        require_rows_if_resized(targeted, target.options.vocab_size, base)
+    if target.options.from_memory and not any(file.name in VOCABULARIES for file in upload.used):
+        require_only_base_tokens(targeted, base)
     require_unchanged_parameters(parsed, base, target.weights)
     added = classify_added_tokens(targeted, text, base)
     header = CanonicalHeader(

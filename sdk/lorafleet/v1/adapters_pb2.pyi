@@ -77,6 +77,7 @@ class PushHeader(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     RETENTION_FIELD_NUMBER: builtins.int
     FROM_MEMORY_FIELD_NUMBER: builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, dots, hyphens and underscores, starting with a letter or digit."""
     base: builtins.str
@@ -91,6 +92,10 @@ class PushHeader(google.protobuf.message.Message):
     """Leave the name where it is. The version answers to `name@number`."""
     from_memory: builtins.bool
     """The files were made in memory for this push, so the fleet keeps no originals of them."""
+    vocab_size: builtins.int
+    """The size of the trainer's vocabulary, if it may have been resized. If that differs from the
+    base's and the tensors do not show it, the push is refused.
+    """
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UploadedFile]:
         """The files to be uploaded. Give these or `uri`."""
@@ -127,9 +132,10 @@ class PushHeader(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         retention: global___Retention | None = ...,
         from_memory: builtins.bool = ...,
+        vocab_size: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "retention", b"retention"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept", b"accept", "base", b"base", "defaults", b"defaults", "files", b"files", "from_memory", b"from_memory", "hub_token", b"hub_token", "labels", b"labels", "name", b"name", "no_promote", b"no_promote", "retention", b"retention", "uri", b"uri"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept", b"accept", "base", b"base", "defaults", b"defaults", "files", b"files", "from_memory", b"from_memory", "hub_token", b"hub_token", "labels", b"labels", "name", b"name", "no_promote", b"no_promote", "retention", b"retention", "uri", b"uri", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___PushHeader = PushHeader
 

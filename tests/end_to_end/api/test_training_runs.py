@@ -10,6 +10,7 @@ from peft import PeftModel
 import lorafleet
 from lorafleet import Origin, Retention
 from tests.deployments.intake.answers import copy_of_base
+from tests.models import make_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,22 @@ def test_a_push_from_memory_is_the_saved_adapter_stored_once(lab, model, tmp_pat
     policy.pull(tmp_path / "pulled")
     copy = lab.client.model("copy").push(tmp_path / "pulled")
     assert (copy.digest, copy.origin.kind) == (version.digest, "upload")
+
+
+def test_a_push_from_memory_brings_its_chat_template(lab, model):
+    policy, tokenizer = lab.client.model("policy"), make_tokenizer()
+    assert policy.push(model, tokenizer=tokenizer) == policy.push(model)
+    tokenizer.chat_template = "Q: {{ messages[0].content }} A:"
+    policy.push(model, tokenizer=tokenizer)
+    answer = policy.chat("Hi", max_tokens=1, return_prompt_token_ids=True)
+    assert tokenizer.decode(answer.prompt_token_ids) == "Q: Hi A:"
+
+    model.resize_token_embeddings(len(tokenizer) + 1, mean_resizing=False)
+    with pytest.raises(lorafleet.AdapterRefusedError, match="tokenizer="):
+        policy.push(model)
+    model.peft_config["default"].base_model_name_or_path = "elsewhere"
+    with pytest.raises(lorafleet.AdapterRefusedError, match="embeddings were not sent"):
+        policy.push(model, tokenizer=tokenizer)
 
 
 def test_a_loop_keeps_what_its_rule_says(fleet, lab, model):

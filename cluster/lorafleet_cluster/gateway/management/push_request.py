@@ -30,6 +30,7 @@ class PushRequest(BaseModel):
     labels: dict[str, str] = {}
     retention: dict[str, Any] | None = None
     from_memory: bool = False
+    vocab_size: int = 0
 
     def options(self) -> PushOptions:
         """Returns what the push asks for beside its files, or refuses a wrong value."""
@@ -41,7 +42,7 @@ class PushRequest(BaseModel):
                 template_variables=sent.chat_template_kwargs,
                 system_prompt=sent.system_prompt,
             )
-            as_sent = self.model_dump(include={"labels", "retention", "from_memory"})
+            as_sent = self.model_dump(include={"labels", "retention", "from_memory", "vocab_size"})
             return PushOptions(accept=set(self.accept), defaults=defaults, **as_sent)
 
 

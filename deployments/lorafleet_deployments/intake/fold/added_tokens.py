@@ -31,8 +31,7 @@ class AddedTokens(Enum):
 
 def classify_added_tokens(targeted: TargetedModules, text: AdapterText, base: Base) -> AddedTokens:
     """Returns what becomes of the added tokens. Refuses needed ones that have no rows."""
-    ends = [(t, parsed) for t, parsed in targeted if t.module.kind in VOCABULARY_KINDS]
-    size = max((target.module.shape[0] for target, _ in ends), default=0)
+    ends, size = _vocabulary(targeted, base)
     if size <= base.vocab_size:
         return AddedTokens.NONE
     lacking = [t.paths[0] for t, parsed in ends if not _has_added_rows(parsed, t, base)]
@@ -49,6 +48,35 @@ def classify_added_tokens(targeted: TargetedModules, text: AdapterText, base: Ba
             "modules_to_save, or save with save_embedding_layers=True."
         )
     return AddedTokens.NEEDED
+
+
+def require_rows_if_resized(targeted: TargetedModules, trained_size: int, base: Base) -> None:
+    """Refuses an adapter whose tensors do not show that its vocabulary was resized."""
+    if trained_size not in (base.vocab_size, _vocabulary(targeted, base)[1]):
+        raise AdapterRefusedError(
+            f"The model has {trained_size} tokens and {base.id} has {base.vocab_size}, but its "
+            "embeddings were not sent. If it was resized, push the result of PEFT's "
+            "get_peft_model_state_dict(model, save_embedding_layers=True), with its config."
+        )
+
+
+def require_only_base_tokens(targeted: TargetedModules, base: Base) -> None:
+    """Refuses a push from memory that has rows for tokens of a tokenizer that it did not send."""
+    ends, size = _vocabulary(targeted, base)
+    known = base.num_tokens or base.vocab_size
+    trains_others = any(row >= known for _, parsed in ends for row in parsed.row_ids)
+    if trains_others or size not in (known, base.vocab_size):
+        raise AdapterRefusedError(
+            f"The adapter has rows for more than the {known} tokens of the tokenizer of {base.id}, "
+            "and nothing says what they stand for. Give push() the tokenizer that it was trained "
+            "with, as tokenizer=."
+        )
+
+
+def _vocabulary(targeted: TargetedModules, base: Base) -> tuple[TargetedModules, int]:
+    """Returns the modules that have a row for each token, and how many rows that is."""
+    ends = [(t, parsed) for t, parsed in targeted if t.module.kind in VOCABULARY_KINDS]
+    return ends, max((target.module.shape[0] for target, _ in ends), default=base.vocab_size)
 
 
 def _per_layer_embedding(base: Base) -> str | None:
