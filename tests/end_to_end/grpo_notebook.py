@@ -1,7 +1,7 @@
 """What a user of TRL would run for GRPO against a vLLM server. It writes down what it was sent.
 
-A program of its own, since TRL is installed apart. It takes the base, the server's URL and the
-output folder.
+A program of its own, since TRL is installed apart. It takes the base, the server's URL, that of a
+server which returns sampling masks, and the output folder.
 """
 
 import json
@@ -20,7 +20,7 @@ def vowels(completions, **_):
     return [sum(map(text.count, "aeiou")) for text in completions]
 
 
-def train(base, url, output):
+def train(base, url, output, steps=STEPS, **sampling):
     from datasets import Dataset
     from peft import LoraConfig
     from pyarrow import Table
@@ -36,7 +36,7 @@ def train(base, url, output):
         per_device_train_batch_size=GROUP_SIZE * len(PROMPTS),
         max_completion_length=12,
         generation_kwargs={"seed": 0},
-        max_steps=STEPS,
+        max_steps=steps,
         learning_rate=1e-2,
         lr_scheduler_type="constant",
         logging_steps=1,
@@ -44,6 +44,7 @@ def train(base, url, output):
         use_cpu=True,
         bf16=False,
         report_to="none",
+        **sampling,
     )
     dataset = Dataset(Table.from_pydict({"prompt": PROMPTS}), fingerprint="stories")
     lora = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
@@ -58,7 +59,7 @@ def train(base, url, output):
 
     trainer.vllm_generation.vllm_client.session.hooks["response"].append(note)
     trainer.train()
-    return {"replies": replies, "log": trainer.state.log_history[:STEPS]}
+    return {"replies": replies, "log": trainer.state.log_history[:steps]}
 
 
 def use_the_other_clients(url, output):
@@ -85,9 +86,11 @@ def use_the_other_clients(url, output):
     return {"samples": samples, "full_sync": full_sync, "server": server}
 
 
-def main(base, url, output):
+def main(base, url, masking_url, output):
     producers.prepare()
     seen = train(base, url, output) | use_the_other_clients(url, output)
+    truncated = train(base, masking_url, f"{output}/truncated", steps=2, top_k=8, top_p=0.9)
+    seen["truncated_log"] = truncated["log"]
     Path(output, "seen.json").write_text(json.dumps(seen))
 
 

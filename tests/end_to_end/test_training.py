@@ -24,8 +24,12 @@ def test_trl_runs_grpo_through_the_proxy(fleet, new_tenant, base, tmp_path):
     env = (
         fleet.env | NO_TELEMETRY | NO_HUB_KERNEL | {"HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
     )
-    with running_proxy(fleet, "grpo", key=owner.key) as proxy:
-        command = [sys.executable, "-m", grpo_notebook.__name__, base, proxy.url, tmp_path]
+    with (
+        running_proxy(fleet, "grpo", key=owner.key) as proxy,
+        running_proxy(fleet, "truncated", "--return-sampling-mask", key=owner.key) as masking,
+    ):
+        urls = proxy.url, masking.url
+        command = [sys.executable, "-m", grpo_notebook.__name__, base, *urls, tmp_path]
         subprocess.run(command, env=env, check=True)
     seen = json.loads((tmp_path / "seen.json").read_text())
     policies = [models.load_peft(base, tmp_path / f"policy-{step}") for step in range(STEPS)]
@@ -48,6 +52,10 @@ def test_trl_runs_grpo_through_the_proxy(fleet, new_tenant, base, tmp_path):
     served_by = {c["served"]["replica"] for reply in seen["replies"] for c in reply["choices"]}
     assert served_by == {replica.id for replica in fleet.replicas()}
     assert len(served_by) == 2
+
+    gaps = [log["sampling/sampling_logp_difference/max"] for log in seen["truncated_log"]]
+    assert len(gaps) == 2
+    assert max(gaps) < EXACT
 
     for sample in seen["samples"]:
         for answer, top in zip(sample["completion_ids"], sample["logprobs"], strict=True):

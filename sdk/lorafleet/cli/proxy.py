@@ -25,11 +25,15 @@ def proxy(
     model: Annotated[
         str | None, Option(help="What the trainer calls the base.", show_default="its id")
     ] = None,
-    keep: Annotated[int, Option(min=2, help="Keep this many of the newest versions.")] = 16,
+    keep: Annotated[int, Option(min=2, help="Keep at least this many of the newest.")] = 16,
     accept: Accept = None,
     logprobs_mode: Annotated[
         LogprobsMode, Option(help="After sampling options, or before them.")
     ] = "processed_logprobs",
+    return_sampling_mask: Annotated[
+        bool,
+        Option("--return-sampling-mask", help="Say what top_k left to choose from, as TRL needs."),
+    ] = False,
     port: Annotated[int, Option(min=0, max=65535, help="On loopback. 0 takes a free one.")] = 8000,
     url: Annotated[
         str | None,
@@ -59,6 +63,7 @@ def proxy(
         port=port,
         url=url,
         logprobs_mode=logprobs_mode,
+        returns_masks=return_sampling_mask,
         spell_token_ids=bool(parse_json_object(server_args_json).get("return_tokens_as_token_ids")),
         first_load=(served_model_name, lora_path) if served_model_name else None,
     )

@@ -34,11 +34,16 @@ ONLY_ADAPTERS = (
 
 class ControlRoutes:
     def __init__(
-        self, policies: Policies, resumed: asyncio.Event, logprobs_mode: LogprobsMode
+        self,
+        policies: Policies,
+        resumed: asyncio.Event,
+        logprobs_mode: LogprobsMode,
+        returns_masks: bool,
     ) -> None:
         self._policies = policies
         self._resumed = resumed
         self._logprobs_mode = logprobs_mode
+        self._returns_masks = returns_masks
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -89,7 +94,7 @@ class ControlRoutes:
                 "dtype": f"torch.{pool.dtype}",
                 "max_model_len": pool.context_length or None,
                 "logprobs_mode": self._logprobs_mode,
-                "return_sampling_mask": False,
+                "return_sampling_mask": self._returns_masks,
                 # With either of these two otherwise, TRL would stop short of FULL_WEIGHT_SYNC's
                 # error, and tell its user to restart vLLM.
                 "quantization": None,

@@ -6,13 +6,13 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lorafleet.adapter_files import ADAPTER_CONFIG
 from lorafleet.client import AsyncClient
 from lorafleet.errors import InvalidRequestError, NotFoundError
-from lorafleet.types import Acceptable, Base, Version
+from lorafleet.types import Acceptable, Adapter, Base, Retention, Version
 
 logger = logging.getLogger(__name__)
 
@@ -77,12 +77,7 @@ class Policies:
         """Refuses an adapter that is in other use, which a run would move and prune."""
         with suppress(NotFoundError):
             await self._adapter.last_push()  # which refuses a wrong name, or a key that cannot push
-        versions = await self._versions()
-        if versions and not any(NAME_LABEL in version.labels for version in versions):
-            raise InvalidRequestError(
-                f"The adapter {self.run.adapter} was not made by a proxy, and a run would replace "
-                "its versions. Give the run a new name."
-            )
+        await self._own_adapter()
 
     async def load(self, name: str, path: str) -> None:
         """Pushes a folder. Once this returns, the name stands for those weights."""
@@ -116,7 +111,9 @@ class Policies:
 
     async def _recover(self, name: str, policy: Policy) -> Version:
         """Finds a policy's version by its digest, or pushes it again if it has been deleted."""
-        for version in await self._versions():
+        adapter = await self._own_adapter()
+        versions = adapter.versions if adapter else []
+        for version in versions:
             if (version.digest, version.base) == (policy.digest, self.run.base):
                 return version
         if await asyncio.to_thread(_holds_adapter, Path(policy.path)):
@@ -124,6 +121,9 @@ class Policies:
             if version.digest == policy.digest:
                 logger.info("%s had been deleted, and is now %s", name, _reference(version))
                 return version
+            # The folder has other weights now, which must not stay under this step's labels.
+            if version.number not in (each.number for each in versions):
+                await self._client.model(_reference(version)).delete()
         raise NotFoundError(
             f"The weights of {name} are no longer in the fleet, nor in {policy.path}. Load them "
             f"again, and start the proxy with a --keep above {self.run.keep}."
@@ -144,7 +144,7 @@ class Policies:
                 promote=promote,
                 accept=self.run.accept,
                 labels={NAME_LABEL: name, "step": str(step)},
-                keep=self.run.keep,
+                keep=_rule_for(await self._own_adapter(), self.run.keep),
             )
         except OSError as error:
             raise InvalidRequestError(f"Cannot read {path}: {error}", param="lora_path") from None
@@ -153,10 +153,18 @@ class Policies:
         self._warned = set(version.warnings)
         return version
 
-    async def _versions(self) -> list[Version]:
-        with suppress(NotFoundError):
-            return (await self._adapter.get()).versions
-        return []
+    async def _own_adapter(self) -> Adapter | None:
+        """Returns the run's adapter, if it exists. Others may have made it since the start."""
+        try:
+            adapter = await self._adapter.get()
+        except NotFoundError:
+            return None
+        if not any(NAME_LABEL in version.labels for version in adapter.versions):
+            raise InvalidRequestError(
+                f"The adapter {self.run.adapter} was not made by a proxy, and a run would replace "
+                "its versions. Give the run a new name."
+            )
+        return adapter
 
     def _policy(self, name: str) -> Policy:
         if name not in self._loaded:
@@ -179,6 +187,14 @@ class Policies:
             draft = self._state_file.with_suffix(".draft")
             draft.write_text(json.dumps(state))
             draft.replace(self._state_file)
+
+
+def _rule_for(adapter: Adapter | None, keep: int) -> Retention | None:
+    """Returns the rule to push with, if it must change. It keeps all that the owner's rule does."""
+    if adapter is None:
+        return Retention(keep_last=keep)
+    rule = adapter.retention
+    return replace(rule, keep_last=keep) if rule and (rule.keep_last or 1) < keep else None
 
 
 def _read_state(file: Path) -> dict[str, Policy]:

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import ClientResponse, web
 
-from lorafleet.errors import UnavailableError
-from lorafleet.proxy import token_route
+from lorafleet.errors import InvalidRequestError, UnavailableError
+from lorafleet.proxy import sampling_mask, token_route
 from lorafleet.proxy.gateway import Gateway
 from lorafleet.proxy.guard import Json, error_reply, read_json, required_text
 from lorafleet.proxy.policies import Policies, is_reloaded_in_place
@@ -29,12 +29,18 @@ class SamplingRoutes:
     """`defaults` are what vLLM would take from its flags, for requests that do not say."""
 
     def __init__(
-        self, policies: Policies, gateway: Gateway, resumed: asyncio.Event, defaults: Json
+        self,
+        policies: Policies,
+        gateway: Gateway,
+        resumed: asyncio.Event,
+        defaults: Json,
+        returns_masks: bool,
     ) -> None:
         self._policies = policies
         self._gateway = gateway
         self._resumed = resumed
         self._defaults = NEUTRAL_SAMPLING | defaults
+        self._returns_masks = returns_masks
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -55,12 +61,13 @@ class SamplingRoutes:
         if "max_tokens" not in body:  # here vLLM fills the context, where a completion stops at 16
             context = max(pool.context_length for pool in (await self._policies.base()).pools)
             body["max_tokens"] = max(context - len(body["prompt"]), 1)
-        return await self._forward(
-            request,
-            "/v1/completions",
-            body,
-            lambda reply: token_route.from_completion(reply, asked),
-        )
+
+        def render(completion: Json) -> Json:
+            reply = token_route.from_completion(completion, asked)
+            return sampling_mask.with_masks(reply, body) if self._returns_masks else reply
+
+        sent = sampling_mask.with_all_candidates(body) if self._returns_masks else body
+        return await self._forward(request, "/v1/completions", sent, render)
 
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
         return await self._forward(request, request.path, await read_json(request))
@@ -71,6 +78,10 @@ class SamplingRoutes:
     async def _forward(
         self, request: web.Request, path: str, body: Json, render: Callable[[Json], Json] = dict
     ) -> web.StreamResponse:
+        if body.get("adapters"):  # its names would be the fleet's, and reach beyond the run
+            raise InvalidRequestError(
+                "The proxy takes no mix of adapters. Send that to the fleet.", param="adapters"
+            )
         name = required_text(body, "model") if body.get("model") else self._policies.run.model
         async with self._post_pinned(request, path, body, name) as reply:
             headers = {each: reply.headers[each] for each in REPLY_HEADERS if each in reply.headers}

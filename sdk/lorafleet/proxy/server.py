@@ -37,6 +37,7 @@ class ProxySettings:
     port: int
     url: str | None
     logprobs_mode: LogprobsMode
+    returns_masks: bool  # of the candidates for each token
     spell_token_ids: bool  # as `token_id:N`, unless a request says otherwise
     first_load: tuple[str, str] | None  # a name and a path, from a trainer that starts it
 
@@ -103,6 +104,7 @@ def _application(policies: Policies, gateway: Gateway, settings: ProxySettings) 
     app = web.Application(
         middlewares=[render_errors, refuse_web_pages], client_max_size=MAX_BODY_BYTES
     )
-    app.add_routes(ControlRoutes(policies, resumed, settings.logprobs_mode).routes())
-    app.add_routes(SamplingRoutes(policies, gateway, resumed, defaults).routes())
+    masks = settings.returns_masks
+    app.add_routes(ControlRoutes(policies, resumed, settings.logprobs_mode, masks).routes())
+    app.add_routes(SamplingRoutes(policies, gateway, resumed, defaults, masks).routes())
     return app

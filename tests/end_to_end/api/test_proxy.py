@@ -1,5 +1,6 @@
 """`lorafleet proxy`, called as ART, prime-rl and SkyRL call vLLM. TRL is in the folder above."""
 
+import itertools
 import json
 import re
 import shutil
@@ -13,8 +14,11 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from lorafleet import Retention
 from tests import models
 from tests.end_to_end.proxying import logprob_error, running_proxy
 from tests.fleet import free_ports, wait_until
@@ -132,6 +136,27 @@ def test_a_chat_shows_its_tools_though_the_trainer_reads_the_calls(proxy, adapte
     assert models.make_tokenizer().decode(prompt) == "add."
 
 
+def test_a_mask_has_the_candidates_that_transformers_leaves(fleet, base):
+    def generate(**options):
+        body = {"token_ids": [5, 6], "sampling_params": {"max_tokens": 8, "seed": 0} | options}
+        return proxy.post("/inference/v1/generate", json=body)
+
+    with running_proxy(fleet, "masked", "--return-sampling-mask") as proxy:
+        options = {"temperature": 2.0, "top_k": 20, "top_p": 0.9}
+        bare, rated = (generate(**options, logprobs=n).json()["choices"][0] for n in (None, 0))
+        for wrong in {"top_p": 0.9}, {"top_k": 21}, options | {"temperature": 0}:
+            assert "needs a top_k from 1 to 20" in message(generate(**wrong))
+        assert generate(**options, logprobs=21).status_code == 400
+    inputs = torch.tensor([[5, 6, *bare["token_ids"][:-1]]])
+    scores = models.load_peft(base, None)(inputs).logits[0, 1:] / 2
+    scores = TopPLogitsWarper(0.9)(None, TopKLogitsWarper(20)(None, scores))
+    expected = [row.isfinite().nonzero().flatten().tolist() for row in scores]
+    assert list(map(sorted, bare["sampling_mask"])) == expected
+    assert (bare["logprobs"], rated["sampling_mask"]) == (None, bare["sampling_mask"])
+    tops = [token["top_logprobs"] for token in rated["logprobs"]["content"]]
+    assert [only["token_id"] for (only,) in tops] == bare["token_ids"]
+
+
 def test_a_request_is_pinned_wherever_the_adapters_name_moves(proxy, owner, other):
     before = proxy.digest_of("policy")
     assert owner.client.model("run").push(other).digest != before
@@ -178,6 +203,26 @@ def test_a_run_stays_bounded_and_outlives_its_proxy(fleet, owner, adapter, other
         shutil.copytree(other, reference, dirs_exist_ok=True)
         for name in ("live", "reference"):  # whose files are gone, or are others now
             assert "no longer in the fleet" in message(proxy.complete(name))
+        assert "long" not in {each.name for each in owner.client.adapters()}  # under a false label
+
+
+def test_it_never_prunes_what_the_adapters_own_rule_keeps(fleet, owner, adapter):
+    run, steps = owner.client.model("kept"), itertools.count(1)
+
+    def numbers_after(loads):
+        for _ in range(loads):
+            proxy.load(f"agent@{next(steps)}", adapter).raise_for_status()
+        return [version.number for version in run.get().versions]
+
+    with running_proxy(fleet, "kept", "--keep", 3, key=owner.key) as proxy:
+        run.push(adapter)  # by somebody else, after the proxy's start
+        assert "was not made by a proxy" in message(proxy.load("agent@0", adapter))
+        run.delete()
+        assert numbers_after(1) == [2]
+        run.retain(Retention(keep_last=1, keep_every=2))
+        assert numbers_after(4) == [2, 4, 5, 6]
+        run.retain(None)
+        assert numbers_after(2) == [2, 4, 5, 6, 7, 8]
 
 
 def test_two_runs_of_one_tenant_never_meet(fleet, proxy, owner, adapter, other):
@@ -268,6 +313,11 @@ def test_it_reaches_nothing_but_its_run(proxy, http):
     assert "has no route" in message(proxy.get("/v1/adapters"))
     for name in ("run", "run@1"):  # which the fleet would answer
         assert "No adapter is loaded" in message(proxy.complete(name))
+    mix = {"adapters": [{"name": "run", "scale": 1}]}
+    tokens = {"token_ids": [5], "sampling_params": mix | {"max_tokens": 1}}
+    for reply in proxy.complete("tiny", **mix), proxy.post("/inference/v1/generate", json=tokens):
+        assert reply.status_code == 400
+        assert "takes no mix" in message(reply)
 
 
 def test_it_sends_only_adapter_files(proxy, owner, adapter, tmp_path):
