@@ -395,6 +395,7 @@ class CreateBatchRequest(google.protobuf.message.Message):
     COMPLETION_WINDOW_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     OUTPUT_EXPIRES_AFTER_FIELD_NUMBER: builtins.int
+    IS_RETRY_FIELD_NUMBER: builtins.int
     input_file_id: builtins.str
     endpoint: builtins.str
     """`/v1/chat/completions`, `/v1/completions`, `/v1/responses` or `/v1/messages`. Default: that of
@@ -402,6 +403,8 @@ class CreateBatchRequest(google.protobuf.message.Message):
     """
     completion_window: builtins.str
     """How long the job may take. Default: `24h`. At most `7d`."""
+    is_retry: builtins.bool
+    """Set it to repeat a call whose reply was lost. If that call started a job, this returns it."""
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -416,9 +419,10 @@ class CreateBatchRequest(google.protobuf.message.Message):
         completion_window: builtins.str = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         output_expires_after: google.protobuf.duration_pb2.Duration | None = ...,
+        is_retry: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["output_expires_after", b"output_expires_after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["completion_window", b"completion_window", "endpoint", b"endpoint", "input_file_id", b"input_file_id", "metadata", b"metadata", "output_expires_after", b"output_expires_after"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completion_window", b"completion_window", "endpoint", b"endpoint", "input_file_id", b"input_file_id", "is_retry", b"is_retry", "metadata", b"metadata", "output_expires_after", b"output_expires_after"]) -> None: ...
 
 global___CreateBatchRequest = CreateBatchRequest
 

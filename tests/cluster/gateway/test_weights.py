@@ -24,9 +24,9 @@ async def gateway(store, tmp_path):
 
 
 async def test_a_request_takes_each_turn_with_its_tenants_weight(gateway, monkeypatch):
-    def noting(turns, share):
+    def noting(turns, share, *amount):
         taken.add((turns, share))
-        return begin(turns, share)
+        return begin(turns, share, *amount)
 
     taken, begin = set(), FairSemaphore._begin
     monkeypatch.setattr(FairSemaphore, "_begin", noting)
