@@ -108,6 +108,10 @@ class BlobStore:
                 return
         await self.put(area, file, digest)
 
+    def is_on_disk_of(self, path: Path) -> bool:
+        """Whether this is a folder on that disk, where `adopt` flushes the file itself."""
+        return bool(self._folder and self._folder.device == path.stat().st_dev)
+
     async def copy(self, source: str, area: str, digest: str, size: int) -> None:
         """Copies a blob from the area `source`, without its bytes leaving the store."""
         if self._folder:
@@ -241,6 +245,7 @@ class _Folder:
         assert store.prefix
         self._store = store
         self.root = store.prefix
+        self.device = self.root.stat().st_dev
         self._threads = ThreadPoolExecutor()  # its own, since a hung mount never frees them
 
     async def open(self, path: str) -> AsyncGenerator[memoryview, None]:

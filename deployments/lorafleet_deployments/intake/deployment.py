@@ -4,8 +4,8 @@ import asyncio
 import logging
 import sys
 import textwrap
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,6 +42,7 @@ from lorafleet_store import database
 from lorafleet_store.blobs.disk import remove_abandoned_scratch, scratch_folder, translate_disk_full
 from lorafleet_store.blobs.garbage_collection import BlobLeases, unreferenced_blobs
 from lorafleet_store.blobs.store import BASES, tenant_area
+from lorafleet_store.blobs.writeback import writing_back
 from lorafleet_store.catalog.reads import Catalog
 from lorafleet_store.catalog.storage_quota import StorageQuota, StorageReservation
 from lorafleet_store.catalog.versions import StagedVersion, Versions
@@ -169,7 +170,9 @@ class Intake:
         received = {} if isinstance(source, RemoteSource) else source.files
         digests = KnownDigests(job.folder, received)
         await self._bases.write_tokenizer(to.base, job.tokenizer)
-        result = await self._run(job)
+        is_linked = self._blobs.is_on_disk_of(scratch)
+        with writing_back(partial(_likely_blobs, job, received)) if is_linked else nullcontext():
+            result = await self._run(job)
 
         content = _check_servable(to, result)
         from_memory, labels = to.options.from_memory, to.options.labels
@@ -267,6 +270,16 @@ def _should_log(record: logging.LogRecord) -> bool:
     """Drops the tracebacks that Serve logs for refusals, which are ordinary answers."""
     error = record.exc_info[1] if record.exc_info else None
     return not (isinstance(error, LorafleetError) and error.http_status < 500)
+
+
+def _likely_blobs(job: ConvertJob, received: Collection[str]) -> list[Path]:
+    """Returns those files of a conversion under way that will probably be stored."""
+    canonical = [job.adapter] if job.adapter.exists() else []
+    if job.options.from_memory:
+        return canonical
+    # A lone file may be an archive, which is gone by the time that there is a canonical file.
+    archives = {job.folder / path for path in received if len(received) == 1 and not canonical}
+    return [f for f in job.folder.rglob("*") if f.is_file() and f not in archives] + canonical
 
 
 def _inherited_other_base(terms: Sequence[mix.MixTerm]) -> str:
