@@ -187,12 +187,12 @@ class EngineCore:
         """Start to draw a token for each sequence that is due one. Return schemas' failures."""
         earlier = {chunk: row for chunk, row in self._deferred.items() if not chunk.is_stale}
         constrained = [c for c in chunks if c.sequence.matcher and c.is_last and not c.is_stale]
-        has_background = not chunks or any(c.sequence.share.is_background for c in chunks)
+        has_prompt = any(c.is_prefill and not c.sequence.share.is_background for c in chunks)
         deferred, failures = self._compute_masks(
             [*earlier, *constrained],
             budget_s,
             has_commands,
-            defers_background=has_arrival if has_background else lambda: True,
+            defers_background=lambda: has_prompt or has_arrival(),
         )
         self._deferred = {chunk: earlier.pop(chunk) for chunk in deferred if chunk in earlier}
         rows: Tensor | list[Tensor] = [] if logits is None else logits
@@ -225,15 +225,18 @@ class EngineCore:
         """Have schemas' matchers cache their masks. Return those that must wait, and failures.
 
         Masks can cost more than the model. So once the budget is spent, a tenant that has had its
-        share of it is deferred to a later step, unless nobody else is waiting.
+        share of it is deferred to a later step, unless nobody else is waiting. Background work goes
+        last, and is nobody to an interactive tenant.
         """
         deferred: dict[ScheduledChunk, None] = {}
         failures: list[StepResult] = []
-        weights = {s.share.account: s.share.weight for s in self.scheduler.running if chunks}
+        everyone = {s.share.account: s.share.weight for s in self.scheduler.running if chunks}
+        interactive = {account: weight for account, weight in everyone.items() if not account[1]}
         spent_s: defaultdict[Account, float] = defaultdict(float)
         start = now = time.thread_time()
-        for chunk in chunks:
+        for chunk in sorted(chunks, key=lambda chunk: chunk.sequence.share.is_background):
             sequence, share = chunk.sequence, chunk.sequence.share
+            weights = everyone if share.is_background else interactive
             if (share.is_background and defers_background()) or (
                 now - start > budget_s
                 and spent_s[share.account] > budget_s * share.weight / sum(weights.values())

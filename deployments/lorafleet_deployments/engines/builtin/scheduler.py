@@ -37,6 +37,10 @@ class ScheduledChunk:
         return self.end - self.start + len(self.drafts)
 
     @property
+    def is_prefill(self) -> bool:
+        return self.start < self.sequence.num_tokens_at_admission
+
+    @property
     def is_stale(self) -> bool:
         """Whether its sequence has since lost the pages that it was computed into."""
         return self._num_evictions != self.sequence.num_evictions

@@ -362,3 +362,26 @@ def test_a_tenants_costly_masks_take_turns_and_hold_up_nobody(model, adapters, c
     assert tenants[:10] == [["quiet", "tenant"]] * 10
     assert tenants[11] == ["tenant"] * 6  # once it is alone
     assert lengths[5] == [1] * 6
+
+
+def test_an_interactive_mask_never_waits_on_account_of_background_work(model, adapters, clock):
+    answers = Answers(model, adapters, clock)
+    answers.add(make_request(None, [1, 2], 20, CONSTRAINED, is_background=True))
+    answers.step()
+    chats = {answers.add(make_request("grown", [1, 2], 5, CONSTRAINED)) for _ in range(3)}
+    for _ in range(5):
+        assert chats <= {result.sequence for result in answers.step()}
+
+
+def test_a_deferred_background_mask_is_computed_on_a_replica_that_is_never_idle(
+    model, adapters, clock
+):
+    answers = Answers(model, adapters, clock)
+    row = answers.add(make_request(None, [1, 2], 5, CONSTRAINED, is_background=True))
+    answers.add(make_request(None, [3, 4], 20))
+    answers.step()
+    answers.step(has_arrival=lambda: True)
+    assert not answers[row]
+    for _ in range(10):
+        answers.step()
+    assert row.is_removed
