@@ -1,11 +1,12 @@
 """Takes digests: of a file, or of its bytes as they pass by, so that it need not be read again."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 MIN_HANDED_OVER_BYTES = 128 << 10  # less is hashed sooner than a thread wakes
+JOINED_BYTES = 512 << 10
 
 
 def digest_of(file: Path) -> str:
@@ -18,10 +19,25 @@ def write_hashed(chunks: Iterable[bytes | memoryview], file: Path) -> str:
     """Writes a file, and returns its SHA-256. `spooling.py` does so without blocking."""
     hasher = BackgroundHasher()
     with file.open("wb") as output:
-        for chunk in chunks:
-            hasher.update(chunk)
-            output.write(chunk)
+        for block in _join_small(chunks):
+            hasher.update(block)
+            output.write(block)
     return hasher.hexdigest()
+
+
+def _join_small(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | bytearray | memoryview]:
+    """Joins small chunks, which are slow to write and are not hashed in the background."""
+    block = bytearray()
+    for chunk in chunks:
+        is_small = len(chunk) < MIN_HANDED_OVER_BYTES
+        if is_small:
+            block += chunk
+        if block and (not is_small or len(block) >= JOINED_BYTES):
+            yield block
+            block = bytearray()
+        if not is_small:
+            yield chunk
+    yield block
 
 
 class BackgroundHasher:
@@ -35,7 +51,7 @@ class BackgroundHasher:
         self._thread = ThreadPoolExecutor(1, "hash")
         self._running: Future[None] | None = None
 
-    def update(self, chunk: bytes | memoryview) -> None:
+    def update(self, chunk: bytes | bytearray | memoryview) -> None:
         """Adds a chunk, which must not change until the next call has returned."""
         self._wait()
         if len(chunk) < MIN_HANDED_OVER_BYTES:

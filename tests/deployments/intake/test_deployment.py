@@ -4,7 +4,7 @@ import asyncio
 import gc
 import shutil
 import tempfile
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from types import SimpleNamespace
@@ -30,7 +30,7 @@ from lorafleet_cluster.gateway.request import ScaledAdapter
 from lorafleet_deployments.config import BaseSource, Storage
 from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
-from lorafleet_deployments.intake import jobs
+from lorafleet_deployments.intake import deployment, jobs
 from lorafleet_deployments.intake.base_files import BaseFileCache
 from lorafleet_deployments.intake.deployment import Intake
 from lorafleet_deployments.intake.jobs import run_job
@@ -233,6 +233,19 @@ async def test_a_member_that_is_named_as_its_archive_has_its_own_digest(gateway,
     assert version.origin.files == {
         file.name: digest_of(file) for file in gateway.adapter.iterdir()
     }
+
+
+@pytest.mark.parametrize("from_memory", [False, True])
+async def test_only_what_will_be_stored_is_written_back(gateway, monkeypatch, from_memory):
+    @contextmanager
+    def noting(files):
+        yield
+        listed.update(map(digest_of, files()))
+
+    listed = set()
+    monkeypatch.setattr(deployment, "writing_back", noting)
+    version = await gateway.upload(from_memory=from_memory)
+    assert listed == version.blobs.keys()
 
 
 async def test_an_export_is_kept_while_it_is_read_and_no_longer(gateway):
