@@ -276,6 +276,25 @@ def test_drafts_change_no_bit_of_any_answer(speculating, clock, seed):
     assert counters["kv_pages_used"] == 0
 
 
+@pytest.mark.parametrize("patience", [1, 64], ids=["abandoned", "resumed"])
+def test_suspending_a_step_with_drafts_changes_no_answer(speculating, monkeypatch, patience):
+    monkeypatch.setattr(core, "MAX_SUSPENDED_STEPS", patience)
+    rng = random.Random(0)
+    rows = [make_request("grown", [1, first], 40, is_background=True) for first in (2, 3)]
+    chats = [make_request(None, [4, first], 3) for first in range(4)]
+    expected, crowd = speculating(rows + chats, rng, error_rate=0.15)
+    for request in rows:
+        crowd.add(request)
+    for request in chats:
+        while crowd.core.scheduler.has_interactive:
+            crowd.step()
+        crowd.step()
+        assert crowd.step(has_arrival=lambda: True) == []
+        assert crowd.core.scheduler.could_draft
+        crowd.add(request)
+    assert {sequence.request: found for sequence, found in crowd.finish().items()} == expected
+
+
 def test_drafts_save_steps_and_count_as_work(speculating):
     request = make_request(None, [1, 2], 40)
     _, answers = speculating([request])
