@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from base64 import b64encode
 from dataclasses import dataclass
 from datetime import timedelta
 from unittest.mock import Mock, patch
@@ -40,15 +41,38 @@ HTTP_CODES = {200: "OK", 204: "OK", 401: "UNAUTHENTICATED", 403: DENIED, 404: AB
 class Call:
     needs: str  # any one of these scopes, or an operator's key
     for_a_rival: str
-    request: dict
+    request: dict | list[dict]  # several, for a stream
     in_path: str = "secret"  # a route's parameter
 
 
 MODEL, NAME, OWNER = {"model": "secret"}, {"name": "secret"}, {"tenant": "owner"}
 GENERATE = MODEL | {"prompts": [{"text": "Hi"}], "options": {"max_tokens": 1}}
 CHAT = MODEL | {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+ROW = {"custom_id": "a", "url": "/v1/chat/completions", "body": CHAT}
+UPLOAD = [{"header": {}}, {"chunk": b64encode(json.dumps(ROW).encode()).decode()}, {"end": {}}]
+# Any key may have files and jobs of its own. These name those of the key `walker.uploader`.
+BATCH_CALLS = {
+    "UploadFile": Call("infer manage", ITS_OWN, UPLOAD),
+    "POST /v1/files": Call("infer manage", ITS_OWN, ROW),
+    "ListFiles": Call("infer manage", ITS_OWN, {}),
+    "GET /v1/files": Call("infer manage", ITS_OWN, {}),
+    "GetFile": Call("infer manage", ABSENT, {"id": "FILE_ID"}),
+    "GET /v1/files/{id}": Call("infer manage", ABSENT, {}, "FILE_ID"),
+    "DownloadFile": Call("infer manage", ABSENT, {"id": "FILE_ID"}),
+    "GET /v1/files/{id}/content": Call("infer manage", ABSENT, {}, "FILE_ID"),
+    "CreateBatch": Call("infer", ABSENT, {"input_file_id": "FILE_ID"}),
+    "POST /v1/batches": Call("infer", ABSENT, {"input_file_id": "FILE_ID"}),
+    "ListBatches": Call("infer manage", ITS_OWN, {}),
+    "GET /v1/batches": Call("infer manage", ITS_OWN, {}),
+    "GetBatch": Call("infer manage", ABSENT, {"id": "JOB_ID"}),
+    "GET /v1/batches/{id}": Call("infer manage", ABSENT, {}, "JOB_ID"),
+    "CancelBatch": Call("infer manage", ABSENT, {"id": "JOB_ID"}),
+    "POST /v1/batches/{id}/cancel": Call("infer manage", ABSENT, {}, "JOB_ID"),
+    "DeleteFile": Call("infer manage", ABSENT, {"id": "FILE_ID"}),
+    "DELETE /v1/files/{id}": Call("infer manage", ABSENT, {}, "OTHER_FILE"),
+}
 # In an order in which each succeeds for the right key.
-CALLS = {
+CALLS = BATCH_CALLS | {
     "Generate": Call("infer", ABSENT, GENERATE),
     "StreamGenerate": Call("infer", ABSENT, GENERATE),
     "POST /v1/completions": Call("infer", ABSENT, MODEL | {"prompt": "Hi", "max_tokens": 1}),
@@ -160,17 +184,21 @@ class Walker:
         is_in_query = verb in ("GET", "DELETE")
         with self.fleet.http(key) as http:
             sent = {"params": json.loads(request)} if is_in_query else {"content": request}
+            if name == "POST /v1/files":
+                sent = {"files": {"file": request.encode()}, "data": {"purpose": "batch"}}
             reply = http.request(verb, path, **sent)
         return HTTP_CODES.get(reply.status_code), reply.text
 
     def _grpc(self, name, request, key):
         method = self.rpcs[name]
-        message = json_format.Parse(request, message_factory.GetMessageClass(method.input_type)())
+        new, parts = message_factory.GetMessageClass(method.input_type), json.loads(request)
+        parts = parts if isinstance(parts, list) else [parts]
+        messages = (json_format.ParseDict(part, new()).SerializeToString() for part in parts)
         # On the wire, every kind of RPC is a stream of messages each way.
         call = self.channel.stream_stream(f"/{method.containing_service.full_name}/{name}")
         metadata = [("authorization", f"Bearer {key}")] if key else []
         try:
-            return "OK", repr(list(call(iter([message.SerializeToString()]), metadata=metadata)))
+            return "OK", repr(list(call(messages, metadata=metadata)))
         except grpc.RpcError as error:
             return error.code().name, error.details()
 
@@ -198,6 +226,11 @@ def walker(fleet, owner, adapter):
         walker = Walker(fleet, channel)
         walker.blanks = {"REPLICA": fleet.replicas()[0].id, "KEY_ID": owner.create_key().key.id}
         walker.blanks["OTHER_KEY"] = owner.create_key().key.id
+        walker.uploader = owner.create_key(["infer"]).secret
+        with fleet.client(api_key=walker.uploader) as client:
+            file, other = (client.upload_file([ROW], filename="secret") for _ in range(2))
+            job = client.batch(file, metadata={"note": "secret"}).wait()
+        walker.blanks |= {"FILE_ID": file.id, "OTHER_FILE": other.id, "JOB_ID": job.id}
         yield walker
 
 
@@ -236,7 +269,10 @@ def test_a_key_for_another_adapter(walker, owner):
     lists = {"ListBases", "ListAdapters", "GET /v1/models"}
     lists |= {"GET /v1/bases", "GET /v1/adapters"}
     lists |= {"GET /console/api/key", "GET /console/api/adapters"}
-    assert codes(walker, key) == {name: "OK" if name in lists else DENIED for name in CALLS}
+    expected = {name: "OK" if name in lists else DENIED for name in CALLS}
+    expected |= {name: call.for_a_rival for name, call in BATCH_CALLS.items()}
+    assert codes(walker, key) == expected
+    lists |= BATCH_CALLS.keys()
     assert not any("secret" in walker.call(name, key)[1] for name in lists)
 
 
@@ -282,7 +318,7 @@ def test_another_tenants_key_and_then_the_right_one(fleet, walker, operator, own
     for name, call in CALLS.items():
         is_operators = call.needs == "operator"
         right = fleet.key if is_operators else owner.create_key(call.needs.split()[:1]).secret
-        code, said = walker.call(name, right)
+        code, said = walker.call(name, walker.uploader if name in BATCH_CALLS else right)
         assert code == "OK", (name, said)
 
     # Now that the owner has gone, a rival hears the very same.
