@@ -122,14 +122,31 @@ def is_exact(client: lorafleet.Client, job: lorafleet.BatchJob, rows: Sequence[R
     return answered == list(range(len(rows))) and billed == expected
 
 
-def measure(fleet: Fleet, workload: Workload, arguments: argparse.Namespace) -> bool:
-    def best_interactive(label: str, requests: Iterator[Request]) -> float:
-        rates = [
-            asyncio.run(interactive_rate(fleet, requests, n, arguments.step_s)) for n in CLIENTS
-        ]
-        print(f"Interactive, {label}: {' / '.join(f'{each:.1f}' for each in rates)} requests/s")
-        return max(rates)
+class Baseline(NamedTuple):
+    """What the fleet does with no job."""
 
+    in_any_order: float  # the best requests a second
+    by_adapter: float
+    first_tokens: list[float]
+
+
+def measure_baseline(fleet: Fleet, workload: Workload, per_adapter: int, step_s: float) -> Baseline:
+    def best_rate(requests: Iterator[Request]) -> float:
+        return max(asyncio.run(interactive_rate(fleet, requests, n, step_s)) for n in CLIENTS)
+
+    asyncio.run(interactive_rate(fleet, workload.grouped(per_adapter), CLIENTS[0], 2))  # warms up
+    rates = best_rate(workload.shuffled(10**9)), best_rate(workload.grouped(per_adapter))
+    with lorafleet.Client(fleet.address, fleet.key) as client:
+        remaining = iter(range(NUM_IDLE_PROBES, -1, -1))
+        seconds = probe(client, workload, lambda: bool(next(remaining)))
+    print(
+        f"No job: {rates[0]:.1f} requests/s in any order, {rates[1]:.1f} by adapter, and "
+        f"{1000 * statistics.median(seconds):.1f} ms to a first token"
+    )
+    return Baseline(*rates, seconds)
+
+
+def measure(fleet: Fleet, workload: Workload, arguments: argparse.Namespace) -> bool:
     def goes_on() -> bool:
         state = job.get()
         for kind in [k for k, at in kills.items() if state.completed_rows >= at * len(rows)]:
@@ -137,28 +154,27 @@ def measure(fleet: Fleet, workload: Workload, arguments: argparse.Namespace) -> 
             del kills[kind]
         return not state.end_time
 
-    per_adapter = max(arguments.rows // len(workload.names), 1)
-    asyncio.run(interactive_rate(fleet, workload.grouped(per_adapter), CLIENTS[0], 2))  # warms up
-    in_any_order = best_interactive("in the file's order", workload.shuffled(10**9))
-    best = max(in_any_order, best_interactive("by adapter", workload.grouped(per_adapter)))
-
     rows, kills = list(workload.shuffled(arguments.rows)), {} if arguments.no_kills else {**KILL_AT}
+    per_adapter = max(arguments.rows // len(workload.names), 1)
+    # A shared machine's speed drifts in the minutes that a job takes, so it lies between two.
+    before = measure_baseline(fleet, workload, per_adapter, arguments.step_s)
     with lorafleet.Client(fleet.address, fleet.key) as client:
-        remaining = iter(range(NUM_IDLE_PROBES, -1, -1))
-        idle = probe(client, workload, lambda: bool(next(remaining)))
         job = client.batch(as_row(*each) for each in enumerate(rows))
         busy = probe(client, workload, goes_on)
         state, exact = job.get(), is_exact(client, job, rows)
     if kills or not state.end_time:
         sys.exit("The job ended before the kills. Give it more rows.")
+    after = measure_baseline(fleet, workload, per_adapter, arguments.step_s)
+
     seconds = (state.end_time - state.create_time).total_seconds()
-    rate, medians = len(rows) / seconds, [statistics.median(each) for each in (idle, busy)]
+    rate = len(rows) / seconds
+    in_any_order = (before.in_any_order + after.in_any_order) / 2
+    best = max(in_any_order, (before.by_adapter + after.by_adapter) / 2)
+    idle_s, busy_s = map(statistics.median, (before.first_tokens + after.first_tokens, busy))
     print(f"The job: {len(rows):,} rows in {seconds:.1f} s, {rate:.1f} rows/s")
-    print(
-        f"  {rate / best:.2f} of the best interactive rate, {rate / in_any_order:.2f} of the file's"
-    )
-    print(f"First token: {1000 * medians[0]:.1f} ms idle, {1000 * medians[1]:.1f} ms in the job")
-    print(f"  {medians[1] / medians[0]:.2f} times as long, over {len(busy)} requests")
+    print(f"  {rate / best:.2f} of the best rate, {rate / in_any_order:.2f} of that in any order")
+    print(f"First token: {1000 * idle_s:.1f} ms idle, {1000 * busy_s:.1f} ms in the job")
+    print(f"  {busy_s / idle_s:.2f} times as long, over {len(busy)} requests")
     print(f"Each row is answered and billed once: {'yes' if exact else 'NO'}")
     return exact
 
