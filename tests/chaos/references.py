@@ -7,7 +7,7 @@ import string
 import torch
 from transformers import AutoTokenizer
 
-from lorafleet_deployments.engines.builtin.sampler import draw, process_logits
+from lorafleet_deployments.engines.builtin.sampler import draw, process_logits, truncate
 from lorafleet_deployments.engines.builtin.sequence import Sequence
 from lorafleet_deployments.engines.grammar import GrammarCompiler
 from lorafleet_deployments.protocol import EngineRequest, SamplingParams
@@ -96,9 +96,9 @@ class Oracle:
 
 
 def _clear_winner(scores, sampling, position):
-    winner = draw(scores, sampling, position)
+    winner = draw(truncate(scores, sampling), sampling, position)
     scores[winner] -= MARGIN
-    if draw(scores, sampling, position) != winner:
+    if draw(truncate(scores, sampling), sampling, position) != winner:
         raise DeadHeatError
     return winner
 

@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+import lorafleet
 from tests.deployments.intake.readers import producers
 
 STEPS = 4
@@ -18,6 +19,13 @@ GROUP_SIZE = 8
 
 def vowels(completions, **_):
     return [sum(map(text.count, "aeiou")) for text in completions]
+
+
+def move_off(last):
+    """Sends the next step to the other replica. Routing may keep so small a batch on one."""
+    with lorafleet.Client() as operator:
+        for replica in operator.status().pools[0].replicas:
+            operator.cordon(replica.id, undo=replica.id != last)
 
 
 def train(base, url, output, steps=STEPS, **sampling):
@@ -56,6 +64,7 @@ def train(base, url, output, steps=STEPS, **sampling):
         if response.url.endswith("/v1/completions"):
             replies.append(response.json())
             trainer.model.save_pretrained(Path(output, f"policy-{len(replies) - 1}"))
+            move_off(replies[-1]["choices"][0]["served"]["replica"])
 
     trainer.vllm_generation.vllm_client.session.hooks["response"].append(note)
     trainer.train()

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 EXACT, STALE = 1e-3, 1e-2
 
 
-def test_trl_runs_grpo_through_the_proxy(fleet, new_tenant, base, tmp_path):
+def test_trl_runs_grpo_through_the_proxy(fleet, client, new_tenant, base, tmp_path):
     require_producers()
     owner = new_tenant("trainer")
     env = (
@@ -30,7 +30,11 @@ def test_trl_runs_grpo_through_the_proxy(fleet, new_tenant, base, tmp_path):
     ):
         urls = proxy.url, masking.url
         command = [sys.executable, "-m", grpo_notebook.__name__, base, *urls, tmp_path]
-        subprocess.run(command, env=env, check=True)
+        try:
+            subprocess.run(command, env=env | {"LORAFLEET_API_KEY": fleet.key}, check=True)
+        finally:
+            for replica in fleet.replicas():
+                client.cordon(replica.id, undo=True)
     seen = json.loads((tmp_path / "seen.json").read_text())
     policies = [models.load_peft(base, tmp_path / f"policy-{step}") for step in range(STEPS)]
     versions = owner.client.model("grpo").get().versions

@@ -125,8 +125,11 @@ def test_a_request_shows_in_each_view_of_its_tenant_and_the_operator_alone(
     row = page.get_by_role("group").filter(has_text=own.request_id)
     row.locator("summary").press("Enter")
     expect(tab.main).to_contain_text("Paused")
-    for shown in ("recipes@2", "ok", own.served.replica, "Prefill", "Decode"):
+    for shown in ("recipes@2", "ok", own.served.replica, "Prefill"):
         expect(row.get_by_text(shown, exact=True).first).to_be_visible()
+    # A busy replica may take all the tokens from its engine at once, and so time no decoding.
+    has_decoded = own.served.timings.decode_seconds > 0
+    expect(row.get_by_text("Decode", exact=True)).to_have_count(int(has_decoded))
     expect(row).to_contain_text(f"{own.usage.prompt_tokens}, {own.usage.output_tokens}")
 
     tab.open("Usage")
