@@ -1,17 +1,18 @@
-"""Small blobs that are written from memory: a job's chunks of rows, and its answers."""
+"""The blobs of batch jobs: a file of requests, its chunks of rows, and their answers."""
 
 import asyncio
 import hashlib
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 
 from lorafleet_store.blobs.garbage_collection import BlobLeases
 from lorafleet_store.blobs.store import BlobStore, tenant_area
 
 
 class SegmentWriter:
-    """Stores a tenant's blobs. `sizes` has them all, by digest."""
+    """Stores a tenant's blobs. `sizes` has those that came from memory, by digest."""
 
     def __init__(self, tenant: str, blobs: BlobStore, leases: BlobLeases, held: ExitStack) -> None:
         self.sizes: dict[str, int] = {}
@@ -23,8 +24,7 @@ class SegmentWriter:
     async def put(self, content: bytes) -> str:
         """Stores bytes durably, and returns their digest."""
         digest = (await asyncio.to_thread(hashlib.sha256, content)).hexdigest()
-        self._held.enter_context(self._leases.lease(self._tenant, [digest]))
-        await self._leases.reserve(self._tenant, [digest])
+        await self._reserve(digest)
         await self._blobs.check_free_space(len(content))
         await self._blobs.write(f"{tenant_area(self._tenant)}/{digest}", content)
         self.sizes[digest] = len(content)
@@ -32,6 +32,15 @@ class SegmentWriter:
 
     async def put_compressed(self, content: bytes) -> str:
         return await self.put(await asyncio.to_thread(zlib.compress, content, 1))
+
+    async def adopt(self, file: Path, digest: str) -> None:
+        """Stores a file that will never change. It is left out of `sizes`."""
+        await self._reserve(digest)
+        await self._blobs.adopt(tenant_area(self._tenant), file, digest)
+
+    async def _reserve(self, digest: str) -> None:
+        self._held.enter_context(self._leases.lease(self._tenant, [digest]))
+        await self._leases.reserve(self._tenant, [digest])
 
 
 class Segments:

@@ -23,11 +23,6 @@ LONG_BODY = 16 << 10  # bytes
 STEPS_AT_ONCE = 10_000
 
 
-def background_share(tenant: str) -> Share:
-    """Returns the share of a tenant's batch jobs, whose work its requests never queue behind."""
-    return Share(tenant, is_background=True)
-
-
 @dataclass
 class _SlicedWork:
     steps: Iterator[Any]

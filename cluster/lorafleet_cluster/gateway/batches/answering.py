@@ -32,8 +32,8 @@ from lorafleet_cluster.gateway.inference.admission import Admission
 from lorafleet_cluster.gateway.inference.pipeline import InferencePipeline, RequestContext
 from lorafleet_cluster.gateway.request import InferenceRequest, Json, new_request_id
 from lorafleet_cluster.gateway.routing.replica_client import ReplicaError
-from lorafleet_cluster.gateway.time_slicing import background_share
 from lorafleet_cluster.validation import validating_request
+from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.batches.records import Batch
 from lorafleet_store.blobs.garbage_collection import BlobLeases
@@ -187,14 +187,14 @@ class RowAnswerer:
 
     async def _attempt(self, row: Row, request_id: str) -> RowResult:
         lane, tenant = self._lane, self._grant.tenant
-        slicer, share = self._pipeline.slicer, background_share(tenant)
+        slicer, share = self._pipeline.slicer, Share(tenant, is_background=True)
         with validating_request():
             parse = partial(self._endpoint.parse, row.body.encode(), request_id)
             request, render = await slicer.parse(share, len(row.body), parse)
         if request.stream:
             raise InvalidRequestError("A job's rows cannot stream. Leave it out.", param="stream")
         request = request.model_copy(update={"is_background": True})
-        # A job outlives its key, and `ChunkRun` watches its tenant.
+        # A job outlives its key, and `BatchRunner` watches its tenant.
         caller = Caller(self._grant, lambda _: nullcontext(), self._weight)
         base = (await self._pipeline.resolve(request, self._grant)).base
 

@@ -14,7 +14,8 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from lorafleet_cluster.gateway.batches.rows import ReadRow, Row, read_rows
-from lorafleet_cluster.gateway.time_slicing import TimeSlicer, background_share
+from lorafleet_cluster.gateway.time_slicing import TimeSlicer
+from lorafleet_deployments.fairness.policy import Share
 from lorafleet_store.batches.jobs import Batches, JobId
 from lorafleet_store.batches.records import Batch, Chunk
 from lorafleet_store.batches.segments import Segments
@@ -62,7 +63,9 @@ class RowSorter:
             await self.blobs.fetch(tenant_area(tenant), batch.input_digest, file := scratch / "in")
             check_free_space(scratch, (DISK_PER_BYTE - 1) * file.stat().st_size)
             with closing(RowTable(scratch / "rows", batch.endpoint)) as table:
-                await self.slicer.exhaust(background_share(tenant), map(table.add, read_rows(file)))
+                await self.slicer.exhaust(
+                    Share(tenant, is_background=True), map(table.add, read_rows(file))
+                )
                 async with self.segments.writing(tenant) as writer:
                     for chunk in table.chunks(splits):
                         digest = await writer.put_compressed(chunk.model_dump_json().encode())

@@ -14,7 +14,8 @@ from lorafleet_cluster.gateway.management.upload import (
     MAX_UPLOADS_PER_TENANT,
     at_min_rate,
 )
-from lorafleet_cluster.gateway.time_slicing import TimeSlicer, background_share
+from lorafleet_cluster.gateway.time_slicing import TimeSlicer
+from lorafleet_deployments.fairness.policy import Share
 from lorafleet_deployments.fairness.semaphore import FairSemaphore
 from lorafleet_store.batches.files import Files
 from lorafleet_store.batches.index import new_id
@@ -62,11 +63,10 @@ class FileTransfers:
                     digest = await write_and_hash(content, spool := scratch / "file")
                     kept_for, check = lifetime(), FileCheck()
                     rows = map(check.add, read_rows(spool))
-                    await self._slicer.exhaust(background_share(tenant), rows)
+                    await self._slicer.exhaust(Share(tenant, is_background=True), rows)
                 summary = check.summary().model_dump_json().encode()
-                with self._blob_leases.lease(tenant, [digest]):
-                    await self._blob_leases.reserve(tenant, [digest])
-                    await self._blobs.adopt(tenant_area(tenant), spool, digest)
+                async with self._segments.writing(tenant) as writer:
+                    await writer.adopt(spool, digest)
                     file = File(
                         id=new_id("file-"),
                         tenant=tenant,
@@ -77,9 +77,8 @@ class FileTransfers:
                         purpose="batch",
                         size_bytes=spool.stat().st_size,
                     )
-                    async with self._segments.writing(tenant) as writer:
-                        await writer.put_compressed(summary)
-                        await self._files.add(file, digest, writer.sizes, grant.actor)
+                    await writer.put_compressed(summary)
+                    await self._files.add(file, digest, writer.sizes, grant.actor)
         return file
 
     async def summary(self, file: File) -> InputSummary | None:
